@@ -1,0 +1,59 @@
+"""What the router sends to a generation worker's `POST /generate`, and the stream that comes back."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from transom.proto.codec import Message, encode
+from transom.proto.tokens import TokenBytes
+from transom.proto.workers import WorkerInfo
+
+MAX_TOP_LOGPROBS = 20
+FRAME_HEADER_BYTES = 4
+KEEP_ALIVE_SECONDS = 2.0
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Message):
+    """Random numbers come from (seed, choice, position), so any worker draws the same ones."""
+
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)]
+    choice: NonNegativeInt = 0
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+
+class GenerateRequest(Message):
+    prompt: TokenBytes
+    generated: TokenBytes = b""
+    """Tokens that the client already has. They count towards `max_tokens`."""
+    max_tokens: PositiveInt
+    stop_tokens: tuple[int, ...] = ()
+    sampling: Sampling
+    remote_prefill: bool = False
+    context: WorkerInfo | None = None
+    """The worker to ask. None with `remote_prefill` means that the router has no usable one."""
+
+
+class Token(Message):
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    finish: FinishReason | None = None
+
+
+class Failure(Message):
+    """Ends a stream, or is the body of a response with an error status."""
+
+    reason: str
+
+
+class KeepAlive(Message):
+    """The request is queued or in prefill, and the worker lives."""
+
+
+def frame(message: Token | Failure | KeepAlive) -> bytes:
+    data = encode(message)
+    return len(data).to_bytes(FRAME_HEADER_BYTES, "little") + data

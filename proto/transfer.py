@@ -1,0 +1,67 @@
+"""What a generation worker (the receiver) and a context worker (the sender) say over UCX.
+
+The pages of a transfer are numbered from 0: by window, narrowest first and `full` last, then by
+block position, then by page within the block.
+"""
+
+from typing import Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from transom.proto.codec import Message
+from transom.proto.tokens import TokenBytes
+
+
+class WantedBlocks(Message):
+    """Blocks of one window, by position in the sequence, with the key that each must have."""
+
+    positions: tuple[NonNegativeInt, ...]
+    hashes: tuple[bytes, ...]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.positions) != len(self.hashes):
+            raise ValueError("each position needs one hash")
+        if list(self.positions) != sorted(set(self.positions)):
+            raise ValueError("positions must ascend")
+        return self
+
+
+class RequestInfo(Message):
+    """Asks for the KV of all but the last of `tokens`."""
+
+    tokens: TokenBytes
+    scope: bytes
+    tokens_per_block: PositiveInt
+    page_bytes: PositiveInt
+    windows: dict[str, WantedBlocks]
+
+
+class Commit(Message):
+    """Every send has succeeded. Pages must not be used without it, even if all have arrived."""
+
+
+class Refuse(Message):
+    """The request is not accepted, and no page was or will be sent."""
+
+    reason: str
+
+
+class Heartbeat(Message):
+    """Asks a quiet peer whether it still works on the transfer, or says that it does."""
+
+    is_reply: bool
+
+
+class Cancel(Message):
+    """The receiver no longer wants the blocks."""
+
+
+class Aborted(Message):
+    """The sender has stopped. Only the pages in `posted` may still arrive."""
+
+    posted: tuple[NonNegativeInt, ...]
+    reason: str
+
+
+TransferMessage = RequestInfo | Commit | Refuse | Heartbeat | Cancel | Aborted

@@ -1,0 +1,3 @@
+from transom.services.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Which blocks move, the two transfer state machines, and the UCX link."""

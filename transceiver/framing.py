@@ -1,0 +1,48 @@
+"""How transfers map onto UCX's 64-bit tags, and how a message names its sender."""
+
+import zlib
+
+from transom.proto.codec import ProtocolError
+
+_NUMBER_BITS = 24
+_MESSAGE = (1 << _NUMBER_BITS) - 1  # the one page number that marks a message instead
+_CHECKSUM_BYTES = 4
+_LENGTH_BYTES = 4
+
+
+def page_tag(transfer_id: int, number: int) -> int:
+    return transfer_id << _NUMBER_BITS | number
+
+
+def message_tag(transfer_id: int) -> int:
+    return page_tag(transfer_id, _MESSAGE)
+
+
+def split_tag(tag: int) -> tuple[int, int | None]:
+    """The transfer id, and the page number or None for a message."""
+    number = tag & _MESSAGE
+    return tag >> _NUMBER_BITS, None if number == _MESSAGE else number
+
+
+def seal_address(ucx_address: bytes) -> bytes:
+    """Add a checksum: UCX trusts the addresses that it is given, and a damaged one can crash it."""
+    return zlib.crc32(ucx_address).to_bytes(_CHECKSUM_BYTES, "little") + ucx_address
+
+
+def unseal_address(address: bytes) -> bytes:
+    ucx_address = address[_CHECKSUM_BYTES:]
+    if not ucx_address or seal_address(ucx_address) != address:
+        raise ProtocolError("the peer's UCX address is damaged")
+    return ucx_address
+
+
+def join_message(sender: bytes, payload: bytes) -> bytes:
+    return len(sender).to_bytes(_LENGTH_BYTES, "little") + sender + payload
+
+
+def split_message(data: bytes) -> tuple[bytes, bytes]:
+    """The sender's address, and the payload."""
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    sender = data[_LENGTH_BYTES:end]
+    unseal_address(sender)
+    return sender, data[end:]

@@ -1,0 +1,268 @@
+"""The link on UCX: pages go from pool to pool, on a thread that sleeps when nothing moves.
+
+Receives are posted only for messages that have already announced themselves. That lets each length
+be checked before it touches memory, and leaves no unmatched receive, which UCXX could not cancel.
+UCXX's public progress modes spin a core, so this file, and no other, uses its private module.
+"""
+
+import logging
+import os
+import select
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, get_args
+
+import numpy as np
+
+from transom import TransomError
+from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from transom.proto.transfer import TransferMessage
+from transom.transceiver import framing
+from transom.transceiver.link import (
+    Disconnect,
+    Drained,
+    ExpectPages,
+    LinkAction,
+    LinkEvent,
+    MessageReceived,
+    MessageUnreadable,
+    PagesEnded,
+    PeerLost,
+    Route,
+    SendMessage,
+    SendPages,
+    StopExpecting,
+)
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT_DEFAULTS = {
+    "UCX_TCP_TX_SEG_SIZE": "1M",
+    "UCX_TCP_RX_SEG_SIZE": "1M",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    # Selects direct copies between processes of one host. Safe only because pages wait for a Commit.
+    "UCX_CMA_MEMORY_INVALIDATE": "y",
+}
+# Peers that differ in these can crash each other.
+_SHARED_SETTINGS = ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE")
+
+
+@dataclass
+class _Operation:
+    """A posted request, and what to do when it ends. It keeps UCX's buffer alive until then."""
+
+    request: Any
+    buffer: Any
+    on_end: Callable[[str | None], None]
+
+
+@dataclass
+class _Expected:
+    route: Route
+    pages: dict[int, int]
+    in_flight: int = 0
+    stopping: bool = False
+
+
+class UcxLink:
+    """`pool` is a contiguous byte array with one page in each row, in host or CUDA memory."""
+
+    def __init__(self, pool: Any, loopback_only: bool) -> None:
+        # UCX reads its environment when it is first imported.
+        for name, value in _ENVIRONMENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if loopback_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        from ucxx._lib import arr, libucxx
+
+        self._ucx, self._as_array = libucxx, arr.Array
+        if not self._as_array(pool).c_contiguous:
+            raise ValueError("the pool must be contiguous: UCX would send the wrong bytes of a strided one")
+        try:
+            context = libucxx.UCXContext(feature_flags=(libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+            self._worker = libucxx.UCXWorker(context)
+        except (libucxx.UCXError, RuntimeError) as error:
+            raise TransomError(f"UCX could not start ({error}); check UCX_NET_DEVICES and UCX_TLS") from None
+        self._worker.init_blocking_progress_mode()
+        self.address = framing.seal_address(self._worker.address.tobytes())
+        self.settings = {name: os.environ[name] for name in _SHARED_SETTINGS}
+        self._pool = pool
+        self._endpoints: dict[bytes, Any] = {}
+        self._expected: dict[int, _Expected] = {}
+        self._operations: list[_Operation] = []
+        self._events: list[LinkEvent] = []
+        self._ended_pages: defaultdict[tuple[Route, str | None], list[int]] = defaultdict(list)
+        self._actions: SimpleQueue[LinkAction | None] = SimpleQueue()
+        self._wake_up = os.eventfd(0, os.EFD_NONBLOCK)
+
+    def start(self, deliver: Callable[[list[LinkEvent] | Exception], None]) -> None:
+        """Start the link's thread. It calls `deliver` with events, or with the exception that ended it."""
+
+        def run() -> None:
+            try:
+                self._run(deliver)
+            except Exception as error:
+                deliver(error)
+
+        self._thread = threading.Thread(target=run, name="ucx", daemon=True)
+        self._thread.start()
+
+    def perform(self, actions: list[LinkAction]) -> None:
+        for action in actions:
+            self._actions.put(action)
+        if actions:
+            os.eventfd_write(self._wake_up, 1)
+
+    def close(self) -> None:
+        self._actions.put(None)
+        os.eventfd_write(self._wake_up, 1)
+        self._thread.join()
+        os.close(self._wake_up)
+
+    def _run(self, deliver: Callable[[list[LinkEvent]], None]) -> None:
+        sleeper = select.poll()
+        sleeper.register(self._worker.epoll_file_descriptor, select.POLLIN)
+        sleeper.register(self._wake_up, select.POLLIN)
+        while True:
+            while not self._actions.empty():
+                if (action := self._actions.get()) is None:
+                    for peer in list(self._endpoints):
+                        self._disconnect(peer, "the link was closed")
+                    return
+                self._perform(action)
+            self._worker.progress()
+            accepted = self._accept_arrivals()
+            self._reap()
+            if self._events:
+                events, self._events = self._events, []
+                deliver(events)
+            elif not accepted and self._worker.arm() and self._wake_up in dict(sleeper.poll()):
+                os.eventfd_read(self._wake_up)
+
+    def _perform(self, action: LinkAction) -> None:
+        match action:
+            case SendMessage(route, message):
+                data = np.frombuffer(framing.join_message(self.address, encode(message)), np.uint8)
+                self._send(route.peer, data, framing.message_tag(route.transfer_id), lambda error: None)
+            case SendPages(route, pages):
+                for number, page in pages.items():
+                    tag = framing.page_tag(route.transfer_id, number)
+                    self._send(route.peer, self._pool[page], tag, self._page_ender(route, number))
+            case ExpectPages(route, pages):
+                self._expected[route.transfer_id] = _Expected(route, dict(enumerate(pages)))
+            case StopExpecting(route):
+                self._expected[route.transfer_id].pages.clear()
+                self._expected[route.transfer_id].stopping = True
+            case Disconnect(peer, reason):
+                self._disconnect(peer, reason)
+
+    def _send(self, peer: bytes, buffer: Any, tag: int, on_end: Callable[[str | None], None]) -> None:
+        try:
+            if peer not in self._endpoints:
+                address = self._ucx.UCXAddress.create_from_buffer(framing.unseal_address(peer))
+                self._endpoints[peer] = self._worker.create_endpoint_from_worker_address(address, True)
+            request = self._endpoints[peer].tag_send(self._as_array(buffer), self._ucx.UCXXTag(tag))
+        except (self._ucx.UCXError, RuntimeError, ProtocolError) as error:
+            on_end(str(error))
+            self._disconnect(peer, f"the peer cannot be reached: {error}")
+        else:
+            self._operations.append(_Operation(request, buffer, on_end))
+
+    def _page_ender(self, route: Route, number: int) -> Callable[[str | None], None]:
+        return lambda error: self._ended_pages[route, error].append(number)
+
+    def _accept_arrivals(self) -> bool:
+        accepted = False
+        any_tag = (self._ucx.UCXXTag(0), self._ucx.UCXXTagMask(0))
+        while (arrival := self._worker.tag_probe(*any_tag, remove=True)).matched:
+            accepted = True
+            transfer_id, number = framing.split_tag(arrival.sender_tag.value)
+            if number is None:
+                self._accept_message(arrival, transfer_id)
+            else:
+                self._accept_page(arrival, transfer_id, number)
+        return accepted
+
+    def _accept_message(self, arrival: Any, transfer_id: int) -> None:
+        if arrival.length > MAX_MESSAGE_BYTES:
+            log.warning("dropped a peer message of %d bytes: the limit is %d", arrival.length, MAX_MESSAGE_BYTES)
+            self._discard(arrival)
+            return
+        buffer = np.empty(arrival.length, np.uint8)
+
+        def on_end(error: str | None) -> None:
+            if error is None:
+                self._read_message(transfer_id, buffer.tobytes())
+
+        self._receive(arrival, buffer, on_end)
+
+    def _read_message(self, transfer_id: int, data: bytes) -> None:
+        route = None
+        try:
+            peer, payload = framing.split_message(data)
+            route = Route(peer, transfer_id)
+            self._events.append(MessageReceived(route, decode(payload, *get_args(TransferMessage))))
+        except ProtocolError as error:
+            log.warning("unreadable peer message: %s", error)
+            if route is not None:
+                self._events.append(MessageUnreadable(route, str(error)))
+
+    def _accept_page(self, arrival: Any, transfer_id: int, number: int) -> None:
+        expected = self._expected.get(transfer_id)
+        if expected is None or number not in expected.pages:
+            self._discard(arrival)
+            return
+        page = self._pool[expected.pages.pop(number)]
+        end_page = self._page_ender(expected.route, number)
+        if arrival.length != len(page):
+            self._discard(arrival)
+            end_page(f"the page has {arrival.length} bytes, not {len(page)}")
+            return
+
+        def on_end(error: str | None) -> None:
+            expected.in_flight -= 1
+            end_page(error)
+
+        expected.in_flight += 1
+        self._receive(arrival, page, on_end)
+
+    def _discard(self, arrival: Any) -> None:
+        # Too small a buffer ends the message on both sides without moving its bytes.
+        self._receive(arrival, np.empty(1, np.uint8), lambda error: None)
+
+    def _receive(self, arrival: Any, buffer: Any, on_end: Callable[[str | None], None]) -> None:
+        request = self._worker.tag_recv_with_handle(self._as_array(buffer), arrival)
+        self._operations.append(_Operation(request, buffer, on_end))
+
+    def _reap(self) -> None:
+        operations, self._operations = self._operations, []
+        for operation in operations:
+            if operation.request.completed:
+                operation.on_end(self._error_of(operation.request.check_error))
+            else:
+                self._operations.append(operation)
+        for (route, error), numbers in self._ended_pages.items():
+            self._events.append(PagesEnded(route, tuple(numbers), error))
+        self._ended_pages.clear()
+        for transfer_id, expected in list(self._expected.items()):
+            if expected.stopping and not expected.in_flight:
+                del self._expected[transfer_id]
+                self._events.append(Drained(expected.route))
+        for peer, endpoint in list(self._endpoints.items()):
+            if not endpoint.alive:
+                self._disconnect(peer, f"the connection broke: {self._error_of(endpoint.raise_on_error)}")
+
+    def _error_of(self, check: Callable[[], None]) -> str | None:
+        try:
+            check()
+        except (self._ucx.UCXError, RuntimeError) as error:
+            return str(error)
+        return None
+
+    def _disconnect(self, peer: bytes, reason: str) -> None:
+        if (endpoint := self._endpoints.pop(peer, None)) is not None:
+            endpoint.close_blocking()
+        self._events.append(PeerLost(peer, reason))
