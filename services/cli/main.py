@@ -1,0 +1,136 @@
+"""The commands. Each imports what it needs when it runs, so that help and usage errors are instant."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from transom import TransomError, __version__
+from transom.services.cli.flags import flags_for, parse_flags
+from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.router.options import RouterOptions
+
+DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
+
+# `serve` opens its children's sockets itself, so that nothing can take their ports in between.
+inherited_socket = click.option("--listen-fd", type=int, hidden=True)
+
+
+class Url(click.ParamType[str]):
+    name = "url"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            parts = urlsplit(value)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return value.rstrip("/")
+        except ValueError:
+            pass
+        self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="transom")
+@click.pass_context
+def transom(ctx: click.Context) -> None:
+    """Disaggregated LLM serving. MODEL is a Hugging Face name or a folder."""
+    logging.basicConfig(format=f"%(asctime)s {ctx.invoked_subcommand:<10} %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("transom").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@transom.command()
+@click.argument("model", default=DEFAULT_MODEL)
+@click.option("--context", type=click.IntRange(0), default=1, show_default=True, help="Context workers.")
+@click.option("--generation", type=click.IntRange(1), default=1, show_default=True, help="Generation workers.")
+@flags_for(ServerOptions, WorkerOptions, RouterOptions)
+def serve(model: str, context: int, generation: int, **flags: Any) -> None:
+    """Start a router and its workers as separate processes."""
+    server, worker = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
+    routing, listener = parse_flags(RouterOptions, flags), _listen(server, None)
+    from transom.services.cli.serve import serve_all
+
+    serve_all(model, context, generation, server, worker, routing, listener)
+
+
+@transom.command()
+@click.argument("model")
+@flags_for(ServerOptions, WorkerOptions)
+@inherited_socket
+def context(model: str, listen_fd: int | None, **flags: Any) -> None:
+    """Start a context worker, which prefills prompts."""
+    server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
+    listener = _listen(server, listen_fd)
+    from transom.services.context.role import ContextRole
+    from transom.services.engine.worker import Worker
+
+    Worker("context", ContextRole, model, server, options, listener).serve()
+
+
+@transom.command()
+@click.argument("model")
+@flags_for(ServerOptions, WorkerOptions)
+@inherited_socket
+def generation(model: str, listen_fd: int | None, **flags: Any) -> None:
+    """Start a generation worker, which decodes."""
+    server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
+    listener = _listen(server, listen_fd)
+    from transom.services.engine.worker import Worker
+    from transom.services.generation.api import add_generate_route
+    from transom.services.generation.role import GenerationRole
+
+    worker = Worker("generation", GenerationRole, model, server, options, listener)
+    add_generate_route(worker)
+    worker.serve()
+
+
+@transom.command()
+@click.argument("model")
+@click.option("--context-url", type=Url(), multiple=True, help="A context worker. Repeats.")
+@click.option("--generation-url", type=Url(), multiple=True, required=True, help="A generation worker. Repeats.")
+@flags_for(ServerOptions, RouterOptions)
+@inherited_socket
+def router(
+    model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], listen_fd: int | None, **flags: Any
+) -> None:
+    """Start the router, which serves the OpenAI API."""
+    server, options = parse_flags(ServerOptions, flags), parse_flags(RouterOptions, flags)
+    listener = _listen(server, listen_fd)
+    from transom.services.router.server import serve_router
+
+    serve_router(model, list(context_url), list(generation_url), server, options, listener)
+
+
+@transom.command(context_settings={"show_default": True})
+@click.argument("url", type=Url())
+@click.argument("other_url", type=Url(), required=False)
+@click.option("--model", help="The model to ask for. Default: the first that each server lists.")
+@click.option("--prompt-tokens", type=click.IntRange(1), default=1024, help="Prompt length for prefill.")
+@click.option("--output-tokens", type=click.IntRange(2), default=128, help="Reply length for decode.")
+@click.option("--streams", type=click.IntRange(1), multiple=True, default=(1, 8), help="Streams at once. Repeats.")
+@click.option("--repeats", type=click.IntRange(1), default=3, help="Runs to take the median of.")
+def bench(url: str, other_url: str | None, model: str | None, **workload: Any) -> None:
+    """Measure the prefill and decode rates of an OpenAI-compatible server, or of two in turn."""
+    from transom.services.cli.bench import Workload, run_bench
+
+    run_bench([url] if other_url is None else [url, other_url], model, Workload(**workload))
+
+
+def _listen(server: ServerOptions, inherited: int | None) -> socket.socket:
+    from transom.services.engine.http import listen
+
+    return listen(server.host, server.port) if inherited is None else socket.socket(fileno=inherited)
+
+
+def main() -> None:
+    # Without Python's handler, Ctrl-C ends a command quietly at any point, even inside a kernel or an import.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        transom(prog_name="transom")
+    except TransomError as error:
+        sys.exit(f"Error: {error}")

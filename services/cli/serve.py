@@ -1,0 +1,99 @@
+"""`transom serve`: shares out the machine, starts a router and its workers, and says how to use them."""
+
+import json
+import logging
+import shlex
+import socket
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from transom import TransomError
+from transom.services.cli.flags import as_flags
+from transom.services.cli.processes import Children
+from transom.services.engine import devices
+from transom.services.engine.http import listen, url_of
+from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.models.checkpoint import find_checkpoint
+from transom.services.models.config import read_spec
+from transom.services.models.spec import ModelSpec
+from transom.services.router.options import RouterOptions
+
+log = logging.getLogger(__name__)
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POLL_SECONDS = 0.2
+
+
+def serve_all(
+    model: str,
+    contexts: int,
+    generations: int,
+    server: ServerOptions,
+    worker: WorkerOptions,
+    routing: RouterOptions,
+    listener: socket.socket,
+) -> None:
+    # What would fail in every child is checked here, once, and before the weights are downloaded.
+    log.info("fetching %s", model)
+    checkpoint = find_checkpoint(model, server.revision)
+    spec = read_spec(checkpoint.folder)
+    spec.length_limit(server.max_model_len)
+    roles = ["context"] * contexts + ["generation"] * generations
+    shares = share_machine(worker, len(roles))
+    checkpoint.weight_files()
+
+    url, worker_urls = url_of(listener), []
+    common = [model, *as_flags(server.model_copy(update={"revision": checkpoint.commit}))]
+    with Children() as children:
+        for role, share in zip(roles, shares, strict=True):
+            # Only the router is reachable from other hosts, whatever --host says.
+            worker_listener = listen("127.0.0.1", 0)
+            worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
+            children.start(role, [*common, *as_flags(share)], worker_listener)
+        children.start("router", [*common, *as_flags(routing), *worker_urls], listener)
+        while not _all_ready(url):
+            if ended := children.wait(POLL_SECONDS):
+                raise TransomError(f"{ended} while starting")
+        click.echo(_welcome(url, server.served_model_name or model, spec))
+        while ended := children.wait(None):
+            if ended.role == "router":
+                raise TransomError(str(ended))
+            log.warning("%s", ended)
+
+
+def share_machine(options: WorkerOptions, workers: int) -> list[WorkerOptions]:
+    devices.choose_backend(options.backend, devices.choose_device(options.device))
+    threads = options.threads or max(1, devices.available_cores() // workers)
+    gpus = devices.gpu_count() if options.device in ("auto", "cuda") else 0
+    return [
+        options.model_copy(update={"threads": threads, "device": f"cuda:{i % gpus}" if gpus else options.device})
+        for i in range(workers)
+    ]
+
+
+def _all_ready(url: str) -> bool:
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=1)
+    try:
+        connection.request("GET", "/cluster_info")
+        cluster: Any = json.load(connection.getresponse())
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()
+    return all(worker["ready"] for worker in cluster["workers"])
+
+
+def _welcome(url: str, name: str, spec: ModelSpec) -> str:
+    body = shlex.quote(json.dumps({"model": name, "prompt": "The capital of France is", "max_tokens": 16}))
+    return f"""
+Transom serves {name} at {url}/v1
+Windows: {spec.describe_windows()}
+
+  curl {url}/v1/completions -H 'Content-Type: application/json' -d {body}
+
+To switch to a chat model: make serve MODEL={CHAT_MODEL} (or: transom serve MODEL)
+Ctrl-C stops all processes.
+"""

@@ -1,0 +1,1 @@
+"""The worker that prefills prompts and sends their KV."""

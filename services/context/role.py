@@ -1,0 +1,138 @@
+"""Answers a RequestInfo: prefills all but the last token, and sends each block once it is written."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from transom.proto.tokens import Tokens, token_buffer, token_outside
+from transom.proto.transfer import Refuse, RequestInfo
+from transom.services.engine.role import Role
+from transom.services.engine.scheduler import Sequence, State
+from transom.services.engine.step import Sample, Step
+from transom.services.kvcache.keys import block_keys
+from transom.transceiver.link import LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
+from transom.transceiver.outgoing import Outgoing, answer_stranger
+
+log = logging.getLogger(__name__)
+
+
+class WantedBlock(NamedTuple):
+    position: int
+    group: int
+    first_page_number: int
+
+
+@dataclass
+class Prefill:
+    sequence: Sequence
+    transfer: Outgoing
+    positions: list[tuple[int, ...]]
+    unsent: deque[WantedBlock]
+    held: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The group and block of each page in flight, which outlives its window and its sequence."""
+
+
+class ContextRole(Role[Prefill]):
+    def admit(self, now: float) -> None:
+        self.scheduler.admit()
+
+    def on_step(self, step: Step, samples: list[Sample], now: float) -> None:
+        prefills = {prefill.sequence: prefill for prefill in self.transfers.values()}
+        for sequence, _, end in step.chunks:
+            if sequence.state is State.RUNNING:
+                self._send_written(prefills[sequence], end, now)
+                if prefills[sequence].unsent:
+                    self.scheduler.advance(sequence, end)
+                else:
+                    self.scheduler.finish(sequence)
+
+    def on_event(self, event: LinkEvent, now: float) -> None:
+        if prefills := self.transfers_concerned(event):
+            if isinstance(event, PagesEnded):
+                self._release_sent(prefills[0], event, now)
+            for prefill in prefills:
+                self.actions += prefill.transfer.on_event(event, now)
+                self._settle(prefill)
+        elif isinstance(event, MessageReceived) and isinstance(event.message, RequestInfo):
+            self._accept(event.route, event.message, now)
+        else:
+            self.actions += answer_stranger(event)
+
+    def on_tick(self, now: float) -> None:
+        for prefill in self.transfers.values():
+            self.actions += prefill.transfer.on_tick(now)
+
+    def _accept(self, route: Route, request: RequestInfo, now: float) -> None:
+        tokens = token_buffer(request.tokens)[:-1]
+        if reason := self._fault_in(request, tokens):
+            log.warning("refused a prefill: %s", reason)
+            self.actions.append(SendMessage(route, Refuse(reason=reason)))
+            return
+        positions = [request.windows[group.label].positions for group in self.layout.groups]
+        wanted, page_count = [], 0
+        for index, group in enumerate(self.layout.groups):
+            for position in positions[index]:
+                wanted.append(WantedBlock(position, index, page_count))
+                page_count += group.pages_per_block
+        sequence = Sequence(tokens)
+        transfer = Outgoing(route, page_count, self.config.transfer_timeout_seconds, now)
+        self.transfers[route] = Prefill(sequence, transfer, positions, deque(sorted(wanted)))
+        self.scheduler.add(sequence)
+
+    def _fault_in(self, request: RequestInfo, tokens: Tokens) -> str | None:
+        layout, limit = self.layout, self.config.info.max_model_len
+        labels = [group.label for group in layout.groups]
+        if request.scope != self.scope:
+            return "the two workers differ in config, weights or dtype"
+        if request.tokens_per_block != layout.tokens_per_block:
+            return f"tokens_per_block is {request.tokens_per_block}, not {layout.tokens_per_block}"
+        if request.page_bytes != layout.page_bytes:
+            return f"page_bytes is {request.page_bytes}, not {layout.page_bytes}"
+        if sorted(request.windows) != sorted(labels):
+            return f"the windows are not {' and '.join(labels)}"
+        if len(tokens) >= limit:
+            return f"the prompt has {len(tokens) + 1} tokens, and this worker's limit is {limit}"
+        if (token := token_outside(tokens, self.config.vocab_size)) is not None:
+            return f"token id {token} is outside the vocabulary"
+        if not any(wanted.positions for wanted in request.windows.values()):
+            return "no block is asked for"
+        keys = block_keys(self.scope, tokens, layout.tokens_per_block)
+        for label, wanted in request.windows.items():
+            for position, key in zip(wanted.positions, wanted.hashes, strict=True):
+                if position >= len(keys) or keys[position] != key:
+                    return f"the hash of block {position} in window {label} does not match the tokens"
+        return None
+
+    def _send_written(self, prefill: Prefill, computed: int, now: float) -> None:
+        sequence, unsent = prefill.sequence, prefill.unsent
+        is_last_chunk = computed == len(sequence.tokens)
+        written = self.layout.blocks_for(computed) if is_last_chunk else computed // self.layout.tokens_per_block
+        pages = {}
+        while unsent and unsent[0].position < written:
+            position, group, first_page_number = unsent.popleft()
+            block = sequence.tables[group].at(position)
+            for number, page in enumerate(self.cache.pages_of(group, [block]).tolist(), first_page_number):
+                pages[number] = page
+                prefill.held[number] = (group, block)
+                self.cache.hold(block)
+        if pages:
+            self.actions += prefill.transfer.send(pages, now)
+
+    def _release_sent(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
+        for number in event.numbers:
+            self.cache.release(*prefill.held.pop(number))
+        for route, other in self.transfers.items():
+            if route.peer == event.route.peer:
+                other.transfer.on_peer_progress(now)
+
+    def _settle(self, prefill: Prefill) -> None:
+        transfer = prefill.transfer
+        if transfer.error is not None:
+            self.scheduler.finish(prefill.sequence)
+        if transfer.closed:
+            del self.transfers[transfer.route]
+            if transfer.committed:
+                self.totals.add(prefill.positions, len(prefill.sequence.tokens))
+            else:
+                log.info("a prefill ended early: %s", transfer.error)

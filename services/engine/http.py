@@ -1,0 +1,129 @@
+"""The HTTP shell of all three servers: the socket, the common routes, and clients that hang up."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from transom import TransomError
+
+SHUTDOWN_SECONDS = 2
+# Longer than clients keep an idle connection, so that they never write to one that is being closed.
+IDLE_CONNECTION_SECONDS = 75
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow happens, so that a clash shows at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise TransomError(f"cannot listen on {host} port {port}: {os_cause(error)}") from None
+
+
+def os_cause(error: Exception) -> str:
+    """The system's own words for an error, which Python's wrappers tend to bury."""
+    number = getattr(error, "errno", None) or 0
+    return os.strerror(number) if number > 0 else str(error)
+
+
+def url_of(listener: socket.socket) -> str:
+    """A URL at which this machine reaches the listener."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def add_probes(
+    app: FastAPI, registry: CollectorRegistry, is_live: Callable[[], bool], unready: Callable[[], str | None]
+) -> None:
+    """Add /live, /health and /metrics. `unready` says why the server cannot serve, if it cannot."""
+    ProcessCollector(registry=registry)
+
+    @app.get("/live")
+    async def live() -> Response:
+        return JSONResponse({"status": "ok"}) if is_live() else JSONResponse({"status": "stalled"}, 503)
+
+    @app.get("/health")
+    async def health() -> Response:
+        reason = unready()
+        return JSONResponse({"status": reason or "ok"}, 503 if reason else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class GeneratorResponse(StreamingResponse):
+    """Closes its generator however the response ends, so that the work behind it stops at once."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes], media_type: str) -> None:
+        super().__init__(chunks, media_type=media_type)
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._chunks):
+            await self.stream_response(send)
+
+
+class RequestGuard:
+    """Bounds a request's body, and cancels its handler when the client hangs up."""
+
+    def __init__(self, app: ASGIApp, max_body_bytes: int, too_large: Response) -> None:
+        self._app, self._max_body_bytes, self._too_large = app, max_body_bytes, too_large
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, more = bytearray(), True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > self._max_body_bytes:
+                return await self._too_large(scope, receive, send)
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": bytes(body)})
+        handler = asyncio.ensure_future(self._app(scope, replay.get, send))
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([handler, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            pass  # The server is stopping, and would log a traceback for each open request.
+        finally:
+            hang_up.cancel()
+            handler.cancel()
+        if handler.done():
+            handler.result()
+        return None
+
+
+async def serve(app: ASGIApp, listener: socket.socket, background: Coroutine[Any, Any, None]) -> None:
+    """Serve until a signal comes, or until `background` fails."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    async with asyncio.TaskGroup() as tasks:
+        background_task = tasks.create_task(background)
+        await uvicorn.Server(config).serve([listener])
+        background_task.cancel()

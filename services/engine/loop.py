@@ -1,0 +1,83 @@
+"""Drives a role: schedule, run, apply.
+
+The role is touched only on the event loop, so it needs no locks. The forward pass and UCX each have
+a thread, which is why a worker in the middle of a long step still answers HTTP and heartbeats.
+"""
+
+import asyncio
+import time
+from concurrent.futures import Executor
+from typing import Any
+
+from transom.services.engine.role import Role
+from transom.services.engine.runner import Runner
+from transom.transceiver.link import LinkEvent
+from transom.transceiver.ucx import UcxLink
+
+TICKS_PER_TIMEOUT = 10
+STALLED_AFTER_SECONDS = 600.0
+
+
+class StepLoop:
+    def __init__(self, role: Role[Any], runner: Runner, link: UcxLink, compute_thread: Executor) -> None:
+        self.role = role
+        self._runner, self._link, self._compute_thread = runner, link, compute_thread
+        self._changed = asyncio.Event()
+        self._step_started_at: float | None = None
+
+    @property
+    def is_live(self) -> bool:
+        started_at = self._step_started_at
+        return started_at is None or time.monotonic() - started_at < STALLED_AFTER_SECONDS
+
+    def notify(self) -> None:
+        """Call this after changing the role."""
+        self._link.perform(self.role.take_actions())
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Returns only by raising: a worker whose step or link has failed must not go on."""
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[list[LinkEvent] | Exception] = asyncio.Queue()
+
+        def post(item: list[LinkEvent] | Exception) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+        self._link.start(post)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._run_steps())
+                tasks.create_task(self._take_events(inbox))
+                tasks.create_task(self._tick())
+        finally:
+            self._link.close()
+
+    async def _run_steps(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._changed.clear()
+            step = self.role.next_step(time.monotonic())
+            self._link.perform(self.role.take_actions())
+            if step is None:
+                await self._changed.wait()
+                continue
+            self._step_started_at = time.monotonic()
+            samples = await loop.run_in_executor(self._compute_thread, self._runner.run, step)
+            self._step_started_at = None
+            self.role.on_step(step, samples, time.monotonic())
+
+    async def _take_events(self, inbox: asyncio.Queue[list[LinkEvent] | Exception]) -> None:
+        while not isinstance(events := await inbox.get(), Exception):
+            for event in events:
+                self.role.on_event(event, time.monotonic())
+            # A stalled worker keeps its answers back, so that peers see silence and stop waiting.
+            if self.is_live:
+                self.notify()
+        raise events
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(self.role.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT)
+            if self.role.transfers and self.is_live:
+                self.role.on_tick(time.monotonic())
+                self.notify()

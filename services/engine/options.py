@@ -1,0 +1,51 @@
+"""The options of the servers. Each field is a command-line flag, and its description is the help."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+
+
+def _power_of_two(value: int) -> int:
+    if value < 4 or value & (value - 1):
+        raise ValueError("must be a power of two, at least 4")
+    return value
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ServerOptions(Options):
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one.")
+    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Most tokens in a prompt plus its reply. Default: the model's, or what fits."
+    )
+    revision: str | None = Field(None, description="Branch, tag or commit of a model on the hub.")
+
+
+class WorkerOptions(Options):
+    device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes a GPU if there is one.")
+    backend: Literal["auto", "torch", "cpu"] = Field(
+        "auto", description="The kernels. auto is cpu on a CPU, and torch on a GPU."
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads of each worker. Default: its share of cores.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Type of the weights and the KV cache. auto is the checkpoint's."
+    )
+    tokens_per_block: Annotated[int, AfterValidator(_power_of_two)] = Field(
+        32, description="Tokens in a KV block: a power of two, at least 4."
+    )
+    kv_cache_size: ByteSize | None = Field(None, description="Size of each worker's KV cache. Default: 2GiB.")
+    max_num_tokens: int | None = Field(
+        None, ge=1, description="Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
+    )
+    max_batch_size: int | None = Field(
+        None, ge=1, description="Most sequences in one step. Default: 64 on a CPU, 256 on a GPU."
+    )
+    max_concurrent_transfers: int = Field(
+        32, ge=1, description="Most requests that hold blocks while they wait for a context worker."
+    )
+    transfer_all_blocks: bool = Field(False, description="Send out-of-window blocks too, for comparison.")
+    transfer_timeout: float = Field(10.0, gt=0, description="Seconds of silence after which a peer is given up.")

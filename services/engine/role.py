@@ -1,0 +1,84 @@
+"""What the step loop needs of a worker's logic. A role has no I/O: it takes events and the time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from transom.proto.workers import WorkerInfo
+from transom.services.engine.scheduler import Scheduler
+from transom.services.engine.step import Sample, Step, build_step
+from transom.services.kvcache.keys import model_scope
+from transom.services.kvcache.layout import Layout
+from transom.transceiver.link import LinkAction, LinkEvent, PeerLost, Route
+
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True)
+class RoleConfig:
+    info: WorkerInfo
+    vocab_size: int
+    transfer_timeout_seconds: float
+
+
+class TransferTotals:
+    """Counts committed transfers only."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.blocks = [0] * len(layout.groups)
+        self.pages_outside_windows = 0
+        self.pages_already_cached = 0
+
+    def add(self, moved: Sequence[Sequence[int]], cached_tokens: int) -> None:
+        live = self._layout.live_blocks(cached_tokens)
+        outside, cached = [], []
+        for group, positions in enumerate(moved):
+            self.blocks[group] += len(positions)
+            outside.append(list(set(range(live[group].start)).difference(positions)))
+            cached.append(list(set(live[group]).difference(positions)))
+        self.pages_outside_windows += self._layout.pages_in(outside)
+        self.pages_already_cached += self._layout.pages_in(cached)
+
+
+class Role(ABC, Generic[Job]):
+    """Methods append what the link should do to `actions`, for the caller to take."""
+
+    def __init__(self, scheduler: Scheduler, config: RoleConfig) -> None:
+        self.scheduler = scheduler
+        self.cache = scheduler.cache
+        self.layout = scheduler.cache.layout
+        self.config = config
+        self.scope = model_scope(config.info.model)
+        self.totals = TransferTotals(self.layout)
+        self.remote_prefill_failures = 0
+        self.transfers: dict[Route, Job] = {}
+        self.actions: list[LinkAction] = []
+
+    def take_actions(self) -> list[LinkAction]:
+        actions, self.actions = self.actions, []
+        return actions
+
+    def next_step(self, now: float) -> Step | None:
+        """Call this only while no step is running."""
+        self.admit(now)
+        chunks = self.scheduler.schedule()
+        return build_step(chunks, self.cache) if chunks else None
+
+    def transfers_concerned(self, event: LinkEvent) -> list[Job]:
+        if isinstance(event, PeerLost):
+            return [job for route, job in self.transfers.items() if route.peer == event.peer]
+        return [self.transfers[event.route]] if event.route in self.transfers else []
+
+    @abstractmethod
+    def admit(self, now: float) -> None: ...
+
+    @abstractmethod
+    def on_step(self, step: Step, samples: list[Sample], now: float) -> None: ...
+
+    @abstractmethod
+    def on_event(self, event: LinkEvent, now: float) -> None: ...
+
+    @abstractmethod
+    def on_tick(self, now: float) -> None: ...

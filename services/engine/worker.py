@@ -1,0 +1,88 @@
+"""Puts a worker together from a model, a link and a role, and serves it."""
+
+import logging
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import uvloop
+from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry
+
+from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
+from transom.proto.generate import Failure
+from transom.proto.workers import RoleName, WorkerInfo
+from transom.services.engine import http
+from transom.services.engine.loading import LoadedModel, load_model
+from transom.services.engine.loop import StepLoop
+from transom.services.engine.metrics import WorkerCollector
+from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.engine.role import Role, RoleConfig
+from transom.services.engine.scheduler import Scheduler
+from transom.services.models.checkpoint import find_checkpoint
+from transom.transceiver.ucx import UcxLink
+
+log = logging.getLogger(__name__)
+
+SomeRole = TypeVar("SomeRole", bound=Role[Any])
+
+
+def failure_response(status: int, reason: str) -> Response:
+    return Response(encode(Failure(reason=reason)), status, media_type=MEDIA_TYPE)
+
+
+def role_config(
+    name: RoleName, model: LoadedModel, options: WorkerOptions, address: bytes, link_settings: dict[str, str]
+) -> RoleConfig:
+    info = WorkerInfo(
+        role=name,
+        address=address,
+        max_model_len=model.max_model_len,
+        transfer_all_blocks=options.transfer_all_blocks,
+        model=model.identity,
+        transport={"tokens_per_block": str(options.tokens_per_block), **link_settings},
+    )
+    return RoleConfig(info, model.spec.vocab_size, options.transfer_timeout)
+
+
+class Worker(Generic[SomeRole]):
+    """A loaded worker. A role's own routes can be added to `app` before `serve`."""
+
+    def __init__(
+        self,
+        name: RoleName,
+        make_role: Callable[[Scheduler, RoleConfig], SomeRole],
+        model_name: str,
+        server: ServerOptions,
+        options: WorkerOptions,
+        listener: socket.socket,
+    ) -> None:
+        self._listener = listener
+        checkpoint = find_checkpoint(model_name, server.revision)
+        # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
+        compute_thread = ThreadPoolExecutor(1, "compute")
+        kv_only = name == "context"
+        model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only).result()
+        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener))
+        self.role = make_role(model.scheduler, role_config(name, model, options, link.address, link.settings))
+        self.loop = StepLoop(self.role, model.runner, link, compute_thread)
+        self.app = FastAPI(openapi_url=None)
+        registry = CollectorRegistry()
+        registry.register(WorkerCollector(self.role))
+        http.add_probes(self.app, registry, lambda: self.loop.is_live, self._unready)
+        self.app.get("/info")(self._info)
+
+    def serve(self) -> None:
+        too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
+        app = http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large)
+        log.info("ready at %s", http.url_of(self._listener))
+        uvloop.run(http.serve(app, self._listener, self.loop.run()))
+
+    def _unready(self) -> str | None:
+        return None if self.loop.is_live else "a step has stalled"
+
+    async def _info(self) -> Response:
+        if reason := self._unready():
+            return failure_response(503, reason)
+        return Response(encode(self.role.config.info), media_type=MEDIA_TYPE)

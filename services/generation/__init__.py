@@ -1,0 +1,1 @@
+"""The worker that owns requests: it receives KV, decodes and streams."""

@@ -1,0 +1,178 @@
+"""Owns requests: asks a context worker for their KV, falls back to its own prefill, and decodes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from math import isfinite
+
+from transom import TransomError
+from transom.proto.generate import Failure, FinishReason, GenerateRequest, Token
+from transom.proto.tokens import token_buffer, token_outside
+from transom.proto.transfer import RequestInfo, WantedBlocks
+from transom.proto.workers import pairing_fault
+from transom.services.engine.role import Role, RoleConfig
+from transom.services.engine.scheduler import Scheduler, Sequence, State
+from transom.services.engine.step import Sample, Step
+from transom.services.kvcache.keys import block_keys
+from transom.transceiver.incoming import Incoming, answer_stranger
+from transom.transceiver.link import LinkEvent, Route
+
+log = logging.getLogger(__name__)
+
+
+class RejectedError(TransomError):
+    """The request can never be served by this worker."""
+
+
+@dataclass
+class Stream:
+    request: GenerateRequest
+    sequence: Sequence
+    final_length: int
+    emit: Callable[[Token | Failure], None]
+    transfer: Incoming | None = None
+
+
+@dataclass
+class Reception:
+    stream: Stream
+    transfer: Incoming
+    positions: list[range]
+    held: list[tuple[int, int]]
+    """The groups and blocks that a peer may write to, held even if the sequence moves on without them."""
+
+
+class GenerationRole(Role[Reception]):
+    def __init__(self, scheduler: Scheduler, config: RoleConfig) -> None:
+        super().__init__(scheduler, config)
+        self._streams: dict[Sequence, Stream] = {}
+        self._transfer_ids = count(1)
+
+    def check(self, request: GenerateRequest) -> None:
+        """Raise RejectedError unless `request` may be submitted."""
+        prompt, generated = token_buffer(request.prompt), token_buffer(request.generated)
+        limit = self.config.info.max_model_len
+        if not prompt:
+            raise RejectedError("the prompt is empty")
+        if len(generated) >= request.max_tokens:
+            raise RejectedError("max_tokens have already been generated")
+        if len(prompt) + request.max_tokens > limit:
+            raise RejectedError(
+                f"{len(prompt)} prompt tokens and max_tokens of {request.max_tokens} exceed "
+                f"this worker's limit of {limit} tokens"
+            )
+        if (token := token_outside(prompt + generated, self.config.vocab_size)) is not None:
+            raise RejectedError(f"token id {token} is outside the vocabulary of {self.config.vocab_size}")
+
+    def submit(self, request: GenerateRequest, emit: Callable[[Token | Failure], None]) -> Stream:
+        """Queue a checked request. `emit` gets its tokens; the last has `finish`, or is a Failure."""
+        prompt = token_buffer(request.prompt)
+        sequence = Sequence(prompt + token_buffer(request.generated), request.sampling)
+        if request.remote_prefill and len(sequence.tokens) > 1:
+            sequence.remote_blocks = self._blocks_to_ask_for(request, len(sequence.tokens) - 1)
+        self._streams[sequence] = Stream(request, sequence, len(prompt) + request.max_tokens, emit)
+        self.scheduler.add(sequence)
+        return self._streams[sequence]
+
+    def end(self, stream: Stream) -> None:
+        """Stop a stream at whatever stage it is in. Ending it again does nothing."""
+        if self._streams.pop(stream.sequence, None) is not None:
+            self.scheduler.finish(stream.sequence)
+            if stream.transfer is not None:
+                self.actions += stream.transfer.cancel("the request ended")
+
+    def admit(self, now: float) -> None:
+        for sequence in self.scheduler.admit():
+            self._ask_context(self._streams[sequence], now)
+
+    def on_step(self, step: Step, samples: list[Sample], now: float) -> None:
+        sampled = dict(zip((chunk.sequence for chunk in step.chunks if chunk.is_sampled), samples, strict=True))
+        for sequence, _, end in step.chunks:
+            if sequence.state is State.RUNNING:
+                self.scheduler.advance(sequence, end)
+                if sequence in sampled:
+                    self._append(self._streams[sequence], sampled[sequence])
+
+    def on_event(self, event: LinkEvent, now: float) -> None:
+        receptions = self.transfers_concerned(event)
+        for reception in receptions:
+            self.actions += reception.transfer.on_event(event, now)
+            self._settle(reception)
+        if not receptions:
+            self.actions += answer_stranger(event)
+
+    def on_tick(self, now: float) -> None:
+        for reception in self.transfers.values():
+            self.actions += reception.transfer.on_tick(now)
+
+    def _blocks_to_ask_for(self, request: GenerateRequest, cached_tokens: int) -> list[range] | None:
+        own, context = self.config.info, request.context
+        if context is None:
+            self._count_failure("no context worker is ready")
+        elif fault := pairing_fault(own, context):
+            self._count_failure(f"the context worker's {fault}")
+        elif not (own.transfer_all_blocks or context.transfer_all_blocks):
+            return self.layout.live_blocks(cached_tokens)
+        elif self.layout.pages_in(blocks := self.layout.all_blocks(cached_tokens)) <= self.cache.page_count:
+            return blocks
+        else:
+            self._count_failure("with --transfer-all-blocks the prompt does not fit in the KV cache")
+        return None
+
+    def _ask_context(self, stream: Stream, now: float) -> None:
+        sequence, context = stream.sequence, stream.request.context
+        assert context is not None and sequence.remote_blocks is not None
+        keys = block_keys(self.scope, sequence.tokens[:-1], self.layout.tokens_per_block)
+        windows, pages, held = {}, [], []
+        for index, group in enumerate(self.layout.groups):
+            positions, blocks = sequence.remote_blocks[index], sequence.tables[index].blocks
+            hashes = keys[positions.start : positions.stop]
+            windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=tuple(hashes))
+            pages += self.cache.pages_of(index, blocks).tolist()
+            held += [(index, block) for block in blocks]
+        for _, block in held:
+            self.cache.hold(block)
+        route = Route(context.address, next(self._transfer_ids))
+        stream.transfer = Incoming(route, tuple(pages), self.config.transfer_timeout_seconds, now)
+        self.transfers[route] = Reception(stream, stream.transfer, sequence.remote_blocks, held)
+        request = RequestInfo(
+            tokens=sequence.tokens.tobytes(),
+            scope=self.scope,
+            tokens_per_block=self.layout.tokens_per_block,
+            page_bytes=self.layout.page_bytes,
+            windows=windows,
+        )
+        self.actions += stream.transfer.start(request)
+
+    def _settle(self, reception: Reception) -> None:
+        transfer, sequence = reception.transfer, reception.stream.sequence
+        if sequence.state is State.RECEIVING and transfer.succeeded:
+            self.scheduler.advance(sequence, len(sequence.tokens) - 1)
+            self.totals.add(reception.positions, sequence.computed)
+        elif sequence.state is State.RECEIVING and transfer.error is not None:
+            self._count_failure(transfer.error)
+            self.scheduler.restart(sequence)
+        if transfer.closed:
+            del self.transfers[transfer.route]
+            for group, block in reception.held:
+                self.cache.release(group, block)
+
+    def _count_failure(self, reason: str) -> None:
+        self.remote_prefill_failures += 1
+        log.warning("prefilling locally, because %s", reason)
+
+    def _append(self, stream: Stream, sample: Sample) -> None:
+        if not isfinite(sample.logprob):
+            self.end(stream)
+            stream.emit(Failure(reason="the model's logits are not finite; try --dtype bfloat16 or float32"))
+            return
+        stream.sequence.tokens.append(sample.token)
+        finish: FinishReason | None = None
+        if sample.token in stream.request.stop_tokens:
+            finish = "stop"
+        elif len(stream.sequence.tokens) == stream.final_length:
+            finish = "length"
+        if finish:
+            self.end(stream)
+        stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish))

@@ -1,0 +1,1 @@
+"""The compute backends, behind one interface."""

@@ -1,0 +1,47 @@
+"""One step's tokens, flat across sequences, and where their KV lives in the pool.
+
+The pool's axes are (page, KV head, layer within the page, K or V, token within the block, head size).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = TypeVar("Array")
+Other = TypeVar("Other")
+Indices = NDArray[np.int32]
+
+
+class LayerSlot(NamedTuple):
+    """A block of `group` has `pages_per_block` pages, and this layer is number `layer` in page `column`."""
+
+    group: int
+    pages_per_block: int
+    column: int
+    layer: int
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Array]):
+    """All arrays are int32. For a layer's slot, block b of sequence s is in page
+
+    page_table[table_offsets[group, s] + b * pages_per_block + column]
+
+    Only blocks that this step reads or writes have an entry.
+    """
+
+    tokens: Array
+    positions: Array
+    sequence_of_token: Array
+    query_starts: Array
+    """Sequence s has the rows from query_starts[s] up to query_starts[s + 1]."""
+    table_offsets: Array
+    page_table: Array
+    sampled_rows: Array
+    """The rows whose logits are wanted."""
+
+    def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
+        return Batch(**{name: convert(array) for name, array in vars(self).items()})

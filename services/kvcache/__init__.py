@@ -1,0 +1,1 @@
+"""Bookkeeping for the paged KV cache. Integers only: the tensor belongs to the engine."""

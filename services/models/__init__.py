@@ -1,0 +1,1 @@
+"""Checkpoints, their configs, and the one decoder that runs them all."""

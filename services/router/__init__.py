@@ -1,0 +1,1 @@
+"""The OpenAI API, text, and the choice of workers."""
