@@ -1,0 +1,143 @@
+"""The `cpu` backend: float32 NumPy activations, with weights and KV in their own type."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from transom.services.kernels.backend import Activation, Attention, Norm
+from transom.services.kernels.batch import Batch
+from transom.services.kernels.cpu import attention, matmul, rows
+from transom.services.kernels.cpu.intrinsics import LANES, PANEL
+
+Array = NDArray[Any]
+Launch = Callable[..., None]
+
+_STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_NO_WINDOW = 1 << 31
+_PACKED_AT_ONCE = 64 * PANEL  # rows, which bounds the temporary copy
+_NO_VECTOR, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return tensor.view(_STORED_AS.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def _scratch(*shape: int) -> Array:
+    # Unlike NumPy, torch aligns to cache lines.
+    return torch.zeros(shape).numpy()
+
+
+class PackedMatrix:
+    def __init__(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, multiply: Launch) -> None:
+        self._outputs, self._inputs = sum(map(len, parts)), parts[0].shape[1]
+        self._width = _round_up(self._outputs, PANEL)
+        self._multiply = multiply
+        panels = torch.zeros(self._width // PANEL, self._inputs, PANEL, dtype=dtype)
+        first = 0
+        for part in parts:
+            for piece in torch.split(part, _PACKED_AT_ONCE):
+                outputs = torch.arange(first, first := first + len(piece))
+                panels[outputs // PANEL, :, outputs % PANEL] = piece.to(dtype)
+        self._panels = _as_array(panels.flatten(1))
+        self._bias = _NO_VECTOR if bias is None else np.pad(bias.numpy(), (0, self._width - self._outputs))
+
+    def multiply(self, x: Array) -> Array:
+        out = np.empty((len(x), self._width), np.float32)
+        self._multiply(x, self._panels, self._bias, out)
+        return out if self._width == self._outputs else out[:, : self._outputs].copy()
+
+    def rows(self, indices: Array) -> Array:
+        out = np.empty((len(indices), self._inputs), np.float32)
+        matmul.look_up(self._panels, indices, out)
+        return out
+
+
+class CpuBackend:
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        self._dtype = dtype
+        self._threads = threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        if threads > 1:
+            numba.set_num_threads(threads)
+
+        def launcher(alone: Launch, threaded: Launch) -> Launch:
+            return partial(alone, 0, 1) if threads == 1 else lambda *arguments: threaded(threads, arguments)
+
+        self._multiply = launcher(matmul.multiply, matmul.multiply_threaded)
+        self._norm = launcher(rows.norm, rows.norm_threaded)
+        self._activate = launcher(rows.activate, rows.activate_threaded)
+        self._store = launcher(rows.store, rows.store_threaded)
+        self._attend = launcher(attention.attend, attention.attend_threaded)
+        self._scratch_batch: Batch[Array] | None = None
+        self._scratch_size = (0, 0, 0)
+        self._scratch: tuple[Array, ...] = ()
+
+    def array(self, tensor: Tensor) -> Array:
+        return _as_array(tensor)
+
+    def matrix(self, parts: list[Tensor], bias: Tensor | None) -> PackedMatrix:
+        return PackedMatrix(parts, bias, self._dtype, self._multiply)
+
+    def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
+        out, bias = np.empty_like(x), _NO_VECTOR if norm.bias is None else norm.bias
+        self._norm(x, _NO_ROWS if update is None else update, norm.weight, bias, norm.epsilon, out)
+        return out
+
+    def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
+        out = np.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]), np.float32)
+        self._activate(x, activation == "gelu_tanh", out)
+        return out
+
+    def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
+        tokens, size, slot = len(qkv), pool.shape[-1], layer.slot
+        queries = np.empty((tokens, layer.query_heads, size), np.float32)
+        norms = (_NO_VECTOR, _NO_VECTOR, 0.0)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            norms = (layer.query_norm.weight, layer.key_norm.weight, layer.query_norm.epsilon)
+        self._store(
+            qkv.reshape(tokens, -1, size),
+            *(batch.positions, batch.sequence_of_token, batch.table_offsets[slot.group], batch.page_table),
+            *(pool, slot.pages_per_block, slot.column, slot.layer),
+            _NO_ROWS if layer.rotation is None else layer.rotation,
+            *norms,
+            np.empty((self._threads, size), np.float32),
+            queries,
+        )
+        return queries.reshape(tokens, -1)
+
+    def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
+        tokens, size, slot = len(queries), pool.shape[-1], layer.slot
+        out = np.empty((tokens, layer.query_heads, size), np.float32)
+        self._attend(
+            queries.reshape(out.shape),
+            *(batch.positions, batch.query_starts, batch.table_offsets[slot.group], batch.page_table),
+            *(pool, slot.pages_per_block, slot.column, slot.layer),
+            *(layer.window or _NO_WINDOW, layer.scale, float(layer.soft_cap or 0)),
+            *self._attention_scratch(batch, layer.query_heads // pool.shape[1], size),
+            out,
+        )
+        return out.reshape(tokens, -1)
+
+    def float_tensor(self, x: Array) -> Tensor:
+        return torch.from_numpy(x)
+
+    def _attention_scratch(self, batch: Batch[Array], group: int, size: int) -> tuple[Array, ...]:
+        if batch is not self._scratch_batch:
+            self._scratch_batch = batch
+            height, width = max(attention.TASK_ROWS, group), _round_up(size, PANEL)
+            # Each row of scores ends in spare lanes. They hold its sum, and keep rows out of one cache set.
+            length = _round_up(int(batch.positions.max()) + 1, 1024) + LANES
+            if (height, width) != self._scratch_size[:2] or length > self._scratch_size[2]:
+                self._scratch_size = (height, width, length)
+                shapes = ((height, length), (height, width), (attention.KEYS_AT_ONCE, width), (width, PANEL))
+                self._scratch = tuple(_scratch(self._threads, *shape) for shape in shapes)
+        return self._scratch
