@@ -56,7 +56,8 @@ class Incoming:
         return [SendMessage(self.route, Cancel())] if self._phase is Phase.OPEN else []
 
     def on_tick(self, now: float) -> list[LinkAction]:
-        return self._deadline.check(now) if self._phase in (Phase.OPEN, Phase.LANDING) else []
+        # Also while draining: a receive whose sender has let go ends only when the endpoint is closed.
+        return self._deadline.check(now)
 
     def on_event(self, event: LinkEvent, now: float) -> list[LinkAction]:
         if self._phase in (Phase.DRAINING, Phase.CLOSED):

@@ -1,6 +1,7 @@
 """Text to tokens, and tokens back to text."""
 
 import re
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = prompt[-_CONTEXT_TOKENS:]
+        # The context must not start inside a character.
+        tail = prompt[-_CONTEXT_TOKENS:]
+        self._context = list(dropwhile(lambda token: b"\x80" <= tokenizer.token_bytes(token) < b"\xc0", tail))
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:

@@ -1,0 +1,32 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+os.environ["UCX_NET_DEVICES"] = "lo"
+pytest.register_assert_rewrite("support")
+settings.register_profile("transom", deadline=None, derandomize=True)
+settings.load_profile("transom")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny checkpoint, by its name in support.checkpoints."""
+    from support.checkpoints import build_checkpoint
+
+    return cache(lambda name, seed=0: build_checkpoint(name, tmp_path_factory.mktemp(name), seed))
+
+
+@pytest.fixture(scope="session")
+def service(tiny):
+    """One `transom serve` on the tiny Gemma 3, for the tests that leave it as they found it."""
+    from support.servers import TINY, served
+
+    with served(tiny("gemma3"), *TINY, "--max-num-tokens=9", "--served-model-name=tiny") as running:
+        yield running
+
+
+@pytest.fixture(params=["torch", "cpu"])
+def backend(request):
+    return request.param

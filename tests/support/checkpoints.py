@@ -1,0 +1,121 @@
+"""Tiny checkpoints in which every parameter is random, and large enough to matter."""
+
+import json
+import random
+import shutil
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WINDOW = 10
+VOCAB = 300
+POSITIONS = 256
+BOS, EOS = 256, 257
+GPT_NEO = "EleutherAI/gpt-neo-125m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+COMMON = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": POSITIONS}
+COMMON |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+ROTARY = COMMON | {"intermediate_size": 88, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+WINDOWED = ROTARY | {"sliding_window": WINDOW}
+QWEN = WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+)
+
+
+def gemma3_text():
+    ropes = {
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        FULL: {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+    }
+    layers = {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2}
+    return hf.Gemma3TextConfig(**WINDOWED | layers, head_dim=32, query_pre_attn_scalar=20, rope_parameters=ropes)
+
+
+def gemma3_multimodal():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return hf.Gemma3Config(
+        text_config=gemma3_text(),
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        image_token_index=VOCAB + 1,
+    )
+
+
+def llama(**rope):
+    return hf.LlamaConfig(**ROTARY, attention_bias=True, mlp_bias=True, rope_parameters={"rope_theta": 500.0, **rope})
+
+
+def yarn(**fields):
+    return llama(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, **fields)
+
+
+ARCHITECTURES = {
+    "gemma3": gemma3_text,
+    "gemma3-multimodal": gemma3_multimodal,
+    "gemma2": lambda: hf.Gemma2Config(
+        **WINDOWED, head_dim=24, query_pre_attn_scalar=12, attn_logit_softcapping=2.0, final_logit_softcapping=5.0
+    ),
+    "mistral": lambda: hf.MistralConfig(**WINDOWED),
+    "llama": lambda: llama(
+        rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
+    "qwen2": lambda: hf.Qwen2Config(**QWEN),
+    "qwen3": lambda: hf.Qwen3Config(**QWEN, head_dim=48, attention_bias=True, tie_word_embeddings=True),
+    "gpt-neo": lambda: hf.GPTNeoConfig(
+        **COMMON, num_layers=4, num_heads=4, attention_types=[[["global", "local"], 2]], window_size=WINDOW
+    ),
+}
+VARIANTS = {
+    "ministral": lambda: hf.MinistralConfig(**WINDOWED, head_dim=16, layer_types=[SLIDING, FULL, SLIDING]),
+    "llama-plain": lambda: llama(rope_type="default"),
+    "llama-linear": lambda: llama(rope_type="linear", factor=3.0),
+    "llama-dynamic": lambda: llama(rope_type="dynamic", factor=3.0),
+    "llama-yarn": yarn,
+    "llama-yarn-tuned": lambda: yarn(beta_fast=4.0, beta_slow=0.5, truncate=False, mscale=2.0, mscale_all_dim=0.5),
+}
+
+
+def build_checkpoint(name, folder, seed=0):
+    config = (ARCHITECTURES | VARIANTS)[name]()
+    model = hf.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for key, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 1:
+            is_gain = key.endswith("weight") and not name.startswith("gemma")
+            parameter.data = 0.3 * noise + is_gain
+        else:
+            parameter.data = noise * 1.2 / parameter.shape[1] ** 0.5
+    # Qwen's files are sharded, and the others' are whole.
+    model.save_pretrained(folder, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def edited_copy(source, target, **config_fields):
+    shutil.copytree(source, target)
+    config = json.loads((target / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | config_fields))
+    return target
+
+
+def random_prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(256), k=length)

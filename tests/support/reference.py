@@ -1,0 +1,34 @@
+"""What "right" means: the greedy tokens of Hugging Face's eager float32 model, and its log-probabilities."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 1e-3
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@lru_cache(maxsize=2)
+def reference_model(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def reference_logprobs(model, prompt, tokens):
+    """A row for each of `tokens`: the distribution that it was drawn from."""
+    with torch.inference_mode():
+        logits = reference_model(str(model))(torch.tensor([[*prompt, *tokens[:-1]]]), use_cache=False).logits
+    return logits[0, len(prompt) - 1 :].log_softmax(-1)
+
+
+def assert_right(model, prompt, answer):
+    assert answer.tokens, "the answer is empty"
+    best = reference_logprobs(model, prompt, answer.tokens).max(-1)
+    assert answer.tokens == best.indices.tolist(), f"wrong tokens after a prompt of {len(prompt)}"
+    error = (best.values - torch.tensor(answer.logprobs)).abs().max().item()
+    assert error < TOLERANCE, f"log-probabilities are off by {error} after a prompt of {len(prompt)}"

@@ -1,0 +1,100 @@
+"""The `transom` command: how it ends, its errors, and `bench`."""
+
+import os
+import re
+import signal
+import socket
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from support.checkpoints import edited_copy
+from support.servers import TINY, eventually, free_port, run_transom, served
+from transom.services.cli.flags import as_flags
+from transom.services.cli.main import transom
+from transom.services.engine.options import WorkerOptions
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
+def test_serve_says_how_to_use_it_and_takes_its_children_with_it(tiny, how):
+    with served(tiny("gpt-neo"), *TINY, "--backend=torch", start_new_session=True) as service:
+        assert "Windows: 2 layers with full attention, 2 layers with a 10-token window" in service.process.output
+        assert f"curl {service.url}/v1/completions" in service.process.output
+        assert set(service.children) == {"router", "context", "generation"}
+        stream = service.complete("Hi", max_tokens=250, stream=True)
+        if how == "Ctrl-C":
+            os.killpg(service.process.pid, signal.SIGINT)
+            assert service.process.wait() == 0
+            assert all(map(has_ended, service.children.values()))
+        else:
+            service.process.kill()
+            eventually(lambda: all(map(has_ended, service.children.values())), "the children have ended")
+        stream.close()
+
+
+def assert_fails_with(result, cause):
+    assert result.returncode == 1
+    assert re.search(f"Error: .*{cause}", result.stderr), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("command", [["serve"], ["context", "m"], ["router", "m", "--generation-url=http://localhost"]])
+def test_a_port_in_use_is_named(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_fails_with(run_transom(*command, f"--port={port}"), f"port {port}: Address already in use")
+
+
+def test_an_unknown_or_unsupported_model_is_named(tiny, tmp_path):
+    assert_fails_with(run_transom("serve", tmp_path / "missing", "--port=0"), "missing is neither a folder nor a model")
+    folder = edited_copy(tiny("llama"), tmp_path / "mamba", model_type="mamba")
+    assert_fails_with(run_transom("serve", folder, "--port=0"), "model_type 'mamba' is not supported")
+
+
+def test_serve_stops_when_a_worker_cannot_start(tiny):
+    result = run_transom("serve", tiny("llama"), "--port=0", "--context=0", "--kv-cache-size=1KB")
+    assert_fails_with(result, "raise --kv-cache-size")
+    assert_fails_with(result, "the generation process .* exited with status 1 while starting")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve --tokens-per-block 24", "--tokens-per-block 24: must be a power of two"),
+        ("serve --kv-cache-size lots", "--kv-cache-size lots: "),
+        ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
+        ("serve --port 70000", "--port 70000: "),
+        ("router m --generation-url localhost:1", "is not a URL"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, cause):
+    result = CliRunner().invoke(transom, arguments.split())
+    assert result.exit_code == 2
+    assert cause in result.output
+
+
+def test_options_reach_a_child_unchanged():
+    options = WorkerOptions(kv_cache_size="1.5 GiB", transfer_all_blocks=True, transfer_timeout=0.5)
+    assert as_flags(options) == ["--kv-cache-size=1610612736", "--transfer-all-blocks", "--transfer-timeout=0.5"]
+
+
+def test_bench_gives_each_servers_rates_and_their_ratio(service):
+    workload = ["--prompt-tokens=64", "--output-tokens=8", "--streams=1", "--streams=3", "--repeats=1"]
+    result = run_transom("bench", service.url, f"{service.url}/v1/", *workload)
+    rows = re.findall(r"((?:prefill|decode) of \d+)\D+([\d.]+)\D+([\d.]+)\D+([\d.]+)", result.stdout)
+    assert [row[0] for row in rows] == ["prefill of 64", "decode of 1", "decode of 3"]
+    for _, first, second, ratio in rows:
+        assert float(ratio) == pytest.approx(float(first) / float(second), rel=0.01, abs=0.01)
+
+
+def test_bench_names_a_refusal_and_a_missing_server(service):
+    assert_fails_with(run_transom("bench", service.url), "answered 400.*maximum context length")
+    assert_fails_with(run_transom("bench", f"http://127.0.0.1:{free_port()}"), "Cannot connect")

@@ -1,0 +1,120 @@
+"""Real processes, each started by itself, that die, freeze, come back or do not match."""
+
+import json
+import signal
+import socket
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import pytest
+
+from support.checkpoints import random_prompt
+from support.reference import assert_right
+from support.servers import TINY, active_blocks, eventually, metrics, started_apart
+
+PROMPT = random_prompt(40)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("gemma2")
+
+
+@pytest.fixture(scope="module")
+def fleet(model):
+    with started_apart(model, *TINY, "--transfer-timeout=2", router_options=["--worker-timeout=5"]) as service:
+        yield service
+
+
+def wait_until_ready(fleet):
+    eventually(lambda: all(worker["ready"] for worker in fleet.workers()), "both workers are ready")
+
+
+def assert_served(model, fleet, remotely):
+    failures = fleet.failures()
+    assert_right(model, PROMPT, fleet.answer(PROMPT))
+    assert fleet.failures() == failures + (not remotely)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_stops_its_request(fleet, stream):
+    generation, address = fleet.worker_url("generation"), urlsplit(fleet.url)
+    body = json.dumps({"prompt": PROMPT, "stream": stream})
+    failures = fleet.failures()
+    # A frozen context worker keeps the request open for as long as the test needs.
+    fleet.processes["context"].send_signal(signal.SIGSTOP)
+    try:
+        with socket.create_connection((address.hostname, address.port)) as client:
+            client.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            eventually(lambda: active_blocks(generation), "the request holds blocks")
+        eventually(lambda: not metrics(generation)["requests_waiting",], "the request is gone")
+    finally:
+        fleet.processes["context"].send_signal(signal.SIGCONT)
+    assert fleet.failures() == failures, "the request should have been cancelled, not timed out"
+    fleet.assert_clean()
+
+
+def test_a_frozen_context_worker_is_given_up_and_used_again_when_it_wakes(model, fleet):
+    for _ in range(2):
+        assert_served(model, fleet, remotely=True)
+        fleet.processes["context"].send_signal(signal.SIGSTOP)
+        try:
+            assert_served(model, fleet, remotely=False)
+            eventually(lambda: not active_blocks(fleet.worker_url("generation")), "no block is active")
+        finally:
+            fleet.processes["context"].send_signal(signal.SIGCONT)
+        wait_until_ready(fleet)
+        fleet.assert_clean()
+    assert "prefilling locally, because the peer was silent for 2 s" in fleet.processes["generation"].output
+    assert_served(model, fleet, remotely=True)
+
+
+def test_a_context_worker_is_killed_then_replaced_by_a_wrong_one_then_by_a_right_one(model, fleet):
+    fleet.processes["context"].kill()
+    assert_served(model, fleet, remotely=False)
+
+    wrong = fleet.restart("context", "--dtype=float16", "--backend=torch")
+    eventually(lambda: str(fleet.workers()[0]["problem"]).startswith("refused"), "the worker is refused")
+    assert fleet.workers()[0]["problem"] == "refused: its dtype is float16, not float32"
+    assert not fleet.workers()[0]["ready"]
+    assert httpx.get(f"{fleet.url}/health").status_code == 200
+    assert_served(model, fleet, remotely=False)
+
+    wrong.kill()
+    wrong.wait()
+    fleet.restart("context")
+    wait_until_ready(fleet)
+    assert_served(model, fleet, remotely=True)
+    fleet.assert_clean()
+
+
+def test_a_frozen_generation_worker_is_a_503_rather_than_a_hang(model, fleet):
+    fleet.processes["generation"].send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(openai.InternalServerError, match="is gone: it was silent for 5 s"):
+            fleet.complete(PROMPT)
+    finally:
+        fleet.processes["generation"].send_signal(signal.SIGCONT)
+    wait_until_ready(fleet)
+    assert_served(model, fleet, remotely=True)
+    fleet.assert_clean()
+
+
+def test_a_killed_generation_worker_fails_its_streams_clearly_and_can_come_back(model, fleet):
+    fleet.processes["context"].send_signal(signal.SIGSTOP)
+    try:
+        stream = fleet.complete(PROMPT, stream=True)
+        fleet.processes["generation"].kill()
+    finally:
+        fleet.processes["context"].send_signal(signal.SIGCONT)
+    with pytest.raises(openai.APIError, match=r"the generation worker at .* is gone"):
+        list(stream)
+    with pytest.raises(openai.InternalServerError, match="no generation worker is ready"):
+        fleet.complete(PROMPT)
+    assert httpx.get(f"{fleet.url}/health").status_code == 503
+
+    fleet.restart("generation")
+    wait_until_ready(fleet)
+    assert_served(model, fleet, remotely=True)
+    fleet.assert_clean()

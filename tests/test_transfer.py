@@ -1,0 +1,236 @@
+"""The transfer protocol when things go wrong, with the link paused or broken at chosen points."""
+
+import itertools
+import shutil
+
+import pytest
+
+from support.checkpoints import VOCAB, edited_copy, random_prompt
+from support.pair import TIMEOUT, Page, Pair
+from support.reference import assert_right
+from transom.proto.tokens import token_buffer
+from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, WantedBlocks
+from transom.proto.workers import pairing_fault
+from transom.transceiver.link import PagesEnded
+
+PROMPT = random_prompt(30)
+
+
+@pytest.fixture
+def model(tiny):
+    return tiny("gemma2")
+
+
+@pytest.fixture
+def pair(model):
+    return Pair(model, max_num_tokens=8)
+
+
+def sent(side, kind):
+    return [message for message in side.sent if isinstance(message, kind)]
+
+
+def after_turns(count):
+    turns = itertools.count()
+    return lambda: next(turns) >= count
+
+
+def assert_recovered(model, pair, client, failures=1):
+    assert_right(model, client.prompt, client.answer)
+    assert pair.failures == failures
+    pair.assert_clean()
+
+
+def test_the_request_names_the_blocks_of_each_window_and_a_commit_ends_it(model, pair):
+    assert_right(model, PROMPT, pair.answer(PROMPT))
+    [request] = pair.generation.sent
+    assert {label: wanted.positions for label, wanted in request.windows.items()} == {
+        "10": (5, 6, 7),
+        "full": tuple(range(8)),
+    }
+    assert request.windows["10"].hashes == request.windows["full"].hashes[5:]
+    assert pair.context.sent == [Commit()]
+    assert sum(len(step.batch.tokens) for step in pair.context.steps) == len(PROMPT) - 1
+    assert [len(step.batch.tokens) for step in pair.generation.steps] == [1] * 4
+
+
+def test_blocks_travel_while_the_prefill_goes_on(pair):
+    pair.submit(PROMPT)
+    pair.run(until=lambda: pair.context.sends_in_flight)
+    assert len(pair.context.steps) == 1
+
+
+def test_pages_are_not_used_without_a_commit(model, pair):
+    pair.tamper = lambda item: None if isinstance(item, Commit) else item
+    client = pair.submit(PROMPT)
+    pair.run()
+    assert pair.generation.expected == {1: {}}
+    assert client.outputs == []
+    pair.wait(TIMEOUT)
+    assert_recovered(model, pair, client)
+
+
+def test_a_commit_is_not_enough_while_a_page_is_missing(model, pair):
+    def lose_a_page(item):
+        return Page(10_000, item.source) if isinstance(item, Page) and item.number == 3 else item
+
+    pair.tamper = lose_a_page
+    client = pair.submit(PROMPT)
+    pair.run()
+    pair.generation.inbox.append((1, Commit()))
+    pair.run()
+    assert client.outputs == []
+    pair.wait(2 * TIMEOUT)
+    assert_recovered(model, pair, client)
+
+
+def test_cancelling_at_any_point_leaves_the_next_request_right_and_the_pools_clean(model, pair):
+    for turns in range(50):
+        client = pair.submit(PROMPT)
+        pair.run(until=after_turns(turns))
+        pair.generation.role.end(client.stream)
+        other = pair.submit(random_prompt(25, turns))
+        pair.run()
+        assert_recovered(model, pair, other, failures=0)
+    assert client.answer.tokens, "the last cancel should come after the end"
+    assert any(aborted.posted for aborted in sent(pair.context, Aborted))
+
+
+def test_after_a_cancel_the_blocks_are_kept_until_the_sender_has_aborted(pair):
+    client = pair.submit(PROMPT)
+    pair.run(until=lambda: pair.context.sends_in_flight)
+    pair.context.frozen = True
+    pair.generation.role.end(client.stream)
+    pair.run()
+    assert sent(pair.generation, Cancel)
+    assert pair.generation.role.cache.active_blocks == [3, 8]
+    pair.context.frozen = False
+    pair.run()
+    pair.assert_clean()
+
+
+def test_a_context_worker_that_freezes_at_any_point_is_given_up(model, pair):
+    for turns in range(0, 24, 2):
+        failures, client = pair.failures, pair.submit(PROMPT)
+        pair.run(until=after_turns(turns))
+        pair.context.frozen = not sent(pair.context, Commit)
+        pair.wait(TIMEOUT * 1.2)
+        assert_right(model, PROMPT, client.answer)
+        assert pair.failures == failures + pair.context.frozen
+        assert not any(pair.generation.role.cache.active_blocks)
+        # It wakes, and its late pages meet a request that has taken over the same blocks.
+        other = pair.submit(random_prompt(33, turns), remote=False, max_tokens=30)
+        pair.context.frozen = False
+        pair.wait(TIMEOUT)
+        assert_right(model, other.prompt, other.answer)
+        pair.assert_clean()
+        pair.context.sent.clear()
+    assert pair.failures > 5
+
+
+def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(model):
+    pair = Pair(model)
+    client = pair.submit(PROMPT)
+    pair.run(until=lambda: pair.context.sends_in_flight)
+    pair.generation.frozen = True
+    pair.wait(TIMEOUT * 1.2)
+    assert not any(pair.context.role.cache.active_blocks)
+    pair.generation.frozen = False
+    pair.run()
+    assert pair.generation.expected == {1: {}}, "every receive should have succeeded, with the wrong bytes"
+    pair.wait(TIMEOUT)
+    assert_recovered(model, pair, client)
+
+
+def test_a_busy_context_worker_is_not_silent(model, pair):
+    step, pair.context.step = pair.context.step, lambda now: False
+    client = pair.submit(PROMPT)
+    pair.wait(5 * TIMEOUT)
+    assert sent(pair.context, Heartbeat)
+    pair.context.step = step
+    pair.run()
+    assert_recovered(model, pair, client, failures=0)
+
+
+def test_pages_that_never_arrive_end_the_transfer_although_heartbeats_do(model, pair):
+    pair.tamper = lambda item: None if isinstance(item, Page) else item
+    client = pair.submit(PROMPT)
+    pair.wait(2 * TIMEOUT)
+    assert_recovered(model, pair, client)
+
+
+@pytest.mark.parametrize("side", ["context", "generation"])
+def test_one_failed_page_fails_only_its_own_transfer(model, pair, side):
+    role = getattr(pair, side).role
+    on_event = role.on_event
+
+    def fail_a_page(event, now):
+        if isinstance(event, PagesEnded) and event.route.transfer_id == 1 and event.numbers == (6,):
+            event = PagesEnded(event.route, event.numbers, "broken")
+        on_event(event, now)
+
+    role.on_event = fail_a_page
+    client, neighbour = pair.submit(PROMPT), pair.submit(random_prompt(21))
+    pair.run()
+    assert_right(model, neighbour.prompt, neighbour.answer)
+    assert pair.generation.role.totals.blocks == [3, 5]
+    assert_recovered(model, pair, client)
+
+
+def wanted(positions):
+    return WantedBlocks(positions=positions, hashes=(bytes(32),) * len(positions))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"scope": b"another model"}, "differ in config, weights or dtype"),
+        ({"tokens_per_block": 8}, "tokens_per_block is 8, not 4"),
+        ({"page_bytes": 1}, "page_bytes is 1"),
+        ({"tokens": token_buffer(random_prompt(30, seed=1)).tobytes()}, "hash of block 5 in window 10"),
+        ({"tokens": token_buffer([VOCAB] * 30).tobytes()}, f"token id {VOCAB} is outside"),
+        ({"tokens": token_buffer([-1] * 30).tobytes()}, "token id -1 is outside"),
+        ({"tokens": token_buffer([1] * 999).tobytes()}, "limit is 256"),
+        ({"tokens": b""}, "hash of block"),
+        ({"windows": {"full": wanted((0,))}}, "windows are not 10 and full"),
+        ({"windows": {"10": wanted(()), "full": wanted(())}}, "no block is asked for"),
+        ({"windows": {"10": wanted(()), "full": wanted((99,))}}, "hash of block 99"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(model, pair, change, reason):
+    pair.tamper = lambda item: item.model_copy(update=change) if isinstance(item, RequestInfo) else item
+    client = pair.submit(PROMPT)
+    pair.run()
+    assert reason in sent(pair.context, Refuse)[0].reason
+    assert pair.context.steps == []
+    assert_recovered(model, pair, client)
+
+
+@pytest.mark.parametrize(
+    ("difference", "fault"),
+    [
+        (lambda tiny, folder: {"model": tiny("gemma2", seed=1)}, "weights is "),
+        (lambda tiny, folder: {"dtype": "float16"}, "dtype is float16, not bfloat16"),
+        (lambda tiny, folder: {"tokens_per_block": 8}, "tokens_per_block is 8, not 4"),
+        (
+            lambda tiny, folder: {"model": edited_copy(tiny("gemma2"), folder, sliding_window=12)},
+            "windows is (12, None, 12), not (10, None, 10)",
+        ),
+        (
+            lambda tiny, folder: {"model": edited_copy(tiny("gemma2"), folder, rope_parameters={"rope_theta": 9})},
+            "full_rope is [('rope_theta', 9.0)",
+        ),
+    ],
+)
+def test_workers_that_differ_never_pair(tiny, tmp_path, model, caplog, difference, fault):
+    pair = Pair(model, dtype="bfloat16", context=difference(tiny, tmp_path / "copy"))
+    assert pair.answer(PROMPT) == pair.answer(PROMPT, remote=False)
+    assert fault in caplog.text
+    assert (pair.failures, pair.generation.sent) == (1, [])
+
+
+def test_the_same_weights_in_another_folder_pair(tmp_path, model):
+    pair = Pair(model, context={"model": shutil.copytree(model, tmp_path / "copy"), "backend": "torch"})
+    assert pairing_fault(pair.generation.role.config.info, pair.context.role.config.info) is None
+    assert_right(model, PROMPT, pair.answer(PROMPT))
+    assert pair.blocks_moved == [3, 8]

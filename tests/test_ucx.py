@@ -1,0 +1,200 @@
+"""The link on real UCX, over shared memory and over TCP."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+
+from support.servers import PATIENCE_SECONDS, eventually
+from transom.proto.codec import Message
+from transom.proto.transfer import Cancel, Commit, Refuse
+from transom.transceiver import link
+from transom.transceiver.incoming import Incoming
+from transom.transceiver.link import Route
+from transom.transceiver.outgoing import Outgoing, answer_stranger
+from transom.transceiver.ucx import UcxLink
+
+PAGE_BYTES = 256 << 10
+
+
+class End:
+    """A link whose page i is filled with `first_byte` + i."""
+
+    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES):
+        self.pool = np.arange(first_byte, first_byte + 4, dtype=np.uint8)[:, None].repeat(page_bytes, axis=1)
+        self.link = UcxLink(self.pool, loopback_only=True)
+        self.address = self.link.address
+        self._events = queue.SimpleQueue()
+        self.link.start(lambda events: [self._events.put(e) for e in (events if type(events) is list else [events])])
+
+    def perform(self, *actions):
+        self.link.perform(list(actions))
+
+    def next_event(self):
+        event = self._events.get(timeout=PATIENCE_SECONDS)
+        assert not isinstance(event, Exception)
+        return event
+
+    def take_events(self):
+        return [self.next_event() for _ in range(self._events.qsize())]
+
+    def events_until(self, kind):
+        events = [self.next_event()]
+        while not isinstance(events[-1], kind):
+            events.append(self.next_event())
+        return events
+
+    def ended_pages(self, count):
+        errors = {}
+        while len(errors) < count:
+            event = self.events_until(link.PagesEnded)[-1]
+            errors |= dict.fromkeys(event.numbers, event.error)
+        return errors
+
+
+@pytest.fixture(params=["same host", "tcp"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("UCX_CMA_MEMORY_INVALIDATE", "y" if request.param == "same host" else "n")
+    return request.param
+
+
+@pytest.fixture
+def make_end(transport):
+    ends = []
+
+    def make(*arguments):
+        ends.append(End(*arguments))
+        return ends[-1]
+
+    yield make
+    for end in ends:
+        end.link.close()
+
+
+def expect(receiver, sender, pages):
+    """Returns the sender's route, once the receiver is sure to be expecting."""
+    route = Route(sender.address, 7)
+    receiver.perform(link.ExpectPages(route, pages), link.SendMessage(route, Cancel()))
+    return sender.next_event().route
+
+
+@pytest.mark.parametrize("page_bytes", [64, PAGE_BYTES])
+def test_pages_go_from_pool_to_pool(make_end, page_bytes):
+    sender, receiver = make_end(10, page_bytes), make_end(0, page_bytes)
+    sender.perform(link.SendPages(expect(receiver, sender, (3, 1)), {1: 0, 0: 2}))
+    assert sender.ended_pages(2) == receiver.ended_pages(2) == {0: None, 1: None}
+    assert [set(page) for page in receiver.pool] == [{0}, {10}, {2}, {12}]
+
+
+@pytest.mark.parametrize("page_bytes", [PAGE_BYTES // 2, PAGE_BYTES * 2])
+def test_a_page_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, page_bytes):
+    sender, receiver = make_end(10, page_bytes), make_end()
+    sender.perform(link.SendPages(expect(receiver, sender, (0,)), {0: 0}))
+    assert receiver.ended_pages(1) == {0: f"the page has {page_bytes} bytes, not {PAGE_BYTES}"}
+    assert not receiver.pool[0].any()
+
+
+def test_late_and_unknown_pages_are_dropped_and_their_sends_end(make_end):
+    sender, receiver = make_end(10), make_end()
+    route = expect(receiver, sender, (0,))
+    receiver.perform(link.StopExpecting(Route(sender.address, 7)))
+    assert isinstance(receiver.next_event(), link.Drained)
+    sender.perform(link.SendPages(route, {0: 0, 5: 1}))
+    assert sender.ended_pages(2).keys() == {0, 5}
+    sender.perform(link.SendMessage(route, Commit()))
+    assert receiver.next_event().message == Commit()
+    assert [set(page) for page in receiver.pool] == [{0}, {1}, {2}, {3}]
+
+
+def test_a_large_message_arrives_and_an_unknown_one_is_reported(make_end):
+    class Surprise(Message):
+        pass
+
+    one, other = make_end(), make_end()
+    one.perform(link.SendMessage(Route(other.address, 1), Surprise()))
+    assert "not of kind" in other.next_event().reason
+    one.perform(link.SendMessage(Route(other.address, 2), large := Refuse(reason="x" * 3_000_000)))
+    assert other.next_event() == link.MessageReceived(Route(one.address, 2), large)
+
+
+def test_a_damaged_address_never_reaches_ucx(make_end):
+    end = make_end()
+    end.perform(link.SendPages(Route(end.address[:-9], 1), {0: 0}))
+    assert end.next_event().reason == "the peer cannot be reached: the peer's UCX address is damaged"
+    assert end.ended_pages(1)[0] is not None
+
+
+def test_a_strided_pool_is_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        UcxLink(np.zeros((4, 64), np.uint8)[:, ::2], loopback_only=True)
+
+
+def receive_in_child(pipe, sender):
+    end = End()
+    # One whole page first, so that UCX has finished connecting.
+    end.perform(link.ExpectPages(Route(sender, 6), (3,)), link.SendMessage(Route(sender, 6), Cancel()))
+    end.ended_pages(1)
+    transfer = Incoming(Route(sender, 7), (0, 1), timeout_seconds=2, now=time.monotonic())
+    end.perform(*transfer.start(Cancel()))
+    while not transfer.closed:
+        time.sleep(0.05)
+        for event in end.take_events():
+            end.perform(*transfer.on_event(event, time.monotonic()))
+        end.perform(*transfer.on_tick(time.monotonic()))
+    pipe.send((transfer.succeeded, set(end.pool[0].tolist())))
+
+
+@contextmanager
+def paused_receiver(sender):
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    child = processes.Process(target=receive_in_child, args=(theirs, sender.address))
+    child.start()
+    try:
+        sender.perform(link.SendPages(sender.next_event().route, {0: 0}))
+        route = sender.events_until(link.MessageReceived)[-1].route
+        os.kill(child.pid, signal.SIGSTOP)
+        eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED, "the receiver has stopped")
+        yield child, ours, route
+    finally:
+        child.kill()
+        child.join()
+
+
+def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_end):
+    sender = make_end(10)
+    with paused_receiver(sender) as (child, pipe, route):
+        transfer = Outgoing(route, page_count=2, timeout_seconds=1, now=0)
+        sender.perform(*transfer.send({0: 0, 1: 1}, now=0), *transfer.on_tick(now=1))
+        while not transfer.closed:
+            if getattr(event := sender.next_event(), "route", route) == route:
+                sender.perform(*transfer.on_event(event, 1))
+        assert (transfer.committed, transfer.error) == (False, "the peer was silent for 1 s")
+        sender.pool[:] = 99
+        os.kill(child.pid, signal.SIGCONT)
+
+        def has_ended():
+            sender.perform(*(action for event in sender.take_events() for action in answer_stranger(event)))
+            return pipe.poll()
+
+        eventually(has_ended, "the receiver has closed its transfer")
+        succeeded, first_page = pipe.recv()
+        print("the receiver's page holds", first_page)
+        assert first_page != {10}
+        assert not succeeded
+
+
+def test_a_killed_peer_ends_the_sends(make_end):
+    sender = make_end(10)
+    with paused_receiver(sender) as (child, _, route):
+        sender.perform(link.SendPages(route, {0: 0, 1: 1}))
+        child.kill()
+        events = sender.events_until(link.PeerLost)
+        ended = [event for event in events if isinstance(event, link.PagesEnded) and event.route == route]
+        assert sorted(number for event in ended if event.error for number in event.numbers) == [0, 1]
