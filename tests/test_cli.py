@@ -10,7 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from support.checkpoints import edited_copy
-from support.servers import TINY, eventually, free_port, run_transom, served
+from support.servers import TINY, free_port, run_transom, served
+from support.waiting import eventually
 from transom.services.cli.flags import as_flags
 from transom.services.cli.main import transom
 from transom.services.engine.options import WorkerOptions

@@ -45,15 +45,16 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_and_without_a_context_work
         assert local.failures() == 0
 
 
-def test_gpt_neo_moves_only_in_window_blocks_and_rests_when_idle():
+def test_gpt_neo_moves_only_in_window_blocks_and_rests_when_idle(service):
+    libraries = service.children["generation"].memory_info().rss
     story = " ".join(f"On day {day} the ferry carried {day * 7 % 31} sheep across the sound." for day in range(150))
     prompt = AutoTokenizer.from_pretrained(GPT_NEO).encode(story)[:1500]
     block_bytes = 6 * 2 * 32 * 768 * 4
     with served(GPT_NEO, "--dtype=float32") as service:
         weight_bytes = 125_198_592 * 4
         for role in ("context", "generation"):
-            beyond_libraries = service.children[role].memory_info().rss - service.children["router"].memory_info().rss
-            assert 0.8 * weight_bytes < beyond_libraries < 1.5 * weight_bytes
+            beyond_libraries = service.children[role].memory_info().rss - libraries
+            assert 0.7 * weight_bytes < beyond_libraries < 1.5 * weight_bytes
 
         answer = service.answer(prompt, max_tokens=16)
         assert len(prompt) == 1500

@@ -11,7 +11,8 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.reference import assert_right
-from support.servers import TINY, active_blocks, eventually, metrics, started_apart
+from support.servers import TINY, active_blocks, metrics, started_apart
+from support.waiting import eventually
 
 PROMPT = random_prompt(40)
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import threading
 import time
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from support.servers import PATIENCE_SECONDS, eventually
+from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import Message
 from transom.proto.transfer import Cancel, Commit, Refuse
 from transom.transceiver import link
@@ -31,7 +32,19 @@ class End:
         self.link = UcxLink(self.pool, loopback_only=True)
         self.address = self.link.address
         self._events = queue.SimpleQueue()
-        self.link.start(lambda events: [self._events.put(e) for e in (events if type(events) is list else [events])])
+        self.thawed = threading.Event()
+        self.thawed.set()
+        self.link.start(self._deliver)
+
+    def _deliver(self, events):
+        for event in events if isinstance(events, list) else [events]:
+            self._events.put(event)
+        self.thawed.wait()
+
+    def freeze_after(self, action):
+        self.thawed.clear()
+        self.perform(action, link.ExpectPages(Route(b"", 0), ()), link.StopExpecting(Route(b"", 0)))
+        self.events_until(link.Drained)
 
     def perform(self, *actions):
         self.link.perform(list(actions))
@@ -74,6 +87,7 @@ def make_end(transport):
 
     yield make
     for end in ends:
+        end.thawed.set()
         end.link.close()
 
 
@@ -81,7 +95,7 @@ def expect(receiver, sender, pages):
     """Returns the sender's route, once the receiver is sure to be expecting."""
     route = Route(sender.address, 7)
     receiver.perform(link.ExpectPages(route, pages), link.SendMessage(route, Cancel()))
-    return sender.next_event().route
+    return sender.events_until(link.MessageReceived)[-1].route
 
 
 @pytest.mark.parametrize("page_bytes", [64, PAGE_BYTES])
@@ -121,6 +135,23 @@ def test_a_large_message_arrives_and_an_unknown_one_is_reported(make_end):
     assert "not of kind" in other.next_event().reason
     one.perform(link.SendMessage(Route(other.address, 2), large := Refuse(reason="x" * 3_000_000)))
     assert other.next_event() == link.MessageReceived(Route(one.address, 2), large)
+
+
+def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_end):
+    sender, receiver = make_end(10), make_end()
+    route, descriptors = Route(sender.address, 7), []
+    for _ in range(8):
+        for _ in range(2):
+            receiver.perform(link.Disconnect(sender.address, "silent"))
+            back = expect(receiver, sender, (0, 1))
+        sender.perform(link.SendPages(back, {0: 0}))
+        assert receiver.ended_pages(1) == sender.ended_pages(1) == {0: None}
+        descriptors.append(psutil.Process().num_fds())
+    assert descriptors[-1] <= descriptors[1] + 4
+    sender.freeze_after(link.SendPages(back, {1: 1}))
+    time.sleep(0.2)  # for the receive to be posted; if it is not, there is merely less to test
+    receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(route))
+    assert receiver.events_until(link.Drained)[-1].route == route
 
 
 def test_a_damaged_address_never_reaches_ucx(make_end):

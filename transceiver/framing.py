@@ -1,5 +1,6 @@
 """How transfers map onto UCX's 64-bit tags, and how a message names its sender."""
 
+import struct
 import zlib
 
 from transom.proto.codec import ProtocolError
@@ -7,7 +8,7 @@ from transom.proto.codec import ProtocolError
 _NUMBER_BITS = 24
 _MESSAGE = (1 << _NUMBER_BITS) - 1  # the one page number that marks a message instead
 _CHECKSUM_BYTES = 4
-_LENGTH_BYTES = 4
+_HEADER = struct.Struct("<II")
 
 
 def page_tag(transfer_id: int, number: int) -> int:
@@ -36,13 +37,16 @@ def unseal_address(address: bytes) -> bytes:
     return ucx_address
 
 
-def join_message(sender: bytes, payload: bytes) -> bytes:
-    return len(sender).to_bytes(_LENGTH_BYTES, "little") + sender + payload
+def join_message(sender: bytes, connection: int, payload: bytes) -> bytes:
+    return _HEADER.pack(connection, len(sender)) + sender + payload
 
 
-def split_message(data: bytes) -> tuple[bytes, bytes]:
-    """The sender's address, and the payload."""
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    sender = data[_LENGTH_BYTES:end]
+def split_message(data: bytes) -> tuple[bytes, int, bytes]:
+    """The sender's address, how many endpoints it has opened to us, and the payload."""
+    if len(data) < _HEADER.size:
+        raise ProtocolError("the message has no header")
+    connection, sender_bytes = _HEADER.unpack_from(data)
+    end = _HEADER.size + sender_bytes
+    sender = data[_HEADER.size : end]
     unseal_address(sender)
-    return sender, data[end:]
+    return sender, connection, data[end:]

@@ -9,7 +9,7 @@ import logging
 import os
 import select
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -48,6 +48,7 @@ _ENVIRONMENT_DEFAULTS = {
 }
 # Peers that differ in these can crash each other.
 _SHARED_SETTINGS = ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE")
+_MOST_ENDPOINTS_SKIPPED = 64
 
 
 @dataclass
@@ -91,6 +92,7 @@ class UcxLink:
         self.settings = {name: os.environ[name] for name in _SHARED_SETTINGS}
         self._pool = pool
         self._endpoints: dict[bytes, Any] = {}
+        self._opened: Counter[bytes] = Counter()
         self._expected: dict[int, _Expected] = {}
         self._operations: list[_Operation] = []
         self._events: list[LinkEvent] = []
@@ -145,7 +147,8 @@ class UcxLink:
     def _perform(self, action: LinkAction) -> None:
         match action:
             case SendMessage(route, message):
-                data = np.frombuffer(framing.join_message(self.address, encode(message)), np.uint8)
+                connection = self._opened[route.peer] + (route.peer not in self._endpoints)
+                data = np.frombuffer(framing.join_message(self.address, connection, encode(message)), np.uint8)
                 self._send(route.peer, data, framing.message_tag(route.transfer_id), lambda error: None)
             case SendPages(route, pages):
                 for number, page in pages.items():
@@ -162,14 +165,32 @@ class UcxLink:
     def _send(self, peer: bytes, buffer: Any, tag: int, on_end: Callable[[str | None], None]) -> None:
         try:
             if peer not in self._endpoints:
-                address = self._ucx.UCXAddress.create_from_buffer(framing.unseal_address(peer))
-                self._endpoints[peer] = self._worker.create_endpoint_from_worker_address(address, True)
+                self._open_endpoint(peer)
             request = self._endpoints[peer].tag_send(self._as_array(buffer), self._ucx.UCXXTag(tag))
         except (self._ucx.UCXError, RuntimeError, ProtocolError) as error:
             on_end(str(error))
             self._disconnect(peer, f"the peer cannot be reached: {error}")
         else:
             self._operations.append(_Operation(request, buffer, on_end))
+
+    def _open_endpoint(self, peer: bytes) -> None:
+        self._close_endpoint(peer)
+        address = self._ucx.UCXAddress.create_from_buffer(framing.unseal_address(peer))
+        self._endpoints[peer] = self._worker.create_endpoint_from_worker_address(address, True)
+        self._opened[peer] += 1
+
+    def _close_endpoint(self, peer: bytes) -> None:
+        if (endpoint := self._endpoints.pop(peer, None)) is not None:
+            endpoint.close_blocking()
+
+    def _catch_up(self, peer: bytes, connection: int) -> None:
+        """UCX pairs our nth endpoint to a peer with its nth to us, and gives one that has no partner a hidden one.
+
+        A hidden endpoint cannot be closed, so its sockets leak and a stuck receive on it never ends.
+        """
+        for _ in range(min(connection - self._opened[peer], _MOST_ENDPOINTS_SKIPPED)):
+            if error := self._error_of(lambda: self._open_endpoint(peer)):
+                return self._disconnect(peer, f"the peer cannot be reached: {error}")
 
     def _page_ender(self, route: Route, number: int) -> Callable[[str | None], None]:
         return lambda error: self._ended_pages[route, error].append(number)
@@ -202,7 +223,8 @@ class UcxLink:
     def _read_message(self, transfer_id: int, data: bytes) -> None:
         route = None
         try:
-            peer, payload = framing.split_message(data)
+            peer, connection, payload = framing.split_message(data)
+            self._catch_up(peer, connection)
             route = Route(peer, transfer_id)
             self._events.append(MessageReceived(route, decode(payload, *get_args(TransferMessage))))
         except ProtocolError as error:
@@ -263,6 +285,5 @@ class UcxLink:
         return None
 
     def _disconnect(self, peer: bytes, reason: str) -> None:
-        if (endpoint := self._endpoints.pop(peer, None)) is not None:
-            endpoint.close_blocking()
+        self._close_endpoint(peer)
         self._events.append(PeerLost(peer, reason))

@@ -12,13 +12,14 @@ import click
 
 from transom import TransomError, __version__
 from transom.services.cli.flags import flags_for, parse_flags
-from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 
 DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 
 # `serve` opens its children's sockets itself, so that nothing can take their ports in between.
 inherited_socket = click.option("--listen-fd", type=int, hidden=True)
+machine_share = click.option("--share", type=(int, int), default=Share(), hidden=True)
 
 
 class Url(click.ParamType[str]):
@@ -53,6 +54,7 @@ def serve(model: str, context: int, generation: int, **flags: Any) -> None:
     """Start a router and its workers as separate processes."""
     server, worker = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
     routing, listener = parse_flags(RouterOptions, flags), _listen(server, None)
+    _do_without_torch()
     from transom.services.cli.serve import serve_all
 
     serve_all(model, context, generation, server, worker, routing, listener)
@@ -62,21 +64,23 @@ def serve(model: str, context: int, generation: int, **flags: Any) -> None:
 @click.argument("model")
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
-def context(model: str, listen_fd: int | None, **flags: Any) -> None:
+@machine_share
+def context(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
     """Start a context worker, which prefills prompts."""
     server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
     listener = _listen(server, listen_fd)
     from transom.services.context.role import ContextRole
     from transom.services.engine.worker import Worker
 
-    Worker("context", ContextRole, model, server, options, listener).serve()
+    Worker("context", ContextRole, model, server, options, Share(*share), listener).serve()
 
 
 @transom.command()
 @click.argument("model")
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
-def generation(model: str, listen_fd: int | None, **flags: Any) -> None:
+@machine_share
+def generation(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
     """Start a generation worker, which decodes."""
     server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
     listener = _listen(server, listen_fd)
@@ -84,7 +88,7 @@ def generation(model: str, listen_fd: int | None, **flags: Any) -> None:
     from transom.services.generation.api import add_generate_route
     from transom.services.generation.role import GenerationRole
 
-    worker = Worker("generation", GenerationRole, model, server, options, listener)
+    worker = Worker("generation", GenerationRole, model, server, options, Share(*share), listener)
     add_generate_route(worker)
     worker.serve()
 
@@ -101,6 +105,7 @@ def router(
     """Start the router, which serves the OpenAI API."""
     server, options = parse_flags(ServerOptions, flags), parse_flags(RouterOptions, flags)
     listener = _listen(server, listen_fd)
+    _do_without_torch()
     from transom.services.router.server import serve_router
 
     serve_router(model, list(context_url), list(generation_url), server, options, listener)
@@ -125,6 +130,11 @@ def _listen(server: ServerOptions, inherited: int | None) -> socket.socket:
     from transom.services.engine.http import listen
 
     return listen(server.host, server.port) if inherited is None else socket.socket(fileno=inherited)
+
+
+def _do_without_torch() -> None:
+    """transformers imports torch if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def main() -> None:

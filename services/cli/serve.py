@@ -1,4 +1,4 @@
-"""`transom serve`: shares out the machine, starts a router and its workers, and says how to use them."""
+"""`transom serve`: starts a router and its workers, and says how to use them."""
 
 import json
 import logging
@@ -13,7 +13,6 @@ import click
 from transom import TransomError
 from transom.services.cli.flags import as_flags
 from transom.services.cli.processes import Children
-from transom.services.engine import devices
 from transom.services.engine.http import listen, url_of
 from transom.services.engine.options import ServerOptions, WorkerOptions
 from transom.services.models.checkpoint import find_checkpoint
@@ -42,17 +41,17 @@ def serve_all(
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
     roles = ["context"] * contexts + ["generation"] * generations
-    shares = share_machine(worker, len(roles))
     checkpoint.weight_files()
 
     url, worker_urls = url_of(listener), []
     common = [model, *as_flags(server.model_copy(update={"revision": checkpoint.commit}))]
     with Children() as children:
-        for role, share in zip(roles, shares, strict=True):
+        for index, role in enumerate(roles):
             # Only the router is reachable from other hosts, whatever --host says.
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
-            children.start(role, [*common, *as_flags(share)], worker_listener)
+            share = ["--share", str(index), str(len(roles))]
+            children.start(role, [*common, *as_flags(worker), *share], worker_listener)
         children.start("router", [*common, *as_flags(routing), *worker_urls], listener)
         while not _all_ready(url):
             if ended := children.wait(POLL_SECONDS):
@@ -62,16 +61,6 @@ def serve_all(
             if ended.role == "router":
                 raise TransomError(str(ended))
             log.warning("%s", ended)
-
-
-def share_machine(options: WorkerOptions, workers: int) -> list[WorkerOptions]:
-    devices.choose_backend(options.backend, devices.choose_device(options.device))
-    threads = options.threads or max(1, devices.available_cores() // workers)
-    gpus = devices.gpu_count() if options.device in ("auto", "cuda") else 0
-    return [
-        options.model_copy(update={"threads": threads, "device": f"cuda:{i % gpus}" if gpus else options.device})
-        for i in range(workers)
-    ]
 
 
 def _all_ready(url: str) -> bool:

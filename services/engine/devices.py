@@ -1,34 +1,33 @@
 """Turns the options' `auto` values into a device, a dtype and a backend."""
 
 import os
+import re
 from typing import Any
 
 import torch
 
 from transom import TransomError
+from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.plain import TorchBackend
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0))
+def share_of_cores(share: Share) -> int:
+    return max(1, len(os.sched_getaffinity(0)) // share.workers)
 
 
-def gpu_count() -> int:
-    return torch.cuda.device_count()
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if gpu_count() else "cpu"
-    kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
+def choose_device(name: str, share: Share) -> torch.device:
+    """Unless one is named, workers take the GPUs in turn. All stay visible, so UCX can copy between them."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
         raise TransomError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if kind == "cuda" and int(index or 0) >= gpu_count():
-        raise TransomError(f"--device is {name}, but torch sees {gpu_count()} GPUs")
-    return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index or 0))
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if int(match[1] or 0) >= gpus:
+        raise TransomError(f"--device is {name}, but torch sees {gpus} GPUs")
+    return torch.device("cuda", int(match[1] or share.place % gpus))
 
 
 def choose_dtype(name: str, checkpoint_dtype: str) -> torch.dtype:

@@ -9,7 +9,7 @@ from transom import TransomError
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine import devices
-from transom.services.engine.options import WorkerOptions
+from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.runner import Runner, allocate_pool
 from transom.services.engine.scheduler import Limits, Scheduler, Sequence
 from transom.services.engine.step import build_step
@@ -37,9 +37,11 @@ class LoadedModel:
     identity: dict[str, str]
 
 
-def load_model(checkpoint: Checkpoint, options: WorkerOptions, max_model_len: int | None, kv_only: bool) -> LoadedModel:
+def load_model(
+    checkpoint: Checkpoint, options: WorkerOptions, max_model_len: int | None, kv_only: bool, share: Share
+) -> LoadedModel:
     spec = read_spec(checkpoint.folder)
-    device = devices.choose_device(options.device)
+    device = devices.choose_device(options.device, share)
     dtype = devices.choose_dtype(options.dtype, spec.checkpoint_dtype)
     backend_name = devices.choose_backend(options.backend, device)
     layout = Layout(spec.windows, spec.kv_heads, spec.head_size, dtype.itemsize, options.tokens_per_block)
@@ -51,7 +53,7 @@ def load_model(checkpoint: Checkpoint, options: WorkerOptions, max_model_len: in
     files = checkpoint.weight_files()
     dtype_name = str(dtype).removeprefix("torch.")
     log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, backend_name)
-    backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.available_cores())
+    backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
     decoder = Loader(spec, Weights(files), backend, dtype, length).load(_with_progress(layout.slots), kv_only)
     identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
 

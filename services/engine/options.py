@@ -1,6 +1,6 @@
 """The options of the servers. Each field is a command-line flag, and its description is the help."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
 
@@ -13,6 +13,13 @@ def _power_of_two(value: int) -> int:
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Share(NamedTuple):
+    """A worker's place among those that `serve` started on this machine."""
+
+    place: int = 0
+    workers: int = 1
 
 
 class ServerOptions(Options):

@@ -17,7 +17,7 @@ from transom.services.engine import http
 from transom.services.engine.loading import LoadedModel, load_model
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
-from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.engine.role import Role, RoleConfig
 from transom.services.engine.scheduler import Scheduler
 from transom.services.models.checkpoint import find_checkpoint
@@ -56,6 +56,7 @@ class Worker(Generic[SomeRole]):
         model_name: str,
         server: ServerOptions,
         options: WorkerOptions,
+        share: Share,
         listener: socket.socket,
     ) -> None:
         self._listener = listener
@@ -63,7 +64,7 @@ class Worker(Generic[SomeRole]):
         # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
         compute_thread = ThreadPoolExecutor(1, "compute")
         kv_only = name == "context"
-        model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only).result()
+        model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only, share).result()
         link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener))
         self.role = make_role(model.scheduler, role_config(name, model, options, link.address, link.settings))
         self.loop = StepLoop(self.role, model.runner, link, compute_thread)

@@ -11,7 +11,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.context.role import ContextRole
 from transom.services.engine.loading import load_model
-from transom.services.engine.options import WorkerOptions
+from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.worker import role_config
 from transom.services.generation.role import GenerationRole
 from transom.services.models.checkpoint import find_checkpoint
@@ -33,7 +33,7 @@ class Page:
 class Side:
     def __init__(self, name, make_role, model, max_model_len=None, **options):
         options = WorkerOptions(**DEFAULTS | options)
-        loaded = load_model(find_checkpoint(str(model), None), options, max_model_len, kv_only=name == "context")
+        loaded = load_model(find_checkpoint(str(model), None), options, max_model_len, name == "context", Share())
         self.address = name.encode()
         self.role = make_role(loaded.scheduler, role_config(name, loaded, options, self.address, {}))
         self.runner = loaded.runner

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -15,18 +14,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.reference import Answer
+from support.waiting import PATIENCE_SECONDS, eventually
 
-PATIENCE_SECONDS = 240
 TRANSOM = [sys.executable, "-m", "transom"]
 TINY = ["--dtype=float32", "--tokens-per-block=4", "--kv-cache-size=1MiB", "--threads=1"]
-
-
-def eventually(condition, what):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
-    return result
 
 
 def free_port():
