@@ -5,6 +5,9 @@ import pytest
 from hypothesis import settings
 
 os.environ["UCX_NET_DEVICES"] = "lo"
+# The same results on every machine. `make gpu-check` is for GPUs.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("support")
 settings.register_profile("transom", deadline=None, derandomize=True)
 settings.load_profile("transom")

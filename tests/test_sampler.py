@@ -3,10 +3,14 @@ import torch
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 from transom.proto.generate import Sampling
-from transom.services.engine.sampler import sample
-from transom.services.engine.step import Draw
+from transom.services.engine import sampler
+from transom.services.engine.draws import Draw, pack_draws
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
+
+
+def sample(logits, draws):
+    return sampler.read_samples(sampler.sample(logits, pack_draws(draws, torch.from_numpy)), draws)
 
 
 def draw_many(count, **sampling):

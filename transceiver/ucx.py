@@ -69,9 +69,15 @@ class _Expected:
 
 
 class UcxLink:
-    """`pool` is a contiguous byte array with one page in each row, in host or CUDA memory."""
+    """`pool` is a contiguous byte array with one page in each row, in host or CUDA memory.
 
-    def __init__(self, pool: Any, loopback_only: bool) -> None:
+    `enter_device` makes the pool's CUDA context current on the calling thread. The link knows no compute stream: a
+    page must be written before it is sent, and a PagesEnded comes only once UCX's own copy has ended.
+    """
+
+    def __init__(self, pool: Any, loopback_only: bool, enter_device: Callable[[], None] = lambda: None) -> None:
+        enter_device()
+        self._enter_device = enter_device
         # UCX reads its environment when it is first imported.
         for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -87,6 +93,8 @@ class UcxLink:
             self._worker = libucxx.UCXWorker(context)
         except (libucxx.UCXError, RuntimeError) as error:
             raise TransomError(f"UCX could not start ({error}); check UCX_NET_DEVICES and UCX_TLS") from None
+        if self._as_array(pool).cuda and not context.cuda_support:
+            raise TransomError("UCX has no CUDA transport; add cuda_copy and cuda_ipc to UCX_TLS, or unset it")
         self._worker.init_blocking_progress_mode()
         self.address = framing.seal_address(self._worker.address.tobytes())
         self.settings = {name: os.environ[name] for name in _SHARED_SETTINGS}
@@ -105,6 +113,7 @@ class UcxLink:
 
         def run() -> None:
             try:
+                self._enter_device()
                 self._run(deliver)
             except Exception as error:
                 deliver(error)

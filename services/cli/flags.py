@@ -12,7 +12,7 @@ from transom.services.engine.options import Options
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_METAVARS: dict[object, str] = {int: "N", float: "SECONDS", ByteSize: "SIZE"}
+_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE"}
 
 
 def flag_name(field: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.plain import TorchBackend
 
+LARGEST_TRITON_HEAD = 256
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -30,17 +32,39 @@ def choose_device(name: str, share: Share) -> torch.device:
     return torch.device("cuda", int(match[1] or share.place % gpus))
 
 
+def workers_on_gpu(name: str, share: Share, gpus: int) -> int:
+    """How many of the workers that `serve` started use this worker's GPU."""
+    return share.workers if ":" in name else len(range(share.place % gpus, share.workers, gpus))
+
+
+def enter_device(device: torch.device) -> None:
+    """Make the device's CUDA context current on this thread, which Triton and UCX both go by."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
+
+
 def choose_dtype(name: str, checkpoint_dtype: str) -> torch.dtype:
     if (name := checkpoint_dtype if name == "auto" else name) not in _DTYPES:
         raise TransomError(f"the checkpoint's dtype {name} is not supported; choose one with --dtype")
     return _DTYPES[name]
 
 
-def choose_backend(name: str, device: torch.device) -> str:
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     if name == "auto":
-        return "cpu" if device.type == "cpu" else "torch"
+        name = "cpu" if device.type == "cpu" else "triton"
     if name == "cpu" and device.type != "cpu":
         raise TransomError(f"--backend cpu cannot run on --device {device}")
+    if name == "triton":
+        if find_spec("triton") is None:
+            raise TransomError("the triton package is not installed; install it, or use --backend torch")
+        if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
+            raise TransomError(
+                f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
+                "use --backend torch"
+            )
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
     return name
 
 
@@ -50,4 +74,10 @@ def create_backend(name: str, device: torch.device, dtype: torch.dtype, threads:
         from transom.services.kernels.cpu.backend import CpuBackend
 
         return CpuBackend(dtype, threads)
+    if name == "triton":
+        if device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+        from transom.services.kernels.triton.backend import TritonBackend, chip_of
+
+        return TritonBackend(device, dtype, chip_of(device))
     return TorchBackend(device, dtype)

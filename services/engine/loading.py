@@ -3,16 +3,18 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from transom import TransomError
-from transom.proto.generate import Sampling
-from transom.proto.tokens import token_buffer
-from transom.services.engine import devices
+from transom.services.engine import devices, memory
+from transom.services.engine.graphs import recorder_for
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.runner import Runner, allocate_pool
-from transom.services.engine.scheduler import Limits, Scheduler, Sequence
-from transom.services.engine.step import build_step
+from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.staging import Staging
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
@@ -43,28 +45,60 @@ def load_model(
     spec = read_spec(checkpoint.folder)
     device = devices.choose_device(options.device, share)
     dtype = devices.choose_dtype(options.dtype, spec.checkpoint_dtype)
-    backend_name = devices.choose_backend(options.backend, device)
+    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size)
     layout = Layout(spec.windows, spec.kv_heads, spec.head_size, dtype.itemsize, options.tokens_per_block)
-    cache_bytes = DEFAULT_KV_CACHE_BYTES if options.kv_cache_size is None else options.kv_cache_size
-    pages = cache_bytes // layout.page_bytes
-    length = _length_limit(spec, layout, pages, max_model_len)
-    pool = allocate_pool(layout, pages, dtype, device)
+    limits = _limits(options, device)
+    cache_bytes: int | None = options.kv_cache_size
+    if cache_bytes is None and device.type == "cpu":
+        cache_bytes = DEFAULT_KV_CACHE_BYTES
+    # A size that is known already is checked before the weights are fetched.
+    longest = spec.length_limit(max_model_len)
+    if cache_bytes is not None:
+        longest = _length_limit(spec, layout, cache_bytes // layout.page_bytes, max_model_len)
 
     files = checkpoint.weight_files()
     dtype_name = str(dtype).removeprefix("torch.")
     log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, backend_name)
-    backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
-    decoder = Loader(spec, Weights(files), backend, dtype, length).load(_with_progress(layout.slots), kv_only)
-    identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
+    with _reporting_lack_of_memory(device):
+        devices.enter_device(device)
+        backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
+        decoder = Loader(spec, Weights(files), backend, dtype, longest).load(_with_progress(layout.slots), kv_only)
+        log.info("warming up; kernels are compiled on the first start, and cached")
+        staging = Staging(device)
+        trial = Runner(decoder, allocate_pool(layout, 1, dtype, device), staging)
+        trial.run(memory.trial_step([1, 2], layout, kv_only))
+        if cache_bytes is None:
+            used = memory.measure(trial, memory.trial_step(memory.fullest_batch(limits, longest), layout, kv_only))
+            workers = devices.workers_on_gpu(options.device, share, torch.cuda.device_count())
+            cache_bytes = memory.cache_bytes_left(used, options.gpu_memory_fraction, workers)
 
+    pages = cache_bytes // layout.page_bytes
+    length = _length_limit(spec, layout, pages, max_model_len)
+    runner = Runner(decoder, allocate_pool(layout, pages, dtype, device), staging)
+    if backend_name == "triton" and not (kv_only or options.no_cuda_graphs):
+        runner.record_graphs(layout, limits.sequences, recorder_for(device))
+    log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)
+    if length < spec.length_limit(max_model_len):
+        log.warning("--kv-cache-size limits requests to %d of the model's %d tokens", length, spec.max_positions)
+    identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
+    return LoadedModel(spec, runner, Scheduler(CacheManager(layout, pages), limits), length, identity)
+
+
+def _limits(options: WorkerOptions, device: torch.device) -> Limits:
     tokens_per_step = options.max_num_tokens or (512 if device.type == "cpu" else 8192)
     sequences = min(options.max_batch_size or (64 if device.type == "cpu" else 256), tokens_per_step)
-    limits = Limits(tokens_per_step, sequences, options.max_concurrent_transfers)
-    runner, scheduler = Runner(decoder, pool), Scheduler(CacheManager(layout, pages), limits)
-    log.info("warming up; kernels are compiled on the first start, and cached")
-    _warm_up(runner, scheduler, kv_only)
-    log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)
-    return LoadedModel(spec, runner, scheduler, length, identity)
+    return Limits(tokens_per_step, sequences, options.max_concurrent_transfers)
+
+
+@contextmanager
+def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise TransomError(
+            f"{device} has no room for the weights and one step; "
+            "free it, or lower --max-num-tokens or --max-batch-size"
+        ) from None
 
 
 def _length_limit(spec: ModelSpec, layout: Layout, pages: int, requested: int | None) -> int:
@@ -76,8 +110,6 @@ def _length_limit(spec: ModelSpec, layout: Layout, pages: int, requested: int | 
             f"the KV cache holds a sequence of {fitting} tokens, and {wanted} need {needed} bytes; "
             "raise --kv-cache-size or lower --max-model-len"
         )
-    if fitting < wanted:
-        log.warning("--kv-cache-size limits requests to %d of the model's %d tokens", fitting, wanted)
     return fitting
 
 
@@ -89,11 +121,3 @@ def _with_progress(slots: list[LayerSlot]) -> Iterator[LayerSlot]:
             reported_at = time.monotonic()
             log.info("loaded %d of %d layers", loaded, len(slots))
         yield slot
-
-
-def _warm_up(runner: Runner, scheduler: Scheduler, kv_only: bool) -> None:
-    sequence = Sequence(token_buffer([0]), None if kv_only else Sampling(seed=0))
-    scheduler.add(sequence)
-    scheduler.admit()
-    runner.run(build_step(scheduler.schedule(), scheduler.cache))
-    scheduler.finish(sequence)

@@ -34,8 +34,8 @@ class ServerOptions(Options):
 
 class WorkerOptions(Options):
     device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes a GPU if there is one.")
-    backend: Literal["auto", "torch", "cpu"] = Field(
-        "auto", description="The kernels. auto is cpu on a CPU, and torch on a GPU."
+    backend: Literal["auto", "torch", "cpu", "triton"] = Field(
+        "auto", description="The kernels. auto is cpu on a CPU, and triton on a GPU."
     )
     threads: int | None = Field(None, ge=1, description="CPU threads of each worker. Default: its share of cores.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -44,7 +44,13 @@ class WorkerOptions(Options):
     tokens_per_block: Annotated[int, AfterValidator(_power_of_two)] = Field(
         32, description="Tokens in a KV block: a power of two, at least 4."
     )
-    kv_cache_size: ByteSize | None = Field(None, description="Size of each worker's KV cache. Default: 2GiB.")
+    kv_cache_size: ByteSize | None = Field(
+        None, description="Size of each worker's KV cache. Default: 2GiB on a CPU, and the memory left on a GPU."
+    )
+    gpu_memory_fraction: float = Field(
+        0.9, gt=0, le=1, description="How much of a GPU its workers fill, unless --kv-cache-size is given."
+    )
+    no_cuda_graphs: bool = Field(False, description="Launch the kernels of each decode step one by one.")
     max_num_tokens: int | None = Field(
         None, ge=1, description="Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
     )

@@ -1,17 +1,26 @@
 """Owns the KV tensor, and runs one step on it."""
 
+import logging
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from transom import TransomError
-from transom.services.engine.sampler import sample
+from transom.services.engine.draws import pack_draws
+from transom.services.engine.graphs import DecodeGraphs, Recorder
+from transom.services.engine.sampler import read_samples, sample
+from transom.services.engine.staging import Staging
 from transom.services.engine.step import Sample, Step
+from transom.services.kernels.batch import Batch
 from transom.services.kvcache.layout import Layout
 from transom.services.models.decoder import Decoder
 
+log = logging.getLogger(__name__)
 
-def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+
+def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     try:
         return torch.empty(pages, *layout.page_shape, dtype=dtype, device=device)
     except RuntimeError:
@@ -21,9 +30,10 @@ def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.
 
 
 class Runner:
-    def __init__(self, decoder: Decoder[Any], pool: torch.Tensor) -> None:
+    def __init__(self, decoder: Decoder[Any], pool: Tensor, staging: Staging) -> None:
         self.pool = pool
-        self._decoder = decoder
+        self.graphs: DecodeGraphs | None = None
+        self._decoder, self._staging = decoder, staging
         self._pool_array = decoder.backend.array(pool)
 
     def page_bytes(self) -> Any:
@@ -31,13 +41,37 @@ class Runner:
         pages = self.pool.view(torch.uint8).flatten(1)
         return pages if pages.is_cuda else pages.numpy()
 
+    @torch.inference_mode()
+    def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
+        try:
+            self.graphs = DecodeGraphs(self._forward, self._staging, layout, most_sequences, record)
+        except RuntimeError as error:
+            log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
+        self._wait_for_device()
+
+    @torch.inference_mode()
     def run(self, step: Step) -> list[Sample]:
         """When this returns, the step's KV is in the pool, and the device no longer touches the pool."""
-        backend = self._decoder.backend
-        with torch.inference_mode():
-            batch = step.batch.converted(lambda array: backend.array(torch.from_numpy(array)))
-            logits = self._decoder.forward(batch, self._pool_array)
-            samples = [] if logits is None else sample(logits, step.draws)
+        table = self.launch(step)
+        if table is not None:
+            table = table.to("cpu", non_blocking=True)
+        self._wait_for_device()
+        return [] if table is None else read_samples(table, step.draws)
+
+    def launch(self, step: Step) -> Tensor | None:
+        """Queue the step's work, without waiting for any of it."""
+        forward = self.graphs and self.graphs.prepare(step.batch)
+        if not forward:
+            forward = partial(self._forward, step.batch.converted(self._staging.place))
+        draws = pack_draws(step.draws, self._staging.place)
+        self._staging.send()
+        hidden = forward()
+        return sample(self._decoder.logits(hidden), draws) if step.draws else None
+
+    def _forward(self, batch: Batch[Tensor]) -> Any:
+        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)
+
+    def _wait_for_device(self) -> None:
+        # For this stream alone: UCX's copies run on others, and a step must not wait for them.
         if self.pool.is_cuda:
-            torch.cuda.synchronize(self.pool.device)
-        return samples
+            torch.cuda.current_stream(self.pool.device).record_event().synchronize()

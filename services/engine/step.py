@@ -2,21 +2,16 @@
 
 from array import array
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from transom.proto.generate import Sampling
+from transom.services.engine.draws import Draw
+from transom.services.kvcache.layout import Layout
 from transom.services.engine.scheduler import Chunk
 from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.manager import CacheManager
-
-
-class Draw(NamedTuple):
-    """How to pick the token at `position`."""
-
-    sampling: Sampling
-    position: int
 
 
 class Sample(NamedTuple):
@@ -30,31 +25,50 @@ class Step:
     chunks: list[Chunk]
     batch: Batch[Indices]
     draws: list[Draw]
-    """One for each of the batch's sampled rows."""
+    """One for each of the batch's output rows."""
 
 
 def build_step(chunks: list[Chunk], cache: CacheManager) -> Step:
     tokens = array("i")
-    draws, sampled_rows = [], []
+    draws, output_rows = [], []
     for chunk in chunks:
         tokens += chunk.sequence.tokens[chunk.start : chunk.end]
         if chunk.is_sampled and chunk.sequence.sampling is not None:
             draws.append(Draw(chunk.sequence.sampling, chunk.end))
-            sampled_rows.append(len(tokens) - 1)
-    lengths = np.array([chunk.end - chunk.start for chunk in chunks], np.int32)
+            output_rows.append(len(tokens) - 1)
+    spans = [(chunk.start, chunk.end) for chunk in chunks]
+    return Step(chunks, flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)), draws)
+
+
+def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:
+    """New sequences of token 0 with all their KV in page 0, for warming up and measuring."""
+    entries = layout.blocks_for(max(lengths)) * max(group.pages_per_block for group in layout.groups)
+    return flat_batch(
+        np.zeros(sum(lengths), np.int32),
+        [(0, length) for length in lengths],
+        [end - 1 for end in accumulate(lengths) if has_output],
+        np.zeros((len(layout.groups), len(lengths)), np.int32),
+        np.zeros(entries, np.int32),
+    )
+
+
+def flat_batch(
+    tokens: Indices, spans: list[tuple[int, int]], output_rows: list[int], table_offsets: Indices, page_table: Indices
+) -> Batch[Indices]:
+    """`spans` are each sequence's first position, and the one after its last."""
+    starts, ends = np.array(spans, np.int32).T
+    lengths = ends - starts
     query_starts = np.concatenate(([0], lengths.cumsum()), dtype=np.int32)
-    position_of_row_zero = np.array([chunk.start for chunk in chunks], np.int32) - query_starts[:-1]
-    table_offsets, page_table = _page_table(chunks, cache)
-    batch = Batch(
-        tokens=np.frombuffer(tokens, np.int32),
-        positions=np.arange(len(tokens), dtype=np.int32) + position_of_row_zero.repeat(lengths),
-        sequence_of_token=np.arange(len(chunks), dtype=np.int32).repeat(lengths),
+    return Batch(
+        tokens=tokens,
+        positions=np.arange(len(tokens), dtype=np.int32) + (starts - query_starts[:-1]).repeat(lengths),
+        sequence_of_token=np.arange(len(spans), dtype=np.int32).repeat(lengths),
         query_starts=query_starts,
+        output_rows=np.array(output_rows, np.int32),
         table_offsets=table_offsets,
         page_table=page_table,
-        sampled_rows=np.array(sampled_rows, np.int32),
+        decodes=len(spans) if len(tokens) == len(spans) else int((lengths > 1).argmax()),
     )
-    return Step(chunks, batch, draws)
 
 
 def _page_table(chunks: list[Chunk], cache: CacheManager) -> tuple[Indices, Indices]:

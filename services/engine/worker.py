@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import uvloop
@@ -14,6 +15,7 @@ from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.engine import http
+from transom.services.engine.devices import enter_device
 from transom.services.engine.loading import LoadedModel, load_model
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
@@ -65,7 +67,8 @@ class Worker(Generic[SomeRole]):
         compute_thread = ThreadPoolExecutor(1, "compute")
         kv_only = name == "context"
         model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only, share).result()
-        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener))
+        enter_pool_device = partial(enter_device, model.runner.pool.device)
+        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener), enter_pool_device)
         self.role = make_role(model.scheduler, role_config(name, model, options, link.address, link.settings))
         self.loop = StepLoop(self.role, model.runner, link, compute_thread)
         self.app = FastAPI(openapi_url=None)

@@ -38,10 +38,16 @@ class Batch(Generic[Array]):
     sequence_of_token: Array
     query_starts: Array
     """Sequence s has the rows from query_starts[s] up to query_starts[s + 1]."""
+    output_rows: Array
+    """The rows whose final hidden state is wanted."""
     table_offsets: Array
     page_table: Array
-    sampled_rows: Array
-    """The rows whose logits are wanted."""
+    """Last, since in a batch of decodes it alone varies in length."""
+    decodes: int
+    """How many of the first sequences have a single token."""
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: value for name, value in vars(self).items() if name != "decodes"}
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
-        return Batch(**{name: convert(array) for name, array in vars(self).items()})
+        return Batch(**{name: convert(array) for name, array in self.arrays().items()}, decodes=self.decodes)

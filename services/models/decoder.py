@@ -43,8 +43,8 @@ class Decoder(Generic[Array]):
     head: tuple[Norm[Array], Matrix[Array]] | None
     """None in a decoder that only makes KV."""
 
-    def forward(self, batch: Batch[Any], pool: Array) -> Tensor | None:
-        """Write the batch's KV to the pool, and return float32 logits for its sampled rows, if it has any."""
+    def forward(self, batch: Batch[Any], pool: Array) -> Array | None:
+        """Write the batch's KV to the pool, and return the hidden state of its output rows, if it has any."""
         backend = self.backend
         x: Any = self.embedding.rows(batch.tokens)
         if self.embedding_scale != 1:
@@ -54,15 +54,19 @@ class Decoder(Generic[Array]):
             is_last = layer is self.layers[-1]
             qkv = layer.qkv.multiply(backend.norm(x, layer.norm, update))
             queries = backend.store(qkv, layer.attention, batch, pool)
-            if layer.tail is None or (is_last and not len(batch.sampled_rows)):
+            if layer.tail is None or (is_last and not len(batch.output_rows)):
                 return None
             mixed: Any = backend.attend(queries, layer.attention, batch, pool)
-            if is_last:
-                x, mixed = x[batch.sampled_rows], mixed[batch.sampled_rows]
+            if is_last and len(batch.output_rows) < len(x):
+                x, mixed = x[batch.output_rows], mixed[batch.output_rows]
             update = self._finish_layer(x, mixed, layer.tail)
         assert self.head is not None
-        norm, unembedding = self.head
-        logits = backend.float_tensor(unembedding.multiply(backend.norm(x, norm, update)))
+        return backend.norm(x, self.head[0], update)
+
+    def logits(self, hidden: Array) -> Tensor:
+        """In float32."""
+        assert self.head is not None
+        logits = self.backend.float_tensor(self.head[1].multiply(hidden))
         cap = self.spec.logit_soft_cap
         return logits if cap is None else torch.tanh(logits / cap) * cap
 

@@ -1,0 +1,110 @@
+"""The fused operations on single tokens. Arithmetic is float32, and results are rounded once."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def norm(
+    x: Any, update: Any, weight: Any, bias: Any, out: Any, epsilon: Any, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    """One program for each row. `update` and `bias` may be None."""
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.load(x + places, inside, 0.0)
+    if update is not None:
+        row = (row.to(tl.float32) + tl.load(update + places, inside, 0.0).to(tl.float32)).to(row.dtype)
+        tl.store(x + places, row, inside)
+    values = row.to(tl.float32)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 0) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon) * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        values += tl.load(bias + columns, inside, 0.0)
+    tl.store(out + places, values.to(row.dtype), inside)
+
+
+@triton.jit
+def activate(
+    x: Any, out: Any, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr
+) -> None:
+    """One program for each `COLUMNS` of each row of `out`."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gates = x + row * (2 * WIDTH if GATED else WIDTH) + columns
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
+    result = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate)
+    if GATED:
+        result *= tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["group_start", "pages_per_block", "column", "layer"])
+def store(
+    qkv: Any,
+    queries: Any,
+    query_weight: Any,
+    key_weight: Any,
+    epsilon: Any,
+    rotation: Any,
+    sequence_of_token: Any,
+    positions: Any,
+    pool: Any,
+    table_offsets: Any,
+    page_table: Any,
+    group_start: Any,
+    pages_per_block: Any,
+    column: Any,
+    layer: Any,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """One program for each `HEADS` of a token's Q, K and V heads. The weights and `rotation` may be None."""
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    pairs = tl.arange(0, PADDED // 2)[None, :]
+    HALF: tl.constexpr = SIZE // 2
+    is_pair = pairs < HALF
+    inside = is_pair & (heads < QUERY_HEADS + 2 * KV_HEADS)
+    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * SIZE + pairs
+    plain_first, plain_second = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    first, second = plain_first.to(tl.float32), plain_second.to(tl.float32)
+    position = tl.load(positions + token)
+    if query_weight is not None:
+        factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SIZE + epsilon)
+        first *= factor * _either(is_query, query_weight, key_weight, pairs, is_pair)
+        second *= factor * _either(is_query, query_weight, key_weight, pairs + HALF, is_pair)
+    if rotation is not None:
+        angles = rotation + position.to(tl.int64) * SIZE + pairs
+        cos, sin = tl.load(angles, is_pair, 0.0), tl.load(angles + HALF, is_pair, 0.0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    first = tl.where(is_value, plain_first, first.to(plain_first.dtype))
+    second = tl.where(is_value, plain_second, second.to(plain_first.dtype))
+
+    target = queries + (token * QUERY_HEADS + heads) * SIZE + pairs
+    tl.store(target, first, inside & is_query)
+    tl.store(target + HALF, second, inside & is_query)
+
+    table = page_table + tl.load(table_offsets + group_start + tl.load(sequence_of_token + token)) + column
+    page = tl.load(table + position // BLOCK * pages_per_block).to(tl.int64)
+    kv_head = tl.where(is_value, heads - QUERY_HEADS - KV_HEADS, heads - QUERY_HEADS)
+    plane = ((page * KV_HEADS + kv_head) * LAYERS + layer) * 2 + is_value.to(tl.int32)
+    slot = pool + (plane * BLOCK + position % BLOCK) * SIZE + pairs
+    tl.store(slot, first, inside & (heads >= QUERY_HEADS))
+    tl.store(slot + HALF, second, inside & (heads >= QUERY_HEADS))
+
+
+@triton.jit
+def _either(choice: Any, one: Any, other: Any, places: Any, mask: Any) -> Any:
+    return tl.where(choice, tl.load(one + places, mask, 0.0), tl.load(other + places, mask, 0.0))
