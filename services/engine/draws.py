@@ -52,7 +52,9 @@ def pack_draws(draws: list[Draw], place: Callable[[NDArray[Any]], Other]) -> Dra
     random = {row: draw for row, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW}
     samplings = [draw.sampling for draw in random.values()]
     return Draws(
-        random=rows({row: (min(draw.sampling.temperature, FLOAT32_MAX), _uniform(draw)) for row, draw in random.items()}),
+        random=rows(
+            {row: (min(draw.sampling.temperature, FLOAT32_MAX), _uniform(draw)) for row, draw in random.items()}
+        ),
         truncated=rows({row: (each.top_p,) for row, each in enumerate(samplings) if each.top_p < 1}),
         wants_alternatives=any(draw.sampling.top_logprobs for draw in draws),
     )

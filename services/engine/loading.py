@@ -96,8 +96,7 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise TransomError(
-            f"{device} has no room for the weights and one step; "
-            "free it, or lower --max-num-tokens or --max-batch-size"
+            f"{device} has no room for the weights and one step; free it, or lower --max-num-tokens or --max-batch-size"
         ) from None
 
 

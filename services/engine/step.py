@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from transom.services.engine.draws import Draw
-from transom.services.kvcache.layout import Layout
 from transom.services.engine.scheduler import Chunk
-from transom.services.kernels.batch import Batch, Indices
+from transom.services.kernels.batch import Batch, Indices, flat_batch
+from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 
 
@@ -37,7 +37,9 @@ def build_step(chunks: list[Chunk], cache: CacheManager) -> Step:
             draws.append(Draw(chunk.sequence.sampling, chunk.end))
             output_rows.append(len(tokens) - 1)
     spans = [(chunk.start, chunk.end) for chunk in chunks]
-    return Step(chunks, flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)), draws)
+    return Step(
+        chunks, flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)), draws
+    )
 
 
 def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:
@@ -49,25 +51,6 @@ def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> 
         [end - 1 for end in accumulate(lengths) if has_output],
         np.zeros((len(layout.groups), len(lengths)), np.int32),
         np.zeros(entries, np.int32),
-    )
-
-
-def flat_batch(
-    tokens: Indices, spans: list[tuple[int, int]], output_rows: list[int], table_offsets: Indices, page_table: Indices
-) -> Batch[Indices]:
-    """`spans` are each sequence's first position, and the one after its last."""
-    starts, ends = np.array(spans, np.int32).T
-    lengths = ends - starts
-    query_starts = np.concatenate(([0], lengths.cumsum()), dtype=np.int32)
-    return Batch(
-        tokens=tokens,
-        positions=np.arange(len(tokens), dtype=np.int32) + (starts - query_starts[:-1]).repeat(lengths),
-        sequence_of_token=np.arange(len(spans), dtype=np.int32).repeat(lengths),
-        query_starts=query_starts,
-        output_rows=np.array(output_rows, np.int32),
-        table_offsets=table_offsets,
-        page_table=page_table,
-        decodes=len(spans) if len(tokens) == len(spans) else int((lengths > 1).argmax()),
     )
 
 

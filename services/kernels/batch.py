@@ -51,3 +51,22 @@ class Batch(Generic[Array]):
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
         return Batch(**{name: convert(array) for name, array in self.arrays().items()}, decodes=self.decodes)
+
+
+def flat_batch(
+    tokens: Indices, spans: list[tuple[int, int]], output_rows: list[int], table_offsets: Indices, page_table: Indices
+) -> Batch[Indices]:
+    """`spans` are each sequence's first position, and the one after its last."""
+    starts, ends = np.array(spans, np.int32).T
+    lengths = ends - starts
+    query_starts = np.concatenate(([0], lengths.cumsum()), dtype=np.int32)
+    return Batch(
+        tokens=tokens,
+        positions=np.arange(len(tokens), dtype=np.int32) + (starts - query_starts[:-1]).repeat(lengths),
+        sequence_of_token=np.arange(len(spans), dtype=np.int32).repeat(lengths),
+        query_starts=query_starts,
+        output_rows=np.array(output_rows, np.int32),
+        table_offsets=table_offsets,
+        page_table=page_table,
+        decodes=len(spans) if len(tokens) == len(spans) else int((lengths > 1).argmax()),
+    )

@@ -1,0 +1,106 @@
+"""Inputs on which a backend's kernels are compared with the torch backend's, on any device."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import torch
+
+from transom.services.kernels.backend import Attention, Norm
+from transom.services.kernels.batch import LayerSlot, flat_batch
+from transom.services.kernels.plain import TorchBackend
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Decodes, then a fresh prompt, a one-token chunk, and chunks on a cached prefix, which cross tiles of every size.
+RAGGED = ((0, 1), (70, 71), (299, 300), (0, 37), (8, 9), (150, 290), (63, 65))
+
+
+@dataclass(frozen=True)
+class Shape:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    tokens_per_block: int
+    window: int | None
+    soft_cap: float | None = None
+    rotary: bool = True
+    qk_norm: bool = False
+
+
+SHAPES = {
+    "full": Shape(2, 2, 64, 32, None, rotary=False),
+    "narrow-window": Shape(2, 1, 32, 4, 10, qk_norm=True),
+    "wide-window": Shape(2, 1, 128, 16, 200, soft_cap=2.0),
+    "largest-head": Shape(2, 1, 256, 8, 64, qk_norm=True),
+    "uneven-sizes": Shape(6, 2, 80, 256, 100, soft_cap=30.0, qk_norm=True),
+    "window-of-one": Shape(1, 1, 32, 64, 1),
+}
+ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
+
+
+def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B008
+    """A layer, a batch and a pool. Pages are scattered, and only the slots that the batch may read are not NaN."""
+    device, block, size = backend.device, shape.tokens_per_block, shape.head_size
+    firsts = [0 if shape.window is None else max(0, start + 1 - shape.window) for start, _ in spans]
+    counts = np.array([(end - 1) // block + 1 - first // block for first, (_, end) in zip(firsts, spans, strict=True)])
+    table = np.random.default_rng(0).permutation(counts.sum() * slot.pages_per_block).astype(np.int32)
+    offsets = np.zeros((slot.group + 1, len(spans)), np.int32)
+    offsets[slot.group] = (counts.cumsum() - counts - np.array(firsts) // block) * slot.pages_per_block
+    pool = torch.full(
+        (len(table), shape.kv_heads, slot.layer + 1, 2, block, size), torch.nan, dtype=backend.dtype, device=device
+    )
+    for offset, first, (start, _) in zip(offsets[slot.group], firsts, spans, strict=True):
+        cached = np.arange(first, start)
+        pages = table[offset + cached // block * slot.pages_per_block + slot.column]
+        pool[pages, :, slot.layer, :, cached % block] = random(backend, len(cached), shape.kv_heads, 2, size)
+
+    tokens = np.zeros(sum(end - start for start, end in spans), np.int32)
+    batch = flat_batch(tokens, list(spans), [], offsets, table).converted(lambda a: torch.from_numpy(a).to(device))
+    angles = torch.randn(max(end for _, end in spans), size // 2, device=device)
+    norms = [random_norm(backend, size) if shape.qk_norm else None for _ in "qk"]
+    rotation = torch.cat([angles.cos(), angles.sin()], 1) if shape.rotary else None
+    return Attention(slot, shape.window, shape.query_heads, size**-0.5, shape.soft_cap, rotation, *norms), batch, pool
+
+
+def random(backend, *size):
+    return torch.randn(size, device=backend.device).to(backend.dtype)
+
+
+def random_norm(backend, width, has_bias=False):
+    weight, bias = 0.3 * torch.randn(2, width, device=backend.device)
+    return Norm(1 + weight, bias.clone() if has_bias else None, 1e-2)
+
+
+def reference_for(backend):
+    torch.manual_seed(0)
+    return TorchBackend(backend.device, backend.dtype)
+
+
+def assert_close(actual, expected, equal_nan=False):
+    tolerance = TOLERANCES[expected.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=equal_nan)
+
+
+def check_store_and_attend(backend, shape, spans=RAGGED):
+    reference = reference_for(backend)
+    layer, batch, pool = paged_inputs(shape, spans, backend)
+    qkv = random(backend, len(batch.tokens), (shape.query_heads + 2 * shape.kv_heads) * shape.head_size)
+    own_pool = pool.clone()
+    queries = reference.store(qkv, layer, batch, pool)
+    assert_close(backend.store(qkv, layer, batch, own_pool), queries)
+    assert_close(own_pool, pool, equal_nan=True)
+    assert_close(backend.attend(queries, layer, batch, pool), reference.attend(queries, layer, batch, pool))
+
+
+def check_norm(backend, width, has_bias, has_update):
+    reference = reference_for(backend)
+    x, norm = random(backend, 3, width) + 1, random_norm(backend, width, has_bias)
+    own_x, update = x.clone(), random(backend, 3, width) if has_update else None
+    assert_close(backend.norm(own_x, norm, update), reference.norm(x, norm, update))
+    assert own_x.equal(x)
+
+
+def check_activation(backend, width, is_gelu, gated):
+    reference, activation = reference_for(backend), "gelu_tanh" if is_gelu else "silu"
+    x = 3 * random(backend, 3, width * (1 + gated))
+    assert_close(backend.activate(x, activation, gated), reference.activate(x, activation, gated))

@@ -1,0 +1,130 @@
+"""What a step does around the kernels on a GPU: fixed buffers, graphs and memory, all run here without one."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
+
+from support.checkpoints import random_prompt
+from support.pair import Pair
+from support.reference import assert_right
+from transom import TransomError
+from transom.services.engine import loading, memory
+from transom.services.engine.devices import choose_device, workers_on_gpu
+from transom.services.engine.graphs import bucket_sizes
+from transom.services.engine.options import Share
+from transom.services.engine.scheduler import Limits
+from transom.services.engine.staging import Staging
+
+GIB = 1 << 30
+
+
+def with_graphs(model, record, **options):
+    """The graphs' buffers suit any backend, and the torch one is far quicker than Triton's interpreter."""
+    pair = Pair(model, backend="torch", **options)
+    pair.generation.runner.record_graphs(pair.generation.role.layout, 20, record)
+    return pair
+
+
+def assert_all_right(model, pair, lengths):
+    clients = [pair.submit(random_prompt(length), max_tokens=2 + length, remote=False) for length in lengths]
+    pair.run()
+    for client in clients:
+        assert_right(model, client.prompt, client.answer)
+    pair.assert_clean()
+
+
+def noting_sizes(sizes):
+    def replay(run):
+        sizes.append(len(hidden := run()))
+        return hidden
+
+    return lambda run: partial(replay, run)
+
+
+def test_buckets_reach_the_batch_size_exactly():
+    assert [bucket_sizes(most) for most in (1, 3, 16, 40)] == [
+        [1],
+        [1, 2, 3],
+        [1, 2, 4, 8, 16],
+        [1, 2, 4, 8, 16, 32, 40],
+    ]
+
+
+def test_padded_batches_in_fixed_buffers_are_right(tiny):
+    pair = with_graphs(tiny("gemma3"), noting_sizes(sizes := []))
+    assert_all_right(tiny("gemma3"), pair, range(1, 19))
+    assert set(sizes) == {1, 2, 4, 8, 16, 20}
+    assert len(sizes) == len(pair.generation.steps) - 1
+
+
+def test_a_step_too_large_for_the_buffer_runs_without_a_graph(tiny, monkeypatch):
+    monkeypatch.setattr(loading, "Staging", partial(Staging, size=768))
+    pair = with_graphs(tiny("gemma3"), noting_sizes(sizes := []))
+    assert_all_right(tiny("gemma3"), pair, range(10, 26))
+    assert 0 < len(sizes) < len(pair.generation.steps) - 1
+
+
+def test_a_failed_capture_is_reported_and_serving_goes_on(tiny, caplog):
+    def fail(run):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    assert_all_right(tiny("gemma3"), with_graphs(tiny("gemma3"), fail), [3, 5])
+    assert "CUDA graphs could not be captured" in caplog.text
+    assert "not permitted" in caplog.text
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.inputs_from_host = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        tensors = [each for each in torch.utils._pytree.tree_leaves((arguments, result)) if torch.is_tensor(each)]
+        if {tensor.device.type for tensor in tensors} == {"cpu", "meta"}:
+            self.inputs_from_host.append(operation)
+        return result
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 5, 2]])
+def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths):
+    # A meta tensor has no values, so whatever would wait for a GPU raises.
+    monkeypatch.setattr(loading.devices, "choose_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(loading.Runner, "run", loading.Runner.launch)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    side = Pair(tiny("gemma3"), backend="triton").generation
+    with Operations() as operations:
+        table = side.runner.launch(memory.trial_step(lengths, side.role.layout, kv_only=False))
+    assert table.shape == (3, 21, 2)
+    assert operations.inputs_from_host == [torch.ops.aten.copy_.default]
+
+
+def test_the_profiling_step_is_the_fullest(tiny):
+    side = Pair(tiny("gemma3"), backend="torch").generation
+    step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1), 256), side.role.layout, kv_only=False)
+    assert len(step.batch.tokens) >= 100
+    assert len(side.runner.run(step)) == 8
+
+
+def test_the_cache_takes_what_is_left_of_a_workers_share():
+    def gibibytes(free, workers):
+        return memory.cache_bytes_left(memory.GpuMemory(80 * GIB, free * GIB, 5 * GIB), 0.9, workers) / GIB
+
+    assert gibibytes(free=74, workers=1) == 72 - 5 - 1
+    assert gibibytes(free=74, workers=2) == gibibytes(free=38, workers=2) == 36 - 5 - 1
+    assert gibibytes(free=20, workers=1) == 19
+    with pytest.raises(TransomError, match="--gpu-memory-fraction"):
+        gibibytes(free=74, workers=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "indices", "sharing"),
+    [("auto", 4, [0, 1, 2], [1, 1, 1]), ("cuda", 2, [0, 1, 0], [2, 1, 2]), ("cuda:0", 2, [0, 0, 0], [3, 3, 3])],
+)
+def test_workers_take_gpus_in_turn(monkeypatch, name, gpus, indices, sharing):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert [choose_device(name, Share(place, 3)).index for place in range(3)] == indices
+    assert [workers_on_gpu(name, Share(place, 3), gpus) for place in range(3)] == sharing
