@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test check wheel-check
+.PHONY: install serve test check wheel-check gpu-check
 
 install: .venv/installed
 
@@ -24,3 +24,6 @@ check: install
 
 wheel-check: install
 	$(BIN)/python tests/check_wheel.py
+
+gpu-check: install
+	$(BIN)/python tests/check_gpu.py $(OPTIONS)

@@ -41,6 +41,7 @@ def test_a_long_context_is_split_across_programs(window):
     cases.check_store_and_attend(backend, cases.Shape(20, 1, 32, 16, window), spans=[(2000, 2001), (3, 4)])
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_norms_and_activations_match_torch(triton):
     for case in cases.ROW_CASES:
         cases.check_norm(triton, *case)

@@ -86,7 +86,7 @@ def check_store_and_attend(backend, shape, spans=RAGGED):
     layer, batch, pool = paged_inputs(shape, spans, backend)
     qkv = random(backend, len(batch.tokens), (shape.query_heads + 2 * shape.kv_heads) * shape.head_size)
     own_pool = pool.clone()
-    queries = reference.store(qkv, layer, batch, pool)
+    queries = reference.store(qkv, layer, batch, pool).contiguous()
     assert_close(backend.store(qkv, layer, batch, own_pool), queries)
     assert_close(own_pool, pool, equal_nan=True)
     assert_close(backend.attend(queries, layer, batch, pool), reference.attend(queries, layer, batch, pool))

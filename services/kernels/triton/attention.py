@@ -6,8 +6,6 @@ program may see is never loaded: it can hold NaN, which a weight of zero would n
 Whatever differs between layers or steps is an unspecialized argument, so serving compiles nothing new.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -19,19 +17,19 @@ _PER_LAYER = ["group_start", "pages_per_block", "column", "layer", "window"]
 
 @triton.jit
 def _attend_keys(
-    state: Any,
-    queries: Any,
-    cache: Any,
-    start: Any,
-    end: Any,
-    scale: Any,
-    soft_cap: Any,
+    state: tl.tuple,
+    queries: tl.tuple,
+    cache: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """Fold keys `start` to `end` into the state. Unless `MASKED`, every query sees every one of them."""
     mixed, highest, total = state
     vectors, positions, window = queries
@@ -64,28 +62,28 @@ def _attend_keys(
 
 
 @triton.jit
-def _no_keys_yet(ROWS: tl.constexpr, PADDED: tl.constexpr) -> Any:
+def _no_keys_yet(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
     return tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit(do_not_specialize=["decodes", "sequences", *_PER_LAYER])
 def prefill(
-    queries: Any,
-    out: Any,
-    query_starts: Any,
-    decodes: Any,
-    sequences: Any,
-    window: Any,
-    scale: Any,
-    soft_cap: Any,
-    positions: Any,
-    pool: Any,
-    table_offsets: Any,
-    page_table: Any,
-    group_start: Any,
-    pages_per_block: Any,
-    column: Any,
-    layer: Any,
+    queries: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    decodes: tl.tensor,
+    sequences: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    positions: tl.tensor,
+    pool: tl.tensor,
+    table_offsets: tl.tensor,
+    page_table: tl.tensor,
+    group_start: tl.tensor,
+    pages_per_block: tl.tensor,
+    column: tl.tensor,
+    layer: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -139,20 +137,20 @@ def prefill(
 
 @triton.jit(do_not_specialize=_PER_LAYER)
 def decode(
-    queries: Any,
-    parts: Any,
-    log_totals: Any,
-    window: Any,
-    scale: Any,
-    soft_cap: Any,
-    positions: Any,
-    pool: Any,
-    table_offsets: Any,
-    page_table: Any,
-    group_start: Any,
-    pages_per_block: Any,
-    column: Any,
-    layer: Any,
+    queries: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    positions: tl.tensor,
+    pool: tl.tensor,
+    table_offsets: tl.tensor,
+    page_table: tl.tensor,
+    group_start: tl.tensor,
+    pages_per_block: tl.tensor,
+    column: tl.tensor,
+    layer: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -194,10 +192,10 @@ def decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def combine(
-    parts: Any,
-    log_totals: Any,
-    out: Any,
-    splits: Any,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     MOST_SPLITS: tl.constexpr,

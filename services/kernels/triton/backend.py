@@ -115,4 +115,5 @@ def _paging(layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> tup
 
 
 def _launch_options(tile: tiles.Tiles) -> dict[str, int]:
-    return {"ROWS": tile.rows, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
+    # Triton shares its stages between two dependent loads: the pages' numbers, and then the pages.
+    return {"ROWS": tile.rows, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": 2 * tile.buffers - 1}

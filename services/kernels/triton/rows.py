@@ -1,14 +1,19 @@
 """The fused operations on single tokens. Arithmetic is float32, and results are rounded once."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
 def norm(
-    x: Any, update: Any, weight: Any, bias: Any, out: Any, epsilon: Any, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    x: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
     """One program for each row. `update` and `bias` may be None."""
     columns = tl.arange(0, PADDED)
@@ -29,7 +34,7 @@ def norm(
 
 @triton.jit
 def activate(
-    x: Any, out: Any, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr
 ) -> None:
     """One program for each `COLUMNS` of each row of `out`."""
     row = tl.program_id(0).to(tl.int64)
@@ -46,21 +51,21 @@ def activate(
 
 @triton.jit(do_not_specialize=["group_start", "pages_per_block", "column", "layer"])
 def store(
-    qkv: Any,
-    queries: Any,
-    query_weight: Any,
-    key_weight: Any,
-    epsilon: Any,
-    rotation: Any,
-    sequence_of_token: Any,
-    positions: Any,
-    pool: Any,
-    table_offsets: Any,
-    page_table: Any,
-    group_start: Any,
-    pages_per_block: Any,
-    column: Any,
-    layer: Any,
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    epsilon: tl.tensor,
+    rotation: tl.tensor,
+    sequence_of_token: tl.tensor,
+    positions: tl.tensor,
+    pool: tl.tensor,
+    table_offsets: tl.tensor,
+    page_table: tl.tensor,
+    group_start: tl.tensor,
+    pages_per_block: tl.tensor,
+    column: tl.tensor,
+    layer: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -106,5 +111,5 @@ def store(
 
 
 @triton.jit
-def _either(choice: Any, one: Any, other: Any, places: Any, mask: Any) -> Any:
+def _either(choice: tl.tensor, one: tl.tensor, other: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.where(choice, tl.load(one + places, mask, 0.0), tl.load(other + places, mask, 0.0))

@@ -19,25 +19,26 @@ class Tiles(NamedTuple):
     rows: int
     keys: int
     warps: int
-    stages: int
+    buffers: int
+    """Tiles of K and V in shared memory: the one in use, and those on their way."""
 
 
 def prefill_tiles(chip: Chip, head_size: int, item_bytes: int) -> Tiles:
     """`head_size` is padded to a power of two. A program's float32 sums must fit in its warps' registers."""
     if item_bytes > 2:
-        choices = [Tiles(32, 32, 4, 2)]
+        choices = []
     elif head_size <= 64:
         choices = [Tiles(128, 64, 4, 3)]
     elif head_size <= 128:
         choices = [Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)]
     else:
         choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 2)]
-    return _first_that_fits([*choices, Tiles(16, 16, 4, 1)], chip, head_size * item_bytes)
+    return _first_that_fits([*choices, Tiles(32, 32, 4, 2), Tiles(16, 16, 4, 2)], chip, head_size * item_bytes)
 
 
 def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int) -> Tiles:
     rows = max(SMALLEST_TILE, 1 << (heads_sharing - 1).bit_length())
-    choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 32, 4, 2), Tiles(rows, 16, 4, 1)]
+    choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 32, 4, 2), Tiles(rows, 16, 4, 2)]
     # Decode waits on memory, which two resident programs hide better than one large one.
     room = chip._replace(shared_bytes=chip.shared_bytes // _PROGRAMS_PER_PROCESSOR)
     return _first_that_fits(choices, room, head_size * item_bytes)
@@ -51,6 +52,6 @@ def decode_splits(chip: Chip, programs: int, window: Window, keys: int) -> int:
 
 def _first_that_fits(choices: list[Tiles], chip: Chip, head_bytes: int) -> Tiles:
     def shared_bytes(tiles: Tiles) -> int:
-        return (tiles.rows + 2 * tiles.stages * tiles.keys) * head_bytes + tiles.rows * tiles.keys * 2
+        return (tiles.rows + 2 * tiles.buffers * tiles.keys) * head_bytes + tiles.rows * tiles.keys * 2
 
     return next((tiles for tiles in choices if shared_bytes(tiles) <= chip.shared_bytes), choices[-1])

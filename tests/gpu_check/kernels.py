@@ -1,0 +1,67 @@
+"""The kernels alone: that they match the torch backend, and how fast attention is."""
+
+import warnings
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from gpu_check.setting import row
+from support import kernel_cases as cases
+from transom.services.kernels.batch import LayerSlot
+from transom.services.kernels.triton.backend import TritonBackend, chip_of
+
+QUERY_HEADS = 4
+
+
+def check_kernels(setting):
+    backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
+    for shape in setting.pick(cases.SHAPES.values(), [cases.SHAPES["window-of-one"]]):
+        cases.check_store_and_attend(backend, shape)
+    for case in cases.ROW_CASES[: setting.pick(None, 1)]:
+        cases.check_norm(backend, *case)
+        cases.check_activation(backend, *case)
+    for dtype in setting.pick([torch.float16, torch.float32], []):
+        other = TritonBackend(setting.device, dtype, chip_of(setting.device))
+        cases.check_store_and_attend(other, cases.SHAPES["largest-head"])
+    return []
+
+
+def time_attention(setting):
+    length = setting.pick(8192, 40)
+    rows = []
+    for streams in setting.pick((64, 1), (2,)):
+        seconds = attention_seconds(setting, None, [(length - 1, length)] * streams)
+        size = streams * length * 2 * setting.head_size * setting.dtype.itemsize
+        measure = f"Decode attention, {streams} x {length} tokens, against copy bandwidth"
+        rows.append(row(measure, size / seconds / 1e9, setting.bandwidth() / 1e9, "GB/s", ">= 0.8" * (streams > 1)))
+    for window, name, goal in ((None, "full", ">= 0.8"), (setting.window, "windowed", "> 1")):
+        ours, theirs = attention_seconds(setting, window, [(0, length)]), torch_seconds(setting, window, length)
+        measure = f"Prefill attention, {name}, against torch's fastest"
+        rows.append(row(measure, length / ours / 1e6, length / theirs / 1e6, "M tokens/s", goal))
+    return rows
+
+
+def attention_seconds(setting, window, spans):
+    backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
+    shape = cases.Shape(QUERY_HEADS, 1, setting.head_size, 32, window)
+    layer, batch, pool = cases.paged_inputs(shape, spans, backend, LayerSlot(0, 1, 0, 0))
+    qkv = cases.random(backend, len(batch.tokens), (QUERY_HEADS + 2) * setting.head_size)
+    attend = partial(backend.attend, backend.store(qkv, layer, batch, pool), layer, batch, pool)
+    cases.assert_close(attend(), cases.reference_for(backend).attend(*attend.args))
+    return setting.kernel_seconds(attend)
+
+
+def torch_seconds(setting, window, length):
+    """The best of scaled_dot_product_attention's fused kernels, on contiguous K and V. A window needs a mask."""
+    q, k, v = torch.randn(3, 1, QUERY_HEADS, length, setting.head_size, device=setting.device, dtype=setting.dtype)
+    everything = torch.ones(length, length, dtype=torch.bool, device=setting.device)
+    mask = everything.tril().triu(1 - window) if window else None
+    times = []
+    for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        with sdpa_kernel(kernel), suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            attend = partial(scaled_dot_product_attention, q, k, v, mask, is_causal=not window)
+            times.append(setting.kernel_seconds(attend))
+    return min(times)
