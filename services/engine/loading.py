@@ -79,7 +79,7 @@ def load_model(
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)
     if length < spec.length_limit(max_model_len):
-        log.warning("--kv-cache-size limits requests to %d of the model's %d tokens", length, spec.max_positions)
+        log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
     identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
     return LoadedModel(spec, runner, Scheduler(CacheManager(layout, pages), limits), length, identity)
 
