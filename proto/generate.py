@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from transom.proto.codec import Message, encode
 from transom.proto.tokens import TokenBytes
 from transom.proto.workers import WorkerInfo
 
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024
 FRAME_HEADER_BYTES = 4
 KEEP_ALIVE_SECONDS = 2.0
 
@@ -22,6 +23,15 @@ class Sampling(Message):
     choice: NonNegativeInt = 0
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    logit_bias: tuple[tuple[int, Annotated[float, Field(ge=-100, le=100)]], ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    min_tokens: NonNegativeInt = 0
+    """No stop token is drawn until this many tokens have been."""
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
 
@@ -29,9 +39,12 @@ class GenerateRequest(Message):
     prompt: TokenBytes
     generated: TokenBytes = b""
     """Tokens that the client already has. They count towards `max_tokens`."""
-    max_tokens: PositiveInt
-    stop_tokens: tuple[int, ...] = ()
+    max_tokens: NonNegativeInt
+    """Even with 0 the stream ends in a token, which the router drops."""
     sampling: Sampling
+    grammar: str | None = None
+    """In llguidance's Lark dialect."""
+    score_prompt: bool = False
     remote_prefill: bool = False
     context: WorkerInfo | None = None
     """The worker to ask. None with `remote_prefill` means that the router has no usable one."""
@@ -44,6 +57,12 @@ class Token(Message):
     finish: FinishReason | None = None
 
 
+class PromptScores(Message):
+    """The next tokens of a scored prompt, from its second on. All come before the first generated token."""
+
+    tokens: tuple[Token, ...]
+
+
 class Failure(Message):
     """Ends a stream, or is the body of a response with an error status."""
 
@@ -54,6 +73,9 @@ class KeepAlive(Message):
     """The request is queued or in prefill, and the worker lives."""
 
 
-def frame(message: Token | Failure | KeepAlive) -> bytes:
+Output = Token | PromptScores | Failure
+
+
+def frame(message: Output | KeepAlive) -> bytes:
     data = encode(message)
     return len(data).to_bytes(FRAME_HEADER_BYTES, "little") + data

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize, FilePath, ValidationError
 from pydantic.fields import FieldInfo
 
 from transom.services.engine.options import Options
@@ -12,7 +12,9 @@ from transom.services.engine.options import Options
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE"}
+_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE", FilePath: "FILE"}
+# These reach children through the environment, which other users cannot read.
+_SECRETS = {"api_key": "TRANSOM_API_KEY"}
 
 
 def flag_name(field: str) -> str:
@@ -22,7 +24,10 @@ def flag_name(field: str) -> str:
 def flags_for(*kinds: type[Options]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name, field in reversed([item for kind in kinds for item in kind.model_fields.items()]):
-            command = click.option(flag_name(name), help=field.description, **_click_settings(field))(command)
+            settings = _click_settings(field)
+            if name in _SECRETS:
+                settings |= {"envvar": _SECRETS[name], "show_envvar": True}
+            command = click.option(flag_name(name), help=field.description, **settings)(command)
         return command
 
     return decorate
@@ -31,6 +36,8 @@ def flags_for(*kinds: type[Options]) -> Callable[[Command], Command]:
 def _click_settings(field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"is_flag": True}
+    if get_origin(field.annotation) is tuple:
+        return {"multiple": True, "metavar": "TEXT"}
     settings = {"default": field.default, "show_default": True}
     if get_origin(field.annotation) is Literal:
         return {**settings, "type": click.Choice(get_args(field.annotation))}
@@ -44,12 +51,24 @@ def parse_flags(kind: type[SomeOptions], flags: Mapping[str, Any]) -> SomeOption
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
-        raise click.UsageError(f"{flag_name(str(fault['loc'][0]))} {fault['input']}: {reason}") from None
+        if fault["loc"]:
+            name = str(fault["loc"][0])
+            value = ",".join(fault["input"]) if isinstance(fault["input"], tuple) else fault["input"]
+            reason = f"{flag_name(name)}: {reason}" if name in _SECRETS else f"{flag_name(name)} {value}: {reason}"
+        raise click.UsageError(reason) from None
 
 
 def as_flags(options: Options) -> list[str]:
-    """The flags that give `options` to another process."""
+    """The flags that, with `as_environment`, give `options` to another process."""
     return [
         flag_name(name) if value is True else f"{flag_name(name)}={value}"
-        for name, value in options.model_dump(exclude_defaults=True).items()
+        for name, given in options.model_dump(exclude_defaults=True, exclude=set(_SECRETS)).items()
+        for value in (given if isinstance(given, tuple) else [given])
     ]
+
+
+def as_environment(options: Options) -> dict[str, str]:
+    return {
+        _SECRETS[name]: " ".join(secret.get_secret_value() for secret in secrets)
+        for name, secrets in options.model_dump(exclude_defaults=True, include=set(_SECRETS)).items()
+    }

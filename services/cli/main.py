@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -129,6 +130,9 @@ def bench(url: str, other_url: str | None, model: str | None, **workload: Any) -
 def _listen(server: ServerOptions, inherited: int | None) -> socket.socket:
     from transom.services.engine.http import listen
 
+    # Each choice of each request is a connection, and the usual soft limit is 1,024.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     return listen(server.host, server.port) if inherited is None else socket.socket(fileno=inherited)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -51,12 +52,13 @@ class Children:
                 child.kill()
                 child.wait()
 
-    def start(self, role: str, arguments: list[str], listener: socket.socket) -> None:
+    def start(self, role: str, arguments: list[str], listener: socket.socket, environment: dict[str, str]) -> None:
         """Run `transom ROLE`, and hand the listener over to it."""
         prctl = ctypes.CDLL(None).prctl
         with listener:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "transom", role, *arguments, f"--listen-fd={listener.fileno()}"],
+                env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),

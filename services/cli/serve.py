@@ -4,14 +4,15 @@ import json
 import logging
 import shlex
 import socket
-from http.client import HTTPConnection, HTTPException
+import ssl
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
 from transom import TransomError
-from transom.services.cli.flags import as_flags
+from transom.services.cli.flags import as_environment, as_flags
 from transom.services.cli.processes import Children
 from transom.services.engine.http import listen, url_of
 from transom.services.engine.options import ServerOptions, WorkerOptions
@@ -43,7 +44,7 @@ def serve_all(
     roles = ["context"] * contexts + ["generation"] * generations
     checkpoint.weight_files()
 
-    url, worker_urls = url_of(listener), []
+    url, worker_urls = url_of(listener, routing.ssl_certfile is not None), []
     common = [model, *as_flags(server.model_copy(update={"revision": checkpoint.commit}))]
     with Children() as children:
         for index, role in enumerate(roles):
@@ -51,22 +52,28 @@ def serve_all(
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
             share = ["--share", str(index), str(len(roles))]
-            children.start(role, [*common, *as_flags(worker), *share], worker_listener)
-        children.start("router", [*common, *as_flags(routing), *worker_urls], listener)
-        while not _all_ready(url):
+            children.start(role, [*common, *as_flags(worker), *share], worker_listener, {})
+        children.start("router", [*common, *as_flags(routing), *worker_urls], listener, as_environment(routing))
+        while not _all_ready(url, routing):
             if ended := children.wait(POLL_SECONDS):
                 raise TransomError(f"{ended} while starting")
-        click.echo(_welcome(url, server.served_model_name or model, spec))
+        click.echo(_welcome(url, server.served_model_name or model, spec, bool(routing.api_key)))
         while ended := children.wait(None):
             if ended.role == "router":
                 raise TransomError(str(ended))
             log.warning("%s", ended)
 
 
-def _all_ready(url: str) -> bool:
-    connection = HTTPConnection(urlsplit(url).netloc, timeout=1)
+def _all_ready(url: str, routing: RouterOptions) -> bool:
+    connection = HTTPConnection(address := urlsplit(url).netloc, timeout=1)
+    if routing.ssl_certfile:
+        # We opened this socket ourselves, and the certificate is for a name that only clients know.
+        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+        connection = HTTPSConnection(address, timeout=1, context=trusting)
+    headers = {"Authorization": f"Bearer {key.get_secret_value()}" for key in routing.api_key}
     try:
-        connection.request("GET", "/cluster_info")
+        connection.request("GET", "/cluster_info", headers=headers)
         cluster: Any = json.load(connection.getresponse())
     except (OSError, HTTPException):
         return False
@@ -75,13 +82,14 @@ def _all_ready(url: str) -> bool:
     return all(worker["ready"] for worker in cluster["workers"])
 
 
-def _welcome(url: str, name: str, spec: ModelSpec) -> str:
+def _welcome(url: str, name: str, spec: ModelSpec, has_key: bool) -> str:
+    key_header = ' -H "Authorization: Bearer $KEY"' if has_key else ""
     body = shlex.quote(json.dumps({"model": name, "prompt": "The capital of France is", "max_tokens": 16}))
     return f"""
 Transom serves {name} at {url}/v1
 Windows: {spec.describe_windows()}
 
-  curl {url}/v1/completions -H 'Content-Type: application/json' -d {body}
+  curl {url}/v1/completions -H 'Content-Type: application/json'{key_header} -d {body}
 
 To switch to a chat model: make serve MODEL={CHAT_MODEL} (or: transom serve MODEL)
 Ctrl-C stops all processes.

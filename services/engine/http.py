@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -36,11 +37,12 @@ def os_cause(error: Exception) -> str:
     return os.strerror(number) if number > 0 else str(error)
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, has_tls: bool = False) -> str:
     """A URL at which this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if has_tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def is_loopback(listener: socket.socket) -> bool:
@@ -86,6 +88,8 @@ class RequestGuard:
         self._app, self._max_body_bytes, self._too_large = app, max_body_bytes, too_large
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if int(dict(scope["headers"]).get(b"content-length", 0)) > self._max_body_bytes:
+            return await self._too_large(scope, receive, send)
         body, more = bytearray(), True
         while more:
             message = await receive()
@@ -111,7 +115,13 @@ class RequestGuard:
         return None
 
 
-async def serve(app: ASGIApp, listener: socket.socket, background: Coroutine[Any, Any, None]) -> None:
+async def serve(
+    app: ASGIApp,
+    listener: socket.socket,
+    background: Coroutine[Any, Any, None],
+    certificate: Path | None = None,
+    key: Path | None = None,
+) -> None:
     """Serve until a signal comes, or until `background` fails."""
     config = uvicorn.Config(
         app,
@@ -120,6 +130,8 @@ async def serve(app: ASGIApp, listener: socket.socket, background: Coroutine[Any
         access_log=False,
         lifespan="off",
         ws="none",
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
 PROGRESS_SECONDS = 2.0
+FEWEST_LOGIT_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ def load_model(
         backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
         decoder = Loader(spec, Weights(files), backend, dtype, longest).load(_with_progress(layout.slots), kv_only)
         log.info("warming up; kernels are compiled on the first start, and cached")
-        staging = Staging(device)
-        trial = Runner(decoder, allocate_pool(layout, 1, dtype, device), staging)
+        staging, logit_rows = Staging(device), max(limits.sequences, FEWEST_LOGIT_ROWS)
+        trial = Runner(decoder, allocate_pool(layout, 1, dtype, device), staging, logit_rows)
         trial.run(memory.trial_step([1, 2], layout, kv_only))
         if cache_bytes is None:
             used = memory.measure(trial, memory.trial_step(memory.fullest_batch(limits, longest), layout, kv_only))
@@ -74,7 +75,7 @@ def load_model(
 
     pages = cache_bytes // layout.page_bytes
     length = _length_limit(spec, layout, pages, max_model_len)
-    runner = Runner(decoder, allocate_pool(layout, pages, dtype, device), staging)
+    runner = Runner(decoder, allocate_pool(layout, pages, dtype, device), staging, logit_rows)
     if backend_name == "triton" and not (kv_only or options.no_cuda_graphs):
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)

@@ -6,6 +6,7 @@ import torch
 
 from transom import TransomError
 from transom.proto.generate import MAX_TOP_LOGPROBS, Sampling
+from transom.proto.tokens import token_buffer
 from transom.services.engine.draws import Draw
 from transom.services.engine.runner import Runner
 from transom.services.engine.scheduler import Limits
@@ -25,7 +26,7 @@ class GpuMemory(NamedTuple):
 
 def trial_step(lengths: list[int], layout: Layout, kv_only: bool) -> Step:
     """Sequences of the given lengths that share page 0, each sampled in the costliest way."""
-    draw = Draw(Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS), 0)
+    draw = Draw(Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS), token_buffer([0]), 1, 1)
     return Step([], blank_batch(lengths, layout, has_output=not kv_only), [] if kv_only else [draw] * len(lengths))
 
 

@@ -30,7 +30,9 @@ def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.
 
 
 class Runner:
-    def __init__(self, decoder: Decoder[Any], pool: Tensor, staging: Staging) -> None:
+    def __init__(self, decoder: Decoder[Any], pool: Tensor, staging: Staging, logit_rows: int) -> None:
+        """At most `logit_rows` rows of logits exist at once."""
+        self._logit_rows = logit_rows
         self.pool = pool
         self.graphs: DecodeGraphs | None = None
         self._decoder, self._staging = decoder, staging
@@ -63,10 +65,16 @@ class Runner:
         forward = self.graphs and self.graphs.prepare(step.batch)
         if not forward:
             forward = partial(self._forward, step.batch.converted(self._staging.place))
-        draws = pack_draws(step.draws, self._staging.place)
+        parts = [slice(first, first + self._logit_rows) for first in range(0, len(step.draws), self._logit_rows)]
+        draws = [pack_draws(step.draws[rows], self._staging.place) for rows in parts]
         self._staging.send()
         hidden = forward()
-        return sample(self._decoder.logits(hidden), draws) if step.draws else None
+        wants_alternatives = any(draw.sampling.top_logprobs for draw in step.draws)
+        tables = [
+            sample(self._decoder.logits(hidden[rows]), some, wants_alternatives)
+            for rows, some in zip(parts, draws, strict=True)
+        ]
+        return torch.cat(tables) if tables else None
 
     def _forward(self, batch: Batch[Tensor]) -> Any:
         return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)

@@ -4,17 +4,21 @@ import torch
 from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
-from transom.services.engine.draws import Draw, Draws, Rows
+from transom.services.engine.draws import Draw, Draws, Stage
 from transom.services.engine.step import Sample
 
 
-def sample(logits: Tensor, draws: Draws[Tensor]) -> Tensor:
-    """A table for `read_samples`. Log-probabilities are the model's own, before temperature and top_p."""
+def sample(logits: Tensor, draws: Draws[Tensor], wants_alternatives: bool) -> Tensor:
+    """A table for `read_samples`. Log-probabilities are the model's own, before any stage. Overwrites `logits`."""
+    logprobs = logits.log_softmax(dim=-1)
+    _adjust(logits, draws)
     tokens = logits.argmax(dim=-1)
     if draws.random is not None:
-        tokens[draws.random.indices] = _draw_tokens(logits, draws.random, draws.truncated)
-    logprobs, ids = logits.log_softmax(dim=-1), tokens[:, None]
-    if draws.wants_alternatives:
+        tokens[draws.random.places] = _draw_tokens(logits, draws.random, draws.truncated)
+    if draws.known is not None:
+        tokens[draws.known.places] = draws.known.settings
+    ids = tokens[:, None]
+    if wants_alternatives:
         # Always as many, so that the order of ties does not depend on what other rows ask for.
         ids = torch.cat([ids, logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])).indices], dim=1)
     # One table comes back in one copy. float32 holds ids exactly up to 16 million.
@@ -28,17 +32,36 @@ def read_samples(table: Tensor, draws: list[Draw]) -> list[Sample]:
     ]
 
 
-def _draw_tokens(logits: Tensor, random: Rows[Tensor], truncated: Rows[Tensor] | None) -> Tensor:
+def _adjust(logits: Tensor, draws: Draws[Tensor]) -> None:
+    if draws.bias is not None:
+        logits[draws.bias.places.unbind()] += draws.bias.settings
+    if draws.repetition is not None:
+        # A token that occurs twice is written twice, with the same value.
+        places, penalties = draws.repetition.places.unbind(), draws.repetition.settings
+        seen = logits[places]
+        logits[places] = torch.where(seen < 0, seen * penalties, seen / penalties)
+    if draws.frequency is not None:
+        logits[draws.frequency.places.unbind()] -= draws.frequency.settings
+    if draws.allowed is not None:
+        rows, shifts = draws.allowed.places, torch.arange(8, dtype=torch.uint8, device=logits.device)
+        bits = (draws.allowed.settings[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill(bits == 0, -torch.inf)
+
+
+def _draw_tokens(logits: Tensor, random: Stage[Tensor], truncated: Stage[Tensor] | None) -> Tensor:
     temperatures, uniforms = random.settings[:, :1].float(), random.settings[:, 1:]
-    probabilities = (logits[random.indices] / temperatures).softmax(dim=-1)
+    probabilities = (logits[random.places] / temperatures).softmax(dim=-1)
     if truncated is not None:
-        probabilities[truncated.indices] = _nucleus(probabilities[truncated.indices], truncated.settings.float())
+        probabilities[truncated.places] = _likeliest(probabilities[truncated.places], truncated.settings)
     cumulative = probabilities.cumsum(dim=-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, cumulative[:, -1:] * uniforms)[:, 0].clamp(max=logits.shape[1] - 1)
 
 
-def _nucleus(probabilities: Tensor, top_p: Tensor) -> Tensor:
-    """Zero all but the fewest likeliest tokens that together reach top_p."""
+def _likeliest(probabilities: Tensor, limits: Tensor) -> Tensor:
+    """Zero what top_k, then top_p, then min_p rule out. The likeliest token always stays."""
+    top_k, top_p, min_p = limits.chunk(3, dim=1)
     ordered, order = probabilities.sort(dim=-1, descending=True, stable=True)
-    ordered[:, 1:] *= ordered.cumsum(dim=-1)[:, :-1] < top_p
+    ordered *= torch.arange(ordered.shape[1], device=ordered.device) < top_k
+    reached = ordered.cumsum(dim=-1)
+    ordered[:, 1:] *= (reached[:, :-1] < top_p * reached[:, -1:]) & (ordered[:, 1:] >= min_p * ordered[:, :1])
     return probabilities.scatter(1, order, ordered)

@@ -9,11 +9,17 @@ from bisect import insort
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import Tokens
 from transom.services.kvcache.manager import CacheManager, Tables
+
+# Beside running streams, a prompt that is scored gets this share of a step, since each of its tokens needs logits.
+SCORING_SHARE = 1 / 8
 
 
 class State(Enum):
@@ -23,11 +29,23 @@ class State(Enum):
     FINISHED = auto()
 
 
+class Constraint(Protocol):
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token that may come next."""
+
+    def advance(self, token: int) -> str | None:
+        """Returns what went wrong, if anything did."""
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: Tokens
     sampling: Sampling | None = None
     """None for a sequence that only wants its KV."""
+    prompt_length: int = 0
+    constraint: Constraint | None = None
+    next_to_score: int | None = None
+    """The position of the first prompt token that still needs its log-probability."""
     remote_blocks: list[range] | None = None
     """For each group, the blocks of all but the last token that a peer is to fill."""
     computed: int = 0
@@ -44,8 +62,11 @@ class Chunk(NamedTuple):
     end: int
 
     @property
-    def is_sampled(self) -> bool:
-        return self.sequence.sampling is not None and self.end == len(self.sequence.tokens)
+    def predicted(self) -> range:
+        """The positions whose tokens this chunk scores or draws."""
+        if self.sequence.sampling is None:
+            return range(0)
+        return range(max(self.start + 1, self.sequence.next_to_score or len(self.sequence.tokens)), self.end + 1)
 
 
 class Limits(NamedTuple):
@@ -123,6 +144,10 @@ class Scheduler:
                 continue
             start = sequence.computed
             wanted = min(len(sequence.tokens), start + budget)
+            if sequence.next_to_score and not all(chunk.sequence.next_to_score for chunk in chunks):
+                # Shared by all scored prompts, and each gets at least a token.
+                taken = sum(chunk.end - chunk.start for chunk in chunks if chunk.sequence.next_to_score)
+                wanted = min(wanted, start + max(1, int(self._limits.tokens_per_step * SCORING_SHARE) - taken))
             # A prefill can wait for the blocks that this step frees, unless there is no step without it.
             may_preempt = len(sequence.tokens) - start == 1 or not chunks
             end = self.cache.grow(sequence.tables, start, wanted)

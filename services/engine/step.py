@@ -32,10 +32,13 @@ def build_step(chunks: list[Chunk], cache: CacheManager) -> Step:
     tokens = array("i")
     draws, output_rows = [], []
     for chunk in chunks:
-        tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-        if chunk.is_sampled and chunk.sequence.sampling is not None:
-            draws.append(Draw(chunk.sequence.sampling, chunk.end))
-            output_rows.append(len(tokens) - 1)
+        sequence = chunk.sequence
+        if sequence.sampling is not None:
+            allowed = sequence.constraint.allowed if sequence.constraint else None
+            for position in chunk.predicted:
+                draws.append(Draw(sequence.sampling, sequence.tokens, position, sequence.prompt_length, allowed))
+                output_rows.append(len(tokens) + position - 1 - chunk.start)
+        tokens += sequence.tokens[chunk.start : chunk.end]
     spans = [(chunk.start, chunk.end) for chunk in chunks]
     return Step(
         chunks, flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)), draws

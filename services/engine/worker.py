@@ -62,7 +62,7 @@ class Worker(Generic[SomeRole]):
         listener: socket.socket,
     ) -> None:
         self._listener = listener
-        checkpoint = find_checkpoint(model_name, server.revision)
+        self.checkpoint = checkpoint = find_checkpoint(model_name, server.revision)
         # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
         compute_thread = ThreadPoolExecutor(1, "compute")
         kv_only = name == "context"

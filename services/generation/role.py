@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from math import isfinite
 
 from transom import TransomError
-from transom.proto.generate import Failure, FinishReason, GenerateRequest, Token
+from transom.proto.generate import Failure, FinishReason, GenerateRequest, Output, PromptScores, Token
 from transom.proto.tokens import token_buffer, token_outside
 from transom.proto.transfer import RequestInfo, WantedBlocks
 from transom.proto.workers import pairing_fault
 from transom.services.engine.role import Role, RoleConfig
-from transom.services.engine.scheduler import Scheduler, Sequence, State
+from transom.services.engine.scheduler import Constraint, Scheduler, Sequence, State
 from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import block_keys
 from transom.transceiver.incoming import Incoming, answer_stranger
@@ -30,7 +30,7 @@ class Stream:
     request: GenerateRequest
     sequence: Sequence
     final_length: int
-    emit: Callable[[Token | Failure], None]
+    emit: Callable[[Output], None]
     transfer: Incoming | None = None
 
 
@@ -55,21 +55,29 @@ class GenerationRole(Role[Reception]):
         limit = self.config.info.max_model_len
         if not prompt:
             raise RejectedError("the prompt is empty")
-        if len(generated) >= request.max_tokens:
+        if generated and len(generated) >= request.max_tokens:
             raise RejectedError("max_tokens have already been generated")
         if len(prompt) + request.max_tokens > limit:
             raise RejectedError(
                 f"{len(prompt)} prompt tokens and max_tokens of {request.max_tokens} exceed "
                 f"this worker's limit of {limit} tokens"
             )
-        if (token := token_outside(prompt + generated, self.config.vocab_size)) is not None:
-            raise RejectedError(f"token id {token} is outside the vocabulary of {self.config.vocab_size}")
+        vocab_size, sampling = self.config.vocab_size, request.sampling
+        listed = (token for token in (*sampling.stop_tokens, *dict(sampling.logit_bias)) if not 0 <= token < vocab_size)
+        if (token := next(listed, token_outside(prompt + generated, vocab_size))) is not None:
+            raise RejectedError(f"token id {token} is outside the vocabulary of {vocab_size}")
+        if sampling.min_tokens and len(set(sampling.stop_tokens)) == vocab_size:
+            raise RejectedError("min_tokens cannot be reached, since stop_token_ids has every token")
 
-    def submit(self, request: GenerateRequest, emit: Callable[[Token | Failure], None]) -> Stream:
+    def submit(
+        self, request: GenerateRequest, emit: Callable[[Output], None], constraint: Constraint | None = None
+    ) -> Stream:
         """Queue a checked request. `emit` gets its tokens; the last has `finish`, or is a Failure."""
         prompt = token_buffer(request.prompt)
-        sequence = Sequence(prompt + token_buffer(request.generated), request.sampling)
-        if request.remote_prefill and len(sequence.tokens) > 1:
+        sequence = Sequence(prompt + token_buffer(request.generated), request.sampling, len(prompt), constraint)
+        if request.score_prompt and not request.generated:
+            sequence.next_to_score = 1
+        elif request.remote_prefill and len(sequence.tokens) > 1:
             sequence.remote_blocks = self._blocks_to_ask_for(request, len(sequence.tokens) - 1)
         self._streams[sequence] = Stream(request, sequence, len(prompt) + request.max_tokens, emit)
         self.scheduler.add(sequence)
@@ -87,12 +95,13 @@ class GenerationRole(Role[Reception]):
             self._ask_context(self._streams[sequence], now)
 
     def on_step(self, step: Step, samples: list[Sample], now: float) -> None:
-        sampled = dict(zip((chunk.sequence for chunk in step.chunks if chunk.is_sampled), samples, strict=True))
-        for sequence, _, end in step.chunks:
-            if sequence.state is State.RUNNING:
-                self.scheduler.advance(sequence, end)
-                if sequence in sampled:
-                    self._append(self._streams[sequence], sampled[sequence])
+        remaining = iter(samples)
+        for chunk in step.chunks:
+            own = list(islice(remaining, len(chunk.predicted)))
+            if chunk.sequence.state is State.RUNNING:
+                self.scheduler.advance(chunk.sequence, chunk.end)
+                if own:
+                    self._take(self._streams[chunk.sequence], own, chunk.end)
 
     def on_event(self, event: LinkEvent, now: float) -> None:
         receptions = self.transfers_concerned(event)
@@ -162,16 +171,29 @@ class GenerationRole(Role[Reception]):
         self.remote_prefill_failures += 1
         log.warning("prefilling locally, because %s", reason)
 
+    def _fail(self, stream: Stream, reason: str) -> None:
+        self.end(stream)
+        stream.emit(Failure(reason=reason))
+
+    def _take(self, stream: Stream, samples: list[Sample], last_position: int) -> None:
+        if not all(isfinite(sample.logprob) for sample in samples):
+            return self._fail(stream, "the model's logits are not finite; try --dtype bfloat16 or float32")
+        drawn = samples.pop() if last_position == len(stream.sequence.tokens) else None
+        stream.sequence.next_to_score = None if drawn else last_position + 1
+        if samples:
+            scores = (Token(id=sample.token, logprob=sample.logprob, top=sample.top) for sample in samples)
+            stream.emit(PromptScores(tokens=tuple(scores)))
+        if drawn:
+            self._append(stream, drawn)
+
     def _append(self, stream: Stream, sample: Sample) -> None:
-        if not isfinite(sample.logprob):
-            self.end(stream)
-            stream.emit(Failure(reason="the model's logits are not finite; try --dtype bfloat16 or float32"))
-            return
+        if stream.sequence.constraint and (fault := stream.sequence.constraint.advance(sample.token)):
+            return self._fail(stream, f"the grammar failed: {fault}")
         stream.sequence.tokens.append(sample.token)
         finish: FinishReason | None = None
-        if sample.token in stream.request.stop_tokens:
+        if sample.token in stream.request.sampling.stop_tokens:
             finish = "stop"
-        elif len(stream.sequence.tokens) == stream.final_length:
+        elif len(stream.sequence.tokens) >= stream.final_length:
             finish = "length"
         if finish:
             self.end(stream)

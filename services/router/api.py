@@ -1,115 +1,132 @@
 """The OpenAI routes."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic.json_schema import models_json_schema
 
-from transom.proto.generate import GenerateRequest, Sampling
-from transom.proto.tokens import token_buffer
 from transom.services.engine.http import GeneratorResponse
+from transom.services.router.choices import Choices
 from transom.services.router.errors import ApiError
-from transom.services.router.replies import ChatReply, CompletionReply, Json, Reply
-from transom.services.router.requests import Body, ChatBody, CompletionBody, parse_body
-from transom.services.router.text import Tokenizer
+from transom.services.router.fields import Json, SomeBody, parse_body
+from transom.services.router.orders import Order, ServedModel, chat_order, completion_order
+from transom.services.router.replies import ChatReply, CompletionReply, Reply
+from transom.services.router.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from transom.services.router.workers import Workers
 
-DEFAULT_COMPLETION_TOKENS = 16
+Result = TypeVar("Result")
 
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    tokenizer: Tokenizer
-    vocab_size: int
-    max_model_len: int
-    stop_tokens: tuple[int, ...]
+LARGE_BODY_BYTES = 64 << 10
+_SCHEMAS = "#/components/schemas/"
 
 
 class Api:
-    def __init__(self, model: ServedModel, workers: Workers) -> None:
-        self._model, self._workers = model, workers
+    def __init__(self, model: ServedModel, workers: Workers, most_queued: int) -> None:
+        self._model, self._workers, self._most_queued = model, workers, most_queued
         self._created = int(time.time())
+        self._queued: set[object] = set()
+        # Their own few threads, so that large bodies neither delay small ones nor use all memory together.
+        self._for_large_bodies = ThreadPoolExecutor(2, "large-bodies")
 
     def add_routes(self, app: FastAPI) -> None:
+        """Call this last: it also writes the OpenAPI document, since FastAPI does not see the bodies' types."""
         app.get("/v1/models")(self.models)
-        app.post("/v1/completions")(self.completions)
-        app.post("/v1/chat/completions")(self.chat_completions)
+        app.get("/v1/models/{name:path}")(self.model)
+        routes = {
+            "/v1/completions": (self.completions, CompletionBody),
+            "/v1/chat/completions": (self.chat_completions, ChatBody),
+            "/tokenize": (self.tokenize, TokenizeBody),
+            "/detokenize": (self.detokenize, DetokenizeBody),
+        }
+        for path, (handler, kind) in routes.items():
+            content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+            app.post(path, openapi_extra={"requestBody": {"required": True, "content": content}})(handler)
+        _, schemas = models_json_schema(
+            [(kind, "validation") for _, kind in routes.values()], ref_template=_SCHEMAS + "{model}"
+        )
+        app.openapi()["components"]["schemas"] |= schemas["$defs"]
 
     async def models(self) -> Json:
-        model = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "transom"}
-        return {"object": "list", "data": [{**model, "max_model_len": self._length_limit()}]}
+        return {"object": "list", "data": [await self.model(self._model.name)]}
+
+    async def model(self, name: str) -> Json:
+        self._model.check_name(name)
+        description = {"id": name, "object": "model", "created": self._created, "owned_by": "transom"}
+        return {**description, "max_model_len": self._as_served_now().max_model_len}
 
     async def completions(self, request: Request) -> Response:
-        body, tokenizer = parse_body(CompletionBody, await request.body()), self._model.tokenizer
-        self._check_model(body)
-        prompt = await asyncio.to_thread(tokenizer.encode, body.prompt) if isinstance(body.prompt, str) else body.prompt
-        room = self._room_after(prompt, body.max_tokens, "prompt")
-        max_tokens = body.max_tokens or min(room, DEFAULT_COMPLETION_TOKENS)
-        reply = CompletionReply(body, self._model.name, tokenizer, prompt, body.logprobs is not None)
-        return await self._answer(body, self._request(body, prompt, max_tokens, body.logprobs or 0), reply)
+        return await self._answer(request, CompletionBody, completion_order, CompletionReply)
 
     async def chat_completions(self, request: Request) -> Response:
-        body, tokenizer = parse_body(ChatBody, await request.body()), self._model.tokenizer
-        self._check_model(body)
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        prompt = await asyncio.to_thread(tokenizer.encode_chat, messages)
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        room = self._room_after(prompt, max_tokens, "messages")
-        reply = ChatReply(body, self._model.name, tokenizer, prompt, body.logprobs)
-        return await self._answer(body, self._request(body, prompt, max_tokens or room, body.top_logprobs), reply)
+        return await self._answer(request, ChatBody, chat_order, ChatReply)
 
-    def _check_model(self, body: Body) -> None:
-        if body.model and body.model != self._model.name:
-            message = f"the model {body.model!r} is not served here; {self._model.name!r} is"
-            raise ApiError(404, message, "model", "model_not_found")
+    async def tokenize(self, request: Request) -> Response:
+        return await self._off_the_loop(request, TokenizeBody, _tokenize)
 
-    def _length_limit(self) -> int:
+    async def detokenize(self, request: Request) -> Response:
+        return await self._off_the_loop(request, DetokenizeBody, _detokenize)
+
+    def _as_served_now(self) -> ServedModel:
         own = self._model.max_model_len
-        return min(own, self._workers.fleet.longest_request() or own)
+        return replace(self._model, max_model_len=min(own, self._workers.fleet.longest_request() or own))
 
-    def _room_after(self, prompt: list[int], max_tokens: int | None, field: str) -> int:
-        """Check the prompt, and return how many tokens may follow it."""
-        limit, vocab_size = self._length_limit(), self._model.vocab_size
-        if not prompt:
-            raise ApiError(400, "the prompt is empty", field)
-        if len(prompt) + (max_tokens or 1) > limit:
-            message = (
-                f"the maximum context length is {limit} tokens, but the prompt has {len(prompt)} "
-                f"and the reply needs room for {max_tokens or 1}"
-            )
-            raise ApiError(400, message, field, "context_length_exceeded")
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < vocab_size:
-                raise ApiError(400, f"token id {token} is outside the vocabulary of {vocab_size}", field)
-        return limit - len(prompt)
+    async def _off_the_loop(
+        self, request: Request, kind: type[SomeBody], work: Callable[[SomeBody, ServedModel], Result]
+    ) -> Result:
+        data, model = await request.body(), self._as_served_now()
+        threads = self._for_large_bodies if len(data) > LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(parse_body(kind, data), model))
 
-    def _request(self, body: Body, prompt: list[int], max_tokens: int, top_logprobs: int) -> GenerateRequest:
-        seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
-        return GenerateRequest(
-            prompt=token_buffer(prompt).tobytes(),
-            max_tokens=max_tokens,
-            stop_tokens=() if body.ignore_eos else self._model.stop_tokens,
-            sampling=Sampling(seed=seed, temperature=body.temperature, top_p=body.top_p, top_logprobs=top_logprobs),
-        )
-
-    async def _answer(self, body: Body, request: GenerateRequest, reply: Reply) -> Response:
-        generation = self._workers.generate(request)
-        # Until a worker has accepted the request, a failure can still be an HTTP status.
-        await anext(generation)
-        tokens = (token async for token in generation if token is not None)
-        if not body.stream:
-            async with aclosing(generation):
-                return JSONResponse(await reply.whole(tokens))
+    async def _answer(
+        self,
+        request: Request,
+        kind: type[SomeBody],
+        make_order: Callable[[SomeBody, ServedModel], Order],
+        reply_kind: type[Reply],
+    ) -> Response:
+        if len(self._queued) >= self._most_queued:
+            message = f"the queue is full: {self._most_queued} requests are waiting for their first token"
+            raise ApiError(429, message, code="queue_full")
+        async with AsyncExitStack() as cleanup:
+            self._queued.add(ticket := object())
+            cleanup.callback(self._queued.discard, ticket)
+            order = await self._off_the_loop(request, kind, make_order)
+            choices = Choices(order, self._workers, self._model.tokenizer, lambda: self._queued.discard(ticket))
+            progress = await cleanup.enter_async_context(aclosing(choices.pieces()))
+            # Until a worker has accepted the request, a failure can still be an HTTP status.
+            await anext(progress)
+            reply, pieces = reply_kind(order, self._model), (piece async for piece in progress if piece)
+            if not order.body.stream:
+                return Response(await reply.whole(pieces), media_type="application/json")
+            handed_over = cleanup.pop_all()
 
         async def events() -> AsyncGenerator[bytes]:
-            async with aclosing(generation):
-                async for event in reply.events(tokens):
+            async with handed_over:
+                async for event in reply.events(pieces):
                     yield event
 
         return GeneratorResponse(events(), "text/event-stream")
+
+
+def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
+    model.check_name(body.model)
+    text = model.tokenizer.render(body) if body.prompt is None else body.prompt
+    add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+    tokens = model.tokenizer.encode(text, add_special_tokens)
+    names = list(map(model.tokenizer.token_text, tokens)) if body.return_token_strs else None
+    return JSONResponse(
+        {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
+    )
+
+
+def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
+    model.check_name(body.model)
+    model.check_tokens(body.tokens, "tokens")
+    return JSONResponse({"prompt": model.tokenizer.spell_out(body.tokens)})

@@ -1,8 +1,19 @@
 """The router's own options."""
 
-from pydantic import Field
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, FilePath, SecretStr, field_validator, model_validator
 
 from transom.services.engine.options import Options
+
+
+def _fit_for_a_header(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("must be printable ASCII without spaces, and not empty")
+    return key
 
 
 class RouterOptions(Options):
@@ -12,3 +23,40 @@ class RouterOptions(Options):
     worker_timeout: float = Field(
         10.0, ge=3, description="Seconds of silence after which the router gives up on a worker."
     )
+    max_queued_requests: int = Field(
+        1024, ge=1, description="Most requests that wait for their first token. Further ones get a 429."
+    )
+    api_key: tuple[Annotated[SecretStr, AfterValidator(_fit_for_a_header)], ...] = Field(
+        (), description="A key that clients must send. Repeats."
+    )
+    chat_template: FilePath | None = Field(None, description="A Jinja file to use instead of the model's template.")
+    allowed_origins: tuple[str, ...] = Field(
+        (), description="Origins whose web pages may call the API, separated by commas, or *. Repeats."
+    )
+    ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: FilePath | None = Field(None, description="Its private key, unless the chain's file has it.")
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, lists: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.strip().rstrip("/").lower() for some in lists for origin in some.split(","))
+        if not all(re.fullmatch(r"\*|[a-z-]+://[^/*\s]+", origin) for origin in origins):
+            raise ValueError("each must be * or like https://chat.example.com")
+        return origins
+
+    @model_validator(mode="after")
+    def _certificate_loads(self) -> Self:
+        if self.ssl_certfile is not None:
+            _check_certificate(self.ssl_certfile, self.ssl_keyfile)
+        elif self.ssl_keyfile is not None:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self
+
+
+def _check_certificate(chain: Path, key: Path | None) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+    except OSError as error:
+        raise ValueError(
+            f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its unencrypted key: {error}"
+        ) from None

@@ -1,27 +1,22 @@
 """OpenAI's shapes for replies, whole or as server-sent events."""
 
+import asyncio
 import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 from transom.proto.generate import Token
+from transom.services.router.choices import Piece, Placed
 from transom.services.router.errors import ApiError
-from transom.services.router.requests import Body
-from transom.services.router.text import Detokenizer, Tokenizer
-
-Json = dict[str, Any]
+from transom.services.router.fields import Json
+from transom.services.router.orders import Order, ServedModel
+from transom.services.router.tool_calls import CallPiece
 
 # JSON has no -inf. This is OpenAI's value for a token that is all but impossible.
 LOWEST_LOGPROB = -9999.0
-
-
-class Piece(NamedTuple):
-    token: Token
-    text: str
-    text_offset: int
+_INLINE_TOKENS = 64  # more are formatted on a thread, while other streams go on
 
 
 class Reply(ABC):
@@ -31,88 +26,86 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, model: str, tokenizer: Tokenizer, prompt: list[int], logprobs: bool) -> None:
-        self._body, self._tokenizer, self._prompt, self._has_logprobs = body, tokenizer, prompt, logprobs
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self, order: Order, model: ServedModel) -> None:
+        self._order, self._tokenizer = order, model.tokenizer
+        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
+        self._prompt_tokens = sum(len(prompt.request.prompt) // 4 for prompt in order.prompts)
+        self._completion_tokens = 0
 
-    async def whole(self, tokens: AsyncIterator[Token]) -> Json:
-        pieces = [piece async for piece in self._pieces(tokens)]
-        choice = self._choice(pieces, self._whole_content("".join(piece.text for piece in pieces)))
-        return {**self._header, "object": self.whole_object, "choices": [choice], "usage": self._usage(len(pieces))}
+    async def whole(self, pieces: AsyncIterator[Piece]) -> bytes:
+        choices: list[list[Piece]] = [[] for _ in range(len(self._order.prompts) * self._order.body.n)]
+        async for piece in pieces:
+            choices[piece.choice].append(piece)
+            self._completion_tokens += not piece.is_echo
+        written = [await self._written_choice(each, self._whole_content(each)) for each in choices]
+        return _with_choices({**self._header, "object": self.whole_object, "usage": self._usage()}, written)
 
-    async def events(self, tokens: AsyncIterator[Token]) -> AsyncGenerator[bytes]:
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[bytes]:
         header: Json = {**self._header, "object": self.chunk_object}
-        if self._body.stream_options.include_usage:
-            header["usage"] = None
-        count = 0
+        options, begun = self._order.body.stream_options, set()
         try:
-            async for piece in self._pieces(tokens):
-                choice = self._choice([piece], self._chunk_content(piece.text, is_first=count == 0))
-                count += 1
-                yield _event({**header, "choices": [choice]})
+            async for piece in pieces:
+                self._completion_tokens += not piece.is_echo
+                if options.include_usage:
+                    header["usage"] = self._usage() if options.continuous_usage_stats else None
+                content = self._chunk_content(piece, is_first=piece.choice not in begun)
+                begun.add(piece.choice)
+                yield _event(_with_choices(header, [await self._written_choice([piece], content)]))
         except ApiError as error:
-            yield _event(error.body())
+            yield _event(_written(error.body()))
         else:
-            if self._body.stream_options.include_usage:
-                yield _event({**header, "choices": [], "usage": self._usage(count)})
-        yield b"data: [DONE]\n\n"
+            if options.include_usage:
+                yield _event(_with_choices({**header, "usage": self._usage()}, []))
+        yield _event(b"[DONE]")
 
-    async def _pieces(self, tokens: AsyncIterator[Token]) -> AsyncIterator[Piece]:
-        detokenizer, offset = Detokenizer(self._tokenizer, self._prompt), 0
-        async for token in tokens:
-            text = "" if token.finish == "stop" else detokenizer.add(token.id)
-            if token.finish:
-                text += detokenizer.held_back()
-            yield Piece(token, text, offset)
-            offset += len(text)
+    async def _written_choice(self, pieces: list[Piece], content: Json) -> bytes:
+        tokens = [token for piece in pieces for token in piece.tokens]
+        choice = {"index": pieces[0].choice, **content, "logprobs": None, "finish_reason": pieces[-1].finish}
+        if self._order.body.return_token_ids:
+            choice["token_ids"] = [piece.tokens[0].id for piece in pieces if not piece.is_echo]
+        if not self._order.has_logprobs:
+            return _written(choice)
+        if len(tokens) <= _INLINE_TOKENS:
+            return _written(choice | {"logprobs": self._logprobs(tokens)})
+        # In parts, because the encoder that writes all at once holds the GIL.
+        parts = json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode
+        return await asyncio.to_thread(lambda: "".join(parts(choice | {"logprobs": self._logprobs(tokens)})).encode())
 
-    def _choice(self, pieces: list[Piece], content: Json) -> Json:
-        choice = {
-            "index": 0,
-            **content,
-            "logprobs": self._logprobs(pieces) if self._has_logprobs else None,
-            "finish_reason": pieces[-1].token.finish,
-        }
-        if self._body.return_token_ids:
-            choice["token_ids"] = [piece.token.id for piece in pieces]
-        return choice
-
-    def _usage(self, completion_tokens: int) -> Json:
+    def _usage(self) -> Json:
         return {
-            "prompt_tokens": len(self._prompt),
-            "completion_tokens": completion_tokens,
-            "total_tokens": len(self._prompt) + completion_tokens,
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
             # No KV outlives its request, so every prompt token is computed.
             "prompt_tokens_details": {"cached_tokens": 0},
         }
 
     @abstractmethod
-    def _whole_content(self, text: str) -> Json: ...
+    def _whole_content(self, pieces: list[Piece]) -> Json: ...
 
     @abstractmethod
-    def _chunk_content(self, text: str, is_first: bool) -> Json: ...
+    def _chunk_content(self, piece: Piece, is_first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, pieces: list[Piece]) -> Json: ...
+    def _logprobs(self, tokens: list[Placed]) -> Json: ...
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_content(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_content(self, pieces: list[Piece]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces)}
 
-    def _chunk_content(self, text: str, is_first: bool) -> Json:
-        return {"text": text}
+    def _chunk_content(self, piece: Piece, is_first: bool) -> Json:
+        return {"text": piece.text}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
-        tokens = [piece.token for piece in pieces]
+    def _logprobs(self, tokens: list[Placed]) -> Json:
         return {
             "tokens": [self._tokenizer.token_text(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._alternatives(token) for token in tokens],
-            "text_offset": [piece.text_offset for piece in pieces],
+            "token_logprobs": [score and max(score.logprob, LOWEST_LOGPROB) for _, score, _ in tokens],
+            "top_logprobs": [score and self._alternatives(score) for _, score, _ in tokens],
+            "text_offset": [token.text_offset for token in tokens],
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:
@@ -127,16 +120,24 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _whole_content(self, pieces: list[Piece]) -> Json:
+        message: Json = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+        if calls := _joined_calls(call for piece in pieces for call in piece.calls):
+            message |= {"content": message["content"] or None, "tool_calls": list(calls.values())}
+        return {"message": message}
 
-    def _chunk_content(self, text: str, is_first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    def _chunk_content(self, piece: Piece, is_first: bool) -> Json:
+        delta: Json = {"role": "assistant", "content": piece.text} if is_first else {"content": piece.text}
+        if piece.calls:
+            delta["content"] = piece.text or None
+            delta["tool_calls"] = [{"index": number, **call} for number, call in _joined_calls(piece.calls).items()]
+        return {"delta": delta}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
+    def _logprobs(self, tokens: list[Placed]) -> Json:
         content = [
-            {**self._entry(token.id, token.logprob), "top_logprobs": [self._entry(*top) for top in token.top]}
-            for token, _, _ in pieces
+            {**self._entry(score.id, score.logprob), "top_logprobs": [self._entry(*top) for top in score.top]}
+            for _, score, _ in tokens
+            if score
         ]
         return {"content": content}
 
@@ -148,5 +149,24 @@ class ChatReply(Reply):
         }
 
 
-def _event(payload: Json) -> bytes:
-    return b"data: " + json.dumps(payload, separators=(",", ":")).encode() + b"\n\n"
+def _joined_calls(pieces: Iterable[CallPiece]) -> dict[int, Json]:
+    calls: dict[int, Json] = {}
+    for number, name, arguments in pieces:
+        if name is not None:
+            # Nine letters or digits, which is all that Mistral's templates accept back.
+            calls[number] = {"id": uuid.uuid4().hex[:9], "type": "function", "function": {"name": name}}
+        function = calls.setdefault(number, {"function": {}})["function"]
+        function["arguments"] = function.get("arguments", "") + arguments
+    return calls
+
+
+def _written(payload: Json) -> bytes:
+    return json.dumps(payload, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _with_choices(header: Json, choices: list[bytes]) -> bytes:
+    return b'%b,"choices":[%b]}' % (_written(header)[:-1], b",".join(choices))
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data

@@ -1,111 +1,152 @@
-"""The bodies that the OpenAI routes accept."""
+"""The bodies that the routes accept."""
 
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from transom.proto.codec import first_fault
-from transom.proto.generate import MAX_TOP_LOGPROBS
-from transom.services.router.errors import ApiError
+from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
+from transom.services.router.conversation import ChatMessage, Conversation
+from transom.services.router.fields import (
+    MAX_MESSAGES,
+    MAX_N,
+    MAX_PROMPTS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_STRINGS,
+    Closed,
+    Json,
+    Strict,
+)
 
-# Other fields are refused by name, since they might change the output, unless they have such a value.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "stop": ([], ""),
-    "suffix": ("",),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-}
-_WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "parallel_tool_calls", "cache_salt")
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_default(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if type(data) is dict else data
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")]
+StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(Strict):
-    model_config = ConfigDict(extra="allow")
+class JsonSchema(Strict):
+    definition: Json = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("json_schema is missing")
+        return self
+
+    def required_schema(self) -> Json | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return None if self.type == "text" else {"type": "object"}
+
+
+class Body(Closed):
+    without_effect = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+    )
+    neutral_values: ClassVar = {
+        "best_of": (1,),
+        "echo": (False,),
+        "suffix": ("",),
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "modalities": (["text"],),
+        "priority": (0,),
+        "length_penalty": (1,),
+        "use_beam_search": (False,),
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+    }
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(1.0, gt=0)
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
     seed: int | None = None
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS, fail_fast=True)
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    cache_salt: str = Field("", max_length=1024)
 
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _WITHOUT_EFFECT and value not in _NEUTRAL_VALUES.get(name, ()):
-                raise ApiError(400, f"{name} is not supported", name)
-        return self
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
 
 
 class CompletionBody(Body):
-    prompt: str | list[int]
+    prompt: list[Any] = Field(max_length=MAX_PROMPTS)
+    """Each is a string or a list of token ids."""
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+    def _as_batch(cls, prompt: Any) -> Any:
+        def is_single(value: Any) -> bool:
+            return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
+
+        if is_single(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and (len(prompt) > MAX_PROMPTS or all(map(is_single, prompt))):
             return prompt
-        raise ValueError("must be one string or one list of token ids")
+        raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-class ChatMessage(Strict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only text parts are supported")
-        return "\n".join(part["text"] for part in content)
+class FunctionName(Strict):
+    name: str
 
 
-class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1)
+class NamedTool(Strict):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatBody(Body, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
 
-SomeBody = TypeVar("SomeBody", bound=Body)
+class TokenizeBody(Closed, Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool | None = None
+    """Default: for a prompt, and not for messages."""
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (not self.messages):
+            raise ValueError("give either prompt or messages")
+        return self
 
 
-def parse_body(kind: type[SomeBody], data: bytes) -> SomeBody:
-    try:
-        return kind.model_validate_json(data)
-    except ValidationError as error:
-        location = error.errors()[0]["loc"]
-        raise ApiError(400, first_fault(error), str(location[0]) if location else None) from None
+class DetokenizeBody(Closed):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)

@@ -33,9 +33,10 @@ class Fleet:
         member.info, member.problem = None, problem
         self._judge()
 
-    def pick_generation(self, tokens: int) -> Member | None:
-        """The least loaded ready worker that can hold `tokens`."""
-        return self._pick([m for m, info in _ready(self.generations) if tokens <= info.max_model_len])
+    def pick_generation(self, tokens: int, preferred: Member | None = None) -> Member | None:
+        """A ready worker that can hold `tokens`: the preferred one, or else the least loaded."""
+        able = [member for member, info in _ready(self.generations) if tokens <= info.max_model_len]
+        return preferred if preferred in able else self._pick(able)
 
     def pick_context(self, generation: WorkerInfo) -> Member | None:
         return self._pick([m for m, info in _ready(self.contexts) if not pairing_fault(generation, info)])

@@ -1,21 +1,43 @@
 """Text to tokens, and tokens back to text."""
 
+import inspect
 import re
+from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from transom import TransomError
+from transom.services.router.conversation import Conversation
 from transom.services.router.errors import ApiError
+from transom.services.router.tool_calls import CLOSING_TAG, OPENING_TAG
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 _INCOMPLETE = "\ufffd"
 # Enough of the prompt to tell whether the reply starts with a space, or completes a character.
 _CONTEXT_TOKENS = 6
+# Tokenizing takes about a hundred bytes for each character, so a text that cannot fit is refused unread.
+_CHARACTERS_ALWAYS_READ = 1 << 20
+_CHARACTERS_PER_TOKEN = 32
+
+
+def read_template(file: Path) -> str:
+    try:
+        template = file.read_text(encoding="utf-8-sig")
+        # Only the syntax is checked, so tags that transformers adds need to be no more than known.
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
+    except TemplateSyntaxError as error:
+        raise TransomError(f"--chat-template {file}, line {error.lineno}: {error.message}") from None
+    except (OSError, UnicodeError) as error:
+        raise TransomError(f"--chat-template {file} cannot be read as UTF-8 text: {error}") from None
+    if "messages" not in template or "{{" not in template:
+        raise TransomError(f"--chat-template {file} is not a Jinja template that writes out `messages`")
+    return template
 
 
 def _byte_of_character() -> dict[str, int]:
@@ -26,7 +48,8 @@ def _byte_of_character() -> dict[str, int]:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_model_len: int = 0, chat_template: str | None = None) -> None:
+        self._most_characters = max(_CHARACTERS_ALWAYS_READ, _CHARACTERS_PER_TOKEN * max_model_len)
         if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}")
         try:
@@ -39,30 +62,64 @@ class Tokenizer:
         decoder = self._backend.decoder
         is_byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._byte_of_character = _byte_of_character() if is_byte_level else None
-        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {token: each.content for token, each in added.items()}
+        self._special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self.end_token: int | None = self._templates.eos_token_id
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._templates.chat_template)
+        if chat_template is not None:
+            self._templates.chat_template = chat_template
+        # A client must not reach these, above all `chat_template`, which is code.
+        self._reserved = {*inspect.signature(self._templates.apply_chat_template).parameters, "messages", "self"}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self._most_characters:
+            message = f"the text has {len(text)} characters; the maximum context length allows {self._most_characters}"
+            raise ApiError(400, message, code="context_length_exceeded")
         # The batch form releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        if not self.has_chat_template:
-            raise ApiError(400, "this model has no chat template; use /v1/completions, or serve a chat model")
+    def template_for(self, has_tools: bool) -> str:
+        template = self._templates.chat_template
+        if isinstance(template, dict):
+            template = (has_tools and template.get("tool_use")) or template.get("default")
+        if not template:
+            raise ApiError(400, "this model has no chat template; use /v1/completions, or serve with --chat-template")
+        return str(template)
+
+    def render(self, chat: Conversation) -> str:
+        if reserved := self._reserved.intersection(chat.chat_template_kwargs):
+            raise ApiError(400, f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
+        template = self.template_for(bool(chat.tools))
+        messages = [
+            each.model_dump(exclude_none=True, exclude=None if each.tool_calls else {"tool_calls"})
+            for each in chat.messages
+        ]
+        if not re.search("""["']developer["']""", template):
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
-            text = self._templates.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except (TemplateError, TypeError, ValueError) as error:
+            text: str = self._templates.apply_chat_template(
+                messages,
+                tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
+                chat_template=template,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.chat_template_kwargs,
+            )
+        except Exception as error:  # a template is a program, and fails in any way on data that it did not expect
             raise ApiError(400, f"the model's chat template refused the messages: {error}", "messages") from None
-        # The template writes its own special tokens.
-        return self.encode(text, add_special_tokens=False)
+        return text
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def spell_out(self, tokens: list[int]) -> str:
+        """The text with its special tokens."""
+        return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def special_name(self, token: int) -> str | None:
+        return self._special.get(token)
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
@@ -86,7 +143,7 @@ class Tokenizer:
 class Detokenizer:
     """Gives a reply's text token by token, and holds back a character until all its bytes have come."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # The context must not start inside a character.
         tail = prompt[-_CONTEXT_TOKENS:]
@@ -94,6 +151,9 @@ class Detokenizer:
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
+        if (name := self._tokenizer.special_name(token)) in (OPENING_TAG, CLOSING_TAG):
+            text, self._pending = self.held_back(), []
+            return f"{text}{name}"
         self._pending.append(token)
         text = self.held_back()
         if not text or text.endswith(_INCOMPLETE):

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 import aiohttp
 
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, KeepAlive, Token
+from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, KeepAlive, PromptScores, Token
 from transom.proto.workers import WorkerInfo
 from transom.services.engine.http import os_cause
 from transom.services.router.errors import ApiError
@@ -43,14 +43,17 @@ class Workers:
             for member in self.fleet.members:
                 tasks.create_task(self._watch(member))
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Token | None]:
-        """Yields None once a worker has accepted the request, and then its tokens. Raises ApiError."""
+    async def generate(
+        self, request: GenerateRequest, preferred: Member | None
+    ) -> AsyncGenerator[Member | PromptScores | Token]:
+        """Yields the worker once it has accepted the request, and then its outputs. Raises ApiError."""
         prompt_tokens = len(request.prompt) // 4
-        generation = self.fleet.pick_generation(prompt_tokens + request.max_tokens)
+        generation = self.fleet.pick_generation(prompt_tokens + request.max_tokens, preferred)
         if generation is None or generation.info is None:
             raise ApiError(503, self.fleet.why_unavailable())
         context = None
-        if self.fleet.contexts and prompt_tokens > self._options.max_local_prefill_length:
+        # A context worker makes no logits, so it cannot score.
+        if self.fleet.contexts and prompt_tokens > self._options.max_local_prefill_length and not request.score_prompt:
             context = self.fleet.pick_context(generation.info)
             request = request.model_copy(update={"remote_prefill": True, "context": context and context.info})
         generation.load += 1
@@ -61,14 +64,14 @@ class Workers:
                 if response.status != 200:
                     reason = decode(await response.read(), Failure).reason
                     raise ApiError(400 if response.status == 400 else 502, reason)
-                yield None
+                yield generation
                 while True:
-                    token = await _next_token(response.content)
+                    output = await _next_output(response.content)
                     if context:
                         context.load -= 1
                         context = None
-                    yield token
-                    if token.finish:
+                    yield output
+                    if isinstance(output, Token) and output.finish:
                         await response.read()  # to its end, so that the connection can be used again
                         return
         except _WORKER_FAULTS as error:
@@ -111,13 +114,13 @@ class Workers:
         return "the connection broke"
 
 
-async def _next_token(frames: aiohttp.StreamReader) -> Token:
+async def _next_output(frames: aiohttp.StreamReader) -> Token | PromptScores:
     while True:
         size = int.from_bytes(await frames.readexactly(FRAME_HEADER_BYTES), "little")
         if size > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"a frame has {size} bytes")
-        match decode(await frames.readexactly(size), Token, Failure, KeepAlive):
-            case Token() as token:
-                return token
+        match decode(await frames.readexactly(size), Token, PromptScores, Failure, KeepAlive):
+            case Token() | PromptScores() as output:
+                return output
             case Failure(reason=reason):
                 raise ApiError(500, reason)

@@ -1,0 +1,33 @@
+"""What a request passes before its body is read: tidying of its path, and the API key."""
+
+import hmac
+from collections.abc import Iterable
+from hashlib import sha256
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from transom.services.router.errors import ApiError
+
+OPEN_PATHS = ("/health", "/live", "/metrics")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:
+        self._app = app
+        self._digests = [sha256(key.encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A base URL with a trailing slash gives paths such as //v1/models.
+        scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
+        app = self._app
+        if self._digests and scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
+            message = "a valid API key is needed, as the header Authorization: Bearer KEY"
+            app = ApiError(401, message, code="invalid_api_key").response()
+        await app(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        # Digests have one length, and all are compared, so the time taken says nothing about any key.
+        given = sha256(key.strip().encode("latin-1")).digest()
+        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0 and scheme.lower() == "bearer"
