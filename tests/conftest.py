@@ -33,3 +33,15 @@ def service(tiny):
 @pytest.fixture(params=["torch", "cpu"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A router with SmolLM2's tokenizer and a template for tools, whose worker follows a script."""
+    from support.checkpoints import SMOLLM
+    from support.scripted import TOOLS_TEMPLATE, scripted_service
+
+    template = tmp_path_factory.mktemp("template") / "tools.jinja"
+    template.write_text(TOOLS_TEMPLATE, encoding="utf-8-sig")
+    with scripted_service(SMOLLM, f"--chat-template={template}") as running:
+        yield running

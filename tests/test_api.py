@@ -1,6 +1,9 @@
 """The router's routes, through the openai SDK where it can send the request."""
 
-import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -12,6 +15,7 @@ from support.servers import metrics
 from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
+from transom.services.router.requests import ChatBody, CompletionBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -97,7 +101,78 @@ def test_without_a_limit_chat_may_fill_the_context_and_completions_get_16_tokens
 
 def test_fields_that_change_nothing_are_accepted(service):
     neutral = {"n": 1, "stop": None, "user": "u", "presence_penalty": 0.0, "logit_bias": {}, "tools": []}
-    assert chat(service, max_tokens=1, **neutral).usage.completion_tokens == 1
+    messages = [{"role": "user", "content": "Hello", "name": "someone"}]
+    assert chat(service, messages, max_tokens=1, metadata={"a": "b"}, **neutral).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "required"),
+    [("completions", CompletionBody, {"prompt": "Hi"}), ("chat/completions", ChatBody, {"messages": HELLO})],
+)
+def test_null_is_accepted_for_every_optional_field(service, path, kind, required):
+    nulls = dict.fromkeys([*kind.model_fields, *kind.neutral_values, *kind.without_effect])
+    assert service.post(f"/v1/{path}", **nulls | required).status_code == 200
+
+
+def test_extreme_numbers_get_the_sensible_answer(service):
+    def tokens(**fields):
+        reply = service.post("/v1/completions", prompt="Hi", max_tokens=5, return_token_ids=True, seed=1, **fields)
+        return reply.json()["choices"][0]["token_ids"]
+
+    greedy = tokens(temperature=0)
+    assert tokens(temperature=5e-324) == tokens(top_p=5e-324) == tokens(top_k=1) == tokens(min_p=1) == greedy
+    assert tokens(top_k=10**30) == tokens(top_k=-1) == tokens()
+    assert len(set(tokens(temperature=0, repetition_penalty=1.7e308, ignore_eos=True))) == 5
+    assert set(tokens(temperature=1e-5, repetition_penalty=5e-324)) <= set(byte_tokenizer().encode("Hi"))
+    assert tokens(logit_bias={"7": 100}) == [7] * 5
+
+
+def test_stray_slashes_in_a_url_do_no_harm(service):
+    assert service.client.with_options(base_url=f"{service.url}/v1/").models.retrieve("tiny").id == "tiny"
+    for path in ("//v1/completions", "/v1//completions", "/v1/completions/"):
+        assert service.post(path, prompt="Hi", max_tokens=1).status_code == 200
+
+
+def test_requests_with_one_request_id_get_separate_answers(service):
+    def ask(length):
+        return service.complete(random_prompt(length), extra_headers={"X-Request-Id": "same"})
+
+    with ThreadPoolExecutor(8) as threads:
+        replies = list(threads.map(ask, range(1, 9)))
+    assert len({reply.id for reply in replies}) == 8
+    assert [reply.choices for reply in replies] == [service.complete(random_prompt(n)).choices for n in range(1, 9)]
+
+
+def test_bad_requests_leave_a_running_stream_untouched(service):
+    stream = service.complete("Hi", 250, stream=True)
+    tokens = next(stream).choices[0].token_ids
+    for fields in ({"prompt": [VOCAB]}, {"prompt": []}, {"prompt": "a", "logit_bias": {"999": 1}}):
+        assert service.post("/v1/completions", **fields).status_code == 400
+    assert tokens + [chunk.choices[0].token_ids[0] for chunk in stream] == service.answer("Hi", 250).tokens
+
+
+def test_tokenize_and_detokenize(service):
+    ids = byte_tokenizer().encode("héllo")
+    assert service.post("/tokenize", prompt="héllo").json() == {
+        "count": 7,
+        "max_model_len": POSITIONS,
+        "tokens": ids,
+        "token_strs": None,
+    }
+    assert service.post("/tokenize", prompt="héllo", add_special_tokens=False).json()["tokens"] == ids[1:]
+    assert service.post("/detokenize", tokens=ids).json() == {"prompt": "<s>héllo"}
+    assert service.post("/tokenize", messages=HELLO).json()["tokens"] == byte_tokenizer().encode(
+        "user: Hello\nassistant:"
+    )
+    assert service.post("/tokenize").status_code == service.post("/detokenize", tokens=[-1]).status_code == 400
+
+
+def test_schemathesis_finds_no_server_error(service, tmp_path):
+    options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=15", "--phases=fuzzing", "--no-color"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json", *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert "Tested: 10" in result.stdout
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -110,8 +185,22 @@ def test_fields_that_change_nothing_are_accepted(service):
         ({"prompt": [1, VOCAB]}, f"token id {VOCAB} is outside"),
         ({"prompt": [-1]}, "token id -1 is outside"),
         ({"prompt": [2**40]}, "is outside the vocabulary"),
-        ({"prompt": ["a", "b"]}, "prompt: must be one string"),
-        ({"prompt": [1.5]}, "prompt: must be one string"),
+        ({"prompt": ["a", 1]}, "prompt: must be a string"),
+        ({"prompt": [1.5]}, "prompt: must be a string"),
+        ({"prompt": [[1], []]}, "the prompt is empty"),
+        ({"prompt": "x" * (2**20 + 1)}, "the text has 1048577 characters"),
+        ({"prompt": ["a"] * 2049}, "prompt: .* at most 2048"),
+        ({"prompt": ["a"] * 65, "n": 128}, "more than 8192 choices"),
+        ({"n": 129}, "n: "),
+        ({"stop": ["a"] * 65}, "stop: .* at most 64"),
+        ({"stop": "a" * 1025}, "stop.0: .* at most 1024"),
+        ({"logit_bias": {str(VOCAB): 1}}, f"logit_bias: token id {VOCAB} is outside"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias: token id -1 is outside"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"extra_body": {"stop_token_ids": [2**70]}}, "stop_token_ids: token id"),
+        ({"extra_body": {"min_tokens": 5}}, "min_tokens is more than the 4"),
+        ({"extra_body": {"min_tokens": 1, "stop_token_ids": list(range(VOCAB))}}, "has every token"),
+        ({"best_of": 2}, "best_of is not supported"),
         ({"max_tokens": 0}, "max_tokens: "),
         ({"temperature": -1}, "temperature: "),
         ({"top_p": "high"}, "top_p: "),
@@ -129,6 +218,7 @@ def test_a_bad_field_is_a_400_that_names_it(service, stream, fields, cause):
     ("messages", "cause"),
     [
         ([], "messages: "),
+        ([{"role": "developer", "content": "x"}], "no system role"),
         ([{"role": "system", "content": "x"}], "chat template refused the messages: no system role"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "only text parts"),
     ],
@@ -140,19 +230,28 @@ def test_bad_messages_are_a_400(service, messages, cause):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"null", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}'],
-    ids=range(8),
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b"\xff",
+        b"[" * 100_000,
+        b'{"prompt": "a", "metadata": %b}' % (b"[" * 201 + b"]" * 201),
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "top_p": NaN}',
+    ],
+    ids=range(9),
 )
 def test_a_malformed_body_is_a_400_in_openais_shape(service, body):
     response = httpx.post(f"{service.url}/v1/completions", content=body)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
-def test_an_unknown_model_or_route_is_a_404_and_a_huge_body_a_413(service):
+def test_an_unknown_model_or_route_is_a_404(service):
     with pytest.raises(openai.NotFoundError, match="'other' is not served here; 'tiny' is"):
         service.client.completions.create(model="other", prompt="Hi")
     assert "POST /v1/embeddings" in service.post("/v1/embeddings").json()["error"]["message"]
-    assert httpx.post(f"{service.url}/v1/completions", content=json.dumps("x" * (33 << 20))).status_code == 413
 
 
 def request_with(prompt, max_tokens=1):

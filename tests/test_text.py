@@ -9,7 +9,7 @@ from support.checkpoints import GPT_NEO
 from transom import TransomError
 from transom.services.models.checkpoint import find_checkpoint
 from transom.services.router.errors import ApiError
-from transom.services.router.text import Detokenizer, Tokenizer
+from transom.services.router.text import Detokenizer, Tokenizer, read_template
 
 
 def save_sentencepiece_style(folder):
@@ -50,6 +50,15 @@ def test_token_bytes_join_up_to_the_text(tokenizer, text):
 
 def test_a_model_without_a_template_or_tokenizer_says_so(tokenizer, tmp_path):
     with pytest.raises(ApiError, match="no chat template"):
-        tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+        tokenizer.template_for(has_tools=False)
     with pytest.raises(TransomError, match="has no tokenizer"):
         Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"\n{% if messages %}", "line 2"), (b"", "not a Jinja template"), (b"\xff", "UTF-8")]
+)
+def test_a_bad_template_file_is_named(tmp_path, content, cause):
+    (file := tmp_path / "chat.jinja").write_bytes(content)
+    with pytest.raises(TransomError, match=cause):
+        read_template(file)

@@ -71,7 +71,7 @@ def _all_ready(url: str, routing: RouterOptions) -> bool:
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
         connection = HTTPSConnection(address, timeout=1, context=trusting)
-    headers = {"Authorization": f"Bearer {key.get_secret_value()}" for key in routing.api_key}
+    headers = {"Authorization": f"Bearer {routing.api_key[0].get_secret_value()}"} if routing.api_key else {}
     try:
         connection.request("GET", "/cluster_info", headers=headers)
         cluster: Any = json.load(connection.getresponse())

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -65,4 +66,5 @@ def _load_tokenizer(folder: Path) -> LLTokenizer:
     from llguidance.hf import from_tokenizer
     from transformers import AutoTokenizer
 
-    return from_tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), eos_token=end_tokens or None)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return from_tokenizer(tokenizer, eos_token=end_tokens or None)

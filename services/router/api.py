@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
+from weakref import WeakSet
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -15,7 +17,7 @@ from pydantic.json_schema import models_json_schema
 from transom.services.engine.http import GeneratorResponse
 from transom.services.router.choices import Choices
 from transom.services.router.errors import ApiError
-from transom.services.router.fields import Json, SomeBody, parse_body
+from transom.services.router.fields import Json, SomeBody, Strict, parse_body
 from transom.services.router.orders import Order, ServedModel, chat_order, completion_order
 from transom.services.router.replies import ChatReply, CompletionReply, Reply
 from transom.services.router.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -31,7 +33,8 @@ class Api:
     def __init__(self, model: ServedModel, workers: Workers, most_queued: int) -> None:
         self._model, self._workers, self._most_queued = model, workers, most_queued
         self._created = int(time.time())
-        self._queued: set[object] = set()
+        # Weak, for a response that is dropped before its stream has begun.
+        self._queued: WeakSet[AsyncExitStack] = WeakSet()
         # Their own few threads, so that large bodies neither delay small ones nor use all memory together.
         self._for_large_bodies = ThreadPoolExecutor(2, "large-bodies")
 
@@ -39,7 +42,7 @@ class Api:
         """Call this last: it also writes the OpenAPI document, since FastAPI does not see the bodies' types."""
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
-        routes = {
+        routes: dict[str, tuple[Callable[[Request], Awaitable[Response]], type[Strict]]] = {
             "/v1/completions": (self.completions, CompletionBody),
             "/v1/chat/completions": (self.chat_completions, ChatBody),
             "/tokenize": (self.tokenize, TokenizeBody),
@@ -95,10 +98,10 @@ class Api:
             message = f"the queue is full: {self._most_queued} requests are waiting for their first token"
             raise ApiError(429, message, code="queue_full")
         async with AsyncExitStack() as cleanup:
-            self._queued.add(ticket := object())
-            cleanup.callback(self._queued.discard, ticket)
+            self._queued.add(cleanup)
+            leave_queue = cleanup.callback(partial(self._queued.discard, cleanup))
             order = await self._off_the_loop(request, kind, make_order)
-            choices = Choices(order, self._workers, self._model.tokenizer, lambda: self._queued.discard(ticket))
+            choices = Choices(order, self._workers, self._model.tokenizer, leave_queue)
             progress = await cleanup.enter_async_context(aclosing(choices.pieces()))
             # Until a worker has accepted the request, a failure can still be an HTTP status.
             await anext(progress)

@@ -83,6 +83,7 @@ class Choices:
                     raise item
                 unfinished -= bool(item and item.finish)
                 yield item
+            await producer  # so that connections end cleanly, and can be used again
         finally:
             producer.cancel()
 

@@ -74,11 +74,11 @@ class Pair:
         self.tamper = lambda item: item
         """Sees each message or Page as it arrives. It may change it, or return None to lose it."""
 
-    def submit(self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, **fields):
+    def submit(self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, **fields):
         request = GenerateRequest(
             prompt=token_buffer(prompt).tobytes(),
             max_tokens=max_tokens,
-            sampling=Sampling(seed=seed, temperature=temperature),
+            sampling=Sampling(seed=seed, temperature=temperature, **sampling or {}),
             **{"remote_prefill": remote, "context": self.context.role.config.info} | fields,
         )
         self.generation.role.check(request)

@@ -68,19 +68,27 @@ def active_blocks(url):
 
 
 class Service:
-    def __init__(self, url):
+    def __init__(self, url, api_key="none", verify=True):
         self.url = url
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_SECONDS)
+        self.http = httpx.Client(base_url=url, verify=verify, timeout=PATIENCE_SECONDS)
+        self.http.headers["Authorization"] = f"Bearer {api_key}"
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key=api_key,
+            http_client=openai.DefaultHttpxClient(verify=verify),
+            max_retries=0,
+            timeout=PATIENCE_SECONDS,
+        )
         self.model = self.client.models.list().data[0].id
 
     def workers(self):
-        return httpx.get(f"{self.url}/cluster_info").json()["workers"]
+        return self.http.get("/cluster_info").json()["workers"]
 
     def worker_url(self, role):
         return next(worker["url"] for worker in self.workers() if worker["role"] == role)
 
     def post(self, path, **body):
-        return httpx.post(f"{self.url}{path}", json=body, timeout=PATIENCE_SECONDS)
+        return self.http.post(f"{self.url}{path}", json=body)
 
     def complete(self, prompt, max_tokens=4, **fields):
         extra = {"ignore_eos": True, "return_token_ids": True}
@@ -111,10 +119,10 @@ class Service:
 
 
 @contextmanager
-def served(model, *options, **settings):
-    """`transom serve`. The service has its `process`, and its `children` by role."""
+def served(model, *options, access=(), **settings):
+    """`transom serve`. The service has its `process`, and its `children` by role. `access` is for Service."""
     with Process("serve", model, "--port=0", *options, **settings) as process:
-        service = Service(process.wait_for(r"Transom serves .* at (\S+)/v1")[1])
+        service = Service(process.wait_for(r"Transom serves .* at (\S+)/v1")[1], *access)
         started = re.findall(r"started the (\w+) process \((\d+)\)", process.output)
         service.process, service.children = process, {role: psutil.Process(int(pid)) for role, pid in started}
         yield service
