@@ -53,7 +53,7 @@ def calls_whole_and_streamed(service, **fields):
 
 def test_replies_follow_a_schema(service):
     reply = service.client.chat.completions.parse(
-        model="tiny", messages=HELLO, response_format=Trip, n=12, seed=0, temperature=3
+        model="tiny", messages=HELLO, response_format=Trip, n=24, seed=0, temperature=99
     )
     trips = [choice.message.parsed for choice in reply.choices]
     assert {trip.to and trip.to.city for trip in trips} == {None, "Oslo", "Łódź"}

@@ -17,7 +17,7 @@ from transom.services.models.config import read_spec
 TOOLS_TEMPLATE = (
     "{% if tools %}Write calls as JSON in <tool_call> tags. Tools: {{ tools | tojson }}\n{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}\n"
+    "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}{{ '\\n' }}"
     "{% endfor %}{{ mood }}assistant:"
 )
 
