@@ -45,7 +45,11 @@ class GenerateRequest(Message):
     grammar: str | None = None
     """In llguidance's Lark dialect."""
     score_prompt: bool = False
+    salt: bytes = b""
+    """Only requests with the same salt share KV."""
     remote_prefill: bool = False
+    max_local_prefill: NonNegativeInt = 0
+    """With no more uncached tokens than this, the worker prefills by itself after all."""
     context: WorkerInfo | None = None
     """The worker to ask. None with `remote_prefill` means that the router has no usable one."""
 
@@ -55,6 +59,8 @@ class Token(Message):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     finish: FinishReason | None = None
+    reused_tokens: NonNegativeInt = 0
+    """How many of the prompt no worker computed for this request."""
 
 
 class PromptScores(Message):

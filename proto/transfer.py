@@ -32,6 +32,7 @@ class RequestInfo(Message):
 
     tokens: TokenBytes
     scope: bytes
+    salt: bytes = b""
     tokens_per_block: PositiveInt
     page_bytes: PositiveInt
     windows: dict[str, WantedBlocks]
@@ -39,6 +40,9 @@ class RequestInfo(Message):
 
 class Commit(Message):
     """Every send has succeeded. Pages must not be used without it, even if all have arrived."""
+
+    reused_tokens: NonNegativeInt = 0
+    """How many the sender did not have to compute."""
 
 
 class Refuse(Message):

@@ -21,10 +21,10 @@ class WorkerInfo(Message):
 
 
 def difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
-    """Name the first field of `ours` that `theirs` disagrees on, with both values."""
-    for field, value in ours.items():
-        if theirs.get(field) != value:
-            return f"{field} is {theirs.get(field)}, not {value}"
+    """Name the first field that the two disagree on, with both values."""
+    for field in ours | theirs:
+        if theirs.get(field) != ours.get(field):
+            return f"{field} is {theirs.get(field, 'unset')}, not {ours.get(field, 'unset')}"
     return None
 
 

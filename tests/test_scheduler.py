@@ -48,7 +48,7 @@ def test_the_longest_request_fits_and_one_token_more_is_refused(tiny, remote):
 def test_blocks_are_released_as_they_leave_the_window(tiny):
     # Every layer is windowed, so four blocks carry a sequence of any length.
     pair = Pair(tiny("mistral"), kv_cache_size=4 * (3 * 2 * 2 * 4 * 16 * 4))
-    assert pair.generation.role.cache.page_count == 4
+    assert pair.generation.role.cache.arena.page_count == 4
     prompt = random_prompt(POSITIONS - 30)
     assert_right(tiny("mistral"), prompt, pair.answer(prompt, max_tokens=30))
     assert pair.blocks_moved == [3]
@@ -110,7 +110,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, backend):
     pair = Pair(tiny("gemma2"), backend=backend)
     victim, other = (pair.submit(random_prompt(n), remote=False, temperature=t) for n, t in ((9, 1.0), (7, 0.0)))
     pair.run(until=lambda: victim.outputs)
-    pair.generation.runner.pool[victim.stream.sequence.tables[0].blocks[0]] = float("nan")
+    pair.generation.runner.pool[victim.stream.sequence.held.tables[0].blocks[0]] = float("nan")
     pair.run()
     assert "not finite" in victim.outputs[-1].reason
     assert_right(tiny("gemma2"), other.prompt, other.answer)

@@ -103,7 +103,7 @@ def test_after_a_cancel_the_blocks_are_kept_until_the_sender_has_aborted(pair):
     pair.generation.role.end(client.stream)
     pair.run()
     assert sent(pair.generation, Cancel)
-    assert pair.generation.role.cache.active_blocks == [3, 8]
+    assert pair.generation.role.cache.arena.active_blocks == [3, 8]
     pair.context.frozen = False
     pair.run()
     pair.assert_clean()
@@ -117,7 +117,7 @@ def test_a_context_worker_that_freezes_at_any_point_is_given_up(model, pair):
         pair.wait(TIMEOUT * 1.2)
         assert_right(model, PROMPT, client.answer)
         assert pair.failures == failures + pair.context.frozen
-        assert not any(pair.generation.role.cache.active_blocks)
+        assert not any(pair.generation.role.cache.arena.active_blocks)
         # It wakes, and its late pages meet a request that has taken over the same blocks.
         other = pair.submit(random_prompt(33, turns), remote=False, max_tokens=30)
         pair.context.frozen = False
@@ -134,7 +134,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(mode
     pair.run(until=lambda: pair.context.sends_in_flight)
     pair.generation.frozen = True
     pair.wait(TIMEOUT * 1.2)
-    assert not any(pair.context.role.cache.active_blocks)
+    assert not any(pair.context.role.cache.arena.active_blocks)
     pair.generation.frozen = False
     pair.run()
     assert pair.generation.expected == {1: {}}, "every receive should have succeeded, with the wrong bytes"

@@ -21,6 +21,7 @@ class Outgoing:
     def __init__(self, route: Route, page_count: int, timeout_seconds: float, now: float) -> None:
         self.route = route
         self.committed = False
+        self.reused_tokens = 0
         self.error: str | None = None
         self._page_count = page_count
         self._posted: list[int] = []
@@ -53,7 +54,7 @@ class Outgoing:
                     return self._abort(f"a send failed: {error}")
                 if self.error is None and not self._in_flight and len(self._posted) == self._page_count:
                     self.committed = True
-                    return [SendMessage(self.route, Commit())]
+                    return [SendMessage(self.route, Commit(reused_tokens=self.reused_tokens))]
             case MessageReceived(message=Heartbeat() as heartbeat):
                 # With sends in flight, only their completion shows that the peer is taking them.
                 if not self._in_flight:

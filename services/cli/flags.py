@@ -1,6 +1,7 @@
 """Turns Options classes into command-line flags, and back."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
@@ -12,7 +13,7 @@ from transom.services.engine.options import Options
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE", FilePath: "FILE"}
+_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE", FilePath: "FILE", Path: "FOLDER"}
 # These reach children through the environment, which other users cannot read.
 _SECRETS = {"api_key": "TRANSOM_API_KEY"}
 

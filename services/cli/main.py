@@ -112,6 +112,20 @@ def router(
     serve_router(model, list(context_url), list(generation_url), server, options, listener)
 
 
+@transom.command()
+@click.argument("model")
+@click.option("--length", type=click.IntRange(1), multiple=True, help="A request's tokens, for the table. Repeats.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@flags_for(ServerOptions, WorkerOptions)
+def plan(model: str, length: tuple[int, ...], as_json: bool, **flags: Any) -> None:
+    """Show what a worker's KV cache would hold and a transfer would move, from the model's config alone."""
+    server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
+    _do_without_torch()
+    from transom.services.cli.plan import print_plan
+
+    print_plan(model, server, options, length, as_json)
+
+
 @transom.command(context_settings={"show_default": True})
 @click.argument("url", type=Url())
 @click.argument("other_url", type=Url(), required=False)

@@ -10,7 +10,7 @@ from transom.proto.transfer import Refuse, RequestInfo
 from transom.services.engine.role import Role
 from transom.services.engine.scheduler import Sequence, State
 from transom.services.engine.step import Sample, Step
-from transom.services.kvcache.keys import block_keys
+from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.link import LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 from transom.transceiver.outgoing import Outgoing, answer_stranger
 
@@ -35,16 +35,15 @@ class Prefill:
 
 class ContextRole(Role[Prefill]):
     def admit(self, now: float) -> None:
-        self.scheduler.admit()
+        self.scheduler.admit(now)
 
     def on_step(self, step: Step, samples: list[Sample], now: float) -> None:
         prefills = {prefill.sequence: prefill for prefill in self.transfers.values()}
         for sequence, _, end in step.chunks:
             if sequence.state is State.RUNNING:
                 self._send_written(prefills[sequence], end, now)
-                if prefills[sequence].unsent:
-                    self.scheduler.advance(sequence, end)
-                else:
+                self.scheduler.advance(sequence, end)
+                if not prefills[sequence].unsent:
                     self.scheduler.finish(sequence)
 
     def on_event(self, event: LinkEvent, now: float) -> None:
@@ -66,19 +65,30 @@ class ContextRole(Role[Prefill]):
     def _accept(self, route: Route, request: RequestInfo, now: float) -> None:
         tokens = token_buffer(request.tokens)[:-1]
         if reason := self._fault_in(request, tokens):
-            log.warning("refused a prefill: %s", reason)
-            self.actions.append(SendMessage(route, Refuse(reason=reason)))
-            return
+            return self._refuse(route, reason)
+        keys = Keys(tokens, self.layout.tokens_per_block, salted(self.scope, request.salt))
+        if reason := _wrong_hash(request, keys):
+            return self._refuse(route, reason)
         positions = [request.windows[group.label].positions for group in self.layout.groups]
         wanted, page_count = [], 0
         for index, group in enumerate(self.layout.groups):
             for position in positions[index]:
                 wanted.append(WantedBlock(position, index, page_count))
                 page_count += group.pages_per_block
-        sequence = Sequence(tokens)
+        # The most tokens at which each window still has its first wanted block.
+        reaches = [
+            (some[0] + 1) * self.layout.tokens_per_block + group.window - 2
+            for some, group in zip(positions, self.layout.groups, strict=True)
+            if some and group.window is not None
+        ]
+        sequence = Sequence(keys, needed_from=min(reaches, default=None))
         transfer = Outgoing(route, page_count, self.config.transfer_timeout_seconds, now)
         self.transfers[route] = Prefill(sequence, transfer, positions, deque(sorted(wanted)))
         self.scheduler.add(sequence)
+
+    def _refuse(self, route: Route, reason: str) -> None:
+        log.warning("refused a prefill: %s", reason)
+        self.actions.append(SendMessage(route, Refuse(reason=reason)))
 
     def _fault_in(self, request: RequestInfo, tokens: Tokens) -> str | None:
         layout, limit = self.layout, self.config.info.max_model_len
@@ -97,11 +107,6 @@ class ContextRole(Role[Prefill]):
             return f"token id {token} is outside the vocabulary"
         if not any(wanted.positions for wanted in request.windows.values()):
             return "no block is asked for"
-        keys = block_keys(self.scope, tokens, layout.tokens_per_block)
-        for label, wanted in request.windows.items():
-            for position, key in zip(wanted.positions, wanted.hashes, strict=True):
-                if position >= len(keys) or keys[position] != key:
-                    return f"the hash of block {position} in window {label} does not match the tokens"
         return None
 
     def _send_written(self, prefill: Prefill, computed: int, now: float) -> None:
@@ -111,17 +116,18 @@ class ContextRole(Role[Prefill]):
         pages = {}
         while unsent and unsent[0].position < written:
             position, group, first_page_number = unsent.popleft()
-            block = sequence.tables[group].at(position)
-            for number, page in enumerate(self.cache.pages_of(group, [block]).tolist(), first_page_number):
+            block = sequence.held.tables[group].at(position)
+            for number, page in enumerate(self.cache.arena.pages_of[block], first_page_number):
                 pages[number] = page
                 prefill.held[number] = (group, block)
-                self.cache.hold(block)
+                self.cache.arena.hold(group, block)
         if pages:
+            prefill.transfer.reused_tokens = sequence.reused or 0
             self.actions += prefill.transfer.send(pages, now)
 
     def _release_sent(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
         for number in event.numbers:
-            self.cache.release(*prefill.held.pop(number))
+            self.cache.arena.release(*prefill.held.pop(number))
         for route, other in self.transfers.items():
             if route.peer == event.route.peer:
                 other.transfer.on_peer_progress(now)
@@ -136,3 +142,13 @@ class ContextRole(Role[Prefill]):
                 self.totals.add(prefill.positions, len(prefill.sequence.tokens))
             else:
                 log.info("a prefill ended early: %s", transfer.error)
+
+
+def _wrong_hash(request: RequestInfo, keys: Keys) -> str | None:
+    size, length = keys.tokens_per_block, len(keys.tokens)
+    keys.whole(0, length // size)
+    for label, wanted in request.windows.items():
+        for position, key in zip(wanted.positions, wanted.hashes, strict=True):
+            if position * size >= length or keys.up_to(min(length, (position + 1) * size)) != key:
+                return f"the hash of block {position} in window {label} does not match the tokens"
+    return None

@@ -13,7 +13,6 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.plain import TorchBackend
 
 LARGEST_TRITON_HEAD = 256
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def share_of_cores(share: Share) -> int:
@@ -42,12 +41,6 @@ def enter_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
-
-
-def choose_dtype(name: str, checkpoint_dtype: str) -> torch.dtype:
-    if (name := checkpoint_dtype if name == "auto" else name) not in _DTYPES:
-        raise TransomError(f"the checkpoint's dtype {name} is not supported; choose one with --dtype")
-    return _DTYPES[name]
 
 
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:

@@ -1,6 +1,7 @@
 """Sizes a worker from its options, and loads its model."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +10,16 @@ from dataclasses import dataclass
 import torch
 
 from transom import TransomError
-from transom.services.engine import devices, memory
+from transom.services.engine import devices, memory, sizing
+from transom.services.engine.disk import DiskStore
 from transom.services.engine.graphs import recorder_for
+from transom.services.engine.mover import Mover
 from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.runner import Runner, allocate_pool
-from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.runner import Runner, allocate_host_pool, allocate_pool
+from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.staging import Staging
 from transom.services.kernels.batch import LayerSlot
-from transom.services.kvcache.layout import Layout
+from transom.services.kvcache.keys import model_scope
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.checkpoint import Checkpoint
 from transom.services.models.config import read_spec
@@ -26,7 +29,6 @@ from transom.services.models.weights import Weights, fingerprint
 
 log = logging.getLogger(__name__)
 
-DEFAULT_KV_CACHE_BYTES = 2 << 30
 PROGRESS_SECONDS = 2.0
 FEWEST_LOGIT_ROWS = 32
 
@@ -45,20 +47,20 @@ def load_model(
 ) -> LoadedModel:
     spec = read_spec(checkpoint.folder)
     device = devices.choose_device(options.device, share)
-    dtype = devices.choose_dtype(options.dtype, spec.checkpoint_dtype)
+    dtype_name = sizing.dtype_name(spec, options)
+    dtype: torch.dtype = getattr(torch, dtype_name)
     backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size)
-    layout = Layout(spec.windows, spec.kv_heads, spec.head_size, dtype.itemsize, options.tokens_per_block)
-    limits = _limits(options, device)
+    on_gpu = device.type == "cuda"
+    layout, limits = sizing.layout_for(spec, options), sizing.limits_for(options, on_gpu)
     cache_bytes: int | None = options.kv_cache_size
-    if cache_bytes is None and device.type == "cpu":
-        cache_bytes = DEFAULT_KV_CACHE_BYTES
-    # A size that is known already is checked before the weights are fetched.
-    longest = spec.length_limit(max_model_len)
-    if cache_bytes is not None:
-        longest = _length_limit(spec, layout, cache_bytes // layout.page_bytes, max_model_len)
+    if cache_bytes is None and not on_gpu:
+        cache_bytes = sizing.DEFAULT_KV_CACHE_BYTES
+    # Whatever can be checked is, before the weights are fetched.
+    longest = sizing.capacity_for(
+        spec, options, max_model_len, sys.maxsize if cache_bytes is None else cache_bytes, on_gpu
+    ).max_model_len
 
     files = checkpoint.weight_files()
-    dtype_name = str(dtype).removeprefix("torch.")
     log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, backend_name)
     with _reporting_lack_of_memory(device):
         devices.enter_device(device)
@@ -73,22 +75,39 @@ def load_model(
             workers = devices.workers_on_gpu(options.device, share, torch.cuda.device_count())
             cache_bytes = memory.cache_bytes_left(used, options.gpu_memory_fraction, workers)
 
-    pages = cache_bytes // layout.page_bytes
-    length = _length_limit(spec, layout, pages, max_model_len)
+    capacity = sizing.capacity_for(spec, options, max_model_len, cache_bytes, on_gpu)
+    pages, length = capacity.pages, capacity.max_model_len
     runner = Runner(decoder, allocate_pool(layout, pages, dtype, device), staging, logit_rows)
     if backend_name == "triton" and not (kv_only or options.no_cuda_graphs):
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)
+    log.info("%s", capacity.describe_scratch())
     if length < spec.length_limit(max_model_len):
         log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
     identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
-    return LoadedModel(spec, runner, Scheduler(CacheManager(layout, pages), limits), length, identity)
+    cache = _with_tiers(runner, capacity, options, "context" if kv_only else "generation", model_scope(identity))
+    return LoadedModel(spec, runner, Scheduler(cache, limits), length, identity)
 
 
-def _limits(options: WorkerOptions, device: torch.device) -> Limits:
-    tokens_per_step = options.max_num_tokens or (512 if device.type == "cpu" else 8192)
-    sequences = min(options.max_batch_size or (64 if device.type == "cpu" else 256), tokens_per_step)
-    return Limits(tokens_per_step, sequences, options.max_concurrent_transfers)
+def _with_tiers(
+    runner: Runner, capacity: sizing.Capacity, options: WorkerOptions, role: str, scope: bytes
+) -> CacheManager:
+    layout = capacity.layout
+    cache = CacheManager(
+        layout,
+        capacity.pages,
+        reuse=not options.no_block_reuse,
+        scratch=capacity.why_no_scratch is None,
+        host_pages=(host_pages := options.host_cache_size // layout.page_bytes),
+        disk_bytes=options.disk_cache_size,
+    )
+    disk = DiskStore(options.disk_cache_path, role, scope, layout) if options.disk_cache_path else None
+    runner.mover = Mover(runner.pool, allocate_host_pool(layout, host_pages, runner.pool), disk)
+    if disk is not None:
+        cache.tiers.adopt(disk.entries())
+        runner.mover.make(cache.take_moves())
+        log.info("the disk cache in %s has %d blocks", disk.folder, len(cache.tiers.disk))
+    return cache
 
 
 @contextmanager
@@ -99,18 +118,6 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         raise TransomError(
             f"{device} has no room for the weights and one step; free it, or lower --max-num-tokens or --max-batch-size"
         ) from None
-
-
-def _length_limit(spec: ModelSpec, layout: Layout, pages: int, requested: int | None) -> int:
-    wanted = spec.length_limit(requested)
-    fitting = layout.longest_sequence(pages, wanted)
-    if fitting < (requested or 2):
-        needed = layout.peak_pages(wanted) * layout.page_bytes
-        raise TransomError(
-            f"the KV cache holds a sequence of {fitting} tokens, and {wanted} need {needed} bytes; "
-            "raise --kv-cache-size or lower --max-model-len"
-        )
-    return fitting
 
 
 def _with_progress(slots: list[LayerSlot]) -> Iterator[LayerSlot]:

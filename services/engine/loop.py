@@ -43,6 +43,7 @@ class StepLoop:
         def post(item: list[LinkEvent] | Exception) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, item)
 
+        self._runner.mover.on_fetched = lambda: post([])
         self._link.start(post)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -78,6 +79,6 @@ class StepLoop:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(self.role.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT)
-            if self.role.transfers and self.is_live:
+            if (self.role.transfers or self.role.scheduler.waiting) and self.is_live:
                 self.role.on_tick(time.monotonic())
                 self.notify()

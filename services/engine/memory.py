@@ -27,7 +27,7 @@ class GpuMemory(NamedTuple):
 def trial_step(lengths: list[int], layout: Layout, kv_only: bool) -> Step:
     """Sequences of the given lengths that share page 0, each sampled in the costliest way."""
     draw = Draw(Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS), token_buffer([0]), 1, 1)
-    return Step([], blank_batch(lengths, layout, has_output=not kv_only), [] if kv_only else [draw] * len(lengths))
+    return Step([], blank_batch(lengths, layout, has_output=not kv_only), [] if kv_only else [draw] * len(lengths), [])
 
 
 def fullest_batch(limits: Limits, longest: int) -> list[int]:

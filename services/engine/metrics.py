@@ -6,16 +6,18 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from transom.services.engine.disk import DiskStore
 from transom.services.engine.role import Role
+from transom.services.kvcache.directory import Tier
 
 
 class WorkerCollector(Collector):
-    def __init__(self, role: Role[Any]) -> None:
-        self._role = role
+    def __init__(self, role: Role[Any], disk: DiskStore | None) -> None:
+        self._role, self._disk = role, disk
 
     def collect(self) -> Iterator[Metric]:
         yield from self._transfers()
-        yield self._blocks()
+        yield from self._cache()
         scheduler = self._role.scheduler
         waiting = len(scheduler.waiting) + len(scheduler.receiving)
         yield GaugeMetricFamily("transom_requests_running", "Requests in the batch.", len(scheduler.running))
@@ -43,14 +45,27 @@ class WorkerCollector(Collector):
             self._role.remote_prefill_failures,
         )
 
-    def _blocks(self) -> Metric:
-        cache = self._role.cache
+    def _cache(self) -> Iterator[Metric]:
+        cache, arena = self._role.cache, self._role.cache.arena
         blocks = GaugeMetricFamily(
             "transom_kv_blocks", "KV blocks. All windows share the free room.", labels=["window", "state"]
         )
-        for group, active in zip(cache.layout.groups, cache.active_blocks, strict=True):
-            blocks.add_metric([group.label, "free"], len(cache.free_pages) // group.pages_per_block)
-            blocks.add_metric([group.label, "active"], active)
-            # A block that nothing holds is freed at once.
-            blocks.add_metric([group.label, "cached"], 0)
-        return blocks
+        stored = GaugeMetricFamily("transom_kv_tier_blocks", "Blocks that can be reused.", labels=["window", "tier"])
+        for index, group in enumerate(cache.layout.groups):
+            blocks.add_metric([group.label, "free"], len(arena.free_pages) // group.pages_per_block)
+            blocks.add_metric([group.label, "active"], arena.active_blocks[index])
+            blocks.add_metric([group.label, "cached"], arena.cached_blocks[index])
+            for tier, count in cache.directory.counts[index].items():
+                stored.add_metric([group.label, tier.name.lower()], count)
+        reused = CounterMetricFamily("transom_kv_reused_blocks", "Blocks that requests found.", labels=["tier"])
+        for tier in Tier:
+            reused.add_metric([tier.name.lower()], cache.reused_blocks[tier])
+        yield from (blocks, stored, reused)
+        yield CounterMetricFamily(
+            "transom_kv_scratch_blocks", "Out-of-window blocks that passed through scratch.", cache.scratch_blocks
+        )
+        yield CounterMetricFamily(
+            "transom_kv_disk_errors",
+            "Blocks that could not be written or read.",
+            self._disk.errors if self._disk else 0,
+        )

@@ -1,8 +1,9 @@
 """The options of the servers. Each field is a command-line flag, and its description is the help."""
 
-from typing import Annotated, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 
 def _power_of_two(value: int) -> int:
@@ -62,3 +63,18 @@ class WorkerOptions(Options):
     )
     transfer_all_blocks: bool = Field(False, description="Send out-of-window blocks too, for comparison.")
     transfer_timeout: float = Field(10.0, gt=0, description="Seconds of silence after which a peer is given up.")
+    no_block_reuse: bool = Field(False, description="Keep no KV for later requests.")
+    swa_scratch_reuse: Literal["auto", "on", "off"] = Field(
+        "auto", description="Let all layers share one buffer for a step's out-of-window KV. auto: where it can help."
+    )
+    host_cache_size: ByteSize = Field(ByteSize(0), description="Host memory, for each worker, for evicted blocks.")
+    disk_cache_size: ByteSize = Field(ByteSize(0), description="Disk space, for each worker, for evicted blocks.")
+    disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
+
+    @model_validator(mode="after")
+    def _tiers_can_work(self) -> Self:
+        if bool(self.disk_cache_size) != bool(self.disk_cache_path):
+            raise ValueError("--disk-cache-size and --disk-cache-path need each other")
+        if self.no_block_reuse and (self.host_cache_size or self.disk_cache_size):
+            raise ValueError("--no-block-reuse leaves nothing for --host-cache-size or --disk-cache-size to keep")
+        return self

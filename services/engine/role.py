@@ -63,8 +63,7 @@ class Role(ABC, Generic[Job]):
     def next_step(self, now: float) -> Step | None:
         """Call this only while no step is running."""
         self.admit(now)
-        chunks = self.scheduler.schedule()
-        return build_step(chunks, self.cache) if chunks else None
+        return build_step(self.scheduler.schedule(), self.cache)
 
     def transfers_concerned(self, event: LinkEvent) -> list[Job]:
         if isinstance(event, PeerLost):

@@ -10,6 +10,7 @@ from torch import Tensor
 from transom import TransomError
 from transom.services.engine.draws import pack_draws
 from transom.services.engine.graphs import DecodeGraphs, Recorder
+from transom.services.engine.mover import Mover
 from transom.services.engine.sampler import read_samples, sample
 from transom.services.engine.staging import Staging
 from transom.services.engine.step import Sample, Step
@@ -29,11 +30,21 @@ def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.
         ) from None
 
 
+def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | None:
+    try:
+        return torch.empty(pages, *layout.page_shape, dtype=pool.dtype, pin_memory=pool.is_cuda) if pages else None
+    except RuntimeError:
+        raise TransomError(
+            f"the host has no room for {pages * layout.page_bytes:,} bytes; lower --host-cache-size"
+        ) from None
+
+
 class Runner:
     def __init__(self, decoder: Decoder[Any], pool: Tensor, staging: Staging, logit_rows: int) -> None:
         """At most `logit_rows` rows of logits exist at once."""
         self._logit_rows = logit_rows
         self.pool = pool
+        self.mover = Mover(pool)
         self.graphs: DecodeGraphs | None = None
         self._decoder, self._staging = decoder, staging
         self._pool_array = decoder.backend.array(pool)
@@ -62,6 +73,9 @@ class Runner:
 
     def launch(self, step: Step) -> Tensor | None:
         """Queue the step's work, without waiting for any of it."""
+        self.mover.make(step.moves)
+        if step.batch is None:
+            return None
         forward = self.graphs and self.graphs.prepare(step.batch)
         if not forward:
             forward = partial(self._forward, step.batch.converted(self._staging.place))

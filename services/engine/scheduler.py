@@ -6,7 +6,7 @@ all others, and whatever a transfer holds comes back by a deadline. Blocks are a
 """
 
 from bisect import insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -15,8 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
-from transom.proto.tokens import Tokens
-from transom.services.kvcache.manager import CacheManager, Tables
+from transom.services.kvcache.keys import Keys
+from transom.services.kvcache.lease import Lease
+from transom.services.kvcache.manager import CacheManager
+from transom.services.kvcache.planning import Plan
+from transom.services.kvcache.tiers import Fetch
 
 # Beside running streams, a prompt that is scored gets this share of a step, since each of its tokens needs logits.
 SCORING_SHARE = 1 / 8
@@ -37,21 +40,40 @@ class Constraint(Protocol):
         """Returns what went wrong, if anything did."""
 
 
+class Remote(NamedTuple):
+    """A peer is to prefill, if more than `above` tokens are not cached here."""
+
+    above: int
+    blocks: list[range]
+    """For each group, the blocks of all but the last token that the sequence is to have."""
+
+
 @dataclass(eq=False)
 class Sequence:
-    tokens: Tokens
+    keys: Keys
     sampling: Sampling | None = None
     """None for a sequence that only wants its KV."""
     prompt_length: int = 0
     constraint: Constraint | None = None
     next_to_score: int | None = None
     """The position of the first prompt token that still needs its log-probability."""
-    remote_blocks: list[range] | None = None
-    """For each group, the blocks of all but the last token that a peer is to fill."""
-    computed: int = 0
+    needed_from: int | None = None
+    """Every window from this many tokens on must come to be in real blocks, so no more than that is reused."""
+    remote: Remote | None = None
+    reused: int | None = None
+    """How many tokens no worker computed for it. None until it is admitted."""
     state: State = State.WAITING
     arrival: int = 0
-    tables: Tables = field(default_factory=list)
+    awaits_disk: bool = False
+    lease: Lease | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = self.keys.tokens
+
+    @property
+    def held(self) -> Lease:
+        assert self.lease is not None
+        return self.lease
 
 
 class Chunk(NamedTuple):
@@ -73,6 +95,13 @@ class Limits(NamedTuple):
     tokens_per_step: int
     sequences: int
     transfers: int
+    disk_wait_seconds: float
+
+
+class _DiskRead(NamedTuple):
+    sequence: Sequence
+    fetch: Fetch
+    deadline: float
 
 
 class Scheduler:
@@ -81,6 +110,7 @@ class Scheduler:
         self.preemptions = 0
         self._limits = limits
         self._arrivals = 0
+        self._disk_read: _DiskRead | None = None
         # Each list is ordered by arrival.
         self.waiting: list[Sequence] = []
         self.receiving: list[Sequence] = []
@@ -90,80 +120,114 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._arrivals += 1
         sequence.arrival = self._arrivals
-        sequence.tables = self.cache.new_tables()
         self.waiting.append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
-        self.cache.clear(sequence.tables)
+        self._release(sequence)
         self._move(sequence, State.FINISHED)
 
     def restart(self, sequence: Sequence) -> None:
-        """Drop a sequence's KV. It keeps its place in line, and is recomputed on this worker."""
-        self.cache.clear(sequence.tables)
-        sequence.computed = 0
-        sequence.remote_blocks = None
+        """Take a sequence's blocks. It keeps its place in line, and what is evicted meanwhile is recomputed here."""
+        self._release(sequence)
+        sequence.remote = None
         self._move(sequence, State.WAITING)
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """The KV of the first `computed` tokens has been written, by a step or by a committed transfer."""
-        sequence.computed = computed
-        self.cache.slide(sequence.tables, computed)
+    def advance(self, sequence: Sequence, written: int) -> None:
+        """The KV of the first `written` tokens is in place, from a step or from a committed transfer."""
+        self.cache.advance(sequence.held, written)
         if sequence.state is State.RECEIVING:
             self._move(sequence, State.RUNNING)
 
-    def admit(self) -> list[Sequence]:
-        """Let waiting sequences in, oldest first. Returns those that now hold blocks for a peer to fill."""
-        if not self.waiting:
+    def admit(self, now: float) -> list[tuple[Sequence, list[list[int]]]]:
+        """Let waiting sequences in, oldest first. Returns each with the blocks that a peer is to fill."""
+        self._end_disk_read()
+        if not self.waiting or len(self.running) + len(self.receiving) >= self._limits.sequences:
             return []
-        layout = self.cache.layout
-        room = len(self.cache.free_pages) - sum(map(self._pages_owed, self.running + self.receiving))
-        admitted = []
+        arena, admitted = self.cache.arena, []
+        owed = sum(map(self._pages_owed, self.running + self.receiving))
         for sequence in list(self.waiting):
-            remote = sequence.remote_blocks
             if len(self.running) + len(self.receiving) >= self._limits.sequences:
                 break
-            if remote is not None and len(self.receiving) >= self._limits.transfers:
+            if sequence.remote and len(self.receiving) >= self._limits.transfers:
                 continue
-            room -= max(self._pages_owed(sequence), layout.pages_in(remote) if remote else 0)
-            if room < 0:
+            if (plan := self._plan(sequence, now)) is None:
+                continue
+            to_come = max(
+                0, self.cache.layout.peak_pages(len(sequence.tokens)) - self.cache.layout.pages_in(plan.positions)
+            )
+            if max(plan.pages, plan.pages - plan.borrowed_pages + to_come) + owed > arena.available_pages:
                 break
-            if remote is None:
-                self._move(sequence, State.RUNNING)
-            else:
-                sequence.tables = self.cache.reserve(remote)
-                self._move(sequence, State.RECEIVING)
-                admitted.append(sequence)
+            sequence.lease, lacking, owed = self.cache.start(plan), plan.lacking, owed + to_come
+            if not any(lacking):
+                sequence.reused = plan.tokens if sequence.reused is None else min(sequence.reused, plan.tokens)
+            self._move(sequence, State.RECEIVING if any(lacking) else State.RUNNING)
+            admitted.append((sequence, lacking))
+            self._end_disk_read()
         return admitted
 
     def schedule(self) -> list[Chunk]:
         """The next step: one token of each decoding sequence, then prefill chunks, cut to what fits."""
         chunks: list[Chunk] = []
-        budget = self._limits.tokens_per_step
-        for sequence in sorted(self.running, key=lambda each: len(each.tokens) - each.computed > 1):
-            if sequence.state is not State.RUNNING or not budget:
+        budget, grow = self._limits.tokens_per_step, self.cache.grow
+        for sequence in sorted(self.running, key=lambda each: len(each.tokens) - each.held.written > 1):
+            if (lease := sequence.lease) is None or not budget:
                 continue
-            start = sequence.computed
+            start = lease.written
             wanted = min(len(sequence.tokens), start + budget)
             if sequence.next_to_score and not all(chunk.sequence.next_to_score for chunk in chunks):
                 # Shared by all scored prompts, and each gets at least a token.
                 taken = sum(chunk.end - chunk.start for chunk in chunks if chunk.sequence.next_to_score)
                 wanted = min(wanted, start + max(1, int(self._limits.tokens_per_step * SCORING_SHARE) - taken))
-            # A prefill can wait for the blocks that this step frees, unless there is no step without it.
-            may_preempt = len(sequence.tokens) - start == 1 or not chunks
-            end = self.cache.grow(sequence.tables, start, wanted)
-            while end == start and may_preempt and self.running[-1] is not sequence:
+            while (end := grow(lease, wanted)) == start and self.running[-1] is not sequence:
+                # A prefill can wait for the blocks that this step frees, unless there is no step without it.
+                if chunks and len(sequence.tokens) - start > 1:
+                    break
                 self.preemptions += 1
                 self.restart(self.running[-1])
-                end = self.cache.grow(sequence.tables, start, wanted)
             if end > start:
                 chunks.append(Chunk(sequence, start, end))
                 budget -= end - start
         return chunks
 
+    def _plan(self, sequence: Sequence, now: float) -> Plan | None:
+        """None while the sequence waits for the disk. It holds no blocks meanwhile."""
+        planner, read, length = self.cache.planner, self._disk_read, len(sequence.tokens)
+        limit = (sequence.next_to_score or length) - 1
+        needed_from = length if sequence.needed_from is None else sequence.needed_from
+        fetched = None
+        if read is not None:
+            is_overdue = read.fetch.payloads is None and now >= read.deadline
+            if is_overdue or (read.sequence is sequence and read.fetch.payloads is not None):
+                fetched = read.fetch.payloads or {}
+            elif sequence.awaits_disk:
+                return None
+        plan = planner.resuming(sequence.keys, limit, fetched, needed_from)
+        if sequence.remote and length - plan.tokens > max(1, sequence.remote.above):
+            return planner.receiving(sequence.keys, sequence.remote.blocks)
+        sequence.awaits_disk = fetched is None and bool(plan.on_disk)
+        # One read at a time, which bounds the memory that it takes.
+        if sequence.awaits_disk and read is None:
+            self._disk_read = _DiskRead(sequence, Fetch(plan.on_disk), now + self._limits.disk_wait_seconds)
+            self.cache.tiers.moves.append(self._disk_read.fetch)
+        return None if sequence.awaits_disk else plan
+
+    def _end_disk_read(self) -> None:
+        if (read := self._disk_read) is not None and read.fetch.payloads is not None:
+            for entry in read.fetch.entries:
+                if entry not in read.fetch.payloads:
+                    self.cache.tiers.drop_from_disk(entry)
+            if read.sequence.state is not State.WAITING:
+                self._disk_read = None
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.lease is not None:
+            self.cache.release(sequence.lease)
+            sequence.lease = None
+
     def _pages_owed(self, sequence: Sequence) -> int:
         """Pages that a sequence may still need for the tokens it has. Admitting into them would thrash."""
-        peak = self.cache.layout.peak_pages(len(sequence.tokens))
-        return max(0, peak - self.cache.pages_held(sequence.tables))
+        held = sum(len(table.pages) for table in sequence.held.tables)
+        return max(0, self.cache.layout.peak_pages(len(sequence.tokens)) - held)
 
     def _move(self, sequence: Sequence, state: State) -> None:
         if sequence.state in self._queues:

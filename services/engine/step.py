@@ -12,6 +12,7 @@ from transom.services.engine.scheduler import Chunk
 from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
+from transom.services.kvcache.tiers import Fetch, Move
 
 
 class Sample(NamedTuple):
@@ -23,12 +24,17 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     chunks: list[Chunk]
-    batch: Batch[Indices]
+    batch: Batch[Indices] | None
+    """None in a step that only moves blocks."""
     draws: list[Draw]
     """One for each of the batch's output rows."""
+    moves: list[Move | Fetch]
 
 
-def build_step(chunks: list[Chunk], cache: CacheManager) -> Step:
+def build_step(chunks: list[Chunk], cache: CacheManager) -> Step | None:
+    moves = cache.take_moves()
+    if not chunks:
+        return Step([], None, [], moves) if moves else None
     tokens = array("i")
     draws, output_rows = [], []
     for chunk in chunks:
@@ -41,7 +47,10 @@ def build_step(chunks: list[Chunk], cache: CacheManager) -> Step:
         tokens += sequence.tokens[chunk.start : chunk.end]
     spans = [(chunk.start, chunk.end) for chunk in chunks]
     return Step(
-        chunks, flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)), draws
+        chunks,
+        flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, *_page_table(chunks, cache)),
+        draws,
+        moves,
     )
 
 
@@ -58,13 +67,10 @@ def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> 
 
 
 def _page_table(chunks: list[Chunk], cache: CacheManager) -> tuple[Indices, Indices]:
-    offsets, parts, size = [], [], 0
+    offsets, pages, leases = [], array("i"), [chunk.sequence.held for chunk in chunks]
     for index, group in enumerate(cache.layout.groups):
-        blocks = array("i")
-        for chunk in chunks:
-            table = chunk.sequence.tables[index]
-            offsets.append(size + (len(blocks) - table.first) * group.pages_per_block)
-            blocks += table.blocks
-        parts.append(cache.pages_of(index, blocks))
-        size += len(parts[-1])
-    return np.array(offsets, np.int32).reshape(-1, len(chunks)), np.concatenate(parts)
+        for lease in leases:
+            table = lease.tables[index]
+            offsets.append(len(pages) - table.first * group.pages_per_block)
+            pages += table.pages
+    return np.array(offsets, np.int32).reshape(-1, len(chunks)), np.frombuffer(pages, np.int32)

@@ -1,6 +1,7 @@
 """Puts a worker together from a model, a link and a role, and serves it."""
 
 import logging
+import secrets
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
@@ -73,9 +75,11 @@ class Worker(Generic[SomeRole]):
         self.loop = StepLoop(self.role, model.runner, link, compute_thread)
         self.app = FastAPI(openapi_url=None)
         registry = CollectorRegistry()
-        registry.register(WorkerCollector(self.role))
+        registry.register(WorkerCollector(self.role, model.runner.mover.disk))
         http.add_probes(self.app, registry, lambda: self.loop.is_live, self._unready)
         self.app.get("/info")(self._info)
+        self.app.get("/cache_events")(self._cache_events)
+        self._run_id = secrets.token_hex(8)
 
     def serve(self) -> None:
         too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
@@ -90,3 +94,15 @@ class Worker(Generic[SomeRole]):
         if reason := self._unready():
             return failure_response(503, reason)
         return Response(encode(self.role.config.info), media_type=MEDIA_TYPE)
+
+    async def _cache_events(self, run: str = "", start: int = 0) -> Response:
+        """Numbers mean something only within one run of the worker."""
+        directory, labels = self.role.cache.directory, [group.label for group in self.role.layout.groups]
+        events = directory.events_from(start) if run == self._run_id else None
+        listed = [
+            {"kind": kind, "window": labels[group], "key": key.hex(), "tier": tier.name.lower()}
+            for kind, group, key, tier in (directory.snapshot() if events is None else events)
+        ]
+        return JSONResponse(
+            {"run": self._run_id, "next": directory.next_event, "snapshot": events is None, "events": listed}
+        )

@@ -12,9 +12,9 @@ from transom.proto.tokens import token_buffer, token_outside
 from transom.proto.transfer import RequestInfo, WantedBlocks
 from transom.proto.workers import pairing_fault
 from transom.services.engine.role import Role, RoleConfig
-from transom.services.engine.scheduler import Constraint, Scheduler, Sequence, State
+from transom.services.engine.scheduler import Constraint, Remote, Scheduler, Sequence, State
 from transom.services.engine.step import Sample, Step
-from transom.services.kvcache.keys import block_keys
+from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.incoming import Incoming, answer_stranger
 from transom.transceiver.link import LinkEvent, Route
 
@@ -32,13 +32,15 @@ class Stream:
     final_length: int
     emit: Callable[[Output], None]
     transfer: Incoming | None = None
+    obstacle: str | None = None
+    """Why a context worker cannot be asked, though the router wanted one to be."""
 
 
 @dataclass
 class Reception:
     stream: Stream
     transfer: Incoming
-    positions: list[range]
+    positions: list[list[int]]
     held: list[tuple[int, int]]
     """The groups and blocks that a peer may write to, held even if the sequence moves on without them."""
 
@@ -48,6 +50,7 @@ class GenerationRole(Role[Reception]):
         super().__init__(scheduler, config)
         self._streams: dict[Sequence, Stream] = {}
         self._transfer_ids = count(1)
+        self._unasked: list[tuple[Stream, list[list[int]]]] = []
 
     def check(self, request: GenerateRequest) -> None:
         """Raise RejectedError unless `request` may be submitted."""
@@ -74,14 +77,17 @@ class GenerationRole(Role[Reception]):
     ) -> Stream:
         """Queue a checked request. `emit` gets its tokens; the last has `finish`, or is a Failure."""
         prompt = token_buffer(request.prompt)
-        sequence = Sequence(prompt + token_buffer(request.generated), request.sampling, len(prompt), constraint)
+        keys = Keys(
+            prompt + token_buffer(request.generated), self.layout.tokens_per_block, salted(self.scope, request.salt)
+        )
+        sequence = Sequence(keys, request.sampling, len(prompt), constraint)
+        self._streams[sequence] = stream = Stream(request, sequence, len(prompt) + request.max_tokens, emit)
         if request.score_prompt and not request.generated:
             sequence.next_to_score = 1
         elif request.remote_prefill and len(sequence.tokens) > 1:
-            sequence.remote_blocks = self._blocks_to_ask_for(request, len(sequence.tokens) - 1)
-        self._streams[sequence] = Stream(request, sequence, len(prompt) + request.max_tokens, emit)
+            stream.obstacle = self._arrange_transfer(request, sequence)
         self.scheduler.add(sequence)
-        return self._streams[sequence]
+        return stream
 
     def end(self, stream: Stream) -> None:
         """Stop a stream at whatever stage it is in. Ending it again does nothing."""
@@ -91,10 +97,21 @@ class GenerationRole(Role[Reception]):
                 self.actions += stream.transfer.cancel("the request ended")
 
     def admit(self, now: float) -> None:
-        for sequence in self.scheduler.admit():
-            self._ask_context(self._streams[sequence], now)
+        for sequence, lacking in self.scheduler.admit(now):
+            stream, uncached = self._streams[sequence], len(sequence.tokens) - sequence.held.written
+            if any(lacking):
+                self._unasked.append((stream, lacking))
+            elif stream.obstacle and uncached > max(1, stream.request.max_local_prefill):
+                self._count_failure(stream.obstacle)
+            elif sequence.remote and uncached == 1:
+                self.totals.add(lacking, sequence.held.written)
+            stream.obstacle = None
+        # Pages must not arrive in a block before what was evicted from it has been copied out.
+        if not self.cache.tiers.moves:
+            self._ask_contexts(now)
 
     def on_step(self, step: Step, samples: list[Sample], now: float) -> None:
+        self._ask_contexts(now)
         remaining = iter(samples)
         for chunk in step.chunks:
             own = list(islice(remaining, len(chunk.predicted)))
@@ -115,39 +132,43 @@ class GenerationRole(Role[Reception]):
         for reception in self.transfers.values():
             self.actions += reception.transfer.on_tick(now)
 
-    def _blocks_to_ask_for(self, request: GenerateRequest, cached_tokens: int) -> list[range] | None:
-        own, context = self.config.info, request.context
+    def _arrange_transfer(self, request: GenerateRequest, sequence: Sequence) -> str | None:
+        own, context, tokens = self.config.info, request.context, len(sequence.tokens) - 1
         if context is None:
-            self._count_failure("no context worker is ready")
-        elif fault := pairing_fault(own, context):
-            self._count_failure(f"the context worker's {fault}")
-        elif not (own.transfer_all_blocks or context.transfer_all_blocks):
-            return self.layout.live_blocks(cached_tokens)
-        elif self.layout.pages_in(blocks := self.layout.all_blocks(cached_tokens)) <= self.cache.page_count:
-            return blocks
-        else:
-            self._count_failure("with --transfer-all-blocks the prompt does not fit in the KV cache")
+            return "no context worker is ready"
+        if fault := pairing_fault(own, context):
+            return f"the context worker's {fault}"
+        wants_all = own.transfer_all_blocks or context.transfer_all_blocks
+        blocks = self.layout.all_blocks(tokens) if wants_all else self.layout.live_blocks(tokens)
+        if self.layout.pages_in(blocks) > self.cache.arena.page_count:
+            return "with --transfer-all-blocks the prompt does not fit in the KV cache"
+        sequence.remote = Remote(request.max_local_prefill, blocks)
         return None
 
-    def _ask_context(self, stream: Stream, now: float) -> None:
-        sequence, context = stream.sequence, stream.request.context
-        assert context is not None and sequence.remote_blocks is not None
-        keys = block_keys(self.scope, sequence.tokens[:-1], self.layout.tokens_per_block)
-        windows, pages, held = {}, [], []
-        for index, group in enumerate(self.layout.groups):
-            positions, blocks = sequence.remote_blocks[index], sequence.tables[index].blocks
-            hashes = keys[positions.start : positions.stop]
+    def _ask_contexts(self, now: float) -> None:
+        for stream, lacking in self._unasked:
+            if stream.sequence.state is State.RECEIVING:
+                self._ask_context(stream, lacking, now)
+        self._unasked.clear()
+
+    def _ask_context(self, stream: Stream, lacking: list[list[int]], now: float) -> None:
+        sequence, context, size = stream.sequence, stream.request.context, self.layout.tokens_per_block
+        assert context is not None
+        windows, held = {}, []
+        for index, (group, positions) in enumerate(zip(self.layout.groups, lacking, strict=True)):
+            hashes = (sequence.keys.up_to(min((at + 1) * size, len(sequence.tokens) - 1)) for at in positions)
             windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=tuple(hashes))
-            pages += self.cache.pages_of(index, blocks).tolist()
-            held += [(index, block) for block in blocks]
-        for _, block in held:
-            self.cache.hold(block)
+            held += [(index, sequence.held.tables[index].at(position)) for position in positions]
+        for index, block in held:
+            self.cache.arena.hold(index, block)
+        pages = [page for _, block in held for page in self.cache.arena.pages_of[block]]
         route = Route(context.address, next(self._transfer_ids))
         stream.transfer = Incoming(route, tuple(pages), self.config.transfer_timeout_seconds, now)
-        self.transfers[route] = Reception(stream, stream.transfer, sequence.remote_blocks, held)
+        self.transfers[route] = Reception(stream, stream.transfer, lacking, held)
         request = RequestInfo(
             tokens=sequence.tokens.tobytes(),
             scope=self.scope,
+            salt=stream.request.salt,
             tokens_per_block=self.layout.tokens_per_block,
             page_bytes=self.layout.page_bytes,
             windows=windows,
@@ -158,14 +179,15 @@ class GenerationRole(Role[Reception]):
         transfer, sequence = reception.transfer, reception.stream.sequence
         if sequence.state is State.RECEIVING and transfer.succeeded:
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
-            self.totals.add(reception.positions, sequence.computed)
+            self.totals.add(reception.positions, len(sequence.tokens) - 1)
+            sequence.reused = transfer.reused_tokens
         elif sequence.state is State.RECEIVING and transfer.error is not None:
             self._count_failure(transfer.error)
             self.scheduler.restart(sequence)
         if transfer.closed:
             del self.transfers[transfer.route]
             for group, block in reception.held:
-                self.cache.release(group, block)
+                self.cache.arena.release(group, block)
 
     def _count_failure(self, reason: str) -> None:
         self.remote_prefill_failures += 1
@@ -197,4 +219,5 @@ class GenerationRole(Role[Reception]):
             finish = "length"
         if finish:
             self.end(stream)
-        stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish))
+        reused = min(stream.sequence.reused or 0, stream.sequence.prompt_length)
+        stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish, reused_tokens=reused))

@@ -30,7 +30,8 @@ class Batch(Generic[Array]):
 
     page_table[table_offsets[group, s] + b * pages_per_block + column]
 
-    Only blocks that this step reads or writes have an entry.
+    Only blocks that this step reads or writes have an entry. A negative entry is a scratch slot, the same for every
+    layer: its page, and the layer within that, are divmod(~entry, layers in a page).
     """
 
     tokens: Array

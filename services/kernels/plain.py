@@ -58,9 +58,9 @@ class TorchBackend:
         if layer.rotation is not None:
             cos, sin = layer.rotation[batch.positions, None].chunk(2, dim=-1)
             q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
-        pages, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
-        pool[pages, :, layer.slot.layer, 0, rows] = k.to(pool.dtype)
-        pool[pages, :, layer.slot.layer, 1, rows] = v
+        pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
+        pool[pages, :, layers, 0, rows] = k.to(pool.dtype)
+        pool[pages, :, layers, 1, rows] = v
         return torch.flatten(q.to(qkv.dtype), 1)
 
     def attend(self, queries: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ class TorchBackend:
                 end = min(last, start + QUERIES_AT_ONCE)
                 first_key = 0 if layer.window is None else max(0, positions[start] + 1 - layer.window)
                 key_positions = torch.arange(first_key, positions[end - 1] + 1, device=self.device)
-                pages, rows = _locate(layer, batch, sequence, key_positions, pool)
-                keys, values = pool[pages, :, layer.slot.layer, :, rows].float().unbind(2)
+                pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
+                keys, values = pool[pages, :, layers, :, rows].float().unbind(2)
                 distances = batch.positions[start:end, None] - key_positions
                 output[start:end] = _attention(queries[start:end].float(), keys, values, distances, layer)
         return output
@@ -94,11 +94,13 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _locate(
     layer: Attention[Tensor], batch: Batch[Tensor], sequences: Tensor | int, positions: Tensor, pool: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The page of each position, and its row there."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The page of each position, and its layer and row there."""
     slot, tokens_per_block = layer.slot, pool.shape[-2]
     entries = batch.table_offsets[slot.group, sequences] + positions // tokens_per_block * slot.pages_per_block
-    return batch.page_table[entries + slot.column], positions % tokens_per_block
+    pages, layers_in_page = batch.page_table[entries + slot.column], pool.shape[2]
+    places = torch.where(pages < 0, ~pages, pages * layers_in_page + slot.layer)
+    return places // layers_in_page, places % layers_in_page, positions % tokens_per_block
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, layer: Attention[Tensor]) -> Tensor:

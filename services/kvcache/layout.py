@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import gcd, inf
 
@@ -29,6 +29,11 @@ class Layout:
     def __init__(
         self, windows: Sequence[Window], kv_heads: int, head_size: int, item_bytes: int, tokens_per_block: int
     ) -> None:
+        if (
+            not windows
+            or min(kv_heads, head_size, item_bytes, tokens_per_block, *(w for w in windows if w is not None)) < 1
+        ):
+            raise ValueError("a layout needs a layer, and its sizes and windows must be positive")
         counts = Counter(windows)
         order = sorted(counts, key=lambda window: window or inf)
         layers_per_page = gcd(*counts.values())
@@ -36,6 +41,7 @@ class Layout:
         self.groups = tuple(Group(window, counts[window], counts[window] // layers_per_page) for window in order)
         self.page_shape = (kv_heads, layers_per_page, 2, tokens_per_block, head_size)
         self.page_bytes = kv_heads * layers_per_page * 2 * tokens_per_block * head_size * item_bytes
+        self._offsets_before_change = {-1, *(window - 2 for window in counts if window is not None)}
         self.slots: list[LayerSlot] = []
         for layer, window in enumerate(windows):
             group = order.index(window)
@@ -66,6 +72,32 @@ class Layout:
                 blocks = min(blocks, self.blocks_for(group.window - 1) + 1)
             pages += blocks * group.pages_per_block
         return pages
+
+    def prefill_pages(self, tokens: int, chunk: int, has_scratch: bool) -> int:
+        """Pages that are enough for a sequence to reach `tokens` in chunks of `chunk`."""
+        pages = slots = 0
+        for group in self.groups:
+            blocks = self.blocks_for(tokens)
+            if group.window is not None:
+                blocks = min(blocks, self.blocks_for(group.window + chunk - 2) + 1)
+                # The old window, the new one, and two blocks before it that are kept for the next turn.
+                if has_scratch and blocks > (real := 2 * self.blocks_for(group.window - 1) + 4):
+                    blocks, slots = real, max(slots, min(blocks, self.blocks_for(chunk) + 1))
+            pages += blocks * group.pages_per_block
+        plain = self.prefill_pages(tokens, chunk, False) if has_scratch else pages
+        return min(plain, pages + self.scratch_pages(slots))
+
+    def scratch_pages(self, slots: int) -> int:
+        """A scratch slot holds a block of one layer, and all layers use it in turn."""
+        return -(-slots // self.page_shape[1])
+
+    def scratch_slots(self, pages: Iterable[int]) -> list[int]:
+        layers = self.page_shape[1]
+        return [~(page * layers + layer) for page in pages for layer in range(layers)]
+
+    def next_change(self, tokens: int) -> int:
+        """The next length at which a block fills up or leaves a window."""
+        return tokens + min((offset - tokens) % self.tokens_per_block for offset in self._offsets_before_change) + 1
 
     def longest_sequence(self, pages: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence alone can reach in a pool of `pages`."""

@@ -59,9 +59,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
+    """`by_type_alone` is for sizing, which does not depend on the class of the head or the form of the weights."""
     raw = read_json(folder / "config.json")
-    _check_architecture(raw)
+    _check_architecture(raw | dict.fromkeys(("architectures", "quantization_config") if by_type_alone else ()))
     try:
         outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = outer.get_text_config()

@@ -1,6 +1,6 @@
 """A decoder's shape and variations, free of any checkpoint format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from transom import TransomError
@@ -45,11 +45,14 @@ class ModelSpec:
     logit_soft_cap: float | None = None
 
     def identity(self) -> dict[str, str]:
-        """The fields that two workers must share, as text."""
+        """The fields that two workers must share, as text. It also names the disk cache's entries.
+
+        Defaults are left out, so that adding a field changes no existing model's identity.
+        """
         return {
-            name: str(sorted(value.items()) if isinstance(value, dict) else value)
-            for name, value in vars(self).items()
-            if name != "checkpoint_dtype"
+            field.name: str(sorted(value.items()) if isinstance(value, dict) else value)
+            for field in fields(self)
+            if (value := getattr(self, field.name)) != field.default and field.name != "checkpoint_dtype"
         }
 
     def length_limit(self, requested: int | None) -> int:

@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     is_echo: bool = False
     calls: Sequence[CallPiece] = ()
     finish: str | None = None
+    reused_tokens: int = 0
 
 
 class ChoiceText:
@@ -54,7 +55,7 @@ class ChoiceText:
         text, calls = self._splitter.add(text, finish is not None)
         if self._splitter.is_done or (finish == "stop" and self._splitter.calls):
             finish = "tool_calls"
-        return Piece(self._index, text, [placed], calls=calls, finish=finish)
+        return Piece(self._index, text, [placed], calls=calls, finish=finish, reused_tokens=token.reused_tokens)
 
 
 @dataclass
@@ -120,13 +121,13 @@ class Choices:
                 else:
                     if not has_begun:
                         has_begun = True
-                        await self._begin(index, prompt, prefill, scores)
+                        await self._begin(index, prompt, prefill, scores, output)
                     if request.max_tokens:
                         await self._queue.put(piece := text.add(output))
                         if piece.finish and not output.finish:
                             return
 
-    async def _begin(self, index: int, prompt: Prompt, prefill: _Prefill, scores: list[Token]) -> None:
+    async def _begin(self, index: int, prompt: Prompt, prefill: _Prefill, scores: list[Token], first: Token) -> None:
         if not prefill.has_ended.is_set():
             self._on_start()
             if prompt.request.score_prompt:
@@ -134,7 +135,11 @@ class Choices:
             prefill.has_ended.set()
         if prompt.echo is not None:
             finish = None if prompt.request.max_tokens else "length"
-            await self._queue.put(Piece(index, prompt.echo, prefill.echoed, is_echo=True, finish=finish))
+            await self._queue.put(
+                Piece(
+                    index, prompt.echo, prefill.echoed, is_echo=True, finish=finish, reused_tokens=first.reused_tokens
+                )
+            )
 
     def _placed_prompt(self, prompt: Prompt, scores: list[Token]) -> list[Placed]:
         detokenizer, offset, placed, echo = Detokenizer(self._tokenizer, []), 0, [], prompt.echo or ""

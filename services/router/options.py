@@ -18,7 +18,7 @@ def _fit_for_a_header(key: SecretStr) -> SecretStr:
 
 class RouterOptions(Options):
     max_local_prefill_length: int = Field(
-        0, ge=0, description="Prompts up to this many tokens skip the context worker; 0 always asks one."
+        0, ge=0, description="Prompts with up to this many uncached tokens skip the context worker; 0 always asks one."
     )
     worker_timeout: float = Field(
         10.0, ge=3, description="Seconds of silence after which the router gives up on a worker."

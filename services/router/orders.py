@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
@@ -147,5 +148,9 @@ def _request(
         stop_tokens=(*body.stop_token_ids, *(() if body.ignore_eos else model.stop_tokens)),
     )
     return GenerateRequest(
-        prompt=token_buffer(prompt).tobytes(), max_tokens=max_tokens, sampling=sampling, grammar=grammar
+        prompt=token_buffer(prompt).tobytes(),
+        max_tokens=max_tokens,
+        sampling=sampling,
+        grammar=grammar,
+        salt=sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"",
     )

@@ -31,12 +31,13 @@ class Reply(ABC):
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self._prompt_tokens = sum(len(prompt.request.prompt) // 4 for prompt in order.prompts)
         self._completion_tokens = 0
+        self._reused: dict[int, int] = {}
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> bytes:
         choices: list[list[Piece]] = [[] for _ in range(len(self._order.prompts) * self._order.body.n)]
         async for piece in pieces:
             choices[piece.choice].append(piece)
-            self._completion_tokens += not piece.is_echo
+            self._count(piece)
         written = [await self._written_choice(each, self._whole_content(each)) for each in choices]
         return _with_choices({**self._header, "object": self.whole_object, "usage": self._usage()}, written)
 
@@ -45,7 +46,7 @@ class Reply(ABC):
         options, begun = self._order.body.stream_options, set()
         try:
             async for piece in pieces:
-                self._completion_tokens += not piece.is_echo
+                self._count(piece)
                 if options.include_usage:
                     header["usage"] = self._usage() if options.continuous_usage_stats else None
                 content = self._chunk_content(piece, is_first=piece.choice not in begun)
@@ -71,13 +72,18 @@ class Reply(ABC):
         parts = json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode
         return await asyncio.to_thread(lambda: "".join(parts(choice | {"logprobs": self._logprobs(tokens)})).encode())
 
+    def _count(self, piece: Piece) -> None:
+        self._completion_tokens += not piece.is_echo
+        # Later choices always find their prompt cached, but it counts once.
+        if piece.choice % self._order.body.n == 0:
+            self._reused[piece.choice] = piece.reused_tokens
+
     def _usage(self) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
-            # No KV outlives its request, so every prompt token is computed.
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": sum(self._reused.values())},
         }
 
     @abstractmethod

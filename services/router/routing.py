@@ -66,7 +66,8 @@ class Fleet:
     def _fault_in(self, member: Member, info: WorkerInfo) -> str | None:
         if info.role != member.role:
             return f"role is {info.role}, not {member.role}"
-        if fault := difference(self._config, info.model):
+        config = {field: value for field, value in info.model.items() if field not in ("dtype", "weights")}
+        if fault := difference(self._config, config):
             return fault
         if member.role == "context":
             faults = [pairing_fault(generation, info) for _, generation in _ready(self.generations)]

@@ -55,7 +55,13 @@ class Workers:
         # A context worker makes no logits, so it cannot score.
         if self.fleet.contexts and prompt_tokens > self._options.max_local_prefill_length and not request.score_prompt:
             context = self.fleet.pick_context(generation.info)
-            request = request.model_copy(update={"remote_prefill": True, "context": context and context.info})
+            request = request.model_copy(
+                update={
+                    "remote_prefill": True,
+                    "max_local_prefill": self._options.max_local_prefill_length,
+                    "context": context and context.info,
+                }
+            )
         generation.load += 1
         if context:
             context.load += 1

@@ -1,6 +1,6 @@
 """Transom: disaggregated LLM serving that moves only in-window KV.
 
-The public Python API is what `__all__` lists here. Every submodule is internal.
+The public Python API is what `__all__` lists here and in `transom.kvcache`. Every other module is internal.
 """
 
 __all__ = ["TransomError", "__version__"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from support.audit import audit
 from support.reference import Answer
 from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
@@ -46,10 +47,12 @@ class Side:
 
     def step(self, now):
         # Whatever reads a freed or unwritten slot gets NaN, which not even a zero weight hides.
-        self.runner.pool[torch.tensor(self.role.cache.free_pages, dtype=torch.long)] = torch.nan
+        self.runner.pool[torch.tensor(self.role.cache.arena.free_pages, dtype=torch.long)] = torch.nan
         if step := self.role.next_step(now):
             self.steps.append(step)
             self.role.on_step(step, self.runner.run(step), now)
+        if disk := self.runner.mover.disk:
+            disk.wait()
         return step is not None
 
 
@@ -118,8 +121,8 @@ class Pair:
     def assert_clean(self):
         for side in (self.context, self.generation):
             cache, scheduler = side.role.cache, side.role.scheduler
-            assert sorted(cache.free_pages) == list(range(cache.page_count))
-            assert not any(cache.active_blocks)
+            audit(cache, leases=[])
+            assert cache.arena.available_pages == cache.arena.page_count
             assert not (side.role.transfers or scheduler.waiting or scheduler.receiving or scheduler.running)
             assert not side.expected
 

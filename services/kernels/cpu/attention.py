@@ -22,7 +22,7 @@ from transom.services.kernels.cpu.intrinsics import (
     widen,
 )
 from transom.services.kernels.cpu.jit import helper, kernel, threaded
-from transom.services.kernels.cpu.rows import Array, exp
+from transom.services.kernels.cpu.rows import Array, exp, locate
 
 TASK_ROWS = 96
 KEYS_AT_ONCE = 32
@@ -35,7 +35,8 @@ def _gather(cache: Array, pages: Array, pages_per_block: int, entry: int, first:
     tokens_per_block, size = pool.shape[4], pool.shape[5]
     block, row = divmod(first, tokens_per_block)
     for key in range(count):
-        source, target = pool[pages[entry + block * pages_per_block], head, layer, side, row], out[key]
+        page, page_layer = locate(pages[entry + block * pages_per_block], layer, pool)
+        source, target = pool[page, head, page_layer, side, row], out[key]
         for i in range(size):
             target[i] = widen(source[i])
         block, row = (block + 1, 0) if row + 1 == tokens_per_block else (block, row + 1)

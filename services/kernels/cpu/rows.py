@@ -96,6 +96,14 @@ def _rotate(head: Array, rotation: Array) -> None:
         second_half[i] = second * rotation[i] + first * sines[i]
 
 
+@helper
+def locate(entry: int, layer: int, pool: Array) -> Any:
+    """The page and the layer in it that a page table's entry stands for."""
+    if entry < 0:
+        return divmod(-1 - np.int64(entry), pool.shape[2])
+    return np.int64(entry), np.int64(layer)
+
+
 @kernel
 def store(
     part: int,
@@ -121,7 +129,8 @@ def store(
     for token in share(len(qkv), part, parts):
         position = positions[token]
         entry = table_offsets[sequence_of_token[token]] + position // tokens_per_block * pages_per_block
-        page, row = pool[page_table[entry + column]], position % tokens_per_block
+        page_number, page_layer = locate(page_table[entry + column], layer, pool)
+        page, row = pool[page_number], position % tokens_per_block
         for head in range(qkv.shape[1]):
             is_query, is_value = head < query_heads, head >= query_heads + kv_heads
             source, result = qkv[token, head], queries[token, head] if is_query else scratch[part]
@@ -133,7 +142,7 @@ def store(
             if len(rotation) and not is_value:
                 _rotate(result, rotation[position])
             if not is_query:
-                cached = page[(head - query_heads) % kv_heads, layer, int(is_value), row]
+                cached = page[(head - query_heads) % kv_heads, page_layer, int(is_value), row]
                 for i in range(size):
                     cached[i] = narrow(result[i], cached)
 

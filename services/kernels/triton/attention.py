@@ -9,6 +9,8 @@ Whatever differs between layers or steps is an unspecialized argument, so servin
 import triton
 import triton.language as tl
 
+from transom.services.kernels.triton.rows import locate
+
 # Finite, so that a row that has seen no key yet gives zeros rather than NaN when it meets its first.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,7 +26,8 @@ def _attend_keys(
     end: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
-    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -33,7 +36,7 @@ def _attend_keys(
     """Fold keys `start` to `end` into the state. Unless `MASKED`, every query sees every one of them."""
     mixed, highest, total = state
     vectors, positions, window = queries
-    keys_of_page_zero, table, pages_per_block, first_key, end_key = cache
+    plane, layer, table, pages_per_block, first_key, end_key = cache
     dims = tl.arange(0, vectors.shape[1])[None, :]
     for first in range(start, end, KEYS):
         keys = first + tl.arange(0, KEYS)
@@ -44,7 +47,8 @@ def _attend_keys(
         else:
             pages = tl.load(table + keys // BLOCK * pages_per_block)
             loaded = dims < SIZE
-        slots = keys_of_page_zero + (pages.to(tl.int64) * PAGE + keys % BLOCK * SIZE)[:, None] + dims
+        places = locate(pages, layer, KV_HEADS, LAYERS).to(tl.int64)
+        slots = plane + ((places * (2 * BLOCK) + keys % BLOCK) * SIZE)[:, None] + dims
         scores = tl.dot(vectors, tl.trans(tl.load(slots, loaded, 0.0)), input_precision="ieee")
         if soft_cap is not None:
             scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * LOG2_E)
@@ -118,19 +122,22 @@ def prefill(
     first_key, end_key = tl.maximum(first_position + 1 - window, 0), first_position + row_count
     asking = tl.load(queries + places, inside, 0.0), tl.minimum(first_position + rows, end_key - 1), window
 
-    PAGE: tl.constexpr = KV_HEADS * LAYERS * 2 * BLOCK * SIZE
-    plane = pool + (head // (QUERY_HEADS // KV_HEADS) * LAYERS + layer) * (2 * BLOCK * SIZE)
+    plane = pool + head // (QUERY_HEADS // KV_HEADS) * (LAYERS * 2 * BLOCK * SIZE)
     table = page_table + tl.load(table_offsets + group_start + sequence) + column
-    cache = plane, table, pages_per_block, first_key, end_key
+    cache = plane, layer, table, pages_per_block, first_key, end_key
 
     # Only the window's edge and the diagonal need masks. All rows see the keys in between.
     edge = first_key // KEYS * KEYS
     diagonal = (first_position + 1) // KEYS * KEYS
     shared = tl.minimum(tl.cdiv(tl.maximum(end_key - window, 0), KEYS) * KEYS, diagonal)
     state = _no_keys_yet(ROWS, PADDED)
-    state = _attend_keys(state, asking, cache, edge, shared, scale, soft_cap, PAGE, BLOCK, SIZE, KEYS, True)
-    state = _attend_keys(state, asking, cache, shared, diagonal, scale, soft_cap, PAGE, BLOCK, SIZE, KEYS, False)
-    state = _attend_keys(state, asking, cache, diagonal, end_key, scale, soft_cap, PAGE, BLOCK, SIZE, KEYS, True)
+    state = _attend_keys(state, asking, cache, edge, shared, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True)
+    state = _attend_keys(
+        state, asking, cache, shared, diagonal, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, False
+    )
+    state = _attend_keys(
+        state, asking, cache, diagonal, end_key, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True
+    )
     mixed, _, total = state
     tl.store(out + places, (mixed / total[:, None]).to(out.dtype.element_ty), inside)
 
@@ -173,17 +180,16 @@ def decode(
     first_key, end_key = tl.maximum(position + 1 - window, 0), position + 1
     asking = tl.load(queries + heads[:, None] * SIZE + dims, inside, 0.0), position + rows * 0, window
 
-    PAGE: tl.constexpr = KV_HEADS * LAYERS * 2 * BLOCK * SIZE
-    plane = pool + (kv_head * LAYERS + layer) * (2 * BLOCK * SIZE)
+    plane = pool + kv_head * (LAYERS * 2 * BLOCK * SIZE)
     table = page_table + tl.load(table_offsets + group_start + sequence) + column
-    cache = plane, table, pages_per_block, first_key, end_key
+    cache = plane, layer, table, pages_per_block, first_key, end_key
 
     edge = first_key // KEYS * KEYS
     span = tl.cdiv(tl.cdiv(end_key - edge, KEYS), splits) * KEYS
     start = edge + split * span
     end = tl.minimum(start + span, end_key)
     state = _no_keys_yet(ROWS, PADDED)
-    state = _attend_keys(state, asking, cache, start, end, scale, soft_cap, PAGE, BLOCK, SIZE, KEYS, True)
+    state = _attend_keys(state, asking, cache, start, end, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True)
     mixed, highest, total = state
     total = tl.maximum(total, 1.0)  # less only in a split that has no keys
     tl.store(parts + (heads * splits + split)[:, None] * SIZE + dims, mixed / total[:, None], inside)

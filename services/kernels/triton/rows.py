@@ -102,12 +102,21 @@ def store(
     tl.store(target + HALF, second, inside & is_query)
 
     table = page_table + tl.load(table_offsets + group_start + tl.load(sequence_of_token + token)) + column
-    page = tl.load(table + position // BLOCK * pages_per_block).to(tl.int64)
+    place = locate(tl.load(table + position // BLOCK * pages_per_block), layer, KV_HEADS, LAYERS).to(tl.int64)
     kv_head = tl.where(is_value, heads - QUERY_HEADS - KV_HEADS, heads - QUERY_HEADS)
-    plane = ((page * KV_HEADS + kv_head) * LAYERS + layer) * 2 + is_value.to(tl.int32)
+    plane = (place + kv_head * LAYERS) * 2 + is_value.to(tl.int32)
     slot = pool + (plane * BLOCK + position % BLOCK) * SIZE + pairs
     tl.store(slot, first, inside & (heads >= QUERY_HEADS))
     tl.store(slot + HALF, second, inside & (heads >= QUERY_HEADS))
+
+
+@triton.jit
+def locate(entries: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr) -> tl.tensor:
+    """Where page table entries are for KV head 0, counting each layer of each head of each page as one."""
+    slots = -1 - entries
+    return tl.where(
+        entries < 0, slots // LAYERS * (KV_HEADS * LAYERS) + slots % LAYERS, entries * (KV_HEADS * LAYERS) + layer
+    )
 
 
 @triton.jit

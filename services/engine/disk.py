@@ -1,0 +1,133 @@
+"""The disk tier's files. One thread of their own reads and writes them, in the order asked.
+
+A file is a header and a block's pages. The header is `TRKV`, the format version, the fingerprint of the model and
+layout, the block's key, its group, and a SHA-256 digest of all the rest of the file. Numbers are little-endian u32.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from itertools import count
+from pathlib import Path
+from queue import Queue
+
+from transom import TransomError
+from transom.services.kvcache.layout import Layout
+from transom.services.kvcache.tiers import DISK_HEADER_BYTES, Entry, Fetch
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MOST_UNWRITTEN_BYTES = 2 << 30
+_FIELDS = struct.Struct("<4sI32s32sI")
+_FILE_NAME = re.compile(r"([0-9a-f]{64})-([0-9]+)\.kv")
+
+
+class DiskStore:
+    def __init__(self, path: Path, role: str, scope: bytes, layout: Layout) -> None:
+        self.errors = 0
+        self._fingerprint = sha256(scope + str(layout.page_shape).encode()).digest()
+        self._block_bytes = [group.pages_per_block * layout.page_bytes for group in layout.groups]
+        try:
+            self.folder = self._claim(path.expanduser() / self._fingerprint.hex()[:16], role)
+        except OSError as error:
+            raise TransomError(f"--disk-cache-path {path} cannot be used: {error.strerror}") from None
+        self._queued_bytes = self._written_bytes = 0  # each has one writing thread
+        self._last_problem: str | None = None
+        self._jobs: Queue[Callable[[], None]] = Queue()
+        threading.Thread(target=self._work, name="disk", daemon=True).start()
+
+    def entries(self) -> list[Entry]:
+        """What an earlier run left, oldest first."""
+        found = []
+        for file in os.scandir(self.folder):
+            if (name := _FILE_NAME.fullmatch(file.name)) and int(name[2]) < len(self._block_bytes):
+                with suppress(OSError):
+                    found.append((file.stat().st_mtime_ns, Entry(int(name[2]), bytes.fromhex(name[1]))))
+        return [entry for _, entry in sorted(found)]
+
+    def write(self, entry: Entry, payload: Callable[[], bytes]) -> None:
+        """A block that cannot be written turns out to be a miss when it is read."""
+        if self._queued_bytes - self._written_bytes > MOST_UNWRITTEN_BYTES:
+            return self._report("the disk is too slow, so blocks are being dropped")
+        data = payload()
+        self._queued_bytes += len(data)
+        self._jobs.put(lambda: self._write(entry, data))
+
+    def delete(self, entry: Entry) -> None:
+        self._jobs.put(lambda: self._file(entry).unlink(missing_ok=True))
+
+    def fetch(self, fetch: Fetch, on_end: Callable[[], None]) -> None:
+        def read_all() -> None:
+            fetch.payloads = {entry: data for entry in fetch.entries if (data := self._read(entry)) is not None}
+            on_end()
+
+        self._jobs.put(read_all)
+
+    def wait(self) -> None:
+        self._jobs.join()
+
+    def _claim(self, parent: Path, role: str) -> Path:
+        """Workers that share a path each lock a folder of their own, and find it again after a restart."""
+        for number in count():
+            (folder := parent / f"{role}-{number}").mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = (folder / "lock").open("w")
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                self._lock.close()
+        return folder
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get()()
+            except OSError as error:
+                self._report(f"a file could not be written or removed: {error.strerror}")
+            self._jobs.task_done()
+
+    def _file(self, entry: Entry) -> Path:
+        return self.folder / f"{entry.key.hex()}-{entry.group}.kv"
+
+    def _header(self, entry: Entry, payload: bytes) -> bytes:
+        fields = _FIELDS.pack(b"TRKV", FORMAT_VERSION, self._fingerprint, entry.key, entry.group)
+        checksum = sha256(fields)
+        checksum.update(payload)
+        return fields + checksum.digest()
+
+    def _write(self, entry: Entry, payload: bytes) -> None:
+        unfinished = self.folder / "unfinished"
+        try:
+            with unfinished.open("wb") as file:
+                file.writelines([self._header(entry, payload), payload])
+            unfinished.replace(self._file(entry))
+            self._last_problem = None
+        finally:
+            self._written_bytes += len(payload)
+            unfinished.unlink(missing_ok=True)
+
+    def _read(self, entry: Entry) -> bytes | None:
+        try:
+            with self._file(entry).open("rb") as file:
+                header, payload = file.read(DISK_HEADER_BYTES), file.read(self._block_bytes[entry.group] + 1)
+                os.utime(file.fileno())
+        except OSError as error:
+            self._report(f"a block could not be read, and is recomputed: {error.strerror}")
+            return None
+        if len(payload) != self._block_bytes[entry.group] or header != self._header(entry, payload):
+            self._report("a block is damaged or of another format, and is recomputed")
+            return None
+        return payload
+
+    def _report(self, problem: str) -> None:
+        self.errors += 1
+        if problem != self._last_problem:
+            self._last_problem = problem
+            log.warning("disk cache in %s: %s", self.folder, problem)
