@@ -104,7 +104,7 @@ def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch,
 
 def test_the_profiling_step_is_the_fullest(tiny):
     side = Pair(tiny("gemma3"), backend="torch").generation
-    step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1), 256), side.role.layout, kv_only=False)
+    step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1, 1), 256), side.role.layout, kv_only=False)
     assert len(step.batch.tokens) >= 100
     assert len(side.runner.run(step)) == 8
 

@@ -23,7 +23,8 @@ def model(tiny):
 
 @pytest.fixture
 def pair(model):
-    return Pair(model, max_num_tokens=8)
+    # Without reuse, a repeated prompt is transferred again.
+    return Pair(model, max_num_tokens=8, no_block_reuse=True)
 
 
 def sent(side, kind):

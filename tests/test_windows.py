@@ -49,7 +49,7 @@ def test_layers_fill_their_pages_exactly(layers):
 def test_every_prompt_length_is_right(tiny, backend, block, chunk):
     size = {"1": 1, "B-1": block - 1, "W-1": WINDOW - 1, "W": WINDOW, "W+1": WINDOW + 1, "3W": 3 * WINDOW}[chunk]
     model = tiny("gemma2")
-    pair = Pair(model, backend=backend, tokens_per_block=block, max_num_tokens=size)
+    pair = Pair(model, backend=backend, tokens_per_block=block, max_num_tokens=size, no_block_reuse=True)
     lengths = range(1, 3 * WINDOW + block + 1)
     for length in lengths:
         prompt = random_prompt(length)

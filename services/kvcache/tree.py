@@ -41,7 +41,7 @@ class Node:
 class PrefixTree:
     def __init__(self, layout: Layout, arena: Arena, directory: Directory) -> None:
         self.nodes: dict[bytes, Node] = {}
-        # Least recently used first. Spare checkpoints are the windows in the middle of prompts, and go before all others.
+        # Least recently used first. Spare ones, in the middle of prompts, go before all others.
         self.spare: OrderedDict[Node, None] = OrderedDict()
         self.kept: OrderedDict[Node, None] = OrderedDict()
         self._size, self._arena, self._directory = layout.tokens_per_block, arena, directory

@@ -13,8 +13,10 @@ from transom.proto.tokens import token_buffer
 from transom.services.context.role import ContextRole
 from transom.services.engine.loading import load_model
 from transom.services.engine.options import Share, WorkerOptions
+from transom.services.engine.scheduler import Sequence
 from transom.services.engine.worker import role_config
 from transom.services.generation.role import GenerationRole
+from transom.services.kvcache.keys import Keys
 from transom.services.models.checkpoint import find_checkpoint
 from transom.transceiver import link
 from transom.transceiver.link import Route
@@ -93,6 +95,17 @@ class Pair:
         client = self.submit(prompt, **fields)
         self.run()
         return client.answer
+
+    def warm(self, side, prompt):
+        """Leave the prompt's KV in one side's cache, and not in the other's."""
+        if side == "generation":
+            return self.answer(prompt, max_tokens=1, remote=False)
+        role = self.context.role
+        role.scheduler.add(sequence := Sequence(Keys(token_buffer(prompt), role.layout.tokens_per_block, role.scope)))
+        while step := role.next_step(self.now):
+            self.context.runner.run(step)
+            role.scheduler.advance(sequence, step.chunks[0].end)
+        role.scheduler.finish(sequence)
 
     def run(self, until=lambda: False):
         """Go on until `until` holds, or nothing more happens without time passing."""

@@ -1,0 +1,53 @@
+"""A stand-in for the KV tensors, in which each slot remembers which prefix it was computed from."""
+
+from collections import defaultdict
+
+from transom.services.kvcache.directory import Tier
+from transom.services.kvcache.tiers import Fetch
+
+
+class MemoryModel:
+    def __init__(self, layout):
+        self.layout = layout
+        self.pages = {tier: defaultdict(dict) for tier in (Tier.DEVICE, Tier.HOST)}
+        self.files = {}
+        self.device = self.pages[Tier.DEVICE]
+
+    def make(self, moves):
+        for move in moves:
+            if isinstance(move, Fetch):
+                move.payloads = {entry: self.files[entry] for entry in move.entries if entry in self.files}
+            elif move.target is None:
+                self.files.pop(move.entry, None)
+            else:
+                contents = move.payload or [dict(self.pages[move.source][page]) for page in move.source_pages]
+                if move.target is Tier.DISK:
+                    self.files[move.entry] = contents
+                else:
+                    self.pages[move.target].update(zip(move.target_pages, map(dict, contents), strict=True))
+
+    def slots(self, lease, group, position):
+        """The pages of a position, each with what it should hold there. Scratch has none."""
+        size, table = self.layout.groups[group].pages_per_block, lease.tables[group]
+        index = position // self.layout.tokens_per_block - table.first
+        assert 0 <= index < len(table.blocks), f"position {position} has no block"
+        prefix = hash((lease.keys.before(0), lease.keys.tokens[: position + 1].tobytes()))
+        pages = table.pages[index * size : (index + 1) * size]
+        return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
+
+    def write(self, lease, group, positions):
+        for position in positions:
+            for page, value in self.slots(lease, group, position):
+                page[position % self.layout.tokens_per_block] = value
+
+    def run(self, lease, start, end):
+        """What a forward pass does: write the chunk, and read all that it attends to."""
+        for page in lease.scratch_pages:
+            self.device[page].clear()
+        for group, window in enumerate(group.window for group in self.layout.groups):
+            self.write(lease, group, range(start, end))
+            for position in range(0 if window is None else max(0, start + 1 - window), end):
+                slots = self.slots(lease, group, position)
+                assert slots or position >= start, "scratch from an earlier step was read"
+                for page, value in slots:
+                    assert page.get(position % self.layout.tokens_per_block) == value, "wrong or unwritten KV was read"
