@@ -96,14 +96,18 @@ def test_a_reader_that_falls_behind_the_buffer_needs_a_snapshot():
 def prefilled_at_once(layout, pages, lengths):
     """How many of the prompts the real scheduler and manager bring to their ends together."""
     scheduler = Scheduler(CacheManager(layout, pages, scratch=True), Limits(8192, 256, 1, 1))
+    ended = 0
     for token, length in enumerate(lengths):
         scheduler.add(Sequence(Keys(array("i", [token]) * length, 32)))
     while True:
         scheduler.admit(0)
         if not (chunks := scheduler.schedule()) or scheduler.preemptions:
-            return sum(sequence.held.written == len(sequence.tokens) for sequence in scheduler.running)
+            return ended
         for sequence, _, end in chunks:
             scheduler.advance(sequence, end)
+            if end == len(sequence.tokens):
+                scheduler.running.remove(sequence)  # it keeps its blocks
+                ended += 1
 
 
 def test_the_manager_admits_what_plan_promises_for_gemma_27b(tmp_path):
@@ -126,5 +130,5 @@ def test_the_manager_admits_what_plan_promises_for_gemma_27b(tmp_path):
 
 def test_plan_prints_a_table_and_refuses_what_a_worker_would(tiny):
     table = run_transom("plan", tiny("gemma3"), "--tokens-per-block=4", "--length=101").stdout
-    assert re.search(r"101 .* 248 KiB .* 600 KiB .* 2\.4x", table) and "longest prompt has 255 tokens" in table
+    assert re.search(r"101 .* 124 KiB .* 300 KiB .* 2\.4x", table) and "longest prompt has 255 tokens" in table
     assert "raise --kv-cache-size" in run_transom("plan", tiny("gemma3"), "--kv-cache-size=1").stderr

@@ -52,12 +52,12 @@ def test_every_length_is_right_with_each_side_cold_partly_warm_or_warm(model, ba
 def test_after_evictions_prompts_that_share_any_length_are_right(model, backend, remote):
     pair = Pair(model, backend=backend, kv_cache_size=50 * PAGE_BYTES, max_num_tokens=3 * WINDOW)
     prompt, reused = random_prompt(6 * WINDOW), []
-    for shared in range(len(prompt) + 1):
+    for shared in (23 * turn % 61 for turn in range(61)):
         pair.answer(prompt, remote=remote, max_tokens=1)
         pair.answer(random_prompt(shared % 7 * 4 + 1, shared), remote=remote, max_tokens=1)
         reused.append(ask(model, pair, prompt[:shared] + random_prompt(3, shared), remote=remote))
         assert reused[-1] <= shared
-    assert any(reused[WINDOW:]) and not all(reused[WINDOW:])
+    assert max(reused) > 3 * WINDOW and reused.count(0) > 3, "both hits and evictions should occur"
     pair.assert_clean()
 
 

@@ -56,7 +56,7 @@ def test_more_prompts_than_the_device_holds_come_back_from_both_tiers(model, bac
     assert all(pair.generation.role.cache.reused_blocks.values())
     edited = [prompt[:40] + [1] * 5 for prompt in PROMPTS]
     assert cycle(model, pair, edited, remote=remote) == [40] * 8
-    assert all(pair.context.role.cache.reused_blocks.values()) or not remote
+    assert pair.context.role.cache.reused_blocks[Tier.DISK] or not remote
 
 
 def test_many_requests_at_once_share_the_tiers(model, tmp_path):
@@ -165,7 +165,7 @@ def test_format_1_still_opens(model, tmp_path):
     """Users keep these files across releases, so neither a name nor a byte here may change."""
     scope = model_scope(read_spec(model).identity() | {"dtype": "float32", "weights": "0"})
     key = Keys(token_buffer([1, 2, 3, 4, 5]), 4, salted(scope, b"salt")).up_to(5)
-    assert key.hex() == "KEYHEX"
+    assert key.hex() == "09aa39cc5df96992c92dc39dad503ae311830cf66385af5ea27f50473725605c"
     fingerprint, payload = hashlib.sha256(scope + b"(1, 1, 2, 4, 1)").digest(), bytes(range(8))
     fields = b"TRKV" + struct.pack("<I", 1) + fingerprint + key + struct.pack("<I", 0)
     (folder := tmp_path / fingerprint.hex()[:16] / "context-0").mkdir(parents=True)

@@ -71,6 +71,7 @@ class CacheManager:
         lease.room = self.layout.blocks_for(plan.tokens) * self.layout.tokens_per_block
         self._leases.add(lease)
         if all(source.key for _, source in sources):
+            self._refresh_repeated(lease, plan)
             self.advance(lease, plan.tokens)
         return lease
 
@@ -193,6 +194,15 @@ class CacheManager:
             near_the_end = (last // size - 1) * size
             lease.marks, lease.prompt_end = tuple(mark for mark in (branch, near_the_end) if mark > 0), last or None
             lease.real_from = min(lease.real_from, max(0, near_the_end))
+
+    def _refresh_repeated(self, lease: Lease, plan: Plan) -> None:
+        """A repeated prompt renews the checkpoint that it resumes from, rather than keep a copy of its last block."""
+        if plan.tokens == lease.prompt_end and plan.tokens % self.layout.tokens_per_block:
+            node = self.tree.nodes.get(plan.sources[0][-1].key or b"")
+            if node is not None and node.reach is not None and NO_BLOCK not in node.blocks:
+                self.tree.keep(node, plan.tokens, lease.tables)
+                lease.checkpoints.append(node)
+                lease.prompt_end = None
 
     def _fill(self, entry: Entry, source: Source, block: int, on_host: dict[Entry, list[int]], plan: Plan) -> None:
         tier = Tier.DEVICE if source.block != NO_BLOCK else Tier.HOST if entry in on_host else Tier.DISK
