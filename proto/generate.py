@@ -50,8 +50,8 @@ class GenerateRequest(Message):
     remote_prefill: bool = False
     max_local_prefill: NonNegativeInt = 0
     """With no more uncached tokens than this, the worker prefills by itself after all."""
-    context: WorkerInfo | None = None
-    """The worker to ask. None with `remote_prefill` means that the router has no usable one."""
+    contexts: tuple[WorkerInfo, ...] = ()
+    """The workers to ask, in turn. None with `remote_prefill` means that the router has no usable one."""
 
 
 class Token(Message):

@@ -1,12 +1,31 @@
 """What a worker says of itself at `GET /info`, and which workers may pair."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from transom.proto.codec import Message
 
 RoleName = Literal["context", "generation"]
+
+
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class WorkerStatus(Message):
+    """What changes while a worker runs. A cost is 0 until it has been measured."""
+
+    run: str = ""
+    next_event: NonNegativeInt = 0
+    is_draining: bool = False
+    requests: NonNegativeInt = 0
+    queued_tokens: NonNegativeInt = 0
+    remote_prefill_failures: NonNegativeInt = 0
+    token_seconds: Seconds = 0.0
+    """Of prefill."""
+    decode_seconds: Seconds = 0.0
+    transfer_seconds: Seconds = 0.0
+    """From the end of a prefill to its commit."""
 
 
 class WorkerInfo(Message):
@@ -18,6 +37,7 @@ class WorkerInfo(Message):
     """Everything that decides the values in the KV cache: config, weights and dtype."""
     transport: dict[str, str]
     """Everything that both ends of a transfer must agree on before they connect."""
+    status: WorkerStatus = WorkerStatus()
 
 
 def difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:

@@ -1,5 +1,6 @@
-"""How transfers map onto UCX's 64-bit tags, and how a message names its sender."""
+"""How transfers map onto UCX's 64-bit tags, and how a message names its sender and is signed."""
 
+import hmac
 import struct
 import zlib
 
@@ -8,6 +9,7 @@ from transom.proto.codec import ProtocolError
 _NUMBER_BITS = 24
 _MESSAGE = (1 << _NUMBER_BITS) - 1  # the one page number that marks a message instead
 _CHECKSUM_BYTES = 4
+_SIGNATURE_BYTES = 32
 _HEADER = struct.Struct("<II")
 
 
@@ -37,16 +39,24 @@ def unseal_address(address: bytes) -> bytes:
     return ucx_address
 
 
-def join_message(sender: bytes, connection: int, payload: bytes) -> bytes:
-    return _HEADER.pack(connection, len(sender)) + sender + payload
+def join_message(sender: bytes, connection: int, payload: bytes, transfer_id: int, secret: bytes) -> bytes:
+    body = _HEADER.pack(connection, len(sender)) + sender + payload
+    return _signature(body, transfer_id, secret) + body
 
 
-def split_message(data: bytes) -> tuple[bytes, int, bytes]:
+def split_message(data: bytes, transfer_id: int, secret: bytes) -> tuple[bytes, int, bytes]:
     """The sender's address, how many endpoints it has opened to us, and the payload."""
-    if len(data) < _HEADER.size:
+    signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+    if len(body) < _HEADER.size:
         raise ProtocolError("the message has no header")
-    connection, sender_bytes = _HEADER.unpack_from(data)
+    if not hmac.compare_digest(signature, _signature(body, transfer_id, secret)):
+        raise ProtocolError("the message is not signed with this worker's --cluster-token")
+    connection, sender_bytes = _HEADER.unpack_from(body)
     end = _HEADER.size + sender_bytes
-    sender = data[_HEADER.size : end]
+    sender = body[_HEADER.size : end]
     unseal_address(sender)
-    return sender, connection, data[end:]
+    return sender, connection, body[end:]
+
+
+def _signature(body: bytes, transfer_id: int, secret: bytes) -> bytes:
+    return hmac.digest(secret, transfer_id.to_bytes(8, "little") + body, "sha256")

@@ -75,9 +75,11 @@ class UcxLink:
     page must be written before it is sent, and a PagesEnded comes only once UCX's own copy has ended.
     """
 
-    def __init__(self, pool: Any, loopback_only: bool, enter_device: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, pool: Any, loopback_only: bool, enter_device: Callable[[], None] = lambda: None, secret: bytes = b""
+    ) -> None:
         enter_device()
-        self._enter_device = enter_device
+        self._enter_device, self._secret = enter_device, secret
         # UCX reads its environment when it is first imported.
         for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -98,6 +100,7 @@ class UcxLink:
         self._worker.init_blocking_progress_mode()
         self.address = framing.seal_address(self._worker.address.tobytes())
         self.settings = {name: os.environ[name] for name in _SHARED_SETTINGS}
+        self.settings["cluster_token"] = "set" if secret else "unset"
         self._pool = pool
         self._endpoints: dict[bytes, Any] = {}
         self._opened: Counter[bytes] = Counter()
@@ -157,7 +160,10 @@ class UcxLink:
         match action:
             case SendMessage(route, message):
                 connection = self._opened[route.peer] + (route.peer not in self._endpoints)
-                data = np.frombuffer(framing.join_message(self.address, connection, encode(message)), np.uint8)
+                signed = framing.join_message(
+                    self.address, connection, encode(message), route.transfer_id, self._secret
+                )
+                data = np.frombuffer(signed, np.uint8)
                 self._send(route.peer, data, framing.message_tag(route.transfer_id), lambda error: None)
             case SendPages(route, pages):
                 for number, page in pages.items():
@@ -232,7 +238,7 @@ class UcxLink:
     def _read_message(self, transfer_id: int, data: bytes) -> None:
         route = None
         try:
-            peer, connection, payload = framing.split_message(data)
+            peer, connection, payload = framing.split_message(data, transfer_id, self._secret)
             self._catch_up(peer, connection)
             route = Route(peer, transfer_id)
             self._events.append(MessageReceived(route, decode(payload, *get_args(TransferMessage))))

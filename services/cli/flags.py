@@ -15,7 +15,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 _METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE", FilePath: "FILE", Path: "FOLDER"}
 # These reach children through the environment, which other users cannot read.
-_SECRETS = {"api_key": "TRANSOM_API_KEY"}
+_SECRETS = {"api_key": "TRANSOM_API_KEY", "cluster_token": "TRANSOM_CLUSTER_TOKEN"}
 
 
 def flag_name(field: str) -> str:
@@ -70,6 +70,8 @@ def as_flags(options: Options) -> list[str]:
 
 def as_environment(options: Options) -> dict[str, str]:
     return {
-        _SECRETS[name]: " ".join(secret.get_secret_value() for secret in secrets)
+        _SECRETS[name]: " ".join(
+            secret.get_secret_value() for secret in (secrets if isinstance(secrets, tuple) else [secrets])
+        )
         for name, secrets in options.model_dump(exclude_defaults=True, include=set(_SECRETS)).items()
     }

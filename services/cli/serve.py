@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 import click
 
-from transom import TransomError
 from transom.services.cli.flags import as_environment, as_flags
 from transom.services.cli.processes import Children
 from transom.services.engine.http import listen, url_of
@@ -24,7 +23,6 @@ from transom.services.router.options import RouterOptions
 log = logging.getLogger(__name__)
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-POLL_SECONDS = 0.2
 
 
 def serve_all(
@@ -52,16 +50,13 @@ def serve_all(
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
             share = ["--share", str(index), str(len(roles))]
-            children.start(role, [*common, *as_flags(worker), *share], worker_listener, {})
-        children.start("router", [*common, *as_flags(routing), *worker_urls], listener, as_environment(routing))
+            children.start(role, [*common, *as_flags(worker), *share], worker_listener, as_environment(server))
+        secrets = as_environment(server) | as_environment(routing)
+        router = children.start("router", [*common, *as_flags(routing), *worker_urls], listener, secrets)
         while not _all_ready(url, routing):
-            if ended := children.wait(POLL_SECONDS):
-                raise TransomError(f"{ended} while starting")
+            children.check_startup()
         click.echo(_welcome(url, server.served_model_name or model, spec, bool(routing.api_key)))
-        while ended := children.wait(None):
-            if ended.role == "router":
-                raise TransomError(str(ended))
-            log.warning("%s", ended)
+        children.supervise(router)
 
 
 def _all_ready(url: str, routing: RouterOptions) -> bool:

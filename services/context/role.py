@@ -29,6 +29,7 @@ class Prefill:
     transfer: Outgoing
     positions: list[tuple[int, ...]]
     unsent: deque[WantedBlock]
+    last_sent_at: float = 0.0
     held: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The group and block of each page in flight, which outlives its window and its sequence."""
 
@@ -52,7 +53,7 @@ class ContextRole(Role[Prefill]):
                 self._release_sent(prefills[0], event, now)
             for prefill in prefills:
                 self.actions += prefill.transfer.on_event(event, now)
-                self._settle(prefill)
+                self._settle(prefill, now)
         elif isinstance(event, MessageReceived) and isinstance(event.message, RequestInfo):
             self._accept(event.route, event.message, now)
         else:
@@ -122,6 +123,7 @@ class ContextRole(Role[Prefill]):
                 prefill.held[number] = (group, block)
                 self.cache.arena.hold(group, block)
         if pages:
+            prefill.last_sent_at = now
             prefill.transfer.reused_tokens = sequence.reused or 0
             self.actions += prefill.transfer.send(pages, now)
 
@@ -132,13 +134,14 @@ class ContextRole(Role[Prefill]):
             if route.peer == event.route.peer:
                 other.transfer.on_peer_progress(now)
 
-    def _settle(self, prefill: Prefill) -> None:
+    def _settle(self, prefill: Prefill, now: float) -> None:
         transfer = prefill.transfer
         if transfer.error is not None:
             self.scheduler.finish(prefill.sequence)
         if transfer.closed:
             del self.transfers[transfer.route]
             if transfer.committed:
+                self.costs.transfer.add(now - prefill.last_sent_at)
                 self.totals.add(prefill.positions, len(prefill.sequence.tokens))
             else:
                 log.info("a prefill ended early: %s", transfer.error)

@@ -4,22 +4,15 @@ import asyncio
 import ipaddress
 import os
 import socket
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from pathlib import Path
-from typing import Any
 
-import uvicorn
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom import TransomError
-
-SHUTDOWN_SECONDS = 2
-# Longer than clients keep an idle connection, so that they never write to one that is being closed.
-IDLE_CONNECTION_SECONDS = 75
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -113,29 +106,3 @@ class RequestGuard:
         if handler.done():
             handler.result()
         return None
-
-
-async def serve(
-    app: ASGIApp,
-    listener: socket.socket,
-    background: Coroutine[Any, Any, None],
-    certificate: Path | None = None,
-    key: Path | None = None,
-) -> None:
-    """Serve until a signal comes, or until `background` fails."""
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
-    async with asyncio.TaskGroup() as tasks:
-        background_task = tasks.create_task(background)
-        await uvicorn.Server(config).serve([listener])
-        background_task.cancel()

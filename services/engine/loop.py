@@ -15,12 +15,14 @@ from transom.transceiver.link import LinkEvent
 from transom.transceiver.ucx import UcxLink
 
 TICKS_PER_TIMEOUT = 10
-STALLED_AFTER_SECONDS = 600.0
 
 
 class StepLoop:
-    def __init__(self, role: Role[Any], runner: Runner, link: UcxLink, compute_thread: Executor) -> None:
+    def __init__(
+        self, role: Role[Any], runner: Runner, link: UcxLink, compute_thread: Executor, step_timeout: float
+    ) -> None:
         self.role = role
+        self._step_timeout = step_timeout
         self._runner, self._link, self._compute_thread = runner, link, compute_thread
         self._changed = asyncio.Event()
         self._step_started_at: float | None = None
@@ -28,7 +30,7 @@ class StepLoop:
     @property
     def is_live(self) -> bool:
         started_at = self._step_started_at
-        return started_at is None or time.monotonic() - started_at < STALLED_AFTER_SECONDS
+        return started_at is None or time.monotonic() - started_at < self._step_timeout
 
     def notify(self) -> None:
         """Call this after changing the role."""
@@ -64,6 +66,7 @@ class StepLoop:
                 continue
             self._step_started_at = time.monotonic()
             samples = await loop.run_in_executor(self._compute_thread, self._runner.run, step)
+            self.role.costs.on_step(step, time.monotonic() - self._step_started_at)
             self._step_started_at = None
             self.role.on_step(step, samples, time.monotonic())
 

@@ -1,15 +1,25 @@
 """The options of the servers. Each field is a command-line flag, and its description is the help."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, model_validator
 
 
 def _power_of_two(value: int) -> int:
     if value < 4 or value & (value - 1):
         raise ValueError("must be a power of two, at least 4")
     return value
+
+
+def _fit_for_a_header(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("must be printable ASCII without spaces, and not empty")
+    return key
+
+
+Secret = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 
 
 class Options(BaseModel):
@@ -31,6 +41,8 @@ class ServerOptions(Options):
         None, ge=2, description="Most tokens in a prompt plus its reply. Default: the model's, or what fits."
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a model on the hub.")
+    cluster_token: Secret | None = Field(None, description="A secret that routers and workers must all have.")
+    drain_timeout: float = Field(30.0, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
 
 
 class WorkerOptions(Options):
@@ -63,6 +75,8 @@ class WorkerOptions(Options):
     )
     transfer_all_blocks: bool = Field(False, description="Send out-of-window blocks too, for comparison.")
     transfer_timeout: float = Field(10.0, gt=0, description="Seconds of silence after which a peer is given up.")
+    step_timeout: float = Field(120.0, gt=0, description="Seconds after which a step counts as hung, and /live fails.")
+    insecure: bool = Field(False, description="Listen beyond loopback without --cluster-token.")
     no_block_reuse: bool = Field(False, description="Keep no KV for later requests.")
     swa_scratch_reuse: Literal["auto", "on", "off"] = Field(
         "auto", description="Let all layers share one buffer for a step's out-of-window KV. auto: where it can help."

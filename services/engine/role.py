@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from transom.proto.workers import WorkerInfo
+from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.services.engine.costs import Costs
 from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.step import Sample, Step, build_step
 from transom.services.kvcache.keys import model_scope
@@ -20,6 +21,7 @@ class RoleConfig:
     info: WorkerInfo
     vocab_size: int
     transfer_timeout_seconds: float
+    first_transfer_id: int = 1
 
 
 class TransferTotals:
@@ -53,8 +55,25 @@ class Role(ABC, Generic[Job]):
         self.scope = model_scope(config.info.model)
         self.totals = TransferTotals(self.layout)
         self.remote_prefill_failures = 0
+        self.costs = Costs()
         self.transfers: dict[Route, Job] = {}
         self.actions: list[LinkAction] = []
+
+    def describe(self, is_draining: bool = False) -> WorkerInfo:
+        scheduler, info = self.scheduler, self.config.info
+        queued = sum(len(each.tokens) for each in scheduler.waiting if each.remote is None)
+        status = WorkerStatus(
+            run=info.status.run,
+            next_event=self.cache.directory.next_event,
+            is_draining=is_draining,
+            requests=len(scheduler.waiting) + len(scheduler.receiving) + len(scheduler.running),
+            queued_tokens=queued + sum(len(each.tokens) - each.held.written - 1 for each in scheduler.running),
+            remote_prefill_failures=self.remote_prefill_failures,
+            token_seconds=self.costs.prefill.seconds,
+            decode_seconds=self.costs.decode.seconds,
+            transfer_seconds=self.costs.transfer.seconds,
+        )
+        return info.model_copy(update={"status": status})
 
     def take_actions(self) -> list[LinkAction]:
         actions, self.actions = self.actions, []

@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -13,17 +14,20 @@ from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
+from transom import TransomError
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
-from transom.proto.workers import RoleName, WorkerInfo
+from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus
 from transom.services.engine import http
 from transom.services.engine.devices import enter_device
+from transom.services.engine.gate import Gate
 from transom.services.engine.loading import LoadedModel, load_model
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
 from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.engine.role import Role, RoleConfig
 from transom.services.engine.scheduler import Scheduler
+from transom.services.engine.serving import Drain, serve
 from transom.services.models.checkpoint import find_checkpoint
 from transom.transceiver.ucx import UcxLink
 
@@ -46,6 +50,7 @@ def role_config(
         transfer_all_blocks=options.transfer_all_blocks,
         model=model.identity,
         transport={"tokens_per_block": str(options.tokens_per_block), **link_settings},
+        status=WorkerStatus(run=secrets.token_hex(8)),
     )
     return RoleConfig(info, model.spec.vocab_size, options.transfer_timeout)
 
@@ -63,37 +68,46 @@ class Worker(Generic[SomeRole]):
         share: Share,
         listener: socket.socket,
     ) -> None:
-        self._listener = listener
+        if not (http.is_loopback(listener) or server.cluster_token or options.insecure):
+            raise TransomError(
+                f"with --host {server.host} anyone on the network could use this worker and read its cache; "
+                "give --cluster-token, or --insecure if the network is trusted"
+            )
+        self._listener, self._token, self._drain = listener, server.cluster_token, Drain(server.drain_timeout)
         self.checkpoint = checkpoint = find_checkpoint(model_name, server.revision)
         # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
         compute_thread = ThreadPoolExecutor(1, "compute")
         kv_only = name == "context"
         model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only, share).result()
         enter_pool_device = partial(enter_device, model.runner.pool.device)
-        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener), enter_pool_device)
-        self.role = make_role(model.scheduler, role_config(name, model, options, link.address, link.settings))
-        self.loop = StepLoop(self.role, model.runner, link, compute_thread)
+        secret = self._token.get_secret_value().encode() if self._token else b""
+        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener), enter_pool_device, secret)
+        config = role_config(name, model, options, link.address, link.settings)
+        # Pages carry no proof of their sender but their tag, so that must not be guessable.
+        self.role = make_role(model.scheduler, replace(config, first_transfer_id=secrets.randbits(39)))
+        self.loop = StepLoop(self.role, model.runner, link, compute_thread, options.step_timeout)
         self.app = FastAPI(openapi_url=None)
         registry = CollectorRegistry()
         registry.register(WorkerCollector(self.role, model.runner.mover.disk))
         http.add_probes(self.app, registry, lambda: self.loop.is_live, self._unready)
         self.app.get("/info")(self._info)
         self.app.get("/cache_events")(self._cache_events)
-        self._run_id = secrets.token_hex(8)
+        self._run_id = config.info.status.run
 
     def serve(self) -> None:
         too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
-        app = http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large)
+        refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
+        app = Gate(http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large), filter(None, [self._token]), refusal)
         log.info("ready at %s", http.url_of(self._listener))
-        uvloop.run(http.serve(app, self._listener, self.loop.run()))
+        uvloop.run(serve(app, self._listener, self.loop.run(), self._drain, lambda: bool(self.role.transfers)))
 
     def _unready(self) -> str | None:
-        return None if self.loop.is_live else "a step has stalled"
+        return "it is draining" if self._drain.has_begun else None if self.loop.is_live else "a step has stalled"
 
     async def _info(self) -> Response:
-        if reason := self._unready():
-            return failure_response(503, reason)
-        return Response(encode(self.role.config.info), media_type=MEDIA_TYPE)
+        if not self.loop.is_live:
+            return failure_response(503, "a step has stalled")
+        return Response(encode(self.role.describe(self._drain.has_begun)), media_type=MEDIA_TYPE)
 
     async def _cache_events(self, run: str = "", start: int = 0) -> Response:
         """Numbers mean something only within one run of the worker."""

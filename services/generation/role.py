@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 from math import isfinite
 
@@ -10,7 +10,7 @@ from transom import TransomError
 from transom.proto.generate import Failure, FinishReason, GenerateRequest, Output, PromptScores, Token
 from transom.proto.tokens import token_buffer, token_outside
 from transom.proto.transfer import RequestInfo, WantedBlocks
-from transom.proto.workers import pairing_fault
+from transom.proto.workers import WorkerInfo, pairing_fault
 from transom.services.engine.role import Role, RoleConfig
 from transom.services.engine.scheduler import Constraint, Remote, Scheduler, Sequence, State
 from transom.services.engine.step import Sample, Step
@@ -32,6 +32,8 @@ class Stream:
     final_length: int
     emit: Callable[[Output], None]
     transfer: Incoming | None = None
+    contexts: list[WorkerInfo] = field(default_factory=list)
+    """Those that have not been asked yet."""
     obstacle: str | None = None
     """Why a context worker cannot be asked, though the router wanted one to be."""
 
@@ -49,7 +51,7 @@ class GenerationRole(Role[Reception]):
     def __init__(self, scheduler: Scheduler, config: RoleConfig) -> None:
         super().__init__(scheduler, config)
         self._streams: dict[Sequence, Stream] = {}
-        self._transfer_ids = count(1)
+        self._transfer_ids = count(config.first_transfer_id)
         self._unasked: list[tuple[Stream, list[list[int]]]] = []
 
     def check(self, request: GenerateRequest) -> None:
@@ -85,7 +87,8 @@ class GenerationRole(Role[Reception]):
         if request.score_prompt and not request.generated:
             sequence.next_to_score = 1
         elif request.remote_prefill and len(sequence.tokens) > 1:
-            stream.obstacle = self._arrange_transfer(request, sequence)
+            stream.contexts = list(request.contexts)
+            stream.obstacle = self._arrange_transfer(stream)
         self.scheduler.add(sequence)
         return stream
 
@@ -132,17 +135,18 @@ class GenerationRole(Role[Reception]):
         for reception in self.transfers.values():
             self.actions += reception.transfer.on_tick(now)
 
-    def _arrange_transfer(self, request: GenerateRequest, sequence: Sequence) -> str | None:
-        own, context, tokens = self.config.info, request.context, len(sequence.tokens) - 1
-        if context is None:
+    def _arrange_transfer(self, stream: Stream) -> str | None:
+        """Have the sequence ask its next context worker, or say why it cannot."""
+        if not stream.contexts:
             return "no context worker is ready"
+        own, context, tokens = self.config.info, stream.contexts[0], len(stream.sequence.tokens) - 1
         if fault := pairing_fault(own, context):
             return f"the context worker's {fault}"
         wants_all = own.transfer_all_blocks or context.transfer_all_blocks
         blocks = self.layout.all_blocks(tokens) if wants_all else self.layout.live_blocks(tokens)
         if self.layout.pages_in(blocks) > self.cache.arena.page_count:
             return "with --transfer-all-blocks the prompt does not fit in the KV cache"
-        sequence.remote = Remote(request.max_local_prefill, blocks)
+        stream.sequence.remote = Remote(stream.request.max_local_prefill, blocks)
         return None
 
     def _ask_contexts(self, now: float) -> None:
@@ -152,8 +156,7 @@ class GenerationRole(Role[Reception]):
         self._unasked.clear()
 
     def _ask_context(self, stream: Stream, lacking: list[list[int]], now: float) -> None:
-        sequence, context, size = stream.sequence, stream.request.context, self.layout.tokens_per_block
-        assert context is not None
+        sequence, context, size = stream.sequence, stream.contexts.pop(0), self.layout.tokens_per_block
         windows, held = {}, []
         for index, (group, positions) in enumerate(zip(self.layout.groups, lacking, strict=True)):
             hashes = (sequence.keys.up_to(min((at + 1) * size, len(sequence.tokens) - 1)) for at in positions)
@@ -177,21 +180,24 @@ class GenerationRole(Role[Reception]):
 
     def _settle(self, reception: Reception) -> None:
         transfer, sequence = reception.transfer, reception.stream.sequence
-        if sequence.state is State.RECEIVING and transfer.succeeded:
+        # The stream may have gone on to another context worker, while this transfer still drains.
+        is_awaited = sequence.state is State.RECEIVING and reception.stream.transfer is transfer
+        if is_awaited and transfer.succeeded:
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
             self.totals.add(reception.positions, len(sequence.tokens) - 1)
             sequence.reused = transfer.reused_tokens
-        elif sequence.state is State.RECEIVING and transfer.error is not None:
-            self._count_failure(transfer.error)
+        elif is_awaited and transfer.error is not None:
+            reception.stream.transfer = None
             self.scheduler.restart(sequence)
+            self._count_failure(transfer.error, asks_another=self._arrange_transfer(reception.stream) is None)
         if transfer.closed:
             del self.transfers[transfer.route]
             for group, block in reception.held:
                 self.cache.arena.release(group, block)
 
-    def _count_failure(self, reason: str) -> None:
+    def _count_failure(self, reason: str, asks_another: bool = False) -> None:
         self.remote_prefill_failures += 1
-        log.warning("prefilling locally, because %s", reason)
+        log.warning("%s, because %s", "asking another context worker" if asks_another else "prefilling locally", reason)
 
     def _fail(self, stream: Stream, reason: str) -> None:
         self.end(stream)

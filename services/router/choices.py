@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from transom.proto.generate import PromptScores, Token
 from transom.proto.tokens import token_buffer
+from transom.services.router.fleet import Member
 from transom.services.router.orders import Order, Prompt
-from transom.services.router.routing import Member
 from transom.services.router.stops import StopStrings
 from transom.services.router.text import Detokenizer, Tokenizer
 from transom.services.router.tool_calls import CallPiece

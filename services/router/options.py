@@ -3,22 +3,21 @@
 import re
 import ssl
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, Field, FilePath, SecretStr, field_validator, model_validator
+from pydantic import Field, FilePath, field_validator, model_validator
 
-from transom.services.engine.options import Options
-
-
-def _fit_for_a_header(key: SecretStr) -> SecretStr:
-    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-        raise ValueError("must be printable ASCII without spaces, and not empty")
-    return key
+from transom.services.engine.options import Options, Secret
 
 
 class RouterOptions(Options):
-    max_local_prefill_length: int = Field(
-        0, ge=0, description="Prompts with up to this many uncached tokens skip the context worker; 0 always asks one."
+    routing: Literal["cache", "least-load", "round-robin"] = Field(
+        "cache", description="How workers are chosen. cache weighs what each has cached against its load."
+    )
+    max_local_prefill_length: int | Literal["auto"] = Field(
+        "auto",
+        description="Prompts with up to this many uncached tokens skip the context worker; 0 always asks one. "
+        "auto decides from measured costs and queues.",
     )
     worker_timeout: float = Field(
         10.0, ge=3, description="Seconds of silence after which the router gives up on a worker."
@@ -26,15 +25,20 @@ class RouterOptions(Options):
     max_queued_requests: int = Field(
         1024, ge=1, description="Most requests that wait for their first token. Further ones get a 429."
     )
-    api_key: tuple[Annotated[SecretStr, AfterValidator(_fit_for_a_header)], ...] = Field(
-        (), description="A key that clients must send. Repeats."
-    )
+    api_key: tuple[Secret, ...] = Field((), description="A key that clients must send. Repeats.")
     chat_template: FilePath | None = Field(None, description="A Jinja file to use instead of the model's template.")
     allowed_origins: tuple[str, ...] = Field(
         (), description="Origins whose web pages may call the API, separated by commas, or *. Repeats."
     )
     ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: FilePath | None = Field(None, description="Its private key, unless the chain's file has it.")
+
+    @field_validator("max_local_prefill_length", mode="before")
+    @classmethod
+    def _count_or_auto(cls, value: Any) -> Any:
+        if not re.fullmatch(r"auto|[0-9]{1,9}", str(value)):
+            raise ValueError("must be auto or a number of tokens")
+        return value
 
     @field_validator("allowed_origins")
     @classmethod

@@ -2,27 +2,34 @@
 
 import logging
 import socket
+import time
+from collections.abc import Callable
 
+import aiohttp
 import uvloop
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from transom import __version__
 from transom.services.engine import http
+from transom.services.engine.gate import Gate
 from transom.services.engine.options import ServerOptions
+from transom.services.engine.serving import Drain, serve
 from transom.services.models.checkpoint import find_checkpoint
 from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.router.api import Api
 from transom.services.router.errors import ApiError
 from transom.services.router.fields import MAX_BODY_BYTES, Json
-from transom.services.router.gate import Gate
+from transom.services.router.fleet import Fleet
+from transom.services.router.metrics import RouterCollector
 from transom.services.router.options import RouterOptions
 from transom.services.router.orders import ServedModel
-from transom.services.router.routing import Fleet
+from transom.services.router.routing import Routing
 from transom.services.router.text import Tokenizer, read_template
+from transom.services.router.watching import Watcher
 from transom.services.router.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -54,25 +61,51 @@ def serve_router(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_SECONDS * 1000)
 
     async def run() -> None:
-        workers = Workers(Fleet(spec.identity(), context_urls, generation_urls), options)
-        app = _guarded(_create_app(model, workers, options), options)
-        log.info("listening at %s", http.url_of(listener, options.ssl_certfile is not None))
-        await http.serve(app, listener, workers.watch(), options.ssl_certfile, options.ssl_keyfile)
+        routing = Routing(Fleet(spec.identity()), spec.windows, options.routing, options.max_local_prefill_length)
+        drain, tls = Drain(server.drain_timeout), (options.ssl_certfile, options.ssl_keyfile)
+        async with _session(server, options) as session:
+            watcher = Watcher(routing, session, {"context": context_urls, "generation": generation_urls})
+            workers = Workers(routing, watcher, session, options.worker_timeout)
+            app = _create_app(
+                model, workers, options, lambda: "it is draining" if drain.has_begun else watcher.unready()
+            )
+            log.info("listening at %s", http.url_of(listener, options.ssl_certfile is not None))
+            await serve(_guarded(app, options), listener, watcher.run(), drain, tls=tls)
 
     uvloop.run(run())
 
 
-def _create_app(model: ServedModel, workers: Workers, options: RouterOptions) -> FastAPI:
+def _session(server: ServerOptions, options: RouterOptions) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=options.worker_timeout, sock_read=options.worker_timeout),
+        headers={"Authorization": f"Bearer {server.cluster_token.get_secret_value()}"} if server.cluster_token else {},
+    )
+
+
+def _create_app(
+    model: ServedModel, workers: Workers, options: RouterOptions, unready: Callable[[], str | None]
+) -> FastAPI:
     app = FastAPI(title="Transom", version=__version__, docs_url=None, redoc_url=None)
-    http.add_probes(app, _metrics(workers.fleet), lambda: True, workers.unready)
+    (registry := CollectorRegistry()).register(RouterCollector(workers))
+    http.add_probes(app, registry, lambda: True, unready)
 
     @app.get("/cluster_info")
     async def cluster_info() -> Json:
+        degraded = workers.fleet.degradations(time.monotonic())
         return {
+            "status": "unavailable" if unready() else "degraded" if degraded else "ok",
+            "degraded": degraded,
             "workers": [
-                {"role": each.role, "url": each.url, "ready": each.problem is None, "problem": each.problem}
+                {
+                    "role": each.role,
+                    "url": each.url,
+                    "ready": each.problem is None,
+                    "problem": each.problem,
+                    "requests": each.load,
+                }
                 for each in workers.fleet.members
-            ]
+            ],
         }
 
     @app.exception_handler(ApiError)
@@ -93,16 +126,9 @@ def _create_app(model: ServedModel, workers: Workers, options: RouterOptions) ->
 
 def _guarded(app: ASGIApp, options: RouterOptions) -> ASGIApp:
     too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes").response()
-    app = Gate(http.RequestGuard(app, MAX_BODY_BYTES, too_large), [key.get_secret_value() for key in options.api_key])
+    no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
+    app = Gate(http.RequestGuard(app, MAX_BODY_BYTES, too_large), options.api_key, no_key.response())
     if not options.allowed_origins:
         return app
     # Outermost, since a browser's preflight has no key, and its page must be able to read errors.
     return CORSMiddleware(app, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
-
-
-def _metrics(fleet: Fleet) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ready = Gauge("transom_workers_ready", "Workers that can get requests.", ["role"], registry=registry)
-    ready.labels("context").set_function(lambda: sum(each.problem is None for each in fleet.contexts))
-    ready.labels("generation").set_function(lambda: sum(each.problem is None for each in fleet.generations))
-    return registry

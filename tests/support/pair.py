@@ -84,7 +84,7 @@ class Pair:
             prompt=token_buffer(prompt).tobytes(),
             max_tokens=max_tokens,
             sampling=Sampling(seed=seed, temperature=temperature, **sampling or {}),
-            **{"remote_prefill": remote, "context": self.context.role.config.info} | fields,
+            **{"remote_prefill": remote, "contexts": (self.context.role.config.info,)} | fields,
         )
         self.generation.role.check(request)
         client = Client(prompt)

@@ -18,6 +18,7 @@ from support.waiting import PATIENCE_SECONDS, eventually
 
 TRANSOM = [sys.executable, "-m", "transom"]
 TINY = ["--dtype=float32", "--tokens-per-block=4", "--kv-cache-size=1MiB", "--threads=1"]
+ALWAYS_REMOTE = "--max-local-prefill-length=0"
 
 
 def free_port():
@@ -121,7 +122,7 @@ class Service:
 @contextmanager
 def served(model, *options, access=(), **settings):
     """`transom serve`. The service has its `process`, and its `children` by role. `access` is for Service."""
-    with Process("serve", model, "--port=0", *options, **settings) as process:
+    with Process("serve", model, "--port=0", ALWAYS_REMOTE, *options, **settings) as process:
         service = Service(process.wait_for(r"Transom serves .* at (\S+)/v1")[1], *access)
         started = re.findall(r"started the (\w+) process \((\d+)\)", process.output)
         service.process, service.children = process, {role: psutil.Process(int(pid)) for role, pid in started}
@@ -135,7 +136,9 @@ def started_apart(model, *worker_options, router_options=()):
     ports = {role: free_port() for role in ("context", "generation")}
     urls = [f"--{role}-url=http://127.0.0.1:{port}" for role, port in ports.items()]
     with ExitStack() as stack:
-        processes = {"router": stack.enter_context(Process("router", model, "--port=0", *urls, *router_options))}
+        processes = {
+            "router": stack.enter_context(Process("router", model, "--port=0", ALWAYS_REMOTE, *urls, *router_options))
+        }
 
         def restart(role, *options):
             processes[role] = stack.enter_context(

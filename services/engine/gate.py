@@ -1,29 +1,27 @@
-"""What a request passes before its body is read: tidying of its path, and the API key."""
+"""What a request passes before its body is read: tidying of its path, and the key."""
 
 import hmac
 from collections.abc import Iterable
 from hashlib import sha256
 
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
-
-from transom.services.router.errors import ApiError
 
 OPEN_PATHS = ("/health", "/live", "/metrics")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:
-        self._app = app
-        self._digests = [sha256(key.encode()).digest() for key in keys]
+    def __init__(self, app: ASGIApp, keys: Iterable[SecretStr], refusal: ASGIApp) -> None:
+        self._app, self._refusal = app, refusal
+        self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A base URL with a trailing slash gives paths such as //v1/models.
         scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
         app = self._app
         if self._digests and scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
-            message = "a valid API key is needed, as the header Authorization: Bearer KEY"
-            app = ApiError(401, message, code="invalid_api_key").response()
+            app = self._refusal
         await app(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
