@@ -23,9 +23,9 @@ def audit(cache, leases, other_holds=()):
     scratch = [page for lease in leases for page in lease.scratch_pages]
     assert sorted(in_use + scratch + arena.free_pages) == list(range(arena.page_count)), "each page is in one place"
     assert len(arena.pages_of) == len(held | linked)
-    assert all(
-        (arena.holders[block], arena.links[block]) == (held[g, block], linked[g, block]) for g, block in held | linked
-    )
+    for group, block in held | linked:
+        assert arena.holders[block] == held[group, block], "a block has as many holders as it counts"
+        assert arena.links[block] == linked[group, block]
     assert arena.active_blocks == [sum(g == index for g, _ in held) for index in range(len(groups))]
     assert arena.cached_blocks == [
         sum(g == index for g, _ in linked.keys() - held.keys()) for index in range(len(groups))

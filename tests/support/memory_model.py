@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from transom.services.kvcache.directory import Tier
+from transom.services.kvcache.lease import BlockTable, Lease
 from transom.services.kvcache.tiers import Fetch
 
 
@@ -25,6 +26,11 @@ class MemoryModel:
                     self.files[move.entry] = contents
                 else:
                     self.pages[move.target].update(zip(move.target_pages, map(dict, contents), strict=True))
+
+    def view_of(self, lease):
+        """A copy of what a step reads of the lease."""
+        tables = [BlockTable(table.first, table.blocks[:], table.pages[:]) for table in lease.tables]
+        return Lease(lease.keys, tables, scratch_pages=lease.scratch_pages[:])
 
     def slots(self, lease, group, position):
         """The pages of a position, each with what it should hold there. Scratch has none."""

@@ -1,0 +1,114 @@
+"""`python -m simulation.faults FIRST_SEED [COUNT]`: small fleets under crashes, freezes, cuts, losses and cancels."""
+
+import sys
+from collections import Counter
+
+from simulation.clock import Clock
+from simulation.worker import next_token
+from simulation.world import Client, Shape, World
+from transom.kvcache import Layout
+from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.tokens import token_buffer
+
+LAYERS = [[10, 10, None], [6, 6, None, None], [None], [7], [3, 9, None]]
+LONGEST = 56
+BUSY_SECONDS = 8.0
+
+
+def random_world(clock):
+    pick = clock.random.choice
+    layout = Layout(pick(LAYERS), 1, 1, 1, 4)
+    options = {"reuse": pick([True] * 4 + [False]), "scratch": pick([True, False])}
+    options |= {"host_pages": pick([0, 30]), "disk_bytes": pick([0, 0, 9000])}
+    pages = int(layout.peak_pages(LONGEST) * pick([1, 1.3, 2, 5]))
+    shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), lambda tokens: 0.02 + 0.004 * tokens, options)
+    policy = pick(["cache", "cache", "least-load", "round-robin"])
+    return World(
+        clock, shape, pick([1, 2, 2]), pick([1, 2, 3]), policy, pick([0, 0, 9, "auto"]), pick([0, 0.003, 0.03])
+    )
+
+
+def add_fault(world):
+    clock, member = world.clock, world.clock.random.choice(world.fleet.members)
+    worker, seconds = world.workers[member], clock.random.choice([0.3, 2.5, 6.0])
+    match (
+        clock.random.choice(["kill", "freeze", "freeze", "cut"]) if not (worker.is_dead or worker.is_frozen) else None
+    ):
+        case "kill":
+            world.kill(member)
+            clock.after(seconds, world.start, member)
+        case "freeze":
+            world.freeze(member, seconds)
+        case "cut":
+            world.network.cut.add(worker.address)
+            clock.after(seconds, world.network.cut.discard, worker.address)
+
+
+def add_client(world):
+    random = world.clock.random
+    earlier = random.choice(world.clients) if world.clients else None
+    shared = [*token_buffer(earlier.request.prompt), *earlier.tokens][: random.randrange(70)] if earlier else []
+    prompt = (shared + random.choices(range(1000), k=random.randrange(not shared, 30)))[: LONGEST - 1]
+    request = GenerateRequest(
+        prompt=token_buffer(prompt).tobytes(),
+        max_tokens=random.randint(1, min(12, LONGEST - len(prompt))),
+        sampling=Sampling(seed=random.randrange(99)),
+        score_prompt=random.random() < 0.1,
+    )
+    world.ask(client := Client(request))
+    if random.random() < 0.25:
+        world.clock.after(random.expovariate(random.choice([2, 20])), world.cancel, client)
+
+
+def check_answer(client):
+    assert len(client.endings) == 1, f"a request ended as {client.endings}"
+    assert client.endings != ["failed"] or client.losses >= 2, "the loss of one worker failed a request"
+    tokens = list(token_buffer(client.request.prompt))
+    if client.tokens and client.request.score_prompt:
+        assert client.scored == tokens[1:], "a score was lost or repeated"
+    for token in client.tokens:
+        assert token == next_token(tokens, client.request.sampling.seed), "a token was lost or repeated"
+        tokens.append(token)
+    assert client.endings != ["finished"] or len(client.tokens) == client.request.max_tokens
+
+
+def simulate(seed):
+    """Returns counts of what happened."""
+    world = random_world(clock := Clock(seed))
+    try:
+        for _ in range(24):
+            clock.after(clock.random.uniform(0, BUSY_SECONDS), add_client, world)
+        for _ in range(clock.random.randrange(7)):
+            clock.after(clock.random.uniform(0, BUSY_SECONDS), add_fault, world)
+        for _ in range(4):
+            clock.run(BUSY_SECONDS / 4)
+            for worker in world.workers.values():
+                worker.audit()
+        clock.run(600, until=lambda: clock.now > BUSY_SECONDS and all(client.endings for client in world.clients))
+        clock.run(15)
+        for client in world.clients:
+            check_answer(client)
+        for member, worker in world.workers.items():
+            worker.audit()
+            arena = worker.role.cache.arena
+            assert arena.available_pages == arena.page_count, f"{member.address} has not drained"
+            assert not (
+                worker.role.transfers or worker.role.scheduler.waiting or member.requests or member.queued_tokens
+            )
+    except Exception as error:
+        error.add_note(f"At {clock.now:.3f} s. To replay it, in tests/: python -m simulation.faults {seed}")
+        raise
+    counts = Counter(client.endings[0] for client in world.clients)
+    counts["failovers"] = sum(client.losses for client in world.clients)
+    for worker in world.network.workers.values():
+        counts["failed transfers"] += worker.role.remote_prefill_failures
+        counts["blocks sent"] += sum(worker.role.totals.blocks) * (worker.role.config.info.role == "context")
+        counts["preemptions"] += worker.role.scheduler.preemptions
+        counts["scratch blocks"] += worker.role.cache.scratch_blocks
+        counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.role.cache.reused_blocks.items()})
+    return counts
+
+
+if __name__ == "__main__":
+    first, count = map(int, [*sys.argv[1:], 1][:2])
+    print(dict(sum(map(simulate, range(first, first + count)), Counter())))

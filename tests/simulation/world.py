@@ -1,0 +1,169 @@
+"""The workers and a router. The router's HTTP is replaced; its fleet, routing and journeys are real."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from simulation.network import Network
+from simulation.worker import MODEL, Worker
+from transom.kvcache import Layout
+from transom.proto.generate import GenerateRequest, PromptScores
+from transom.services.router.fleet import Fleet
+from transom.services.router.journey import Journey, Loss
+from transom.services.router.routing import Routing
+
+WORKER_TIMEOUT = 4.0
+
+
+@dataclass
+class Shape:
+    layout: Layout
+    pages: int
+    longest: int
+    tokens_per_step: int
+    step_seconds: Callable[[int], float]
+    cache_options: dict
+    is_tracked: bool = True
+
+
+@dataclass(eq=False)
+class Client:
+    request: GenerateRequest
+    on_end: Callable = lambda client: None
+    tokens: list = field(default_factory=list)
+    scored: list = field(default_factory=list)
+    endings: list = field(default_factory=list)
+    losses: int = 0
+    journey: Journey | None = None
+    connection: "Connection | None" = None
+
+
+@dataclass(eq=False)
+class Connection:
+    client: Client
+    worker: Worker
+    member: object
+    is_accepted: bool = False
+    stream: object = None
+    busy_until: float = 0.0
+
+
+class World:
+    def __init__(self, clock, shape, contexts, generations, policy, max_local_prefill, loss_rate=0.0):
+        self.clock, self.shape, self.network = clock, shape, Network(clock, loss_rate)
+        self.fleet = Fleet(MODEL)
+        self.routing = Routing(self.fleet, [group.window for group in shape.layout.groups], policy, max_local_prefill)
+        self.workers, self.clients, self._runs = {}, [], count()
+        for role, number in (("context", contexts), ("generation", generations)):
+            self.fleet.set_members(role, {f"{role}-{index}": "" for index in range(number)})
+        for member in self.fleet.members:
+            self.start(member)
+            self.poll(member)
+            clock.every(1.0, lambda member=member: self.poll(member))
+
+    def start(self, member):
+        name = f"{member.address}-{next(self._runs)}"
+        self.workers[member] = Worker(self.clock, self.network, name, member.role, self.shape)
+
+    def kill(self, member):
+        worker = self.workers[member]
+        worker.is_dead, worker.is_frozen = True, False
+        self.network.on_death(worker)
+        for connection in self._connections_to(worker):
+            self._deliver(connection, self._lose, connection)
+
+    def freeze(self, member, seconds):
+        def give_up():
+            if worker.is_frozen:
+                self.fleet.on_failure(member, "silent")
+                for connection in self._connections_to(worker):
+                    self._lose(connection)
+                self.clock.after(WORKER_TIMEOUT, give_up)
+
+        worker = self.workers[member]
+        worker.is_frozen = not worker.is_dead
+        self.clock.after(seconds, worker.thaw)
+        self.clock.after(WORKER_TIMEOUT, give_up)
+
+    def poll(self, member):
+        worker = self.workers[member]
+        if worker.is_dead:
+            self.fleet.on_failure(member, "cannot connect")
+        elif not worker.is_frozen:
+            self.fleet.on_info(member, info := worker.role.describe(), self.clock.now)
+            directory, groups = worker.role.cache.directory, self.shape.layout.groups
+            events = directory.events_from(member.next_event) if member.run == info.status.run else None
+            listed = [
+                (kind, groups[g].label, key) for kind, g, key, _ in (directory.snapshot() if events is None else events)
+            ]
+            member.on_events(info.status.run, directory.next_event, events is None, listed)
+
+    def ask(self, client):
+        self.clients.append(client)
+        client.journey = Journey(self.routing, client.request)
+        self._depart(client)
+
+    def cancel(self, client):
+        if not client.endings:
+            self._end(client, "cancelled")
+
+    def _connections_to(self, worker):
+        return [each.connection for each in self.clients if each.connection and each.connection.worker is worker]
+
+    def _depart(self, client):
+        if client.endings:
+            return
+        if (placement := client.journey.depart()) is None:
+            return self.clock.after(0.1, self._depart, client)
+        member = placement.generation
+        client.connection = connection = Connection(client, self.workers[member], member)
+        if connection.worker.is_dead:
+            return self._lose(connection, Loss.NOT_SENT)
+
+        def accept():
+            connection.worker.role.check(placement.request)
+            self._deliver(connection, setattr, connection, "is_accepted", True)
+            connection.stream = connection.worker.role.submit(
+                placement.request, lambda output: self._deliver(connection, self._take, client, output)
+            )
+
+        self.clock.after(0.001, connection.worker.do, accept)
+
+    def _deliver(self, connection, action, *arguments):
+        """In order, as on TCP, and only while the router has the connection open."""
+        connection.busy_until = max(connection.busy_until + 1e-9, self.clock.now + self.clock.latency())
+        self.clock.after(
+            connection.busy_until - self.clock.now,
+            lambda: connection.client.connection is connection and action(*arguments),
+        )
+
+    def _take(self, client, output):
+        if isinstance(output := client.journey.on_output(output), PromptScores):
+            client.scored += [token.id for token in output.tokens]
+        else:
+            client.tokens.append(output.id)
+            if output.finish:
+                self._end(client, "finished")
+
+    def _lose(self, connection, loss=None):
+        client = connection.client
+        loss = (Loss.WHILE_RUNNING if connection.is_accepted else Loss.UNANSWERED) if loss is None else loss
+        self._hang_up(client)
+        self.fleet.on_failure(connection.member, "gone")
+        client.losses += loss is not Loss.NOT_SENT
+        if client.journey.on_loss(loss):
+            self._depart(client)
+        else:
+            self._end(client, "failed")
+
+    def _hang_up(self, client):
+        connection, client.connection = client.connection, None
+        if connection:
+            worker = connection.worker
+            self.clock.after(0.002 + self.clock.latency(), worker.do, lambda: worker.role.end(connection.stream))
+
+    def _end(self, client, how):
+        self._hang_up(client)
+        client.journey.end()
+        client.endings.append(how)
+        client.on_end(client)
