@@ -73,6 +73,7 @@ class Failure(Message):
     """Ends a stream, or is the body of a response with an error status."""
 
     reason: str
+    is_requests_fault: bool = False
 
 
 class KeepAlive(Message):

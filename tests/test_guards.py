@@ -93,6 +93,11 @@ def test_a_huge_body_is_refused_before_it_is_sent(service):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.parametrize("values", [[[]] * 250_000, [0] * 1_250_001], ids=["brackets", "commas"])
+def test_a_body_of_too_many_values_is_not_parsed(service, values):
+    assert service.post("/v1/completions", prompt="Hi", metadata=values).status_code == 413
+
+
 def test_a_huge_body_of_unstated_length_is_not_kept(service):
     router = service.children["router"]
     before, peak = router.memory_info().rss, []

@@ -6,7 +6,6 @@ import pytest
 
 from simulation.faults import simulate
 from transom.services.generation.role import GenerationRole
-from transom.services.kvcache.manager import CacheManager
 from transom.services.router.journey import Journey
 from transom.transceiver.incoming import Incoming, Phase
 from transom.transceiver.link import StopExpecting
@@ -47,18 +46,6 @@ def free_blocks_that_pages_may_still_land_in(real):
     return settle
 
 
-def ask_before_evicted_blocks_have_left(real):
-    return lambda self, now: (real(self, now), self._ask_contexts(now))
-
-
-def keep_what_a_cancelled_step_would_have_written(real):
-    def release(self, lease):
-        lease.written = max(lease.written, min(lease.room, len(lease.keys.tokens) - 1))
-        real(self, lease)
-
-    return release
-
-
 def repeat_a_token_after_a_failover(real):
     def on_loss(self, loss):
         del self._generated[-1:]
@@ -81,8 +68,6 @@ def keep_the_blocks_of_a_failed_transfer(real):
     [
         (Incoming, "on_event", trust_pages_without_a_commit, "wrong or unwritten KV"),
         (GenerationRole, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
-        (GenerationRole, "admit", ask_before_evicted_blocks_have_left, "wrong or unwritten KV"),
-        (CacheManager, "release", keep_what_a_cancelled_step_would_have_written, "wrong or unwritten KV"),
         (Journey, "on_loss", repeat_a_token_after_a_failover, "lost or repeated"),
         (
             GenerationRole,

@@ -81,6 +81,11 @@ def test_required_tools_honour_parallel_tool_calls(service):
     assert calls_whole_and_streamed(service, **fields) == (None, [("now", "{}")] * 3, "length")
 
 
+def test_stop_strings_do_not_cut_a_forced_call(service):
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "stop": [",", "}"], **liking("n")}
+    assert calls_whole_and_streamed(service, **fields) == (None, [("now", "{}")], "tool_calls")
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
@@ -102,6 +107,21 @@ def schema_format(schema):
 def test_what_cannot_be_enforced_is_refused_before_the_stream(service, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(service, stream=True, **fields)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#"},
+        {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]},
+        {"type": "object", "properties": {f"p{i}": {} for i in range(600)}, "additionalProperties": False},
+        {"type": "object", "properties": {"a": {"enum": [f"{i**7:x}" for i in range(50_000)]}}, "required": ["a"]},
+    ],
+    ids=["circular", "endless", "many properties", "many values"],
+)
+def test_a_schema_that_fails_on_the_way_is_a_400_and_never_broken_json(service, schema):
+    with pytest.raises(openai.BadRequestError, match="JSON schema"):
+        chat(service, **schema_format(schema))
 
 
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'

@@ -141,6 +141,11 @@ def test_a_full_disk_is_a_miss_and_a_log_line(model, tmp_path, caplog, monkeypat
     assert "No space left on device" in caplog.text
 
 
+def test_a_prefix_that_is_larger_than_the_backlog_is_written_whole(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transom.services.engine.disk.MOST_UNWRITTEN_BYTES", 1)
+    assert cycle(model, with_disk(model, tmp_path), PROMPTS[:3] * 2) == [0, 0, 0, 41, 41, 41]
+
+
 def test_a_disk_that_hangs_holds_up_no_stream_and_is_given_up(model, tmp_path):
     pair, recovered = with_disk(model, tmp_path), threading.Event()
     cycle(model, pair, PROMPTS[:3], remote=False)

@@ -178,6 +178,17 @@ def test_one_failed_page_fails_only_its_own_transfer(model, pair, side):
     assert_recovered(model, pair, client)
 
 
+def test_after_a_refusal_the_next_context_worker_is_asked(model, pair):
+    pair.tamper = lambda item: (
+        item.model_copy(update={"scope": b""}) if isinstance(item, RequestInfo) and not pair.context.sent else item
+    )
+    client = pair.submit(PROMPT, contexts=(pair.context.role.config.info,) * 2)
+    pair.run()
+    assert [type(message) for message in pair.context.sent] == [Refuse, Commit]
+    assert pair.blocks_moved == [3, 8]
+    assert_recovered(model, pair, client)
+
+
 def wanted(positions):
     return WantedBlocks(positions=positions, hashes=(bytes(32),) * len(positions))
 

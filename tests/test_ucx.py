@@ -27,9 +27,9 @@ PAGE_BYTES = 256 << 10
 class End:
     """A link whose page i is filled with `first_byte` + i."""
 
-    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES):
+    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b""):
         self.pool = np.arange(first_byte, first_byte + 4, dtype=np.uint8)[:, None].repeat(page_bytes, axis=1)
-        self.link = UcxLink(self.pool, loopback_only=True)
+        self.link = UcxLink(self.pool, loopback_only=True, secret=secret)
         self.address = self.link.address
         self._events = queue.SimpleQueue()
         self.thawed = threading.Event()
@@ -152,6 +152,14 @@ def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_e
     time.sleep(0.2)  # for the receive to be posted; if it is not, there is merely less to test
     receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(route))
     assert receiver.events_until(link.Drained)[-1].route == route
+
+
+def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
+    stranger, friend, end = make_end(), make_end(secret=b"token"), make_end(secret=b"token")
+    stranger.perform(link.SendMessage(Route(end.address, 1), Cancel()))
+    eventually(lambda: "not signed with this worker's --cluster-token" in caplog.text, "the message is dropped")
+    friend.perform(link.SendMessage(Route(end.address, 2), Cancel()))
+    assert end.next_event().route == Route(friend.address, 2)
 
 
 def test_a_damaged_address_never_reaches_ucx(make_end):

@@ -52,11 +52,13 @@ class DiskStore:
                     found.append((file.stat().st_mtime_ns, Entry(int(name[2]), bytes.fromhex(name[1]))))
         return [entry for _, entry in sorted(found)]
 
-    def write(self, entry: Entry, payload: Callable[[], bytes]) -> None:
-        """A block that cannot be written turns out to be a miss when it is read."""
-        if self._queued_bytes - self._written_bytes > MOST_UNWRITTEN_BYTES:
-            return self._report("the disk is too slow, so blocks are being dropped")
-        data = payload()
+    def accepts_writes(self) -> bool:
+        """Ask once for a whole prefix, since a part of one is useless. A dropped block is a miss when it is read."""
+        if is_behind := self._queued_bytes - self._written_bytes > MOST_UNWRITTEN_BYTES:
+            self._report("the disk is too slow, so blocks are being dropped")
+        return not is_behind
+
+    def write(self, entry: Entry, data: bytes) -> None:
         self._queued_bytes += len(data)
         self._jobs.put(lambda: self._write(entry, data))
 

@@ -1,7 +1,7 @@
 """Makes the copies that the cache manager asks for, within the device's pool and to and from the lower tiers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -22,13 +22,15 @@ class Mover:
 
     def make(self, moves: Sequence[Move | Fetch]) -> None:
         """Copies between memories are queued on the compute stream, in order and ahead of the forward pass."""
+        may_write = cache(lambda: self._disk().accepts_writes())
         for move in moves:
             if isinstance(move, Fetch):
                 self._disk().fetch(move, self.on_fetched)
             elif move.target is None:
                 self._disk().delete(move.entry)
             elif move.target is Tier.DISK:
-                self._disk().write(move.entry, partial(self._bytes_of, move))
+                if may_write():
+                    self._disk().write(move.entry, self._bytes_of(move))
             else:
                 for page, source in zip(move.target_pages, self._sources(move), strict=True):
                     self._pages[move.target][page].copy_(source, non_blocking=True)

@@ -31,12 +31,18 @@ def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.
 
 
 def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | None:
+    if not pages:
+        return None
     try:
-        return torch.empty(pages, *layout.page_shape, dtype=pool.dtype, pin_memory=pool.is_cuda) if pages else None
+        host = torch.empty(pages, *layout.page_shape, dtype=pool.dtype)
+        if pool.is_cuda:
+            # pin_memory would round the size up to a power of two.
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))  # type: ignore[no-untyped-call]
     except RuntimeError:
         raise TransomError(
             f"the host has no room for {pages * layout.page_bytes:,} bytes; lower --host-cache-size"
         ) from None
+    return host
 
 
 class Runner:

@@ -31,10 +31,10 @@ class Capacity:
 
     def describe_scratch(self) -> str:
         without = self.unhindered_tokens(False)
-        steps = f"steps of {self.tokens_per_step} tokens fit for prompts of up to"
         if self.why_no_scratch:
-            return f"scratch reuse is off, since {self.why_no_scratch}; {steps} {without} tokens"
-        return f"scratch reuse is on: {steps} {self.unhindered_tokens(True)} tokens, and {without} without it"
+            return f"scratch reuse is off, since {self.why_no_scratch}; prefill is at full speed up to {without} tokens"
+        with_it = self.unhindered_tokens(True)
+        return f"scratch reuse is on; prefill is at full speed up to {with_it} tokens with it, and {without} without"
 
 
 def dtype_name(spec: ModelSpec, options: WorkerOptions) -> str:

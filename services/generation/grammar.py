@@ -28,7 +28,10 @@ class Grammar:
         return np.frombuffer(bits.ljust(self._mask_bytes, b"\0"), np.uint8)
 
     def advance(self, token: int) -> str | None:
-        return None if self._matcher.consume_token(token) else _cause(self._matcher)
+        # A matcher that failed while making its mask allows the end token, and then takes it without complaint.
+        if self._matcher.is_error() or not self._matcher.consume_token(token):
+            return _cause(self._matcher)
+        return None
 
 
 class Grammars:
@@ -49,13 +52,15 @@ class Grammars:
         # Terse errors, since the verbose ones quote the reply.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-        if not matcher.consume_tokens(generated.tolist()) or matcher.is_error():
+        if matcher.consume_tokens(generated.tolist()):
+            matcher.compute_bitmask()  # some schemas fail only here
+        if matcher.is_error() or (not generated and matcher.is_stopped()):
             raise RejectedError(f"the JSON schema in response_format or tools cannot be enforced: {_cause(matcher)}")
         return Grammar(matcher, self._vocab_size)
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0]
+    return matcher.get_error().partition("\n")[0] or "no value matches it"
 
 
 def _load_tokenizer(folder: Path) -> LLTokenizer:

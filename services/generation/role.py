@@ -199,9 +199,9 @@ class GenerationRole(Role[Reception]):
         self.remote_prefill_failures += 1
         log.warning("%s, because %s", "asking another context worker" if asks_another else "prefilling locally", reason)
 
-    def _fail(self, stream: Stream, reason: str) -> None:
+    def _fail(self, stream: Stream, reason: str, is_requests_fault: bool = False) -> None:
         self.end(stream)
-        stream.emit(Failure(reason=reason))
+        stream.emit(Failure(reason=reason, is_requests_fault=is_requests_fault))
 
     def _take(self, stream: Stream, samples: list[Sample], last_position: int) -> None:
         if not all(isfinite(sample.logprob) for sample in samples):
@@ -216,7 +216,7 @@ class GenerationRole(Role[Reception]):
 
     def _append(self, stream: Stream, sample: Sample) -> None:
         if stream.sequence.constraint and (fault := stream.sequence.constraint.advance(sample.token)):
-            return self._fail(stream, f"the grammar failed: {fault}")
+            return self._fail(stream, f"the JSON schema is too complex to enforce: {fault}", is_requests_fault=True)
         stream.sequence.tokens.append(sample.token)
         finish: FinishReason | None = None
         if sample.token in stream.request.sampling.stop_tokens:

@@ -12,7 +12,7 @@ from transom.services.router.fleet import Member
 from transom.services.router.orders import Order, Prompt
 from transom.services.router.stops import StopStrings
 from transom.services.router.text import Detokenizer, Tokenizer
-from transom.services.router.tool_calls import CallPiece
+from transom.services.router.tool_calls import CallPiece, ForcedCalls
 from transom.services.router.workers import Workers
 
 CHOICES_AT_ONCE = 128
@@ -41,7 +41,9 @@ class ChoiceText:
     def __init__(self, index: int, order: Order, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self._index, self._min_tokens = index, order.body.min_tokens
         self._detokenizer = Detokenizer(tokenizer, token_buffer(prompt.request.prompt))
-        self._stops, self._splitter = StopStrings(order.body.stop), order.new_splitter()
+        self._splitter = order.new_splitter()
+        # The text of forced calls is in a format of our own, which is not the client's to cut.
+        self._stops = StopStrings([] if isinstance(self._splitter, ForcedCalls) else order.body.stop)
         self._offset, self._tokens = len(prompt.echo or ""), 0
 
     def add(self, token: Token) -> Piece:

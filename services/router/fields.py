@@ -10,6 +10,8 @@ from transom.services.router.errors import ApiError
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 16 << 20
+MAX_OPENING_BRACKETS = 250_000
+MAX_COMMAS = 1_250_000
 MAX_PROMPTS = 2048
 MAX_N = 128
 MAX_CHOICES = 8192
@@ -49,6 +51,9 @@ SomeBody = TypeVar("SomeBody", bound=Strict)
 
 def parse_body(kind: type[SomeBody], data: bytes) -> SomeBody:
     """The parser refuses nesting deeper than 200, and lone surrogates."""
+    # Parsing holds the GIL for a time that grows with the number of values, and these counts bound that.
+    if data.count(b"[") + data.count(b"{") > MAX_OPENING_BRACKETS or data.count(b",") > MAX_COMMAS:
+        raise ApiError(413, f"the body has over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas")
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:

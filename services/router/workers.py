@@ -91,5 +91,5 @@ async def _next_output(frames: aiohttp.StreamReader) -> Token | PromptScores:
         match decode(await frames.readexactly(size), Token, PromptScores, Failure, KeepAlive):
             case Token() | PromptScores() as output:
                 return output
-            case Failure(reason=reason):
-                raise ApiError(500, reason)
+            case Failure() as failure:
+                raise ApiError(400 if failure.is_requests_fault else 500, failure.reason)

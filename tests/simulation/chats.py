@@ -1,5 +1,7 @@
 """`python -m simulation.chats`: how many tokens each way of routing recomputes, with 64 workers short of memory."""
 
+import logging
+
 from simulation.clock import Clock
 from simulation.world import Client, Shape, World
 from transom.kvcache import Layout
@@ -50,6 +52,7 @@ def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worke
 
 
 if __name__ == "__main__":
+    logging.disable()
     for name, arguments in {
         "round-robin": ["round-robin"],
         "cache, ignoring windows": ["cache", True],

@@ -1,5 +1,6 @@
 """`python -m simulation.faults FIRST_SEED [COUNT]`: small fleets under crashes, freezes, cuts, losses and cancels."""
 
+import logging
 import sys
 from collections import Counter
 
@@ -110,5 +111,6 @@ def simulate(seed):
 
 
 if __name__ == "__main__":
+    logging.disable()
     first, count = map(int, [*sys.argv[1:], 1][:2])
     print(dict(sum(map(simulate, range(first, first + count)), Counter())))
