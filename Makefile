@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test check wheel-check gpu-check
+.PHONY: install serve test check wheel-check gpu-check chaos
 
 install: .venv/installed
 
@@ -27,3 +27,6 @@ wheel-check: install
 
 gpu-check: install
 	$(BIN)/python tests/check_gpu.py $(OPTIONS)
+
+chaos: install
+	$(BIN)/python tests/chaos.py $(OPTIONS)

@@ -1,9 +1,6 @@
 """Real processes, each started by itself, that die, freeze, come back or do not match."""
 
-import json
 import signal
-import socket
-from urllib.parse import urlsplit
 
 import httpx
 import openai
@@ -11,7 +8,7 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.reference import assert_right
-from support.servers import TINY, active_blocks, metrics, started_apart
+from support.servers import TINY, active_blocks, started_apart
 from support.waiting import eventually
 
 PROMPT = random_prompt(40)
@@ -24,7 +21,9 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def fleet(model):
-    with started_apart(model, *TINY, "--transfer-timeout=2", router_options=["--worker-timeout=5"]) as service:
+    with started_apart(
+        model, *TINY, "--transfer-timeout=2", "--no-block-reuse", router_options=["--worker-timeout=3"]
+    ) as service:
         yield service
 
 
@@ -36,24 +35,6 @@ def assert_served(model, fleet, remotely):
     failures = fleet.failures()
     assert_right(model, PROMPT, fleet.answer(PROMPT))
     assert fleet.failures() == failures + (not remotely)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_stops_its_request(fleet, stream):
-    generation, address = fleet.worker_url("generation"), urlsplit(fleet.url)
-    body = json.dumps({"prompt": PROMPT, "stream": stream})
-    failures = fleet.failures()
-    # A frozen context worker keeps the request open for as long as the test needs.
-    fleet.processes["context"].send_signal(signal.SIGSTOP)
-    try:
-        with socket.create_connection((address.hostname, address.port)) as client:
-            client.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            eventually(lambda: active_blocks(generation), "the request holds blocks")
-        eventually(lambda: not metrics(generation)["requests_waiting",], "the request is gone")
-    finally:
-        fleet.processes["context"].send_signal(signal.SIGCONT)
-    assert fleet.failures() == failures, "the request should have been cancelled, not timed out"
-    fleet.assert_clean()
 
 
 def test_a_frozen_context_worker_is_given_up_and_used_again_when_it_wakes(model, fleet):
@@ -90,19 +71,7 @@ def test_a_context_worker_is_killed_then_replaced_by_a_wrong_one_then_by_a_right
     fleet.assert_clean()
 
 
-def test_a_frozen_generation_worker_is_a_503_rather_than_a_hang(model, fleet):
-    fleet.processes["generation"].send_signal(signal.SIGSTOP)
-    try:
-        with pytest.raises(openai.InternalServerError, match="is gone: it was silent for 5 s"):
-            fleet.complete(PROMPT)
-    finally:
-        fleet.processes["generation"].send_signal(signal.SIGCONT)
-    wait_until_ready(fleet)
-    assert_served(model, fleet, remotely=True)
-    fleet.assert_clean()
-
-
-def test_a_killed_generation_worker_fails_its_streams_clearly_and_can_come_back(model, fleet):
+def test_the_death_of_the_last_generation_worker_fails_its_streams_clearly_and_can_come_back(model, fleet):
     fleet.processes["context"].send_signal(signal.SIGSTOP)
     try:
         stream = fleet.complete(PROMPT, stream=True)

@@ -3,14 +3,18 @@
 import json
 from typing import Literal
 
+import numpy as np
 import openai
 import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.checkpoints import byte_tokenizer
+from support.checkpoints import SMOLLM, byte_tokenizer
 from transom.proto.tokens import token_buffer
+from transom.services.generation.grammar import Grammars
+from transom.services.models.checkpoint import find_checkpoint
+from transom.services.router.grammars import json_grammar
 from transom.services.router.tool_calls import ForcedCalls, TaggedCalls
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -115,13 +119,22 @@ def test_what_cannot_be_enforced_is_refused_before_the_stream(service, fields, c
         {"$ref": "#"},
         {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]},
         {"type": "object", "properties": {f"p{i}": {} for i in range(600)}, "additionalProperties": False},
-        {"type": "object", "properties": {"a": {"enum": [f"{i**7:x}" for i in range(50_000)]}}, "required": ["a"]},
     ],
-    ids=["circular", "endless", "many properties", "many values"],
+    ids=["circular", "endless", "many properties"],
 )
 def test_a_schema_that_fails_on_the_way_is_a_400_and_never_broken_json(service, schema):
     with pytest.raises(openai.BadRequestError, match="JSON schema"):
         chat(service, **schema_format(schema))
+
+
+def test_a_grammar_that_breaks_while_masking_does_not_just_end():
+    grammars = Grammars(find_checkpoint(SMOLLM, None).folder, 49152)
+    grammar = grammars.compile(json_grammar({"type": "string", "pattern": "[a-m].{100}x"}), token_buffer([]))
+    for _ in range(200):
+        allowed = np.unpackbits(grammar.allowed(), bitorder="little").nonzero()[0]
+        if fault := grammar.advance(int(allowed[-1])):
+            break
+    assert "too many" in fault
 
 
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'

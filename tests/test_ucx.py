@@ -81,8 +81,8 @@ def transport(request, monkeypatch):
 def make_end(transport):
     ends = []
 
-    def make(*arguments):
-        ends.append(End(*arguments))
+    def make(*arguments, **options):
+        ends.append(End(*arguments, **options))
         return ends[-1]
 
     yield make

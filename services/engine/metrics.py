@@ -26,6 +26,8 @@ class WorkerCollector(Collector):
             "transom_preemptions", "Times that a request lost its blocks to an older one.", scheduler.preemptions
         )
 
+        yield CounterMetricFamily("transom_generated_tokens", "Tokens drawn.", self._role.generated_tokens)
+
     def _transfers(self) -> Iterator[Metric]:
         totals, page_bytes = self._role.totals, self._role.layout.page_bytes
         blocks = CounterMetricFamily("transom_kv_transfer_blocks", "Blocks committed.", labels=["window"])

@@ -56,6 +56,7 @@ class Role(ABC, Generic[Job]):
         self.totals = TransferTotals(self.layout)
         self.remote_prefill_failures = 0
         self.costs = Costs()
+        self.generated_tokens = 0
         self.transfers: dict[Route, Job] = {}
         self.actions: list[LinkAction] = []
 

@@ -218,6 +218,7 @@ class GenerationRole(Role[Reception]):
         if stream.sequence.constraint and (fault := stream.sequence.constraint.advance(sample.token)):
             return self._fail(stream, f"the JSON schema is too complex to enforce: {fault}", is_requests_fault=True)
         stream.sequence.tokens.append(sample.token)
+        self.generated_tokens += 1
         finish: FinishReason | None = None
         if sample.token in stream.request.sampling.stop_tokens:
             finish = "stop"

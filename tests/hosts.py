@@ -1,0 +1,77 @@
+"""Workers on separate hosts, found by name and joined by TCP. Run by test_hosts.py, in namespaces of its own."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from support.checkpoints import random_prompt
+from support.reference import assert_right
+from support.servers import ALWAYS_REMOTE, TINY, TRANSOM, Process, Service
+from support.waiting import eventually
+
+model, names = Path(sys.argv[1]), Path(sys.argv[2])
+ADDRESSES = {"context": "10.77.0.2", "generation": "10.77.0.3"}
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+def bytes_sent_by_context():
+    [line] = (line for line in Path("/proc/net/dev").read_text().splitlines() if "to-context:" in line)
+    return int(line.split()[1])
+
+
+def assert_served(seed, remotely):
+    prompt, failures, before = random_prompt(200, seed), service.failures(), bytes_sent_by_context()
+    assert_right(model, prompt, service.answer(prompt))
+    assert service.failures() - failures == (not remotely)
+    assert (bytes_sent_by_context() - before > 50 * 4096) == remotely
+
+
+names.write_text("")
+subprocess.run(["mount", "--bind", names, "/etc/hosts"], check=True)
+subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
+for command in ("link set lo up", "link add br0 type bridge", "addr add 10.77.0.1/24 dev br0", "link set br0 up"):
+    ip(command)
+os.environ |= {"UCX_NET_DEVICES": "eth0", "UCX_TLS": "tcp", "TRANSOM_CLUSTER_TOKEN": "secret"}
+
+with ExitStack() as stack:
+    for role, address in ADDRESSES.items():
+        ip(f"netns add {role}")
+        ip(f"link add to-{role} type veth peer name eth0 netns {role}")
+        ip(f"link set to-{role} master br0 up")
+        for command in ("link set lo up", f"addr add {address}/24 dev eth0", "link set eth0 up"):
+            ip(f"-n {role} {command}")
+        options = [*TINY, f"--host={address}", "--transfer-timeout=2"]
+        stack.enter_context(Process(role, model, *options, command=["ip", "netns", "exec", role, *TRANSOM]))
+    urls = [f"--{role}-url=http://{role}.test:8000" for role in ADDRESSES]
+    service = Service(
+        stack.enter_context(Process("router", model, "--port=0", ALWAYS_REMOTE, *urls)).wait_for(r"listening at (\S+)")[
+            1
+        ]
+    )
+
+    def readiness():
+        return [(worker["url"], worker["ready"]) for worker in service.workers()]
+
+    # The names appear only now, and one has an address at which nothing listens.
+    lines = [f"{address} {role}.test\n" for role, address in ADDRESSES.items()]
+    names.write_text("".join([*lines, "10.77.0.1 context.test\n"]))
+    generation = ("http://generation.test:8000", True)
+    eventually(
+        lambda: readiness() == [("http://10.77.0.1:8000", False), ("http://10.77.0.2:8000", True), generation],
+        "they join",
+    )
+    names.write_text("".join(lines))
+    eventually(lambda: readiness() == [("http://context.test:8000", True), generation], "one leaves")
+    assert_served(0, remotely=True)
+
+    # The router still reaches both workers, but they do not reach each other.
+    for state, remotely in (("on", False), ("off", True)):
+        for role in ADDRESSES:
+            subprocess.run(["bridge", "link", "set", "dev", f"to-{role}", "isolated", state], check=True)
+        assert_served(state, remotely)
+        service.assert_clean()

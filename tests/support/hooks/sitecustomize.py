@@ -1,0 +1,21 @@
+"""On a worker's PYTHONPATH, this makes its steps slow, hang or crash, as the first token of a sequence says."""
+
+import os
+import sys
+import time
+
+SLOW, HANG, POISON = 297, 298, 299
+
+if sys.orig_argv[3:4] == ["transom"] and sys.orig_argv[4] in ("context", "generation"):
+    from transom.services.engine.runner import Runner
+
+    run = Runner.run
+
+    def run_with_faults(runner, step):
+        firsts = {chunk.sequence.tokens[0] for chunk in step.chunks}
+        if POISON in firsts:
+            os._exit(9)
+        time.sleep(4 if HANG in firsts else 0.02 if SLOW in firsts else 0)
+        return run(runner, step)
+
+    Runner.run = run_with_faults

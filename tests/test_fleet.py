@@ -1,0 +1,202 @@
+"""Two workers of each role under `transom serve`, of which any may die, freeze, hang or drain."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import psutil
+import pytest
+
+import chaos
+from support.checkpoints import random_prompt
+from support.fleet import TOKEN, frozen, kill, process_at, served_fleet, urls_of, wait_until_whole
+from support.hooks.sitecustomize import HANG, POISON, SLOW
+from support.reference import assert_right
+from support.servers import Process, Service, active_blocks, metrics, run_transom
+from support.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def running(tiny):
+    with served_fleet(tiny("gemma3")) as service:
+        yield service
+
+
+@pytest.fixture
+def fleet(running):
+    wait_until_whole(running)
+    return running
+
+
+def total(fleet, role, *metric):
+    return sum(metrics(url)[metric] for url in urls_of(fleet, role))
+
+
+def busy(fleet, role):
+    return eventually(lambda: next(filter(active_blocks, urls_of(fleet, role)), None), f"a {role} worker is busy")
+
+
+def failovers(fleet):
+    return metrics(fleet.url)["failovers_total",]
+
+
+def test_workers_need_the_token_for_all_but_their_probes(fleet):
+    url = fleet.worker_url("generation")
+    assert [httpx.get(url + path).status_code for path in ("/health", "/info", "/cache_events", "/generate")] == [
+        200,
+        401,
+        401,
+        401,
+    ]
+    assert httpx.get(f"{url}/info", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
+    assert TOKEN not in fleet.process.output
+
+
+def test_a_worker_does_not_listen_beyond_loopback_without_a_token():
+    assert "give --cluster-token, or --insecure" in run_transom("context", "m", "--host=0.0.0.0", "--port=0").stderr
+
+
+def test_a_repeated_prompt_goes_to_the_worker_that_has_it(fleet):
+    def is_routed_to_its_cache(seed):
+        prompt = random_prompt(60, seed)
+        fleet.complete(prompt)
+        before = total(fleet, "generation", "kv_transfer_blocks_total", "full")
+        for _ in range(4):
+            fleet.complete(prompt)
+        return total(fleet, "generation", "kv_transfer_blocks_total", "full") == before
+
+    # The router learns of the blocks a moment later.
+    assert any(map(is_routed_to_its_cache, range(20)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["queued", "prefill", "transfer", "decode"])
+def test_a_client_that_hangs_up_stops_its_work(fleet, stage, stream):
+    prompt = [SLOW, *random_prompt(5 if stage == "decode" else 200, (stage, stream))]
+    body = json.dumps(
+        {
+            "prompt": [prompt] * (40 if stage == "queued" else 1),
+            "max_tokens": 256 - len(prompt),
+            "stream": stream,
+            "ignore_eos": True,
+        }
+    )
+    address, before = urlsplit(fleet.url), total(fleet, "generation", "remote_prefill_failures_total")
+    tokens_before = total(fleet, "generation", "generated_tokens_total")
+    paused = [process_at(fleet, url) for url in urls_of(fleet, "context")] if stage == "transfer" else []
+    with frozen(*paused), socket.create_connection((address.hostname, address.port)) as client:
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        if stage == "decode":
+            eventually(lambda: total(fleet, "generation", "requests_running"), "it decodes")
+        else:
+            busy(fleet, "context" if stage == "prefill" else "generation")
+    eventually(lambda: not any(worker["requests"] for worker in fleet.workers()), "no worker has a request")
+    fleet.assert_clean()
+    assert total(fleet, "generation", "remote_prefill_failures_total") == before
+    assert total(fleet, "generation", "generated_tokens_total") - tokens_before < 256 - len(prompt)
+
+
+def streams_with(fleet, fault):
+    """One stream of each kind, with the fault in their midst."""
+    numbers, begun = range(len(chaos.KINDS)), threading.Semaphore(0)
+    with ThreadPoolExecutor(len(numbers)) as threads:
+        expected = list(threads.map(lambda number: chaos.ask(fleet, number), numbers))
+        answers = threads.map(lambda number: chaos.ask(fleet, number, on_chunk=begun.release), numbers)
+        for _ in range(12):
+            begun.acquire()
+        with fault(process_at(fleet, busy(fleet, "generation"))):
+            assert list(answers) == expected
+
+
+def test_streams_move_from_a_frozen_worker_bit_for_bit(fleet):
+    before = failovers(fleet)
+    streams_with(fleet, frozen)
+    assert failovers(fleet) > before
+    wait_until_whole(fleet)
+    fleet.assert_clean()
+
+
+def test_a_frozen_context_worker_is_replaced_by_the_other(tiny, fleet):
+    prompt = [SLOW, *random_prompt(240)]
+    with ThreadPoolExecutor(1) as threads:
+        answer = threads.submit(fleet.answer, prompt)
+        with frozen(process_at(fleet, busy(fleet, "context"))):
+            assert_right(tiny("gemma3"), prompt, answer.result())
+            eventually(lambda: "remote prefills" in str(fleet.http.get("/cluster_info").json()["degraded"]), "it shows")
+    assert "asking another context worker, because the peer was silent" in fleet.process.output
+    wait_until_whole(fleet)
+    fleet.assert_clean()
+
+
+def test_a_hung_step_fails_live_and_a_busy_worker_does_not(fleet):
+    def statuses():
+        return {httpx.get(f"{url}/live").status_code for url in urls_of(fleet, "generation")}
+
+    with fleet.complete([[SLOW, number] for number in range(100)], 200, stream=True) as saturating:
+        next(saturating)
+        assert statuses() == {200}
+    with fleet.complete([HANG], 1, stream=True):
+        eventually(lambda: statuses() == {200, 503}, "one worker is not live")
+        eventually(lambda: "a step has stalled" in str(fleet.workers()), "the router knows")
+    eventually(lambda: statuses() == {200}, "it lives again")
+
+
+def test_routers_stand_side_by_side_and_the_loss_of_one_leaks_nothing(tiny, fleet):
+    urls = [f"--{each['role']}-url={each['url']}" for each in fleet.workers()]
+    with Process("router", tiny("gemma3"), "--port=0", f"--cluster-token={TOKEN}", *urls) as router:
+        other = Service(router.wait_for(r"listening at (\S+)")[1])
+        wait_until_whole(other)
+        assert other.answer([1, 2, 3]) == fleet.answer([1, 2, 3])
+        for fault in (psutil.Process.suspend, psutil.Process.kill):
+            with other.complete([SLOW], 50, stream=True) as stream:
+                next(stream)
+                fault(process := psutil.Process(router.pid))
+                assert fleet.answer([1, 2, 3]).tokens
+                fleet.assert_clean()
+                if fault is psutil.Process.suspend:
+                    process.resume()
+
+
+def test_sigterm_lets_a_worker_finish_its_streams(fleet):
+    before, stream = failovers(fleet), fleet.complete([SLOW], 150, stream=True)
+    worker = process_at(fleet, url := busy(fleet, "generation"))
+    worker.terminate()
+    eventually(lambda: httpx.get(f"{url}/health").status_code == 503, "it is not healthy")
+    assert len(list(stream)) == 150
+    fleet.process.wait_for(rf"\({worker.pid}\) exited with status 0")
+    assert failovers(fleet) == before
+
+
+def test_five_restarts_of_each_side_under_load_change_no_answer_and_leak_nothing(fleet):
+    (context, lost_context), (generation, lost_generation) = urls_of(fleet, "context"), urls_of(fleet, "generation")
+    survivors, before = (
+        [fleet.children["router"], process_at(fleet, context), process_at(fleet, generation)],
+        failovers(fleet),
+    )
+    descriptors = []
+    with chaos.load(fleet, kinds=8) as counts:
+        for _ in range(5):
+            eventually(lambda: active_blocks(lost_generation), "it has a stream")
+            descriptors.append([process.num_fds() for process in survivors])
+            kill(fleet, lost_generation)
+            kill(fleet, lost_context)
+            wait_until_whole(fleet)
+    assert counts["answers"] and failovers(fleet) >= before + 3
+    assert all(late <= early + 10 for early, late in zip(descriptors[1], descriptors[-1], strict=True)), descriptors
+
+
+def test_a_poisonous_request_gets_an_error(fleet):
+    with pytest.raises(openai.InternalServerError, match="it may be the cause"):
+        fleet.complete([POISON])
+
+
+def test_sigterm_drains_the_whole_service(fleet):
+    stream = fleet.complete([SLOW], 120, stream=True)
+    fleet.process.terminate()
+    eventually(lambda: fleet.http.get("/health").status_code == 503, "it is not healthy")
+    assert len(list(stream)) == 120
+    assert fleet.process.wait() == 0
