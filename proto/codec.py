@@ -1,9 +1,9 @@
 """The versioned msgpack envelope around every message, and its bounded decoding."""
 
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from transom import TransomError
 
@@ -12,6 +12,10 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_MAP_ITEMS = 1 << 12
 MEDIA_TYPE = "application/msgpack"
+
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+RequestId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,64}$")]
+"""It only labels log lines."""
 
 
 class ProtocolError(TransomError):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from transom.proto.codec import Message, encode
+from transom.proto.codec import Message, RequestId, encode
 from transom.proto.tokens import TokenBytes
 from transom.proto.workers import WorkerInfo
 
@@ -45,6 +45,7 @@ class GenerateRequest(Message):
     grammar: str | None = None
     """In llguidance's Lark dialect."""
     score_prompt: bool = False
+    request_id: RequestId = ""
     salt: bytes = b""
     """Only requests with the same salt share KV."""
     remote_prefill: bool = False

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from transom.proto.codec import Message
+from transom.proto.codec import Message, RequestId, Seconds
 from transom.proto.tokens import TokenBytes
 
 
@@ -33,6 +33,7 @@ class RequestInfo(Message):
     tokens: TokenBytes
     scope: bytes
     salt: bytes = b""
+    request_id: RequestId = ""
     tokens_per_block: PositiveInt
     page_bytes: PositiveInt
     windows: dict[str, WantedBlocks]
@@ -43,6 +44,8 @@ class Commit(Message):
 
     reused_tokens: NonNegativeInt = 0
     """How many the sender did not have to compute."""
+    queue_seconds: Seconds = 0.0
+    prefill_seconds: Seconds = 0.0
 
 
 class Refuse(Message):

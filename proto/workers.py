@@ -1,15 +1,12 @@
 """What a worker says of itself at `GET /info`, and which workers may pair."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from transom.proto.codec import Message
+from transom.proto.codec import Message, Seconds
 
 RoleName = Literal["context", "generation"]
-
-
-Seconds = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class WorkerStatus(Message):
@@ -26,6 +23,14 @@ class WorkerStatus(Message):
     decode_seconds: Seconds = 0.0
     transfer_seconds: Seconds = 0.0
     """From the end of a prefill to its commit."""
+    pool_bytes: NonNegativeInt = 0
+    active_bytes: NonNegativeInt = 0
+    cached_bytes: NonNegativeInt = 0
+    transferred_bytes: NonNegativeInt = 0
+    window_saved_bytes: NonNegativeInt = 0
+    sending_seconds: Seconds = 0.0
+    """For how long the transferred bytes were in flight."""
+    transports: tuple[str, ...] = ()
 
 
 class WorkerInfo(Message):

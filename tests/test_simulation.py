@@ -37,11 +37,11 @@ def trust_pages_without_a_commit(real):
 
 
 def free_blocks_that_pages_may_still_land_in(real):
-    def settle(self, reception):
+    def settle(self, reception, now):
         if reception.transfer.error is not None:
             while reception.held:
                 self.cache.arena.release(*reception.held.pop())
-        real(self, reception)
+        real(self, reception, now)
 
     return settle
 
@@ -55,10 +55,10 @@ def repeat_a_token_after_a_failover(real):
 
 
 def keep_the_blocks_of_a_failed_transfer(real):
-    def settle(self, reception):
+    def settle(self, reception, now):
         if reception.transfer.closed and reception.transfer.error:
             reception.held.pop()
-        real(self, reception)
+        real(self, reception, now)
 
     return settle
 

@@ -32,7 +32,7 @@ class Incoming:
     def __init__(self, route: Route, pages: tuple[int, ...], timeout_seconds: float, now: float) -> None:
         self.route = route
         self.error: str | None = None
-        self.reused_tokens = 0
+        self.commit = Commit()
         self._pages = pages
         self._missing = set(range(len(pages)))
         self._phase = Phase.OPEN
@@ -85,8 +85,8 @@ class Incoming:
         if isinstance(event, MessageUnreadable):
             return self.cancel(event.reason)
         match event.message:
-            case Commit(reused_tokens=reused_tokens):
-                self.reused_tokens = reused_tokens
+            case Commit() as commit:
+                self.commit = commit
                 self._deadline.extend(now)
                 self._phase = Phase.LANDING
             case Refuse(reason=reason):

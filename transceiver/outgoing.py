@@ -21,7 +21,9 @@ class Outgoing:
     def __init__(self, route: Route, page_count: int, timeout_seconds: float, now: float) -> None:
         self.route = route
         self.committed = False
-        self.reused_tokens = 0
+        self.commit = Commit()
+        """What to say at the end. The owner fills it in."""
+        self.sending_seconds = self._sending_since = 0.0
         self.error: str | None = None
         self._page_count = page_count
         self._posted: list[int] = []
@@ -35,6 +37,7 @@ class Outgoing:
     def send(self, pages: dict[int, int], now: float) -> list[LinkAction]:
         if not self._in_flight:
             self._deadline.extend(now)
+            self._sending_since = now
         self._posted += pages
         self._in_flight += len(pages)
         return [SendPages(self.route, pages)]
@@ -50,11 +53,13 @@ class Outgoing:
         match event:
             case PagesEnded(numbers=numbers, error=error):
                 self._in_flight -= len(numbers)
+                if not self._in_flight:
+                    self.sending_seconds += now - self._sending_since
                 if error is not None:
                     return self._abort(f"a send failed: {error}")
                 if self.error is None and not self._in_flight and len(self._posted) == self._page_count:
                     self.committed = True
-                    return [SendMessage(self.route, Commit(reused_tokens=self.reused_tokens))]
+                    return [SendMessage(self.route, self.commit)]
             case MessageReceived(message=Heartbeat() as heartbeat):
                 # With sends in flight, only their completion shows that the peer is taking them.
                 if not self._in_flight:

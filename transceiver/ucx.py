@@ -7,6 +7,7 @@ UCXX's public progress modes spin a core, so this file, and no other, uses its p
 
 import logging
 import os
+import re
 import select
 import threading
 from collections import Counter, defaultdict
@@ -36,6 +37,7 @@ from transom.transceiver.link import (
     SendPages,
     StopExpecting,
 )
+from transom.transceiver.transports import transport_of
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,14 @@ class _Expected:
     pages: dict[int, int]
     in_flight: int = 0
     stopping: bool = False
+
+
+def describe_ucx() -> tuple[str, list[str]]:
+    """Its version and transports. Call this only once a link has been made, which sets UCX's environment."""
+    from ucxx._lib import libucxx
+
+    transports = re.findall(r"resource \d+ .* (\w+)/", libucxx.UCXContext().info)
+    return ".".join(map(str, libucxx.get_ucx_version())), list(dict.fromkeys(transports))
 
 
 class UcxLink:
@@ -101,6 +111,8 @@ class UcxLink:
         self.address = framing.seal_address(self._worker.address.tobytes())
         self.settings = {name: os.environ[name] for name in _SHARED_SETTINGS}
         self.settings["cluster_token"] = "set" if secret else "unset"
+        self.transports: dict[bytes, str] = {}
+        """By peer, once pages have moved. The link's thread replaces it whole, so any thread may read it."""
         self._pool = pool
         self._endpoints: dict[bytes, Any] = {}
         self._opened: Counter[bytes] = Counter()
@@ -197,6 +209,7 @@ class UcxLink:
     def _close_endpoint(self, peer: bytes) -> None:
         if (endpoint := self._endpoints.pop(peer, None)) is not None:
             endpoint.close_blocking()
+            self.transports = {other: name for other, name in self.transports.items() if other != peer}
 
     def _catch_up(self, peer: bytes, connection: int) -> None:
         """UCX pairs our nth endpoint to a peer with its nth to us, and gives one that has no partner a hidden one.
@@ -283,6 +296,9 @@ class UcxLink:
                 self._operations.append(operation)
         for (route, error), numbers in self._ended_pages.items():
             self._events.append(PagesEnded(route, tuple(numbers), error))
+            if error is None and route.peer in self._endpoints.keys() - self.transports.keys():
+                transport = transport_of(self._endpoints[route.peer].handle, self._as_array(self._pool).cuda)
+                self.transports = self.transports | {route.peer: transport}
         self._ended_pages.clear()
         for transfer_id, expected in list(self._expected.items()):
             if expected.stopping and not expected.in_flight:

@@ -1,40 +1,54 @@
-"""Turns Options classes into command-line flags, and back."""
+"""Turns Options classes into flags and back. A flag beats the environment, which beats the config file."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
-from pydantic import ByteSize, FilePath, ValidationError
+from click.core import ParameterSource
+from pydantic import FilePath, ValidationError
 from pydantic.fields import FieldInfo
 
+from transom.services.cli.config_file import ConfigFile
 from transom.services.engine.options import Options
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", ByteSize: "SIZE", FilePath: "FILE", Path: "FOLDER"}
+ENVIRONMENT_PREFIX = "TRANSOM_"
+SECTIONS = ("serve", "router", "context", "generation")
+_METAVARS: dict[object, str] = {int: "N", float: "NUMBER", FilePath: "FILE", Path: "PATH"}
 # These reach children through the environment, which other users cannot read.
-_SECRETS = {"api_key": "TRANSOM_API_KEY", "cluster_token": "TRANSOM_CLUSTER_TOKEN"}
+_SECRETS = ("api_key", "cluster_token")
 
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def variable_name(field: str) -> str:
+    return ENVIRONMENT_PREFIX + field.upper()
+
+
+def option(field: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(flag_name(field), envvar=variable_name(field), **settings)
+
+
 def flags_for(*kinds: type[Options]) -> Callable[[Command], Command]:
+    """Adds `--config` too."""
+
     def decorate(command: Command) -> Command:
         for name, field in reversed([item for kind in kinds for item in kind.model_fields.items()]):
-            settings = _click_settings(field)
-            if name in _SECRETS:
-                settings |= {"envvar": _SECRETS[name], "show_envvar": True}
-            command = click.option(flag_name(name), help=field.description, **settings)(command)
-        return command
+            command = option(name, help=field.description, **_click_settings(name, field))(command)
+        about = "A YAML file of options. Each option is also a variable, such as TRANSOM_PORT."
+        eager = {"is_eager": True, "expose_value": False, "callback": _load_config}
+        add_config: Callable[[Command], Command] = option("config", type=Path, metavar="FILE", help=about, **eager)
+        return add_config(command)
 
     return decorate
 
 
-def _click_settings(field: FieldInfo) -> dict[str, Any]:
+def _click_settings(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"is_flag": True}
     if get_origin(field.annotation) is tuple:
@@ -43,19 +57,44 @@ def _click_settings(field: FieldInfo) -> dict[str, Any]:
     if get_origin(field.annotation) is Literal:
         return {**settings, "type": click.Choice(get_args(field.annotation))}
     kind, *_ = get_args(field.annotation) or [field.annotation]
-    return {**settings, "type": str, "metavar": _METAVARS.get(kind, "TEXT")}
+    return {**settings, "type": str, "metavar": "SIZE" if name.endswith("cache_size") else _METAVARS.get(kind, "TEXT")}
 
 
-def parse_flags(kind: type[SomeOptions], flags: Mapping[str, Any]) -> SomeOptions:
+def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is not None:
+        group: Any = ctx.find_root().command
+        params = {
+            name: [p for p in group.commands[name].params if p.envvar and p.name != "config"] for name in SECTIONS
+        }
+        known = {section: [param.name for param in some] for section, some in params.items()}
+        repeating = {param.name for some in params.values() for param in some if param.multiple}
+        ctx.meta["config"] = config = ConfigFile(path, known, repeating)
+        # `plan` and `doctor` speak of a generation worker.
+        section = ctx.command.name if ctx.command.name in SECTIONS else "generation"
+        ctx.default_map = {name: setting.value for name, setting in config.settings(str(section)).items()}
+        ctx.meta["section"] = section
+
+
+def parse_flags(kind: type[SomeOptions], flags: Mapping[str, Any], role: str | None = None) -> SomeOptions:
+    """With `role`, that section of the file counts too, and beats the rest of the file."""
+    ctx, values, origins = click.get_current_context(), {name: flags[name] for name in kind.model_fields}, {}
+    config: ConfigFile | None = ctx.meta.get("config")
+    settings = config.settings(ctx.meta["section"]) if config else {}
+    settings |= config.own_settings(role) if config and role else {}
+    for name in values:
+        if (source := ctx.get_parameter_source(name)) is ParameterSource.ENVIRONMENT:
+            origins[name] = f" (from {variable_name(name)})"
+        elif config and name in settings and source is not ParameterSource.COMMANDLINE:
+            values[name], origins[name] = settings[name].value, f" (from {config.path}, line {settings[name].line})"
     try:
-        return kind.model_validate({name: flags[name] for name in kind.model_fields})
+        return kind.model_validate(values)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["loc"]:
             name = str(fault["loc"][0])
-            value = ",".join(fault["input"]) if isinstance(fault["input"], tuple) else fault["input"]
-            reason = f"{flag_name(name)}: {reason}" if name in _SECRETS else f"{flag_name(name)} {value}: {reason}"
+            given = ",".join(values[name]) if isinstance(values[name], tuple | list) else values[name]
+            reason = f"{flag_name(name)}{'' if name in _SECRETS else f' {given}'}: {reason}{origins.get(name, '')}"
         raise click.UsageError(reason) from None
 
 
@@ -70,8 +109,8 @@ def as_flags(options: Options) -> list[str]:
 
 def as_environment(options: Options) -> dict[str, str]:
     return {
-        _SECRETS[name]: " ".join(
-            secret.get_secret_value() for secret in (secrets if isinstance(secrets, tuple) else [secrets])
+        variable_name(name): " ".join(
+            each.get_secret_value() for each in (given if isinstance(given, tuple) else [given])
         )
-        for name, secrets in options.model_dump(exclude_defaults=True, include=set(_SECRETS)).items()
+        for name, given in options.model_dump(exclude_defaults=True, include=set(_SECRETS)).items()
     }

@@ -1,23 +1,27 @@
 """The commands. Each imports what it needs when it runs, so that help and usage errors are instant."""
 
-import logging
 import os
 import resource
 import signal
 import socket
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
+from pydantic import SecretStr
 
 from transom import TransomError, __version__
-from transom.services.cli.flags import flags_for, parse_flags
+from transom.services.cli.cluster_token import with_token_from_file
+from transom.services.cli.flags import flags_for, option, parse_flags, variable_name
+from transom.services.cli.logs import set_up_logging
 from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 
 DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 
+model_argument = click.argument("model", envvar=variable_name("model"))
 # `serve` opens its children's sockets itself, so that nothing can take their ports in between.
 inherited_socket = click.option("--listen-fd", type=int, hidden=True)
 machine_share = click.option("--share", type=(int, int), default=Share(), hidden=True)
@@ -35,41 +39,42 @@ class Url(click.ParamType[str]):
             pass
         self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
 
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return rv.replace(",", " ").split()
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="transom")
-@click.pass_context
-def transom(ctx: click.Context) -> None:
+def transom() -> None:
     """Disaggregated LLM serving. MODEL is a Hugging Face name or a folder."""
-    logging.basicConfig(format=f"%(asctime)s {ctx.invoked_subcommand:<10} %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("transom").setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 @transom.command()
-@click.argument("model", default=DEFAULT_MODEL)
-@click.option("--context", type=click.IntRange(0), default=1, show_default=True, help="Context workers.")
-@click.option("--generation", type=click.IntRange(1), default=1, show_default=True, help="Generation workers.")
+@click.argument("model", default=DEFAULT_MODEL, envvar=variable_name("model"))
+@option("context", type=click.IntRange(0), default=1, show_default=True, help="Context workers.")
+@option("generation", type=click.IntRange(1), default=1, show_default=True, help="Generation workers.")
 @flags_for(ServerOptions, WorkerOptions, RouterOptions)
 def serve(model: str, context: int, generation: int, **flags: Any) -> None:
     """Start a router and its workers as separate processes."""
-    server, worker = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
-    routing, listener = parse_flags(RouterOptions, flags), _listen(server, None)
+    roles = ["context"] * context + ["generation"] * generation
+    workers = [(role, _server_options(flags, role), parse_flags(WorkerOptions, flags, role)) for role in roles]
+    routing = parse_flags(RouterOptions, flags, "router")
+    server, listener = _start(flags, None, "router")
     _do_without_torch()
     from transom.services.cli.serve import serve_all
 
-    serve_all(model, context, generation, server, worker, routing, listener)
+    serve_all(model, workers, server, routing, listener)
 
 
 @transom.command()
-@click.argument("model")
+@model_argument
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
 @machine_share
 def context(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
     """Start a context worker, which prefills prompts."""
-    server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
-    listener = _listen(server, listen_fd)
+    options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
     from transom.services.context.role import ContextRole
     from transom.services.engine.worker import Worker
 
@@ -77,14 +82,13 @@ def context(model: str, listen_fd: int | None, share: tuple[int, int], **flags: 
 
 
 @transom.command()
-@click.argument("model")
+@model_argument
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
 @machine_share
 def generation(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
     """Start a generation worker, which decodes."""
-    server, options = parse_flags(ServerOptions, flags), parse_flags(WorkerOptions, flags)
-    listener = _listen(server, listen_fd)
+    options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
     from transom.services.engine.worker import Worker
     from transom.services.generation.api import add_generate_route
     from transom.services.generation.role import GenerationRole
@@ -95,17 +99,16 @@ def generation(model: str, listen_fd: int | None, share: tuple[int, int], **flag
 
 
 @transom.command()
-@click.argument("model")
-@click.option("--context-url", type=Url(), multiple=True, help="A context worker. Repeats.")
-@click.option("--generation-url", type=Url(), multiple=True, required=True, help="A generation worker. Repeats.")
+@model_argument
+@option("context_url", type=Url(), multiple=True, help="A context worker, or a DNS name for several. Repeats.")
+@option("generation_url", type=Url(), multiple=True, required=True, help="The same for generation workers.")
 @flags_for(ServerOptions, RouterOptions)
 @inherited_socket
 def router(
     model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], listen_fd: int | None, **flags: Any
 ) -> None:
     """Start the router, which serves the OpenAI API."""
-    server, options = parse_flags(ServerOptions, flags), parse_flags(RouterOptions, flags)
-    listener = _listen(server, listen_fd)
+    options, (server, listener) = parse_flags(RouterOptions, flags), _start(flags, listen_fd)
     _do_without_torch()
     from transom.services.router.server import serve_router
 
@@ -113,7 +116,7 @@ def router(
 
 
 @transom.command()
-@click.argument("model")
+@model_argument
 @click.option("--length", type=click.IntRange(1), multiple=True, help="A request's tokens, for the table. Repeats.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @flags_for(ServerOptions, WorkerOptions)
@@ -124,6 +127,32 @@ def plan(model: str, length: tuple[int, ...], as_json: bool, **flags: Any) -> No
     from transom.services.cli.plan import print_plan
 
     print_plan(model, server, options, length, as_json)
+
+
+@transom.command()
+@click.argument("router_url", type=Url(), required=False)
+@click.option("--context-url", type=Url(), multiple=True, help="A context worker to check. Repeats.")
+@click.option("--generation-url", type=Url(), multiple=True, help="A generation worker to check. Repeats.")
+@option("api_key", multiple=True, help="The router's key.")
+@option("cluster_token", help="The workers' secret.")
+@option("cluster_token_file", metavar="PATH", help="A file that holds it.")
+@flags_for()
+def doctor(
+    router_url: str | None,
+    context_url: tuple[str, ...],
+    generation_url: tuple[str, ...],
+    api_key: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Check this machine or, given URLs, a running fleet. The status is 1 if there is a problem."""
+    from transom.services.cli.doctor import check_machine, report
+    from transom.services.cli.fleet_doctor import check_fleet
+
+    if not (router_url or context_url or generation_url):
+        return report(check_machine())
+    defaults = dict(ServerOptions())
+    token = with_token_from_file(parse_flags(ServerOptions, defaults | flags), may_create=False).cluster_token
+    report(check_fleet(router_url, [*context_url, *generation_url], SecretStr(api_key[0]) if api_key else None, token))
 
 
 @transom.command(context_settings={"show_default": True})
@@ -141,13 +170,21 @@ def bench(url: str, other_url: str | None, model: str | None, **workload: Any) -
     run_bench([url] if other_url is None else [url, other_url], model, Workload(**workload))
 
 
-def _listen(server: ServerOptions, inherited: int | None) -> socket.socket:
+def _server_options(flags: Mapping[str, Any], role: str | None) -> ServerOptions:
+    return with_token_from_file(parse_flags(ServerOptions, flags, role), may_create=True)
+
+
+def _start(
+    flags: Mapping[str, Any], inherited: int | None, role: str | None = None
+) -> tuple[ServerOptions, socket.socket]:
+    server = _server_options(flags, role)
     from transom.services.engine.http import listen
 
+    set_up_logging(str(click.get_current_context().command.name), server.log_format, server.log_level)
     # Each choice of each request is a connection, and the usual soft limit is 1,024.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    return listen(server.host, server.port) if inherited is None else socket.socket(fileno=inherited)
+    return server, listen(server.host, server.port) if inherited is None else socket.socket(fileno=inherited)
 
 
 def _do_without_torch() -> None:

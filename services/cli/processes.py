@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
 from transom import TransomError
+from transom.services.cli.flags import ENVIRONMENT_PREFIX
 from transom.services.engine.http import listen
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,12 @@ class Child:
     def start(self, listener: socket.socket) -> None:
         """Run `transom ROLE`, and hand the listener over to it."""
         self._address, self._started_at, prctl = listener.getsockname()[:2], time.monotonic(), ctypes.CDLL(None).prctl
+        # A child's options are all worked out already, and a variable would beat those that are at their default.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
         with listener:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "transom", self.role, *self.arguments, f"--listen-fd={listener.fileno()}"],
-                env=os.environ | self.environment,
+                env=inherited | self.environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),

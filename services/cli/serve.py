@@ -27,10 +27,8 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def serve_all(
     model: str,
-    contexts: int,
-    generations: int,
+    workers: list[tuple[str, ServerOptions, WorkerOptions]],
     server: ServerOptions,
-    worker: WorkerOptions,
     routing: RouterOptions,
     listener: socket.socket,
 ) -> None:
@@ -39,20 +37,24 @@ def serve_all(
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
-    roles = ["context"] * contexts + ["generation"] * generations
     checkpoint.weight_files()
 
     url, worker_urls = url_of(listener, routing.ssl_certfile is not None), []
-    common = [model, *as_flags(server.model_copy(update={"revision": checkpoint.commit}))]
+
+    def common(options: ServerOptions) -> list[str]:
+        return [model, *as_flags(options.model_copy(update={"revision": checkpoint.commit}))]
+
     with Children() as children:
-        for index, role in enumerate(roles):
+        for index, (role, its_server, options) in enumerate(workers):
             # Only the router is reachable from other hosts, whatever --host says.
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
-            share = ["--share", str(index), str(len(roles))]
-            children.start(role, [*common, *as_flags(worker), *share], worker_listener, as_environment(server))
+            share = ["--share", str(index), str(len(workers))]
+            children.start(
+                role, [*common(its_server), *as_flags(options), *share], worker_listener, as_environment(its_server)
+            )
         secrets = as_environment(server) | as_environment(routing)
-        router = children.start("router", [*common, *as_flags(routing), *worker_urls], listener, secrets)
+        router = children.start("router", [*common(server), *as_flags(routing), *worker_urls], listener, secrets)
         while not _all_ready(url, routing):
             children.check_startup()
         click.echo(_welcome(url, server.served_model_name or model, spec, bool(routing.api_key)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transom.proto.tokens import Tokens, token_buffer, token_outside
-from transom.proto.transfer import Refuse, RequestInfo
+from transom.proto.transfer import Commit, Refuse, RequestInfo
 from transom.services.engine.role import Role
 from transom.services.engine.scheduler import Sequence, State
 from transom.services.engine.step import Sample, Step
@@ -29,6 +29,8 @@ class Prefill:
     transfer: Outgoing
     positions: list[tuple[int, ...]]
     unsent: deque[WantedBlock]
+    request_id: str
+    asked_at: float
     last_sent_at: float = 0.0
     held: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The group and block of each page in flight, which outlives its window and its sequence."""
@@ -66,10 +68,10 @@ class ContextRole(Role[Prefill]):
     def _accept(self, route: Route, request: RequestInfo, now: float) -> None:
         tokens = token_buffer(request.tokens)[:-1]
         if reason := self._fault_in(request, tokens):
-            return self._refuse(route, reason)
+            return self._refuse(route, request, reason)
         keys = Keys(tokens, self.layout.tokens_per_block, salted(self.scope, request.salt))
         if reason := _wrong_hash(request, keys):
-            return self._refuse(route, reason)
+            return self._refuse(route, request, reason)
         positions = [request.windows[group.label].positions for group in self.layout.groups]
         wanted, page_count = [], 0
         for index, group in enumerate(self.layout.groups):
@@ -84,11 +86,11 @@ class ContextRole(Role[Prefill]):
         ]
         sequence = Sequence(keys, needed_from=min(reaches, default=None))
         transfer = Outgoing(route, page_count, self.config.transfer_timeout_seconds, now)
-        self.transfers[route] = Prefill(sequence, transfer, positions, deque(sorted(wanted)))
+        self.transfers[route] = Prefill(sequence, transfer, positions, deque(sorted(wanted)), request.request_id, now)
         self.scheduler.add(sequence)
 
-    def _refuse(self, route: Route, reason: str) -> None:
-        log.warning("refused a prefill: %s", reason)
+    def _refuse(self, route: Route, request: RequestInfo, reason: str) -> None:
+        log.warning("refused a prefill: %s", reason, extra={"request_id": request.request_id})
         self.actions.append(SendMessage(route, Refuse(reason=reason)))
 
     def _fault_in(self, request: RequestInfo, tokens: Tokens) -> str | None:
@@ -124,7 +126,9 @@ class ContextRole(Role[Prefill]):
                 self.cache.arena.hold(group, block)
         if pages:
             prefill.last_sent_at = now
-            prefill.transfer.reused_tokens = sequence.reused or 0
+            began_at = sequence.first_step_at or now
+            times = {"queue_seconds": began_at - prefill.asked_at, "prefill_seconds": now - began_at}
+            prefill.transfer.commit = Commit(reused_tokens=sequence.reused or 0, **times)
             self.actions += prefill.transfer.send(pages, now)
 
     def _release_sent(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
@@ -143,8 +147,12 @@ class ContextRole(Role[Prefill]):
             if transfer.committed:
                 self.costs.transfer.add(now - prefill.last_sent_at)
                 self.totals.add(prefill.positions, len(prefill.sequence.tokens))
+                self.totals.sending_seconds += transfer.sending_seconds
+                tokens, blocks, commit = len(prefill.sequence.tokens), sum(map(len, prefill.positions)), transfer.commit
+                outcome = f"sent {blocks} blocks for {tokens} tokens, {commit.reused_tokens} of them cached"
             else:
-                log.info("a prefill ended early: %s", transfer.error)
+                outcome = f"a prefill ended early: {transfer.error}"
+            log.info("%s", outcome, extra={"request_id": prefill.request_id})
 
 
 def _wrong_hash(request: RequestInfo, keys: Keys) -> str | None:

@@ -8,7 +8,12 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-OPEN_PATHS = ("/health", "/live", "/metrics")
+OPEN_PATHS = ("/", "/health", "/live", "/metrics")
+
+
+def tidy_path(path: str) -> str:
+    """A base URL with a trailing slash gives paths such as //v1/models."""
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 class Gate:
@@ -17,8 +22,7 @@ class Gate:
         self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A base URL with a trailing slash gives paths such as //v1/models.
-        scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
+        scope["path"] = tidy_path(scope["path"])
         app = self._app
         if self._digests and scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
             app = self._refusal

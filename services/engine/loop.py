@@ -28,9 +28,13 @@ class StepLoop:
         self._step_started_at: float | None = None
 
     @property
+    def step_seconds(self) -> float:
+        """For how long the current step has been running."""
+        return 0.0 if self._step_started_at is None else time.monotonic() - self._step_started_at
+
+    @property
     def is_live(self) -> bool:
-        started_at = self._step_started_at
-        return started_at is None or time.monotonic() - started_at < self._step_timeout
+        return self.step_seconds < self._step_timeout
 
     def notify(self) -> None:
         """Call this after changing the role."""

@@ -1,23 +1,40 @@
 """A worker's Prometheus metrics, read from its role at each scrape."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from transom.services.engine.disk import DiskStore
-from transom.services.engine.role import Role
+from transom.services.engine.http import SECONDS_BUCKETS
+from transom.services.engine.loop import StepLoop
+from transom.services.engine.role import Stages
 from transom.services.kvcache.directory import Tier
+from transom.transceiver.transports import TRANSPORTS
+from transom.transceiver.ucx import UcxLink
 
 
 class WorkerCollector(Collector):
-    def __init__(self, role: Role[Any], disk: DiskStore | None) -> None:
-        self._role, self._disk = role, disk
+    def __init__(self, loop: StepLoop, link: UcxLink, disk: DiskStore | None) -> None:
+        self._role, self._loop, self._link, self._disk = loop.role, loop, link, disk
+        about = "The time to a request's first token, by stage."
+        self._stages = Histogram(
+            "transom_first_token_stage_seconds", about, ["stage"], buckets=SECONDS_BUCKETS, registry=None
+        )
+        for stage in Stages._fields:
+            self._stages.labels(stage)
+
+    def on_stages(self, stages: Stages) -> None:
+        for stage, seconds in stages._asdict().items():
+            if seconds is not None:
+                self._stages.labels(stage).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._transfers()
         yield from self._cache()
+        yield from self._stages.collect()
+        yield GaugeMetricFamily("transom_step_running_seconds", "The age of the current step.", self._loop.step_seconds)
         scheduler = self._role.scheduler
         waiting = len(scheduler.waiting) + len(scheduler.receiving)
         yield GaugeMetricFamily("transom_requests_running", "Requests in the batch.", len(scheduler.running))
@@ -40,10 +57,19 @@ class WorkerCollector(Collector):
         )
         saved.add_metric(["window"], totals.pages_outside_windows * page_bytes)
         saved.add_metric(["cached"], totals.pages_already_cached * page_bytes)
-        yield from (blocks, size, saved)
+        peers = GaugeMetricFamily(
+            "transom_kv_transport_peers", "Peers, by the transport of their pages.", labels=["transport"]
+        )
+        for transport in TRANSPORTS:
+            peers.add_metric([transport], list(self._link.transports.values()).count(transport))
+        yield from (blocks, size, saved, peers)
+        yield CounterMetricFamily(
+            "transom_kv_transfer_seconds", "Time that sent pages were in flight.", totals.sending_seconds
+        )
+        yield GaugeMetricFamily("transom_kv_transfers_open", "Transfers that hold blocks.", len(self._role.transfers))
         yield CounterMetricFamily(
             "transom_remote_prefill_failures",
-            "Requests meant for a context worker that were prefilled here.",
+            "Times that a context worker was wanted and did not deliver.",
             self._role.remote_prefill_failures,
         )
 

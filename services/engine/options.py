@@ -4,7 +4,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 
 def _power_of_two(value: int) -> int:
@@ -19,6 +29,15 @@ def _fit_for_a_header(key: SecretStr) -> SecretStr:
     return key
 
 
+def _whole_size(size: object, parse: ValidatorFunctionWrapHandler) -> object:
+    # pydantic reads a size from the start of any text, so it would take 2,5GB for 2 bytes.
+    if isinstance(size, str) and not re.fullmatch(r"(?i)\s*[0-9]*\.?[0-9]+\s*([kmgt]i?)?b?\s*", size):
+        raise ValueError("must be a size such as 2GiB, 2GB or 512MiB")
+    # Kubernetes writes 2Gi.
+    return parse(re.sub(r"(?i)([kmgt]i?)$", r"\1B", size.strip()) if isinstance(size, str) else size)
+
+
+Size = Annotated[ByteSize, WrapValidator(_whole_size)]
 Secret = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 
 
@@ -42,6 +61,9 @@ class ServerOptions(Options):
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a model on the hub.")
     cluster_token: Secret | None = Field(None, description="A secret that routers and workers must all have.")
+    cluster_token_file: Path | None = Field(None, description="A file that holds it, and is made if it is missing.")
+    log_format: Literal["text", "json"] = Field("text", description="The form of log lines.")
+    log_level: Literal["info", "warning", "error"] = Field("info", description="info has a line for each request.")
     drain_timeout: float = Field(30.0, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
 
 
@@ -57,7 +79,7 @@ class WorkerOptions(Options):
     tokens_per_block: Annotated[int, AfterValidator(_power_of_two)] = Field(
         32, description="Tokens in a KV block: a power of two, at least 4."
     )
-    kv_cache_size: ByteSize | None = Field(
+    kv_cache_size: Size | None = Field(
         None, description="Size of each worker's KV cache. Default: 2GiB on a CPU, and the memory left on a GPU."
     )
     gpu_memory_fraction: float = Field(
@@ -81,8 +103,8 @@ class WorkerOptions(Options):
     swa_scratch_reuse: Literal["auto", "on", "off"] = Field(
         "auto", description="Let all layers share one buffer for a step's out-of-window KV. auto: where it can help."
     )
-    host_cache_size: ByteSize = Field(ByteSize(0), description="Host memory, for each worker, for evicted blocks.")
-    disk_cache_size: ByteSize = Field(ByteSize(0), description="Disk space, for each worker, for evicted blocks.")
+    host_cache_size: Size = Field(ByteSize(0), description="Host memory, for each worker, for evicted blocks.")
+    disk_cache_size: Size = Field(ByteSize(0), description="Disk space, for each worker, for evicted blocks.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
 
     @model_validator(mode="after")

@@ -1,9 +1,9 @@
 """What the step loop needs of a worker's logic. A role has no I/O: it takes events and the time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.costs import Costs
@@ -24,6 +24,14 @@ class RoleConfig:
     first_transfer_id: int = 1
 
 
+class Stages(NamedTuple):
+    """The seconds that a request took to its first token. `transfer` is the part that prefill did not hide."""
+
+    queue: float
+    prefill: float
+    transfer: float | None
+
+
 class TransferTotals:
     """Counts committed transfers only."""
 
@@ -32,6 +40,7 @@ class TransferTotals:
         self.blocks = [0] * len(layout.groups)
         self.pages_outside_windows = 0
         self.pages_already_cached = 0
+        self.sending_seconds = 0.0
 
     def add(self, moved: Sequence[Sequence[int]], cached_tokens: int) -> None:
         live = self._layout.live_blocks(cached_tokens)
@@ -57,11 +66,12 @@ class Role(ABC, Generic[Job]):
         self.remote_prefill_failures = 0
         self.costs = Costs()
         self.generated_tokens = 0
+        self.on_stages: Callable[[Stages], None] = lambda stages: None
         self.transfers: dict[Route, Job] = {}
         self.actions: list[LinkAction] = []
 
-    def describe(self, is_draining: bool = False) -> WorkerInfo:
-        scheduler, info = self.scheduler, self.config.info
+    def describe(self, is_draining: bool = False, transports: tuple[str, ...] = ()) -> WorkerInfo:
+        scheduler, info, arena, layout = self.scheduler, self.config.info, self.cache.arena, self.layout
         queued = sum(len(each.tokens) for each in scheduler.waiting if each.remote is None)
         status = WorkerStatus(
             run=info.status.run,
@@ -73,6 +83,13 @@ class Role(ABC, Generic[Job]):
             token_seconds=self.costs.prefill.seconds,
             decode_seconds=self.costs.decode.seconds,
             transfer_seconds=self.costs.transfer.seconds,
+            pool_bytes=arena.page_count * layout.page_bytes,
+            active_bytes=(arena.page_count - arena.available_pages) * layout.page_bytes,
+            cached_bytes=(arena.available_pages - len(arena.free_pages)) * layout.page_bytes,
+            transferred_bytes=layout.pages_in([range(count) for count in self.totals.blocks]) * layout.page_bytes,
+            window_saved_bytes=self.totals.pages_outside_windows * layout.page_bytes,
+            sending_seconds=self.totals.sending_seconds,
+            transports=transports,
         )
         return info.model_copy(update={"status": status})
 
@@ -83,7 +100,11 @@ class Role(ABC, Generic[Job]):
     def next_step(self, now: float) -> Step | None:
         """Call this only while no step is running."""
         self.admit(now)
-        return build_step(self.scheduler.schedule(), self.cache)
+        chunks = self.scheduler.schedule()
+        for sequence, _, _ in chunks:
+            if sequence.first_step_at is None:
+                sequence.first_step_at = now
+        return build_step(chunks, self.cache)
 
     def transfers_concerned(self, event: LinkEvent) -> list[Job]:
         if isinstance(event, PeerLost):

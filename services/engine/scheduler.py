@@ -65,6 +65,7 @@ class Sequence:
     state: State = State.WAITING
     arrival: int = 0
     awaits_disk: bool = False
+    first_step_at: float | None = None
     lease: Lease | None = None
 
     def __post_init__(self) -> None:

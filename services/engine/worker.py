@@ -88,7 +88,8 @@ class Worker(Generic[SomeRole]):
         self.loop = StepLoop(self.role, model.runner, link, compute_thread, options.step_timeout)
         self.app = FastAPI(openapi_url=None)
         registry = CollectorRegistry()
-        registry.register(WorkerCollector(self.role, model.runner.mover.disk))
+        registry.register(collector := WorkerCollector(self.loop, link, model.runner.mover.disk))
+        self.role.on_stages, self._link = collector.on_stages, link
         http.add_probes(self.app, registry, lambda: self.loop.is_live, self._unready)
         self.app.get("/info")(self._info)
         self.app.get("/cache_events")(self._cache_events)
@@ -107,7 +108,8 @@ class Worker(Generic[SomeRole]):
     async def _info(self) -> Response:
         if not self.loop.is_live:
             return failure_response(503, "a step has stalled")
-        return Response(encode(self.role.describe(self._drain.has_begun)), media_type=MEDIA_TYPE)
+        transports = tuple(sorted(set(self._link.transports.values())))
+        return Response(encode(self.role.describe(self._drain.has_begun, transports)), media_type=MEDIA_TYPE)
 
     async def _cache_events(self, run: str = "", start: int = 0) -> Response:
         """Numbers mean something only within one run of the worker."""

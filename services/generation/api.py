@@ -1,6 +1,7 @@
 """A generation worker's `POST /generate`."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 
 from fastapi import Request, Response
@@ -45,7 +46,7 @@ async def frames(
             output = Failure(reason=f"the client reads too slowly: it is {MOST_UNREAD_OUTPUTS} tokens behind")
         outputs.put_nowait(output)
 
-    stream = role.submit(request, emit, grammar)
+    stream = role.submit(request, emit, time.monotonic(), grammar)
     loop.notify()
     try:
         while True:

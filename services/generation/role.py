@@ -11,7 +11,7 @@ from transom.proto.generate import Failure, FinishReason, GenerateRequest, Outpu
 from transom.proto.tokens import token_buffer, token_outside
 from transom.proto.transfer import RequestInfo, WantedBlocks
 from transom.proto.workers import WorkerInfo, pairing_fault
-from transom.services.engine.role import Role, RoleConfig
+from transom.services.engine.role import Role, RoleConfig, Stages
 from transom.services.engine.scheduler import Constraint, Remote, Scheduler, Sequence, State
 from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
@@ -31,6 +31,8 @@ class Stream:
     sequence: Sequence
     final_length: int
     emit: Callable[[Output], None]
+    arrived_at: float
+    remote_stages: Stages | None = None
     transfer: Incoming | None = None
     contexts: list[WorkerInfo] = field(default_factory=list)
     """Those that have not been asked yet."""
@@ -42,6 +44,7 @@ class Stream:
 class Reception:
     stream: Stream
     transfer: Incoming
+    asked_at: float
     positions: list[list[int]]
     held: list[tuple[int, int]]
     """The groups and blocks that a peer may write to, held even if the sequence moves on without them."""
@@ -75,7 +78,7 @@ class GenerationRole(Role[Reception]):
             raise RejectedError("min_tokens cannot be reached, since stop_token_ids has every token")
 
     def submit(
-        self, request: GenerateRequest, emit: Callable[[Output], None], constraint: Constraint | None = None
+        self, request: GenerateRequest, emit: Callable[[Output], None], now: float, constraint: Constraint | None = None
     ) -> Stream:
         """Queue a checked request. `emit` gets its tokens; the last has `finish`, or is a Failure."""
         prompt = token_buffer(request.prompt)
@@ -83,7 +86,7 @@ class GenerationRole(Role[Reception]):
             prompt + token_buffer(request.generated), self.layout.tokens_per_block, salted(self.scope, request.salt)
         )
         sequence = Sequence(keys, request.sampling, len(prompt), constraint)
-        self._streams[sequence] = stream = Stream(request, sequence, len(prompt) + request.max_tokens, emit)
+        self._streams[sequence] = stream = Stream(request, sequence, len(prompt) + request.max_tokens, emit, now)
         if request.score_prompt and not request.generated:
             sequence.next_to_score = 1
         elif request.remote_prefill and len(sequence.tokens) > 1:
@@ -105,7 +108,7 @@ class GenerationRole(Role[Reception]):
             if any(lacking):
                 self._unasked.append((stream, lacking))
             elif stream.obstacle and uncached > max(1, stream.request.max_local_prefill):
-                self._count_failure(stream.obstacle)
+                self._count_failure(stream, stream.obstacle)
             elif sequence.remote and uncached == 1:
                 self.totals.add(lacking, sequence.held.written)
             stream.obstacle = None
@@ -121,13 +124,13 @@ class GenerationRole(Role[Reception]):
             if chunk.sequence.state is State.RUNNING:
                 self.scheduler.advance(chunk.sequence, chunk.end)
                 if own:
-                    self._take(self._streams[chunk.sequence], own, chunk.end)
+                    self._take(self._streams[chunk.sequence], own, chunk.end, now)
 
     def on_event(self, event: LinkEvent, now: float) -> None:
         receptions = self.transfers_concerned(event)
         for reception in receptions:
             self.actions += reception.transfer.on_event(event, now)
-            self._settle(reception)
+            self._settle(reception, now)
         if not receptions:
             self.actions += answer_stranger(event)
 
@@ -167,43 +170,60 @@ class GenerationRole(Role[Reception]):
         pages = [page for _, block in held for page in self.cache.arena.pages_of[block]]
         route = Route(context.address, next(self._transfer_ids))
         stream.transfer = Incoming(route, tuple(pages), self.config.transfer_timeout_seconds, now)
-        self.transfers[route] = Reception(stream, stream.transfer, lacking, held)
+        self.transfers[route] = Reception(stream, stream.transfer, now, lacking, held)
         request = RequestInfo(
             tokens=sequence.tokens.tobytes(),
             scope=self.scope,
             salt=stream.request.salt,
+            request_id=stream.request.request_id,
             tokens_per_block=self.layout.tokens_per_block,
             page_bytes=self.layout.page_bytes,
             windows=windows,
         )
         self.actions += stream.transfer.start(request)
 
-    def _settle(self, reception: Reception) -> None:
+    def _settle(self, reception: Reception, now: float) -> None:
         transfer, sequence = reception.transfer, reception.stream.sequence
         # The stream may have gone on to another context worker, while this transfer still drains.
         is_awaited = sequence.state is State.RECEIVING and reception.stream.transfer is transfer
         if is_awaited and transfer.succeeded:
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
             self.totals.add(reception.positions, len(sequence.tokens) - 1)
-            sequence.reused = transfer.reused_tokens
+            commit = transfer.commit
+            rest = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
+            sequence.reused, reception.stream.remote_stages = (
+                commit.reused_tokens,
+                Stages(0, commit.prefill_seconds, rest),
+            )
         elif is_awaited and transfer.error is not None:
             reception.stream.transfer = None
             self.scheduler.restart(sequence)
-            self._count_failure(transfer.error, asks_another=self._arrange_transfer(reception.stream) is None)
+            self._count_failure(
+                reception.stream, transfer.error, asks_another=self._arrange_transfer(reception.stream) is None
+            )
         if transfer.closed:
             del self.transfers[transfer.route]
             for group, block in reception.held:
                 self.cache.arena.release(group, block)
 
-    def _count_failure(self, reason: str, asks_another: bool = False) -> None:
+    def _count_failure(self, stream: Stream, reason: str, asks_another: bool = False) -> None:
         self.remote_prefill_failures += 1
-        log.warning("%s, because %s", "asking another context worker" if asks_another else "prefilling locally", reason)
+        remedy = "asking another context worker" if asks_another else "prefilling locally"
+        log.warning("%s, because %s", remedy, reason, extra={"request_id": stream.request.request_id})
+
+    def _report_stages(self, stream: Stream, now: float) -> None:
+        _, remote_prefill, transfer = stream.remote_stages or Stages(0, 0, None)
+        prefill = remote_prefill + now - (stream.sequence.first_step_at or now)
+        self.on_stages(stages := Stages(max(0, now - stream.arrived_at - prefill - (transfer or 0)), prefill, transfer))
+        moving = "no transfer" if transfer is None else f"{transfer:.3f} s of transfer"
+        message = f"first token after {stages.queue:.3f} s in queues, {prefill:.3f} s of prefill and {moving}"
+        log.info("%s", message, extra={"request_id": stream.request.request_id})
 
     def _fail(self, stream: Stream, reason: str, is_requests_fault: bool = False) -> None:
         self.end(stream)
         stream.emit(Failure(reason=reason, is_requests_fault=is_requests_fault))
 
-    def _take(self, stream: Stream, samples: list[Sample], last_position: int) -> None:
+    def _take(self, stream: Stream, samples: list[Sample], last_position: int, now: float) -> None:
         if not all(isfinite(sample.logprob) for sample in samples):
             return self._fail(stream, "the model's logits are not finite; try --dtype bfloat16 or float32")
         drawn = samples.pop() if last_position == len(stream.sequence.tokens) else None
@@ -212,6 +232,8 @@ class GenerationRole(Role[Reception]):
             scores = (Token(id=sample.token, logprob=sample.logprob, top=sample.top) for sample in samples)
             stream.emit(PromptScores(tokens=tuple(scores)))
         if drawn:
+            if 4 * last_position == len(stream.request.prompt) + len(stream.request.generated):
+                self._report_stages(stream, now)
             self._append(stream, drawn)
 
     def _append(self, stream: Stream, sample: Sample) -> None:

@@ -38,6 +38,9 @@ class Api:
         # Their own few threads, so that large bodies neither delay small ones nor use all memory together.
         self._for_large_bodies = ThreadPoolExecutor(2, "large-bodies")
 
+    def queued(self) -> int:
+        return len(self._queued)
+
     def add_routes(self, app: FastAPI) -> None:
         """Call this last: it also writes the OpenAPI document, since FastAPI does not see the bodies' types."""
         app.get("/v1/models")(self.models)
@@ -101,7 +104,7 @@ class Api:
             self._queued.add(cleanup)
             leave_queue = cleanup.callback(partial(self._queued.discard, cleanup))
             order = await self._off_the_loop(request, kind, make_order)
-            choices = Choices(order, self._workers, self._model.tokenizer, leave_queue)
+            choices = Choices(order, self._workers, self._model.tokenizer, request.scope["trace"], leave_queue)
             progress = await cleanup.enter_async_context(aclosing(choices.pieces()))
             # Until a worker has accepted the request, a failure can still be an HTTP status.
             await anext(progress)

@@ -1,6 +1,7 @@
 """Generates all choices of an order at once, and turns their tokens into pieces of text."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -8,11 +9,13 @@ from typing import NamedTuple
 
 from transom.proto.generate import PromptScores, Token
 from transom.proto.tokens import token_buffer
+from transom.services.router.errors import ApiError
 from transom.services.router.fleet import Member
 from transom.services.router.orders import Order, Prompt
 from transom.services.router.stops import StopStrings
 from transom.services.router.text import Detokenizer, Tokenizer
 from transom.services.router.tool_calls import CallPiece, ForcedCalls
+from transom.services.router.tracing import Trace
 from transom.services.router.workers import Workers
 
 CHOICES_AT_ONCE = 128
@@ -70,11 +73,14 @@ class _Prefill:
 
 
 class Choices:
-    def __init__(self, order: Order, workers: Workers, tokenizer: Tokenizer, on_start: Callable[[], None]) -> None:
-        """`on_start` is called when the first token of each prompt comes."""
+    def __init__(
+        self, order: Order, workers: Workers, tokenizer: Tokenizer, trace: Trace, on_start: Callable[[], None]
+    ) -> None:
+        """`on_start` is called when the first token comes."""
         self._order, self._workers, self._tokenizer, self._on_start = order, workers, tokenizer, on_start
         self._queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(BUFFERED_PIECES)
-        self._is_accepted = False
+        self._trace = trace
+        self._is_accepted = self._has_begun = False
 
     async def pieces(self) -> AsyncGenerator[Piece | None]:
         """Yields None first, once a worker has accepted the order. Closing this stops all its work."""
@@ -83,6 +89,7 @@ class Choices:
         try:
             while unfinished:
                 if isinstance(item := await self._queue.get(), Exception):
+                    self._trace.error_status = item.status if isinstance(item, ApiError) else 500
                     raise item
                 unfinished -= bool(item and item.finish)
                 yield item
@@ -110,8 +117,8 @@ class Choices:
             await prefill.has_ended.wait()
             sampling = request.sampling.model_copy(update={"choice": choice})
             request = request.model_copy(update={"sampling": sampling, "score_prompt": False})
-        text, scores, has_begun = ChoiceText(index, self._order, prompt, self._tokenizer), list[Token](), False
-        async with aclosing(self._workers.generate(request, prefill.worker)) as outputs:
+        text, scores, last_token_at = ChoiceText(index, self._order, prompt, self._tokenizer), list[Token](), None
+        async with aclosing(self._workers.generate(request, prefill.worker, self._trace)) as outputs:
             async for output in outputs:
                 if isinstance(output, Member):
                     prefill.worker = output
@@ -121,17 +128,27 @@ class Choices:
                 elif isinstance(output, PromptScores):
                     scores += output.tokens
                 else:
-                    if not has_begun:
-                        has_begun = True
+                    now, metrics = time.monotonic(), self._trace.metrics
+                    if last_token_at is None:
                         await self._begin(index, prompt, prefill, scores, output)
+                    else:
+                        metrics.inter_token.observe(now - last_token_at)
+                    last_token_at = now
                     if request.max_tokens:
+                        metrics.completion_tokens.inc()
                         await self._queue.put(piece := text.add(output))
                         if piece.finish and not output.finish:
                             return
 
     async def _begin(self, index: int, prompt: Prompt, prefill: _Prefill, scores: list[Token], first: Token) -> None:
         if not prefill.has_ended.is_set():
-            self._on_start()
+            metrics = self._trace.metrics
+            metrics.prompt_tokens.inc(len(prompt.request.prompt) // 4)
+            metrics.cached_tokens.inc(first.reused_tokens)
+            if not self._has_begun:
+                self._has_begun = True
+                metrics.first_token.observe(time.monotonic() - self._trace.arrived_at)
+                self._on_start()
             if prompt.request.score_prompt:
                 prefill.echoed = await asyncio.to_thread(self._placed_prompt, prompt, scores)
             prefill.has_ended.set()

@@ -2,13 +2,11 @@
 
 import logging
 import socket
-import time
 from collections.abc import Callable
 
 import aiohttp
 import uvloop
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CollectorRegistry
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -22,13 +20,15 @@ from transom.services.models.checkpoint import find_checkpoint
 from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.router.api import Api
 from transom.services.router.errors import ApiError
-from transom.services.router.fields import MAX_BODY_BYTES, Json
+from transom.services.router.fields import MAX_BODY_BYTES
 from transom.services.router.fleet import Fleet
-from transom.services.router.metrics import RouterCollector
+from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
 from transom.services.router.orders import ServedModel
 from transom.services.router.routing import Routing
+from transom.services.router.status import add_status_routes
 from transom.services.router.text import Tokenizer, read_template
+from transom.services.router.tracing import Tracing
 from transom.services.router.watching import Watcher
 from transom.services.router.workers import Workers
 
@@ -65,12 +65,13 @@ def serve_router(
         drain, tls = Drain(server.drain_timeout), (options.ssl_certfile, options.ssl_keyfile)
         async with _session(server, options) as session:
             watcher = Watcher(routing, session, {"context": context_urls, "generation": generation_urls})
+            metrics = RouterMetrics(routing.fleet)
             workers = Workers(routing, watcher, session, options.worker_timeout)
             app = _create_app(
-                model, workers, options, lambda: "it is draining" if drain.has_begun else watcher.unready()
+                model, workers, metrics, options, lambda: "it is draining" if drain.has_begun else watcher.unready()
             )
             log.info("listening at %s", http.url_of(listener, options.ssl_certfile is not None))
-            await serve(_guarded(app, options), listener, watcher.run(), drain, tls=tls)
+            await serve(_guarded(app, metrics, options), listener, watcher.run(), drain, tls=tls)
 
     uvloop.run(run())
 
@@ -84,29 +85,15 @@ def _session(server: ServerOptions, options: RouterOptions) -> aiohttp.ClientSes
 
 
 def _create_app(
-    model: ServedModel, workers: Workers, options: RouterOptions, unready: Callable[[], str | None]
+    model: ServedModel,
+    workers: Workers,
+    metrics: RouterMetrics,
+    options: RouterOptions,
+    unready: Callable[[], str | None],
 ) -> FastAPI:
     app = FastAPI(title="Transom", version=__version__, docs_url=None, redoc_url=None)
-    (registry := CollectorRegistry()).register(RouterCollector(workers))
-    http.add_probes(app, registry, lambda: True, unready)
-
-    @app.get("/cluster_info")
-    async def cluster_info() -> Json:
-        degraded = workers.fleet.degradations(time.monotonic())
-        return {
-            "status": "unavailable" if unready() else "degraded" if degraded else "ok",
-            "degraded": degraded,
-            "workers": [
-                {
-                    "role": each.role,
-                    "url": each.url,
-                    "ready": each.problem is None,
-                    "problem": each.problem,
-                    "requests": each.load,
-                }
-                for each in workers.fleet.members
-            ],
-        }
+    http.add_probes(app, metrics.registry, lambda: True, unready)
+    add_status_routes(app, model.name, model.tokenizer.has_chat_template, workers.fleet, unready)
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -120,15 +107,19 @@ def _create_app(
     async def own_fault(request: Request, error: Exception) -> Response:
         return ApiError(500, f"the router failed with {type(error).__name__}; its log has more").response()
 
-    Api(model, workers, options.max_queued_requests).add_routes(app)
+    (api := Api(model, workers, options.max_queued_requests)).add_routes(app)
+    metrics.queued.set_function(api.queued)
     return app
 
 
-def _guarded(app: ASGIApp, options: RouterOptions) -> ASGIApp:
+def _guarded(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions) -> ASGIApp:
     too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes").response()
     no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
     app = Gate(http.RequestGuard(app, MAX_BODY_BYTES, too_large), options.api_key, no_key.response())
+    app = Tracing(app, metrics)
     if not options.allowed_origins:
         return app
     # Outermost, since a browser's preflight has no key, and its page must be able to read errors.
-    return CORSMiddleware(app, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
+    return CORSMiddleware(
+        app, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After", "X-Request-Id")
+    )

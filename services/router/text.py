@@ -79,6 +79,10 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates.chat_template)
+
     def template_for(self, has_tools: bool) -> str:
         template = self._templates.chat_template
         if isinstance(template, dict):

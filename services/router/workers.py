@@ -14,6 +14,7 @@ from transom.services.router.errors import ApiError
 from transom.services.router.fleet import Member
 from transom.services.router.journey import Journey, Loss
 from transom.services.router.routing import Placement, Routing
+from transom.services.router.tracing import Trace
 from transom.services.router.watching import QUICK_POLL_SECONDS, WORKER_FAULTS, Watcher
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,13 @@ class Workers:
     def __init__(self, routing: Routing, watcher: Watcher, session: aiohttp.ClientSession, wait_seconds: float) -> None:
         """A request that has lost its worker waits `wait_seconds` for another."""
         self.fleet = routing.fleet
-        self.failovers = 0
         self._routing, self._watcher, self._session, self._wait_seconds = routing, watcher, session, wait_seconds
 
     async def generate(
-        self, request: GenerateRequest, preferred: Member | None
+        self, request: GenerateRequest, preferred: Member | None, trace: Trace
     ) -> AsyncGenerator[Member | PromptScores | Token]:
         """Yields each worker once it has accepted the request, and the outputs in between. Raises ApiError."""
+        request = request.model_copy(update={"request_id": trace.request_id})
         journey, last_loss = Journey(self._routing, request, preferred), ""
         try:
             while True:
@@ -50,8 +51,8 @@ class Workers:
                     if not journey.on_loss(Loss.NOT_SENT if isinstance(error, aiohttp.ClientConnectorError) else loss):
                         reason = "other workers were lost under this request too, so it may be the cause"
                         raise ApiError(502, last_loss + reason, code="retries_exhausted") from None
-                    self.failovers += 1
-                    log.warning("%sa request moves on", last_loss)
+                    trace.metrics.failovers.inc()
+                    log.warning("%sa request moves on", last_loss, extra={"request_id": trace.request_id})
                 finally:
                     # Their caches have changed, and the next turn may follow at once.
                     for member in (worker, placement.prefiller):

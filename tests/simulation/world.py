@@ -124,7 +124,7 @@ class World:
             connection.worker.role.check(placement.request)
             self._deliver(connection, setattr, connection, "is_accepted", True)
             connection.stream = connection.worker.role.submit(
-                placement.request, lambda output: self._deliver(connection, self._take, client, output)
+                placement.request, lambda output: self._deliver(connection, self._take, client, output), self.clock.now
             )
 
         self.clock.after(0.001, connection.worker.do, accept)

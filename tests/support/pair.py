@@ -88,7 +88,7 @@ class Pair:
         )
         self.generation.role.check(request)
         client = Client(prompt)
-        client.stream = self.generation.role.submit(request, client.outputs.append)
+        client.stream = self.generation.role.submit(request, client.outputs.append, self.now)
         return client
 
     def answer(self, prompt, **fields):
