@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test check wheel-check gpu-check chaos
+.PHONY: install serve test check wheel-check gpu-check chaos deploy-check image-check
 
 install: .venv/installed
 
@@ -30,3 +30,10 @@ gpu-check: install
 
 chaos: install
 	$(BIN)/python tests/chaos.py $(OPTIONS)
+
+deploy-check: install
+	.ci/tools
+	PATH="$(CURDIR)/.tools/debian/usr/bin:$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest tests/deployment/test_*.py
+
+image-check: install
+	$(BIN)/python tests/check_image.py

@@ -11,10 +11,9 @@ import tempfile
 from pathlib import Path
 
 from support.checkpoints import build_checkpoint, random_prompt
+from support.dockerfile import copy_image_sources
 from support.reference import assert_right
 from support.servers import TINY, served
-
-CHECKOUT = Path(__file__).parent.parent
 
 
 def run(*command, **settings):
@@ -23,9 +22,7 @@ def run(*command, **settings):
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
-    # A copy, so that files left in build/ by an earlier build cannot stand in for missing ones.
-    leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(CHECKOUT, folder / "source", symlinks=True, ignore=leftovers)
+    copy_image_sources(folder / "source")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, folder / "source")
     shutil.rmtree(folder / "source")
 
@@ -40,4 +37,5 @@ with tempfile.TemporaryDirectory() as name:
     with served(model, *TINY, command=[folder / "env/bin/transom"], cwd=folder) as service:
         assert_right(model, prompt, service.answer(prompt))
         assert service.blocks_moved() == {"10": 3, "full": 13}
+        assert "<title>Transom</title>" in service.http.get("/").text
 print("The installed wheel answered correctly.")

@@ -19,7 +19,7 @@ def with_token_from_file(server: ServerOptions, may_create: bool) -> ServerOptio
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(32), file=draft, flush=True)
                 os.link(draft.name, path)
-        return ServerOptions(**dict(server) | {"cluster_token": path.read_text(encoding="utf-8-sig").strip()})
+        return server.model_validate(dict(server) | {"cluster_token": path.read_text(encoding="utf-8-sig").strip()})
     except OSError as error:
         raise TransomError(f"--cluster-token-file {path}: {error.strerror}") from None
     except ValueError:

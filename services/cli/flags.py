@@ -81,6 +81,8 @@ def parse_flags(kind: type[SomeOptions], flags: Mapping[str, Any], role: str | N
     config: ConfigFile | None = ctx.meta.get("config")
     settings = config.settings(ctx.meta["section"]) if config else {}
     settings |= config.own_settings(role) if config and role else {}
+    if config and role and "model" in config.own_settings(role):
+        raise click.UsageError(f"{config.path}: for serve, model must stand at the top, not under {role}")
     for name in values:
         if (source := ctx.get_parameter_source(name)) is ParameterSource.ENVIRONMENT:
             origins[name] = f" (from {variable_name(name)})"

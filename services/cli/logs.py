@@ -13,7 +13,8 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message, request_id = super().format(record), getattr(record, "request_id", None)
         if not self._as_json:
-            return f"{self.formatTime(record, '%H:%M:%S')} {self._role:<10} {f'[{request_id}] ' if request_id else ''}{message}"
+            label = f"[{request_id}] " if request_id else ""
+            return f"{self.formatTime(record, '%H:%M:%S')} {self._role:<10} {label}{message}"
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "role": self._role, "message": message}
         return json.dumps(line | ({"request_id": request_id} if request_id else {}))

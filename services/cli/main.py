@@ -150,7 +150,7 @@ def doctor(
 
     if not (router_url or context_url or generation_url):
         return report(check_machine())
-    defaults = dict(ServerOptions())
+    defaults = dict(ServerOptions.model_validate({}))
     token = with_token_from_file(parse_flags(ServerOptions, defaults | flags), may_create=False).cluster_token
     report(check_fleet(router_url, [*context_url, *generation_url], SecretStr(api_key[0]) if api_key else None, token))
 

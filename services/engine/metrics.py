@@ -88,7 +88,15 @@ class WorkerCollector(Collector):
         reused = CounterMetricFamily("transom_kv_reused_blocks", "Blocks that requests found.", labels=["tier"])
         for tier in Tier:
             reused.add_metric([tier.name.lower()], cache.reused_blocks[tier])
-        yield from (blocks, stored, reused)
+        pool, free = GaugeMetricFamily("transom_kv_pool_bytes", "The pool.", labels=["state"]), len(arena.free_pages)
+        pages = {
+            "free": free,
+            "cached": arena.available_pages - free,
+            "active": arena.page_count - arena.available_pages,
+        }
+        for state, count in pages.items():
+            pool.add_metric([state], count * cache.layout.page_bytes)
+        yield from (blocks, stored, reused, pool)
         yield CounterMetricFamily(
             "transom_kv_scratch_blocks", "Out-of-window blocks that passed through scratch.", cache.scratch_blocks
         )

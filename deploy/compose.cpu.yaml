@@ -1,0 +1,28 @@
+# No GPU: docker compose -f deploy/compose.cpu.yaml up --build
+name: transom
+
+services:
+  router:
+    extends: { file: compose.yaml, service: router }
+    build: { target: cpu }
+  context:
+    extends: { file: compose.yaml, service: context }
+    build: { target: cpu }
+    command: [context, --device, cpu, --threads, "${THREADS:-1}"]
+    deploy: !reset null
+  generation:
+    extends: { file: compose.yaml, service: generation }
+    build: { target: cpu }
+    command: [generation, --device, cpu, --threads, "${THREADS:-1}"]
+    deploy: !reset null
+  namespaces:
+    extends: { file: compose.yaml, service: namespaces }
+  prometheus:
+    extends: { file: compose.yaml, service: prometheus }
+  grafana:
+    extends: { file: compose.yaml, service: grafana }
+
+volumes:
+  cache:
+  secrets:
+  prometheus:

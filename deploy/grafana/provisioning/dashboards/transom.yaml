@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: Transom
+    type: file
+    options: { path: /etc/dashboards }

@@ -1,0 +1,116 @@
+"""Writes dashboards/*.json. Run it after changing a panel; a test checks that the files are current."""
+
+import json
+from pathlib import Path
+
+SOURCE = {"type": "prometheus", "uid": "prometheus"}
+
+
+def rate(metric, by=""):
+    return f"sum by ({by}) (rate(transom_{metric}[$__rate_interval]))"
+
+
+def quantile(level, histogram, by="le"):
+    return f"histogram_quantile({level}, {rate(f'{histogram}_seconds_bucket', by)})"
+
+
+def quantiles(histogram):
+    return {f"p{level}": quantile(level / 100, histogram) for level in (50, 95, 99)}
+
+
+SENDING = rate("kv_transfer_seconds_total", "instance")
+MOVED, SAVED = 'kv_transfer_bytes_total{role="generation"}', 'kv_transfer_saved_bytes_total{role="generation"}'
+USED = 'sum by (role, instance) (transom_kv_pool_bytes{{state="{}"}}) / sum by (role, instance) (transom_kv_pool_bytes)'
+WAIT = 'first_token_stage_seconds_bucket{stage="transfer"}'
+WORKER = "{{role}} {{instance}}"
+
+# Each panel is a title, a unit, and its queries by legend.
+DASHBOARDS = {
+    "service": [
+        ("Requests", "reqps", {"{{status}}": rate("requests_total", "status") + " > 0"}),
+        ("Tokens a second", "short", {each: rate(f"{each}_tokens_total") for each in ("prompt", "completion")}),
+        ("Ready workers", "short", {"{{role}}": "min by (role) (transom_workers_ready)"}),
+        ("Time to first token", "s", quantiles("time_to_first_token")),
+        ("Its stages, p95", "s", {"{{stage}}": quantile(0.95, "first_token_stage", "le, stage")}),
+        ("Time between tokens", "s", quantiles("inter_token")),
+        ("Request duration", "s", quantiles("request_duration")),
+        (
+            "Requests in workers",
+            "short",
+            {f"{{{{role}}}} {each}": f"sum by (role) (transom_requests_{each})" for each in ("running", "waiting")},
+        ),
+        ("Failovers", "ops", {"failovers": rate("failovers_total")}),
+    ],
+    "cache": [
+        ("Pool held by requests", "percentunit", {WORKER: USED.format("active")}),
+        ("Pool kept for reuse", "percentunit", {WORKER: USED.format("cached")}),
+        (
+            "Prompt tokens reused",
+            "percentunit",
+            {"reused": f"{rate('cached_prompt_tokens_total')} / {rate('prompt_tokens_total')}"},
+        ),
+        (
+            "Blocks",
+            "short",
+            {"{{role}} {{window}} {{state}}": 'sum by (role, window, state) (transom_kv_blocks{state!="free"})'},
+        ),
+        ("Blocks by tier", "short", {"{{tier}} {{window}}": "sum by (tier, window) (transom_kv_tier_blocks)"}),
+        ("Blocks reused", "ops", {"{{role}} {{tier}}": rate("kv_reused_blocks_total", "role, tier")}),
+        ("Preemptions", "ops", {"{{role}}": rate("preemptions_total", "role")}),
+        ("Blocks through scratch", "ops", {"{{role}}": rate("kv_scratch_blocks_total", "role")}),
+        ("Disk errors", "ops", {WORKER: rate("kv_disk_errors_total", "role, instance")}),
+    ],
+    "transfer": [
+        ("Bytes moved", "Bps", {"window {{window}}": rate(MOVED, "window")}),
+        ("Bytes saved", "Bps", {"{{reason}}": rate(SAVED, "reason")}),
+        ("Share saved", "percentunit", {"saved": f"{rate(SAVED)} / ({rate(SAVED)} + {rate(MOVED)})"}),
+        (
+            "Transport in use",
+            "short",
+            {"{{transport}}": 'sum by (transport) (transom_kv_transport_peers{role="generation"}) > 0'},
+        ),
+        (
+            "Speed while sending",
+            "Bps",
+            {"{{instance}}": f"{rate('kv_transfer_bytes_total', 'instance')} / ({SENDING} > 0)"},
+        ),
+        ("Wait beyond prefill, p95", "s", {"wait": f"histogram_quantile(0.95, {rate(WAIT, 'le')})"}),
+        ("Open transfers", "short", {WORKER: "transom_kv_transfers_open"}),
+        ("Failed remote prefills", "ops", {"failures": rate("remote_prefill_failures_total")}),
+    ],
+}
+
+
+def panel(index, title, unit, queries):
+    return {
+        "id": index + 1,
+        "type": "timeseries",
+        "title": title,
+        "datasource": SOURCE,
+        "gridPos": {"x": index % 3 * 8, "y": index // 3 * 8, "w": 8, "h": 8},
+        "fieldConfig": {"defaults": {"unit": unit, "min": 0}, "overrides": []},
+        "targets": [
+            {"refId": "ABC"[number], "expr": query, "legendFormat": legend}
+            for number, (legend, query) in enumerate(queries.items())
+        ],
+    }
+
+
+def dashboard(name):
+    return {
+        "uid": f"transom-{name}",
+        "title": f"Transom {name}",
+        "tags": ["transom"],
+        "links": [{"type": "dashboards", "tags": ["transom"], "keepTime": True}],
+        "schemaVersion": 39,
+        "refresh": "10s",
+        "time": {"from": "now-30m", "to": "now"},
+        "panels": [panel(index, *each) for index, each in enumerate(DASHBOARDS[name])],
+    }
+
+
+if __name__ == "__main__":
+    for name in DASHBOARDS:
+        (Path(__file__).with_name("dashboards") / f"{name}.json").write_text(
+            json.dumps(dashboard(name), indent=1) + "\n"
+        )

@@ -1,0 +1,33 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: transom-context }
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { role: context }
+  template:
+    metadata:
+      labels: { role: context }
+    spec:
+      containers:
+        - name: transom
+          args: [context]
+          resources:
+            requests: { cpu: "2", memory: 8Gi }
+            limits: { nvidia.com/gpu: 1 }
+---
+apiVersion: v1
+kind: Service
+metadata: { name: transom-context }
+spec:
+  clusterIP: None # its name resolves to every ready pod
+  selector: { role: context }
+  ports: [{ name: http, port: 8000 }]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: { name: transom-context }
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { role: context }

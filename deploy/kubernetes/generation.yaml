@@ -1,0 +1,33 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: transom-generation }
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { role: generation }
+  template:
+    metadata:
+      labels: { role: generation }
+    spec:
+      containers:
+        - name: transom
+          args: [generation]
+          resources:
+            requests: { cpu: "2", memory: 8Gi }
+            limits: { nvidia.com/gpu: 1 }
+---
+apiVersion: v1
+kind: Service
+metadata: { name: transom-generation }
+spec:
+  clusterIP: None # its name resolves to every ready pod
+  selector: { role: generation }
+  ports: [{ name: http, port: 8000 }]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: { name: transom-generation }
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { role: generation }

@@ -1,0 +1,45 @@
+groups:
+  - name: transom
+    rules:
+      - alert: TransomErrors
+        expr: sum(rate(transom_requests_total{status=~"5.."}[5m])) / sum(rate(transom_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "Over 1% of requests fail. See the router's /cluster_info." }
+      - alert: TransomUnavailable
+        expr: absent(transom_workers_ready{role="generation"} > 0)
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "No router has a ready generation worker." }
+      - alert: TransomWorkerStalled
+        expr: transom_step_running_seconds > 60 or up{job="transom", role!="router"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} is stuck in a step or does not answer. Restart it." }
+      - alert: TransomBlocksLeak
+        expr: >-
+          sum without (window, state) (transom_kv_blocks{state="active"}) > 0
+          and transom_requests_running + transom_requests_waiting == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} holds blocks and has no request." }
+      - alert: TransomSlowTransport
+        expr: transom_kv_transport_peers{role="generation", transport="tcp"} > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "KV reaches {{ $labels.instance }} over TCP. Run transom doctor." }
+      - alert: TransomTransfersFail
+        expr: rate(transom_remote_prefill_failures_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Context workers keep failing {{ $labels.instance }}. Its log says why." }
+      - alert: TransomSlowFirstToken
+        expr: histogram_quantile(0.95, sum by (le) (rate(transom_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "One request in twenty waits over 5 s for its first token." }
+      - alert: TransomSlowTokens
+        expr: histogram_quantile(0.95, sum by (le) (rate(transom_inter_token_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "One gap between tokens in twenty is over 250 ms." }

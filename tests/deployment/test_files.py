@@ -1,0 +1,122 @@
+"""The deployment files, through the tools that read them."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from transom import __version__
+from transom.services.cli.flags import parse_flags
+from transom.services.cli.main import transom
+from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.router.options import RouterOptions
+
+HERE = Path(__file__).parent
+DEPLOY = HERE.parent.parent / "deploy"
+UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
+
+
+def compose_config(name):
+    command = [shutil.which("docker-compose"), "-f", DEPLOY / name, "config", "--format=json"]
+    result = subprocess.run(command, env={}, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def parsed(arguments, environment, monkeypatch):
+    """What the real CLI makes of a container's command."""
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value or "")
+    role, *rest = arguments
+    with transom.commands[role].make_context(role, rest, transom.make_context("transom", [role])) as context:
+        own = parse_flags(RouterOptions if role == "router" else WorkerOptions, context.params)
+        return context.params, parse_flags(ServerOptions, context.params), own
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("compose.yaml", ["cuda:0", "cuda:1"]),
+        ("compose.cpu.yaml", ["cpu", "cpu"]),
+        ("compose.4gpu.yaml", ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]),
+    ],
+)
+def test_each_compose_variant_is_valid(monkeypatch, name, devices):
+    services, used = json.loads(compose_config(name))["services"], []
+    assert {name: service["ports"][0]["host_ip"] for name, service in services.items() if "ports" in service} == {
+        "router": "127.0.0.1",
+        "grafana": "127.0.0.1",
+    }
+    for service in services.values():
+        assert all(Path(each["source"]).exists() for each in service.get("volumes", []) if each["type"] == "bind")
+        if "build" in service:
+            assert (Path(service["build"]["context"]) / service["build"]["dockerfile"]).exists()
+            assert service["build"]["target"] == devices[0].partition(":")[0]
+            environment = service["environment"] | {"TRANSOM_CONFIG": str(DEPLOY / "transom.yaml")}
+            _, server, options = parsed(service["command"], environment, monkeypatch)
+            assert f":{server.port}/health" in service["healthcheck"]["test"][-1]
+            if isinstance(options, WorkerOptions):
+                used.append(options.device)
+                assert service["pid"] == service["ipc"] == "service:namespaces"
+                assert ("nvidia" in str(service.get("deploy"))) == (options.device != "cpu")
+    assert sorted(used) == devices
+
+
+def test_the_cpu_variant_serves_and_prometheus_fills_every_panel(tiny, tmp_path):
+    (tmp_path / "compose.json").write_text(compose_config("compose.cpu.yaml"))
+    command = [*UNSHARE, sys.executable, "-m", "deployment.stack", tiny("gemma3"), tmp_path]
+    subprocess.run(command, check=True, cwd=HERE.parent)
+
+
+def test_promtool_passes_the_config_and_the_rules():
+    subprocess.run(["promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml"], check=True)
+    subprocess.run(["promtool", "test", "rules", HERE / "rules_test.yml"], check=True)
+
+
+def test_the_dashboard_files_are_current():
+    writer = runpy.run_path(DEPLOY / "grafana/write_dashboards.py")
+    files = {file.stem: json.loads(file.read_text()) for file in DEPLOY.glob("grafana/dashboards/*")}
+    assert files == {name: writer["dashboard"](name) for name in writer["DASHBOARDS"]}
+    [source] = yaml.safe_load((DEPLOY / "grafana/provisioning/datasources/prometheus.yaml").read_text())["datasources"]
+    assert source.items() >= writer["SOURCE"].items()
+
+
+def test_the_kubernetes_manifests_render_validate_and_fit_together(tmp_path, monkeypatch):
+    rendered = subprocess.check_output(["kubectl", "kustomize", DEPLOY / "kubernetes"], text=True)
+    (tmp_path / "all.yaml").write_text(rendered)
+    subprocess.run(
+        [Path(sys.executable).with_name("kubernetes-validate"), "--strict", tmp_path / "all.yaml"], check=True
+    )
+    # The validator passes unknown kinds, bad quantities and labels that match nothing.
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(rendered)}
+    [config] = (each for (kind, _), each in objects.items() if kind == "ConfigMap")
+    assert len(objects) == 3 * 3 + 2
+    policy = objects["NetworkPolicy", "transom-workers"]["spec"]
+    for role in ("router", "context", "generation"):
+        deployment, service, budget = (
+            objects[kind, f"transom-{role}"]["spec"] for kind in ("Deployment", "Service", "PodDisruptionBudget")
+        )
+        labels, pod = deployment["template"]["metadata"]["labels"], deployment["template"]["spec"]
+        assert (
+            labels == deployment["selector"]["matchLabels"] == service["selector"] == budget["selector"]["matchLabels"]
+        )
+        assert labels.items() >= policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"].items()
+        assert (service.get("clusterIP") == "None") == (role in policy["podSelector"]["matchExpressions"][0]["values"])
+        [container] = pod["containers"]
+        assert container["image"] == f"transom:{__version__}"
+        assert container["envFrom"][0]["configMapRef"]["name"] == config["metadata"]["name"]
+        assert all(re.fullmatch(r"\d+(Gi)?", amount) for amount in container["resources"]["requests"].values())
+        flags, server, _ = parsed(container["args"], config["data"], monkeypatch)
+        assert server.port == container["ports"][0]["containerPort"] == service["ports"][0]["port"]
+        assert server.drain_timeout + 10 < pod["terminationGracePeriodSeconds"]
+        if role == "router":
+            assert flags["context_url"] + flags["generation_url"] == (
+                "http://transom-context:8000",
+                "http://transom-generation:8000",
+            )
