@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test check wheel-check gpu-check chaos deploy-check image-check
+.PHONY: install serve test check wheel-check gpu-check chaos deploy-check image-check bench
 
 install: .venv/installed
 
@@ -37,3 +37,6 @@ deploy-check: install
 
 image-check: install
 	$(BIN)/python tests/check_image.py
+
+bench: install
+	$(BIN)/python tests/bench_all.py $(OPTIONS)

@@ -1,4 +1,4 @@
-"""The `transom` command: how it ends, its errors, and `bench`."""
+"""The `transom` command: how it ends, and its errors."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from support.checkpoints import edited_copy
-from support.servers import TINY, free_port, run_transom, served
+from support.servers import TINY, run_transom, served
 from support.waiting import eventually
 from transom.services.cli.flags import as_flags
 from transom.services.cli.main import transom
@@ -85,17 +85,3 @@ def test_a_bad_option_is_named(arguments, cause):
 def test_options_reach_a_child_unchanged():
     options = WorkerOptions(kv_cache_size="1.5 GiB", transfer_all_blocks=True, transfer_timeout=0.5)
     assert as_flags(options) == ["--kv-cache-size=1610612736", "--transfer-all-blocks", "--transfer-timeout=0.5"]
-
-
-def test_bench_gives_each_servers_rates_and_their_ratio(service):
-    workload = ["--prompt-tokens=64", "--output-tokens=8", "--streams=1", "--streams=3", "--repeats=1"]
-    result = run_transom("bench", service.url, f"{service.url}/v1/", *workload)
-    rows = re.findall(r"((?:prefill|decode) of \d+)\D+([\d.]+)\D+([\d.]+)\D+([\d.]+)", result.stdout)
-    assert [row[0] for row in rows] == ["prefill of 64", "decode of 1", "decode of 3"]
-    for _, first, second, ratio in rows:
-        assert float(ratio) == pytest.approx(float(first) / float(second), rel=0.01, abs=0.01)
-
-
-def test_bench_names_a_refusal_and_a_missing_server(service):
-    assert_fails_with(run_transom("bench", service.url), "answered 400.*maximum context length")
-    assert_fails_with(run_transom("bench", f"http://127.0.0.1:{free_port()}"), "Cannot connect")

@@ -158,7 +158,7 @@ def test_scratch_lets_a_tight_pool_take_larger_steps(tiny, backend, name):
     layout = Pair(tiny(name)).context.role.layout
     for mode in ("auto", "off"):
         size = layout.prefill_pages(200, 200, has_scratch=True) * layout.page_bytes
-        pair = Pair(tiny(name), backend=backend, kv_cache_size=size, swa_scratch_reuse=mode)
+        pair = Pair(tiny(name), backend=backend, kv_cache_size=size, swa_scratch_reuse=mode, max_num_tokens=2048)
         ask(tiny(name), pair, prompt)
         ask(tiny(name), pair, prompt[::-1], remote=False)
         steps[mode] = len(pair.context.steps)

@@ -70,6 +70,23 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(tiny):
     assert len(chat.outputs) == 1 + 70 // 7
 
 
+def test_short_prompts_overtake_a_long_one_and_do_not_starve_it(tiny):
+    pair = Pair(tiny("gemma2"), max_num_tokens=32)
+    long = pair.submit(random_prompt(200), max_tokens=1, remote=False)
+    for seed in range(14):
+        short = pair.submit(random_prompt(4, seed), max_tokens=1, remote=False)
+        steps = len(pair.generation.steps)
+        pair.run(until=lambda short=short: short.outputs)
+        assert len(pair.generation.steps) - steps <= 2
+    assert_right(tiny("gemma2"), long.prompt, long.answer)
+
+
+def test_a_context_workers_last_chunk_is_short(tiny):
+    pair = Pair(tiny("gemma2"), max_num_tokens=64)
+    pair.answer(random_prompt(121))
+    assert [len(step.batch.tokens) for step in pair.context.steps] == [64, 48, 8]
+
+
 def test_the_batch_and_the_waiting_transfers_are_bounded(tiny):
     pair = Pair(tiny("gemma2"), max_num_tokens=5, max_batch_size=99, max_concurrent_transfers=2)
     pair.context.frozen = True

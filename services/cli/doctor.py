@@ -83,7 +83,7 @@ def _shared_memory() -> Iterator[Finding]:
 def _ucx() -> Iterator[Finding]:
     import torch
 
-    from transom.services.cli.link_bench import time_transfer
+    from transom.services.cli.bench.link import time_transfer
     from transom.transceiver.ucx import describe_ucx
 
     gpus = torch.cuda.device_count()

@@ -1,8 +1,9 @@
 """Turns Options classes into flags and back. A flag beats the environment, which beats the config file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
+from urllib.parse import urlsplit
 
 import click
 from click.core import ParameterSource
@@ -20,6 +21,22 @@ SECTIONS = ("serve", "router", "context", "generation")
 _METAVARS: dict[object, str] = {int: "N", float: "NUMBER", FilePath: "FILE", Path: "PATH"}
 # These reach children through the environment, which other users cannot read.
 _SECRETS = ("api_key", "cluster_token")
+
+
+class Url(click.ParamType[str]):
+    name = "url"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            parts = urlsplit(value)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return value.rstrip("/")
+        except ValueError:
+            pass
+        self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return rv.replace(",", " ").split()
 
 
 def flag_name(field: str) -> str:

@@ -5,16 +5,16 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 import click
 from pydantic import SecretStr
 
 from transom import TransomError, __version__
+from transom.services.cli.bench.commands import bench
 from transom.services.cli.cluster_token import with_token_from_file
-from transom.services.cli.flags import flags_for, option, parse_flags, variable_name
+from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
 from transom.services.cli.logs import set_up_logging
 from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.router.options import RouterOptions
@@ -25,22 +25,6 @@ model_argument = click.argument("model", envvar=variable_name("model"))
 # `serve` opens its children's sockets itself, so that nothing can take their ports in between.
 inherited_socket = click.option("--listen-fd", type=int, hidden=True)
 machine_share = click.option("--share", type=(int, int), default=Share(), hidden=True)
-
-
-class Url(click.ParamType[str]):
-    name = "url"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        try:
-            parts = urlsplit(value)
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                return value.rstrip("/")
-        except ValueError:
-            pass
-        self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
-
-    def split_envvar_value(self, rv: str) -> Sequence[str]:
-        return rv.replace(",", " ").split()
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -155,19 +139,7 @@ def doctor(
     report(check_fleet(router_url, [*context_url, *generation_url], SecretStr(api_key[0]) if api_key else None, token))
 
 
-@transom.command(context_settings={"show_default": True})
-@click.argument("url", type=Url())
-@click.argument("other_url", type=Url(), required=False)
-@click.option("--model", help="The model to ask for. Default: the first that each server lists.")
-@click.option("--prompt-tokens", type=click.IntRange(1), default=1024, help="Prompt length for prefill.")
-@click.option("--output-tokens", type=click.IntRange(2), default=128, help="Reply length for decode.")
-@click.option("--streams", type=click.IntRange(1), multiple=True, default=(1, 8), help="Streams at once. Repeats.")
-@click.option("--repeats", type=click.IntRange(1), default=3, help="Runs to take the median of.")
-def bench(url: str, other_url: str | None, model: str | None, **workload: Any) -> None:
-    """Measure the prefill and decode rates of an OpenAI-compatible server, or of two in turn."""
-    from transom.services.cli.bench import Workload, run_bench
-
-    run_bench([url] if other_url is None else [url, other_url], model, Workload(**workload))
+transom.add_command(bench)
 
 
 def _server_options(flags: Mapping[str, Any], role: str | None) -> ServerOptions:

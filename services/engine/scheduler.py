@@ -21,8 +21,8 @@ from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.planning import Plan
 from transom.services.kvcache.tiers import Fetch
 
-# Beside running streams, a prompt that is scored gets this share of a step, since each of its tokens needs logits.
-SCORING_SHARE = 1 / 8
+# Of a full step. It is also all that scored prompts get beside running streams, since each token needs logits.
+SHORT_SHARE = 1 / 8
 
 
 class State(Enum):
@@ -110,6 +110,8 @@ class Scheduler:
         self.cache = cache
         self.preemptions = 0
         self._limits = limits
+        self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
+        self._was_for_short = False
         self._arrivals = 0
         self._disk_read: _DiskRead | None = None
         # Each list is ordered by arrival.
@@ -168,17 +170,33 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """The next step: one token of each decoding sequence, then prefill chunks, cut to what fits."""
+        decodes, short, prefills = [], [], []
+        for sequence in self.running:
+            if (remaining := len(sequence.tokens) - sequence.held.written) <= 1:
+                decodes.append(sequence)
+            else:
+                prefills.append(sequence)
+                if remaining <= self._short_tokens:
+                    short.append(sequence)
+        # Short prompts get every other step to themselves, so they wait for no long one, nor starve one.
+        self._was_for_short = 0 < len(short) < len(prefills) and not self._was_for_short
+        return (self._was_for_short and self._chunks_of(decodes + short)) or self._chunks_of(decodes + prefills)
+
+    def _chunks_of(self, sequences: list[Sequence]) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget, grow = self._limits.tokens_per_step, self.cache.grow
-        for sequence in sorted(self.running, key=lambda each: len(each.tokens) - each.held.written > 1):
+        for sequence in sequences:
             if (lease := sequence.lease) is None or not budget:
                 continue
             start = lease.written
             wanted = min(len(sequence.tokens), start + budget)
+            # What the last chunk writes is sent only after it, with nothing to hide behind, so keep that one short.
+            if sequence.sampling is None and len(sequence.tokens) - start > 2 * self._short_tokens:
+                wanted = min(wanted, len(sequence.tokens) - self._short_tokens)
             if sequence.next_to_score and not all(chunk.sequence.next_to_score for chunk in chunks):
                 # Shared by all scored prompts, and each gets at least a token.
                 taken = sum(chunk.end - chunk.start for chunk in chunks if chunk.sequence.next_to_score)
-                wanted = min(wanted, start + max(1, int(self._limits.tokens_per_step * SCORING_SHARE) - taken))
+                wanted = min(wanted, start + max(1, self._short_tokens - taken))
             while (end := grow(lease, wanted)) == start and self.running[-1] is not sequence:
                 # A prefill can wait for the blocks that this step frees, unless there is no step without it.
                 if chunks and len(sequence.tokens) - start > 1:

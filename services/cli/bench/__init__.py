@@ -1,0 +1,1 @@
+"""`transom bench`: load for any OpenAI-compatible server, and the transfer alone."""
