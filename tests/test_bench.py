@@ -54,7 +54,7 @@ def test_a_trace_is_played_at_its_times_and_summed_up_by_label(bench, service, t
     assert figures["prompt tokens"] == 53 and figures["time for all, s"] >= 0.39
     assert {"a gap p99, ms", "b first token mean, ms"} <= figures.keys() and "b gap p99, ms" not in figures
     trace.write_text(
-        '{"input_length": 600, "output_length": 1, "hash_ids": [1, 2]}\n{"input_length": 600, "output_length": 1, "hash_ids": [1]}'
+        "\n".join(json.dumps({"input_length": 600, "output_length": 1, "hash_ids": ids}) for ids in ([1, 2], [1]))
     )
     one, other = (each.turns[0].prompt for each in Trace(trace).sessions(random.Random(0)))
     assert one[:512] == other[:512] and one[512:] != other[512:]

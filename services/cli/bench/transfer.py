@@ -60,7 +60,7 @@ def _send_when_asked(address: tuple[str, int], pages: int, page_bytes: int) -> N
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         while connection.recv(1):
             for page in pool:
-                connection.sendall(page)
+                connection.sendall(page.data)
 
 
 def _socket_seconds(pages: int, page_bytes: int) -> float:
@@ -74,7 +74,7 @@ def _socket_seconds(pages: int, page_bytes: int) -> float:
     def receive() -> None:
         connection.sendall(b"?")
         for page in pool:
-            connection.recv_into(page, page_bytes, socket.MSG_WAITALL)
+            connection.recv_into(page.data, page_bytes, socket.MSG_WAITALL)
 
     with connection:
         return _median_seconds(receive)

@@ -15,9 +15,7 @@ from transom.services.cli.bench.client import PROMPT_IDS
 
 TRACE_BLOCK_TOKENS = 512
 # Each is one token in the usual vocabularies.
-_WORDS = (
-    "time year way day thing world life hand part child eye place work week case point group fact water room".split()
-)  # noqa: SIM905
+_WORDS = ("time", "year", "way", "day", "thing", "world", "life", "hand", "part", "child", "eye", "place", "work")
 
 
 class Turn(NamedTuple):
