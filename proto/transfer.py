@@ -1,7 +1,8 @@
 """What a generation worker (the receiver) and a context worker (the sender) say over UCX.
 
 The pages of a transfer are numbered from 0: by window, narrowest first and `full` last, then by
-block position, then by page within the block.
+block position, then by page within the block. Between unequal layouts the same goes for slices of pages, in the
+order of `transceiver.slices.plan_slices`.
 """
 
 from typing import Self
@@ -36,6 +37,8 @@ class RequestInfo(Message):
     request_id: RequestId = ""
     tokens_per_block: PositiveInt
     page_bytes: PositiveInt
+    other_ranks: tuple[bytes, ...] = ()
+    """The addresses of the receiver's ranks after the first."""
     windows: dict[str, WantedBlocks]
 
 

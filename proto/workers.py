@@ -42,6 +42,9 @@ class WorkerInfo(Message):
     """Everything that decides the values in the KV cache: config, weights and dtype."""
     transport: dict[str, str]
     """Everything that both ends of a transfer must agree on before they connect."""
+    tokens_per_block: PositiveInt = 32
+    other_ranks: tuple[bytes, ...] = ()
+    """The addresses of its ranks after the first."""
     status: WorkerStatus = WorkerStatus()
 
 

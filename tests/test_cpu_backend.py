@@ -15,7 +15,15 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("gemma3", "bfloat16"), ("gemma2", "float32"), ("gpt-neo", "float16"), ("llama", "bfloat16")]
+    ("name", "dtype"),
+    [
+        ("gemma3", "bfloat16"),
+        ("gemma2", "float32"),
+        ("gpt-neo", "float16"),
+        ("llama", "bfloat16"),
+        ("gpt-oss", "bfloat16"),
+        ("deepseek-v3", "float32"),
+    ],
 )
 def test_an_answer_has_the_same_bits_however_it_was_computed(tiny, name, dtype):
     requests = [

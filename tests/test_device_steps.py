@@ -17,6 +17,7 @@ from transom.services.engine.graphs import bucket_sizes
 from transom.services.engine.options import Share
 from transom.services.engine.scheduler import Limits
 from transom.services.engine.staging import Staging
+from transom.services.models.ranks import Ranks
 
 GIB = 1 << 30
 
@@ -89,13 +90,14 @@ class Operations(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3"])
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 5, 2]])
-def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths):
+def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths, name):
     # A meta tensor has no values, so whatever would wait for a GPU raises.
     monkeypatch.setattr(loading.devices, "choose_device", lambda *_: torch.device("meta"))
     monkeypatch.setattr(loading.Runner, "run", loading.Runner.launch)
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
-    side = Pair(tiny("gemma3"), backend="triton").generation
+    side = Pair(tiny(name), backend="triton").generation
     with Operations() as operations:
         table = side.runner.launch(memory.trial_step(lengths, side.role.layout, kv_only=False))
     assert table.shape == (3, 21, 2)
@@ -126,5 +128,14 @@ def test_the_cache_takes_what_is_left_of_a_workers_share():
 )
 def test_workers_take_gpus_in_turn(monkeypatch, name, gpus, indices, sharing):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert [choose_device(name, Share(place, 3)).index for place in range(3)] == indices
-    assert [workers_on_gpu(name, Share(place, 3), gpus) for place in range(3)] == sharing
+    assert [choose_device(name, Share(place, 3), Ranks()).index for place in range(3)] == indices
+    assert [workers_on_gpu(name, Share(place, 3), Ranks(), gpus) for place in range(3)] == sharing
+
+
+def test_each_rank_gets_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    for name, share, indices in (("auto", Share(3, 5), [3, 0]), ("cuda:2", Share(0, 2), [2, 3])):
+        assert [choose_device(name, share, Ranks(index, 2)).index for index in (0, 1)] == indices
+    assert [workers_on_gpu("auto", Share(3, 5), Ranks(index, 2), 4) for index in (0, 1)] == [1, 2]
+    with pytest.raises(TransomError, match="needs a GPU for each rank"):
+        choose_device("cuda:3", Share(0, 2), Ranks(0, 2))

@@ -96,7 +96,7 @@ def test_only_the_blocks_that_generation_lacks_travel(model):
         "10": (12, 13),
         "full": (12, 13),
     }
-    assert pair.generation.role.totals.pages_already_cached == 12 + 2
+    assert pair.generation.role.totals.bytes_already_cached == (12 + 2) * pair.generation.role.layout.page_bytes
     ask(model, pair, turn)
     assert len(pair.generation.sent) == 2
 

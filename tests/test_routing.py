@@ -16,14 +16,15 @@ PROMPT = token_buffer(range(2001))
 KEYS = Keys(PROMPT, 4, model_scope(CONFIG)).whole(0, 500)
 
 
-def info(role, max_model_len=9000, block="4", status=None, **model):
+def info(role, max_model_len=9000, segment="1M", status=None, **model):
     return WorkerInfo(
         role=role,
         address=b"",
         max_model_len=max_model_len,
         transfer_all_blocks=False,
         model=CONFIG | model,
-        transport={"tokens_per_block": block},
+        transport={"UCX_TCP_TX_SEG_SIZE": segment},
+        tokens_per_block=4,
         status=WorkerStatus(**status or {}),
     )
 
@@ -90,10 +91,10 @@ def test_auto_prefills_locally_when_that_is_quicker_and_stalls_nobody(generation
 
 
 def test_a_worker_that_does_not_match_is_refused_with_both_values():
-    contexts = [info("context", block="8"), info("generation"), info("context"), info("context", qk_norm="True")]
+    contexts = [info("context", segment="8K"), info("generation"), info("context"), info("context", qk_norm="True")]
     routing = routing_of(contexts, [info("generation"), info("generation", vocab_size="9")])
     assert [member.problem for member in routing.fleet.members] == [
-        "refused: its tokens_per_block is 8, not 4",
+        "refused: its UCX_TCP_TX_SEG_SIZE is 8K, not 1M",
         "refused: its role is generation, not context",
         None,
         "refused: its qk_norm is True, not unset",

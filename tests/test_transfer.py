@@ -197,7 +197,8 @@ def wanted(positions):
     ("change", "reason"),
     [
         ({"scope": b"another model"}, "differ in config, weights or dtype"),
-        ({"tokens_per_block": 8}, "tokens_per_block is 8, not 4"),
+        ({"tokens_per_block": 6}, "tokens_per_block is 6, which is not a power of two"),
+        ({"other_ranks": (b"", b"")}, "3 ranks cannot share 2 KV heads"),
         ({"page_bytes": 1}, "page_bytes is 1"),
         ({"tokens": token_buffer(random_prompt(30, seed=1)).tobytes()}, "hash of block 5 in window 10"),
         ({"tokens": token_buffer([VOCAB] * 30).tobytes()}, f"token id {VOCAB} is outside"),
@@ -223,7 +224,6 @@ def test_a_bad_request_is_refused_with_its_cause(model, pair, change, reason):
     [
         (lambda tiny, folder: {"model": tiny("gemma2", seed=1)}, "weights is "),
         (lambda tiny, folder: {"dtype": "float16"}, "dtype is float16, not bfloat16"),
-        (lambda tiny, folder: {"tokens_per_block": 8}, "tokens_per_block is 8, not 4"),
         (
             lambda tiny, folder: {"model": edited_copy(tiny("gemma2"), folder, sliding_window=12)},
             "windows is (12, None, 12), not (10, None, 10)",

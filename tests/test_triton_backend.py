@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import kernel_cases as cases
-from support.checkpoints import random_prompt
+from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
 from support.servers import TINY, served
@@ -41,6 +41,22 @@ def test_a_long_context_is_split_across_programs(window):
     cases.check_store_and_attend(backend, cases.Shape(20, 1, 32, 16, window), spans=[(2000, 2001), (3, 4)])
 
 
+def test_deepseeks_latent_is_decoded_in_tiles_of_heads(triton):
+    cases.check_store_and_attend(triton, cases.DEEPSEEK, spans=[(40, 41), (3, 4)])
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_runs_of_rows_meet_their_own_matrices(triton, has_bias):
+    cases.check_runs(triton, has_bias)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_experts_sinks_and_latents_are_right_in_a_whole_request(tiny, name):
+    pair, prompt = Pair(tiny(name), backend="triton", max_batch_size=1), random_prompt(14)
+    assert_right(tiny(name), prompt, pair.answer(prompt, max_tokens=2))
+    assert all(pair.blocks_moved)
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_norms_and_activations_match_torch(triton):
     for case in cases.ROW_CASES:
@@ -57,7 +73,15 @@ def test_every_kernel_compiles_within_each_chips_shared_memory():
 
     with ThreadPoolExecutor() as threads:
         for limit, kernels in zip(SHARED_BYTES.values(), threads.map(compiled_for, SHARED_BYTES), strict=True):
-            assert {name for name, _ in kernels} == {"norm", "activate", "store", "prefill", "decode", "combine"}
+            assert {name for name, _ in kernels} == {
+                "norm",
+                "activate",
+                "store",
+                "prefill",
+                "decode",
+                "combine",
+                "multiply_runs",
+            }
             assert 0 < max(shared for _, shared in kernels) <= limit, kernels
 
 

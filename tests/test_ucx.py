@@ -17,8 +17,9 @@ from transom.proto.codec import Message
 from transom.proto.transfer import Cancel, Commit, Refuse
 from transom.transceiver import link
 from transom.transceiver.incoming import Incoming
-from transom.transceiver.link import Route
+from transom.transceiver.link import Part, Route
 from transom.transceiver.outgoing import Outgoing, answer_stranger
+from transom.transceiver.staging import StagingBuffers
 from transom.transceiver.ucx import UcxLink
 
 PAGE_BYTES = 256 << 10
@@ -27,9 +28,9 @@ PAGE_BYTES = 256 << 10
 class End:
     """A link whose page i is filled with `first_byte` + i."""
 
-    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b""):
+    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b"", **options):
         self.pool = np.arange(first_byte, first_byte + 4, dtype=np.uint8)[:, None].repeat(page_bytes, axis=1)
-        self.link = UcxLink(self.pool, loopback_only=True, secret=secret)
+        self.link = UcxLink(self.pool, loopback_only=True, secret=secret, **options)
         self.address = self.link.address
         self._events = queue.SimpleQueue()
         self.thawed = threading.Event()
@@ -91,17 +92,21 @@ def make_end(transport):
         end.link.close()
 
 
+def whole(pages):
+    return {number: Part(page) for number, page in pages.items()}
+
+
 def expect(receiver, sender, pages):
     """Returns the sender's route, once the receiver is sure to be expecting."""
     route = Route(sender.address, 7)
-    receiver.perform(link.ExpectPages(route, pages), link.SendMessage(route, Cancel()))
+    receiver.perform(link.ExpectPages(route, tuple(map(Part, pages))), link.SendMessage(route, Cancel()))
     return sender.events_until(link.MessageReceived)[-1].route
 
 
 @pytest.mark.parametrize("page_bytes", [64, PAGE_BYTES])
 def test_pages_go_from_pool_to_pool(make_end, page_bytes):
     sender, receiver = make_end(10, page_bytes), make_end(0, page_bytes)
-    sender.perform(link.SendPages(expect(receiver, sender, (3, 1)), {1: 0, 0: 2}))
+    sender.perform(link.SendPages(expect(receiver, sender, (3, 1)), whole({1: 0, 0: 2})))
     assert sender.ended_pages(2) == receiver.ended_pages(2) == {0: None, 1: None}
     assert [set(page) for page in receiver.pool] == [{0}, {10}, {2}, {12}]
 
@@ -109,9 +114,22 @@ def test_pages_go_from_pool_to_pool(make_end, page_bytes):
 @pytest.mark.parametrize("page_bytes", [PAGE_BYTES // 2, PAGE_BYTES * 2])
 def test_a_page_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, page_bytes):
     sender, receiver = make_end(10, page_bytes), make_end()
-    sender.perform(link.SendPages(expect(receiver, sender, (0,)), {0: 0}))
+    sender.perform(link.SendPages(expect(receiver, sender, (0,)), whole({0: 0})))
     assert receiver.ended_pages(1) == {0: f"the page has {page_bytes} bytes, not {PAGE_BYTES}"}
     assert not receiver.pool[0].any()
+
+
+def test_strided_parts_go_in_turn_through_one_staging_buffer(make_end):
+    sender, receiver = (
+        make_end(first, staging=StagingBuffers(np.zeros((1, PAGE_BYTES), np.uint8))) for first in (10, 0)
+    )
+    even, odd, route = (slice(0, None, 2),), (slice(1, None, 2),), Route(sender.address, 7)
+    parts = (Part(0, even), Part(0, odd), Part(1, odd), Part(2, even, rank=1))
+    receiver.perform(link.ExpectPages(route, parts), link.SendMessage(route, Cancel()))
+    sender.perform(link.SendPages(sender.next_event().route, {number: Part(number, odd) for number in range(4)}))
+    assert len(sender.ended_pages(4)) == 4
+    assert receiver.ended_pages(3) == {0: None, 1: None, 2: None}
+    assert (receiver.pool.reshape(4, -1, 2) == np.array([[10, 11], [1, 12], [2, 2], [3, 3]])[:, None]).all()
 
 
 def test_late_and_unknown_pages_are_dropped_and_their_sends_end(make_end):
@@ -119,7 +137,7 @@ def test_late_and_unknown_pages_are_dropped_and_their_sends_end(make_end):
     route = expect(receiver, sender, (0,))
     receiver.perform(link.StopExpecting(Route(sender.address, 7)))
     assert isinstance(receiver.next_event(), link.Drained)
-    sender.perform(link.SendPages(route, {0: 0, 5: 1}))
+    sender.perform(link.SendPages(route, whole({0: 0, 5: 1})))
     assert sender.ended_pages(2).keys() == {0, 5}
     sender.perform(link.SendMessage(route, Commit()))
     assert receiver.next_event().message == Commit()
@@ -144,11 +162,11 @@ def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_e
         for _ in range(2):
             receiver.perform(link.Disconnect(sender.address, "silent"))
             back = expect(receiver, sender, (0, 1))
-        sender.perform(link.SendPages(back, {0: 0}))
+        sender.perform(link.SendPages(back, whole({0: 0})))
         assert receiver.ended_pages(1) == sender.ended_pages(1) == {0: None}
         descriptors.append(psutil.Process().num_fds())
     assert descriptors[-1] <= descriptors[1] + 4
-    sender.freeze_after(link.SendPages(back, {1: 1}))
+    sender.freeze_after(link.SendPages(back, whole({1: 1})))
     time.sleep(0.2)  # for the receive to be posted; if it is not, there is merely less to test
     receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(route))
     assert receiver.events_until(link.Drained)[-1].route == route
@@ -164,7 +182,7 @@ def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
 
 def test_a_damaged_address_never_reaches_ucx(make_end):
     end = make_end()
-    end.perform(link.SendPages(Route(end.address[:-9], 1), {0: 0}))
+    end.perform(link.SendPages(Route(end.address[:-9], 1), whole({0: 0})))
     assert end.next_event().reason == "the peer cannot be reached: the peer's UCX address is damaged"
     assert end.ended_pages(1)[0] is not None
 
@@ -177,9 +195,9 @@ def test_a_strided_pool_is_refused():
 def receive_in_child(pipe, sender):
     end = End()
     # One whole page first, so that UCX has finished connecting.
-    end.perform(link.ExpectPages(Route(sender, 6), (3,)), link.SendMessage(Route(sender, 6), Cancel()))
+    end.perform(link.ExpectPages(Route(sender, 6), (Part(3),)), link.SendMessage(Route(sender, 6), Cancel()))
     end.ended_pages(1)
-    transfer = Incoming(Route(sender, 7), (0, 1), timeout_seconds=2, now=time.monotonic())
+    transfer = Incoming(Route(sender, 7), (Part(0), Part(1)), timeout_seconds=2, now=time.monotonic())
     end.perform(*transfer.start(Cancel()))
     while not transfer.closed:
         time.sleep(0.05)
@@ -196,7 +214,7 @@ def paused_receiver(sender):
     child = processes.Process(target=receive_in_child, args=(theirs, sender.address))
     child.start()
     try:
-        sender.perform(link.SendPages(sender.next_event().route, {0: 0}))
+        sender.perform(link.SendPages(sender.next_event().route, whole({0: 0})))
         route = sender.events_until(link.MessageReceived)[-1].route
         os.kill(child.pid, signal.SIGSTOP)
         eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED, "the receiver has stopped")
@@ -210,7 +228,7 @@ def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_
     sender = make_end(10)
     with paused_receiver(sender) as (child, pipe, route):
         transfer = Outgoing(route, page_count=2, timeout_seconds=1, now=0)
-        sender.perform(*transfer.send({0: 0, 1: 1}, now=0), *transfer.on_tick(now=1))
+        sender.perform(*transfer.send(whole({0: 0, 1: 1}), now=0), *transfer.on_tick(now=1))
         while not transfer.closed:
             if getattr(event := sender.next_event(), "route", route) == route:
                 sender.perform(*transfer.on_event(event, 1))
@@ -232,7 +250,7 @@ def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_
 def test_a_killed_peer_ends_the_sends(make_end):
     sender = make_end(10)
     with paused_receiver(sender) as (child, _, route):
-        sender.perform(link.SendPages(route, {0: 0, 1: 1}))
+        sender.perform(link.SendPages(route, whole({0: 0, 1: 1})))
         child.kill()
         events = sender.events_until(link.PeerLost)
         ended = [event for event in events if isinstance(event, link.PagesEnded) and event.route == route]

@@ -12,6 +12,7 @@ from transom.transceiver.link import (
     MessageReceived,
     MessageUnreadable,
     PagesEnded,
+    Part,
     PeerLost,
     Route,
     SendMessage,
@@ -29,7 +30,7 @@ class Phase(Enum):
 class Incoming:
     """The pages hold KV only once `succeeded`, and the owner must keep them until `closed`."""
 
-    def __init__(self, route: Route, pages: tuple[int, ...], timeout_seconds: float, now: float) -> None:
+    def __init__(self, route: Route, pages: tuple[Part, ...], timeout_seconds: float, now: float) -> None:
         self.route = route
         self.error: str | None = None
         self.commit = Commit()

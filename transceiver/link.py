@@ -13,6 +13,16 @@ class Route(NamedTuple):
     transfer_id: int
 
 
+class Part(NamedTuple):
+    """A page of a rank's pool, or a cut of it."""
+
+    page: int
+    cut: tuple[slice, ...] = ()
+    rank: int = 0
+    peer: bytes = b""
+    """The address of the rank at the other end. Empty between the first ranks, which the route connects."""
+
+
 @dataclass(frozen=True)
 class SendMessage:
     route: Route
@@ -24,15 +34,15 @@ class SendPages:
     """Send pool pages, keyed by their number in the transfer. Each ends in a PagesEnded."""
 
     route: Route
-    pages: dict[int, int]
+    pages: dict[int, Part]
 
 
 @dataclass(frozen=True)
 class ExpectPages:
-    """Let page number i of the transfer land, once, in pool page `pages[i]`."""
+    """Let page number i of the transfer land, once, in `pages[i]`."""
 
     route: Route
-    pages: tuple[int, ...]
+    pages: tuple[Part, ...]
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,13 @@ class PagesEnded:
 
 
 @dataclass(frozen=True)
+class Expecting:
+    """A rank other than the first is ready for the transfer's pages."""
+
+    route: Route
+
+
+@dataclass(frozen=True)
 class Drained:
     """Nothing of this transfer is being written into the pool, and nothing will be."""
 
@@ -85,4 +102,4 @@ class PeerLost:
 
 
 LinkAction = SendMessage | SendPages | ExpectPages | StopExpecting | Disconnect
-LinkEvent = MessageReceived | MessageUnreadable | PagesEnded | Drained | PeerLost
+LinkEvent = MessageReceived | MessageUnreadable | PagesEnded | Expecting | Drained | PeerLost

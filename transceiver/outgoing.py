@@ -8,6 +8,7 @@ from transom.transceiver.link import (
     MessageReceived,
     MessageUnreadable,
     PagesEnded,
+    Part,
     PeerLost,
     Route,
     SendMessage,
@@ -34,7 +35,7 @@ class Outgoing:
     def closed(self) -> bool:
         return self.committed or (self.error is not None and not self._in_flight)
 
-    def send(self, pages: dict[int, int], now: float) -> list[LinkAction]:
+    def send(self, pages: dict[int, Part], now: float) -> list[LinkAction]:
         if not self._in_flight:
             self._deadline.extend(now)
             self._sending_since = now

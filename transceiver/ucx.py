@@ -11,7 +11,7 @@ import re
 import select
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, get_args
@@ -20,23 +20,26 @@ import numpy as np
 
 from transom import TransomError
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from transom.proto.transfer import TransferMessage
+from transom.proto.transfer import Heartbeat, TransferMessage
 from transom.transceiver import framing
 from transom.transceiver.link import (
     Disconnect,
     Drained,
+    Expecting,
     ExpectPages,
     LinkAction,
     LinkEvent,
     MessageReceived,
     MessageUnreadable,
     PagesEnded,
+    Part,
     PeerLost,
     Route,
     SendMessage,
     SendPages,
     StopExpecting,
 )
+from transom.transceiver.staging import Release, StagingBuffers
 from transom.transceiver.transports import transport_of
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,7 @@ class _Operation:
 @dataclass
 class _Expected:
     route: Route
-    pages: dict[int, int]
+    pages: dict[int, Part]
     in_flight: int = 0
     stopping: bool = False
 
@@ -79,17 +82,24 @@ def describe_ucx() -> tuple[str, list[str]]:
 
 
 class UcxLink:
-    """`pool` is a contiguous byte array with one page in each row, in host or CUDA memory.
+    """`pool` is a contiguous byte array of pages, in host or CUDA memory. Only the parts of `rank` concern this link.
 
     `enter_device` makes the pool's CUDA context current on the calling thread. The link knows no compute stream: a
     page must be written before it is sent, and a PagesEnded comes only once UCX's own copy has ended.
     """
 
     def __init__(
-        self, pool: Any, loopback_only: bool, enter_device: Callable[[], None] = lambda: None, secret: bytes = b""
+        self,
+        pool: Any,
+        loopback_only: bool,
+        enter_device: Callable[[], None] = lambda: None,
+        secret: bytes = b"",
+        rank: int = 0,
+        staging: StagingBuffers | None = None,
     ) -> None:
         enter_device()
-        self._enter_device, self._secret = enter_device, secret
+        self._enter_device, self._secret, self._rank = enter_device, secret, rank
+        self._staging = staging or StagingBuffers()
         # UCX reads its environment when it is first imported.
         for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -116,6 +126,7 @@ class UcxLink:
         self._pool = pool
         self._endpoints: dict[bytes, Any] = {}
         self._opened: Counter[bytes] = Counter()
+        self._ranks_of: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._expected: dict[int, _Expected] = {}
         self._operations: list[_Operation] = []
         self._events: list[LinkEvent] = []
@@ -162,6 +173,7 @@ class UcxLink:
             self._worker.progress()
             accepted = self._accept_arrivals()
             self._reap()
+            accepted |= self._staging.hand_out()
             if self._events:
                 events, self._events = self._events, []
                 deliver(events)
@@ -178,16 +190,41 @@ class UcxLink:
                 data = np.frombuffer(signed, np.uint8)
                 self._send(route.peer, data, framing.message_tag(route.transfer_id), lambda error: None)
             case SendPages(route, pages):
-                for number, page in pages.items():
-                    tag = framing.page_tag(route.transfer_id, number)
-                    self._send(route.peer, self._pool[page], tag, self._page_ender(route, number))
+                for number, part in self._own_parts(route, pages.items()).items():
+                    self._send_part(route, number, part)
             case ExpectPages(route, pages):
-                self._expected[route.transfer_id] = _Expected(route, dict(enumerate(pages)))
+                self._expected[route.transfer_id] = _Expected(route, self._own_parts(route, enumerate(pages)))
+                if self._rank:
+                    self._events.append(Expecting(route))
             case StopExpecting(route):
                 self._expected[route.transfer_id].pages.clear()
                 self._expected[route.transfer_id].stopping = True
             case Disconnect(peer, reason):
                 self._disconnect(peer, reason)
+
+    def _own_parts(self, route: Route, parts: Iterable[tuple[int, Part]]) -> dict[int, Part]:
+        own = {number: part for number, part in parts if part.rank == self._rank}
+        # Any message will do: it keeps the two ranks' endpoints paired.
+        for peer in {part.peer for part in own.values() if part.peer}:
+            self._ranks_of[route.peer].add(peer)
+            self._perform(SendMessage(route._replace(peer=peer), Heartbeat(is_reply=True)))
+        return own
+
+    def _send_part(self, route: Route, number: int, part: Part) -> None:
+        view, tag = self._pool[part.page][part.cut], framing.page_tag(route.transfer_id, number)
+        peer, end_page = part.peer or route.peer, self._page_ender(route, number)
+        if not part.cut or self._as_array(view).c_contiguous:
+            return self._send(peer, view, tag, end_page)
+
+        def send_from(buffer: Any, release: Release) -> None:
+            def on_end(error: str | None) -> None:
+                release()
+                end_page(error)
+
+            self._staging.copy(staged := buffer[: view.nbytes].reshape(view.shape), view)
+            self._send(peer, staged, tag, on_end)
+
+        self._staging.ask(route.peer, send_from, end_page)
 
     def _send(self, peer: bytes, buffer: Any, tag: int, on_end: Callable[[str | None], None]) -> None:
         try:
@@ -265,19 +302,33 @@ class UcxLink:
         if expected is None or number not in expected.pages:
             self._discard(arrival)
             return
-        page = self._pool[expected.pages.pop(number)]
-        end_page = self._page_ender(expected.route, number)
-        if arrival.length != len(page):
-            self._discard(arrival)
-            end_page(f"the page has {arrival.length} bytes, not {len(page)}")
-            return
-
-        def on_end(error: str | None) -> None:
-            expected.in_flight -= 1
-            end_page(error)
-
+        part = expected.pages.pop(number)
+        view = self._pool[part.page][part.cut]
         expected.in_flight += 1
-        self._receive(arrival, page, on_end)
+
+        def end_page(error: str | None) -> None:
+            expected.in_flight -= 1
+            self._ended_pages[expected.route, error].append(number)
+
+        def fail(reason: str) -> None:
+            self._discard(arrival)
+            end_page(reason)
+
+        def receive_into(buffer: Any, release: Release) -> None:
+            def on_end(error: str | None) -> None:
+                if error is None:
+                    self._staging.copy(view, staged)
+                release()
+                end_page(error)
+
+            self._receive(arrival, staged := buffer[: view.nbytes].reshape(view.shape), on_end)
+
+        if arrival.length != view.nbytes:
+            fail(f"the page has {arrival.length} bytes, not {view.nbytes}")
+        elif not part.cut or self._as_array(view).c_contiguous:
+            self._receive(arrival, view, end_page)
+        else:
+            self._staging.ask(expected.route.peer, receive_into, fail)
 
     def _discard(self, arrival: Any) -> None:
         # Too small a buffer ends the message on both sides without moving its bytes.
@@ -316,5 +367,7 @@ class UcxLink:
         return None
 
     def _disconnect(self, peer: bytes, reason: str) -> None:
-        self._close_endpoint(peer)
+        self._staging.abandon(peer, reason)
+        for address in (peer, *self._ranks_of.pop(peer, ())):
+            self._close_endpoint(address)
         self._events.append(PeerLost(peer, reason))

@@ -82,6 +82,22 @@ def generation(model: str, listen_fd: int | None, share: tuple[int, int], **flag
     worker.serve()
 
 
+@transom.command(hidden=True)
+@click.argument("log_format")
+@click.argument("pipes", type=int, nargs=2)
+def rank(log_format: str, pipes: tuple[int, int]) -> None:
+    """A worker starts this for each of its ranks after the first."""
+    # The first rank decides when to stop, also where a signal goes to the whole group.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    set_up_logging("rank", log_format, "warning")
+    from multiprocessing.connection import Connection
+
+    from transom.services.engine.team import follow
+
+    follow(*map(Connection, pipes))
+
+
 @transom.command()
 @model_argument
 @option("context_url", type=Url(), multiple=True, help="A context worker, or a DNS name for several. Repeats.")

@@ -25,6 +25,9 @@ def print_plan(
     plan: dict[str, Any] = {
         "model": model,
         "dtype": sizing.dtype_name(spec, options),
+        "tensor_parallel_size": (ranks := options.tensor_parallel_size),
+        "weight_bytes": sizing.weight_bytes(spec, options),
+        "staging_bytes": capacity.staging_pages() * layout.page_bytes,
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
         "tokens_per_block": layout.tokens_per_block,
         "groups": [
@@ -34,7 +37,8 @@ def print_plan(
         "max_prompt_tokens": longest,
         "scratch_reuse": capacity.why_no_scratch is None,
         "lengths": [
-            _at_length(capacity, each) for each in lengths or [*(n for n in USUAL_LENGTHS if n < longest), longest]
+            _at_length(capacity, each, ranks)
+            for each in lengths or [*(n for n in USUAL_LENGTHS if n < longest), longest]
         ],
     }
     if as_json:
@@ -50,8 +54,11 @@ def print_plan(
             f"{row['tokens']:,}", f"{row['concurrent_requests']:,}", _size(sent), _size(everything), saving
         )
     source = " (the default on a CPU; for a GPU give --kv-cache-size)" if options.kv_cache_size is None else ""
+    holder = f"Each of {ranks} ranks" if ranks > 1 else "A worker"
     Console(markup=False, highlight=False).print(
         f"{model} as {plan['dtype']}, with a KV cache of {_size(plan['kv_cache_bytes'])}{source}",
+        f"{holder} holds that, {_size(plan['weight_bytes'])} of weights, "
+        f"and {_size(plan['staging_bytes'])} of staging buffers.",
         groups,
         f"The longest prompt has {longest:,} tokens, of the model's {spec.max_positions:,} positions.\n"
         f"{capacity.describe_scratch().capitalize()}.",
@@ -59,13 +66,13 @@ def print_plan(
     )
 
 
-def _at_length(capacity: sizing.Capacity, tokens: int) -> dict[str, int]:
+def _at_length(capacity: sizing.Capacity, tokens: int, ranks: int) -> dict[str, int]:
     layout = capacity.layout
     return {
         "tokens": tokens,
         "concurrent_requests": capacity.pages // layout.peak_pages(tokens) if tokens <= capacity.max_model_len else 0,
-        "transfer_bytes": layout.pages_in(layout.live_blocks(tokens - 1)) * layout.page_bytes,
-        "transfer_bytes_all_blocks": layout.pages_in(layout.all_blocks(tokens - 1)) * layout.page_bytes,
+        "transfer_bytes": layout.pages_in(layout.live_blocks(tokens - 1)) * layout.page_bytes * ranks,
+        "transfer_bytes_all_blocks": layout.pages_in(layout.all_blocks(tokens - 1)) * layout.page_bytes * ranks,
     }
 
 

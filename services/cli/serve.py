@@ -37,6 +37,9 @@ def serve_all(
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
+    sizes = [options.tensor_parallel_size for _, _, options in workers]
+    for size in sizes:
+        spec.check_ranks(size)
     checkpoint.weight_files()
 
     url, worker_urls = url_of(listener, routing.ssl_certfile is not None), []
@@ -49,7 +52,7 @@ def serve_all(
             # Only the router is reachable from other hosts, whatever --host says.
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
-            share = ["--share", str(index), str(len(workers))]
+            share = ["--share", str(sum(sizes[:index])), str(sum(sizes))]
             children.start(
                 role, [*common(its_server), *as_flags(options), *share], worker_listener, as_environment(its_server)
             )

@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from transom.proto.tokens import Tokens, token_buffer, token_outside
 from transom.proto.transfer import Commit, Refuse, RequestInfo
@@ -13,22 +12,22 @@ from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.link import LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 from transom.transceiver.outgoing import Outgoing, answer_stranger
+from transom.transceiver.slices import Sharding, Slice
 
 log = logging.getLogger(__name__)
-
-
-class WantedBlock(NamedTuple):
-    position: int
-    group: int
-    first_page_number: int
 
 
 @dataclass
 class Prefill:
     sequence: Sequence
     transfer: Outgoing
+    receiver: Sharding
+    addresses: tuple[bytes, ...]
+    """Of the receiver's ranks."""
     positions: list[tuple[int, ...]]
-    unsent: deque[WantedBlock]
+    slices: list[Slice]
+    unsent: deque[int]
+    """Numbers of slices, earliest tokens first."""
     request_id: str
     asked_at: float
     last_sent_at: float = 0.0
@@ -67,41 +66,52 @@ class ContextRole(Role[Prefill]):
 
     def _accept(self, route: Route, request: RequestInfo, now: float) -> None:
         tokens = token_buffer(request.tokens)[:-1]
-        if reason := self._fault_in(request, tokens):
+        receiver = Sharding(self.config.kv_heads, 1 + len(request.other_ranks), request.tokens_per_block)
+        if reason := self._fault_in(request, tokens, receiver):
             return self._refuse(route, request, reason)
-        keys = Keys(tokens, self.layout.tokens_per_block, salted(self.scope, request.salt))
-        if reason := _wrong_hash(request, keys):
+        size, scope = self.layout.tokens_per_block, salted(self.scope, request.salt)
+        keys = Keys(tokens, size, scope)
+        their_keys = keys if receiver.tokens_per_block == size else Keys(tokens, receiver.tokens_per_block, scope)
+        if reason := _wrong_hash(request, their_keys):
             return self._refuse(route, request, reason)
         positions = [request.windows[group.label].positions for group in self.layout.groups]
-        wanted, page_count = [], 0
-        for index, group in enumerate(self.layout.groups):
-            for position in positions[index]:
-                wanted.append(WantedBlock(position, index, page_count))
-                page_count += group.pages_per_block
+        slices = self.slices(self.sharding, receiver, positions, len(tokens))
+        unsent = deque(sorted(range(len(slices)), key=lambda number: slices[number].tokens.start))
         # The most tokens at which each window still has its first wanted block.
         reaches = [
-            (some[0] + 1) * self.layout.tokens_per_block + group.window - 2
+            (some[0] * receiver.tokens_per_block // size + 1) * size + group.window - 2
             for some, group in zip(positions, self.layout.groups, strict=True)
             if some and group.window is not None
         ]
         sequence = Sequence(keys, needed_from=min(reaches, default=None))
-        transfer = Outgoing(route, page_count, self.config.transfer_timeout_seconds, now)
-        self.transfers[route] = Prefill(sequence, transfer, positions, deque(sorted(wanted)), request.request_id, now)
+        transfer = Outgoing(route, len(slices), self.config.transfer_timeout_seconds, now)
+        self.transfers[route] = Prefill(
+            sequence,
+            transfer,
+            receiver,
+            (route.peer, *request.other_ranks),
+            positions,
+            slices,
+            unsent,
+            request.request_id,
+            now,
+        )
         self.scheduler.add(sequence)
 
     def _refuse(self, route: Route, request: RequestInfo, reason: str) -> None:
         log.warning("refused a prefill: %s", reason, extra={"request_id": request.request_id})
         self.actions.append(SendMessage(route, Refuse(reason=reason)))
 
-    def _fault_in(self, request: RequestInfo, tokens: Tokens) -> str | None:
+    def _fault_in(self, request: RequestInfo, tokens: Tokens, receiver: Sharding) -> str | None:
         layout, limit = self.layout, self.config.info.max_model_len
         labels = [group.label for group in layout.groups]
         if request.scope != self.scope:
             return "the two workers differ in config, weights or dtype"
-        if request.tokens_per_block != layout.tokens_per_block:
-            return f"tokens_per_block is {request.tokens_per_block}, not {layout.tokens_per_block}"
-        if request.page_bytes != layout.page_bytes:
-            return f"page_bytes is {request.page_bytes}, not {layout.page_bytes}"
+        if fault := receiver.fault():
+            return fault
+        page_bytes = len(receiver.heads_of(0)) * receiver.tokens_per_block * layout.head_token_bytes
+        if request.page_bytes != page_bytes:
+            return f"page_bytes is {request.page_bytes}, not {page_bytes}"
         if sorted(request.windows) != sorted(labels):
             return f"the windows are not {' and '.join(labels)}"
         if len(tokens) >= limit:
@@ -117,13 +127,11 @@ class ContextRole(Role[Prefill]):
         is_last_chunk = computed == len(sequence.tokens)
         written = self.layout.blocks_for(computed) if is_last_chunk else computed // self.layout.tokens_per_block
         pages = {}
-        while unsent and unsent[0].position < written:
-            position, group, first_page_number = unsent.popleft()
-            block = sequence.held.tables[group].at(position)
-            for number, page in enumerate(self.cache.arena.pages_of[block], first_page_number):
-                pages[number] = page
-                prefill.held[number] = (group, block)
-                self.cache.arena.hold(group, block)
+        while unsent and (position := self.sharding.position_of(piece := prefill.slices[unsent[0]])) < written:
+            number, block = unsent.popleft(), sequence.held.tables[piece.group].at(position)
+            pages[number] = self.part(piece, block, piece.sender, prefill.addresses[piece.receiver])
+            prefill.held[number] = (piece.group, block)
+            self.cache.arena.hold(piece.group, block)
         if pages:
             prefill.last_sent_at = now
             began_at = sequence.first_step_at or now
@@ -146,7 +154,7 @@ class ContextRole(Role[Prefill]):
             del self.transfers[transfer.route]
             if transfer.committed:
                 self.costs.transfer.add(now - prefill.last_sent_at)
-                self.totals.add(prefill.positions, len(prefill.sequence.tokens))
+                self.totals.add(prefill.receiver, prefill.positions, prefill.slices, len(prefill.sequence.tokens))
                 self.totals.sending_seconds += transfer.sending_seconds
                 tokens, blocks, commit = len(prefill.sequence.tokens), sum(map(len, prefill.positions)), transfer.commit
                 outcome = f"sent {blocks} blocks for {tokens} tokens, {commit.reused_tokens} of them cached"

@@ -2,25 +2,30 @@
 
 import os
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from transom import TransomError
 from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.plain import TorchBackend
+from transom.services.models.ranks import Ranks
+from transom.services.models.spec import Latent
 
 LARGEST_TRITON_HEAD = 256
+LARGEST_TRITON_LATENT = 512
 
 
 def share_of_cores(share: Share) -> int:
     return max(1, len(os.sched_getaffinity(0)) // share.workers)
 
 
-def choose_device(name: str, share: Share) -> torch.device:
-    """Unless one is named, workers take the GPUs in turn. All stay visible, so UCX can copy between them."""
+def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
+    """Unless the first is named, ranks take the GPUs in turn. All stay visible, so UCX can copy between them."""
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
         raise TransomError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     gpus = torch.cuda.device_count()
@@ -28,12 +33,19 @@ def choose_device(name: str, share: Share) -> torch.device:
         return torch.device("cpu")
     if int(match[1] or 0) >= gpus:
         raise TransomError(f"--device is {name}, but torch sees {gpus} GPUs")
-    return torch.device("cuda", int(match[1] or share.place % gpus))
+    if int(match[1] or 0) + ranks.count > gpus:
+        raise TransomError(
+            f"--tensor-parallel-size {ranks.count} needs a GPU for each rank, "
+            f"but --device is {name} and torch sees {gpus} GPUs"
+        )
+    return torch.device("cuda", (int(match[1] or share.place) + ranks.index) % gpus)
 
 
-def workers_on_gpu(name: str, share: Share, gpus: int) -> int:
-    """How many of the workers that `serve` started use this worker's GPU."""
-    return share.workers if ":" in name else len(range(share.place % gpus, share.workers, gpus))
+def workers_on_gpu(name: str, share: Share, ranks: Ranks, gpus: int) -> int:
+    """How many of the workers that `serve` started use this rank's GPU."""
+    if ":" in name:
+        return -(-share.workers // ranks.count)
+    return len(range((share.place + ranks.index) % gpus, share.workers, gpus))
 
 
 def enter_device(device: torch.device) -> None:
@@ -43,7 +55,21 @@ def enter_device(device: torch.device) -> None:
         torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+def copier(device: torch.device) -> Callable[[Tensor, Tensor], None]:
+    """Copies on a stream of its own, so that it need not wait for a step."""
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def copy(target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(stream):
+            target.copy_(source)
+        stream.synchronize()
+
+    return copy
+
+
+def choose_backend(
+    name: str, device: torch.device, dtype: torch.dtype, head_size: int, latent: Latent | None = None
+) -> str:
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
     if name == "cpu" and device.type != "cpu":
@@ -51,6 +77,13 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_siz
     if name == "triton":
         if find_spec("triton") is None:
             raise TransomError("the triton package is not installed; install it, or use --backend torch")
+        if latent is not None:
+            head_size = latent.rotary_size
+            if latent.size > LARGEST_TRITON_LATENT:
+                raise TransomError(
+                    f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {latent.size}; "
+                    "use --backend torch"
+                )
         if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
             raise TransomError(
                 f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "

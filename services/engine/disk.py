@@ -1,7 +1,8 @@
 """The disk tier's files. One thread of their own reads and writes them, in the order asked.
 
-A file is a header and a block's pages. The header is `TRKV`, the format version, the fingerprint of the model and
-layout, the block's key, its group, and a SHA-256 digest of all the rest of the file. Numbers are little-endian u32.
+A file is a header and a block's pages, rank by rank. The header is `TRKV`, the format version, the fingerprint of
+the model and layout, the block's key, its group, and a SHA-256 digest of all the rest of the file. Numbers are
+little-endian u32.
 """
 
 import fcntl
@@ -30,10 +31,12 @@ _FILE_NAME = re.compile(r"([0-9a-f]{64})-([0-9]+)\.kv")
 
 
 class DiskStore:
-    def __init__(self, path: Path, role: str, scope: bytes, layout: Layout) -> None:
+    def __init__(self, path: Path, role: str, scope: bytes, layout: Layout, ranks: int = 1) -> None:
         self.errors = 0
-        self._fingerprint = sha256(scope + str(layout.page_shape).encode()).digest()
-        self._block_bytes = [group.pages_per_block * layout.page_bytes for group in layout.groups]
+        self._fingerprint = sha256(
+            scope + str(layout.page_shape if ranks == 1 else (ranks, *layout.page_shape)).encode()
+        ).digest()
+        self._block_bytes = [ranks * group.pages_per_block * layout.page_bytes for group in layout.groups]
         try:
             self.folder = self._claim(path.expanduser() / self._fingerprint.hex()[:16], role)
         except OSError as error:

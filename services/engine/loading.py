@@ -5,11 +5,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from transom import TransomError
+from transom.proto.workers import RoleName
 from transom.services.engine import devices, memory, sizing
 from transom.services.engine.disk import DiskStore
 from transom.services.engine.graphs import recorder_for
@@ -20,12 +22,17 @@ from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.staging import Staging
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kvcache.keys import model_scope
+from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.checkpoint import Checkpoint
 from transom.services.models.config import read_spec
 from transom.services.models.loader import Loader
+from transom.services.models.ranks import Ranks
+from transom.services.models.shard import Shard
 from transom.services.models.spec import ModelSpec
 from transom.services.models.weights import Weights, fingerprint
+from transom.transceiver.staging import StagingBuffers
+from transom.transceiver.ucx import UcxLink
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +41,38 @@ FEWEST_LOGIT_ROWS = 32
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class Task:
+    """What each of a worker's ranks is to load."""
+
+    role: RoleName
+    checkpoint: Checkpoint
+    options: WorkerOptions
+    max_model_len: int | None = None
+    share: Share = field(default_factory=Share)
+    loopback_only: bool = True
+    secret: bytes = b""
+
+
+@dataclass(frozen=True)
+class LoadedRank:
     spec: ModelSpec
     runner: Runner
+    capacity: sizing.Capacity
+
+
+@dataclass(frozen=True)
+class LoadedModel(LoadedRank):
     scheduler: Scheduler
-    max_model_len: int
     identity: dict[str, str]
 
 
-def load_model(
-    checkpoint: Checkpoint, options: WorkerOptions, max_model_len: int | None, kv_only: bool, share: Share
-) -> LoadedModel:
-    spec = read_spec(checkpoint.folder)
-    device = devices.choose_device(options.device, share)
+def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
+    spec, options, kv_only = read_spec(task.checkpoint.folder), task.options, task.role == "context"
+    share = task.share._replace(workers=max(task.share.workers, ranks.count))
+    device = devices.choose_device(options.device, share, ranks)
     dtype_name = sizing.dtype_name(spec, options)
     dtype: torch.dtype = getattr(torch, dtype_name)
-    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size)
+    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size, spec.latent)
     on_gpu = device.type == "cuda"
     layout, limits = sizing.layout_for(spec, options), sizing.limits_for(options, on_gpu)
     cache_bytes: int | None = options.kv_cache_size
@@ -57,57 +80,77 @@ def load_model(
         cache_bytes = sizing.DEFAULT_KV_CACHE_BYTES
     # Whatever can be checked is, before the weights are fetched.
     longest = sizing.capacity_for(
-        spec, options, max_model_len, sys.maxsize if cache_bytes is None else cache_bytes, on_gpu
+        spec, options, task.max_model_len, sys.maxsize if cache_bytes is None else cache_bytes, on_gpu
     ).max_model_len
 
-    files = checkpoint.weight_files()
+    weights = Weights(task.checkpoint.weight_files())
     log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, backend_name)
     with _reporting_lack_of_memory(device):
         devices.enter_device(device)
+        ranks.join(device)
         backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
-        decoder = Loader(spec, Weights(files), backend, dtype, longest).load(_with_progress(layout.slots), kv_only)
+        loader = Loader(Shard(spec, weights, backend, dtype, ranks), longest)
+        decoder = loader.load(_with_progress(layout.slots), kv_only)
         log.info("warming up; kernels are compiled on the first start, and cached")
         staging, logit_rows = Staging(device), max(limits.sequences, FEWEST_LOGIT_ROWS)
         trial = Runner(decoder, allocate_pool(layout, 1, dtype, device), staging, logit_rows)
         trial.run(memory.trial_step([1, 2], layout, kv_only))
         if cache_bytes is None:
             used = memory.measure(trial, memory.trial_step(memory.fullest_batch(limits, longest), layout, kv_only))
-            workers = devices.workers_on_gpu(options.device, share, torch.cuda.device_count())
-            cache_bytes = memory.cache_bytes_left(used, options.gpu_memory_fraction, workers)
+            workers = devices.workers_on_gpu(options.device, share, ranks, torch.cuda.device_count())
+            cache_bytes = ranks.least(memory.cache_bytes_left(used, options.gpu_memory_fraction, workers), device)
 
-    capacity = sizing.capacity_for(spec, options, max_model_len, cache_bytes, on_gpu)
-    pages, length = capacity.pages, capacity.max_model_len
-    runner = Runner(decoder, allocate_pool(layout, pages, dtype, device), staging, logit_rows)
+    capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, on_gpu)
+    runner = Runner(decoder, allocate_pool(layout, capacity.pages, dtype, device), staging, logit_rows)
+    runner.mover = Mover(runner.pool, allocate_host_pool(layout, _host_pages(options, layout), runner.pool), ranks)
     if backend_name == "triton" and not (kv_only or options.no_cuda_graphs):
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
-    log.info("KV cache of %.1f MiB; requests may have %d tokens", pages * layout.page_bytes / 2**20, length)
+    return LoadedRank(spec, runner, capacity)
+
+
+def load_model(task: Task, ranks: Ranks) -> LoadedModel:
+    """The first rank, which also keeps the books."""
+    loaded, options = load_rank(task, ranks), task.options
+    spec, runner, capacity, layout = loaded.spec, loaded.runner, loaded.capacity, loaded.capacity.layout
+    length, mebibytes = capacity.max_model_len, capacity.pages * layout.page_bytes * ranks.count / 2**20
+    log.info("KV cache of %.1f MiB; requests may have %d tokens", mebibytes, length)
     log.info("%s", capacity.describe_scratch())
-    if length < spec.length_limit(max_model_len):
+    if length < spec.length_limit(task.max_model_len):
         log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
-    identity = {**spec.identity(), "dtype": dtype_name, "weights": fingerprint(files)}
-    cache = _with_tiers(runner, capacity, options, "context" if kv_only else "generation", model_scope(identity))
-    return LoadedModel(spec, runner, Scheduler(cache, limits), length, identity)
-
-
-def _with_tiers(
-    runner: Runner, capacity: sizing.Capacity, options: WorkerOptions, role: str, scope: bytes
-) -> CacheManager:
-    layout = capacity.layout
+    weights = fingerprint(task.checkpoint.weight_files())
+    identity = {**spec.identity(), "dtype": sizing.dtype_name(spec, options), "weights": weights}
     cache = CacheManager(
         layout,
         capacity.pages,
         reuse=not options.no_block_reuse,
         scratch=capacity.why_no_scratch is None,
-        host_pages=(host_pages := options.host_cache_size // layout.page_bytes),
-        disk_bytes=options.disk_cache_size,
+        host_pages=_host_pages(options, layout),
+        disk_bytes=options.disk_cache_size // ranks.count,
     )
-    disk = DiskStore(options.disk_cache_path, role, scope, layout) if options.disk_cache_path else None
-    runner.mover = Mover(runner.pool, allocate_host_pool(layout, host_pages, runner.pool), disk)
-    if disk is not None:
+    if options.disk_cache_path:
+        disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), layout, ranks.count)
+        runner.mover.disk = disk
         cache.tiers.adopt(disk.entries())
         runner.mover.make(cache.take_moves())
         log.info("the disk cache in %s has %d blocks", disk.folder, len(cache.tiers.disk))
-    return cache
+    scheduler = Scheduler(cache, sizing.limits_for(options, runner.pool.is_cuda))
+    return LoadedModel(spec, runner, capacity, scheduler, identity)
+
+
+def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
+    pool, capacity = loaded.runner.pool, loaded.capacity
+    pages = pool.view(torch.uint8).flatten(2, 3)
+    buffers = allocate_pool(capacity.layout, capacity.staging_pages(), pool.dtype, pool.device)
+    buffers = buffers.view(torch.uint8).flatten(1)
+    if not pool.is_cuda:
+        staging = StagingBuffers(buffers.numpy())
+        return UcxLink(pages.numpy(), task.loopback_only, secret=task.secret, rank=rank, staging=staging)
+    staging = StagingBuffers(buffers, devices.copier(pool.device))
+    return UcxLink(pages, task.loopback_only, partial(devices.enter_device, pool.device), task.secret, rank, staging)
+
+
+def _host_pages(options: WorkerOptions, layout: Layout) -> int:
+    return options.host_cache_size // (layout.page_bytes * options.tensor_parallel_size)
 
 
 @contextmanager
@@ -116,7 +159,8 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise TransomError(
-            f"{device} has no room for the weights and one step; free it, or lower --max-num-tokens or --max-batch-size"
+            f"{device} has no room for the weights and one step; free it, raise --tensor-parallel-size, "
+            "or lower --max-num-tokens or --max-batch-size"
         ) from None
 
 

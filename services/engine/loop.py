@@ -10,20 +10,17 @@ from concurrent.futures import Executor
 from typing import Any
 
 from transom.services.engine.role import Role
-from transom.services.engine.runner import Runner
+from transom.services.engine.team import Team
 from transom.transceiver.link import LinkEvent
-from transom.transceiver.ucx import UcxLink
 
 TICKS_PER_TIMEOUT = 10
 
 
 class StepLoop:
-    def __init__(
-        self, role: Role[Any], runner: Runner, link: UcxLink, compute_thread: Executor, step_timeout: float
-    ) -> None:
+    def __init__(self, role: Role[Any], team: Team, compute_thread: Executor, step_timeout: float) -> None:
         self.role = role
         self._step_timeout = step_timeout
-        self._runner, self._link, self._compute_thread = runner, link, compute_thread
+        self._team, self._compute_thread = team, compute_thread
         self._changed = asyncio.Event()
         self._step_started_at: float | None = None
 
@@ -38,7 +35,7 @@ class StepLoop:
 
     def notify(self) -> None:
         """Call this after changing the role."""
-        self._link.perform(self.role.take_actions())
+        self._team.perform(self.role.take_actions())
         self._changed.set()
 
     async def run(self) -> None:
@@ -49,27 +46,27 @@ class StepLoop:
         def post(item: list[LinkEvent] | Exception) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, item)
 
-        self._runner.mover.on_fetched = lambda: post([])
-        self._link.start(post)
+        self._team.runner.mover.on_fetched = lambda: post([])
+        self._team.start(post)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._run_steps())
                 tasks.create_task(self._take_events(inbox))
                 tasks.create_task(self._tick())
         finally:
-            self._link.close()
+            self._team.link.close()
 
     async def _run_steps(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             self._changed.clear()
             step = self.role.next_step(time.monotonic())
-            self._link.perform(self.role.take_actions())
+            self._team.perform(self.role.take_actions())
             if step is None:
                 await self._changed.wait()
                 continue
             self._step_started_at = time.monotonic()
-            samples = await loop.run_in_executor(self._compute_thread, self._runner.run, step)
+            samples = await loop.run_in_executor(self._compute_thread, self._team.run, step)
             self.role.costs.on_step(step, time.monotonic() - self._step_started_at)
             self._step_started_at = None
             self.role.on_step(step, samples, time.monotonic())

@@ -46,17 +46,17 @@ class WorkerCollector(Collector):
         yield CounterMetricFamily("transom_generated_tokens", "Tokens drawn.", self._role.generated_tokens)
 
     def _transfers(self) -> Iterator[Metric]:
-        totals, page_bytes = self._role.totals, self._role.layout.page_bytes
+        totals = self._role.totals
         blocks = CounterMetricFamily("transom_kv_transfer_blocks", "Blocks committed.", labels=["window"])
         size = CounterMetricFamily("transom_kv_transfer_bytes", "Bytes committed.", labels=["window"])
-        for group, count in zip(self._role.layout.groups, totals.blocks, strict=True):
+        for group, count, moved in zip(self._role.layout.groups, totals.blocks, totals.bytes, strict=True):
             blocks.add_metric([group.label], count)
-            size.add_metric([group.label], count * group.pages_per_block * page_bytes)
+            size.add_metric([group.label], moved)
         saved = CounterMetricFamily(
             "transom_kv_transfer_saved_bytes", "Bytes that did not have to travel.", labels=["reason"]
         )
-        saved.add_metric(["window"], totals.pages_outside_windows * page_bytes)
-        saved.add_metric(["cached"], totals.pages_already_cached * page_bytes)
+        saved.add_metric(["window"], totals.bytes_outside_windows)
+        saved.add_metric(["cached"], totals.bytes_already_cached)
         peers = GaugeMetricFamily(
             "transom_kv_transport_peers", "Peers, by the transport of their pages.", labels=["transport"]
         )
@@ -95,7 +95,7 @@ class WorkerCollector(Collector):
             "active": arena.page_count - arena.available_pages,
         }
         for state, count in pages.items():
-            pool.add_metric([state], count * cache.layout.page_bytes)
+            pool.add_metric([state], count * self._role.page_bytes)
         yield from (blocks, stored, reused, pool)
         yield CounterMetricFamily(
             "transom_kv_scratch_blocks", "Out-of-window blocks that passed through scratch.", cache.scratch_blocks

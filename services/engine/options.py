@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from transom.transceiver.slices import MOST_RANKS
+
 
 def _power_of_two(value: int) -> int:
     if value < 4 or value & (value - 1):
@@ -46,7 +48,7 @@ class Options(BaseModel):
 
 
 class Share(NamedTuple):
-    """A worker's place among those that `serve` started on this machine."""
+    """A worker's place among those that `serve` started on this machine. A worker counts once for each rank."""
 
     place: int = 0
     workers: int = 1
@@ -72,7 +74,10 @@ class WorkerOptions(Options):
     backend: Literal["auto", "torch", "cpu", "triton"] = Field(
         "auto", description="The kernels. auto is cpu on a CPU, and triton on a GPU."
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads of each worker. Default: its share of cores.")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=MOST_RANKS, description="Ranks that share a worker's weights and KV, each on a GPU of its own."
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads of each rank. Default: its share of cores.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the KV cache. auto is the checkpoint's."
     )
@@ -80,7 +85,7 @@ class WorkerOptions(Options):
         32, description="Tokens in a KV block: a power of two, at least 4."
     )
     kv_cache_size: Size | None = Field(
-        None, description="Size of each worker's KV cache. Default: 2GiB on a CPU, and the memory left on a GPU."
+        None, description="Size of each rank's KV cache. Default: 2GiB on a CPU, and the memory left on a GPU."
     )
     gpu_memory_fraction: float = Field(
         0.9, gt=0, le=1, description="How much of a GPU its workers fill, unless --kv-cache-size is given."

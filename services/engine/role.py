@@ -9,9 +9,10 @@ from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.costs import Costs
 from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.step import Sample, Step, build_step
+from transom.services.engine.totals import TransferTotals
 from transom.services.kvcache.keys import model_scope
-from transom.services.kvcache.layout import Layout
-from transom.transceiver.link import LinkAction, LinkEvent, PeerLost, Route
+from transom.transceiver.link import LinkAction, LinkEvent, Part, PeerLost, Route
+from transom.transceiver.slices import Sharding, Slice, plan_slices
 
 Job = TypeVar("Job")
 
@@ -20,6 +21,8 @@ Job = TypeVar("Job")
 class RoleConfig:
     info: WorkerInfo
     vocab_size: int
+    kv_heads: int
+    """Of all ranks."""
     transfer_timeout_seconds: float
     first_transfer_id: int = 1
 
@@ -32,27 +35,6 @@ class Stages(NamedTuple):
     transfer: float | None
 
 
-class TransferTotals:
-    """Counts committed transfers only."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self.blocks = [0] * len(layout.groups)
-        self.pages_outside_windows = 0
-        self.pages_already_cached = 0
-        self.sending_seconds = 0.0
-
-    def add(self, moved: Sequence[Sequence[int]], cached_tokens: int) -> None:
-        live = self._layout.live_blocks(cached_tokens)
-        outside, cached = [], []
-        for group, positions in enumerate(moved):
-            self.blocks[group] += len(positions)
-            outside.append(list(set(range(live[group].start)).difference(positions)))
-            cached.append(list(set(live[group]).difference(positions)))
-        self.pages_outside_windows += self._layout.pages_in(outside)
-        self.pages_already_cached += self._layout.pages_in(cached)
-
-
 class Role(ABC, Generic[Job]):
     """Methods append what the link should do to `actions`, for the caller to take."""
 
@@ -62,6 +44,9 @@ class Role(ABC, Generic[Job]):
         self.layout = scheduler.cache.layout
         self.config = config
         self.scope = model_scope(config.info.model)
+        self.sharding = Sharding(config.kv_heads, 1 + len(config.info.other_ranks), self.layout.tokens_per_block)
+        self.page_bytes = self.layout.page_bytes * self.sharding.ranks
+        """On all ranks together."""
         self.totals = TransferTotals(self.layout)
         self.remote_prefill_failures = 0
         self.costs = Costs()
@@ -71,7 +56,7 @@ class Role(ABC, Generic[Job]):
         self.actions: list[LinkAction] = []
 
     def describe(self, is_draining: bool = False, transports: tuple[str, ...] = ()) -> WorkerInfo:
-        scheduler, info, arena, layout = self.scheduler, self.config.info, self.cache.arena, self.layout
+        scheduler, info, arena = self.scheduler, self.config.info, self.cache.arena
         queued = sum(len(each.tokens) for each in scheduler.waiting if each.remote is None)
         status = WorkerStatus(
             run=info.status.run,
@@ -83,11 +68,11 @@ class Role(ABC, Generic[Job]):
             token_seconds=self.costs.prefill.seconds,
             decode_seconds=self.costs.decode.seconds,
             transfer_seconds=self.costs.transfer.seconds,
-            pool_bytes=arena.page_count * layout.page_bytes,
-            active_bytes=(arena.page_count - arena.available_pages) * layout.page_bytes,
-            cached_bytes=(arena.available_pages - len(arena.free_pages)) * layout.page_bytes,
-            transferred_bytes=layout.pages_in([range(count) for count in self.totals.blocks]) * layout.page_bytes,
-            window_saved_bytes=self.totals.pages_outside_windows * layout.page_bytes,
+            pool_bytes=arena.page_count * self.page_bytes,
+            active_bytes=(arena.page_count - arena.available_pages) * self.page_bytes,
+            cached_bytes=(arena.available_pages - len(arena.free_pages)) * self.page_bytes,
+            transferred_bytes=sum(self.totals.bytes),
+            window_saved_bytes=self.totals.bytes_outside_windows,
             sending_seconds=self.totals.sending_seconds,
             transports=transports,
         )
@@ -105,6 +90,14 @@ class Role(ABC, Generic[Job]):
             if sequence.first_step_at is None:
                 sequence.first_step_at = now
         return build_step(chunks, self.cache)
+
+    def slices(self, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], length: int) -> list[Slice]:
+        return plan_slices(sender, receiver, wanted, [group.pages_per_block for group in self.layout.groups], length)
+
+    def part(self, piece: Slice, block: int, rank: int, peer: bytes) -> Part:
+        """This side's end of a slice. `peer` is the address of the other end."""
+        page = self.cache.arena.pages_of[block][piece.column]
+        return Part(page, self.sharding.cut(rank, piece), rank, peer if piece.sender or piece.receiver else b"")
 
     def transfers_concerned(self, event: LinkEvent) -> list[Job]:
         if isinstance(event, PeerLost):

@@ -50,15 +50,10 @@ class Runner:
         """At most `logit_rows` rows of logits exist at once."""
         self._logit_rows = logit_rows
         self.pool = pool
-        self.mover = Mover(pool)
+        self.mover = Mover(pool, None, decoder.ranks)
         self.graphs: DecodeGraphs | None = None
         self._decoder, self._staging = decoder, staging
         self._pool_array = decoder.backend.array(pool)
-
-    def page_bytes(self) -> Any:
-        """The pool as rows of bytes, in the form that UCX sends and receives in place."""
-        pages = self.pool.view(torch.uint8).flatten(1)
-        return pages if pages.is_cuda else pages.numpy()
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
@@ -66,6 +61,9 @@ class Runner:
             self.graphs = DecodeGraphs(self._forward, self._staging, layout, most_sequences, record)
         except RuntimeError as error:
             log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
+        # A graph pads its batch, so the ranks' sums match only if all of them use graphs.
+        if not self._decoder.ranks.least(int(self.graphs is not None), self.pool.device):
+            self.graphs = None
         self._wait_for_device()
 
     @torch.inference_mode()
@@ -85,16 +83,21 @@ class Runner:
         forward = self.graphs and self.graphs.prepare(step.batch)
         if not forward:
             forward = partial(self._forward, step.batch.converted(self._staging.place))
-        parts = [slice(first, first + self._logit_rows) for first in range(0, len(step.draws), self._logit_rows)]
-        draws = [pack_draws(step.draws[rows], self._staging.place) for rows in parts]
+        firsts = range(0, len(step.batch.output_rows), self._logit_rows)
+        parts = [slice(first, first + self._logit_rows) for first in firsts]
+        draws = [pack_draws(step.draws[rows], self._staging.place) for rows in parts if step.draws]
         self._staging.send()
         hidden = forward()
+        if not draws:
+            for rows in parts:
+                self._decoder.logits(hidden[rows])  # this rank's share of them, for the first to sample from
+            return None
         wants_alternatives = any(draw.sampling.top_logprobs for draw in step.draws)
         tables = [
             sample(self._decoder.logits(hidden[rows]), some, wants_alternatives)
             for rows, some in zip(parts, draws, strict=True)
         ]
-        return torch.cat(tables) if tables else None
+        return torch.cat(tables)
 
     def _forward(self, batch: Batch[Tensor]) -> Any:
         return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)

@@ -10,6 +10,7 @@ from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
+MOST_STAGING_BYTES = 64 << 20
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -29,6 +30,15 @@ class Capacity:
 
         return bisect_right(range(1, self.max_model_len), self.pages, key=pages)
 
+    def staging_pages(self) -> int:
+        """For transfers with a worker that has smaller blocks. They are beside the pool."""
+        layout, size = self.layout, self.layout.tokens_per_block
+        pages = sum(
+            min(self.max_model_len, (group.window or self.max_model_len) + size) // size * group.pages_per_block
+            for group in layout.groups
+        )
+        return max(1, min(pages, MOST_STAGING_BYTES // layout.page_bytes))
+
     def describe_scratch(self) -> str:
         without = self.unhindered_tokens(False)
         if self.why_no_scratch:
@@ -44,8 +54,17 @@ def dtype_name(spec: ModelSpec, options: WorkerOptions) -> str:
 
 
 def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
-    item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
-    return Layout(spec.windows, spec.kv_heads, spec.head_size, item_bytes, options.tokens_per_block)
+    """Of one rank."""
+    spec.check_ranks(options.tensor_parallel_size)
+    item_bytes, heads = _ITEM_BYTES[dtype_name(spec, options)], max(1, spec.kv_heads // options.tensor_parallel_size)
+    return Layout(
+        spec.windows, heads, spec.head_size, item_bytes, options.tokens_per_block, is_latent=bool(spec.latent)
+    )
+
+
+def weight_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
+    """Of one rank, once loaded."""
+    return spec.parameters(options.tensor_parallel_size) * _ITEM_BYTES[dtype_name(spec, options)]
 
 
 def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:

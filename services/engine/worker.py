@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import uvloop
@@ -19,17 +18,16 @@ from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus
 from transom.services.engine import http
-from transom.services.engine.devices import enter_device
 from transom.services.engine.gate import Gate
-from transom.services.engine.loading import LoadedModel, load_model
+from transom.services.engine.loading import LoadedModel, Task, load_model, open_link
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
 from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.engine.role import Role, RoleConfig
 from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.serving import Drain, serve
+from transom.services.engine.team import Team
 from transom.services.models.checkpoint import find_checkpoint
-from transom.transceiver.ucx import UcxLink
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +39,20 @@ def failure_response(status: int, reason: str) -> Response:
 
 
 def role_config(
-    name: RoleName, model: LoadedModel, options: WorkerOptions, address: bytes, link_settings: dict[str, str]
+    task: Task, model: LoadedModel, addresses: tuple[bytes, ...], link_settings: dict[str, str]
 ) -> RoleConfig:
     info = WorkerInfo(
-        role=name,
-        address=address,
-        max_model_len=model.max_model_len,
-        transfer_all_blocks=options.transfer_all_blocks,
+        role=task.role,
+        address=addresses[0],
+        max_model_len=model.capacity.max_model_len,
+        transfer_all_blocks=task.options.transfer_all_blocks,
         model=model.identity,
-        transport={"tokens_per_block": str(options.tokens_per_block), **link_settings},
+        transport=link_settings,
+        tokens_per_block=task.options.tokens_per_block,
+        other_ranks=addresses[1:],
         status=WorkerStatus(run=secrets.token_hex(8)),
     )
-    return RoleConfig(info, model.spec.vocab_size, options.transfer_timeout)
+    return RoleConfig(info, model.spec.vocab_size, model.spec.kv_heads, task.options.transfer_timeout)
 
 
 class Worker(Generic[SomeRole]):
@@ -75,17 +75,18 @@ class Worker(Generic[SomeRole]):
             )
         self._listener, self._token, self._drain = listener, server.cluster_token, Drain(server.drain_timeout)
         self.checkpoint = checkpoint = find_checkpoint(model_name, server.revision)
+        secret = self._token.get_secret_value().encode() if self._token else b""
+        task = Task(name, checkpoint, options, server.max_model_len, share, http.is_loopback(listener), secret)
+        team = Team(task, server.log_format)
         # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
         compute_thread = ThreadPoolExecutor(1, "compute")
-        kv_only = name == "context"
-        model = compute_thread.submit(load_model, checkpoint, options, server.max_model_len, kv_only, share).result()
-        enter_pool_device = partial(enter_device, model.runner.pool.device)
-        secret = self._token.get_secret_value().encode() if self._token else b""
-        link = UcxLink(model.runner.page_bytes(), http.is_loopback(listener), enter_pool_device, secret)
-        config = role_config(name, model, options, link.address, link.settings)
+        with team.blaming_dead_ranks():
+            model = compute_thread.submit(load_model, task, team.ranks).result()
+            link = open_link(task, model, 0)
+            config = role_config(task, model, team.assemble(model.runner, link), link.settings)
         # Pages carry no proof of their sender but their tag, so that must not be guessable.
         self.role = make_role(model.scheduler, replace(config, first_transfer_id=secrets.randbits(39)))
-        self.loop = StepLoop(self.role, model.runner, link, compute_thread, options.step_timeout)
+        self.loop = StepLoop(self.role, team, compute_thread, options.step_timeout)
         self.app = FastAPI(openapi_url=None)
         registry = CollectorRegistry()
         registry.register(collector := WorkerCollector(self.loop, link, model.runner.mover.disk))

@@ -17,6 +17,7 @@ from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.incoming import Incoming, answer_stranger
 from transom.transceiver.link import LinkEvent, Route
+from transom.transceiver.slices import Sharding, Slice
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Reception:
     transfer: Incoming
     asked_at: float
     positions: list[list[int]]
+    slices: list[Slice]
     held: list[tuple[int, int]]
     """The groups and blocks that a peer may write to, held even if the sequence moves on without them."""
 
@@ -110,7 +112,7 @@ class GenerationRole(Role[Reception]):
             elif stream.obstacle and uncached > max(1, stream.request.max_local_prefill):
                 self._count_failure(stream, stream.obstacle)
             elif sequence.remote and uncached == 1:
-                self.totals.add(lacking, sequence.held.written)
+                self.totals.add(self.sharding, lacking, [], sequence.held.written)
             stream.obstacle = None
         # Pages must not arrive in a block before what was evicted from it has been copied out.
         if not self.cache.tiers.moves:
@@ -143,7 +145,7 @@ class GenerationRole(Role[Reception]):
         if not stream.contexts:
             return "no context worker is ready"
         own, context, tokens = self.config.info, stream.contexts[0], len(stream.sequence.tokens) - 1
-        if fault := pairing_fault(own, context):
+        if fault := pairing_fault(own, context) or self._sharding_of(context).fault():
             return f"the context worker's {fault}"
         wants_all = own.transfer_all_blocks or context.transfer_all_blocks
         blocks = self.layout.all_blocks(tokens) if wants_all else self.layout.live_blocks(tokens)
@@ -151,6 +153,9 @@ class GenerationRole(Role[Reception]):
             return "with --transfer-all-blocks the prompt does not fit in the KV cache"
         stream.sequence.remote = Remote(stream.request.max_local_prefill, blocks)
         return None
+
+    def _sharding_of(self, context: WorkerInfo) -> Sharding:
+        return Sharding(self.config.kv_heads, 1 + len(context.other_ranks), context.tokens_per_block)
 
     def _ask_contexts(self, now: float) -> None:
         for stream, lacking in self._unasked:
@@ -167,10 +172,14 @@ class GenerationRole(Role[Reception]):
             held += [(index, sequence.held.tables[index].at(position)) for position in positions]
         for index, block in held:
             self.cache.arena.hold(index, block)
-        pages = [page for _, block in held for page in self.cache.arena.pages_of[block]]
+        slices = self.slices(self._sharding_of(context), self.sharding, lacking, len(sequence.tokens) - 1)
+        pages, addresses = [], (context.address, *context.other_ranks)
+        for piece in slices:
+            block = sequence.held.tables[piece.group].at(self.sharding.position_of(piece))
+            pages.append(self.part(piece, block, piece.receiver, addresses[piece.sender]))
         route = Route(context.address, next(self._transfer_ids))
         stream.transfer = Incoming(route, tuple(pages), self.config.transfer_timeout_seconds, now)
-        self.transfers[route] = Reception(stream, stream.transfer, now, lacking, held)
+        self.transfers[route] = Reception(stream, stream.transfer, now, lacking, slices, held)
         request = RequestInfo(
             tokens=sequence.tokens.tobytes(),
             scope=self.scope,
@@ -178,6 +187,7 @@ class GenerationRole(Role[Reception]):
             request_id=stream.request.request_id,
             tokens_per_block=self.layout.tokens_per_block,
             page_bytes=self.layout.page_bytes,
+            other_ranks=self.config.info.other_ranks,
             windows=windows,
         )
         self.actions += stream.transfer.start(request)
@@ -188,7 +198,7 @@ class GenerationRole(Role[Reception]):
         is_awaited = sequence.state is State.RECEIVING and reception.stream.transfer is transfer
         if is_awaited and transfer.succeeded:
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
-            self.totals.add(reception.positions, len(sequence.tokens) - 1)
+            self.totals.add(self.sharding, reception.positions, reception.slices, len(sequence.tokens) - 1)
             commit = transfer.commit
             rest = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
             sequence.reused, reception.stream.remote_stages = (

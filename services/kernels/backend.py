@@ -1,14 +1,18 @@
 """The operations that a decoder is made of. Each backend has its own type of array."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.transceiver.windows import Window
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped"]
+# gpt-oss's activation, for gate g and up u: g * sigmoid(slope * g) * (u + 1), with g and |u| at most the limit.
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Attention(Generic[Array]):
     """Float32, a row for each position: the cosines of RoPE's angles, then their sines."""
     query_norm: Norm[Array] | None
     key_norm: Norm[Array] | None
+    sinks: Array | None = None
+    """Float32, for each query head: the score of one more key, whose value is zero."""
+    latent_size: int = 0
+    """If not 0, the pool has only K. V is that many of its first elements, and only the others are rotated."""
 
 
 class Matrix(Protocol[Array]):
@@ -43,14 +51,27 @@ class Matrix(Protocol[Array]):
         """weight[indices], which makes the matrix an embedding too."""
 
 
+class Stack(Protocol[Array]):
+    """Matrices of one shape."""
+
+    def multiply_each(self, x: Array) -> Array:
+        """x[i] times matrix i. It has no bias, and x may be strided."""
+
+    def multiply_runs(self, x: Array, starts: Array) -> Array:
+        """The rows from starts[i] up to starts[i + 1] times matrix i."""
+
+
 class Backend(Protocol[Array]):
     """Activations have one row for each token."""
 
     def array(self, tensor: Tensor) -> Array:
         """The tensor as this backend's array. One that is on the right device already is not copied."""
 
-    def matrix(self, parts: list[Tensor], bias: Tensor | None) -> Matrix[Array]:
-        """Copy `parts`, stacked by rows, into one matrix of the backend's dtype."""
+    def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> Matrix[Array]:
+        """Copy `parts`, stacked by rows, into one matrix of the given dtype, or of the backend's."""
+
+    def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> Stack[Array]:
+        """The same for `count` matrices, one at a time. `bias` has a row for each."""
 
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
         """Add `update` to x in place, then return the normalized x."""
@@ -64,5 +85,5 @@ class Backend(Protocol[Array]):
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         """Causal attention within the window. Slots outside it may hold anything, even NaN."""
 
-    def float_tensor(self, x: Array) -> Tensor:
-        """The array as a float32 tensor."""
+    def tensor(self, x: Array) -> Tensor:
+        """An activation or a batch's array as a tensor on the same memory."""

@@ -1,6 +1,7 @@
 """One step's tokens, flat across sequences, and where their KV lives in the pool.
 
 The pool's axes are (page, KV head, layer within the page, K or V, token within the block, head size).
+A pool of latents has only K.
 """
 
 from collections.abc import Callable

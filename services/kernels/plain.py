@@ -1,5 +1,6 @@
 """The `torch` backend: plain enough to be obviously right, and the reference for the others."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transom.services.kernels.backend import Activation, Attention, Norm
+from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation, Attention, Norm
 from transom.services.kernels.batch import Batch
 
 QUERIES_AT_ONCE = 256  # bounds the matrix of scores
@@ -19,10 +20,27 @@ class TorchMatrix:
     bias: Tensor | None
 
     def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
     def rows(self, indices: Tensor) -> Tensor:
         return functional.embedding(indices, self.weight)
+
+
+@dataclass(frozen=True)
+class TorchStack:
+    weights: Tensor
+    bias: Tensor | None
+
+    def multiply_each(self, x: Tensor) -> Tensor:
+        return x @ self.weights.mT
+
+    def multiply_runs(self, x: Tensor, starts: Tensor) -> Tensor:
+        runs = (
+            functional.linear(x[start:end], self.weights[index], None if self.bias is None else self.bias[index])
+            for index, (start, end) in enumerate(pairwise(starts.tolist()))
+            if start < end
+        )
+        return torch.cat(list(runs))
 
 
 class TorchBackend:
@@ -33,12 +51,18 @@ class TorchBackend:
     def array(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def matrix(self, parts: list[Tensor], bias: Tensor | None) -> TorchMatrix:
+    def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> TorchMatrix:
         heights = [len(part) for part in parts]
-        weight = torch.empty(sum(heights), parts[0].shape[1], device=self.device, dtype=self.dtype)
+        weight = torch.empty(sum(heights), parts[0].shape[1], device=self.device, dtype=dtype or self.dtype)
         for rows, part in zip(weight.split_with_sizes(heights), parts, strict=True):
             rows.copy_(part)
-        return TorchMatrix(weight, None if bias is None else bias.to(self.device, self.dtype))
+        return TorchMatrix(weight, None if bias is None else bias.to(self.device, weight.dtype))
+
+    def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> TorchStack:
+        weights = self.matrix(parts_of(0), None).weight.repeat(count, 1, 1)
+        for index in range(1, count):
+            weights[index] = self.matrix(parts_of(index), None).weight
+        return TorchStack(weights, None if bias is None else bias.to(self.device, self.dtype))
 
     def norm(self, x: Tensor, norm: Norm[Tensor], update: Tensor | None = None) -> Tensor:
         if update is not None:
@@ -47,12 +71,15 @@ class TorchBackend:
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         gate, up = x.chunk(2, dim=-1) if gated else (x, None)
+        if activation == "clamped" and up is not None:
+            gate = gate.clamp(max=CLAMPED_LIMIT)
+            return gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1)
         gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
         return gate if up is None else gate * up
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         kv_heads, head_size = pool.shape[1], pool.shape[-1]
-        q, k, v = qkv.view(len(qkv), -1, head_size).split_with_sizes([layer.query_heads, kv_heads, kv_heads], dim=1)
+        q, k, v = qkv.view(len(qkv), -1, head_size).tensor_split([layer.query_heads, layer.query_heads + kv_heads], 1)
         if layer.query_norm is not None and layer.key_norm is not None:
             q, k = _normalized(q, layer.query_norm), _normalized(k, layer.key_norm)
         if layer.rotation is not None:
@@ -60,11 +87,13 @@ class TorchBackend:
             q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
         pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
         pool[pages, :, layers, 0, rows] = k.to(pool.dtype)
-        pool[pages, :, layers, 1, rows] = v
+        if not layer.latent_size:
+            pool[pages, :, layers, 1, rows] = v
         return torch.flatten(q.to(qkv.dtype), 1)
 
     def attend(self, queries: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
-        output = torch.empty_like(queries)
+        value_size = layer.latent_size or pool.shape[-1]
+        output = queries.new_empty(len(queries), layer.query_heads * value_size)
         positions = batch.positions.tolist()
         for sequence, (first, last) in enumerate(pairwise(batch.query_starts.tolist())):
             for start in range(first, last, QUERIES_AT_ONCE):
@@ -72,13 +101,14 @@ class TorchBackend:
                 first_key = 0 if layer.window is None else max(0, positions[start] + 1 - layer.window)
                 key_positions = torch.arange(first_key, positions[end - 1] + 1, device=self.device)
                 pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
-                keys, values = pool[pages, :, layers, :, rows].float().unbind(2)
+                cached = pool[pages, :, layers, :, rows].float()
+                keys, values = cached[:, :, 0], cached[:, :, -1, :value_size]
                 distances = batch.positions[start:end, None] - key_positions
                 output[start:end] = _attention(queries[start:end].float(), keys, values, distances, layer)
         return output
 
-    def float_tensor(self, x: Tensor) -> Tensor:
-        return x.float()
+    def tensor(self, x: Tensor) -> Tensor:
+        return x
 
 
 def _normalized(x: Tensor, norm: Norm[Tensor]) -> Tensor:
@@ -88,8 +118,8 @@ def _normalized(x: Tensor, norm: Norm[Tensor]) -> Tensor:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    plain, first, second = x.tensor_split([-2 * cos.shape[-1], -cos.shape[-1]], dim=-1)
+    return torch.cat([plain, first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def _locate(
@@ -110,5 +140,8 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor,
     if layer.soft_cap is not None:
         scores = torch.tanh(scores / layer.soft_cap) * layer.soft_cap
     hidden = distances < 0 if layer.window is None else (distances < 0) | (distances >= layer.window)
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

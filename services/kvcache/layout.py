@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import gcd, inf
+from math import gcd, inf, prod
 
 from transom.services.kernels.batch import LayerSlot
 from transom.transceiver.windows import Window, live_blocks, window_label
@@ -27,8 +27,16 @@ class Layout:
     """All groups draw pages of one size, so no share of the pool is tied to one window."""
 
     def __init__(
-        self, windows: Sequence[Window], kv_heads: int, head_size: int, item_bytes: int, tokens_per_block: int
+        self,
+        windows: Sequence[Window],
+        kv_heads: int,
+        head_size: int,
+        item_bytes: int,
+        tokens_per_block: int,
+        *,
+        is_latent: bool = False,
     ) -> None:
+        """With `is_latent`, a head has one row for each token rather than K and V."""
         if (
             not windows
             or min(kv_heads, head_size, item_bytes, tokens_per_block, *(w for w in windows if w is not None)) < 1
@@ -39,8 +47,10 @@ class Layout:
         layers_per_page = gcd(*counts.values())
         self.tokens_per_block = tokens_per_block
         self.groups = tuple(Group(window, counts[window], counts[window] // layers_per_page) for window in order)
-        self.page_shape = (kv_heads, layers_per_page, 2, tokens_per_block, head_size)
-        self.page_bytes = kv_heads * layers_per_page * 2 * tokens_per_block * head_size * item_bytes
+        self.page_shape = (kv_heads, layers_per_page, 1 if is_latent else 2, tokens_per_block, head_size)
+        self.page_bytes = prod(self.page_shape) * item_bytes
+        self.head_token_bytes = self.page_bytes // (kv_heads * tokens_per_block)
+        """What one token of one head takes of a page."""
         self._offsets_before_change = {-1, *(window - 2 for window in counts if window is not None)}
         self.slots: list[LayerSlot] = []
         for layer, window in enumerate(windows):

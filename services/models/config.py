@@ -1,28 +1,32 @@
 """Reads config.json into a ModelSpec, and refuses by name whatever the decoder would get wrong."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from transformers import AutoConfig
 
 from transom import TransomError
-from transom.services.models.spec import ModelSpec, RopeParameters
+from transom.services.models.spec import Activation, Experts, Latent, ModelSpec, RopeParameters
 from transom.transceiver.windows import Window
 
 ARCHITECTURES = {
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
     "gemma2": "Gemma2ForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma3_text": "Gemma3ForCausalLM",
     "gpt_neo": "GPTNeoForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
     "llama": "LlamaForCausalLM",
     "ministral": "MinistralForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_new": "gelu_tanh",
@@ -62,11 +66,15 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
     """`by_type_alone` is for sizing, which does not depend on the class of the head or the form of the weights."""
     raw = read_json(folder / "config.json")
-    _check_architecture(raw | dict.fromkeys(("architectures", "quantization_config") if by_type_alone else ()))
+    quantization = raw.get("quantization_config")
+    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if by_type_alone or (is_mxfp4 and raw.get("model_type") == "gpt_oss"):
+        raw["quantization_config"] = None
+    _check_architecture(raw | {"architectures": None} if by_type_alone else raw)
     try:
         outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = outer.get_text_config()
-        dtype = str(outer.dtype or config.dtype or "float32").removeprefix("torch.")
+        dtype = str(outer.dtype or config.dtype or ("bfloat16" if is_mxfp4 else "float32")).removeprefix("torch.")
         if config.model_type == "gpt_neo":
             return _gpt_neo(config, dtype)
         return _rotary_decoder(config, dtype, bool(outer.tie_word_embeddings))
@@ -95,7 +103,7 @@ def _unsupported(name: str, value: object) -> TransomError:
     return TransomError(f"the config's {name} = {value!r} is not supported")
 
 
-def _activation(config: Any, name: str) -> Literal["silu", "gelu_tanh"]:
+def _activation(config: Any, name: str) -> Activation:
     if (activation := getattr(config, name)) not in _ACTIVATIONS:
         raise _unsupported(name, activation)
     return _ACTIVATIONS[activation]
@@ -159,6 +167,10 @@ def _rotary_decoder(config: Any, dtype: str, tied_embeddings: bool) -> ModelSpec
         mlp_bias=bool(getattr(config, "mlp_bias", False)),
         qk_norm=kind in ("qwen3", "gemma3_text"),
     )
+    if kind == "gpt_oss":
+        return _gpt_oss(config, spec)
+    if kind.startswith("deepseek"):
+        return _deepseek(config, spec)
     if not is_gemma:
         return spec
     return replace(
@@ -169,6 +181,70 @@ def _rotary_decoder(config: Any, dtype: str, tied_embeddings: bool) -> ModelSpec
         embedding_scale=config.hidden_size**0.5,
         attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,
+    )
+
+
+def _require(config: Any, **values: object) -> None:
+    """Each field must have its value, or be absent."""
+    for name, value in values.items():
+        if (given := getattr(config, name, value)) != value:
+            raise _unsupported(name, given)
+
+
+def _checked(experts: Experts) -> Experts:
+    if experts.count % experts.groups or not 0 < experts.chosen_groups <= experts.groups:
+        raise _unsupported("n_group", experts.groups)
+    if not 0 < (experts.chosen or 0) <= experts.count // experts.groups * experts.chosen_groups:
+        raise _unsupported("num_experts_per_tok", experts.chosen)
+    return experts
+
+
+def _gpt_oss(config: Any, spec: ModelSpec) -> ModelSpec:
+    _require(config, swiglu_alpha=1.702, swiglu_limit=7)
+    experts = Experts(config.num_local_experts, config.num_experts_per_tok, spec.mlp_size, is_normalized=True)
+    return replace(spec, activation="clamped", has_sinks=True, experts=_checked(experts))
+
+
+def _deepseek(config: Any, spec: ModelSpec) -> ModelSpec:
+    _require(config, moe_layer_freq=1, sliding_window=None, num_key_value_heads=spec.query_heads)
+    if is_v3 := spec.model_type == "deepseek_v3":
+        _require(config, scoring_func="sigmoid", topk_method="noaux_tc")
+    else:
+        _require(config, scoring_func="softmax", norm_topk_prob=False)
+        if config.topk_method not in ("greedy", "group_limited_greedy"):
+            raise _unsupported("topk_method", config.topk_method)
+    has_groups = is_v3 or config.topk_method != "greedy"
+    experts = Experts(
+        count=config.n_routed_experts,
+        chosen=config.num_experts_per_tok,
+        size=config.moe_intermediate_size,
+        is_normalized=bool(config.norm_topk_prob),
+        scoring="sigmoid" if is_v3 else "softmax",
+        scale=float(config.routed_scaling_factor),
+        groups=config.n_group if has_groups else 1,
+        chosen_groups=config.topk_group if has_groups else 1,
+        shared_size=config.moe_intermediate_size * config.n_shared_experts,
+        first_layer=config.first_k_dense_replace,
+    )
+    latent = Latent(
+        size=config.kv_lora_rank,
+        rotary_size=config.qk_rope_head_dim,
+        key_size=config.qk_nope_head_dim,
+        value_size=config.v_head_dim,
+        query_rank=config.q_lora_rank,
+        is_interleaved=not is_v3 or bool(config.rope_interleave),
+    )
+    scale, rope = (latent.key_size + latent.rotary_size) ** -0.5, config.rope_parameters
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
+    return replace(
+        spec,
+        kv_heads=1,
+        head_size=latent.size + latent.rotary_size,
+        attention_scale=scale,
+        latent=latent,
+        experts=_checked(experts) if experts.first_layer < len(spec.windows) else None,
+        draft_layers=getattr(config, "num_nextn_predict_layers", 0),
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from transom import TransomError
+from transom.services.models import mxfp4
 
 _PREFIXES = re.compile(r"^(language_model\.|model\.|transformer\.)+")
 _GPT_NEO_NAMES = {
@@ -56,18 +58,29 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
         """A view of the file, which stays mapped until the view is dropped. Copy what you keep."""
         if (entry := self._entries.get(name)) is None:
             raise TransomError(f"the checkpoint has no tensor {name}")
-        if entry.dtype not in _FLOAT_TYPES:
-            raise TransomError(f"{entry.stored_name} is {entry.dtype}; quantized weights are not supported")
+        if entry.dtype not in dtypes:
+            reason = "quantized weights are not supported" if dtypes is _FLOAT_TYPES else f"it must be {dtypes[0]}"
+            raise TransomError(f"{entry.stored_name} is {entry.dtype}; {reason}")
         if entry.shape != shape:
             raise TransomError(f"{entry.stored_name} has shape {entry.shape}, but the config says {shape}")
         self._unused.discard(name)
         with safe_open(entry.path, "pt") as file:
             tensor: Tensor = file.get_tensor(entry.stored_name)
         return tensor
+
+    def experts(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int, slice, slice], Tensor]:
+        """Gives some outputs and inputs of one of the matrices that gpt-oss stores together, in MXFP4 or not."""
+        if f"{name}_blocks" not in self:
+            plain = self.read(name, count, inputs, outputs).mT
+            return lambda expert, rows, columns: plain[expert, rows, columns]
+        shape = (count, outputs, -(-inputs // mxfp4.GROUP))
+        blocks = self.read(f"{name}_blocks", *shape, mxfp4.GROUP // 2, dtypes=("U8",))
+        scales = self.read(f"{name}_scales", *shape, dtypes=("U8",))
+        return lambda expert, rows, columns: mxfp4.dequantize(blocks[expert, rows], scales[expert, rows], columns)
 
     def skip(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from transom.proto.generate import PromptScores, Token
 from transom.proto.tokens import token_buffer
+from transom.services.router.channels import Said
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet import Member
 from transom.services.router.orders import Order, Prompt
@@ -38,6 +39,7 @@ class Piece(NamedTuple):
     calls: Sequence[CallPiece] = ()
     finish: str | None = None
     reused_tokens: int = 0
+    reasoning: str = ""
 
 
 class ChoiceText:
@@ -45,6 +47,7 @@ class ChoiceText:
         self._index, self._min_tokens = index, order.body.min_tokens
         self._detokenizer = Detokenizer(tokenizer, token_buffer(prompt.request.prompt))
         self._splitter = order.new_splitter()
+        self._channels, self._tokenizer = order.new_channels and order.new_channels(), tokenizer
         # The text of forced calls is in a format of our own, which is not the client's to cut.
         self._stops = StopStrings([] if isinstance(self._splitter, ForcedCalls) else order.body.stop)
         self._offset, self._tokens = len(prompt.echo or ""), 0
@@ -55,12 +58,24 @@ class ChoiceText:
             text += self._detokenizer.held_back()
         placed = Placed(token.id, token, self._offset)
         self._offset, self._tokens = self._offset + len(text), self._tokens + 1
-        text = self._stops.add(text, self._tokens > self._min_tokens, token.finish is not None)
+        said = Said(text)
+        if self._channels:
+            marker = None if token.finish else self._tokenizer.special_name(token.id)
+            said = self._channels.add(text, marker, token.finish is not None)
+        text = self._stops.add(said.content, self._tokens > self._min_tokens, token.finish is not None)
         finish: str | None = "stop" if self._stops.has_stopped else token.finish
         text, calls = self._splitter.add(text, finish is not None)
-        if self._splitter.is_done or (finish == "stop" and self._splitter.calls):
+        if self._splitter.is_done or (finish == "stop" and (self._channels or self._splitter).calls):
             finish = "tool_calls"
-        return Piece(self._index, text, [placed], calls=calls, finish=finish, reused_tokens=token.reused_tokens)
+        return Piece(
+            self._index,
+            text,
+            [placed],
+            calls=[*said.calls, *calls],
+            finish=finish,
+            reused_tokens=token.reused_tokens,
+            reasoning=said.reasoning,
+        )
 
 
 @dataclass

@@ -8,6 +8,7 @@ from hashlib import sha256
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
+from transom.services.router.channels import CHANNEL, FINAL_HEADER, Channels
 from transom.services.router.errors import ApiError
 from transom.services.router.fields import MAX_CHOICES
 from transom.services.router.grammars import calls_grammar, json_grammar
@@ -31,6 +32,7 @@ class Order:
     prompts: list[Prompt]
     has_logprobs: bool
     new_splitter: Callable[[], Splitter] = Splitter
+    new_channels: Callable[[], Channels] | None = None
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,19 @@ def chat_order(body: ChatBody, model: ServedModel) -> Order:
     model.check_name(body.model)
     if (max_tokens := body.max_completion_tokens or body.max_tokens) == 0:
         raise ApiError(400, "max_tokens: must be at least 1", "max_tokens")
+    text, new_channels = model.tokenizer.render(body), None
+    has_channels = CHANNEL in model.tokenizer.template_for(bool(body.tools))
+    grammar, new_splitter = _tool_handling(body, model.tokenizer, has_channels)
+    if has_channels and not body.continue_final_message:
+        if grammar:
+            text += FINAL_HEADER  # a grammar binds the whole reply, so that has to be the answer itself
+        else:
+            new_channels = partial(Channels, bool(body.tools) and body.tool_choice == "auto")
     # The template writes its own special tokens.
-    tokens = model.tokenizer.encode(model.tokenizer.render(body), add_special_tokens=False)
-    grammar, new_splitter = _tool_handling(body, model.tokenizer)
+    tokens = model.tokenizer.encode(text, add_special_tokens=False)
     room = _room_after(tokens, max_tokens, model, "messages")
     request = _request(body, model, tokens, max_tokens or room, body.top_logprobs, grammar)
-    return Order(body, [Prompt(request)], body.logprobs, new_splitter)
+    return Order(body, [Prompt(request)], body.logprobs, new_splitter, new_channels)
 
 
 def _format_grammar(body: Body) -> str | None:
@@ -89,12 +98,15 @@ def _format_grammar(body: Body) -> str | None:
     return None if schema is None else json_grammar(schema)
 
 
-def _tool_handling(body: ChatBody, tokenizer: Tokenizer) -> tuple[str | None, Callable[[], Splitter]]:
+def _tool_handling(
+    body: ChatBody, tokenizer: Tokenizer, has_channels: bool
+) -> tuple[str | None, Callable[[], Splitter]]:
     choice, functions = body.tool_choice, [tool.function for tool in body.tools]
     if choice == "none" or (choice == "auto" and not functions):
         return _format_grammar(body), Splitter
     if choice == "auto":
-        if OPENING_TAG not in (template := tokenizer.template_for(has_tools=True)) or "<function=" in template:
+        template = tokenizer.template_for(has_tools=True)
+        if not has_channels and (OPENING_TAG not in template or "<function=" in template):
             message = (
                 f'tool_choice "auto" is not supported: the chat template does not ask for JSON in {OPENING_TAG} tags; '
                 'name a tool, use "required", or serve with --chat-template'
@@ -102,7 +114,7 @@ def _tool_handling(body: ChatBody, tokenizer: Tokenizer) -> tuple[str | None, Ca
             raise ApiError(400, message, "tool_choice")
         if body.response_format.type != "text":
             raise ApiError(400, 'response_format is not supported together with tool_choice "auto"', "response_format")
-        return None, partial(TaggedCalls, body.parallel_tool_calls)
+        return None, Splitter if has_channels else partial(TaggedCalls, body.parallel_tool_calls)
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:

@@ -128,6 +128,7 @@ class ChatReply(Reply):
 
     def _whole_content(self, pieces: list[Piece]) -> Json:
         message: Json = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+        message |= _reasoning("".join(piece.reasoning for piece in pieces))
         if calls := _joined_calls(call for piece in pieces for call in piece.calls):
             message |= {"content": message["content"] or None, "tool_calls": list(calls.values())}
         return {"message": message}
@@ -137,7 +138,7 @@ class ChatReply(Reply):
         if piece.calls:
             delta["content"] = piece.text or None
             delta["tool_calls"] = [{"index": number, **call} for number, call in _joined_calls(piece.calls).items()]
-        return {"delta": delta}
+        return {"delta": delta | _reasoning(piece.reasoning)}
 
     def _logprobs(self, tokens: list[Placed]) -> Json:
         content = [
@@ -153,6 +154,11 @@ class ChatReply(Reply):
             "logprob": max(logprob, LOWEST_LOGPROB),
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
+
+
+def _reasoning(text: str) -> Json:
+    """Clients know it by either name."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 def _joined_calls(pieces: Iterable[CallPiece]) -> dict[int, Json]:

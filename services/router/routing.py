@@ -99,7 +99,7 @@ class Routing:
         def uncached(member: Member) -> int:
             if member.info is None or not member.blocks or request.score_prompt:
                 return len(tokens)
-            size = int(member.info.transport["tokens_per_block"])
+            size = member.info.tokens_per_block
             if (identity := (size, *member.info.model.values())) not in known_keys:
                 known_keys[identity] = Keys(tokens, size, salted(model_scope(member.info.model), request.salt))
             held = [member.blocks[window_label(window)] for window in self.windows]

@@ -11,6 +11,7 @@ from jinja2 import Environment, TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from transom import TransomError
+from transom.services.router.channels import CHANNEL
 from transom.services.router.conversation import Conversation
 from transom.services.router.errors import ApiError
 from transom.services.router.tool_calls import CLOSING_TAG, OPENING_TAG
@@ -101,6 +102,16 @@ class Tokenizer:
         ]
         if not re.search("""["']developer["']""", template):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        settings = chat.chat_template_kwargs
+        if chat.reasoning_effort:
+            if "reasoning_effort" not in template:
+                raise ApiError(400, "reasoning_effort is not supported by this chat template", "reasoning_effort")
+            settings = {"reasoning_effort": chat.reasoning_effort} | settings
+        if CHANNEL in template:
+            # gpt-oss goes on from the reasoning that led to a call, and its template takes that or content.
+            for each in messages:
+                if "tool_calls" in each and "reasoning_content" in each and not each["content"]:
+                    each["thinking"] = each["reasoning_content"]
         try:
             text: str = self._templates.apply_chat_template(
                 messages,
@@ -109,7 +120,7 @@ class Tokenizer:
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
-                **chat.chat_template_kwargs,
+                **settings,
             )
         except Exception as error:  # a template is a program, and fails in any way on data that it did not expect
             raise ApiError(400, f"the model's chat template refused the messages: {error}", "messages") from None

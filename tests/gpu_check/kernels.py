@@ -20,6 +20,8 @@ def check_kernels(setting):
     backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
     for shape in setting.pick(cases.SHAPES.values(), [cases.SHAPES["window-of-one"]]):
         cases.check_store_and_attend(backend, shape)
+    cases.check_store_and_attend(backend, cases.DEEPSEEK, setting.pick(cases.RAGGED, [(3, 4)]))
+    cases.check_runs(backend, has_bias=True)
     for case in cases.ROW_CASES[: setting.pick(None, 1)]:
         cases.check_norm(backend, *case)
         cases.check_activation(backend, *case)

@@ -39,7 +39,7 @@ class Network:
                 self.clock.after(0.005, self.workers[route.peer].tell, link.PagesEnded(back, numbers))
                 self.clock.after(0.005, worker.tell, link.PagesEnded(route, numbers))
             case link.SendPages(route, pages):
-                for number, page in pages.items():
+                for number, (page, *_) in pages.items():
                     self.sends[worker][route, number] = None
                     peer = self.workers[route.peer]
                     self._send(worker, route, peer.do, self._announce, peer, worker, route, number, page)
@@ -61,7 +61,7 @@ class Network:
         if expected is None or number not in expected.pages:
             return self._end_send(sender, route, number, None)
         expected.landing += 1
-        landing = (receiver, sender, expected, number, source, expected.pages.pop(number))
+        landing = (receiver, sender, expected, number, source, expected.pages.pop(number).page)
         self.clock.after(self.clock.latency(), receiver.do, self._land, *landing)
 
     def _land(self, receiver, sender, expected, number, source, target):

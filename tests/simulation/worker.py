@@ -30,11 +30,14 @@ class Worker:
             max_model_len=shape.longest,
             transfer_all_blocks=False,
             model=MODEL,
-            transport={"tokens_per_block": str(shape.layout.tokens_per_block)},
+            transport={},
+            tokens_per_block=shape.layout.tokens_per_block,
             status=WorkerStatus(run=name),
         )
         scheduler = Scheduler(cache, Limits(shape.tokens_per_step, 16, 4, TIMEOUT))
-        self.role = (ContextRole if role == "context" else GenerationRole)(scheduler, RoleConfig(info, VOCAB, TIMEOUT))
+        self.role = (ContextRole if role == "context" else GenerationRole)(
+            scheduler, RoleConfig(info, VOCAB, 1, TIMEOUT)
+        )
         self.memory = MemoryModel(shape.layout) if shape.is_tracked else None
         self.is_dead = self.is_frozen = self._is_stepping = False
         self.prefilled_tokens = 0

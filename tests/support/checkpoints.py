@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 WINDOW = 10
 VOCAB = 300
 POSITIONS = 256
+LATENT, ROTARY_PART = 40, 8
 BOS, EOS = 256, 257
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +56,22 @@ def yarn(**fields):
     return llama(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, **fields)
 
 
+def gpt_oss():
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+    shape = WINDOWED | {"intermediate_size": 96, "num_hidden_layers": 4, "head_dim": 16}
+    return hf.GptOssConfig(
+        **shape, num_local_experts=5, num_experts_per_tok=2, rope_parameters=rope | {"truncate": False}
+    )
+
+
+def deepseek(kind, **fields):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+    shape = ROTARY | {"num_key_value_heads": 4, "rope_parameters": rope | {"mscale": 1.0, "mscale_all_dim": 0.7}}
+    shape |= {"kv_lora_rank": LATENT, "qk_rope_head_dim": ROTARY_PART, "qk_nope_head_dim": 12, "v_head_dim": 20}
+    shape |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "first_k_dense_replace": 1}
+    return kind(**shape | {"q_lora_rank": 24, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5} | fields)
+
+
 ARCHITECTURES = {
     "gemma3": gemma3_text,
     "gemma3-multimodal": gemma3_multimodal,
@@ -71,7 +88,11 @@ ARCHITECTURES = {
         **COMMON, num_layers=4, num_heads=4, attention_types=[[["global", "local"], 2]], window_size=WINDOW
     ),
 }
-VARIANTS = {
+LARGE = {"gpt-oss": gpt_oss, "deepseek-v3": lambda: deepseek(hf.DeepseekV3Config)}
+VARIANTS = LARGE | {
+    "deepseek-v2": lambda: deepseek(hf.DeepseekV2Config, topk_method="group_limited_greedy", attention_bias=True),
+    "deepseek-v2-lite": lambda: deepseek(hf.DeepseekV2Config, q_lora_rank=None),
+    "deepseek-v3-halves": lambda: deepseek(hf.DeepseekV3Config, rope_interleave=False, norm_topk_prob=False),
     "ministral": lambda: hf.MinistralConfig(**WINDOWED, head_dim=16, layer_types=[SLIDING, FULL, SLIDING]),
     "llama-plain": lambda: llama(rope_type="default"),
     "llama-linear": lambda: llama(rope_type="linear", factor=3.0),
@@ -85,13 +106,17 @@ def build_checkpoint(name, folder, seed=0):
     config = (ARCHITECTURES | VARIANTS)[name]()
     model = hf.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for key, parameter in model.named_parameters():
+    for key, parameter in (
+        model.state_dict(keep_vars=True).items() if name.startswith("deepseek") else model.named_parameters()
+    ):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() == 1:
             is_gain = key.endswith("weight") and not name.startswith("gemma")
             parameter.data = 0.3 * noise + is_gain
         else:
-            parameter.data = noise * 1.2 / parameter.shape[1] ** 0.5
+            inputs = parameter.shape[1 if name == "gpt-oss" else -1] if parameter.dim() == 3 else parameter.shape[1]
+            # Large enough to reach the limit of gpt-oss's activation.
+            parameter.data = noise * (4 if key.endswith("gate_up_proj") and name == "gpt-oss" else 1.2) / inputs**0.5
     # Qwen's files are sharded, and the others' are whole.
     model.save_pretrained(folder, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
     byte_tokenizer().save_pretrained(folder)

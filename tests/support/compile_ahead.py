@@ -33,9 +33,15 @@ backend = TritonBackend(torch.device("cpu"), torch.bfloat16, Chip(shared_bytes, 
 x = cases.random(backend, 2, 1152)
 backend.norm(x, cases.random_norm(backend, 1152, has_bias=True), x)
 backend.activate(x, "gelu_tanh", gated=True)
-for size in head_sizes:
-    shape = cases.Shape(4, 1, size, 32, 512, soft_cap=50.0 if size == 256 else None, qk_norm=True)
+backend.activate(x, "clamped", gated=True)
+stack, runs = cases.stack_inputs(backend, [1] * 32, has_bias=True, outputs=256, inputs=2880)
+backend.stack(*stack).multiply_runs(*runs)
+shapes = [
+    cases.Shape(4, 1, size, 32, 512, soft_cap=50.0 if size == 256 else None, qk_norm=True, has_sinks=size == 64)
+    for size in head_sizes
+]
+for shape in [*shapes, cases.DEEPSEEK]:
     layer, batch, pool = cases.paged_inputs(shape, cases.RAGGED, backend)
-    queries = backend.store(cases.random(backend, len(batch.tokens), 6 * size), layer, batch, pool)
-    backend.attend(queries, layer, batch, pool)
+    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides) * shape.head_size)
+    backend.attend(backend.store(qkv, layer, batch, pool), layer, batch, pool)
 print(json.dumps(used))

@@ -25,6 +25,12 @@ class Shape:
     soft_cap: float | None = None
     rotary: bool = True
     qk_norm: bool = False
+    has_sinks: bool = False
+    latent_size: int = 0
+
+    @property
+    def sides(self):
+        return 1 if self.latent_size else 2
 
 
 SHAPES = {
@@ -34,7 +40,10 @@ SHAPES = {
     "largest-head": Shape(2, 1, 256, 8, 64, qk_norm=True),
     "uneven-sizes": Shape(6, 2, 80, 256, 100, soft_cap=30.0, qk_norm=True),
     "window-of-one": Shape(1, 1, 32, 64, 1),
+    "sinks": Shape(2, 1, 64, 16, 128, has_sinks=True),
+    "latent": Shape(2, 1, 48, 8, None, latent_size=40),
 }
+DEEPSEEK = Shape(20, 1, 576, 32, None, latent_size=512)
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 
 
@@ -47,19 +56,24 @@ def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B0
     offsets = np.zeros((slot.group + 1, len(spans)), np.int32)
     offsets[slot.group] = (counts.cumsum() - counts - np.array(firsts) // block) * slot.pages_per_block
     pool = torch.full(
-        (len(table), shape.kv_heads, slot.layer + 1, 2, block, size), torch.nan, dtype=backend.dtype, device=device
+        (len(table), shape.kv_heads, slot.layer + 1, shape.sides, block, size),
+        torch.nan,
+        dtype=backend.dtype,
+        device=device,
     )
     for offset, first, (start, _) in zip(offsets[slot.group], firsts, spans, strict=True):
         cached = np.arange(first, start)
         pages = table[offset + cached // block * slot.pages_per_block + slot.column]
-        pool[pages, :, slot.layer, :, cached % block] = random(backend, len(cached), shape.kv_heads, 2, size)
+        pool[pages, :, slot.layer, :, cached % block] = random(backend, len(cached), shape.kv_heads, shape.sides, size)
 
     tokens = np.zeros(sum(end - start for start, end in spans), np.int32)
     batch = flat_batch(tokens, list(spans), [], offsets, table).converted(lambda a: torch.from_numpy(a).to(device))
-    angles = torch.randn(max(end for _, end in spans), size // 2, device=device)
+    angles = torch.randn(max(end for _, end in spans), (size - shape.latent_size) // 2, device=device)
     norms = [random_norm(backend, size) if shape.qk_norm else None for _ in "qk"]
     rotation = torch.cat([angles.cos(), angles.sin()], 1) if shape.rotary else None
-    return Attention(slot, shape.window, shape.query_heads, size**-0.5, shape.soft_cap, rotation, *norms), batch, pool
+    sinks = 3 * torch.randn(shape.query_heads, device=device) if shape.has_sinks else None
+    scoring = (shape.window, shape.query_heads, size**-0.5, shape.soft_cap)
+    return Attention(slot, *scoring, rotation, *norms, sinks, shape.latent_size), batch, pool
 
 
 def random(backend, *size):
@@ -84,7 +98,7 @@ def assert_close(actual, expected, equal_nan=False):
 def check_store_and_attend(backend, shape, spans=RAGGED):
     reference = reference_for(backend)
     layer, batch, pool = paged_inputs(shape, spans, backend)
-    qkv = random(backend, len(batch.tokens), (shape.query_heads + 2 * shape.kv_heads) * shape.head_size)
+    qkv = random(backend, len(batch.tokens), (shape.query_heads + shape.sides * shape.kv_heads) * shape.head_size)
     own_pool = pool.clone()
     queries = reference.store(qkv, layer, batch, pool).contiguous()
     assert_close(backend.store(qkv, layer, batch, own_pool), queries)
@@ -101,6 +115,23 @@ def check_norm(backend, width, has_bias, has_update):
 
 
 def check_activation(backend, width, is_gelu, gated):
-    reference, activation = reference_for(backend), "gelu_tanh" if is_gelu else "silu"
-    x = 3 * random(backend, 3, width * (1 + gated))
-    assert_close(backend.activate(x, activation, gated), reference.activate(x, activation, gated))
+    reference, x = reference_for(backend), 3 * random(backend, 3, width * (1 + gated))
+    for activation in ["gelu_tanh"] if is_gelu else ["silu", "clamped"][: 1 + gated]:
+        expected = reference.activate(x.float(), activation, gated).to(x.dtype)
+        assert_close(backend.activate(x, activation, gated), expected)
+
+
+def stack_inputs(backend, lengths, has_bias, outputs=150, inputs=100):
+    weights, bias = random(backend, len(lengths), outputs, inputs) / 10, random(backend, len(lengths), outputs)
+    starts = torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32, device=backend.device)
+    return (len(lengths), lambda run: [weights[run]], bias if has_bias else None), (
+        random(backend, sum(lengths), inputs),
+        starts,
+    )
+
+
+def check_runs(backend, has_bias):
+    reference = reference_for(backend)
+    for lengths in ([0, 1, 0], [64, 0, 130, 1, 63]):
+        stack, runs = stack_inputs(backend, lengths, has_bias)
+        assert_close(backend.stack(*stack).multiply_runs(*runs), reference.stack(*stack).multiply_runs(*runs))

@@ -11,13 +11,14 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.context.role import ContextRole
-from transom.services.engine.loading import load_model
-from transom.services.engine.options import Share, WorkerOptions
+from transom.services.engine.loading import Task, load_model
+from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduler import Sequence
 from transom.services.engine.worker import role_config
 from transom.services.generation.role import GenerationRole
 from transom.services.kvcache.keys import Keys
 from transom.services.models.checkpoint import find_checkpoint
+from transom.services.models.ranks import Ranks
 from transom.transceiver import link
 from transom.transceiver.link import Route
 
@@ -30,15 +31,16 @@ class Page:
     """A posted send. As over real UCX, its bytes are read from the sender's pool only when it arrives."""
 
     number: int
-    source: int
+    source: link.Part
 
 
 class Side:
     def __init__(self, name, make_role, model, max_model_len=None, **options):
         options = WorkerOptions(**DEFAULTS | options)
-        loaded = load_model(find_checkpoint(str(model), None), options, max_model_len, name == "context", Share())
+        task = Task(name, find_checkpoint(str(model), None), options, max_model_len)
+        loaded = load_model(task, Ranks())
         self.address = name.encode()
-        self.role = make_role(loaded.scheduler, role_config(name, loaded, options, self.address, {}))
+        self.role = make_role(loaded.scheduler, role_config(task, loaded, (self.address,), {}))
         self.runner = loaded.runner
         self.frozen = False
         self.inbox = deque()
@@ -46,6 +48,9 @@ class Side:
         self.sends_in_flight = set()
         self.sent = []
         self.steps = []
+
+    def view(self, part):
+        return self.runner.pool.flatten(2, 3)[part.page][part.cut]
 
     def step(self, now):
         # Whatever reads a freed or unwritten slot gets NaN, which not even a zero weight hides.
@@ -178,7 +183,7 @@ class Pair:
         if isinstance(content, Page):
             target = side.expected.get(route.transfer_id, {}).pop(content.number, None)
             if target is not None:
-                side.runner.pool[target] = peer.runner.pool[content.source]
+                side.view(target).copy_(peer.view(content.source))
                 side.role.on_event(link.PagesEnded(route, (content.number,)), self.now)
             if (send := (Route(side.address, route.transfer_id), content.number)) in peer.sends_in_flight:
                 peer.sends_in_flight.remove(send)

@@ -16,7 +16,8 @@ class Answer(NamedTuple):
 
 @lru_cache(maxsize=2)
 def reference_model(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **eager).eval()
 
 
 def reference_logprobs(model, prompt, tokens):

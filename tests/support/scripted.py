@@ -30,7 +30,9 @@ class Handler(BaseHTTPRequestHandler):
         request = decode(self.rfile.read(int(self.headers["Content-Length"])), GenerateRequest)
         self.server.requests.append(request)
         tokenizer = self.server.tokenizer
-        *ids, last = [*tokenizer.encode(self.server.script), tokenizer.eos_token_id][: request.max_tokens]
+        *ids, last = [*tokenizer.encode(self.server.script, add_special_tokens=False), tokenizer.eos_token_id][
+            : request.max_tokens
+        ]
         ending = Token(id=last, logprob=0.0, finish="stop" if last == tokenizer.eos_token_id else "length")
         outputs = [Token(id=token, logprob=0.0) for token in ids]
         self._answer(b"".join(map(frame, [*outputs, Failure(reason="broken") if self.server.fails else ending])))

@@ -64,7 +64,7 @@ def _send_when_asked(pipe: Connection, pages: int, page_bytes: int, device: str)
     sender = _End(pages, page_bytes, device, is_sender=True)
     pipe.send(sender.link.address)
     while isinstance(event := next(sender.events), link.MessageReceived):
-        sender.link.perform([link.SendPages(event.route, {page: page for page in range(pages)})])
+        sender.link.perform([link.SendPages(event.route, {page: link.Part(page) for page in range(pages)})])
         sender.wait_for_pages(messages=0)
         sender.link.perform([link.SendMessage(event.route, Commit())])
 
@@ -83,7 +83,7 @@ def time_transfer(
         for transfer_id in range(repeats + 1):
             route, started_at = link.Route(address, transfer_id), time.perf_counter()
             asking = link.SendMessage(route, Heartbeat(is_reply=False))
-            receiver.link.perform([link.ExpectPages(route, tuple(reversed(range(pages)))), asking])
+            receiver.link.perform([link.ExpectPages(route, tuple(map(link.Part, reversed(range(pages))))), asking])
             receiver.wait_for_pages(messages=1)
             times.append(time.perf_counter() - started_at)
         [transport] = receiver.link.transports.values()

@@ -43,7 +43,7 @@ def _gather(cache: Array, pages: Array, pages_per_block: int, entry: int, first:
 
 
 @helper
-def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float32) -> Any:
+def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float32, sink: float32) -> Any:
     """Turn scores from `start` to `end` into weights, zero the rest, and return the weights' sum."""
     seen = scores[start:end]
     if soft_cap:
@@ -57,7 +57,7 @@ def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float3
         scores[i] = 0
     for i in range(end, len(scores)):
         scores[i] = 0
-    return total(seen)
+    return total(seen) + exp(sink - peak * scale)
 
 
 @kernel
@@ -76,6 +76,7 @@ def attend(
     window: int,
     scale: float,
     soft_cap: float,
+    sinks: Array,
     all_scores: Array,
     all_rows: Array,
     all_gathered: Array,
@@ -84,7 +85,7 @@ def attend(
 ) -> None:
     """`queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part."""
     kv_heads, size = pool.shape[1], pool.shape[5]
-    group = queries.shape[1] // kv_heads
+    group, value_side, value_size = queries.shape[1] // kv_heads, pool.shape[3] - 1, out.shape[2]
     scores, rows, gathered, panel = all_scores[part], all_rows[part], all_gathered[part], all_panels[part]
     stride, width = scores.shape[1], rows.shape[1]
     task_tokens, task = len(rows) // group, -1
@@ -116,15 +117,17 @@ def attend(
 
                 for row in range(count):
                     end = position + row // group + 1 - first_key
-                    weights = scores[row, :keys]
-                    scores[row, -1] = _weigh(weights, max(0, end - window), end, float32(scale), float32(soft_cap))
+                    weights, start = scores[row, :keys], max(0, end - window)
+                    sink = sinks[head * group + row % group] if len(sinks) else float32(-np.inf)
+                    scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
 
                 for key in range(0, keys, KEYS_AT_ONCE):
                     some = min(KEYS_AT_ONCE, keys - key)
-                    _gather((pool, head, layer, 1), page_table, pages_per_block, entry, first_key + key, some, gathered)
+                    values = (pool, head, layer, value_side)
+                    _gather(values, page_table, pages_per_block, entry, first_key + key, some, gathered)
                     for row in range(0, count, TILE_ROWS):
                         height, weights = min(TILE_ROWS, count - row), scores[row, key:]
-                        for i in range(0, size, PANEL):
+                        for i in range(0, value_size, PANEL):
                             multiply_tile(
                                 height, some, weights, stride, gathered[0, i:], width, rows[row, i:], width, key > 0
                             )
@@ -132,7 +135,7 @@ def attend(
                 for row in range(count):
                     result, mixed = out[first_token + row // group, head * group + row % group], rows[row]
                     weight_sum = scores[row, -1]
-                    for i in range(size):
+                    for i in range(value_size):
                         result[i] = mixed[i] / weight_sum
 
 

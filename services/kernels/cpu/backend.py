@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -62,6 +63,18 @@ class PackedMatrix:
         return out
 
 
+class PackedStack:
+    def __init__(self, matrices: list[PackedMatrix]) -> None:
+        self._matrices = matrices
+
+    def multiply_each(self, x: Array) -> Array:
+        return np.stack([matrix.multiply(some) for matrix, some in zip(self._matrices, x.copy(), strict=True)])
+
+    def multiply_runs(self, x: Array, starts: Array) -> Array:
+        runs = zip(self._matrices, pairwise(starts.tolist()), strict=True)
+        return np.concatenate([matrix.multiply(x[start:end]) for matrix, (start, end) in runs if start < end])
+
+
 class CpuBackend:
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self._dtype = dtype
@@ -84,8 +97,11 @@ class CpuBackend:
     def array(self, tensor: Tensor) -> Array:
         return _as_array(tensor)
 
-    def matrix(self, parts: list[Tensor], bias: Tensor | None) -> PackedMatrix:
-        return PackedMatrix(parts, bias, self._dtype, self._multiply)
+    def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> PackedMatrix:
+        return PackedMatrix(parts, bias, dtype or self._dtype, self._multiply)
+
+    def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> PackedStack:
+        return PackedStack([self.matrix(parts_of(i), None if bias is None else bias[i]) for i in range(count)])
 
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
         out, bias = np.empty_like(x), _NO_VECTOR if norm.bias is None else norm.bias
@@ -94,7 +110,7 @@ class CpuBackend:
 
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
         out = np.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]), np.float32)
-        self._activate(x, activation == "gelu_tanh", out)
+        self._activate(x, activation == "gelu_tanh", activation == "clamped", out)
         return out
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
@@ -116,18 +132,19 @@ class CpuBackend:
 
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         tokens, size, slot = len(queries), pool.shape[-1], layer.slot
-        out = np.empty((tokens, layer.query_heads, size), np.float32)
+        out = np.empty((tokens, layer.query_heads, layer.latent_size or size), np.float32)
         self._attend(
-            queries.reshape(out.shape),
+            queries.reshape(tokens, -1, size),
             *(batch.positions, batch.query_starts, batch.table_offsets[slot.group], batch.page_table),
             *(pool, slot.pages_per_block, slot.column, slot.layer),
             *(layer.window or _NO_WINDOW, layer.scale, float(layer.soft_cap or 0)),
+            _NO_VECTOR if layer.sinks is None else layer.sinks,
             *self._attention_scratch(batch, layer.query_heads // pool.shape[1], size),
             out,
         )
         return out.reshape(tokens, -1)
 
-    def float_tensor(self, x: Array) -> Tensor:
+    def tensor(self, x: Array) -> Tensor:
         return torch.from_numpy(x)
 
     def _attention_scratch(self, batch: Batch[Array], group: int, size: int) -> tuple[Array, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from numba import prange
 from numpy import float32
 
+from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE
 from transom.services.kernels.cpu.intrinsics import fma, narrow, power_of_two, total
 from transom.services.kernels.cpu.jit import helper, kernel, threaded
 
@@ -74,12 +75,18 @@ def norm(
 
 
 @kernel
-def activate(part: int, parts: int, x: Array, is_gelu: bool, out: Array) -> None:
-    """Gated if x is wider than `out`. Both activations are x times a sigmoid of a polynomial in x."""
+def activate(part: int, parts: int, x: Array, is_gelu: bool, is_clamped: bool, out: Array) -> None:
+    """Gated if x is wider than `out`. Each activation is x times a sigmoid of a polynomial in x."""
     width = out.shape[1]
     linear, cubic = (_GELU_LINEAR, _GELU_CUBIC) if is_gelu else (float32(1), float32(0))
     for token in share(len(x), part, parts):
         gate, up, result = x[token], x[token, width:], out[token]
+        if is_clamped:
+            limit, slope = float32(CLAMPED_LIMIT), float32(CLAMPED_SLOPE)
+            for i in range(width):
+                value, factor = min(gate[i], limit), max(min(up[i], limit), -limit) + float32(1)
+                result[i] = value / (float32(1) + exp(-slope * value)) * factor
+            continue
         for i in range(width):
             result[i] = gate[i] / (float32(1) + exp(-gate[i] * fma(cubic * gate[i], gate[i], linear)))
         for i in range(len(up)):
@@ -140,7 +147,7 @@ def store(
                 for i in range(size):
                     result[i] = source[i]
             if len(rotation) and not is_value:
-                _rotate(result, rotation[position])
+                _rotate(result[size - rotation.shape[1] :], rotation[position])
             if not is_query:
                 cached = page[(head - query_heads) % kv_heads, page_layer, int(is_value), row]
                 for i in range(size):

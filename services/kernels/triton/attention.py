@@ -3,6 +3,8 @@
 Key loops start at the window's edge, so blocks outside it are never looked up. A slot that no query of the
 program may see is never loaded: it can hold NaN, which a weight of zero would not hide.
 
+With a `TAIL`, the pool has only K, of `SIZE + TAIL` elements, and V is the first `SIZE` of them.
+
 Whatever differs between layers or steps is an unspecialized argument, so serving compiles nothing new.
 """
 
@@ -30,26 +32,31 @@ def _attend_keys(
     LAYERS: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Fold keys `start` to `end` into the state. Unless `MASKED`, every query sees every one of them."""
     mixed, highest, total = state
-    vectors, positions, window = queries
+    vectors, tails, positions, window = queries
     plane, layer, table, pages_per_block, first_key, end_key = cache
-    dims = tl.arange(0, vectors.shape[1])[None, :]
+    dims, tail_dims = tl.arange(0, vectors.shape[1])[None, :], tl.arange(0, tails.shape[1])[None, :]
     for first in range(start, end, KEYS):
         keys = first + tl.arange(0, KEYS)
         if MASKED:
             held = (keys >= first_key) & (keys < end_key)
             pages = tl.load(table + keys // BLOCK * pages_per_block, held, 0)
-            loaded = held[:, None] & (dims < SIZE)
+            loaded, is_tail = held[:, None] & (dims < SIZE), held[:, None] & (tail_dims < TAIL)
         else:
             pages = tl.load(table + keys // BLOCK * pages_per_block)
-            loaded = dims < SIZE
+            loaded, is_tail = dims < SIZE, tail_dims < TAIL
         places = locate(pages, layer, KV_HEADS, LAYERS).to(tl.int64)
-        slots = plane + ((places * (2 * BLOCK) + keys % BLOCK) * SIZE)[:, None] + dims
-        scores = tl.dot(vectors, tl.trans(tl.load(slots, loaded, 0.0)), input_precision="ieee")
+        slots = plane + ((places * (BLOCK if TAIL else 2 * BLOCK) + keys % BLOCK) * (SIZE + TAIL))[:, None]
+        cached = tl.load(slots + dims, loaded, 0.0)
+        scores = tl.dot(vectors, tl.trans(cached), input_precision="ieee")
+        if TAIL:
+            key_tails = tl.load(slots + SIZE + tail_dims, is_tail, 0.0)
+            scores = tl.dot(tails, tl.trans(key_tails), scores, input_precision="ieee")
         if soft_cap is not None:
             scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * LOG2_E)
         else:
@@ -59,10 +66,29 @@ def _attend_keys(
             scores = tl.where((distances >= 0) & (distances < window), scores, NO_SCORE)
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
-        values = tl.load(slots + BLOCK * SIZE, loaded, 0.0)
+        values = cached if TAIL else tl.load(slots + BLOCK * SIZE + dims, loaded, 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
         highest, total = new_highest, total * decay + tl.sum(weights, 1)
     return mixed, highest, total
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor,
+    heads: tl.tensor,
+    is_row: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    TAIL: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
+) -> tl.tuple:
+    rows, dims, tail_dims = queries + heads[:, None] * (SIZE + TAIL), tl.arange(0, PADDED), tl.arange(0, PADDED_TAIL)
+    vectors = tl.load(rows + dims[None, :], is_row[:, None] & (dims < SIZE)[None, :], 0.0)
+    if TAIL:
+        tails = tl.load(rows + SIZE + tail_dims[None, :], is_row[:, None] & (tail_dims < TAIL)[None, :], 0.0)
+    else:
+        tails = vectors
+    return vectors, tails
 
 
 @triton.jit
@@ -74,6 +100,7 @@ def _no_keys_yet(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
 def prefill(
     queries: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     query_starts: tl.tensor,
     decodes: tl.tensor,
     sequences: tl.tensor,
@@ -94,6 +121,8 @@ def prefill(
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TAIL: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -116,13 +145,13 @@ def prefill(
         return
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    places = ((first_row + rows).to(tl.int64) * QUERY_HEADS + head)[:, None] * SIZE + dims
-    inside = (rows < row_count)[:, None] & (dims < SIZE)
+    heads = (first_row + rows).to(tl.int64) * QUERY_HEADS + head
+    vectors, tails = _load_queries(queries, heads, rows < row_count, SIZE, PADDED, TAIL, PADDED_TAIL)
     first_position = tl.load(positions + first_row)
     first_key, end_key = tl.maximum(first_position + 1 - window, 0), first_position + row_count
-    asking = tl.load(queries + places, inside, 0.0), tl.minimum(first_position + rows, end_key - 1), window
+    asking = vectors, tails, tl.minimum(first_position + rows, end_key - 1), window
 
-    plane = pool + head // (QUERY_HEADS // KV_HEADS) * (LAYERS * 2 * BLOCK * SIZE)
+    plane = pool + head // (QUERY_HEADS // KV_HEADS) * (LAYERS * BLOCK * (SIZE + TAIL if TAIL else 2 * SIZE))
     table = page_table + tl.load(table_offsets + group_start + sequence) + column
     cache = plane, layer, table, pages_per_block, first_key, end_key
 
@@ -131,15 +160,20 @@ def prefill(
     diagonal = (first_position + 1) // KEYS * KEYS
     shared = tl.minimum(tl.cdiv(tl.maximum(end_key - window, 0), KEYS) * KEYS, diagonal)
     state = _no_keys_yet(ROWS, PADDED)
-    state = _attend_keys(state, asking, cache, edge, shared, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True)
     state = _attend_keys(
-        state, asking, cache, shared, diagonal, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, False
+        state, asking, cache, edge, shared, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, TAIL, KEYS, True
     )
     state = _attend_keys(
-        state, asking, cache, diagonal, end_key, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True
+        state, asking, cache, shared, diagonal, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, TAIL, KEYS, False
     )
-    mixed, _, total = state
-    tl.store(out + places, (mixed / total[:, None]).to(out.dtype.element_ty), inside)
+    state = _attend_keys(
+        state, asking, cache, diagonal, end_key, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, TAIL, KEYS, True
+    )
+    mixed, highest, total = state
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - highest)
+    inside = (rows < row_count)[:, None] & (dims < SIZE)
+    tl.store(out + heads[:, None] * SIZE + dims, (mixed / total[:, None]).to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=_PER_LAYER)
@@ -164,23 +198,27 @@ def decode(
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TAIL: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program for each split of the keys of each KV head of each one-token sequence.
+    """One program for each split of the keys of each one-token sequence, and each `ROWS` heads that share a KV head.
 
-    The rows are the query heads that share the KV head. The grid does not depend on lengths, so it suits a graph.
+    The grid does not depend on lengths, so it suits a graph.
     """
-    sequence, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    sequence, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     SHARING: tl.constexpr = QUERY_HEADS // KV_HEADS
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+    kv_head, tile = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    rows, dims = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     heads = sequence.to(tl.int64) * QUERY_HEADS + kv_head * SHARING + rows
     inside = (rows < SHARING)[:, None] & (dims < SIZE)
     position = tl.load(positions + sequence)
     first_key, end_key = tl.maximum(position + 1 - window, 0), position + 1
-    asking = tl.load(queries + heads[:, None] * SIZE + dims, inside, 0.0), position + rows * 0, window
+    vectors, tails = _load_queries(queries, heads, rows < SHARING, SIZE, PADDED, TAIL, PADDED_TAIL)
+    asking = vectors, tails, position + rows * 0, window
 
-    plane = pool + kv_head * (LAYERS * 2 * BLOCK * SIZE)
+    plane = pool + kv_head * (LAYERS * BLOCK * (SIZE + TAIL if TAIL else 2 * SIZE))
     table = page_table + tl.load(table_offsets + group_start + sequence) + column
     cache = plane, layer, table, pages_per_block, first_key, end_key
 
@@ -189,7 +227,9 @@ def decode(
     start = edge + split * span
     end = tl.minimum(start + span, end_key)
     state = _no_keys_yet(ROWS, PADDED)
-    state = _attend_keys(state, asking, cache, start, end, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, KEYS, True)
+    state = _attend_keys(
+        state, asking, cache, start, end, scale, soft_cap, KV_HEADS, LAYERS, BLOCK, SIZE, TAIL, KEYS, True
+    )
     mixed, highest, total = state
     total = tl.maximum(total, 1.0)  # less only in a split that has no keys
     tl.store(parts + (heads * splits + split)[:, None] * SIZE + dims, mixed / total[:, None], inside)
@@ -201,7 +241,9 @@ def combine(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
@@ -218,5 +260,8 @@ def combine(
         weights = tl.exp2(tl.load(log_totals + head * splits + some, some < splits, NO_SCORE) - highest)
         places = (head * splits + some) * SIZE + dims[None, :]
         mixed += weights * tl.load(parts + places, (some < splits) & (dims < SIZE)[None, :], 0.0)
-    result = tl.sum(mixed, 0) / tl.sum(tl.exp2(logs - highest), 0)
+    total = tl.sum(tl.exp2(logs - highest), 0)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head % QUERY_HEADS) * LOG2_E - highest)
+    result = tl.sum(mixed, 0) / total
     tl.store(out + head * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)

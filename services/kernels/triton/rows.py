@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE
+
+_SLOPE, _LIMIT = tl.constexpr(CLAMPED_SLOPE), tl.constexpr(CLAMPED_LIMIT)
+
 
 @triton.jit
 def norm(
@@ -34,7 +38,7 @@ def norm(
 
 @triton.jit
 def activate(
-    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, KIND: tl.constexpr
 ) -> None:
     """One program for each `COLUMNS` of each row of `out`."""
     row = tl.program_id(0).to(tl.int64)
@@ -42,10 +46,17 @@ def activate(
     inside = columns < WIDTH
     gates = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
-    result = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate)
+    if KIND == "clamped":
+        gate = tl.minimum(gate, _LIMIT)
+        result = gate * tl.sigmoid(_SLOPE * gate)
+    elif KIND == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        result = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        result = gate * tl.sigmoid(gate)
     if GATED:
-        result *= tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+        up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+        result *= tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1 if KIND == "clamped" else up
     tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), inside)
 
 
@@ -72,18 +83,23 @@ def store(
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TAIL: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
     """One program for each `HEADS` of a token's Q, K and V heads. The weights and `rotation` may be None."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    pairs = tl.arange(0, PADDED // 2)[None, :]
-    HALF: tl.constexpr = SIZE // 2
-    is_pair = pairs < HALF
-    inside = is_pair & (heads < QUERY_HEADS + 2 * KV_HEADS)
+    WIDTH: tl.constexpr = SIZE + TAIL
+    SIDES: tl.constexpr = 1 if TAIL else 2
+    HALF: tl.constexpr = (TAIL if TAIL else SIZE) // 2
+    pairs = tl.arange(0, (PADDED_TAIL if TAIL else PADDED) // 2)[None, :]
+    rotated = WIDTH - 2 * HALF + pairs
+    is_pair, is_head = pairs < HALF, heads < QUERY_HEADS + SIDES * KV_HEADS
+    inside = is_pair & is_head
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
-    source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * SIZE + pairs
-    plain_first, plain_second = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    source = qkv + (token * (QUERY_HEADS + SIDES * KV_HEADS) + heads) * WIDTH
+    plain_first, plain_second = tl.load(source + rotated, inside, 0.0), tl.load(source + rotated + HALF, inside, 0.0)
     first, second = plain_first.to(tl.float32), plain_second.to(tl.float32)
     position = tl.load(positions + token)
     if query_weight is not None:
@@ -91,23 +107,29 @@ def store(
         first *= factor * _either(is_query, query_weight, key_weight, pairs, is_pair)
         second *= factor * _either(is_query, query_weight, key_weight, pairs + HALF, is_pair)
     if rotation is not None:
-        angles = rotation + position.to(tl.int64) * SIZE + pairs
+        angles = rotation + position.to(tl.int64) * (2 * HALF) + pairs
         cos, sin = tl.load(angles, is_pair, 0.0), tl.load(angles + HALF, is_pair, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     first = tl.where(is_value, plain_first, first.to(plain_first.dtype))
     second = tl.where(is_value, plain_second, second.to(plain_first.dtype))
 
-    target = queries + (token * QUERY_HEADS + heads) * SIZE + pairs
-    tl.store(target, first, inside & is_query)
-    tl.store(target + HALF, second, inside & is_query)
+    target = queries + (token * QUERY_HEADS + heads) * WIDTH
+    tl.store(target + rotated, first, inside & is_query)
+    tl.store(target + rotated + HALF, second, inside & is_query)
 
     table = page_table + tl.load(table_offsets + group_start + tl.load(sequence_of_token + token)) + column
     place = locate(tl.load(table + position // BLOCK * pages_per_block), layer, KV_HEADS, LAYERS).to(tl.int64)
     kv_head = tl.where(is_value, heads - QUERY_HEADS - KV_HEADS, heads - QUERY_HEADS)
-    plane = (place + kv_head * LAYERS) * 2 + is_value.to(tl.int32)
-    slot = pool + (plane * BLOCK + position % BLOCK) * SIZE + pairs
-    tl.store(slot, first, inside & (heads >= QUERY_HEADS))
-    tl.store(slot + HALF, second, inside & (heads >= QUERY_HEADS))
+    plane = (place + kv_head * LAYERS) * SIDES + is_value.to(tl.int32)
+    slot = pool + (plane * BLOCK + position % BLOCK) * WIDTH
+    tl.store(slot + rotated, first, inside & (heads >= QUERY_HEADS))
+    tl.store(slot + rotated + HALF, second, inside & (heads >= QUERY_HEADS))
+    if TAIL:
+        dims = tl.arange(0, PADDED)[None, :]
+        is_latent = is_head & (dims < SIZE)
+        latent = tl.load(source + dims, is_latent, 0.0)
+        tl.store(target + dims, latent, is_latent & is_query)
+        tl.store(slot + dims, latent, is_latent & (heads >= QUERY_HEADS))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from transom.transceiver.windows import Window
 MOST_SPLITS = 128
 SMALLEST_TILE = 16  # of tl.dot
 _PROGRAMS_PER_PROCESSOR = 2
+_MOST_DECODE_SUMS = 8192
 
 
 class Chip(NamedTuple):
@@ -31,13 +32,15 @@ def prefill_tiles(chip: Chip, head_size: int, item_bytes: int) -> Tiles:
         choices = [Tiles(128, 64, 4, 3)]
     elif head_size <= 128:
         choices = [Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)]
-    else:
+    elif head_size <= 256:
         choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 2)]
+    else:
+        choices = [Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2)]
     return _first_that_fits([*choices, Tiles(32, 32, 4, 2), Tiles(16, 16, 4, 2)], chip, head_size * item_bytes)
 
 
 def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int) -> Tiles:
-    rows = max(SMALLEST_TILE, 1 << (heads_sharing - 1).bit_length())
+    rows = max(SMALLEST_TILE, min(1 << (heads_sharing - 1).bit_length(), _MOST_DECODE_SUMS // head_size))
     choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 32, 4, 2), Tiles(rows, 16, 4, 2)]
     # Decode waits on memory, which two resident programs hide better than one large one.
     room = chip._replace(shared_bytes=chip.shared_bytes // _PROGRAMS_PER_PROCESSOR)

@@ -1,0 +1,42 @@
+"""Products of runs of rows with each run's own matrix. cuBLAS would need the runs' lengths on the host."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def multiply_runs(
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    RUNS: tl.constexpr,
+    PADDED_RUNS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One program for each `COLUMNS` outputs of each tile of `ROWS` rows of a run. `bias` may be None."""
+    tile, every = tl.program_id(0), tl.arange(0, PADDED_RUNS)
+    lengths = tl.load(starts + every + 1, every < RUNS, 0) - tl.load(starts + every, every < RUNS, 0)
+    tiles = (lengths + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    run = tl.sum(is_earlier.to(tl.int32), 0)
+    if run >= RUNS:
+        return
+    rows = tl.load(starts + run) + (tile - tl.sum(tl.where(is_earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    is_row, is_column = (rows < tl.load(starts + run + 1))[:, None], (columns < OUTPUTS)[None, :]
+    rows, outputs = rows.to(tl.int64)[:, None], (run.to(tl.int64) * OUTPUTS + columns)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        inputs = first + tl.arange(0, DEPTH)
+        left = tl.load(x + rows * INPUTS + inputs[None, :], is_row & (inputs < INPUTS)[None, :], 0.0)
+        right = tl.load(weights + outputs * INPUTS + inputs[:, None], is_column & (inputs < INPUTS)[:, None], 0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + outputs, is_column, 0.0).to(tl.float32)
+    tl.store(out + rows * OUTPUTS + columns[None, :], total.to(out.dtype.element_ty), is_row & is_column)

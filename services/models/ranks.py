@@ -1,0 +1,60 @@
+"""One rank's place among a worker's, and what they work out together. A single rank talks to nobody."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import reduce
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+# A dead rank is noticed by its pipe and a hung one by --step-timeout. This only has to outlast the slowest load.
+_PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+    meeting_file: Path | None = None
+
+    def join(self, device: torch.device) -> None:
+        if self.meeting_file is None:
+            return
+        # All ranks are on one machine, so nothing needs to listen on the network.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        on_gpu = device.type == "cuda"
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            self.meeting_file.as_uri(),
+            _PATIENCE,
+            world_size=self.count,
+            rank=self.index,
+            device_id=device if on_gpu else None,
+        )
+
+    def share(self, size: int, unit: int = 1) -> slice:
+        """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""
+        first = size * self.index // self.count
+        return slice(first * unit, max(first + 1, size * (self.index + 1) // self.count) * unit)
+
+    def add_up(self, x: Tensor) -> None:
+        """Replace x by the sum of every rank's."""
+        if x.is_cuda:
+            distributed.all_reduce(x)
+        else:
+            # gloo's own sum takes an order that depends on the element's place, and so on the batch.
+            x.copy_(reduce(torch.add, self.gather(x)))
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, along a new first axis."""
+        if self.count == 1:
+            return x[None]
+        everyone = x.new_empty(self.count, *x.shape)
+        distributed.all_gather(list(everyone), x.contiguous())
+        return everyone
+
+    def least(self, number: int, device: torch.device) -> int:
+        return number if self.count == 1 else int(self.gather(torch.tensor([number], device=device)).min())

@@ -1,0 +1,141 @@
+"""Workers of several ranks, as real processes on gloo and UCX."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import product
+
+import httpx
+import psutil
+import pytest
+
+from support.checkpoints import GPT_NEO, LATENT, ROTARY_PART, random_prompt
+from support.reference import Answer, assert_right
+from support.servers import TINY, Process, active_blocks, metrics, run_transom, served
+from support.waiting import PATIENCE_SECONDS, eventually
+from transom.proto.codec import decode, encode
+from transom.proto.generate import FRAME_HEADER_BYTES, GenerateRequest, KeepAlive, Sampling, Token
+from transom.proto.tokens import token_buffer
+from transom.proto.workers import WorkerInfo
+
+
+@contextmanager
+def workers(model, *kinds):
+    """A process for each role, size, block size and further options. Each has its `url`, `info` and `ranks`."""
+    with ExitStack() as stack:
+        processes = []
+        for role, ranks, block, *options in kinds:
+            options += [f"--tensor-parallel-size={ranks}", f"--tokens-per-block={block}", "--max-num-tokens=48"]
+            processes.append(stack.enter_context(Process(role, model, "--port=0", *TINY, *options)))
+        for process in processes:
+            process.url = process.wait_for(r"ready at (\S+)")[1]
+            process.info = decode(httpx.get(f"{process.url}/info").content, WorkerInfo)
+            process.ranks = 1 + len(process.info.other_ranks)
+        yield processes
+        assert not any("Traceback" in process.output for process in processes)
+
+
+def generate(generation, context, prompt, max_tokens=4):
+    """The answer, and how many tokens were reused."""
+    request = GenerateRequest(
+        prompt=token_buffer(prompt).tobytes(),
+        max_tokens=max_tokens,
+        sampling=Sampling(seed=0, temperature=0),
+        remote_prefill=context is not None,
+        contexts=(context.info,) if context else (),
+    )
+    data, outputs = (
+        httpx.post(f"{generation.url}/generate", content=encode(request), timeout=PATIENCE_SECONDS).content,
+        [],
+    )
+    while data:
+        end = FRAME_HEADER_BYTES + int.from_bytes(data[:FRAME_HEADER_BYTES], "little")
+        outputs.append(decode(data[FRAME_HEADER_BYTES:end], Token, KeepAlive))
+        data = data[end:]
+    tokens = [each for each in outputs if isinstance(each, Token)]
+    return Answer([token.id for token in tokens], [token.logprob for token in tokens]), tokens[0].reused_tokens
+
+
+def bytes_moved(worker):
+    return sum(value for key, value in metrics(worker.url).items() if key[0] == "kv_transfer_bytes_total")
+
+
+def check_pair(model, context, generation):
+    """Returns the bytes that a fresh prompt of 96 cached tokens moved."""
+    seed, before = (context.url, generation.url), bytes_moved(generation)
+    prompt = random_prompt(97, seed)
+    answer, reused = generate(generation, context, prompt)
+    assert_right(model, prompt, answer)
+    moved = bytes_moved(generation) - before
+    assert reused == 0 < moved
+
+    next_turn = prompt + answer.tokens + random_prompt(41, seed)
+    answer, reused = generate(generation, context, next_turn)
+    assert_right(model, next_turn, answer)
+    assert reused > 64
+    assert bytes_moved(generation) > before + moved
+
+    prompts = [random_prompt(length, seed) for length in (2, 9, 26, 43, 150)]
+    with ThreadPoolExecutor(5) as threads:
+        results = list(threads.map(lambda each: generate(generation, context, each), prompts))
+    for each, (answer, _) in zip(prompts, results, strict=True):
+        assert_right(model, each, answer)
+    assert metrics(generation.url)["remote_prefill_failures_total",] == 0
+    eventually(lambda: not active_blocks(context.url) + active_blocks(generation.url), "no block is active")
+    return moved
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("gemma3", (16, 8, 16, 8)), ("gpt-oss", (8, 16, 8, 16)), ("deepseek-v3", (16, 8, 8, 16))]
+)
+def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks):
+    model, roles = tiny(name), ("context", "context", "generation", "generation")
+    with workers(model, *zip(roles, (2, 1, 1, 2), blocks, strict=True)) as (*contexts, single, double):
+        for context, generation in product(contexts, (single, double)):
+            moved = check_pair(model, context, generation)
+            if name == "deepseek-v3":
+                assert moved == generation.ranks * 3 * 96 * (LATENT + ROTARY_PART) * 4
+        eventually(lambda: sum(map(bytes_moved, contexts)) == bytes_moved(single) + bytes_moved(double), "all agree")
+
+        [rank] = psutil.Process(contexts[0].pid).children()
+        rank.kill()
+        assert contexts[0].wait(PATIENCE_SECONDS) == 1
+        assert "rank 1 has ended" in contexts[0].output
+        prompt = random_prompt(60)
+        assert_right(model, prompt, generate(double, contexts[0], prompt)[0])
+        assert metrics(double.url)["remote_prefill_failures_total",] == 1
+
+        [rank] = psutil.Process(double.pid).children()
+        double.kill()
+        eventually(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, "the rank has ended")
+
+
+def test_more_ranks_than_kv_heads_keep_their_blocks_in_every_tier(tiny, tmp_path):
+    tiers = ["--kv-cache-size=64KiB", "--host-cache-size=256KiB", "--disk-cache-size=8MiB"]
+    with workers(tiny("qwen2"), ("generation", 4, 8, *tiers, f"--disk-cache-path={tmp_path}")) as [worker]:
+        prompts = [random_prompt(90, seed) for seed in range(8)]
+        answers = [generate(worker, None, prompt, 1)[0] for prompt in prompts]
+        for prompt, answer in list(zip(prompts, answers, strict=True))[::-1]:
+            assert_right(tiny("qwen2"), prompt, answer)
+            assert generate(worker, None, prompt, 1)[0] == answer
+        values = metrics(worker.url)
+        assert values["kv_reused_blocks_total", "host"] and values["kv_reused_blocks_total", "disk"]
+
+
+def test_gpt_neo_goes_from_two_ranks_to_one(tmp_path):
+    (config := tmp_path / "transom.yaml").write_text("context:\n  tensor_parallel_size: 2\n")
+    with served(GPT_NEO, "--dtype=float32", f"--config={config}") as service:
+        [rank] = service.children["context"].children()
+        assert not service.children["generation"].children()
+        weight_bytes = 125_198_592 * 4
+        assert rank.memory_info().rss < service.children["generation"].memory_info().rss - 0.4 * weight_bytes
+        # Ids from both halves of the vocabulary.
+        prompt = [196 * token for token in random_prompt(400)]
+        assert_right(GPT_NEO, prompt, service.answer(prompt, max_tokens=8))
+        assert service.blocks_moved() == {"full": 13, "256": 9}
+
+
+@pytest.mark.parametrize("command", ["serve", "generation", "plan"])
+def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(tiny, command):
+    result = run_transom(command, tiny("gemma3"), "--port=0", "--tensor-parallel-size=3")
+    assert result.returncode == 1
+    assert result.stderr.count("4 query heads and 2 KV heads; these sizes would: 1, 2, 4") == 1
