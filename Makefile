@@ -14,7 +14,7 @@ serve: install
 	@exec $(BIN)/transom serve $(MODEL) $(OPTIONS)
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 check: install
 	$(BIN)/ruff check .

@@ -44,6 +44,7 @@ def test_text_gets_a_start_token_and_ids_do_not(service):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_stream_joins_up_to_the_whole_reply(service, seed):
     fields = {"prompt": "Hi", "max_tokens": 60, "temperature": 1.5, "seed": seed, "logprobs": 2}
+    service.complete("Hi")  # so that both find it cached
     whole = service.complete(**fields)
     *chunks, last = service.complete(**fields, stream=True, stream_options={"include_usage": True})
     [choice] = whole.choices

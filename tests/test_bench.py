@@ -36,8 +36,9 @@ def test_rates_are_given_for_each_server_with_their_ratio(bench, service):
 
 def test_shared_prefixes_and_later_turns_find_the_cache(bench, service, tmp_path):
     workload = ["load", service.url, "--requests=4", "--concurrency=1", "--output-tokens=3"]
-    [plain], _ = bench(*workload, "--prompt-tokens=20", "--prefix-tokens=40", f"--plot={tmp_path}/plot.svg")
-    assert (plain["requests"], plain["errors"], plain["prompt tokens"]) == (4, 0, 240)
+    # Even a full cache keeps the windows two blocks before the end of a prompt.
+    [plain], _ = bench(*workload, "--prompt-tokens=8", "--prefix-tokens=40", f"--plot={tmp_path}/plot.svg")
+    assert (plain["requests"], plain["errors"], plain["prompt tokens"]) == (4, 0, 192)
     assert 120 <= plain["of them cached"] < 135
     assert "Gap between tokens" in (tmp_path / "plot.svg").read_text()
     [chats], _ = bench(*workload, "--prompt-tokens=4", "--turns=3")

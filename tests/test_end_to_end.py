@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from support.checkpoints import ARCHITECTURES, GPT_NEO, SMOLLM, WINDOW, random_prompt
 from support.reference import Answer, assert_right
-from support.servers import TINY, metrics, served
+from support.servers import TINY, metrics, served, started_apart
 
 
 def test_every_prompt_length_is_right(tiny, service):
@@ -24,7 +24,7 @@ def test_every_prompt_length_is_right(tiny, service):
 # The shared service has covered gemma3. Each architecture meets both backends in test_models.py.
 @pytest.mark.parametrize(("index", "name"), list(enumerate(ARCHITECTURES))[1:])
 def test_each_architecture_is_right(tiny, index, name):
-    with served(tiny(name), *TINY, f"--backend={('cpu', 'torch')[index % 2]}") as service:
+    with started_apart(tiny(name), *TINY, f"--backend={('cpu', 'torch')[index % 2]}") as service:
         prompt = random_prompt(100)
         assert_right(tiny(name), prompt, service.answer(prompt, max_tokens=16))
         moved = service.blocks_moved()

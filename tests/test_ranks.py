@@ -10,7 +10,7 @@ import pytest
 
 from support.checkpoints import GPT_NEO, LATENT, ROTARY_PART, random_prompt
 from support.reference import Answer, assert_right
-from support.servers import TINY, Process, active_blocks, metrics, run_transom, served
+from support.servers import TINY, Forked, active_blocks, metrics, run_transom, served
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import FRAME_HEADER_BYTES, GenerateRequest, KeepAlive, Sampling, Token
@@ -25,7 +25,7 @@ def workers(model, *kinds):
         processes = []
         for role, ranks, block, *options in kinds:
             options += [f"--tensor-parallel-size={ranks}", f"--tokens-per-block={block}", "--max-num-tokens=48"]
-            processes.append(stack.enter_context(Process(role, model, "--port=0", *TINY, *options)))
+            processes.append(stack.enter_context(Forked(role, model, "--port=0", *TINY, *options)))
         for process in processes:
             process.url = process.wait_for(r"ready at (\S+)")[1]
             process.info = decode(httpx.get(f"{process.url}/info").content, WorkerInfo)
@@ -98,7 +98,7 @@ def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks
 
         [rank] = psutil.Process(contexts[0].pid).children()
         rank.kill()
-        assert contexts[0].wait(PATIENCE_SECONDS) == 1
+        assert contexts[0].wait() == 1
         assert "rank 1 has ended" in contexts[0].output
         prompt = random_prompt(60)
         assert_right(model, prompt, generate(double, contexts[0], prompt)[0])

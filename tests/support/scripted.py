@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from transformers import AutoTokenizer
 
-from support.servers import Process, Service
+from support.servers import Forked, Service
 from support.waiting import eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, GenerateRequest, Token, frame
@@ -55,7 +55,7 @@ def scripted_service(model, *options):
         worker.tokenizer, worker.requests, worker.fails = AutoTokenizer.from_pretrained(model), [], False
         threading.Thread(target=worker.serve_forever, daemon=True).start()
         url = f"--generation-url=http://127.0.0.1:{worker.server_port}"
-        with Process("router", model, "--port=0", url, *options) as router:
+        with Forked("router", model, "--port=0", url, *options) as router:
             service = Service(router.wait_for(r"listening at (\S+)")[1])
             eventually(lambda: service.http.get("/health").is_success, "the router is healthy")
             service.worker = worker

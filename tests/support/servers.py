@@ -1,5 +1,6 @@
 """Real `transom` processes, and clients for them."""
 
+import os
 import re
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.preloaded import fork
 from support.reference import Answer
 from support.waiting import PATIENCE_SECONDS, eventually
 
@@ -30,10 +32,9 @@ def run_transom(*arguments):
     return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
-class Process(subprocess.Popen):
-    def __init__(self, *arguments, command=TRANSOM, **settings):
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        super().__init__([*command, *map(str, arguments)], stdout=self._log, stderr=self._log, **settings)
+class Logged:
+    def __enter__(self):
+        return self
 
     def __exit__(self, *_):
         self.kill()
@@ -53,6 +54,31 @@ class Process(subprocess.Popen):
             return match
 
         return eventually(found, f"the output has {pattern!r}")
+
+
+class Process(Logged, subprocess.Popen):
+    def __init__(self, *arguments, command=TRANSOM, **settings):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        super().__init__([*command, *map(str, arguments)], stdout=self._log, stderr=self._log, **settings)
+
+
+class Forked(Logged):
+    """As Process, but quicker to start."""
+
+    def __init__(self, *arguments):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._process = fork(list(map(str, arguments)), self._log.name)
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self):
+        self._process.join(PATIENCE_SECONDS)
+        return self.poll()
 
 
 def metrics(url):
@@ -137,20 +163,20 @@ def started_apart(model, *worker_options, router_options=()):
     urls = [f"--{role}-url=http://127.0.0.1:{port}" for role, port in ports.items()]
     with ExitStack() as stack:
         processes = {
-            "router": stack.enter_context(Process("router", model, "--port=0", ALWAYS_REMOTE, *urls, *router_options))
+            "router": stack.enter_context(Forked("router", model, "--port=0", ALWAYS_REMOTE, *urls, *router_options))
         }
 
         def restart(role, *options):
             processes[role] = stack.enter_context(
-                Process(role, model, f"--port={ports[role]}", *worker_options, *options)
+                Forked(role, model, f"--port={ports[role]}", *worker_options, *options)
             )
             return processes[role]
 
         for process in [restart(role) for role in ports]:
             process.wait_for("ready at")
         url = processes["router"].wait_for(r"listening at (\S+)")[1]
-        eventually(lambda: httpx.get(f"{url}/health").status_code == 200, "the router is healthy")
         service = Service(url)
+        eventually(lambda: all(worker["ready"] for worker in service.workers()), "both workers are ready")
         service.processes, service.restart = processes, restart
         yield service
         assert not any("Traceback" in process.output for process in processes.values())

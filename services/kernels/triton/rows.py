@@ -48,7 +48,7 @@ def activate(
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     if KIND == "clamped":
         gate = tl.minimum(gate, _LIMIT)
-        result = gate * tl.sigmoid(_SLOPE * gate)
+        result = gate * tl.sigmoid(gate * _SLOPE)
     elif KIND == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u).
         result = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))

@@ -1,0 +1,30 @@
+"""Runs `transom` in a fork of a process that has imported the libraries, which are most of a tiny worker's start."""
+
+import multiprocessing
+import os
+import sys
+
+LIBRARIES = [
+    "transom.services.cli.main",
+    "transom.services.engine.worker",
+    "transom.services.kernels.cpu.backend",
+    "transom.services.router.server",
+]
+
+
+def fork(arguments, log_path):
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(LIBRARIES)
+    process = processes.Process(target=_run, args=(arguments, log_path), daemon=True)
+    process.start()
+    return process
+
+
+def _run(arguments, log_path):
+    from transom.services.cli.main import main
+
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    sys.argv[1:] = arguments
+    main()
