@@ -19,7 +19,7 @@ from rich.table import Table
 from gpu_check.setting import Setting
 
 SOURCE = Path(__file__).resolve().parent.parent / "src"
-# Each runs in a process of its own, since a CUDA error spoils the process. The limits add up to under 8 minutes.
+# Each runs in a process of its own, since a CUDA error spoils the process.
 PARTS = {
     "kernels": ("gpu_check.kernels:check_kernels", 110),
     "attention": ("gpu_check.kernels:time_attention", 55),
@@ -27,10 +27,13 @@ PARTS = {
     "weights": ("gpu_check.model:build_model", 45),
     "step": ("gpu_check.model:time_step", 75),
     "request": ("gpu_check.model:time_request", 145),
+    "large": ("gpu_check.large:check_architectures", 90),
+    "ranks": ("gpu_check.large:check_ranks", 90),
 }
+SECONDS_IN_ALL = 470
 
 
-def run_part(name, folder, is_small):
+def run_part(name, folder, is_small, deadline):
     """Its rows, or None if it failed."""
     environment = os.environ | {"UCX_NET_DEVICES": "lo", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.environ.get("PYTHONPATH")]))
@@ -40,7 +43,7 @@ def run_part(name, folder, is_small):
     started = time.monotonic()
     process = subprocess.Popen(command, env=environment, process_group=0)
     try:
-        status = process.wait(PARTS[name][1] * (4 if is_small else 1))
+        status = process.wait(4 * PARTS[name][1] if is_small else min(PARTS[name][1], deadline - started))
     except subprocess.TimeoutExpired:
         status = "out of time"
     finally:
@@ -52,7 +55,7 @@ def run_part(name, folder, is_small):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {' '.join(PARTS)}; the last two need weights")
+    parser.add_argument("parts", nargs="*", help=f"some of: {' '.join(PARTS)}; step and request need weights")
     parser.add_argument("--cpu", action="store_true", help="run a tiny version on Triton's interpreter")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -65,8 +68,9 @@ def main():
     if not (options.cpu or torch.cuda.is_available()):
         sys.exit("torch sees no GPU. --cpu runs the same checks at a tiny size, where the speeds mean nothing.")
 
+    deadline = time.monotonic() + SECONDS_IN_ALL
     with tempfile.TemporaryDirectory() as folder:
-        results = {name: run_part(name, Path(folder), options.cpu) for name in options.parts or PARTS}
+        results = {name: run_part(name, Path(folder), options.cpu, deadline) for name in options.parts or PARTS}
     device = "Triton's interpreter: the speeds mean nothing" if options.cpu else torch.cuda.get_device_name()
     table = Table("Measure", "Transom", "Other", "Ratio", "Goal", title=f"{device}; torch {torch.__version__}")
     for rows in filter(None, results.values()):

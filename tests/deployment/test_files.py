@@ -22,8 +22,13 @@ DEPLOY = HERE.parent.parent / "deploy"
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
 
 
-def compose_config(name):
-    command = [shutil.which("docker-compose"), "-f", DEPLOY / name, "config", "--format=json"]
+def compose_config(names):
+    command = [
+        shutil.which("docker-compose"),
+        *(f"--file={DEPLOY / name}" for name in names.split()),
+        "config",
+        "--format=json",
+    ]
     result = subprocess.run(command, env={}, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
@@ -45,6 +50,7 @@ def parsed(arguments, environment, monkeypatch):
         ("compose.yaml", ["cuda:0", "cuda:1"]),
         ("compose.cpu.yaml", ["cpu", "cpu"]),
         ("compose.4gpu.yaml", ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]),
+        ("compose.yaml compose.ranks.yaml", ["cuda:0", "cuda:4"]),
     ],
 )
 def test_each_compose_variant_is_valid(monkeypatch, name, devices):
