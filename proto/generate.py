@@ -53,6 +53,14 @@ class GenerateRequest(Message):
     """With no more uncached tokens than this, the worker prefills by itself after all."""
     contexts: tuple[WorkerInfo, ...] = ()
     """The workers to ask, in turn. None with `remote_prefill` means that the router has no usable one."""
+    is_open_ended: bool = False
+    """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""
+
+    @property
+    def needed_length(self) -> int:
+        """The lowest limit with which a worker can take this request."""
+        at_least = max(len(self.generated) // 4 + 1, self.sampling.min_tokens)
+        return len(self.prompt) // 4 + (at_least if self.is_open_ended else self.max_tokens)
 
 
 class Token(Message):

@@ -86,6 +86,13 @@ def test_a_failure_after_the_stream_began_makes_the_sdk_raise(scripted, monkeypa
         list(stream)
 
 
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 5}, {"max_completion_tokens": 5}])
+def test_only_a_reply_without_a_limit_may_end_at_its_workers(scripted, limit):
+    scripted.worker.script = "Hello"
+    scripted.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], **limit)
+    assert scripted.worker.requests[-1].is_open_ended == (not limit)
+
+
 def test_stops_and_min_tokens_reach_the_worker(service):
     def tokens(**fields):
         reply = service.post("/v1/completions", prompt="Hi", temperature=0, return_token_ids=True, **fields)

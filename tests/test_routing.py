@@ -55,6 +55,14 @@ def test_requests_take_turns_and_avoid_small_workers_and_load(policy):
     assert routing.place(request(max_tokens=9000), None, None) is None
 
 
+def test_a_reply_without_a_limit_goes_to_any_worker_with_room_for_its_next_token():
+    routing = routing_of([], [info("generation"), info("generation", max_model_len=2002)])
+    open_ended = request(max_tokens=6000).model_copy(update={"is_open_ended": True})
+    assert [routing.place(open_ended, None, None).generation.url for _ in range(4)] == ["g0", "g1", "g0", "g1"]
+    begun = open_ended.model_copy(update={"generated": bytes(4)})
+    assert [routing.place(begun, None, None).generation.url for _ in range(2)] == ["g0", "g0"]
+
+
 def test_a_hit_counts_only_where_every_window_is_present_and_yields_to_load():
     routing = routing_of([], [info("generation")] * 2)
     without_window, shorter = routing.fleet.generations

@@ -42,6 +42,7 @@ def test_the_longest_request_fits_and_one_token_more_is_refused(tiny, remote):
     assert pair.failures == 0
     with pytest.raises(RejectedError, match="limit of 60 tokens"):
         pair.submit(random_prompt(60), max_tokens=1)
+    assert len(pair.answer(random_prompt(55), max_tokens=100, is_open_ended=True).tokens) == 5
     pair.assert_clean()
 
 

@@ -67,7 +67,7 @@ class GenerationRole(Role[Reception]):
             raise RejectedError("the prompt is empty")
         if generated and len(generated) >= request.max_tokens:
             raise RejectedError("max_tokens have already been generated")
-        if len(prompt) + request.max_tokens > limit:
+        if request.needed_length > limit:
             raise RejectedError(
                 f"{len(prompt)} prompt tokens and max_tokens of {request.max_tokens} exceed "
                 f"this worker's limit of {limit} tokens"
@@ -88,7 +88,8 @@ class GenerationRole(Role[Reception]):
             prompt + token_buffer(request.generated), self.layout.tokens_per_block, salted(self.scope, request.salt)
         )
         sequence = Sequence(keys, request.sampling, len(prompt), constraint)
-        self._streams[sequence] = stream = Stream(request, sequence, len(prompt) + request.max_tokens, emit, now)
+        final_length = min(len(prompt) + request.max_tokens, self.config.info.max_model_len)
+        self._streams[sequence] = stream = Stream(request, sequence, final_length, emit, now)
         if request.score_prompt and not request.generated:
             sequence.next_to_score = 1
         elif request.remote_prefill and len(sequence.tokens) > 1:

@@ -164,5 +164,6 @@ def _request(
         max_tokens=max_tokens,
         sampling=sampling,
         grammar=grammar,
+        is_open_ended=body.max_tokens is None and not (isinstance(body, ChatBody) and body.max_completion_tokens),
         salt=sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"",
     )

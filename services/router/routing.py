@@ -45,7 +45,7 @@ class Routing:
         self, request: GenerateRequest, preferred: Member | None, model: dict[str, str] | None
     ) -> Placement | None:
         """`model` is the identity that the generation worker must have, if the stream has begun on one."""
-        needed, uncached = len(request.prompt) // 4 + request.max_tokens, self._uncached_counter(request)
+        needed, uncached = request.needed_length, self._uncached_counter(request)
         able = [
             member
             for member, info in ready(self.fleet.generations)
