@@ -3,6 +3,8 @@ kind: Deployment
 metadata: { name: transom-generation }
 spec:
   replicas: 2
+  strategy:
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } # there may be no spare GPU
   selector:
     matchLabels: { role: generation }
   template:

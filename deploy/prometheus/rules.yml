@@ -12,10 +12,13 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "No router has a ready generation worker." }
       - alert: TransomWorkerStalled
-        expr: transom_step_running_seconds > 60 or up{job="transom", role!="router"} == 0
+        # A worker that has not been up yet is loading.
+        expr: >-
+          transom_step_running_seconds > 60
+          or (up{job="transom", role!="router"} == 0 and max_over_time(up[1d]) == 1)
         for: 2m
         labels: { severity: critical }
-        annotations: { summary: "{{ $labels.instance }} is stuck in a step or does not answer. Restart it." }
+        annotations: { summary: "{{ $labels.instance }} is stuck in a step or has stopped answering. See its log." }
       - alert: TransomBlocksLeak
         expr: >-
           sum without (window, state) (transom_kv_blocks{state="active"}) > 0

@@ -10,6 +10,7 @@ tests:
       - { series: 'transom_workers_ready{role="context"}', values: 1x40 }
       - { series: 'transom_step_running_seconds{instance="a"}', values: 5x20 0+60x19 }
       - { series: 'up{job="transom", role="context", instance="b"}', values: 1x20 0x19 }
+      - { series: 'up{job="transom", role="context", instance="loading"}', values: 0x25 1x14 }
       - { series: 'transom_kv_blocks{instance="a", window="full", state="active"}', values: 9x40 }
       - { series: 'transom_kv_blocks{instance="b", window="full", state="cached"}', values: 9x40 }
       - { series: 'transom_requests_running{instance="a"}', values: 1x20 0x19 }
