@@ -59,10 +59,10 @@ def bytes_moved(worker):
     return sum(value for key, value in metrics(worker.url).items() if key[0] == "kv_transfer_bytes_total")
 
 
-def check_pair(model, context, generation):
+def check_pair(model, context, generation, seed):
     """Returns the bytes that a fresh prompt of 96 cached tokens moved."""
-    seed, before = (context.url, generation.url), bytes_moved(generation)
-    prompt = random_prompt(97, seed)
+    before = bytes_moved(generation)
+    prompt = [256 + seed, *random_prompt(96, seed)]  # no other prompt begins with that token
     answer, reused = generate(generation, context, prompt)
     assert_right(model, prompt, answer)
     moved = bytes_moved(generation) - before
@@ -90,8 +90,8 @@ def check_pair(model, context, generation):
 def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks):
     model, roles = tiny(name), ("context", "context", "generation", "generation")
     with workers(model, *zip(roles, (2, 1, 1, 2), blocks, strict=True)) as (*contexts, single, double):
-        for context, generation in product(contexts, (single, double)):
-            moved = check_pair(model, context, generation)
+        for seed, (context, generation) in enumerate(product(contexts, (single, double))):
+            moved = check_pair(model, context, generation, seed)
             if name == "deepseek-v3":
                 assert moved == generation.ranks * 3 * 96 * (LATENT + ROTARY_PART) * 4
         eventually(lambda: sum(map(bytes_moved, contexts)) == bytes_moved(single) + bytes_moved(double), "all agree")
