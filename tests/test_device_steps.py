@@ -12,9 +12,9 @@ from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
 from transom.services.engine import loading, memory
-from transom.services.engine.devices import choose_device, workers_on_gpu
-from transom.services.engine.graphs import bucket_sizes
-from transom.services.engine.options import Share
+from transom.services.engine.devices import choose_device, ranks_on_gpu
+from transom.services.engine.graphs import CaptureError, bucket_sizes
+from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduler import Limits
 from transom.services.engine.staging import Staging
 from transom.services.models.ranks import Ranks
@@ -70,7 +70,7 @@ def test_a_step_too_large_for_the_buffer_runs_without_a_graph(tiny, monkeypatch)
 
 def test_a_failed_capture_is_reported_and_serving_goes_on(tiny, caplog):
     def fail(run):
-        raise RuntimeError("operation not permitted when stream is capturing")
+        raise CaptureError("operation not permitted when stream is capturing")
 
     assert_all_right(tiny("gemma3"), with_graphs(tiny("gemma3"), fail), [3, 5])
     assert "CUDA graphs could not be captured" in caplog.text
@@ -123,19 +123,28 @@ def test_the_cache_takes_what_is_left_of_a_workers_share():
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus", "indices", "sharing"),
-    [("auto", 4, [0, 1, 2], [1, 1, 1]), ("cuda", 2, [0, 1, 0], [2, 1, 2]), ("cuda:0", 2, [0, 0, 0], [3, 3, 3])],
+    ("workers", "gpus", "indices", "sharing"),
+    [
+        ([("auto", 1)] * 3, 4, [0, 1, 2], [1, 1, 1]),
+        ([("cuda", 1)] * 3, 2, [0, 1, 0], [2, 1, 2]),
+        ([("cuda:0", 1)] * 3, 2, [0, 0, 0], [3, 3, 3]),
+        ([("auto", 3), ("auto", 2)], 4, [0, 1, 2, 3, 0], [2, 1, 1, 1, 2]),
+        ([("cuda:0", 4), ("cuda:4", 2)], 6, [0, 1, 2, 3, 4, 5], [1] * 6),
+        ([("cuda:1", 2), ("cuda:2", 2)], 4, [1, 2, 2, 3], [1, 2, 2, 1]),
+        ([("cpu", 1), ("auto", 1)], 1, [None, 0], [1]),
+    ],
 )
-def test_workers_take_gpus_in_turn(monkeypatch, name, gpus, indices, sharing):
+def test_ranks_take_gpus_in_turn_and_share_only_those_that_they_meet_on(monkeypatch, workers, gpus, indices, sharing):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert [choose_device(name, Share(place, 3), Ranks()).index for place in range(3)] == indices
-    assert [workers_on_gpu(name, Share(place, 3), Ranks(), gpus) for place in range(3)] == sharing
+    devices = ",".join(WorkerOptions(device=name, tensor_parallel_size=size).rank_devices() for name, size in workers)
+    chosen = []
+    for name, size in workers:
+        chosen += [choose_device(name, Share(len(chosen), devices), Ranks(rank, size)).index for rank in range(size)]
+    assert chosen == indices
+    assert [ranks_on_gpu(index, Share(0, devices), gpus) for index in chosen if index is not None] == sharing
 
 
-def test_each_rank_gets_a_gpu_of_its_own(monkeypatch):
+def test_each_rank_needs_a_gpu_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    for name, share, indices in (("auto", Share(3, 5), [3, 0]), ("cuda:2", Share(0, 2), [2, 3])):
-        assert [choose_device(name, share, Ranks(index, 2)).index for index in (0, 1)] == indices
-    assert [workers_on_gpu("auto", Share(3, 5), Ranks(index, 2), 4) for index in (0, 1)] == [1, 2]
     with pytest.raises(TransomError, match="needs a GPU for each rank"):
-        choose_device("cuda:3", Share(0, 2), Ranks(0, 2))
+        choose_device("cuda:3", Share(), Ranks(0, 2))

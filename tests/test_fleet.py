@@ -14,7 +14,7 @@ import pytest
 import chaos
 from support.checkpoints import random_prompt
 from support.fleet import TOKEN, frozen, kill, process_at, served_fleet, urls_of, wait_until_whole
-from support.hooks.sitecustomize import HANG, POISON, SLOW
+from support.hooks.sitecustomize import HANG, POISON, SLOW, STUCK
 from support.reference import assert_right
 from support.servers import Process, Service, active_blocks, metrics, run_transom
 from support.waiting import eventually
@@ -143,6 +143,14 @@ def test_a_hung_step_fails_live_and_a_busy_worker_does_not(fleet):
         eventually(lambda: statuses() == {200, 503}, "one worker is not live")
         eventually(lambda: "a step has stalled" in str(fleet.workers()), "the router knows")
     eventually(lambda: statuses() == {200}, "it lives again")
+
+
+def test_a_worker_whose_step_never_ends_exits_and_is_seen_to_load_again(fleet):
+    with fleet.complete([STUCK], 1, stream=True):
+        worker = process_at(fleet, busy(fleet, "generation"))
+    fleet.process.wait_for(rf"\({worker.pid}\) exited with status 1")
+    assert "a step has lasted 3 times --step-timeout" in fleet.process.output
+    fleet.process.wait_for("generation worker at .*: it is loading")
 
 
 def test_routers_stand_side_by_side_and_the_loss_of_one_leaks_nothing(tiny, fleet):

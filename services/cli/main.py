@@ -16,6 +16,7 @@ from transom.services.cli.bench.commands import bench
 from transom.services.cli.cluster_token import with_token_from_file
 from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
 from transom.services.cli.logs import set_up_logging
+from transom.services.engine.lifetime import exiting_afterwards, turning_callers_away
 from transom.services.engine.options import ServerOptions, Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 
@@ -24,7 +25,7 @@ DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 model_argument = click.argument("model", envvar=variable_name("model"))
 # `serve` opens its children's sockets itself, so that nothing can take their ports in between.
 inherited_socket = click.option("--listen-fd", type=int, hidden=True)
-machine_share = click.option("--share", type=(int, int), default=Share(), hidden=True)
+machine_share = click.option("--share", type=(int, str), default=Share(), hidden=True)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -56,13 +57,16 @@ def serve(model: str, context: int, generation: int, **flags: Any) -> None:
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
 @machine_share
-def context(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
+def context(model: str, listen_fd: int | None, share: tuple[int, str], **flags: Any) -> None:
     """Start a context worker, which prefills prompts."""
     options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
-    from transom.services.context.role import ContextRole
-    from transom.services.engine.worker import Worker
+    with exiting_afterwards():
+        with turning_callers_away(listener):
+            from transom.services.context.role import ContextRole
+            from transom.services.engine.worker import Worker
 
-    Worker("context", ContextRole, model, server, options, Share(*share), listener).serve()
+            worker = Worker("context", ContextRole, model, server, options, Share(*share), listener)
+        worker.serve()
 
 
 @transom.command()
@@ -70,16 +74,18 @@ def context(model: str, listen_fd: int | None, share: tuple[int, int], **flags: 
 @flags_for(ServerOptions, WorkerOptions)
 @inherited_socket
 @machine_share
-def generation(model: str, listen_fd: int | None, share: tuple[int, int], **flags: Any) -> None:
+def generation(model: str, listen_fd: int | None, share: tuple[int, str], **flags: Any) -> None:
     """Start a generation worker, which decodes."""
     options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
-    from transom.services.engine.worker import Worker
-    from transom.services.generation.api import add_generate_route
-    from transom.services.generation.role import GenerationRole
+    with exiting_afterwards():
+        with turning_callers_away(listener):
+            from transom.services.engine.worker import Worker
+            from transom.services.generation.api import add_generate_route
+            from transom.services.generation.role import GenerationRole
 
-    worker = Worker("generation", GenerationRole, model, server, options, Share(*share), listener)
-    add_generate_route(worker)
-    worker.serve()
+            worker = Worker("generation", GenerationRole, model, server, options, Share(*share), listener)
+            add_generate_route(worker)
+        worker.serve()
 
 
 @transom.command(hidden=True)
@@ -95,7 +101,8 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
 
     from transom.services.engine.team import follow
 
-    follow(*map(Connection, pipes))
+    with exiting_afterwards():
+        follow(*map(Connection, pipes))
 
 
 @transom.command()

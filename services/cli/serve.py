@@ -47,12 +47,13 @@ def serve_all(
     def common(options: ServerOptions) -> list[str]:
         return [model, *as_flags(options.model_copy(update={"revision": checkpoint.commit}))]
 
+    devices = ",".join(options.rank_devices() for _, _, options in workers)
     with Children() as children:
         for index, (role, its_server, options) in enumerate(workers):
             # Only the router is reachable from other hosts, whatever --host says.
             worker_listener = listen("127.0.0.1", 0)
             worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
-            share = ["--share", str(sum(sizes[:index])), str(sum(sizes))]
+            share = ["--share", str(sum(sizes[:index])), devices]
             children.start(
                 role, [*common(its_server), *as_flags(options), *share], worker_listener, as_environment(its_server)
             )

@@ -21,7 +21,7 @@ LARGEST_TRITON_LATENT = 512
 
 
 def share_of_cores(share: Share) -> int:
-    return max(1, len(os.sched_getaffinity(0)) // share.workers)
+    return max(1, len(os.sched_getaffinity(0)) // len(share.devices.split(",")))
 
 
 def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
@@ -41,11 +41,9 @@ def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
     return torch.device("cuda", (int(match[1] or share.place) + ranks.index) % gpus)
 
 
-def workers_on_gpu(name: str, share: Share, ranks: Ranks, gpus: int) -> int:
-    """How many of the workers that `serve` started use this rank's GPU."""
-    if ":" in name:
-        return -(-share.workers // ranks.count)
-    return len(range((share.place + ranks.index) % gpus, share.workers, gpus))
+def ranks_on_gpu(index: int, share: Share, gpus: int) -> int:
+    names = enumerate(share.devices.split(","))
+    return sum(name == f"cuda:{index}" or (name in ("auto", "cuda") and place % gpus == index) for place, name in names)
 
 
 def enter_device(device: torch.device) -> None:

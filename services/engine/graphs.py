@@ -20,6 +20,10 @@ Recorder = Callable[[Replay], Replay]
 _BUCKET_STEP = 16
 
 
+class CaptureError(Exception):
+    """A pass that runs could not be recorded."""
+
+
 def bucket_sizes(most_sequences: int) -> list[int]:
     sizes = [1, 2, 4, 8, *range(_BUCKET_STEP, most_sequences, _BUCKET_STEP)]
     return [*(size for size in sizes if size < most_sequences), most_sequences]
@@ -36,6 +40,8 @@ def _capture(memory: "torch.cuda._POOL_HANDLE", run: Replay) -> Replay:
     try:
         with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
             output = run()
+    except RuntimeError as error:
+        raise CaptureError(str(error)) from None
     finally:
         torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
 

@@ -68,7 +68,7 @@ class LoadedModel(LoadedRank):
 
 def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     spec, options, kv_only = read_spec(task.checkpoint.folder), task.options, task.role == "context"
-    share = task.share._replace(workers=max(task.share.workers, ranks.count))
+    share = task.share if task.share.devices else Share(0, options.rank_devices())
     device = devices.choose_device(options.device, share, ranks)
     dtype_name = sizing.dtype_name(spec, options)
     dtype: torch.dtype = getattr(torch, dtype_name)
@@ -97,7 +97,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
         trial.run(memory.trial_step([1, 2], layout, kv_only))
         if cache_bytes is None:
             used = memory.measure(trial, memory.trial_step(memory.fullest_batch(limits, longest), layout, kv_only))
-            workers = devices.workers_on_gpu(options.device, share, ranks, torch.cuda.device_count())
+            workers = devices.ranks_on_gpu(device.index, share, torch.cuda.device_count())
             cache_bytes = ranks.least(memory.cache_bytes_left(used, options.gpu_memory_fraction, workers), device)
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, on_gpu)

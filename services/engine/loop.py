@@ -5,6 +5,8 @@ a thread, which is why a worker in the middle of a long step still answers HTTP 
 """
 
 import asyncio
+import logging
+import os
 import time
 from concurrent.futures import Executor
 from typing import Any
@@ -13,7 +15,10 @@ from transom.services.engine.role import Role
 from transom.services.engine.team import Team
 from transom.transceiver.link import LinkEvent
 
+log = logging.getLogger(__name__)
+
 TICKS_PER_TIMEOUT = 10
+STEP_TIMEOUTS_BEFORE_EXIT = 3
 
 
 class StepLoop:
@@ -53,6 +58,7 @@ class StepLoop:
                 tasks.create_task(self._run_steps())
                 tasks.create_task(self._take_events(inbox))
                 tasks.create_task(self._tick())
+                tasks.create_task(self._exit_if_stuck())
         finally:
             self._team.link.close()
 
@@ -79,6 +85,15 @@ class StepLoop:
             if self.is_live:
                 self.notify()
         raise events
+
+    async def _exit_if_stuck(self) -> None:
+        """So that it is restarted. Counting ticks leaves out the time for which the whole process was frozen."""
+        ticks = 0
+        while ticks <= (STEP_TIMEOUTS_BEFORE_EXIT - 1) * TICKS_PER_TIMEOUT:
+            await asyncio.sleep(self._step_timeout / TICKS_PER_TIMEOUT)
+            ticks = 0 if self.is_live else ticks + 1
+        log.error("a step has lasted %d times --step-timeout, so this worker exits", STEP_TIMEOUTS_BEFORE_EXIT)
+        os._exit(1)
 
     async def _tick(self) -> None:
         while True:

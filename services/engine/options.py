@@ -48,10 +48,11 @@ class Options(BaseModel):
 
 
 class Share(NamedTuple):
-    """A worker's place among those that `serve` started on this machine. A worker counts once for each rank."""
+    """The place of a worker's first rank among all the ranks that `serve` started on this machine."""
 
     place: int = 0
-    workers: int = 1
+    devices: str = ""
+    """The device of each of those ranks, with commas in between."""
 
 
 class ServerOptions(Options):
@@ -111,6 +112,11 @@ class WorkerOptions(Options):
     host_cache_size: Size = Field(ByteSize(0), description="Host memory, for each worker, for evicted blocks.")
     disk_cache_size: Size = Field(ByteSize(0), description="Disk space, for each worker, for evicted blocks.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
+
+    def rank_devices(self) -> str:
+        """As in Share."""
+        ranks, named = range(self.tensor_parallel_size), re.fullmatch(r"cuda:([0-9]+)", self.device)
+        return ",".join(f"cuda:{int(named[1]) + rank}" if named else self.device for rank in ranks)
 
     @model_validator(mode="after")
     def _tiers_can_work(self) -> Self:

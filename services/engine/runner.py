@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transom import TransomError
 from transom.services.engine.draws import pack_draws
-from transom.services.engine.graphs import DecodeGraphs, Recorder
+from transom.services.engine.graphs import CaptureError, DecodeGraphs, Recorder, Replay
 from transom.services.engine.mover import Mover
 from transom.services.engine.sampler import read_samples, sample
 from transom.services.engine.staging import Staging
@@ -57,13 +57,21 @@ class Runner:
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
+        def record_on_all_ranks(run: Replay) -> Replay:
+            # The next recording begins with a real pass, whose sums need every rank.
+            try:
+                replay = record(run)
+            except CaptureError:
+                self._decoder.ranks.least(0, self.pool.device)
+                raise
+            if not self._decoder.ranks.least(1, self.pool.device):
+                raise CaptureError("it failed on another rank")
+            return replay
+
         try:
-            self.graphs = DecodeGraphs(self._forward, self._staging, layout, most_sequences, record)
-        except RuntimeError as error:
+            self.graphs = DecodeGraphs(self._forward, self._staging, layout, most_sequences, record_on_all_ranks)
+        except CaptureError as error:
             log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
-        # A graph pads its batch, so the ranks' sums match only if all of them use graphs.
-        if not self._decoder.ranks.least(int(self.graphs is not None), self.pool.device):
-            self.graphs = None
         self._wait_for_device()
 
     @torch.inference_mode()

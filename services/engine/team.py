@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import NamedTuple
 
 from transom.services.engine.devices import choose_device
@@ -63,8 +63,7 @@ class Team:
         self._inbox: SimpleQueue[list[LinkAction] | list[LinkEvent] | Exception] = SimpleQueue()
         self._writer = ThreadPoolExecutor(1, "ranks")  # a frozen rank must not hold up the first one's link
         if self._count > 1:
-            self._folder = TemporaryDirectory(prefix="transom-ranks-")
-            self.ranks = Ranks(0, self._count, Path(self._folder.name, "meeting"))
+            self.ranks = Ranks(0, self._count, Path(mkdtemp(prefix="transom-ranks-"), "meeting"))
         for index in range(1, self._count):
             self._followers.append(follower := _start_follower(log_format))
             follower.steps.send((task, Ranks(index, self._count, self.ranks.meeting_file)))
@@ -73,10 +72,7 @@ class Team:
     def assemble(self, runner: Runner, link: UcxLink) -> tuple[bytes, ...]:
         """Waits for the other ranks to load, and returns the addresses of all."""
         self.runner, self.link = runner, link
-        addresses = (link.address, *(follower.steps.recv() for follower in self._followers))
-        if self._followers:
-            self._folder.cleanup()
-        return addresses
+        return (link.address, *(follower.steps.recv() for follower in self._followers))
 
     def run(self, step: Step) -> list[Sample]:
         """When this returns, every rank's KV is in its pool."""
@@ -133,8 +129,7 @@ class Team:
             while True:
                 self._inbox.put(follower.link.recv())
         log.error("rank %d has ended with status %d, so this worker exits", index, follower.process.wait())
-        with suppress(OSError):
-            self._folder.cleanup()
+        self.ranks.disband()
         os._exit(1)  # a step may be waiting for that rank, where nothing can interrupt it
 
 
@@ -150,6 +145,7 @@ def _start_follower(log_format: str) -> _Follower:
 def follow(steps: Connection, link_pipe: Connection) -> None:
     """The life of a rank other than the first."""
     links: SimpleQueue[UcxLink] = SimpleQueue()
+    task, ranks = steps.recv()
 
     def take_actions() -> None:
         with suppress(EOFError, OSError):
@@ -157,6 +153,7 @@ def follow(steps: Connection, link_pipe: Connection) -> None:
             while True:
                 link.perform(actions)
                 actions = link_pipe.recv()
+        ranks.disband()
         os._exit(0)
 
     def report(events: list[LinkEvent] | Exception) -> None:
@@ -169,7 +166,6 @@ def follow(steps: Connection, link_pipe: Connection) -> None:
 
     (watcher := threading.Thread(target=take_actions, daemon=True)).start()
     try:
-        task, ranks = steps.recv()
         loaded = load_rank(task, ranks)
         links.put(link := open_link(task, loaded, ranks.index))
         link.start(report)

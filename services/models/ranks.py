@@ -1,6 +1,7 @@
 """One rank's place among a worker's, and what they work out together. A single rank talks to nobody."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
@@ -34,6 +35,11 @@ class Ranks:
             rank=self.index,
             device_id=device if on_gpu else None,
         )
+
+    def disband(self) -> None:
+        """Only as the worker ends, since NCCL keeps reading the meeting file."""
+        if self.meeting_file is not None:
+            shutil.rmtree(self.meeting_file.parent, ignore_errors=True)
 
     def share(self, size: int, unit: int = 1) -> slice:
         """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""

@@ -95,7 +95,7 @@ class Watcher:
 
     async def _poll(self, member: Member) -> None:
         async with self._session.get(f"{member.address}/info") as response:
-            member.has_answered = True
+            member.has_answered |= response.status != 503  # it may be loading
             answer = decode(await response.read(), WorkerInfo, Failure)
         if not isinstance(answer, WorkerInfo):
             assert isinstance(answer, Failure)

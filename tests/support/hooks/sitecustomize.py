@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-SLOW, HANG, POISON = 297, 298, 299
+STUCK, SLOW, HANG, POISON = 296, 297, 298, 299
 
 if sys.orig_argv[3:4] == ["transom"] and sys.orig_argv[4] in ("context", "generation"):
     from transom.services.engine.runner import Runner
@@ -15,7 +15,7 @@ if sys.orig_argv[3:4] == ["transom"] and sys.orig_argv[4] in ("context", "genera
         firsts = {chunk.sequence.tokens[0] for chunk in step.chunks}
         if POISON in firsts:
             os._exit(9)
-        time.sleep(4 if HANG in firsts else 0.02 if SLOW in firsts else 0)
+        time.sleep(3600 if STUCK in firsts else 4 if HANG in firsts else 0.02 if SLOW in firsts else 0)
         return run(runner, step)
 
     Runner.run = run_with_faults
