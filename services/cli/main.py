@@ -33,6 +33,7 @@ machine_share = click.option("--share", type=(int, str), default=Share(), hidden
 def transom() -> None:
     """Disaggregated LLM serving. MODEL is a Hugging Face name or a folder."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages, which are quicker to read
 
 
 @transom.command()
