@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import runpy
 import statistics
 import subprocess
 import sys
@@ -11,12 +10,15 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 
-from support.checkpoints import GPT_NEO, SMOLLM, random_prompt
+from simulation.chats import recomputed_tokens
+from support.checkpoints import GPT_NEO, SMOLLM, build_checkpoint, edited_copy, random_prompt
 from support.servers import ALWAYS_REMOTE, TRANSOM, Process, Service, free_port, metrics
 from support.waiting import eventually
+from transom.services.router.routing import Routing
 
 HERE = Path(__file__).parent
 GEMMA_1B = {"model_type": "gemma3_text", "num_hidden_layers": 26, "sliding_window": 512, "torch_dtype": "bfloat16"}
@@ -103,9 +105,6 @@ def start():
 
 def scaling():
     """On a tiny model, so that Transom's own costs are not hidden behind the model's."""
-    from simulation.chats import recomputed_tokens
-    from support.checkpoints import build_checkpoint, edited_copy
-
     model = edited_copy(build_checkpoint("mistral", folder / "tiny"), folder / "long", max_position_embeddings=65536)
     workloads = {
         "a prompt of {} tokens": (4000, lambda size: ["--requests=1", f"--prompt-tokens={size}", "--output-tokens=1"]),
@@ -121,17 +120,30 @@ def scaling():
                     f"{sum(metrics(each)['process_resident_memory_bytes',] for each in urls) / 2**20:.0f} MiB resident"
                 )
     for workers in (16, 160):
-        started = time.process_time()
+        print(f"{workers} simulated workers: {placement_seconds(workers) * 1e3:.2f} ms to place a request")
+
+
+def placement_seconds(workers):
+    """The router's only work that grows with the fleet."""
+    times, place = [], Routing.place
+
+    def timed_place(*arguments):
+        started = time.perf_counter()
+        placement = place(*arguments)
+        times.append(time.perf_counter() - started)
+        return placement
+
+    with patch.object(Routing, "place", timed_place):
         recomputed_tokens("cache", workers=workers, chats_per_worker=1)
-        print(f"{workers} simulated workers, each with a chat: {time.process_time() - started:.1f} s of CPU")
+    return statistics.median(times)
 
 
 def cache():
-    runpy.run_path(HERE / "bench_cache.py")
+    subprocess.run([sys.executable, "bench_cache.py"], check=True, cwd=HERE)
 
 
 def routing():
-    runpy.run_module("simulation.chats", run_name="__main__")
+    subprocess.run([sys.executable, "-m", "simulation.chats"], check=True, cwd=HERE)
 
 
 if __name__ == "__main__":

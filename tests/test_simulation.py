@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from simulation.chats import recomputed_tokens
 from simulation.faults import simulate
 from transom.services.generation.role import GenerationRole
 from transom.services.router.journey import Journey
@@ -23,6 +24,11 @@ def test_every_seed_holds():
 
 def test_a_seed_replays_exactly():
     assert simulate(7) == simulate(7) != simulate(8)
+
+
+def test_routing_by_cache_recomputes_less_than_taking_turns():
+    by_cache, in_turn = (recomputed_tokens(each, workers=8, chats_per_worker=1)[0] for each in ("cache", "round-robin"))
+    assert by_cache < in_turn / 2
 
 
 def trust_pages_without_a_commit(real):

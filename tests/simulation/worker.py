@@ -36,7 +36,7 @@ class Worker:
         )
         scheduler = Scheduler(cache, Limits(shape.tokens_per_step, 16, 4, TIMEOUT))
         self.role = (ContextRole if role == "context" else GenerationRole)(
-            scheduler, RoleConfig(info, VOCAB, 1, TIMEOUT)
+            scheduler, RoleConfig(info, VOCAB, shape.layout.page_shape[0], TIMEOUT)
         )
         self.memory = MemoryModel(shape.layout) if shape.is_tracked else None
         self.is_dead = self.is_frozen = self._is_stepping = False
