@@ -1,6 +1,7 @@
 """Runs an HTTP server until it is told to stop. SIGTERM drains it first; SIGINT, or a second SIGTERM, does not."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -71,6 +72,7 @@ async def serve(
     tls: tuple[Path | None, Path | None] = (None, None),
 ) -> None:
     """Also ends if `background` fails. `tls` is the certificate and its key."""
+    gc.freeze()  # or each full collection would go through the libraries' objects, and stall all streams
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -16,7 +16,7 @@ LANES = 16
 # As many sums as the vector registers hold: 32 of 16 lanes with AVX-512, a quarter of that otherwise.
 TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f") else (6, 1)
 PANEL = TILE_VECTORS * LANES
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096
 
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
