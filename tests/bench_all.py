@@ -75,7 +75,9 @@ def mixed():
 
 
 def transfer():
-    bench("transfer")
+    for pages in (256, 16):
+        print(f"64 MiB in {pages} pages")
+        bench("transfer", f"--pages={pages}", f"--page-bytes={2**26 // pages}")
     with server("serve", GPT_NEO, ALWAYS_REMOTE) as url:
         service, shares = Service(url), []
         for seed in range(3):
