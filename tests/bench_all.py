@@ -49,7 +49,7 @@ def server(*arguments, command=TRANSOM):
 
 def llama(threads, weights="f16"):
     if not (options.llama_server and (model := getattr(options, weights))):
-        sys.exit(f"This part needs --llama-server and --{weights}; docs/performance.md says how to make them.")
+        sys.exit(f"This part needs --llama-server and --{weights}; docs/bench.md says how to make them.")
     return server("-m", model, "-np", 8, "-c", 16384, "-t", threads, command=[options.llama_server])
 
 
