@@ -66,7 +66,7 @@ class ContextRole(Role[Prefill]):
 
     def _accept(self, route: Route, request: RequestInfo, now: float) -> None:
         tokens = token_buffer(request.tokens)[:-1]
-        receiver = Sharding(self.config.kv_heads, 1 + len(request.other_ranks), request.tokens_per_block)
+        receiver = self.sharding_of(request)
         if reason := self._fault_in(request, tokens, receiver):
             return self._refuse(route, request, reason)
         size, scope = self.layout.tokens_per_block, salted(self.scope, request.salt)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.costs import Costs
 from transom.services.engine.scheduler import Scheduler
@@ -44,7 +45,7 @@ class Role(ABC, Generic[Job]):
         self.layout = scheduler.cache.layout
         self.config = config
         self.scope = model_scope(config.info.model)
-        self.sharding = Sharding(config.kv_heads, 1 + len(config.info.other_ranks), self.layout.tokens_per_block)
+        self.sharding = self.sharding_of(config.info)
         self.page_bytes = self.layout.page_bytes * self.sharding.ranks
         """On all ranks together."""
         self.totals = TransferTotals(self.layout)
@@ -90,6 +91,9 @@ class Role(ABC, Generic[Job]):
             if sequence.first_step_at is None:
                 sequence.first_step_at = now
         return build_step(chunks, self.cache)
+
+    def sharding_of(self, worker: WorkerInfo | RequestInfo) -> Sharding:
+        return Sharding(self.config.kv_heads, 1 + len(worker.other_ranks), worker.tokens_per_block)
 
     def slices(self, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], length: int) -> list[Slice]:
         return plan_slices(sender, receiver, wanted, [group.pages_per_block for group in self.layout.groups], length)

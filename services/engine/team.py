@@ -53,20 +53,18 @@ class Team:
     """`run` belongs on the compute thread, and `perform` on the event loop."""
 
     def __init__(self, task: Task, log_format: str) -> None:
-        self._count = task.options.tensor_parallel_size
-        if self._count > 1:
-            # So that a wrong size is reported once, and not by every rank.
-            read_spec(task.checkpoint.folder).check_ranks(self._count)
-            choose_device(task.options.device, task.share, Ranks(0, self._count))
         self.ranks = Ranks()
+        if (count := task.options.tensor_parallel_size) > 1:
+            # So that a wrong size is reported once, and not by every rank.
+            read_spec(task.checkpoint.folder).check_ranks(count)
+            choose_device(task.options.device, task.share, Ranks(0, count))
+            self.ranks = Ranks(0, count, Path(mkdtemp(prefix="transom-ranks-"), "meeting"))
         self._followers: list[_Follower] = []
         self._inbox: SimpleQueue[list[LinkAction] | list[LinkEvent] | Exception] = SimpleQueue()
         self._writer = ThreadPoolExecutor(1, "ranks")  # a frozen rank must not hold up the first one's link
-        if self._count > 1:
-            self.ranks = Ranks(0, self._count, Path(mkdtemp(prefix="transom-ranks-"), "meeting"))
-        for index in range(1, self._count):
+        for index in range(1, count):
             self._followers.append(follower := _start_follower(log_format))
-            follower.steps.send((task, Ranks(index, self._count, self.ranks.meeting_file)))
+            follower.steps.send((task, Ranks(index, count, self.ranks.meeting_file)))
             threading.Thread(target=self._listen, args=(index, follower), daemon=True).start()
 
     def assemble(self, runner: Runner, link: UcxLink) -> tuple[bytes, ...]:
@@ -110,7 +108,7 @@ class Team:
             raise
 
     def _fan_out(self, deliver: Deliver) -> None:
-        fanout = Fanout(self._count)
+        fanout = Fanout(self.ranks.count)
         while not isinstance(items := self._inbox.get(), Exception):
             output = Output()
             for item in items:

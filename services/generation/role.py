@@ -17,7 +17,7 @@ from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.incoming import Incoming, answer_stranger
 from transom.transceiver.link import LinkEvent, Route
-from transom.transceiver.slices import Sharding, Slice
+from transom.transceiver.slices import Slice
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ class GenerationRole(Role[Reception]):
         if not stream.contexts:
             return "no context worker is ready"
         own, context, tokens = self.config.info, stream.contexts[0], len(stream.sequence.tokens) - 1
-        if fault := pairing_fault(own, context) or self._sharding_of(context).fault():
+        if fault := pairing_fault(own, context) or self.sharding_of(context).fault():
             return f"the context worker's {fault}"
         wants_all = own.transfer_all_blocks or context.transfer_all_blocks
         blocks = self.layout.all_blocks(tokens) if wants_all else self.layout.live_blocks(tokens)
@@ -154,9 +154,6 @@ class GenerationRole(Role[Reception]):
             return "with --transfer-all-blocks the prompt does not fit in the KV cache"
         stream.sequence.remote = Remote(stream.request.max_local_prefill, blocks)
         return None
-
-    def _sharding_of(self, context: WorkerInfo) -> Sharding:
-        return Sharding(self.config.kv_heads, 1 + len(context.other_ranks), context.tokens_per_block)
 
     def _ask_contexts(self, now: float) -> None:
         for stream, lacking in self._unasked:
@@ -173,7 +170,7 @@ class GenerationRole(Role[Reception]):
             held += [(index, sequence.held.tables[index].at(position)) for position in positions]
         for index, block in held:
             self.cache.arena.hold(index, block)
-        slices = self.slices(self._sharding_of(context), self.sharding, lacking, len(sequence.tokens) - 1)
+        slices = self.slices(self.sharding_of(context), self.sharding, lacking, len(sequence.tokens) - 1)
         pages, addresses = [], (context.address, *context.other_ranks)
         for piece in slices:
             block = sequence.held.tables[piece.group].at(self.sharding.position_of(piece))

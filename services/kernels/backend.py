@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol
+from typing import Generic, Protocol
 
 import torch
 from torch import Tensor
 
+from transom.services.kernels.activations import Activation
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.transceiver.windows import Window
-
-Activation = Literal["silu", "gelu_tanh", "clamped"]
-# gpt-oss's activation, for gate g and up u: g * sigmoid(slope * g) * (u + 1), with g and |u| at most the limit.
-CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation, Attention, Norm
+from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
+from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
 
 QUERIES_AT_ONCE = 256  # bounds the matrix of scores

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from transom import TransomError
-from transom.services.models.spec import Activation, Experts, Latent, ModelSpec, RopeParameters
+from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
+from transom.services.models.spec import Experts, Latent, ModelSpec, RopeParameters
 from transom.transceiver.windows import Window
 
 ARCHITECTURES = {
@@ -200,7 +201,7 @@ def _checked(experts: Experts) -> Experts:
 
 
 def _gpt_oss(config: Any, spec: ModelSpec) -> ModelSpec:
-    _require(config, swiglu_alpha=1.702, swiglu_limit=7)
+    _require(config, swiglu_alpha=CLAMPED_SLOPE, swiglu_limit=CLAMPED_LIMIT)
     experts = Experts(config.num_local_experts, config.num_experts_per_tok, spec.mlp_size, is_normalized=True)
     return replace(spec, activation="clamped", has_sinks=True, experts=_checked(experts))
 

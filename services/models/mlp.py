@@ -10,9 +10,10 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Backend, Matrix, Stack
 from transom.services.kernels.batch import Array
-from transom.services.models.spec import Activation, Experts
+from transom.services.models.spec import Experts
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from transom import TransomError
+from transom.services.kernels.activations import Activation
 from transom.transceiver.windows import Window
 
 RopeParameters = dict[str, float | str | bool | None]
-Activation = Literal["silu", "gelu_tanh", "clamped"]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.services.kernels.backend import Activation, Attention, Norm
+from transom.services.kernels.activations import Activation
+from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu import attention, matmul, rows
 from transom.services.kernels.cpu.intrinsics import LANES, PANEL

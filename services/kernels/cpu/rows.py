@@ -9,7 +9,7 @@ import numpy as np
 from numba import prange
 from numpy import float32
 
-from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE
+from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 from transom.services.kernels.cpu.intrinsics import fma, narrow, power_of_two, total
 from transom.services.kernels.cpu.jit import helper, kernel, threaded
 

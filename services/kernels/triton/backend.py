@@ -8,7 +8,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.runtime import driver
 
-from transom.services.kernels.backend import Activation, Attention, Norm
+from transom.services.kernels.activations import Activation
+from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.plain import TorchBackend, TorchStack
 from transom.services.kernels.triton import attention, rows, runs, tiles

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from transom.services.kernels.backend import CLAMPED_LIMIT, CLAMPED_SLOPE
+from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 
 _SLOPE, _LIMIT = tl.constexpr(CLAMPED_SLOPE), tl.constexpr(CLAMPED_LIMIT)
 

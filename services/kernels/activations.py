@@ -1,0 +1,7 @@
+"""The activations that every backend has. It imports no torch, so a model's config can name them."""
+
+from typing import Literal
+
+Activation = Literal["silu", "gelu_tanh", "clamped"]
+# gpt-oss's activation, for gate g and up u: g * sigmoid(slope * g) * (u + 1), with g and |u| at most the limit.
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
