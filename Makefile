@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test check wheel-check gpu-check chaos deploy-check image-check bench
+.PHONY: install serve test test-all compat-check check wheel-check gpu-check chaos deploy-check image-check bench
 
 install: .venv/installed
 
@@ -14,7 +14,13 @@ serve: install
 	@exec $(BIN)/transom serve $(MODEL) $(OPTIONS)
 
 test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not wide"
+
+test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+compat-check: install
+	$(BIN)/pytest tests/compat
 
 check: install
 	$(BIN)/ruff check .
@@ -39,4 +45,4 @@ image-check: install
 	$(BIN)/python tests/check_image.py
 
 bench: install
-	$(BIN)/python tests/bench_all.py $(OPTIONS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(OPTIONS)

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from transom.proto.codec import Message, RequestId, encode
-from transom.proto.tokens import TokenBytes
+from transom.proto.prompt import Prompt
+from transom.proto.tokens import TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
 
 MAX_TOP_LOGPROBS = 20
@@ -55,6 +56,10 @@ class GenerateRequest(Message):
     """The workers to ask, in turn. None with `remote_prefill` means that the router has no usable one."""
     is_open_ended: bool = False
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""
+
+    def prompt_so_far(self) -> Prompt:
+        """The prompt, followed by the tokens that the client already has."""
+        return Prompt(token_buffer(self.prompt + self.generated), self.salt)
 
     @property
     def needed_length(self) -> int:

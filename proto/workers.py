@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from transom.proto.codec import Message, Seconds
+from transom.proto.identity import difference
 
 RoleName = Literal["context", "generation"]
 
@@ -46,14 +47,6 @@ class WorkerInfo(Message):
     other_ranks: tuple[bytes, ...] = ()
     """The addresses of its ranks after the first."""
     status: WorkerStatus = WorkerStatus()
-
-
-def difference(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
-    """Name the first field that the two disagree on, with both values."""
-    for field in ours | theirs:
-        if theirs.get(field) != ours.get(field):
-            return f"{field} is {theirs.get(field, 'unset')}, not {ours.get(field, 'unset')}"
-    return None
 
 
 def pairing_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:

@@ -27,7 +27,7 @@ class Phase(Enum):
     CLOSED = auto()
 
 
-class Incoming:
+class IncomingTransfer:
     """The pages hold KV only once `succeeded`, and the owner must keep them until `closed`."""
 
     def __init__(self, route: Route, pages: tuple[Part, ...], timeout_seconds: float, now: float) -> None:

@@ -16,7 +16,7 @@ from transom.transceiver.link import (
 )
 
 
-class Outgoing:
+class OutgoingTransfer:
     """Open until it commits or fails. The owner must keep each page until its PagesEnded."""
 
     def __init__(self, route: Route, page_count: int, timeout_seconds: float, now: float) -> None:

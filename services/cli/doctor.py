@@ -84,7 +84,7 @@ def _ucx() -> Iterator[Finding]:
     import torch
 
     from transom.services.cli.bench.link import time_transfer
-    from transom.transceiver.ucx import describe_ucx
+    from transom.transceiver.ucx.link import describe_ucx
 
     gpus = torch.cuda.device_count()
     seconds, transport = time_transfer(

@@ -11,7 +11,7 @@ from pydantic import FilePath, ValidationError
 from pydantic.fields import FieldInfo
 
 from transom.services.cli.config_file import ConfigFile
-from transom.services.engine.options import Options
+from transom.services.server.options import Options
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])

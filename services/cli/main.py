@@ -13,12 +13,13 @@ from pydantic import SecretStr
 
 from transom import TransomError, __version__
 from transom.services.cli.bench.commands import bench
-from transom.services.cli.cluster_token import with_token_from_file
 from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
-from transom.services.cli.logs import set_up_logging
-from transom.services.engine.lifetime import exiting_afterwards, turning_callers_away
-from transom.services.engine.options import ServerOptions, Share, WorkerOptions
+from transom.services.engine.options import Share, WorkerOptions
 from transom.services.router.options import RouterOptions
+from transom.services.server.cluster_token import with_token_from_file
+from transom.services.server.lifetime import exiting_afterwards, turning_callers_away
+from transom.services.server.logs import set_up_logging
+from transom.services.server.options import ServerOptions
 
 DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 
@@ -100,7 +101,7 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
     set_up_logging("rank", log_format, "warning")
     from multiprocessing.connection import Connection
 
-    from transom.services.engine.team import follow
+    from transom.services.engine.execution.rank_group import follow
 
     with exiting_afterwards():
         follow(*map(Connection, pipes))
@@ -174,7 +175,7 @@ def _start(
     flags: Mapping[str, Any], inherited: int | None, role: str | None = None
 ) -> tuple[ServerOptions, socket.socket]:
     server = _server_options(flags, role)
-    from transom.services.engine.http import listen
+    from transom.services.server.http import listen
 
     set_up_logging(str(click.get_current_context().command.name), server.log_format, server.log_level)
     # Each choice of each request is a connection, and the usual soft limit is 1,024.

@@ -7,10 +7,11 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from transom.services.engine import sizing
-from transom.services.engine.options import ServerOptions, WorkerOptions
-from transom.services.models.checkpoint import find_checkpoint
+from transom.services.engine.options import WorkerOptions
+from transom.services.engine.startup import sizing
 from transom.services.models.config import read_spec
+from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.server.options import ServerOptions
 
 USUAL_LENGTHS = (512, 2048, 8192, 32768, 131072)
 

@@ -13,12 +13,13 @@ import click
 
 from transom.services.cli.flags import as_environment, as_flags
 from transom.services.cli.processes import Children
-from transom.services.engine.http import listen, url_of
-from transom.services.engine.options import ServerOptions, WorkerOptions
-from transom.services.models.checkpoint import find_checkpoint
+from transom.services.engine.options import WorkerOptions
 from transom.services.models.config import read_spec
+from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
 from transom.services.router.options import RouterOptions
+from transom.services.server.http import listen, url_of
+from transom.services.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from transom.services.engine.scheduler import Sequence, State
 from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
 from transom.transceiver.link import LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
-from transom.transceiver.outgoing import Outgoing, answer_stranger
+from transom.transceiver.outgoing import OutgoingTransfer, answer_stranger
 from transom.transceiver.slices import Sharding, Slice
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Prefill:
     sequence: Sequence
-    transfer: Outgoing
+    transfer: OutgoingTransfer
     receiver: Sharding
     addresses: tuple[bytes, ...]
     """Of the receiver's ranks."""
@@ -84,7 +84,7 @@ class ContextRole(Role[Prefill]):
             if some and group.window is not None
         ]
         sequence = Sequence(keys, needed_from=min(reaches, default=None))
-        transfer = Outgoing(route, len(slices), self.config.transfer_timeout_seconds, now)
+        transfer = OutgoingTransfer(route, len(slices), self.config.transfer_timeout_seconds, now)
         self.transfers[route] = Prefill(
             sequence,
             transfer,

@@ -11,8 +11,8 @@ import time
 from concurrent.futures import Executor
 from typing import Any
 
+from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.role import Role
-from transom.services.engine.team import Team
 from transom.transceiver.link import LinkEvent
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ STEP_TIMEOUTS_BEFORE_EXIT = 3
 
 
 class StepLoop:
-    def __init__(self, role: Role[Any], team: Team, compute_thread: Executor, step_timeout: float) -> None:
+    def __init__(self, role: Role[Any], team: RankGroup, compute_thread: Executor, step_timeout: float) -> None:
         self.role = role
         self._step_timeout = step_timeout
         self._team, self._compute_thread = team, compute_thread
@@ -51,7 +51,7 @@ class StepLoop:
         def post(item: list[LinkEvent] | Exception) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, item)
 
-        self._team.runner.mover.on_fetched = lambda: post([])
+        self._team.runner.block_copier.on_fetched = lambda: post([])
         self._team.start(post)
         try:
             async with asyncio.TaskGroup() as tasks:

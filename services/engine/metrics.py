@@ -6,13 +6,13 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from transom.services.engine.disk import DiskStore
-from transom.services.engine.http import SECONDS_BUCKETS
 from transom.services.engine.loop import StepLoop
+from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.role import Stages
 from transom.services.kvcache.directory import Tier
-from transom.transceiver.transports import TRANSPORTS
-from transom.transceiver.ucx import UcxLink
+from transom.services.server.http import SECONDS_BUCKETS
+from transom.transceiver.ucx.link import UcxLink
+from transom.transceiver.ucx.transports import TRANSPORTS
 
 
 class WorkerCollector(Collector):

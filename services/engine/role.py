@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from transom.proto.identity import model_scope
 from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.costs import Costs
 from transom.services.engine.scheduler import Scheduler
 from transom.services.engine.step import Sample, Step, build_step
 from transom.services.engine.totals import TransferTotals
-from transom.services.kvcache.keys import model_scope
 from transom.transceiver.link import LinkAction, LinkEvent, Part, PeerLost, Route
 from transom.transceiver.slices import Sharding, Slice, plan_slices
 

@@ -160,7 +160,7 @@ class Scheduler:
             )
             if max(plan.pages, plan.pages - plan.borrowed_pages + to_come) + owed > arena.available_pages:
                 break
-            sequence.lease, lacking, owed = self.cache.start(plan), plan.lacking, owed + to_come
+            sequence.lease, lacking, owed = self.cache.start(plan), plan.missing, owed + to_come
             if not any(lacking):
                 sequence.reused = plan.tokens if sequence.reused is None else min(sequence.reused, plan.tokens)
             self._move(sequence, State.RECEIVING if any(lacking) else State.RUNNING)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transom.services.engine.draws import Draw
+from transom.services.engine.execution.sampling_metadata import SampleRow
 from transom.services.engine.scheduler import Chunk
 from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
@@ -26,7 +26,7 @@ class Step:
     chunks: list[Chunk]
     batch: Batch[Indices] | None
     """None in a step that only moves blocks."""
-    draws: list[Draw]
+    draws: list[SampleRow]
     """One for each of the batch's output rows."""
     moves: list[Move | Fetch]
 
@@ -42,7 +42,7 @@ def build_step(chunks: list[Chunk], cache: CacheManager) -> Step | None:
         if sequence.sampling is not None:
             allowed = sequence.constraint.allowed if sequence.constraint else None
             for position in chunk.predicted:
-                draws.append(Draw(sequence.sampling, sequence.tokens, position, sequence.prompt_length, allowed))
+                draws.append(SampleRow(sequence.sampling, sequence.tokens, position, sequence.prompt_length, allowed))
                 output_rows.append(len(tokens) + position - 1 - chunk.start)
         tokens += sequence.tokens[chunk.start : chunk.end]
     spans = [(chunk.start, chunk.end) for chunk in chunks]

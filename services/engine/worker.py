@@ -17,17 +17,18 @@ from transom import TransomError
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus
-from transom.services.engine import http
-from transom.services.engine.gate import Gate
-from transom.services.engine.loading import LoadedModel, Task, load_model, open_link
+from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
-from transom.services.engine.options import ServerOptions, Share, WorkerOptions
+from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.role import Role, RoleConfig
 from transom.services.engine.scheduler import Scheduler
-from transom.services.engine.serving import Drain, serve
-from transom.services.engine.team import Team
-from transom.services.models.checkpoint import find_checkpoint
+from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
+from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.server import http
+from transom.services.server.auth import Auth
+from transom.services.server.options import ServerOptions
+from transom.services.server.serving import Drain, serve
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Worker(Generic[SomeRole]):
         self.checkpoint = checkpoint = find_checkpoint(model_name, server.revision)
         secret = self._token.get_secret_value().encode() if self._token else b""
         task = Task(name, checkpoint, options, server.max_model_len, share, http.is_loopback(listener), secret)
-        team = Team(task, server.log_format)
+        team = RankGroup(task, server.log_format)
         # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
         compute_thread = ThreadPoolExecutor(1, "compute")
         with team.blaming_dead_ranks():
@@ -89,7 +90,7 @@ class Worker(Generic[SomeRole]):
         self.loop = StepLoop(self.role, team, compute_thread, options.step_timeout)
         self.app = FastAPI(openapi_url=None)
         registry = CollectorRegistry()
-        registry.register(collector := WorkerCollector(self.loop, link, model.runner.mover.disk))
+        registry.register(collector := WorkerCollector(self.loop, link, model.runner.block_copier.disk))
         self.role.on_stages, self._link = collector.on_stages, link
         http.add_probes(self.app, registry, lambda: self.loop.is_live, self._unready)
         self.app.get("/info")(self._info)
@@ -99,7 +100,7 @@ class Worker(Generic[SomeRole]):
     def serve(self) -> None:
         too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
-        app = Gate(http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large), filter(None, [self._token]), refusal)
+        app = Auth(http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large), filter(None, [self._token]), refusal)
         log.info("ready at %s", http.url_of(self._listener))
         uvloop.run(serve(app, self._listener, self.loop.run(), self._drain, lambda: bool(self.role.transfers)))
 

@@ -9,12 +9,12 @@ from fastapi import Request, Response
 from transom.proto.codec import MEDIA_TYPE, ProtocolError, decode
 from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, GenerateRequest, KeepAlive, Output, Token, frame
 from transom.proto.tokens import token_buffer
-from transom.services.engine.http import GeneratorResponse
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.scheduler import Constraint
 from transom.services.engine.worker import Worker, failure_response
 from transom.services.generation.grammar import Grammars
 from transom.services.generation.role import GenerationRole, RejectedError
+from transom.services.server.http import GeneratorResponse
 
 MOST_UNREAD_OUTPUTS = 4096
 

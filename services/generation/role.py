@@ -15,7 +15,7 @@ from transom.services.engine.role import Role, RoleConfig, Stages
 from transom.services.engine.scheduler import Constraint, Remote, Scheduler, Sequence, State
 from transom.services.engine.step import Sample, Step
 from transom.services.kvcache.keys import Keys, salted
-from transom.transceiver.incoming import Incoming, answer_stranger
+from transom.transceiver.incoming import IncomingTransfer, answer_stranger
 from transom.transceiver.link import LinkEvent, Route
 from transom.transceiver.slices import Slice
 
@@ -34,7 +34,7 @@ class Stream:
     emit: Callable[[Output], None]
     arrived_at: float
     remote_stages: Stages | None = None
-    transfer: Incoming | None = None
+    transfer: IncomingTransfer | None = None
     contexts: list[WorkerInfo] = field(default_factory=list)
     """Those that have not been asked yet."""
     obstacle: str | None = None
@@ -44,7 +44,7 @@ class Stream:
 @dataclass
 class Reception:
     stream: Stream
-    transfer: Incoming
+    transfer: IncomingTransfer
     asked_at: float
     positions: list[list[int]]
     slices: list[Slice]
@@ -176,7 +176,7 @@ class GenerationRole(Role[Reception]):
             block = sequence.held.tables[piece.group].at(self.sharding.position_of(piece))
             pages.append(self.part(piece, block, piece.receiver, addresses[piece.sender]))
         route = Route(context.address, next(self._transfer_ids))
-        stream.transfer = Incoming(route, tuple(pages), self.config.transfer_timeout_seconds, now)
+        stream.transfer = IncomingTransfer(route, tuple(pages), self.config.transfer_timeout_seconds, now)
         self.transfers[route] = Reception(stream, stream.transfer, now, lacking, slices, held)
         request = RequestInfo(
             tokens=sequence.tokens.tobytes(),

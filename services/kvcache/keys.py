@@ -1,19 +1,15 @@
 """Block keys: a SHA-256 chain over the tokens, rooted at everything else that decides the KV."""
 
-import json
 from array import array
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
+from transom.proto.prompt import Prompt
 from transom.proto.tokens import Tokens
 
 DIGEST_BYTES = 32
 _DIGEST_MARK = b"\xff" * 4  # token -1, which no text has
-
-
-def model_scope(model: dict[str, str]) -> bytes:
-    return sha256(json.dumps(model, sort_keys=True).encode()).digest()
 
 
 def salted(scope: bytes, salt: bytes) -> bytes:
@@ -91,6 +87,11 @@ class Keys:
         if len(digest) != DIGEST_BYTES:
             raise ValueError(f"a digest has {DIGEST_BYTES} bytes, not {len(digest)}")
         self._digests[position] = _DIGEST_MARK + digest
+
+
+def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Keys:
+    """The keys of a prompt's blocks. The router and both workers call this, so they agree on them."""
+    return Keys(prompt.tokens, tokens_per_block, salted(model_scope, prompt.salt))
 
 
 def shared_tokens(one: bytes, other: bytes) -> int:

@@ -43,7 +43,7 @@ class Plan:
     on_disk: list[Entry] = field(default_factory=list)
 
     @property
-    def lacking(self) -> list[list[int]]:
+    def missing(self) -> list[list[int]]:
         return [
             [position for position, source in zip(positions, sources, strict=True) if source.key is None]
             for positions, sources in zip(self.positions, self.sources, strict=True)

@@ -10,9 +10,9 @@ from transom.services.kernels.backend import Attention, Matrix
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.models.decoder import Decoder, Layer, LayerTail
 from transom.services.models.latent import LatentInput, LatentOutput, Normalized
+from transom.services.models.loading.shard import Shard
 from transom.services.models.mlp_loader import load_mlp
 from transom.services.models.rope import rotation_table
-from transom.services.models.shard import Shard
 from transom.services.models.spec import Latent
 
 _LATENT_NORM_EPSILON = 1e-6  # whatever the config says of the other norms

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Stack
 from transom.services.kernels.batch import Array
+from transom.services.models.loading.shard import Shard
 from transom.services.models.mlp import Mixture, Mlp
-from transom.services.models.shard import Shard
 from transom.services.models.spec import Experts
 
 

@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from transom.services.engine.http import SECONDS_BUCKETS
-from transom.services.router.fleet import Fleet, ready
+from transom.services.router.fleet.members import Fleet, ready
+from transom.services.server.http import SECONDS_BUCKETS
 
 ROUTES = {"/v1/completions": "completions", "/v1/chat/completions": "chat"}
 HUNG_UP = 499

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, FilePath, field_validator, model_validator
 
-from transom.services.engine.options import Options, Secret
+from transom.services.server.options import Options, Secret
 
 
 class RouterOptions(Options):

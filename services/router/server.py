@@ -12,25 +12,25 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from transom import __version__
-from transom.services.engine import http
-from transom.services.engine.gate import Gate
-from transom.services.engine.options import ServerOptions
-from transom.services.engine.serving import Drain, serve
-from transom.services.models.checkpoint import find_checkpoint
 from transom.services.models.config import read_spec, read_stop_tokens
-from transom.services.router.api import Api
+from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.router.api.fields import MAX_BODY_BYTES
+from transom.services.router.api.preprocess import ServedModel
+from transom.services.router.api.routes import Api
 from transom.services.router.errors import ApiError
-from transom.services.router.fields import MAX_BODY_BYTES
-from transom.services.router.fleet import Fleet
+from transom.services.router.fleet.health import Watcher
+from transom.services.router.fleet.members import Fleet
+from transom.services.router.fleet.routing import Routing
+from transom.services.router.fleet.streams import Workers
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
-from transom.services.router.orders import ServedModel
-from transom.services.router.routing import Routing
 from transom.services.router.status import add_status_routes
-from transom.services.router.text import Tokenizer, read_template
+from transom.services.router.text.tokenizer import Tokenizer, read_template
 from transom.services.router.tracing import Tracing
-from transom.services.router.watching import Watcher
-from transom.services.router.workers import Workers
+from transom.services.server import http
+from transom.services.server.auth import Auth
+from transom.services.server.options import ServerOptions
+from transom.services.server.serving import Drain, serve
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def _create_app(
 def _guarded(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions) -> ASGIApp:
     too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes").response()
     no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
-    app = Gate(http.RequestGuard(app, MAX_BODY_BYTES, too_large), options.api_key, no_key.response())
+    app = Auth(http.RequestGuard(app, MAX_BODY_BYTES, too_large), options.api_key, no_key.response())
     app = Tracing(app, metrics)
     if not options.allowed_origins:
         return app

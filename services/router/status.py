@@ -10,8 +10,8 @@ from pathlib import Path
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
-from transom.services.router.fields import Json
-from transom.services.router.fleet import Fleet, Member
+from transom.services.router.api.fields import Json
+from transom.services.router.fleet.members import Fleet, Member
 
 _SHOWN = {"pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes", "transports"}
 

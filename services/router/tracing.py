@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.services.engine.gate import tidy_path
 from transom.services.router.metrics import HUNG_UP, ROUTES, RouterMetrics
+from transom.services.server.auth import tidy_path
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,9 @@ import yaml
 from transom import __version__
 from transom.services.cli.flags import parse_flags
 from transom.services.cli.main import transom
-from transom.services.engine.options import ServerOptions, WorkerOptions
+from transom.services.engine.options import WorkerOptions
 from transom.services.router.options import RouterOptions
+from transom.services.server.options import ServerOptions
 
 HERE = Path(__file__).parent
 DEPLOY = HERE.parent.parent / "deploy"

@@ -8,9 +8,9 @@ from simulation.network import Network
 from simulation.worker import MODEL, Worker
 from transom.kvcache import Layout
 from transom.proto.generate import GenerateRequest, PromptScores
-from transom.services.router.fleet import Fleet
-from transom.services.router.journey import Journey, Loss
-from transom.services.router.routing import Routing
+from transom.services.router.fleet.failover import Failover, Loss
+from transom.services.router.fleet.members import Fleet
+from transom.services.router.fleet.routing import Routing
 
 WORKER_TIMEOUT = 4.0
 
@@ -34,7 +34,7 @@ class Client:
     scored: list = field(default_factory=list)
     endings: list = field(default_factory=list)
     losses: int = 0
-    journey: Journey | None = None
+    failover: Failover | None = None
     connection: "Connection | None" = None
 
 
@@ -100,7 +100,7 @@ class World:
 
     def ask(self, client):
         self.clients.append(client)
-        client.journey = Journey(self.routing, client.request)
+        client.failover = Failover(self.routing, client.request)
         self._depart(client)
 
     def cancel(self, client):
@@ -113,7 +113,7 @@ class World:
     def _depart(self, client):
         if client.endings:
             return
-        if (placement := client.journey.depart()) is None:
+        if (placement := client.failover.next_attempt()) is None:
             return self.clock.after(0.1, self._depart, client)
         member = placement.generation
         client.connection = connection = Connection(client, self.workers[member], member)
@@ -138,7 +138,7 @@ class World:
         )
 
     def _take(self, client, output):
-        if isinstance(output := client.journey.on_output(output), PromptScores):
+        if isinstance(output := client.failover.on_output(output), PromptScores):
             client.scored += [token.id for token in output.tokens]
         else:
             client.tokens.append(output.id)
@@ -151,7 +151,7 @@ class World:
         self._hang_up(client)
         self.fleet.on_failure(connection.member, "gone")
         client.losses += loss is not Loss.NOT_SENT
-        if client.journey.on_loss(loss):
+        if client.failover.on_loss(loss):
             self._depart(client)
         else:
             self._end(client, "failed")
@@ -164,6 +164,6 @@ class World:
 
     def _end(self, client, how):
         self._hang_up(client)
-        client.journey.end()
+        client.failover.end()
         client.endings.append(how)
         client.on_end(client)

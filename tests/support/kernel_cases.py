@@ -8,7 +8,7 @@ import torch
 
 from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import LayerSlot, flat_batch
-from transom.services.kernels.plain import TorchBackend
+from transom.services.kernels.torch.backend import TorchBackend
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Decodes, then a fresh prompt, a one-token chunk, and chunks on a cached prefix, which cross tiles of every size.

@@ -11,13 +11,13 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.context.role import ContextRole
-from transom.services.engine.loading import Task, load_model
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduler import Sequence
+from transom.services.engine.startup.loading import Task, load_model
 from transom.services.engine.worker import role_config
 from transom.services.generation.role import GenerationRole
 from transom.services.kvcache.keys import Keys
-from transom.services.models.checkpoint import find_checkpoint
+from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.ranks import Ranks
 from transom.transceiver import link
 from transom.transceiver.link import Route
@@ -58,7 +58,7 @@ class Side:
         if step := self.role.next_step(now):
             self.steps.append(step)
             self.role.on_step(step, self.runner.run(step), now)
-        if disk := self.runner.mover.disk:
+        if disk := self.runner.block_copier.disk:
             disk.wait()
         return step is not None
 

@@ -11,8 +11,8 @@ from support.waiting import eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, GenerateRequest, Token, frame
 from transom.proto.workers import WorkerInfo
-from transom.services.models.checkpoint import find_checkpoint
 from transom.services.models.config import read_spec
+from transom.services.models.loading.checkpoint import find_checkpoint
 
 TOOLS_TEMPLATE = (
     "{% if tools %}Write calls as JSON in <tool_call> tags. Tools: {{ tools | tojson }}\n{% endif %}"

@@ -75,7 +75,7 @@ def rates(url: str, other_url: str | None, json_path: Path | None, **workload: A
 @click.option("--seed", type=int, help="Makes the requests repeatable. A server's cache then flatters a second run.")
 @json_option
 @click.option(
-    "--plot", "plot_path", type=Path, callback=_writable, help="Draw the latencies into a .png, .svg or .pdf file."
+    "--plot", "plot_path", type=Path, callback=_writable, help="SampleRow the latencies into a .png, .svg or .pdf file."
 )
 def load(
     url: str,

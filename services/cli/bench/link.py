@@ -13,7 +13,7 @@ import numpy as np
 from transom import TransomError
 from transom.proto.transfer import Commit, Heartbeat
 from transom.transceiver import link
-from transom.transceiver.ucx import UcxLink
+from transom.transceiver.ucx.link import UcxLink
 
 SILENCE_SECONDS = 60
 
@@ -32,7 +32,7 @@ class _End:
         else:
             import torch
 
-            from transom.services.engine.devices import enter_device
+            from transom.services.engine.startup.devices import enter_device
 
             self.pool = torch.from_numpy(self.pool).to(device)
             self.link = UcxLink(self.pool, True, lambda: enter_device(self.pool.device))

@@ -11,7 +11,7 @@ from triton.runtime import driver
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
-from transom.services.kernels.plain import TorchBackend, TorchStack
+from transom.services.kernels.torch.backend import TorchBackend, TorchStack
 from transom.services.kernels.triton import attention, rows, runs, tiles
 from transom.services.kernels.triton.tiles import Chip
 

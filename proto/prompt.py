@@ -1,0 +1,14 @@
+"""A prompt: all that a request contributes to the values in the KV cache, and to who may share them."""
+
+from dataclasses import dataclass
+
+from transom.proto.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Whatever changes a request's KV belongs here, so that `kvcache.keys.prompt_keys` puts it in the block keys."""
+
+    tokens: Tokens
+    salt: bytes = b""
+    """Only prompts with the same salt share KV."""

@@ -1,0 +1,102 @@
+"""Replays recorded forward passes for steps that only decode, padded to one of a few batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from transom.services.engine.execution.input_buffers import InputBuffers
+from transom.services.engine.step import blank_batch
+from transom.services.kernels.batch import Batch, Indices
+from transom.services.kvcache.layout import Layout
+
+Replay = Callable[[], Tensor]
+Recorder = Callable[[Replay], Replay]
+
+_BUCKET_STEP = 16
+
+
+class CaptureError(Exception):
+    """A pass that runs could not be recorded."""
+
+
+def bucket_sizes(most_sequences: int) -> list[int]:
+    sizes = [1, 2, 4, 8, *range(_BUCKET_STEP, most_sequences, _BUCKET_STEP)]
+    return [*(size for size in sizes if size < most_sequences), most_sequences]
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    """Without CUDA, a replay runs the pass again on the same fixed buffers."""
+    return partial(_capture, torch.cuda.graph_pool_handle()) if device.type == "cuda" else lambda run: run
+
+
+def _capture(memory: "torch.cuda._POOL_HANDLE", run: Replay) -> Replay:
+    run()  # kernels are compiled and loaded on first use, which a capture forbids
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
+            output = run()
+    except RuntimeError as error:
+        raise CaptureError(str(error)) from None
+    finally:
+        torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        forward: Callable[[Batch[Tensor]], Tensor],
+        staging: InputBuffers,
+        layout: Layout,
+        most_sequences: int,
+        record: Recorder,
+    ) -> None:
+        """Recording writes to page 0, so no sequence may hold it yet."""
+        self._staging = staging
+        self._sizes = bucket_sizes(most_sequences)
+        self._replays: dict[int, Replay] = {}
+        # Largest first, so that the others fit in its memory.
+        for size in reversed(self._sizes):
+            batch = blank_batch([1] * size, layout).converted(staging.place)
+            staging.send()
+            batch = replace(batch, page_table=staging.to_the_end(batch.page_table))
+            self._replays[size] = record(partial(forward, batch))
+
+    def prepare(self, batch: Batch[Indices]) -> Replay | None:
+        """Stage the batch, if a graph can run it. Nothing else may have been staged before it."""
+        count = batch.decodes
+        if not count == len(batch.tokens) == len(batch.output_rows):
+            return None
+        size = self._sizes[bisect_left(self._sizes, count)]
+        arrays = list((batch if size == count else _padded(batch, size)).arrays().values())
+        if not self._staging.has_room(arrays):
+            return None
+        for array in arrays:
+            self._staging.write(array)
+        return lambda: self._replays[size]()[:count]
+
+
+def _padded(batch: Batch[Indices], size: int) -> Batch[Indices]:
+    """Extra rows repeat the shortest sequence. They write what it writes, so they need no page of their own."""
+    rows = np.arange(size + 1, dtype=np.int32)
+    sources = np.where(rows[:-1] < batch.decodes, rows[:-1], batch.positions.argmin())
+    return Batch(
+        tokens=batch.tokens[sources],
+        positions=batch.positions[sources],
+        sequence_of_token=rows[:-1],
+        query_starts=rows,
+        output_rows=rows[:-1],
+        table_offsets=batch.table_offsets.take(sources, axis=1),
+        page_table=batch.page_table,
+        decodes=size,
+    )

@@ -1,0 +1,48 @@
+"""Takes all of a step's small arrays to the device in one copy, from pinned memory, to addresses that never move."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+STAGING_BYTES = 32 << 20
+_ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned less well
+
+
+class InputBuffers:
+    """Arrays of the same sizes, placed in the same order, get the same addresses."""
+
+    def __init__(self, device: torch.device, size: int = STAGING_BYTES) -> None:
+        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._host_bytes = self._host.numpy()
+        self._device = torch.empty(size, dtype=torch.uint8, device=device)
+        self._used = 0
+
+    def has_room(self, arrays: list[NDArray[Any]]) -> bool:
+        return self._used + sum(array.nbytes + _ALIGNMENT for array in arrays) <= len(self._host_bytes)
+
+    def place(self, array: NDArray[Any]) -> Tensor:
+        """A tensor that holds the array from the next `send` until the one after."""
+        source = torch.from_numpy(array)
+        if not self.has_room([array]):
+            return source.to(self._device.device)
+        start = self.write(array)
+        return self._device[start : start + array.nbytes].view(source.dtype).view(array.shape)
+
+    def write(self, array: NDArray[Any]) -> int:
+        """As `place`, for an array that has room and whose tensor the caller has already. Returns its offset."""
+        start = self._used
+        self._host_bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return start
+
+    def to_the_end(self, placed: Tensor) -> Tensor:
+        """A placed vector, extended over the rest of the buffer, for an array whose length varies."""
+        return self._device.view(placed.dtype)[placed.storage_offset() :]
+
+    def send(self) -> None:
+        """The caller must wait for the device before it places anything again."""
+        self._device[: self._used].copy_(self._host[: self._used], non_blocking=True)
+        self._used = 0

@@ -1,0 +1,1 @@
+"""Copies blocks between the device, host memory and the disk."""

@@ -1,0 +1,107 @@
+"""Turns the options' `auto` values into a device, a dtype and a backend."""
+
+import os
+import re
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transom import TransomError
+from transom.services.engine.options import Share
+from transom.services.kernels.backend import Backend
+from transom.services.kernels.torch.backend import TorchBackend
+from transom.services.models.ranks import Ranks
+from transom.services.models.spec import Latent
+
+LARGEST_TRITON_HEAD = 256
+LARGEST_TRITON_LATENT = 512
+
+
+def share_of_cores(share: Share) -> int:
+    return max(1, len(os.sched_getaffinity(0)) // len(share.devices.split(",")))
+
+
+def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
+    """Unless the first is named, ranks take the GPUs in turn. All stay visible, so UCX can copy between them."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
+        raise TransomError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if int(match[1] or 0) >= gpus:
+        raise TransomError(f"--device is {name}, but torch sees {gpus} GPUs")
+    if int(match[1] or 0) + ranks.count > gpus:
+        raise TransomError(
+            f"--tensor-parallel-size {ranks.count} needs a GPU for each rank, "
+            f"but --device is {name} and torch sees {gpus} GPUs"
+        )
+    return torch.device("cuda", (int(match[1] or share.place) + ranks.index) % gpus)
+
+
+def ranks_on_gpu(index: int, share: Share, gpus: int) -> int:
+    names = enumerate(share.devices.split(","))
+    return sum(name == f"cuda:{index}" or (name in ("auto", "cuda") and place % gpus == index) for place, name in names)
+
+
+def enter_device(device: torch.device) -> None:
+    """Make the device's CUDA context current on this thread, which Triton and UCX both go by."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
+
+
+def copier(device: torch.device) -> Callable[[Tensor, Tensor], None]:
+    """Copies on a stream of its own, so that it need not wait for a step."""
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def copy(target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(stream):
+            target.copy_(source)
+        stream.synchronize()
+
+    return copy
+
+
+def choose_backend(
+    name: str, device: torch.device, dtype: torch.dtype, head_size: int, latent: Latent | None = None
+) -> str:
+    if name == "auto":
+        name = "cpu" if device.type == "cpu" else "triton"
+    if name == "cpu" and device.type != "cpu":
+        raise TransomError(f"--backend cpu cannot run on --device {device}")
+    if name == "triton":
+        if find_spec("triton") is None:
+            raise TransomError("the triton package is not installed; install it, or use --backend torch")
+        if latent is not None:
+            head_size = latent.rotary_size
+            if latent.size > LARGEST_TRITON_LATENT:
+                raise TransomError(
+                    f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {latent.size}; "
+                    "use --backend torch"
+                )
+        if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
+            raise TransomError(
+                f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
+                "use --backend torch"
+            )
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+    return name
+
+
+def create_backend(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Backend[Any]:
+    torch.set_num_threads(threads)
+    if name == "cpu":
+        from transom.services.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(dtype, threads)
+    if name == "triton":
+        if device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+        from transom.services.kernels.triton.backend import TritonBackend, chip_of
+
+        return TritonBackend(device, dtype, chip_of(device))
+    return TorchBackend(device, dtype)

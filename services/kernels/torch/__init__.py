@@ -1,0 +1,1 @@
+"""The `torch` backend, which is the reference for the others."""

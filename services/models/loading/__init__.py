@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and reads each rank's share of its tensors."""

@@ -1,0 +1,1 @@
+"""The workers as the router sees them: discovery, health, routing and failover."""

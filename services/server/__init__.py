@@ -1,0 +1,1 @@
+"""What every process shares: the HTTP shell, its life cycle, auth, logs and their options."""

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from transom.proto.generate import Sampling
+from transom.proto.tokens import token_buffer
+from transom.services.engine.execution import sampler
+from transom.services.engine.execution.sampling_metadata import SampleRow, pack_sampling_metadata
+
+LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
+PROMPT, GENERATED = [1, 2], [3, 5, 3]
+HISTORY = token_buffer(PROMPT + GENERATED)
+
+
+def sample(draws):
+    table = sampler.sample(
+        LOGITS.repeat(len(draws), 1), pack_sampling_metadata(draws, torch.from_numpy), wants_alternatives=True
+    )
+    return sampler.read_samples(table, draws)
+
+
+def draw(seed=0, allowed=None, **sampling):
+    return SampleRow(Sampling(seed=seed, **sampling), HISTORY, len(HISTORY), len(PROMPT), allowed)
+
+
+def draw_many(count, **sampling):
+    return [each.token for each in sample([draw(seed, **sampling) for seed in range(count)])]
+
+
+def openai_penalties(_, scores):
+    counts = torch.tensor(GENERATED).bincount(minlength=len(LOGITS))
+    return scores - 0.7 * counts + 0.4 * (counts > 0)
+
+
+CASES = [
+    ({}, []),
+    ({"temperature": 0.5}, [hf.TemperatureLogitsWarper(0.5)]),
+    ({"temperature": 2.0, "top_p": 0.8}, [hf.TemperatureLogitsWarper(2.0), hf.TopPLogitsWarper(0.8)]),
+    ({"top_p": 0.5}, [hf.TopPLogitsWarper(0.5)]),
+    ({"top_k": 3}, [hf.TopKLogitsWarper(3)]),
+    ({"top_k": 3, "top_p": 0.75}, [hf.TopKLogitsWarper(3), hf.TopPLogitsWarper(0.75)]),
+    ({"temperature": 2.0, "min_p": 0.4}, [hf.TemperatureLogitsWarper(2.0), hf.MinPLogitsWarper(0.4)]),
+    ({"repetition_penalty": 2.5}, [hf.RepetitionPenaltyLogitsProcessor(2.5)]),
+    ({"frequency_penalty": 0.7, "presence_penalty": -0.4}, [openai_penalties]),
+    ({"min_tokens": 4, "stop_tokens": (1, 6)}, [hf.MinNewTokensLengthLogitsProcessor(2, 4, [1, 6])]),
+    ({"min_tokens": 3, "stop_tokens": (1, 6)}, [hf.MinNewTokensLengthLogitsProcessor(2, 3, [1, 6])]),
+    (
+        {"logit_bias": ((2, 4.0), (5, -100.0)), "repetition_penalty": 1.5},
+        [hf.SequenceBiasLogitsProcessor({(2,): 4.0, (5,): -100.0}), hf.RepetitionPenaltyLogitsProcessor(1.5)],
+    ),
+    ({"allowed": lambda: np.array([0b01000101], np.uint8)}, [hf.SuppressTokensLogitsProcessor([1, 3, 4, 5, 7])]),
+]
+
+
+@pytest.mark.parametrize(("sampling", "processors"), CASES)
+def test_tokens_follow_the_distribution_that_transformers_gives(sampling, processors):
+    expected = hf.LogitsProcessorList(processors)(torch.tensor([HISTORY]), LOGITS[None].clone()).softmax(-1)[0]
+    tokens = torch.tensor(draw_many(10_000, **sampling))
+    seen = tokens.bincount(minlength=len(LOGITS)) / len(tokens)
+    assert not seen[expected == 0].any()
+    assert seen.tolist() == pytest.approx(expected.tolist(), abs=0.012)
+
+
+def test_a_row_is_the_same_in_any_company():
+    draws = [draw(seed, **sampling) for seed in range(5) for sampling, _ in [*CASES, ({"temperature": 0.0}, [])]]
+    assert sample(draws) == [sample([each])[0] for each in draws]
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.0}, {"temperature": 1e-300}, {"top_p": 0.0}, {"min_p": 1.0}])
+def test_extreme_settings_are_greedy(sampling):
+    assert set(draw_many(50, **sampling)) == {1}
+
+
+def test_a_huge_temperature_reaches_every_possible_token():
+    assert set(draw_many(500, temperature=1e300)) == {0, 1, 2, 3, 5, 6, 7}
+
+
+def test_seed_choice_and_position_each_change_the_draws():
+    later = [draw(seed)._replace(position=99) for seed in range(30)]
+    assert draw_many(30, choice=1) != draw_many(30) == draw_many(30) != [each.token for each in sample(later)]
+
+
+def test_logprobs_are_the_models_own():
+    [result] = sample([draw(temperature=0.3, logit_bias=((6, 50.0),), top_logprobs=2)])
+    logprobs = LOGITS.log_softmax(-1).tolist()
+    assert result == (6, logprobs[6], ((1, logprobs[1]), (3, logprobs[3])))

@@ -1,0 +1,173 @@
+"""The cache manager under any order of operations, audited after each."""
+
+from array import array
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from support.audit import audit, path_of
+from support.memory_model import MemoryModel
+from transom.kvcache import CacheManager, Keys, Layout, Tier
+from transom.services.kvcache.tiers import Fetch
+
+LAYERS = [[None], [6], [1, None], [10, 10, None], [10, 10, None, None], [3, 3, 9, None], [4, 8]]
+BLOCK = 4
+picks = st.integers(0, 99)
+
+
+class Cache(RuleBasedStateMachine):
+    @initialize(
+        layers=st.sampled_from(LAYERS),
+        pages=st.integers(12, 60),
+        scratch=st.booleans(),
+        reuse=st.sampled_from([True, True, True, False]),
+        host=st.sampled_from([0, 7, 40]),
+        disk=st.sampled_from([0, 2000, 20_000]),
+    )
+    def create(self, layers, pages, scratch, reuse, host, disk):
+        self.layout = Layout(layers, 1, 1, 1, BLOCK)
+        self.cache = CacheManager(self.layout, pages, reuse=reuse, scratch=scratch, host_pages=host, disk_bytes=disk)
+        self.memory = MemoryModel(self.layout)
+        self.running, self.receiving, self.history = [], [], [array("i")]
+        self.mirror, self.next_event = {}, 0
+
+    def keys_like(self, pick, shared, extra, scope=b""):
+        self.history.append(self.history[-1 - pick % len(self.history)][:shared] + array("i", extra))
+        return Keys(self.history[-1], BLOCK, scope)
+
+    def start(self, plan):
+        arena = self.cache.arena
+        if plan.pages > (before := arena.available_pages):
+            return None
+        lease = self.cache.start(plan)
+        assert before - arena.available_pages == plan.pages - plan.borrowed_pages
+        self.memory.make(self.cache.take_moves())
+        return lease
+
+    def open(self, keys):
+        limit = len(keys.tokens) - 1
+        self.memory.make([fetch := Fetch(self.cache.planner.resuming(keys, limit, None, limit).on_disk)])
+        plan = self.cache.planner.resuming(keys, limit, fetch.payloads, limit + 1)
+        if lease := self.start(plan):
+            self.memory.run(lease, lease.written, lease.written)
+            self.running.append(lease)
+        return lease
+
+    @rule(
+        pick=picks,
+        shared=st.integers(0, 50),
+        extra=st.lists(st.integers(0, 2), min_size=1, max_size=30),
+        salted=st.booleans(),
+    )
+    def add(self, pick, shared, extra, salted):
+        self.open(self.keys_like(pick, shared, extra, b"tenant" * (salted and pick > 50)))
+
+    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(1, 40))
+    def serve_whole(self, pick, shared, length):
+        if lease := self.open(self.keys_like(pick, shared, [pick] * length)):
+            self.step(lease, 99)
+            self.cancel(len(self.running) - 1)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks)
+    def fork(self, pick):
+        parent = self.running[pick % len(self.running)]
+        self.open(Keys(parent.keys.tokens[: parent.written] + array("i", [pick]), BLOCK))
+
+    def step(self, lease, size):
+        arena, start = self.cache.arena, lease.written
+        before = arena.available_pages
+        end = self.cache.grow(lease, min(len(lease.keys.tokens), start + size))
+        taken = before - arena.available_pages
+        assert taken <= self.layout.prefill_pages(end, max(1, end - start), bool(lease.scratch_pages))
+        assert (
+            end > start
+            or start == len(lease.keys.tokens)
+            or self.cache.pages_to_reach(lease, start + 1, False) > before
+        )
+        self.memory.make(self.cache.take_moves())
+        self.memory.run(lease, start, end)
+        self.cache.advance(lease, end)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, size=st.integers(1, 40))
+    def chunk(self, pick, size):
+        self.step(self.running[pick % len(self.running)], size)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, count=st.integers(1, 9))
+    def decode(self, pick, count):
+        lease = self.running[pick % len(self.running)]
+        for _ in range(count):
+            if lease.written == len(lease.keys.tokens):
+                lease.keys.append(pick % 2)
+            self.step(lease, 1)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, growth=st.integers(0, 30))
+    def cancel(self, pick, growth=0):
+        lease = self.running.pop(pick % len(self.running))
+        self.cache.grow(lease, min(len(lease.keys.tokens), lease.written + growth))
+        self.cache.release(lease)
+
+    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(2, 20))
+    def reserve(self, pick, shared, length):
+        keys = self.keys_like(pick, shared, [pick] * length)
+        plan = self.cache.planner.receiving(keys, self.layout.live_blocks(len(keys.tokens) - 1))
+        if lease := self.start(plan):
+            self.receiving.append((lease, plan))
+
+    @precondition(lambda self: self.receiving)
+    @rule(is_committed=st.booleans())
+    def receive(self, is_committed):
+        lease, plan = self.receiving.pop(0)
+        if not is_committed:
+            return self.cache.release(lease)
+        for group, positions in enumerate(plan.missing):
+            for at in positions:
+                self.memory.write(lease, group, range(at * BLOCK, min((at + 1) * BLOCK, plan.tokens)))
+        self.cache.advance(lease, plan.tokens)
+        self.running.append(lease)
+
+    @precondition(lambda self: self.cache.tree.kept)
+    @rule()
+    def evict_and_offload(self):
+        self.cache.tree.evict(self.cache._save)
+
+    @invariant()
+    def the_books_balance(self):
+        audit(self.cache, self.running + [lease for lease, _ in self.receiving])
+
+    @invariant()
+    def all_that_can_be_reused_was_written(self):
+        self.memory.make(self.cache.take_moves())
+        for node in self.cache.tree.nodes.values():
+            path = path_of(node)
+            tokens = b"".join(each.content for each in path)
+            for group, block in enumerate(node.blocks):
+                for column, page in enumerate(self.cache.arena.pages_of.get(block, ())):
+                    for at in range(node.position * BLOCK, len(tokens) // 4):
+                        prefix = hash((path[0].parent_key, tokens[: 4 * at + 4]))
+                        assert self.memory.device[page].get(at % BLOCK) == (prefix, group, column)
+        assert set(self.memory.files) == set(self.cache.tiers.disk)
+
+    @invariant()
+    def events_add_up_to_the_snapshot(self):
+        for kind, group, key, tier in self.cache.directory.events_from(self.next_event):
+            assert ((group, key) in self.mirror) == (kind != "stored")
+            assert (self.mirror.pop((group, key), None) is Tier(tier)) == (kind == "removed")
+            if kind != "removed":
+                self.mirror[group, key] = tier
+        self.next_event = self.cache.directory.next_event
+        assert self.mirror == {(event.group, event.key): event.tier for event in self.cache.directory.snapshot()}
+
+    def teardown(self):
+        if hasattr(self, "cache"):
+            self.cache.close()
+            audit(self.cache, [])
+            assert self.cache.arena.available_pages == self.cache.arena.page_count
+
+
+TestCache = Cache.TestCase
+TestCache.settings = settings(max_examples=200, stateful_step_count=40)

@@ -1,0 +1,129 @@
+"""The choice of workers, and the bounds on retries."""
+
+import pytest
+
+from transom.kvcache import Keys
+from transom.proto.generate import GenerateRequest, Sampling, Token
+from transom.proto.identity import model_scope
+from transom.proto.tokens import token_buffer
+from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.services.router.fleet.failover import Failover, Loss
+from transom.services.router.fleet.members import Fleet
+from transom.services.router.fleet.routing import Routing
+
+CONFIG = {"vocab_size": "300"}
+PROMPT = token_buffer(range(2001))
+KEYS = Keys(PROMPT, 4, model_scope(CONFIG)).whole(0, 500)
+
+
+def info(role, max_model_len=9000, segment="1M", status=None, **model):
+    return WorkerInfo(
+        role=role,
+        address=b"",
+        max_model_len=max_model_len,
+        transfer_all_blocks=False,
+        model=CONFIG | model,
+        transport={"UCX_TCP_TX_SEG_SIZE": segment},
+        tokens_per_block=4,
+        status=WorkerStatus(**status or {}),
+    )
+
+
+def routing_of(contexts, generations, policy="cache", max_local_prefill=0):
+    fleet = Fleet(CONFIG)
+    for role, infos in (("context", contexts), ("generation", generations)):
+        fleet.set_members(role, {f"{role[0]}{i}": f"{role[0]}{i}" for i in range(len(infos))})
+    for member, each in zip(fleet.members, contexts + generations, strict=True):
+        fleet.on_info(member, each, 0)
+    return Routing(fleet, [10, None], policy, max_local_prefill)
+
+
+def request(tokens=PROMPT, max_tokens=1):
+    return GenerateRequest(prompt=tokens.tobytes(), max_tokens=max_tokens, sampling=Sampling(seed=0))
+
+
+def picks(routing, count):
+    return [routing.place(request(), None, None).generation.url for _ in range(count)]
+
+
+@pytest.mark.parametrize("policy", ["cache", "least-load", "round-robin"])
+def test_requests_take_turns_and_avoid_small_workers_and_load(policy):
+    routing = routing_of([], [info("generation"), info("generation"), info("generation", max_model_len=10)], policy)
+    assert picks(routing, 4) == ["g0", "g1", "g0", "g1"]
+    routing.fleet.on_info(routing.fleet.generations[0], info("generation", status={"requests": 1}), 0)
+    assert picks(routing, 2) == (["g0", "g1"] if policy == "round-robin" else ["g1", "g1"])
+    assert routing.place(request(max_tokens=9000), None, None) is None
+
+
+def test_a_reply_without_a_limit_goes_to_any_worker_with_room_for_its_next_token():
+    routing = routing_of([], [info("generation"), info("generation", max_model_len=2002)])
+    open_ended = request(max_tokens=6000).model_copy(update={"is_open_ended": True})
+    assert [routing.place(open_ended, None, None).generation.url for _ in range(4)] == ["g0", "g1", "g0", "g1"]
+    begun = open_ended.model_copy(update={"generated": bytes(4)})
+    assert [routing.place(begun, None, None).generation.url for _ in range(2)] == ["g0", "g0"]
+
+
+def test_a_hit_counts_only_where_every_window_is_present_and_yields_to_load():
+    routing = routing_of([], [info("generation")] * 2)
+    without_window, shorter = routing.fleet.generations
+    without_window.on_events("", 0, True, [("stored", "full", key) for key in KEYS] + [("stored", "10", KEYS[-1])])
+    shorter.on_events(
+        "", 0, True, [("stored", "full", key) for key in KEYS[:300]] + [("stored", "10", key) for key in KEYS[297:300]]
+    )
+    assert picks(routing, 2) == ["g1", "g1"]
+    assert routing.place(request(), None, None).prefill_tokens == 2001 - 1200
+    shorter.requests = 3
+    assert picks(routing, 1) == ["g0"]
+    shorter.requests = 0
+    shorter.on_events("", 1, False, [("removed", "10", KEYS[298])])
+    assert picks(routing, 2) == ["g1", "g0"]
+
+
+@pytest.mark.parametrize(
+    ("generation", "context", "most_local"),
+    [
+        ({}, {"token_seconds": 0.0}, 0),
+        ({"requests": 1, "decode_seconds": 1 / 64}, {"queued_tokens": 5000}, 16),
+        ({"decode_seconds": 1 / 64}, {"transfer_seconds": 1 / 64}, 128),
+        ({"decode_seconds": 1 / 64}, {"queued_tokens": 5000}, 5064),
+    ],
+    ids=["unmeasured", "streams are running", "both idle", "context has a queue"],
+)
+def test_auto_prefills_locally_when_that_is_quicker_and_stalls_nobody(generation, context, most_local):
+    contexts = [info("context", status={"token_seconds": 1 / 1024} | context)]
+    placement = routing_of(contexts, [info("generation", status=generation)], "cache", "auto").place(
+        request(), None, None
+    )
+    assert placement.request.max_local_prefill == most_local
+    assert placement.prefiller.role == ("generation" if most_local > 2001 else "context")
+
+
+def test_a_worker_that_does_not_match_is_refused_with_both_values():
+    contexts = [info("context", segment="8K"), info("generation"), info("context"), info("context", qk_norm="True")]
+    routing = routing_of(contexts, [info("generation"), info("generation", vocab_size="9")])
+    assert [member.problem for member in routing.fleet.members] == [
+        "refused: its UCX_TCP_TX_SEG_SIZE is 8K, not 1M",
+        "refused: its role is generation, not context",
+        None,
+        "refused: its qk_norm is True, not unset",
+        None,
+        "refused: its vocab_size is 9, not 300",
+    ]
+    assert routing.place(request(), None, None).prefiller.url == "c2"
+
+
+def test_a_stream_never_moves_to_other_weights():
+    routing = routing_of([], [info("generation", weights="a"), info("generation", weights="b")])
+    failover = Failover(routing, request(max_tokens=9))
+    routing.fleet.on_failure(failover.next_attempt().generation, "gone")
+    failover.on_output(Token(id=1, logprob=0.0))
+    assert failover.on_loss(Loss.WHILE_RUNNING)
+    assert failover.next_attempt() is None
+
+
+@pytest.mark.parametrize(("loss", "attempts"), [(Loss.WHILE_RUNNING, 2), (Loss.UNANSWERED, 4), (Loss.NOT_SENT, 16)])
+def test_retries_are_bounded(loss, attempts):
+    failover = Failover(routing_of([], [info("generation")]), request())
+    assert [bool(failover.next_attempt()) and failover.on_loss(loss) for _ in range(attempts)] == [True] * (
+        attempts - 1
+    ) + [False]

@@ -1,0 +1,91 @@
+"""The simulated fleet keeps its promises, and the simulation notices when it does not."""
+
+from collections import Counter
+
+import pytest
+
+from simulation.chats import recomputed_tokens
+from simulation.faults import simulate
+from transom.services.generation.role import GenerationRole
+from transom.services.router.fleet.failover import Failover
+from transom.transceiver.incoming import IncomingTransfer, Phase
+from transom.transceiver.link import StopExpecting
+
+SEEDS = range(200)
+
+
+def test_every_seed_holds():
+    counts = sum(map(simulate, SEEDS), Counter())
+    happenings = ["finished", "cancelled", "failovers", "failed transfers", "blocks sent", "preemptions"]
+    assert all(counts[each] for each in [*happenings, "scratch blocks", "device hits", "host hits", "disk hits"]), (
+        counts
+    )
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7) == simulate(7) != simulate(8)
+
+
+def test_routing_by_cache_recomputes_less_than_taking_turns():
+    by_cache, in_turn = (recomputed_tokens(each, workers=8, chats_per_worker=1)[0] for each in ("cache", "round-robin"))
+    assert by_cache < in_turn / 2
+
+
+def trust_pages_without_a_commit(real):
+    def on_event(self, event, now):
+        actions = real(self, event, now)
+        if self._phase is Phase.OPEN and not self._missing:
+            self._phase = Phase.DRAINING
+            actions.append(StopExpecting(self.route))
+        return actions
+
+    return on_event
+
+
+def free_blocks_that_pages_may_still_land_in(real):
+    def settle(self, reception, now):
+        if reception.transfer.error is not None:
+            while reception.held:
+                self.cache.arena.release(*reception.held.pop())
+        real(self, reception, now)
+
+    return settle
+
+
+def repeat_a_token_after_a_failover(real):
+    def on_loss(self, loss):
+        del self._generated[-1:]
+        return real(self, loss)
+
+    return on_loss
+
+
+def keep_the_blocks_of_a_failed_transfer(real):
+    def settle(self, reception, now):
+        if reception.transfer.closed and reception.transfer.error:
+            reception.held.pop()
+        real(self, reception, now)
+
+    return settle
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "symptom"),
+    [
+        (IncomingTransfer, "on_event", trust_pages_without_a_commit, "wrong or unwritten KV"),
+        (GenerationRole, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
+        (Failover, "on_loss", repeat_a_token_after_a_failover, "lost or repeated"),
+        (
+            GenerationRole,
+            "_settle",
+            keep_the_blocks_of_a_failed_transfer,
+            "each page is in one place|has as many holders",
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_bug_is_caught(monkeypatch, owner, method, bug, symptom):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in SEEDS:
+            simulate(seed)

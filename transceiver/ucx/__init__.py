@@ -1,0 +1,1 @@
+"""The link on UCX: all the code that touches UCXX."""
