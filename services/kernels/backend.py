@@ -9,7 +9,6 @@ from torch import Tensor
 
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.batch import Array, Batch, LayerSlot
-from transom.transceiver.windows import Window
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Norm(Generic[Array]):
 @dataclass(frozen=True)
 class Attention(Generic[Array]):
     slot: LayerSlot
-    window: Window
+    window: int | None
     query_heads: int
     scale: float
     soft_cap: float | None

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from transom.transceiver.windows import Window
-
 MOST_SPLITS = 128
 SMALLEST_TILE = 16  # of tl.dot
 _PROGRAMS_PER_PROCESSOR = 2
@@ -47,7 +45,7 @@ def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int
     return _first_that_fits(choices, room, head_size * item_bytes)
 
 
-def decode_splits(chip: Chip, programs: int, window: Window, keys: int) -> int:
+def decode_splits(chip: Chip, programs: int, window: int | None, keys: int) -> int:
     """Into how many parts to cut each context, so that `programs` unsplit ones would fill the chip."""
     most = MOST_SPLITS if window is None else min(MOST_SPLITS, -(-window // keys))
     return min(most, -(-chip.processors * _PROGRAMS_PER_PROCESSOR // programs))
