@@ -7,7 +7,8 @@ from array import array
 
 from transom.kvcache import CacheManager, Keys, Layout
 from transom.proto.generate import Sampling
-from transom.services.engine.scheduler import Limits, Scheduler, Sequence
+from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.sequence import Sequence
 from transom.services.engine.step import build_step
 
 LAYOUT = Layout([1024] * 52 + [None] * 10, 16, 128, 2, 32)
@@ -69,7 +70,7 @@ def decode_milliseconds(cache):
 
     for _ in range(10):
         whole_step()
-    leases = [sequence.held for sequence in scheduler.running]
+    leases = [sequence.allocated for sequence in scheduler.running]
     assert len(leases) == STREAMS
     return mean_of_a_block(manager_alone), mean_of_a_block(whole_step)
 

@@ -15,7 +15,7 @@ MEDIA_TYPE = "application/msgpack"
 
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 RequestId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,64}$")]
-"""It only labels log lines."""
+"""A request's name in log lines. Nothing else depends on it."""
 
 
 class ProtocolError(TransomError):
@@ -46,7 +46,8 @@ def decode(data: bytes, *kinds: type[M]) -> M:
         )
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from None
-    if not isinstance(envelope, dict) or not isinstance(version := envelope.get("version"), int):
+    version = envelope.get("version") if isinstance(envelope, dict) else None
+    if not isinstance(version, int):
         raise ProtocolError("the message has no protocol version")
     if version != PROTOCOL_VERSION:
         raise ProtocolError(f"the message has protocol version {version}, not {PROTOCOL_VERSION}")

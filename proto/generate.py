@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt
 
 from transom.proto.codec import Message, RequestId, encode
 from transom.proto.prompt import Prompt
-from transom.proto.tokens import TokenBytes, token_buffer
+from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
 
 MAX_TOP_LOGPROBS = 20
@@ -37,6 +37,8 @@ class Sampling(Message):
 
 
 class GenerateRequest(Message):
+    """Asks for one choice of a reply. It holds all that is needed to continue the reply on any worker."""
+
     prompt: TokenBytes
     generated: TokenBytes = b""
     """Tokens that the client already has. They count towards `max_tokens`."""
@@ -50,10 +52,11 @@ class GenerateRequest(Message):
     salt: bytes = b""
     """Only requests with the same salt share KV."""
     remote_prefill: bool = False
+    """The fleet has context workers, so the worker should consider asking one."""
     max_local_prefill: NonNegativeInt = 0
-    """With no more uncached tokens than this, the worker prefills by itself after all."""
+    """With at most this many uncached tokens, the worker prefills by itself even so."""
     contexts: tuple[WorkerInfo, ...] = ()
-    """The workers to ask, in turn. None with `remote_prefill` means that the router has no usable one."""
+    """The context workers to ask, in turn. It is empty if the router knows of none that is ready."""
     is_open_ended: bool = False
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""
 
@@ -62,10 +65,28 @@ class GenerateRequest(Message):
         return Prompt(token_buffer(self.prompt + self.generated), self.salt)
 
     @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) // BYTES_PER_TOKEN
+
+    @property
+    def generated_length(self) -> int:
+        return len(self.generated) // BYTES_PER_TOKEN
+
+    @property
+    def length_so_far(self) -> int:
+        return self.prompt_length + self.generated_length
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        """The scores come before the first token, so a reply that has begun has them already."""
+        return self.score_prompt and not self.generated
+
+    @property
     def needed_length(self) -> int:
-        """The lowest limit with which a worker can take this request."""
-        at_least = max(len(self.generated) // 4 + 1, self.sampling.min_tokens)
-        return len(self.prompt) // 4 + (at_least if self.is_open_ended else self.max_tokens)
+        """The lowest `max_model_len` with which a worker can take this request."""
+        if self.is_open_ended:
+            return self.prompt_length + max(self.generated_length + 1, self.sampling.min_tokens)
+        return self.prompt_length + self.max_tokens
 
 
 class Token(Message):
@@ -74,7 +95,7 @@ class Token(Message):
     top: tuple[tuple[int, float], ...] = ()
     finish: FinishReason | None = None
     reused_tokens: NonNegativeInt = 0
-    """How many of the prompt no worker computed for this request."""
+    """How many of the prompt's tokens came from a prefix cache, on either worker."""
 
 
 class PromptScores(Message):
@@ -98,5 +119,6 @@ Output = Token | PromptScores | Failure
 
 
 def frame(message: Output | KeepAlive) -> bytes:
+    """A message as it goes into the stream: its length, and then its bytes."""
     data = encode(message)
     return len(data).to_bytes(FRAME_HEADER_BYTES, "little") + data

@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import AfterValidator
 
 Tokens: TypeAlias = "array[int]"
+BYTES_PER_TOKEN = 4
 
 
 def _whole_tokens(data: bytes) -> bytes:
-    if len(data) % 4:
+    if len(data) % BYTES_PER_TOKEN:
         raise ValueError("token bytes must be a multiple of 4")
     return data
 

@@ -10,7 +10,8 @@ from typing import Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from transom.proto.codec import Message, RequestId, Seconds
-from transom.proto.tokens import TokenBytes
+from transom.proto.prompt import Prompt
+from transom.proto.tokens import TokenBytes, token_buffer
 
 
 class WantedBlocks(Message):
@@ -33,6 +34,7 @@ class RequestInfo(Message):
 
     tokens: TokenBytes
     scope: bytes
+    """The digest of the receiver's model identity."""
     salt: bytes = b""
     request_id: RequestId = ""
     tokens_per_block: PositiveInt
@@ -40,13 +42,18 @@ class RequestInfo(Message):
     other_ranks: tuple[bytes, ...] = ()
     """The addresses of the receiver's ranks after the first."""
     windows: dict[str, WantedBlocks]
+    """By the label of each window: its size, or `full`."""
+
+    def prompt_to_prefill(self) -> Prompt:
+        """All but the last token, which the receiver runs itself to get its first logits."""
+        return Prompt(token_buffer(self.tokens)[:-1], self.salt)
 
 
 class Commit(Message):
     """Every send has succeeded. Pages must not be used without it, even if all have arrived."""
 
     reused_tokens: NonNegativeInt = 0
-    """How many the sender did not have to compute."""
+    """How many tokens the sender found in its prefix cache."""
     queue_seconds: Seconds = 0.0
     prefill_seconds: Seconds = 0.0
 

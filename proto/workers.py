@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from transom.proto.capabilities import BASELINE, Capability
 from transom.proto.codec import Message, Seconds
 from transom.proto.identity import difference
 
@@ -14,14 +15,17 @@ class WorkerStatus(Message):
     """What changes while a worker runs. A cost is 0 until it has been measured."""
 
     run: str = ""
+    """A random name for this start of the worker, by which routers notice a restart."""
     next_event: NonNegativeInt = 0
+    """The number that its next cache event will have."""
     is_draining: bool = False
     requests: NonNegativeInt = 0
     queued_tokens: NonNegativeInt = 0
     remote_prefill_failures: NonNegativeInt = 0
     token_seconds: Seconds = 0.0
-    """Of prefill."""
+    """The time to prefill one token."""
     decode_seconds: Seconds = 0.0
+    """The time of one decode step."""
     transfer_seconds: Seconds = 0.0
     """From the end of a prefill to its commit."""
     pool_bytes: NonNegativeInt = 0
@@ -35,20 +39,35 @@ class WorkerStatus(Message):
 
 
 class WorkerInfo(Message):
+    """A worker's description of itself. Routers poll it, and pass a context worker's on to generation workers."""
+
     role: RoleName
     address: bytes
+    """The UCX address of its first rank."""
     max_model_len: PositiveInt
     transfer_all_blocks: bool
     model: dict[str, str]
-    """Everything that decides the values in the KV cache: config, weights and dtype."""
+    """The model's identity: everything that decides the values in the KV cache, including weights and dtype."""
     transport: dict[str, str]
     """Everything that both ends of a transfer must agree on before they connect."""
     tokens_per_block: PositiveInt = 32
     other_ranks: tuple[bytes, ...] = ()
     """The addresses of its ranks after the first."""
     status: WorkerStatus = WorkerStatus()
+    capabilities: tuple[str, ...] = ()
+    """Plain strings, since a later release may list some that this one does not know."""
+
+    def can(self, capability: Capability) -> bool:
+        return capability in (self.capabilities or BASELINE[self.role])
+
+
+def both_can(one: WorkerInfo, other: WorkerInfo, capability: Capability) -> bool:
+    """Whether two peers may use a capability between them."""
+    return one.can(capability) and other.can(capability)
 
 
 def pairing_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
     """Why `generation` must not take KV from `context`, if it must not."""
+    if not both_can(generation, context, Capability.PAGED_TRANSFER):
+        return "capabilities have no form of KV transfer in common with the generation worker's"
     return difference(generation.model, context.model) or difference(generation.transport, context.transport)

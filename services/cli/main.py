@@ -64,10 +64,9 @@ def context(model: str, listen_fd: int | None, share: tuple[int, str], **flags: 
     options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
     with exiting_afterwards():
         with turning_callers_away(listener):
-            from transom.services.context.role import ContextRole
-            from transom.services.engine.worker import Worker
+            from transom.services.context.worker import load_context_worker
 
-            worker = Worker("context", ContextRole, model, server, options, Share(*share), listener)
+            worker = load_context_worker(model, server, options, Share(*share), listener)
         worker.serve()
 
 
@@ -81,12 +80,9 @@ def generation(model: str, listen_fd: int | None, share: tuple[int, str], **flag
     options, (server, listener) = parse_flags(WorkerOptions, flags), _start(flags, listen_fd)
     with exiting_afterwards():
         with turning_callers_away(listener):
-            from transom.services.engine.worker import Worker
-            from transom.services.generation.api import add_generate_route
-            from transom.services.generation.role import GenerationRole
+            from transom.services.generation.worker import load_generation_worker
 
-            worker = Worker("generation", GenerationRole, model, server, options, Share(*share), listener)
-            add_generate_route(worker)
+            worker = load_generation_worker(model, server, options, Share(*share), listener)
         worker.serve()
 
 
@@ -101,7 +97,7 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
     set_up_logging("rank", log_format, "warning")
     from multiprocessing.connection import Connection
 
-    from transom.services.engine.execution.rank_group import follow
+    from transom.services.engine.startup.follower import follow
 
     with exiting_afterwards():
         follow(*map(Connection, pipes))

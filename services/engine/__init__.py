@@ -1,1 +1,1 @@
-"""What both workers share: the scheduler, the KV tensor, the step loop, the HTTP shell."""
+"""What every worker is made of: the scheduler, the step loop, and the engine that joins them to its roles."""

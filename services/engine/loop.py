@@ -1,103 +1,85 @@
-"""Drives a role: schedule, run, apply.
+"""The step loop: schedule, run, apply.
 
-The role is touched only on the event loop, so it needs no locks. The forward pass and UCX each have
-a thread, which is why a worker in the middle of a long step still answers HTTP and heartbeats.
+Workers, the simulator and the tests all run this one loop. They differ only in their `Runtime`: a worker's has a real
+clock, model and link, and the simulator's has fake ones. `run` is a plain coroutine that awaits nothing but its
+runtime, so it does not need asyncio.
 """
 
-import asyncio
-import logging
-import os
-import time
-from concurrent.futures import Executor
-from typing import Any
+from typing import NoReturn, Protocol
 
-from transom.services.engine.execution.rank_group import RankGroup
-from transom.services.engine.role import Role
-from transom.transceiver.link import LinkEvent
-
-log = logging.getLogger(__name__)
+from transom.services.engine.engine import Engine
+from transom.services.engine.step import Sample, Step
+from transom.transceiver.link import LinkAction, LinkEvent
 
 TICKS_PER_TIMEOUT = 10
-STEP_TIMEOUTS_BEFORE_EXIT = 3
+
+
+class Runtime(Protocol):
+    """The world outside the engine. It calls the loop on one thread only, so the engine needs no locks."""
+
+    def now(self) -> float: ...
+
+    def wake(self) -> None:
+        """Let the current or the next call of `until_woken` return."""
+
+    async def until_woken(self) -> None: ...
+
+    async def run_step(self, step: Step) -> list[Sample]:
+        """Make the step's moves and run its forward pass. Events may be delivered meanwhile."""
+
+    def perform(self, actions: list[LinkAction]) -> None:
+        """Hand actions to the link, without waiting for them."""
 
 
 class StepLoop:
-    def __init__(self, role: Role[Any], team: RankGroup, compute_thread: Executor, step_timeout: float) -> None:
-        self.role = role
-        self._step_timeout = step_timeout
-        self._team, self._compute_thread = team, compute_thread
-        self._changed = asyncio.Event()
+    def __init__(self, engine: Engine, runtime: Runtime, step_timeout_seconds: float) -> None:
+        self.engine = engine
+        self.step_timeout_seconds = step_timeout_seconds
+        self.tick_seconds = engine.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT
+        self._runtime = runtime
         self._step_started_at: float | None = None
+
+    async def run(self) -> NoReturn:
+        runtime = self._runtime
+        while True:
+            await runtime.until_woken()
+            step = self.engine.schedule(runtime.now())
+            runtime.perform(self.engine.take_link_actions())
+            if step is None:
+                continue
+
+            self._step_started_at = runtime.now()
+            samples = await runtime.run_step(step)
+            self.engine.stats.time_step(step, self.step_seconds)
+            self._step_started_at = None
+
+            self.engine.apply(step, samples, runtime.now())
+            self.notify()
+
+    def notify(self) -> None:
+        """Call this after changing the engine, as by submitting or cancelling a request."""
+        self._runtime.perform(self.engine.take_link_actions())
+        self._runtime.wake()
+
+    def on_link_events(self, events: list[LinkEvent]) -> None:
+        for event in events:
+            self.engine.on_link_event(event, self._runtime.now())
+        # A stalled worker keeps its answers back, so that peers see silence and stop waiting.
+        if self.is_live:
+            self.notify()
+
+    def on_tick(self) -> None:
+        """Call this every `tick_seconds`, so that the deadlines of transfers and of disk reads are noticed."""
+        has_deadlines = self.engine.open_transfers or self.engine.scheduler.waiting
+        if has_deadlines and self.is_live:
+            self.engine.on_tick(self._runtime.now())
+            self.notify()
 
     @property
     def step_seconds(self) -> float:
         """For how long the current step has been running."""
-        return 0.0 if self._step_started_at is None else time.monotonic() - self._step_started_at
+        return 0.0 if self._step_started_at is None else self._runtime.now() - self._step_started_at
 
     @property
     def is_live(self) -> bool:
-        return self.step_seconds < self._step_timeout
-
-    def notify(self) -> None:
-        """Call this after changing the role."""
-        self._team.perform(self.role.take_actions())
-        self._changed.set()
-
-    async def run(self) -> None:
-        """Returns only by raising: a worker whose step or link has failed must not go on."""
-        loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[list[LinkEvent] | Exception] = asyncio.Queue()
-
-        def post(item: list[LinkEvent] | Exception) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, item)
-
-        self._team.runner.block_copier.on_fetched = lambda: post([])
-        self._team.start(post)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._run_steps())
-                tasks.create_task(self._take_events(inbox))
-                tasks.create_task(self._tick())
-                tasks.create_task(self._exit_if_stuck())
-        finally:
-            self._team.link.close()
-
-    async def _run_steps(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._changed.clear()
-            step = self.role.next_step(time.monotonic())
-            self._team.perform(self.role.take_actions())
-            if step is None:
-                await self._changed.wait()
-                continue
-            self._step_started_at = time.monotonic()
-            samples = await loop.run_in_executor(self._compute_thread, self._team.run, step)
-            self.role.costs.on_step(step, time.monotonic() - self._step_started_at)
-            self._step_started_at = None
-            self.role.on_step(step, samples, time.monotonic())
-
-    async def _take_events(self, inbox: asyncio.Queue[list[LinkEvent] | Exception]) -> None:
-        while not isinstance(events := await inbox.get(), Exception):
-            for event in events:
-                self.role.on_event(event, time.monotonic())
-            # A stalled worker keeps its answers back, so that peers see silence and stop waiting.
-            if self.is_live:
-                self.notify()
-        raise events
-
-    async def _exit_if_stuck(self) -> None:
-        """So that it is restarted. Counting ticks leaves out the time for which the whole process was frozen."""
-        ticks = 0
-        while ticks <= (STEP_TIMEOUTS_BEFORE_EXIT - 1) * TICKS_PER_TIMEOUT:
-            await asyncio.sleep(self._step_timeout / TICKS_PER_TIMEOUT)
-            ticks = 0 if self.is_live else ticks + 1
-        log.error("a step has lasted %d times --step-timeout, so this worker exits", STEP_TIMEOUTS_BEFORE_EXIT)
-        os._exit(1)
-
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(self.role.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT)
-            if (self.role.transfers or self.role.scheduler.waiting) and self.is_live:
-                self.role.on_tick(time.monotonic())
-                self.notify()
+        return self.step_seconds < self.step_timeout_seconds

@@ -1,5 +1,6 @@
-"""A worker's Prometheus metrics, read from its role at each scrape."""
+"""A worker's Prometheus metrics, read from its engine at each scrape."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import Histogram
@@ -8,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.offload.disk import DiskStore
-from transom.services.engine.role import Stages
+from transom.services.engine.stats import TtftStages
 from transom.services.kvcache.directory import Tier
 from transom.services.server.http import SECONDS_BUCKETS
 from transom.transceiver.ucx.link import UcxLink
@@ -17,91 +18,110 @@ from transom.transceiver.ucx.transports import TRANSPORTS
 
 class WorkerCollector(Collector):
     def __init__(self, loop: StepLoop, link: UcxLink, disk: DiskStore | None) -> None:
-        self._role, self._loop, self._link, self._disk = loop.role, loop, link, disk
-        about = "The time to a request's first token, by stage."
-        self._stages = Histogram(
-            "transom_first_token_stage_seconds", about, ["stage"], buckets=SECONDS_BUCKETS, registry=None
+        self._engine = loop.engine
+        self._loop = loop
+        self._link = link
+        self._disk = disk
+        self._ttft = Histogram(
+            "transom_first_token_stage_seconds", "TTFT, by stage.", ["stage"], buckets=SECONDS_BUCKETS, registry=None
         )
-        for stage in Stages._fields:
-            self._stages.labels(stage)
+        for stage in TtftStages._fields:
+            self._ttft.labels(stage)  # so that each has a series before its first observation
 
-    def on_stages(self, stages: Stages) -> None:
+    def observe_ttft(self, stages: TtftStages) -> None:
         for stage, seconds in stages._asdict().items():
             if seconds is not None:
-                self._stages.labels(stage).observe(seconds)
+                self._ttft.labels(stage).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._transfers()
-        yield from self._cache()
-        yield from self._stages.collect()
-        yield GaugeMetricFamily("transom_step_running_seconds", "The age of the current step.", self._loop.step_seconds)
-        scheduler = self._role.scheduler
+        yield from self._transfer_volume()
+        yield from self._transfer_health()
+        yield from self._pool()
+        yield from self._reuse()
+        yield from self._ttft.collect()
+        yield from self._scheduling()
+
+    def _scheduling(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
         waiting = len(scheduler.waiting) + len(scheduler.receiving)
+        yield GaugeMetricFamily("transom_step_running_seconds", "The age of the current step.", self._loop.step_seconds)
         yield GaugeMetricFamily("transom_requests_running", "Requests in the batch.", len(scheduler.running))
         yield GaugeMetricFamily("transom_requests_waiting", "Requests that wait for room or for KV.", waiting)
         yield CounterMetricFamily(
             "transom_preemptions", "Times that a request lost its blocks to an older one.", scheduler.preemptions
         )
+        yield CounterMetricFamily("transom_generated_tokens", "Tokens sampled.", self._engine.stats.generated_tokens)
 
-        yield CounterMetricFamily("transom_generated_tokens", "Tokens drawn.", self._role.generated_tokens)
-
-    def _transfers(self) -> Iterator[Metric]:
-        totals = self._role.totals
+    def _transfer_volume(self) -> Iterator[Metric]:
+        totals = self._engine.stats.transfers
         blocks = CounterMetricFamily("transom_kv_transfer_blocks", "Blocks committed.", labels=["window"])
         size = CounterMetricFamily("transom_kv_transfer_bytes", "Bytes committed.", labels=["window"])
-        for group, count, moved in zip(self._role.layout.groups, totals.blocks, totals.bytes, strict=True):
-            blocks.add_metric([group.label], count)
-            size.add_metric([group.label], moved)
+        for index, group in enumerate(self._engine.layout.groups):
+            blocks.add_metric([group.label], totals.blocks[index])
+            size.add_metric([group.label], totals.bytes[index])
+        yield blocks
+        yield size
+
         saved = CounterMetricFamily(
             "transom_kv_transfer_saved_bytes", "Bytes that did not have to travel.", labels=["reason"]
         )
         saved.add_metric(["window"], totals.bytes_outside_windows)
         saved.add_metric(["cached"], totals.bytes_already_cached)
-        peers = GaugeMetricFamily(
-            "transom_kv_transport_peers", "Peers, by the transport of their pages.", labels=["transport"]
-        )
-        for transport in TRANSPORTS:
-            peers.add_metric([transport], list(self._link.transports.values()).count(transport))
-        yield from (blocks, size, saved, peers)
+        yield saved
         yield CounterMetricFamily(
             "transom_kv_transfer_seconds", "Time that sent pages were in flight.", totals.sending_seconds
         )
-        yield GaugeMetricFamily("transom_kv_transfers_open", "Transfers that hold blocks.", len(self._role.transfers))
+
+    def _transfer_health(self) -> Iterator[Metric]:
+        peers = GaugeMetricFamily(
+            "transom_kv_transport_peers", "Peers, by the transport of their pages.", labels=["transport"]
+        )
+        peers_by_transport = Counter(self._link.transports.values())
+        for transport in TRANSPORTS:
+            peers.add_metric([transport], peers_by_transport[transport])
+        yield peers
+        yield GaugeMetricFamily("transom_kv_transfers_open", "Transfers that hold blocks.", self._engine.open_transfers)
         yield CounterMetricFamily(
             "transom_remote_prefill_failures",
             "Times that a context worker was wanted and did not deliver.",
-            self._role.remote_prefill_failures,
+            self._engine.stats.remote_prefill_failures,
         )
 
-    def _cache(self) -> Iterator[Metric]:
-        cache, arena = self._role.cache, self._role.cache.arena
+    def _pool(self) -> Iterator[Metric]:
+        arena = self._engine.cache.arena
+        free_pages = len(arena.free_pages)
         blocks = GaugeMetricFamily(
             "transom_kv_blocks", "KV blocks. All windows share the free room.", labels=["window", "state"]
         )
-        stored = GaugeMetricFamily("transom_kv_tier_blocks", "Blocks that can be reused.", labels=["window", "tier"])
-        for index, group in enumerate(cache.layout.groups):
-            blocks.add_metric([group.label, "free"], len(arena.free_pages) // group.pages_per_block)
+        for index, group in enumerate(self._engine.layout.groups):
+            blocks.add_metric([group.label, "free"], free_pages // group.pages_per_block)
             blocks.add_metric([group.label, "active"], arena.active_blocks[index])
             blocks.add_metric([group.label, "cached"], arena.cached_blocks[index])
-            for tier, count in cache.directory.counts[index].items():
+        yield blocks
+
+        page_bytes = self._engine.page_bytes
+        pool = GaugeMetricFamily("transom_kv_pool_bytes", "The size of the KV pool.", labels=["state"])
+        pool.add_metric(["free"], free_pages * page_bytes)
+        pool.add_metric(["cached"], (arena.available_pages - free_pages) * page_bytes)
+        pool.add_metric(["active"], (arena.page_count - arena.available_pages) * page_bytes)
+        yield pool
+        yield CounterMetricFamily(
+            "transom_kv_scratch_blocks",
+            "Out-of-window blocks that passed through scratch.",
+            self._engine.cache.scratch_blocks,
+        )
+
+    def _reuse(self) -> Iterator[Metric]:
+        cache = self._engine.cache
+        stored = GaugeMetricFamily("transom_kv_tier_blocks", "Blocks that can be reused.", labels=["window", "tier"])
+        for group, counts in zip(cache.layout.groups, cache.directory.counts, strict=True):
+            for tier, count in counts.items():
                 stored.add_metric([group.label, tier.name.lower()], count)
+        yield stored
+
         reused = CounterMetricFamily("transom_kv_reused_blocks", "Blocks that requests found.", labels=["tier"])
         for tier in Tier:
             reused.add_metric([tier.name.lower()], cache.reused_blocks[tier])
-        pool, free = GaugeMetricFamily("transom_kv_pool_bytes", "The pool.", labels=["state"]), len(arena.free_pages)
-        pages = {
-            "free": free,
-            "cached": arena.available_pages - free,
-            "active": arena.page_count - arena.available_pages,
-        }
-        for state, count in pages.items():
-            pool.add_metric([state], count * self._role.page_bytes)
-        yield from (blocks, stored, reused, pool)
-        yield CounterMetricFamily(
-            "transom_kv_scratch_blocks", "Out-of-window blocks that passed through scratch.", cache.scratch_blocks
-        )
-        yield CounterMetricFamily(
-            "transom_kv_disk_errors",
-            "Blocks that could not be written or read.",
-            self._disk.errors if self._disk else 0,
-        )
+        yield reused
+        disk_errors = self._disk.errors if self._disk else 0
+        yield CounterMetricFamily("transom_kv_disk_errors", "Blocks that could not be written or read.", disk_errors)

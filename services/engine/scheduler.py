@@ -1,252 +1,108 @@
-"""Continuous batching with chunked prefill, for both roles.
+"""Continuous batching with chunked prefill. Context and generation workers both use this scheduler.
 
-It cannot deadlock: a sequence is accepted only if it fits in the pool alone, the oldest may preempt
-all others, and whatever a transfer holds comes back by a deadline. Blocks are allocated only in
-`admit` and `schedule`, between steps, so one that is freed during a step is not reused under it.
+Theory of operation
+-------------------
+
+Before each step the engine calls `admit`, which gives blocks to waiting sequences, and then `schedule`, which picks
+the tokens to run. After the step, `advance` records what has been computed.
+
+               admit: the KV is computed here
+    add ──▶ WAITING ─────────────────────────────────────▶ RUNNING ──▶ finish
+             ▲ ▲ │ admit: a peer sends the KV               ▲  │
+             │ │ └──────────────▶ RECEIVING ────────────────┘  │
+             │ │                    │    advance: committed    │
+             │ └────────────────────┘                          │
+             │   requeue: the transfer failed                  │
+             └─────────────────────────────────────────────────┘
+                 preempt: an older sequence needs the blocks
+
+Admission is first come, first served. A sequence gets blocks chunk by chunk, but the pages that the rest of its
+prompt will need are reserved from the start: admitting others into them would only lead to preemptions.
+
+A step has a budget of tokens. Every decoding sequence gets one, and prefills share the rest, oldest first. A chunk is
+cut to the budget and to the free blocks. A sequence that gets no block at all preempts the youngest running one,
+which goes back to waiting, and later recomputes whatever of its KV has been evicted.
+
+This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
+others, and the blocks of a transfer come back by its deadline.
+
+Blocks are allocated only in `admit` and `schedule`, between steps. So a block that is freed during a step, as when a
+client hangs up, is not handed to another sequence while the step still uses it.
 """
 
 from bisect import insort
-from dataclasses import dataclass
-from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from transom.proto.generate import Sampling
-from transom.services.kvcache.keys import Keys
-from transom.services.kvcache.lease import Lease
+from transom.services.engine.offload.prefetch import DiskPrefetcher
+from transom.services.engine.sequence import Chunk, Sequence, State
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.planning import Plan
-from transom.services.kvcache.tiers import Fetch
 
-# Of a full step. It is also all that scored prompts get beside running streams, since each token needs logits.
+# A prefill counts as short if it needs at most this share of a step's budget.
 SHORT_SHARE = 1 / 8
-
-
-class State(Enum):
-    WAITING = auto()  # holds no blocks
-    RECEIVING = auto()  # holds blocks that a peer is filling
-    RUNNING = auto()
-    FINISHED = auto()
-
-
-class Constraint(Protocol):
-    def allowed(self) -> NDArray[np.uint8]:
-        """A bit for each token that may come next."""
-
-    def advance(self, token: int) -> str | None:
-        """Returns what went wrong, if anything did."""
-
-
-class Remote(NamedTuple):
-    """A peer is to prefill, if more than `above` tokens are not cached here."""
-
-    above: int
-    blocks: list[range]
-    """For each group, the blocks of all but the last token that the sequence is to have."""
-
-
-@dataclass(eq=False)
-class Sequence:
-    keys: Keys
-    sampling: Sampling | None = None
-    """None for a sequence that only wants its KV."""
-    prompt_length: int = 0
-    constraint: Constraint | None = None
-    next_to_score: int | None = None
-    """The position of the first prompt token that still needs its log-probability."""
-    needed_from: int | None = None
-    """Every window from this many tokens on must come to be in real blocks, so no more than that is reused."""
-    remote: Remote | None = None
-    reused: int | None = None
-    """How many tokens no worker computed for it. None until it is admitted."""
-    state: State = State.WAITING
-    arrival: int = 0
-    awaits_disk: bool = False
-    first_step_at: float | None = None
-    lease: Lease | None = None
-
-    def __post_init__(self) -> None:
-        self.tokens = self.keys.tokens
-
-    @property
-    def held(self) -> Lease:
-        assert self.lease is not None
-        return self.lease
-
-
-class Chunk(NamedTuple):
-    """Tokens `start` to `end` of a sequence, to be run in one step."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def predicted(self) -> range:
-        """The positions whose tokens this chunk scores or draws."""
-        if self.sequence.sampling is None:
-            return range(0)
-        return range(max(self.start + 1, self.sequence.next_to_score or len(self.sequence.tokens)), self.end + 1)
 
 
 class Limits(NamedTuple):
     tokens_per_step: int
     sequences: int
     transfers: int
+    """How many sequences may be receiving at once."""
     disk_wait_seconds: float
 
 
-class _DiskRead(NamedTuple):
+class Admission(NamedTuple):
     sequence: Sequence
-    fetch: Fetch
-    deadline: float
+    missing: list[list[int]]
+    """For each group, the positions of the blocks that a peer is to fill. All are empty for a local prefill."""
 
 
 class Scheduler:
     def __init__(self, cache: CacheManager, limits: Limits) -> None:
         self.cache = cache
         self.preemptions = 0
-        self._limits = limits
-        self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
-        self._was_for_short = False
-        self._arrivals = 0
-        self._disk_read: _DiskRead | None = None
-        # Each list is ordered by arrival.
+        # Each queue is ordered by arrival.
         self.waiting: list[Sequence] = []
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
         self._queues = {State.WAITING: self.waiting, State.RECEIVING: self.receiving, State.RUNNING: self.running}
+        self._limits = limits
+        self._prefetcher = DiskPrefetcher(cache.tiers, limits.disk_wait_seconds)
+        self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
+        self._is_short_prefills_turn = False
+        self._arrivals = 0
+
+    # The life of a sequence
 
     def add(self, sequence: Sequence) -> None:
         self._arrivals += 1
         sequence.arrival = self._arrivals
         self.waiting.append(sequence)
 
-    def finish(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        self._move(sequence, State.FINISHED)
-
-    def restart(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks. It keeps its place in line, and what is evicted meanwhile is recomputed here."""
-        self._release(sequence)
-        sequence.remote = None
-        self._move(sequence, State.WAITING)
-
-    def advance(self, sequence: Sequence, written: int) -> None:
-        """The KV of the first `written` tokens is in place, from a step or from a committed transfer."""
-        self.cache.advance(sequence.held, written)
+    def advance(self, sequence: Sequence, computed_tokens: int) -> None:
+        """Record that this many tokens have their KV in place, after a step or a committed transfer."""
+        self.cache.advance(sequence.allocated, computed_tokens)
         if sequence.state is State.RECEIVING:
             self._move(sequence, State.RUNNING)
 
-    def admit(self, now: float) -> list[tuple[Sequence, list[list[int]]]]:
-        """Let waiting sequences in, oldest first. Returns each with the blocks that a peer is to fill."""
-        self._end_disk_read()
-        if not self.waiting or len(self.running) + len(self.receiving) >= self._limits.sequences:
-            return []
-        arena, admitted = self.cache.arena, []
-        owed = sum(map(self._pages_owed, self.running + self.receiving))
-        for sequence in list(self.waiting):
-            if len(self.running) + len(self.receiving) >= self._limits.sequences:
-                break
-            if sequence.remote and len(self.receiving) >= self._limits.transfers:
-                continue
-            if (plan := self._plan(sequence, now)) is None:
-                continue
-            to_come = max(
-                0, self.cache.layout.peak_pages(len(sequence.tokens)) - self.cache.layout.pages_in(plan.positions)
-            )
-            if max(plan.pages, plan.pages - plan.borrowed_pages + to_come) + owed > arena.available_pages:
-                break
-            sequence.lease, lacking, owed = self.cache.start(plan), plan.missing, owed + to_come
-            if not any(lacking):
-                sequence.reused = plan.tokens if sequence.reused is None else min(sequence.reused, plan.tokens)
-            self._move(sequence, State.RECEIVING if any(lacking) else State.RUNNING)
-            admitted.append((sequence, lacking))
-            self._end_disk_read()
-        return admitted
+    def requeue(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks and put it back in its place in line, to be prefilled locally."""
+        self._free(sequence)
+        sequence.remote_prefill = None
+        self._move(sequence, State.WAITING)
 
-    def schedule(self) -> list[Chunk]:
-        """The next step: one token of each decoding sequence, then prefill chunks, cut to what fits."""
-        decodes, short, prefills = [], [], []
-        for sequence in self.running:
-            if (remaining := len(sequence.tokens) - sequence.held.written) <= 1:
-                decodes.append(sequence)
-            else:
-                prefills.append(sequence)
-                if remaining <= self._short_tokens:
-                    short.append(sequence)
-        # Short prompts get every other step to themselves, so they wait for no long one, nor starve one.
-        self._was_for_short = 0 < len(short) < len(prefills) and not self._was_for_short
-        return (self._was_for_short and self._chunks_of(decodes + short)) or self._chunks_of(decodes + prefills)
+    def preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self.requeue(sequence)
 
-    def _chunks_of(self, sequences: list[Sequence]) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        budget, grow = self._limits.tokens_per_step, self.cache.grow
-        for sequence in sequences:
-            if (lease := sequence.lease) is None or not budget:
-                continue
-            start = lease.written
-            wanted = min(len(sequence.tokens), start + budget)
-            # What the last chunk writes is sent only after it, with nothing to hide behind, so keep that one short.
-            if sequence.sampling is None and len(sequence.tokens) - start > 2 * self._short_tokens:
-                wanted = min(wanted, len(sequence.tokens) - self._short_tokens)
-            if sequence.next_to_score and not all(chunk.sequence.next_to_score for chunk in chunks):
-                # Shared by all scored prompts, and each gets at least a token.
-                taken = sum(chunk.end - chunk.start for chunk in chunks if chunk.sequence.next_to_score)
-                wanted = min(wanted, start + max(1, self._short_tokens - taken))
-            while (end := grow(lease, wanted)) == start and self.running[-1] is not sequence:
-                # A prefill can wait for the blocks that this step frees, unless there is no step without it.
-                if chunks and len(sequence.tokens) - start > 1:
-                    break
-                self.preemptions += 1
-                self.restart(self.running[-1])
-            if end > start:
-                chunks.append(Chunk(sequence, start, end))
-                budget -= end - start
-        return chunks
+    def finish(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self._move(sequence, State.FINISHED)
 
-    def _plan(self, sequence: Sequence, now: float) -> Plan | None:
-        """None while the sequence waits for the disk. It holds no blocks meanwhile."""
-        planner, read, length = self.cache.planner, self._disk_read, len(sequence.tokens)
-        limit = (sequence.next_to_score or length) - 1
-        needed_from = length if sequence.needed_from is None else sequence.needed_from
-        fetched = None
-        if read is not None:
-            is_overdue = read.fetch.payloads is None and now >= read.deadline
-            if is_overdue or (read.sequence is sequence and read.fetch.payloads is not None):
-                fetched = read.fetch.payloads or {}
-            elif sequence.awaits_disk:
-                return None
-        plan = planner.resuming(sequence.keys, limit, fetched, needed_from)
-        if sequence.remote and length - plan.tokens > max(1, sequence.remote.above):
-            return planner.receiving(sequence.keys, sequence.remote.blocks)
-        sequence.awaits_disk = fetched is None and bool(plan.on_disk)
-        # One read at a time, which bounds the memory that it takes.
-        if sequence.awaits_disk and read is None:
-            self._disk_read = _DiskRead(sequence, Fetch(plan.on_disk), now + self._limits.disk_wait_seconds)
-            self.cache.tiers.moves.append(self._disk_read.fetch)
-        return None if sequence.awaits_disk else plan
-
-    def _end_disk_read(self) -> None:
-        if (read := self._disk_read) is not None and read.fetch.payloads is not None:
-            for entry in read.fetch.entries:
-                if entry not in read.fetch.payloads:
-                    self.cache.tiers.drop_from_disk(entry)
-            if read.sequence.state is not State.WAITING:
-                self._disk_read = None
-
-    def _release(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         if sequence.lease is not None:
             self.cache.release(sequence.lease)
             sequence.lease = None
-
-    def _pages_owed(self, sequence: Sequence) -> int:
-        """Pages that a sequence may still need for the tokens it has. Admitting into them would thrash."""
-        held = sum(len(table.pages) for table in sequence.held.tables)
-        return max(0, self.cache.layout.peak_pages(len(sequence.tokens)) - held)
 
     def _move(self, sequence: Sequence, state: State) -> None:
         if sequence.state in self._queues:
@@ -254,3 +110,159 @@ class Scheduler:
         sequence.state = state
         if state in self._queues:
             insort(self._queues[state], sequence, key=attrgetter("arrival"))
+
+    # Admission
+
+    def admit(self, now: float) -> list[Admission]:
+        """Give blocks to as many waiting sequences as fit, oldest first."""
+        self._prefetcher.settle()
+        if not self.waiting or self._is_batch_full():
+            return []
+
+        admissions = []
+        reserved_pages = sum(map(self._pages_reserved_for, self.running + self.receiving))
+        for sequence in list(self.waiting):
+            if self._is_batch_full():
+                break
+            # A sequence that waits for a transfer slot or for the disk lets younger ones pass.
+            if sequence.remote_prefill and len(self.receiving) >= self._limits.transfers:
+                continue
+            plan = self._plan(sequence, now)
+            if plan is None:
+                continue
+            # One that waits for memory does not, or small requests would starve it.
+            pages_to_reserve = self._pages_still_needed(sequence, self.cache.layout.pages_in(plan.positions))
+            if not self._can_allocate(plan, pages_to_reserve, reserved_pages):
+                break
+            reserved_pages += pages_to_reserve
+            admissions.append(self._allocate(sequence, plan))
+            self._prefetcher.settle()
+        return admissions
+
+    def _is_batch_full(self) -> bool:
+        return len(self.running) + len(self.receiving) >= self._limits.sequences
+
+    def _plan(self, sequence: Sequence, now: float) -> Plan | None:
+        """Work out where the sequence's KV is to come from. None means that it must wait for the disk."""
+        from_disk = self._prefetcher.blocks_read_for(sequence, now)
+        if from_disk is None and sequence.awaits_disk and self._prefetcher.is_busy:
+            return None
+
+        length = len(sequence.tokens)
+        # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.
+        longest_hit = (sequence.next_to_score or length) - 1
+        needed_from = length if sequence.needed_from is None else sequence.needed_from
+        local_plan = self.cache.planner.resuming(sequence.keys, longest_hit, from_disk, needed_from)
+
+        remote = sequence.remote_prefill
+        if remote is not None and remote.is_wanted(length - local_plan.tokens):
+            return self.cache.planner.receiving(sequence.keys, remote.blocks)
+
+        sequence.awaits_disk = from_disk is None and bool(local_plan.on_disk)
+        if not sequence.awaits_disk:
+            return local_plan
+        if not self._prefetcher.is_busy:
+            self._prefetcher.start(sequence, local_plan.on_disk, now)
+        return None
+
+    def _can_allocate(self, plan: Plan, pages_to_reserve: int, reserved_for_others: int) -> bool:
+        pages_now = plan.pages
+        pages_later = plan.pages - plan.borrowed_pages + pages_to_reserve
+        return max(pages_now, pages_later) <= self.cache.arena.available_pages - reserved_for_others
+
+    def _allocate(self, sequence: Sequence, plan: Plan) -> Admission:
+        sequence.lease = self.cache.start(plan)
+        missing = plan.missing
+        if any(missing):
+            self._move(sequence, State.RECEIVING)
+            return Admission(sequence, missing)
+
+        # After a preemption a sequence finds its own blocks, which do not count as reused.
+        if sequence.reused_tokens is None or plan.tokens < sequence.reused_tokens:
+            sequence.reused_tokens = plan.tokens
+        self._move(sequence, State.RUNNING)
+        return Admission(sequence, missing)
+
+    def _pages_reserved_for(self, sequence: Sequence) -> int:
+        allocated_pages = sum(len(table.pages) for table in sequence.allocated.tables)
+        return self._pages_still_needed(sequence, allocated_pages)
+
+    def _pages_still_needed(self, sequence: Sequence, allocated_pages: int) -> int:
+        """How many more pages the sequence needs to get through the tokens that it has now."""
+        return max(0, self.cache.layout.peak_pages(len(sequence.tokens)) - allocated_pages)
+
+    # Scheduling a step
+
+    def schedule(self) -> list[Chunk]:
+        """Choose the next step's tokens, and allocate blocks for them. Decodes come first."""
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        for sequence in self.running:
+            if sequence.uncomputed_tokens <= 1:
+                decodes.append(sequence)
+            else:
+                prefills.append(sequence)
+
+        # Beside long prefills, short ones get every other step, so neither kind waits for the other to finish.
+        short_prefills = [sequence for sequence in prefills if sequence.uncomputed_tokens <= self._short_tokens]
+        has_both_kinds = 0 < len(short_prefills) < len(prefills)
+        self._is_short_prefills_turn = has_both_kinds and not self._is_short_prefills_turn
+        if self._is_short_prefills_turn:
+            chunks = self._fill_step(decodes + short_prefills)
+            if chunks:
+                return chunks
+        return self._fill_step(decodes + prefills)
+
+    def _fill_step(self, candidates: list[Sequence]) -> list[Chunk]:
+        """Give each candidate in turn a chunk, until the step's budget is spent."""
+        chunks: list[Chunk] = []
+        budget = self._limits.tokens_per_step
+        for sequence in candidates:
+            if budget == 0:
+                break
+            lease = sequence.lease
+            if lease is None:
+                continue  # An earlier candidate has just preempted it.
+
+            start = lease.written
+            wanted_end = min(len(sequence.tokens), start + budget)
+            if wanted_end - start > 1:
+                wanted_end = min(wanted_end, self._furthest_prefill_end(sequence, chunks))
+
+            end = self.cache.grow(lease, wanted_end)
+            if end == start:
+                # A prefill can wait for the blocks that this step frees, unless there is no step without it.
+                if chunks and sequence.uncomputed_tokens > 1:
+                    continue
+                end = self._grow_by_preempting(sequence, wanted_end)
+            if end > start:
+                chunks.append(Chunk(sequence, start, end))
+                budget -= end - start
+        return chunks
+
+    def _furthest_prefill_end(self, sequence: Sequence, earlier_chunks: list[Chunk]) -> int:
+        """Where a prefill chunk must end at the latest, however large the budget is."""
+        length = len(sequence.tokens)
+        start = sequence.allocated.written
+
+        # The blocks of a context worker's last chunk are sent with no prefill left to overlap, so keep it short.
+        if sequence.sampling is None and length - start > 2 * self._short_tokens:
+            return length - self._short_tokens
+
+        # Scoring needs logits for every token, which is slow. So beside other work, all scored prompts together get
+        # only a short prefill's worth, though each gets at least a token.
+        if sequence.next_to_score:
+            scoring = [chunk for chunk in earlier_chunks if chunk.sequence.next_to_score]
+            if len(scoring) < len(earlier_chunks):
+                taken = sum(chunk.end - chunk.start for chunk in scoring)
+                return start + max(1, self._short_tokens - taken)
+        return length
+
+    def _grow_by_preempting(self, sequence: Sequence, wanted_end: int) -> int:
+        """Preempt younger sequences, youngest first, until this one has room for a token. Returns its chunk's end."""
+        lease = sequence.allocated
+        end = lease.written
+        while end == lease.written and self.running[-1] is not sequence:
+            self.preempt(self.running[-1])
+            end = self.cache.grow(lease, wanted_end)
+        return end

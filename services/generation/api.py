@@ -10,43 +10,46 @@ from transom.proto.codec import MEDIA_TYPE, ProtocolError, decode
 from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, GenerateRequest, KeepAlive, Output, Token, frame
 from transom.proto.tokens import token_buffer
 from transom.services.engine.loop import StepLoop
-from transom.services.engine.scheduler import Constraint
+from transom.services.engine.sequence import Constraint
 from transom.services.engine.worker import Worker, failure_response
+from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammar import Grammars
-from transom.services.generation.role import GenerationRole, RejectedError
+from transom.services.generation.validation import RejectedError, check_request
 from transom.services.server.http import GeneratorResponse
 
 MOST_UNREAD_OUTPUTS = 4096
 
 
-def add_generate_route(worker: Worker[GenerationRole]) -> None:
-    grammars = Grammars(worker.checkpoint.folder, worker.role.config.vocab_size)
+def add_generate_route(worker: Worker, generator: TokenGenerator) -> None:
+    grammars = Grammars(worker.checkpoint.folder, worker.engine.config.vocab_size)
 
     @worker.app.post("/generate")
     async def generate(http_request: Request) -> Response:
+        grammar = None
         try:
-            request, grammar = decode(await http_request.body(), GenerateRequest), None
-            worker.role.check(request)
+            request = decode(await http_request.body(), GenerateRequest)
+            check_request(request, worker.engine.config)
             if request.grammar is not None:
                 grammar = await asyncio.to_thread(grammars.compile, request.grammar, token_buffer(request.generated))
         except (ProtocolError, RejectedError) as error:
             return failure_response(400, str(error))
-        return GeneratorResponse(frames(worker.role, worker.loop, request, grammar), MEDIA_TYPE)
+        return GeneratorResponse(frames(generator, worker.loop, request, grammar), MEDIA_TYPE)
 
 
 async def frames(
-    role: GenerationRole, loop: StepLoop, request: GenerateRequest, grammar: Constraint | None
+    generator: TokenGenerator, loop: StepLoop, request: GenerateRequest, grammar: Constraint | None
 ) -> AsyncGenerator[bytes]:
+    """Submit the request, and yield the body of its response. Closing this cancels the request."""
     outputs: asyncio.Queue[Output] = asyncio.Queue()
 
     def emit(output: Output) -> None:
         # Pausing the stream instead would keep its blocks from others.
         if outputs.qsize() >= MOST_UNREAD_OUTPUTS:
-            role.end(stream)
+            generator.end(stream)
             output = Failure(reason=f"the client reads too slowly: it is {MOST_UNREAD_OUTPUTS} tokens behind")
         outputs.put_nowait(output)
 
-    stream = role.submit(request, emit, time.monotonic(), grammar)
+    stream = generator.submit(request, emit, time.monotonic(), grammar)
     loop.notify()
     try:
         while True:
@@ -54,6 +57,7 @@ async def frames(
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     output = await outputs.get()
             except TimeoutError:
+                # A stalled worker stays silent, so that the router fails the stream over.
                 if loop.is_live:
                     yield frame(KeepAlive())
                 continue
@@ -61,5 +65,5 @@ async def frames(
             if isinstance(output, Failure) or (isinstance(output, Token) and output.finish):
                 return
     finally:
-        role.end(stream)
+        generator.end(stream)
         loop.notify()

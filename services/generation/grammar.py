@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from transom.proto.tokens import Tokens
-from transom.services.generation.role import RejectedError
+from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_stop_tokens
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,8 @@ class Grammar:
 
 
 class Grammars:
+    """Makes a Grammar for each request that has one."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         """Call this before serving: indexing the vocabulary holds the GIL for up to a second."""
         self._vocab_size = vocab_size
@@ -46,7 +48,7 @@ class Grammars:
             log.warning("%s", self._problem)
 
     def compile(self, lark: str, generated: Tokens) -> Grammar:
-        """It can take long, and releases the GIL meanwhile."""
+        """Compile a grammar, and advance it past the reply so far. This can take long, but releases the GIL."""
         if self._tokenizer is None:
             raise RejectedError(self._problem)
         # Terse errors, since the verbose ones quote the reply.
@@ -65,7 +67,8 @@ def _cause(matcher: LLMatcher) -> str:
 
 def _load_tokenizer(folder: Path) -> LLTokenizer:
     end_tokens = list(read_stop_tokens(folder))
-    if (file := folder / "tokenizer.json").exists() and end_tokens:
+    file = folder / "tokenizer.json"
+    if file.exists() and end_tokens:
         return LLTokenizer(file.read_text(encoding="utf-8"), eos_token=end_tokens)
     # Only if need be, since importing transformers takes seconds.
     from llguidance.hf import from_tokenizer

@@ -36,7 +36,7 @@ def time_step(setting):
     side, length = pair.generation, setting.pick(1024, 20)
     client = pair.submit(random_prompt(length), remote=False)
     pair.run(until=lambda: client.outputs)
-    step = side.role.next_step(0.0)
+    step = side.engine.schedule(0.0)
     seconds = setting.seconds(lambda: side.runner.run(step), repeats=100)
 
     assert side.runner.graphs, "no graphs were captured"

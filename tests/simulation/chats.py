@@ -48,7 +48,8 @@ def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worke
     while sum(bool(client.endings) for client in world.clients) < len(chats) * TURNS:
         clock.run(10)
     # A few fail, since this network reorders messages.
-    assert sum(worker.role.remote_prefill_failures for worker in world.workers.values()) < len(world.clients) / 20
+    failures = sum(worker.engine.stats.remote_prefill_failures for worker in world.workers.values())
+    assert failures < len(world.clients) / 20
     needed = sum(map(len, systems)) + sum(len(question) for _, turns in chats for _, question in turns)
     return sum(worker.prefilled_tokens for worker in world.workers.values()) - needed, needed
 

@@ -91,10 +91,13 @@ def simulate(seed):
             check_answer(client)
         for member, worker in world.workers.items():
             worker.audit()
-            arena = worker.role.cache.arena
+            arena = worker.engine.cache.arena
             assert arena.available_pages == arena.page_count, f"{member.address} has not drained"
             assert not (
-                worker.role.transfers or worker.role.scheduler.waiting or member.requests or member.queued_tokens
+                worker.engine.open_transfers
+                or worker.engine.scheduler.waiting
+                or member.requests
+                or member.queued_tokens
             )
     except Exception as error:
         error.add_note(f"At {clock.now:.3f} s. To replay it, in tests/: python -m simulation.faults {seed}")
@@ -102,11 +105,11 @@ def simulate(seed):
     counts = Counter(client.endings[0] for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
     for worker in world.network.workers.values():
-        counts["failed transfers"] += worker.role.remote_prefill_failures
-        counts["blocks sent"] += sum(worker.role.totals.blocks) * (worker.role.config.info.role == "context")
-        counts["preemptions"] += worker.role.scheduler.preemptions
-        counts["scratch blocks"] += worker.role.cache.scratch_blocks
-        counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.role.cache.reused_blocks.items()})
+        counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
+        counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")
+        counts["preemptions"] += worker.engine.scheduler.preemptions
+        counts["scratch blocks"] += worker.engine.cache.scratch_blocks
+        counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.engine.cache.reused_blocks.items()})
     return counts
 
 

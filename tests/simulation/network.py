@@ -69,9 +69,10 @@ class Network:
         if receiver.memory:
             receiver.memory.device[target] = {} if error else dict(sender.memory.device[source])
         expected.landing -= 1
-        receiver.role.on_event(link.PagesEnded(expected.route, (number,), error), self.clock.now)
+        receiver.engine.on_link_event(link.PagesEnded(expected.route, (number,), error), self.clock.now)
         self._end_send(sender, Route(receiver.address, expected.route.transfer_id), number, error)
         self._drain(receiver, expected)
+        receiver.loop.notify()
 
     def _end_send(self, sender, route, number, error):
         if self.sends[sender].pop((route, number), False) is None:

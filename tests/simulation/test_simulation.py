@@ -6,7 +6,7 @@ import pytest
 
 from simulation.chats import recomputed_tokens
 from simulation.faults import simulate
-from transom.services.generation.role import GenerationRole
+from transom.services.generation.receiver import KvReceiver
 from transom.services.router.fleet.failover import Failover
 from transom.transceiver.incoming import IncomingTransfer, Phase
 from transom.transceiver.link import StopExpecting
@@ -45,8 +45,8 @@ def trust_pages_without_a_commit(real):
 def free_blocks_that_pages_may_still_land_in(real):
     def settle(self, reception, now):
         if reception.transfer.error is not None:
-            while reception.held:
-                self.cache.arena.release(*reception.held.pop())
+            while reception.in_flight:
+                self._engine.cache.arena.release(*reception.in_flight.pop())
         real(self, reception, now)
 
     return settle
@@ -63,7 +63,7 @@ def repeat_a_token_after_a_failover(real):
 def keep_the_blocks_of_a_failed_transfer(real):
     def settle(self, reception, now):
         if reception.transfer.closed and reception.transfer.error:
-            reception.held.pop()
+            reception.in_flight.pop()
         real(self, reception, now)
 
     return settle
@@ -73,10 +73,10 @@ def keep_the_blocks_of_a_failed_transfer(real):
     ("owner", "method", "bug", "symptom"),
     [
         (IncomingTransfer, "on_event", trust_pages_without_a_commit, "wrong or unwritten KV"),
-        (GenerationRole, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
+        (KvReceiver, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
         (Failover, "on_loss", repeat_a_token_after_a_failover, "lost or repeated"),
         (
-            GenerationRole,
+            KvReceiver,
             "_settle",
             keep_the_blocks_of_a_failed_transfer,
             "each page is in one place|has as many holders",

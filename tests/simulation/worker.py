@@ -1,14 +1,19 @@
-"""A worker process: a real role, scheduler and cache manager, with a model that checks what it reads."""
+"""A worker process: the real step loop, engine and role, with a model that checks what it reads."""
+
+from math import inf
 
 from support.audit import audit
 from support.memory_model import MemoryModel
+from support.suspension import start, suspend
 from transom.kvcache import CacheManager
 from transom.proto.workers import WorkerInfo, WorkerStatus
-from transom.services.context.role import ContextRole
-from transom.services.engine.role import RoleConfig
+from transom.services.context.sender import KvSender
+from transom.services.engine.engine import Engine, EngineConfig
+from transom.services.engine.loop import StepLoop
 from transom.services.engine.scheduler import Limits, Scheduler
 from transom.services.engine.step import Sample
-from transom.services.generation.role import GenerationRole
+from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.validation import check_request
 
 MODEL = {"model_type": "simulated"}
 VOCAB = 1000
@@ -17,6 +22,11 @@ TIMEOUT = 2.0
 
 def next_token(tokens, seed):
     return hash((seed, len(tokens), *tokens[-3:])) % VOCAB
+
+
+def token_for(row):
+    is_scored = row.position < len(row.tokens)
+    return row.tokens[row.position] if is_scored else next_token(row.tokens, row.sampling.seed)
 
 
 class Worker:
@@ -35,15 +45,18 @@ class Worker:
             status=WorkerStatus(run=name),
         )
         scheduler = Scheduler(cache, Limits(shape.tokens_per_step, 16, 4, TIMEOUT))
-        self.role = (ContextRole if role == "context" else GenerationRole)(
-            scheduler, RoleConfig(info, VOCAB, shape.layout.page_shape[0], TIMEOUT)
-        )
+        self.engine = Engine(scheduler, EngineConfig(info, VOCAB, shape.layout.page_shape[0], TIMEOUT))
+        self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
+        self.engine.add_role(self.role)
+        self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)
         self.memory = MemoryModel(shape.layout) if shape.is_tracked else None
-        self.is_dead = self.is_frozen = self._is_stepping = False
+        self.is_dead = self.is_frozen = False
         self.prefilled_tokens = 0
+        self._is_woken = self._is_stepping = False
         self._postponed = []
+        self._running_loop = start(self.loop)
         network.join(self)
-        clock.every(TIMEOUT / 10, self._tick)
+        clock.every(self.loop.tick_seconds, self._tick)
 
     def do(self, action, *arguments):
         """Run something in this process, as soon as it can."""
@@ -51,10 +64,21 @@ class Worker:
             self._postponed.append((action, *arguments))
         elif not self.is_dead:
             action(*arguments)
-            self._go_on()
+            if not self._is_stepping:
+                self._running_loop.send(None)
 
     def tell(self, event):
-        self.do(lambda: self.role.on_event(event, self.clock.now))
+        self.do(self.loop.on_link_events, [event])
+
+    def submit(self, request, emit):
+        check_request(request, self.engine.config)
+        stream = self.role.submit(request, emit, self.clock.now)
+        self.loop.notify()
+        return stream
+
+    def end(self, stream):
+        self.role.end(stream)
+        self.loop.notify()
 
     def thaw(self):
         self.is_frozen, postponed, self._postponed = False, self._postponed, []
@@ -62,43 +86,48 @@ class Worker:
             self.do(*each)
 
     def audit(self):
-        scheduler, transfers = self.role.scheduler, self.role.transfers.values()
-        held = [pair for job in transfers for pair in (job.held.values() if type(job.held) is dict else job.held)]
-        audit(self.role.cache, [each.held for each in scheduler.running + scheduler.receiving], held)
+        if isinstance(self.role, KvSender):
+            in_flight = [block for each in self.role.prefills.values() for block in each.in_flight.values()]
+        else:
+            in_flight = [block for each in self.role.receiver.receptions.values() for block in each.in_flight]
+        scheduler = self.engine.scheduler
+        audit(self.engine.cache, [each.allocated for each in scheduler.running + scheduler.receiving], in_flight)
 
     def _tick(self):
-        if (self.role.transfers or self.role.scheduler.waiting) and not self.is_frozen:
-            self.do(lambda: self.role.on_tick(self.clock.now))
+        if not self.is_frozen:
+            self.do(self.loop.on_tick)
         return not self.is_dead
 
-    def _go_on(self):
-        if not self._is_stepping and (step := self.role.next_step(self.clock.now)):
-            self._is_stepping = True
-            seconds = self.shape.step_seconds(sum(end - start for _, start, end in step.chunks))
-            # The tables as they are now: the sequence may be cancelled while its step runs.
-            work = [(self.memory.view_of(each.held), start, end) for each, start, end in step.chunks if self.memory]
-            self.clock.after(seconds, self.do, self._end_step, step, work, seconds)
-        for action in self.role.take_actions():
+    # The step loop's runtime
+
+    def now(self):
+        return self.clock.now
+
+    def wake(self):
+        self._is_woken = True
+
+    async def until_woken(self):
+        while not self._is_woken:
+            await suspend()
+        self._is_woken = False
+
+    def perform(self, actions):
+        for action in actions:
             self.network.perform(self, action)
 
-    def _end_step(self, step, work, seconds):
+    async def run_step(self, step):
+        # The tables as they are now: the sequence may be cancelled while its step runs.
+        work = [(self.memory.view_of(each.allocated), first, end) for each, first, end in step.chunks if self.memory]
+        seconds = self.shape.step_seconds(sum(chunk.end - chunk.start for chunk in step.chunks))
+        self._is_stepping = True
+        self.clock.after(seconds, self.do, setattr, self, "_is_stepping", False)
+        await suspend()
+
         if self.memory:
             self.memory.make(step.moves)
             for chunk in work:
                 self.memory.run(*chunk)
-        for sequence, start, end in step.chunks:
+        for sequence, first, end in step.chunks:
             prompt_end = sequence.prompt_length - 1 if sequence.sampling else end
-            self.prefilled_tokens += max(0, min(end, prompt_end) - start)
-        samples = [
-            Sample(
-                draw.tokens[draw.position]
-                if draw.position < len(draw.tokens)
-                else next_token(draw.tokens, draw.sampling.seed),
-                -1.0,
-                (),
-            )
-            for draw in step.draws
-        ]
-        self._is_stepping = False
-        self.role.costs.on_step(step, seconds)
-        self.role.on_step(step, samples, self.clock.now)
+            self.prefilled_tokens += max(0, min(end, prompt_end) - first)
+        return [Sample(token_for(row), -1.0, ()) for row in step.sample_rows]

@@ -1,4 +1,4 @@
-"""The workers and a router. The router's HTTP is replaced; its fleet, routing and journeys are real."""
+"""The workers and a router. The router's HTTP is replaced; its fleet, routing and failover are real."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -90,8 +90,8 @@ class World:
         if worker.is_dead:
             self.fleet.on_failure(member, "cannot connect")
         elif not worker.is_frozen:
-            self.fleet.on_info(member, info := worker.role.describe(), self.clock.now)
-            directory, groups = worker.role.cache.directory, self.shape.layout.groups
+            self.fleet.on_info(member, info := worker.engine.describe(), self.clock.now)
+            directory, groups = worker.engine.cache.directory, self.shape.layout.groups
             events = directory.events_from(member.next_event) if member.run == info.status.run else None
             listed = [
                 (kind, groups[g].label, key) for kind, g, key, _ in (directory.snapshot() if events is None else events)
@@ -101,7 +101,7 @@ class World:
     def ask(self, client):
         self.clients.append(client)
         client.failover = Failover(self.routing, client.request)
-        self._depart(client)
+        self._attempt(client)
 
     def cancel(self, client):
         if not client.endings:
@@ -110,21 +110,20 @@ class World:
     def _connections_to(self, worker):
         return [each.connection for each in self.clients if each.connection and each.connection.worker is worker]
 
-    def _depart(self, client):
+    def _attempt(self, client):
         if client.endings:
             return
         if (placement := client.failover.next_attempt()) is None:
-            return self.clock.after(0.1, self._depart, client)
+            return self.clock.after(0.1, self._attempt, client)
         member = placement.generation
         client.connection = connection = Connection(client, self.workers[member], member)
         if connection.worker.is_dead:
             return self._lose(connection, Loss.NOT_SENT)
 
         def accept():
-            connection.worker.role.check(placement.request)
             self._deliver(connection, setattr, connection, "is_accepted", True)
-            connection.stream = connection.worker.role.submit(
-                placement.request, lambda output: self._deliver(connection, self._take, client, output), self.clock.now
+            connection.stream = connection.worker.submit(
+                placement.request, lambda output: self._deliver(connection, self._take, client, output)
             )
 
         self.clock.after(0.001, connection.worker.do, accept)
@@ -152,7 +151,7 @@ class World:
         self.fleet.on_failure(connection.member, "gone")
         client.losses += loss is not Loss.NOT_SENT
         if client.failover.on_loss(loss):
-            self._depart(client)
+            self._attempt(client)
         else:
             self._end(client, "failed")
 
@@ -160,7 +159,7 @@ class World:
         connection, client.connection = client.connection, None
         if connection:
             worker = connection.worker
-            self.clock.after(0.002 + self.clock.latency(), worker.do, lambda: worker.role.end(connection.stream))
+            self.clock.after(0.002 + self.clock.latency(), worker.do, lambda: worker.end(connection.stream))
 
     def _end(self, client, how):
         self._hang_up(client)

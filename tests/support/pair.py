@@ -1,4 +1,4 @@
-"""Both real roles in one process, on a fake clock and a link that a test can pause, break and tamper with."""
+"""Both kinds of worker in one process, on a fake clock and a link that a test can pause, break and tamper with."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,16 +7,21 @@ import torch
 
 from support.audit import audit
 from support.reference import Answer
+from support.suspension import start, suspend
 from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_buffer
-from transom.services.context.role import ContextRole
+from transom.services.context.sender import KvSender
+from transom.services.engine.engine import Engine
+from transom.services.engine.loop import StepLoop
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.scheduler import Sequence
+from transom.services.engine.sequence import Sequence
 from transom.services.engine.startup.loading import Task, load_model
-from transom.services.engine.worker import role_config
-from transom.services.generation.role import GenerationRole
-from transom.services.kvcache.keys import Keys
+from transom.services.engine.worker import engine_config
+from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.validation import check_request
+from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.ranks import Ranks
 from transom.transceiver import link
@@ -35,32 +40,77 @@ class Page:
 
 
 class Side:
-    def __init__(self, name, make_role, model, max_model_len=None, **options):
+    """A worker without its servers and threads. It is the runtime of its own step loop."""
+
+    def __init__(self, pair, name, model, max_model_len=None, **options):
         options = WorkerOptions(**DEFAULTS | options)
         task = Task(name, find_checkpoint(str(model), None), options, max_model_len)
         loaded = load_model(task, Ranks())
         self.address = name.encode()
-        self.role = make_role(loaded.scheduler, role_config(task, loaded, (self.address,), {}))
+        self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))
         self.runner = loaded.runner
+        self.loop = StepLoop(self.engine, self, options.step_timeout)
         self.frozen = False
         self.inbox = deque()
+        self.outbox = deque()
         self.expected = {}
         self.sends_in_flight = set()
         self.sent = []
         self.steps = []
+        self._pair = pair
+        self._running_loop = start(self.loop)
+
+    @property
+    def role(self):
+        return _Role(self)
 
     def view(self, part):
         return self.runner.pool.flatten(2, 3)[part.page][part.cut]
 
-    def step(self, now):
+    def step(self):
+        """Go once round the step loop. Returns whether there was a step to run."""
         # Whatever reads a freed or unwritten slot gets NaN, which not even a zero weight hides.
-        self.runner.pool[torch.tensor(self.role.cache.arena.free_pages, dtype=torch.long)] = torch.nan
-        if step := self.role.next_step(now):
-            self.steps.append(step)
-            self.role.on_step(step, self.runner.run(step), now)
-        if disk := self.runner.block_copier.disk:
-            disk.wait()
-        return step is not None
+        self.runner.pool[torch.tensor(self.engine.cache.arena.free_pages, dtype=torch.long)] = torch.nan
+        steps_before = len(self.steps)
+        self._running_loop.send(None)
+        if self.runner.block_copier.disk:
+            self.runner.block_copier.disk.wait()
+        return len(self.steps) > steps_before
+
+    def now(self):
+        return self._pair.now
+
+    def wake(self):
+        """The pair gives each side a turn whether or not it was woken."""
+
+    async def until_woken(self):
+        await suspend()
+
+    async def run_step(self, step):
+        self.steps.append(step)
+        return self.runner.run(step)
+
+    def perform(self, actions):
+        self.outbox += actions
+
+
+class _Role:
+    def __init__(self, side):
+        self.engine, self.totals = side.engine, side.engine.stats.transfers
+        self.generator = side._pair.generator
+        side.engine.scheduler.restart = side.engine.scheduler.requeue
+
+    def __getattr__(self, name):
+        return getattr(self.engine if hasattr(self.engine, name) else self.generator, name)
+
+
+class CacheWarmer(KvSender):
+    """Prefills as a context worker does, but for nobody."""
+
+    def on_chunk_computed(self, chunk, samples, now):
+        self._engine.scheduler.advance(chunk.sequence, chunk.end)
+        if chunk.end == len(chunk.sequence.tokens):
+            self._engine.finish(chunk.sequence)
 
 
 @dataclass
@@ -78,8 +128,11 @@ class Client:
 class Pair:
     def __init__(self, model, context=None, generation=None, **options):
         """`options` are for both workers; `context` and `generation` override them, or the model, for one."""
-        self.context = Side("context", ContextRole, **{"model": model} | options | (context or {}))
-        self.generation = Side("generation", GenerationRole, **{"model": model} | options | (generation or {}))
+        self.context = Side(self, "context", **{"model": model} | options | (context or {}))
+        self.generation = Side(self, "generation", **{"model": model} | options | (generation or {}))
+        self.generator = TokenGenerator(self.generation.engine)
+        self.generation.engine.add_role(self.generator)
+        self.context.engine.add_role(KvSender(self.context.engine))
         self.now = 0.0
         self.tamper = lambda item: item
         """Sees each message or Page as it arrives. It may change it, or return None to lose it."""
@@ -89,11 +142,11 @@ class Pair:
             prompt=token_buffer(prompt).tobytes(),
             max_tokens=max_tokens,
             sampling=Sampling(seed=seed, temperature=temperature, **sampling or {}),
-            **{"remote_prefill": remote, "contexts": (self.context.role.config.info,)} | fields,
+            **{"remote_prefill": remote, "contexts": (self.context.engine.info,)} | fields,
         )
-        self.generation.role.check(request)
+        check_request(request, self.generation.engine.config)
         client = Client(prompt)
-        client.stream = self.generation.role.submit(request, client.outputs.append, self.now)
+        client.stream = self.generator.submit(request, client.outputs.append, self.now)
         return client
 
     def answer(self, prompt, **fields):
@@ -105,12 +158,12 @@ class Pair:
         """Leave the prompt's KV in one side's cache, and not in the other's."""
         if side == "generation":
             return self.answer(prompt, max_tokens=1, remote=False)
-        role = self.context.role
-        role.scheduler.add(sequence := Sequence(Keys(token_buffer(prompt), role.layout.tokens_per_block, role.scope)))
-        while step := role.next_step(self.now):
-            self.context.runner.run(step)
-            role.scheduler.advance(sequence, step.chunks[0].end)
-        role.scheduler.finish(sequence)
+        engine = self.context.engine
+        keys = prompt_keys(Prompt(token_buffer(prompt)), engine.scope, engine.layout.tokens_per_block)
+        engine.add(Sequence(keys), CacheWarmer(engine))
+        steps_before = len(self.context.steps)
+        self.run()
+        del self.context.steps[steps_before:]
 
     def run(self, until=lambda: False):
         """Go on until `until` holds, or nothing more happens without time passing."""
@@ -124,37 +177,37 @@ class Pair:
             self.now += TIMEOUT / 10
             for side in (self.context, self.generation):
                 if not side.frozen:
-                    side.role.on_tick(self.now)
+                    side.loop.on_tick()
             self.run()
 
     @property
     def failures(self):
-        return self.generation.role.remote_prefill_failures
+        return self.generation.engine.stats.remote_prefill_failures
 
     @property
     def blocks_moved(self):
-        assert self.context.role.totals.blocks == self.generation.role.totals.blocks
-        return self.generation.role.totals.blocks
+        assert self.context.engine.stats.transfers.blocks == self.generation.engine.stats.transfers.blocks
+        return self.generation.engine.stats.transfers.blocks
 
     def assert_clean(self):
         for side in (self.context, self.generation):
-            cache, scheduler = side.role.cache, side.role.scheduler
+            cache, scheduler = side.engine.cache, side.engine.scheduler
             audit(cache, leases=[])
             assert cache.arena.available_pages == cache.arena.page_count
-            assert not (side.role.transfers or scheduler.waiting or scheduler.receiving or scheduler.running)
+            assert not (side.engine.open_transfers or scheduler.waiting or scheduler.receiving or scheduler.running)
             assert not side.expected
 
     def _turn(self):
         busy = False
         for side, peer in ((self.generation, self.context), (self.context, self.generation)):
             if not side.frozen:
-                busy |= side.step(self.now)
+                busy |= side.step()
                 if side.inbox:
                     busy = True
                     self._deliver(side, peer, side.inbox.popleft())
-                for action in side.role.take_actions():
+                while side.outbox:
                     busy = True
-                    self._perform(side, peer, action)
+                    self._perform(side, peer, side.outbox.popleft())
         return busy
 
     def _perform(self, side, peer, action):
@@ -178,15 +231,15 @@ class Pair:
 
     def _deliver(self, side, peer, item):
         if not isinstance(item, tuple):
-            return side.role.on_event(item, self.now)
+            return side.loop.on_link_events([item])
         route, content = Route(peer.address, item[0]), self.tamper(item[1])
         if isinstance(content, Page):
             target = side.expected.get(route.transfer_id, {}).pop(content.number, None)
             if target is not None:
                 side.view(target).copy_(peer.view(content.source))
-                side.role.on_event(link.PagesEnded(route, (content.number,)), self.now)
+                side.loop.on_link_events([link.PagesEnded(route, (content.number,))])
             if (send := (Route(side.address, route.transfer_id), content.number)) in peer.sends_in_flight:
                 peer.sends_in_flight.remove(send)
                 peer.inbox.append(link.PagesEnded(send[0], (content.number,)))
         elif content is not None:
-            side.role.on_event(link.MessageReceived(route, content), self.now)
+            side.loop.on_link_events([link.MessageReceived(route, content)])

@@ -89,7 +89,7 @@ def test_cancelling_at_any_point_leaves_the_next_request_right_and_the_pools_cle
     for turns in range(50):
         client = pair.submit(PROMPT)
         pair.run(until=after_turns(turns))
-        pair.generation.role.end(client.stream)
+        pair.generator.end(client.stream)
         other = pair.submit(random_prompt(25, turns))
         pair.run()
         assert_recovered(model, pair, other, failures=0)
@@ -101,10 +101,10 @@ def test_after_a_cancel_the_blocks_are_kept_until_the_sender_has_aborted(pair):
     client = pair.submit(PROMPT)
     pair.run(until=lambda: pair.context.sends_in_flight)
     pair.context.frozen = True
-    pair.generation.role.end(client.stream)
+    pair.generator.end(client.stream)
     pair.run()
     assert sent(pair.generation, Cancel)
-    assert pair.generation.role.cache.arena.active_blocks == [3, 8]
+    assert pair.generation.engine.cache.arena.active_blocks == [3, 8]
     pair.context.frozen = False
     pair.run()
     pair.assert_clean()
@@ -118,7 +118,7 @@ def test_a_context_worker_that_freezes_at_any_point_is_given_up(model, pair):
         pair.wait(TIMEOUT * 1.2)
         assert_right(model, PROMPT, client.answer)
         assert pair.failures == failures + pair.context.frozen
-        assert not any(pair.generation.role.cache.arena.active_blocks)
+        assert not any(pair.generation.engine.cache.arena.active_blocks)
         # It wakes, and its late pages meet a request that has taken over the same blocks.
         other = pair.submit(random_prompt(33, turns), remote=False, max_tokens=30)
         pair.context.frozen = False
@@ -135,7 +135,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(mode
     pair.run(until=lambda: pair.context.sends_in_flight)
     pair.generation.frozen = True
     pair.wait(TIMEOUT * 1.2)
-    assert not any(pair.context.role.cache.arena.active_blocks)
+    assert not any(pair.context.engine.cache.arena.active_blocks)
     pair.generation.frozen = False
     pair.run()
     assert pair.generation.expected == {1: {}}, "every receive should have succeeded, with the wrong bytes"
@@ -144,7 +144,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(mode
 
 
 def test_a_busy_context_worker_is_not_silent(model, pair):
-    step, pair.context.step = pair.context.step, lambda now: False
+    step, pair.context.step = pair.context.step, lambda: False
     client = pair.submit(PROMPT)
     pair.wait(5 * TIMEOUT)
     assert sent(pair.context, Heartbeat)
@@ -162,19 +162,19 @@ def test_pages_that_never_arrive_end_the_transfer_although_heartbeats_do(model, 
 
 @pytest.mark.parametrize("side", ["context", "generation"])
 def test_one_failed_page_fails_only_its_own_transfer(model, pair, side):
-    role = getattr(pair, side).role
-    on_event = role.on_event
+    engine = getattr(pair, side).engine
+    on_event = engine.on_link_event
 
     def fail_a_page(event, now):
         if isinstance(event, PagesEnded) and event.route.transfer_id == 1 and event.numbers == (6,):
             event = PagesEnded(event.route, event.numbers, "broken")
         on_event(event, now)
 
-    role.on_event = fail_a_page
+    engine.on_link_event = fail_a_page
     client, neighbour = pair.submit(PROMPT), pair.submit(random_prompt(21))
     pair.run()
     assert_right(model, neighbour.prompt, neighbour.answer)
-    assert pair.generation.role.totals.blocks == [3, 5]
+    assert pair.generation.engine.stats.transfers.blocks == [3, 5]
     assert_recovered(model, pair, client)
 
 
@@ -182,7 +182,7 @@ def test_after_a_refusal_the_next_context_worker_is_asked(model, pair):
     pair.tamper = lambda item: (
         item.model_copy(update={"scope": b""}) if isinstance(item, RequestInfo) and not pair.context.sent else item
     )
-    client = pair.submit(PROMPT, contexts=(pair.context.role.config.info,) * 2)
+    client = pair.submit(PROMPT, contexts=(pair.context.engine.info,) * 2)
     pair.run()
     assert [type(message) for message in pair.context.sent] == [Refuse, Commit]
     assert pair.blocks_moved == [3, 8]
@@ -243,6 +243,6 @@ def test_workers_that_differ_never_pair(tiny, tmp_path, model, caplog, differenc
 
 def test_the_same_weights_in_another_folder_pair(tmp_path, model):
     pair = Pair(model, context={"model": shutil.copytree(model, tmp_path / "copy"), "backend": "torch"})
-    assert pairing_fault(pair.generation.role.config.info, pair.context.role.config.info) is None
+    assert pairing_fault(pair.generation.engine.info, pair.context.engine.info) is None
     assert_right(model, PROMPT, pair.answer(PROMPT))
     assert pair.blocks_moved == [3, 8]

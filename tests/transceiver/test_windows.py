@@ -79,5 +79,5 @@ def test_either_worker_can_turn_the_trimming_off(tiny, side):
     prompt = random_prompt(41)
     assert_right(tiny("gemma3"), prompt, pair.answer(prompt))
     assert pair.blocks_moved == [10, 10]
-    assert pair.generation.role.totals.bytes_outside_windows == 0
+    assert pair.generation.engine.stats.transfers.bytes_outside_windows == 0
     pair.assert_clean()

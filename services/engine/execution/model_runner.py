@@ -81,7 +81,7 @@ class ModelRunner:
         if table is not None:
             table = table.to("cpu", non_blocking=True)
         self._wait_for_device()
-        return [] if table is None else read_samples(table, step.draws)
+        return [] if table is None else read_samples(table, step.sample_rows)
 
     def launch(self, step: Step) -> Tensor | None:
         """Queue the step's work, without waiting for any of it."""
@@ -93,14 +93,16 @@ class ModelRunner:
             forward = partial(self._forward, step.batch.converted(self._staging.place))
         firsts = range(0, len(step.batch.output_rows), self._logit_rows)
         parts = [slice(first, first + self._logit_rows) for first in firsts]
-        draws = [pack_sampling_metadata(step.draws[rows], self._staging.place) for rows in parts if step.draws]
+        draws = [
+            pack_sampling_metadata(step.sample_rows[rows], self._staging.place) for rows in parts if step.sample_rows
+        ]
         self._staging.send()
         hidden = forward()
         if not draws:
             for rows in parts:
                 self._decoder.logits(hidden[rows])  # this rank's share of them, for the first to sample from
             return None
-        wants_alternatives = any(draw.sampling.top_logprobs for draw in step.draws)
+        wants_alternatives = any(draw.sampling.top_logprobs for draw in step.sample_rows)
         tables = [
             sample(self._decoder.logits(hidden[rows]), some, wants_alternatives)
             for rows, some in zip(parts, draws, strict=True)

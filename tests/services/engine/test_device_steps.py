@@ -25,7 +25,7 @@ GIB = 1 << 30
 def with_graphs(model, record, **options):
     """The graphs' buffers suit any backend, and the torch one is far quicker than Triton's interpreter."""
     pair = Pair(model, backend="torch", **options)
-    pair.generation.runner.record_graphs(pair.generation.role.layout, 20, record)
+    pair.generation.runner.record_graphs(pair.generation.engine.layout, 20, record)
     return pair
 
 
@@ -99,14 +99,14 @@ def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch,
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     side = Pair(tiny(name), backend="triton").generation
     with Operations() as operations:
-        table = side.runner.launch(memory.trial_step(lengths, side.role.layout, kv_only=False))
+        table = side.runner.launch(memory.trial_step(lengths, side.engine.layout, kv_only=False))
     assert table.shape == (3, 21, 2)
     assert operations.inputs_from_host == [torch.ops.aten.copy_.default]
 
 
 def test_the_profiling_step_is_the_fullest(tiny):
     side = Pair(tiny("gemma3"), backend="torch").generation
-    step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1, 1), 256), side.role.layout, kv_only=False)
+    step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1, 1), 256), side.engine.layout, kv_only=False)
     assert len(step.batch.tokens) >= 100
     assert len(side.runner.run(step)) == 8
 

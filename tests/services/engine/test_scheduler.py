@@ -1,4 +1,4 @@
-"""Batching, admission and preemption, through both real roles."""
+"""Batching, admission and preemption, through a real context and generation worker."""
 
 import random
 
@@ -9,7 +9,7 @@ from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
 from transom.proto.tokens import token_buffer
-from transom.services.generation.role import RejectedError
+from transom.services.generation.validation import RejectedError
 
 # The tiny Gemma 2 has two windowed layers and a full one, so a page holds 4 tokens of one layer.
 PAGE_BYTES = 2 * 2 * 4 * 24 * 4
@@ -25,7 +25,7 @@ def test_five_times_the_pools_is_served_by_preempting(tiny, backend, remote):
     for client in clients:
         assert len(client.outputs) == 40
         assert_right(tiny("gemma2"), client.prompt, client.answer)
-    assert pair.generation.role.scheduler.preemptions > 0
+    assert pair.generation.engine.scheduler.preemptions > 0
     assert max(len(step.chunks) for step in pair.generation.steps) > 1
     assert pair.failures == 0
     pair.assert_clean()
@@ -34,7 +34,7 @@ def test_five_times_the_pools_is_served_by_preempting(tiny, backend, remote):
 @pytest.mark.parametrize("remote", [True, False])
 def test_the_longest_request_fits_and_one_token_more_is_refused(tiny, remote):
     pair = Pair(tiny("gemma2"), kv_cache_size=(WINDOW_PAGES + 15) * PAGE_BYTES)
-    assert pair.generation.role.config.info.max_model_len == 60
+    assert pair.generation.engine.info.max_model_len == 60
     clients = [pair.submit(random_prompt(n), max_tokens=60 - n, remote=remote) for n in (59, 56, 3, 59)]
     pair.run()
     for client in clients:
@@ -49,7 +49,7 @@ def test_the_longest_request_fits_and_one_token_more_is_refused(tiny, remote):
 def test_blocks_are_released_as_they_leave_the_window(tiny):
     # Every layer is windowed, so four blocks carry a sequence of any length.
     pair = Pair(tiny("mistral"), kv_cache_size=4 * (3 * 2 * 2 * 4 * 16 * 4))
-    assert pair.generation.role.cache.arena.page_count == 4
+    assert pair.generation.engine.cache.arena.page_count == 4
     prompt = random_prompt(POSITIONS - 30)
     assert_right(tiny("mistral"), prompt, pair.answer(prompt, max_tokens=30))
     assert pair.blocks_moved == [3]
@@ -94,7 +94,7 @@ def test_the_batch_and_the_waiting_transfers_are_bounded(tiny):
     remote = [pair.submit(random_prompt(9, seed)) for seed in range(8)]
     local = pair.submit(random_prompt(9), remote=False)
     pair.run()
-    assert len(pair.generation.role.transfers) == 2
+    assert pair.generation.engine.open_transfers == 2
     assert local.answer.tokens
     pair.context.frozen = False
     pair.run()
@@ -114,10 +114,10 @@ def test_a_stream_can_be_continued_from_its_tokens(tiny):
 def test_a_request_that_ends_during_a_step_leaves_its_neighbour_right(tiny):
     pair = Pair(tiny("gemma2"))
     leaver, stayer = (pair.submit(random_prompt(n), remote=False) for n in (12, 13))
-    role = pair.generation.role
-    step = role.next_step(0)
-    role.end(leaver.stream)
-    role.on_step(step, pair.generation.runner.run(step), 0)
+    engine = pair.generation.engine
+    step = engine.schedule(0)
+    pair.generator.end(leaver.stream)
+    engine.apply(step, pair.generation.runner.run(step), 0)
     pair.run()
     assert leaver.outputs == []
     assert_right(tiny("gemma2"), stayer.prompt, stayer.answer)
@@ -128,7 +128,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, backend):
     pair = Pair(tiny("gemma2"), backend=backend)
     victim, other = (pair.submit(random_prompt(n), remote=False, temperature=t) for n, t in ((9, 1.0), (7, 0.0)))
     pair.run(until=lambda: victim.outputs)
-    pair.generation.runner.pool[victim.stream.sequence.held.tables[0].blocks[0]] = float("nan")
+    pair.generation.runner.pool[victim.stream.sequence.allocated.tables[0].blocks[0]] = float("nan")
     pair.run()
     assert "not finite" in victim.outputs[-1].reason
     assert_right(tiny("gemma2"), other.prompt, other.answer)

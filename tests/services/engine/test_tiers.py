@@ -54,10 +54,10 @@ def test_more_prompts_than_the_device_holds_come_back_from_both_tiers(model, bac
     pair = with_disk(model, tmp_path, backend=backend, host_cache_size=60 * PAGE_BYTES)
     assert not any(cycle(model, pair, remote=remote))
     assert cycle(model, pair, PROMPTS[::-1], remote=remote) == [41] * 8
-    assert all(pair.generation.role.cache.reused_blocks.values())
+    assert all(pair.generation.engine.cache.reused_blocks.values())
     edited = [prompt[:40] + [1] * 5 for prompt in PROMPTS]
     assert cycle(model, pair, edited, remote=remote) == [40] * 8
-    assert pair.context.role.cache.reused_blocks[Tier.DISK] or not remote
+    assert pair.context.engine.cache.reused_blocks[Tier.DISK] or not remote
 
 
 def test_many_requests_at_once_share_the_tiers(model, tmp_path):
@@ -66,7 +66,7 @@ def test_many_requests_at_once_share_the_tiers(model, tmp_path):
     pair.run()
     for client in clients:
         assert_right(model, client.prompt, client.answer)
-    assert pair.generation.role.cache.reused_blocks[Tier.DISK]
+    assert pair.generation.engine.cache.reused_blocks[Tier.DISK]
     pair.assert_clean()
 
 
@@ -74,11 +74,11 @@ def test_pages_are_not_asked_for_until_evicted_blocks_have_left(model):
     pair = Pair(model, kv_cache_size=30 * PAGE_BYTES, host_cache_size="1MiB")
     cycle(model, pair, PROMPTS[:1])
     pair.submit(PROMPTS[1])
-    role = pair.generation.role
-    step = role.next_step(0)
-    assert step.moves and not role.actions
-    role.on_step(step, pair.generation.runner.run(step), 0)
-    assert role.actions
+    engine = pair.generation.engine
+    step = engine.schedule(0)
+    assert step.moves and not engine.link_actions
+    engine.apply(step, pair.generation.runner.run(step), 0)
+    assert engine.link_actions
 
 
 def test_files_stay_within_the_quota_also_when_it_shrinks(model, tmp_path):

@@ -1,0 +1,26 @@
+"""What a worker can do, so that workers and routers of different releases can share a fleet.
+
+A worker lists its capabilities in `WorkerInfo`. A new message, or a new form of an old one, gets a capability here,
+and is used only between peers that both list it. Names that a release does not know are ignored.
+"""
+
+from enum import StrEnum
+
+
+class Capability(StrEnum):
+    """The values are on the wire, so they never change."""
+
+    PREFILL = "prefill"
+    """It answers a RequestInfo by prefilling the prompt and sending its KV."""
+    GENERATE = "generate"
+    """It serves `POST /generate`."""
+    PAGED_TRANSFER = "paged-transfer"
+    """It can move KV as one UCX message for each page, or slice of a page."""
+
+
+# Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.
+# So an empty list stands for what every worker of that role can do.
+BASELINE = {
+    "context": (Capability.PREFILL, Capability.PAGED_TRANSFER),
+    "generation": (Capability.GENERATE, Capability.PAGED_TRANSFER),
+}

@@ -1,0 +1,47 @@
+"""Why a context worker must refuse a RequestInfo. Nothing that a peer claims is taken on trust."""
+
+from transom.proto.prompt import Prompt
+from transom.proto.tokens import token_outside
+from transom.proto.transfer import RequestInfo
+from transom.services.engine.engine import Engine
+from transom.services.kvcache.keys import Keys
+
+
+def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str | None:
+    """What makes the request unfit for this worker's model, layout or limits, if anything does."""
+    if request.scope != engine.scope:
+        return "the two workers differ in config, weights or dtype"
+
+    receiver = engine.sharding_of(request)
+    sharding_fault = receiver.fault()
+    if sharding_fault:
+        return sharding_fault
+    page_bytes = len(receiver.heads_of(0)) * receiver.tokens_per_block * engine.layout.head_token_bytes
+    if request.page_bytes != page_bytes:
+        return f"page_bytes is {request.page_bytes}, not {page_bytes}"
+    labels = [group.label for group in engine.layout.groups]
+    if sorted(request.windows) != sorted(labels):
+        return f"the windows are not {' and '.join(labels)}"
+
+    length = len(prompt.tokens) + 1  # with the last token, which the receiver runs
+    if length > engine.info.max_model_len:
+        return f"the prompt has {length} tokens, and this worker's limit is {engine.info.max_model_len}"
+    unknown_token = token_outside(prompt.tokens, engine.config.vocab_size)
+    if unknown_token is not None:
+        return f"token id {unknown_token} is outside the vocabulary"
+    if not any(wanted.positions for wanted in request.windows.values()):
+        return "no block is asked for"
+    return None
+
+
+def hash_fault(request: RequestInfo, keys: Keys) -> str | None:
+    """The first wanted block whose hash is not that of the tokens. `keys` must have the receiver's block size."""
+    block_size = keys.tokens_per_block
+    length = len(keys.tokens)
+    keys.whole(0, length // block_size)  # Hashing them in one go is quicker than one by one.
+    for label, wanted in request.windows.items():
+        for position, claimed_key in zip(wanted.positions, wanted.hashes, strict=True):
+            start = position * block_size
+            if start >= length or keys.up_to(min(length, start + block_size)) != claimed_key:
+                return f"the hash of block {position} in window {label} does not match the tokens"
+    return None

@@ -1,0 +1,88 @@
+"""Runs the step loop in a real worker, on asyncio.
+
+The event loop owns the engine. The forward pass, UCX and the disk each have a thread of their own, which is why a
+worker in the middle of a long step still answers HTTP requests and heartbeats.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from concurrent.futures import Executor
+
+from transom.services.engine.execution.rank_group import RankGroup
+from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
+from transom.services.engine.step import Sample, Step
+from transom.transceiver.link import LinkAction, LinkEvent
+
+log = logging.getLogger(__name__)
+
+STEP_TIMEOUTS_BEFORE_EXIT = 3
+
+
+class WorkerRuntime:
+    def __init__(self, ranks: RankGroup, compute_thread: Executor) -> None:
+        self._ranks = ranks
+        self._compute_thread = compute_thread
+        self._woken = asyncio.Event()
+        self._inbox: asyncio.Queue[list[LinkEvent] | Exception] = asyncio.Queue()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def until_woken(self) -> None:
+        # After a step this does not yield, so the next step starts before the last one's tokens are written out.
+        await self._woken.wait()
+        self._woken.clear()
+
+    async def run_step(self, step: Step) -> list[Sample]:
+        return await asyncio.get_running_loop().run_in_executor(self._compute_thread, self._ranks.run, step)
+
+    def perform(self, actions: list[LinkAction]) -> None:
+        self._ranks.perform(actions)
+
+    async def drive(self, loop: StepLoop) -> None:
+        """Run the loop, and feed it events and ticks. It ends only by raising: a failed step or link is fatal."""
+        event_loop = asyncio.get_running_loop()
+
+        def post(item: list[LinkEvent] | Exception) -> None:
+            event_loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+        # A finished disk read is no event of the link, but a waiting sequence may now be admitted.
+        self._ranks.runner.block_copier.on_fetched = lambda: post([])
+        self._ranks.start_links(post)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(loop.run())
+                tasks.create_task(self._deliver_events(loop))
+                tasks.create_task(_tick(loop))
+                tasks.create_task(_exit_if_stuck(loop))
+        finally:
+            self._ranks.link.close()
+
+    async def _deliver_events(self, loop: StepLoop) -> None:
+        while True:
+            events = await self._inbox.get()
+            if isinstance(events, Exception):
+                raise events
+            loop.on_link_events(events)
+
+
+async def _tick(loop: StepLoop) -> None:
+    while True:
+        await asyncio.sleep(loop.tick_seconds)
+        loop.on_tick()
+
+
+async def _exit_if_stuck(loop: StepLoop) -> None:
+    """End a worker whose step never returns, so that it is restarted."""
+    # Counting ticks, rather than reading the clock, leaves out any time for which the whole process was frozen.
+    stalled_ticks = 0
+    while stalled_ticks <= (STEP_TIMEOUTS_BEFORE_EXIT - 1) * TICKS_PER_TIMEOUT:
+        await asyncio.sleep(loop.step_timeout_seconds / TICKS_PER_TIMEOUT)
+        stalled_ticks = 0 if loop.is_live else stalled_ticks + 1
+    log.error("a step has lasted %d times --step-timeout, so this worker exits", STEP_TIMEOUTS_BEFORE_EXIT)
+    os._exit(1)

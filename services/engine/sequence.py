@@ -1,0 +1,100 @@
+"""A sequence, which is the scheduler's unit of work, and the chunks in which it is computed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from transom.proto.generate import Sampling
+from transom.services.kvcache.keys import Keys
+from transom.services.kvcache.lease import Lease
+
+
+class State(Enum):
+    WAITING = auto()  # has no blocks
+    RECEIVING = auto()  # has blocks that a context worker is filling
+    RUNNING = auto()  # has blocks, and takes part in steps
+    FINISHED = auto()
+
+
+class Constraint(Protocol):
+    """Limits which tokens a sequence may sample, as a grammar does."""
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bitmask of the tokens that may come next."""
+
+    def advance(self, token: int) -> str | None:
+        """Take note of the sampled token. Returns what went wrong, if anything did."""
+
+
+class RemotePrefill(NamedTuple):
+    """A context worker's offer to prefill a sequence. It is taken or left when the sequence is admitted."""
+
+    is_wanted: Callable[[int], bool]
+    """Given the number of tokens that the local cache lacks."""
+    blocks: list[range]
+    """For each group, the positions of the blocks that the sequence is to have after the transfer."""
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens whose KV is to be computed. A role fills in the first group of fields, and the engine the second."""
+
+    keys: Keys
+    sampling: Sampling | None = None
+    """None on a context worker, which wants only the KV."""
+    prompt_length: int = 0
+    constraint: Constraint | None = None
+    next_to_score: int | None = None
+    """The position of the first prompt token that still needs its log-probability, if any does."""
+    needed_from: int | None = None
+    """For a sequence whose KV is sent: the length from which its windows' blocks must exist at some time.
+
+    A longer prefix hit would skip those blocks, and so would scratch.
+    """
+    remote_prefill: RemotePrefill | None = None
+
+    state: State = State.WAITING
+    arrival: int = 0
+    """Its place in line, which it keeps when it is preempted."""
+    lease: Lease | None = None
+    reused_tokens: int | None = None
+    """How many tokens came from a prefix cache, here or on a context worker. None until that is known."""
+    awaits_disk: bool = False
+    first_step_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = self.keys.tokens
+
+    @property
+    def allocated(self) -> Lease:
+        """The blocks of a sequence that is receiving or running."""
+        assert self.lease is not None
+        return self.lease
+
+    @property
+    def uncomputed_tokens(self) -> int:
+        return len(self.tokens) - self.allocated.written
+
+
+class Chunk(NamedTuple):
+    """Tokens `start` to `end` of a sequence, to be run in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def predicted(self) -> range:
+        """The positions whose tokens this chunk's logits score or sample.
+
+        That is just `end` for a decode or a prompt's last chunk, and nothing for earlier chunks unless they score.
+        """
+        sequence = self.sequence
+        if sequence.sampling is None:
+            return range(0)
+        first_wanted = sequence.next_to_score or len(sequence.tokens)
+        return range(max(self.start + 1, first_wanted), self.end + 1)

@@ -1,0 +1,97 @@
+"""The processes of a worker's ranks after the first: how the first rank starts them, and what they then do."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from tempfile import mkdtemp
+
+from transom.services.engine.execution.rank_group import SECONDS_TO_NOTICE_A_DEATH, Follower, RankGroup
+from transom.services.engine.startup.devices import choose_device
+from transom.services.engine.startup.loading import Task, load_rank, open_link
+from transom.services.models.config import read_spec
+from transom.services.models.ranks import Ranks
+from transom.transceiver.link import Drained, Expecting, LinkEvent, PagesEnded
+from transom.transceiver.ucx.link import UcxLink
+
+log = logging.getLogger(__name__)
+
+
+def start_rank_group(task: Task, log_format: str) -> RankGroup:
+    """Start the followers, which go on to load their shares of the model while the first rank loads its own."""
+    count = task.options.tensor_parallel_size
+    if count == 1:
+        return RankGroup(Ranks(), [])
+
+    # Checked here, so that a wrong size is reported once and not by every rank.
+    read_spec(task.checkpoint.folder).check_ranks(count)
+    choose_device(task.options.device, task.share, Ranks(0, count))
+
+    meeting_file = Path(mkdtemp(prefix="transom-ranks-"), "meeting")
+    followers = []
+    for index in range(1, count):
+        follower = _start_follower(log_format)
+        follower.step_pipe.send((task, Ranks(index, count, meeting_file)))
+        followers.append(follower)
+    return RankGroup(Ranks(0, count, meeting_file), followers)
+
+
+def _start_follower(log_format: str) -> Follower:
+    our_steps, their_steps = socket.socketpair()
+    our_link, their_link = socket.socketpair()
+    with their_steps, their_link:
+        inherited = [their_steps.fileno(), their_link.fileno()]
+        command = [sys.executable, "-P", "-m", "transom", "rank", log_format, *map(str, inherited)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited)
+    return Follower(process, Connection(our_steps.detach()), Connection(our_link.detach()))
+
+
+def follow(step_pipe: Connection, link_pipe: Connection) -> None:
+    """A follower's main function: load, and then run each step that the first rank sends."""
+    task, ranks = step_pipe.recv()
+    opened_link: SimpleQueue[UcxLink] = SimpleQueue()
+    # Started before loading, so that this process also ends if the first rank does so meanwhile.
+    relay = threading.Thread(target=_relay_actions, args=(link_pipe, opened_link, ranks), daemon=True)
+    relay.start()
+    try:
+        loaded = load_rank(task, ranks)
+        link = open_link(task, loaded, ranks.index)
+        opened_link.put(link)
+        link.start(partial(_report_events, link_pipe))
+        step_pipe.send(link.address)
+        while True:
+            loaded.runner.run(step_pipe.recv())
+            step_pipe.send(None)
+    except (EOFError, OSError, RuntimeError):
+        # If the cause is the first rank's end, the relay exits quietly before this error is reported.
+        relay.join(SECONDS_TO_NOTICE_A_DEATH)
+        raise
+
+
+def _relay_actions(link_pipe: Connection, opened_link: SimpleQueue[UcxLink], ranks: Ranks) -> None:
+    """Pass the first rank's actions to this rank's link, and exit once the first rank has gone."""
+    with suppress(EOFError, OSError):
+        actions = link_pipe.recv()
+        link = opened_link.get()
+        while True:
+            link.perform(actions)
+            actions = link_pipe.recv()
+    ranks.disband()
+    os._exit(0)
+
+
+def _report_events(link_pipe: Connection, events: list[LinkEvent] | Exception) -> None:
+    if isinstance(events, Exception):
+        log.error("a rank's link has failed", exc_info=events)
+        os._exit(1)
+    # A broken connection between two followers shows as failed pages. Only the first ranks' counts as a lost peer.
+    about_pages = [event for event in events if isinstance(event, PagesEnded | Expecting | Drained)]
+    with suppress(OSError):
+        link_pipe.send(about_pages)

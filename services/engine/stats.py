@@ -1,0 +1,91 @@
+"""What an engine counts and times, for its metrics and for the routers that poll it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from transom.services.engine.step import Step
+from transom.services.kvcache.layout import Layout
+from transom.transceiver.slices import Sharding, Slice
+from transom.transceiver.windows import live_blocks
+
+_DECAY = 0.8  # the weight that the past keeps at each new measurement
+_FEWEST_PREFILL_TOKENS = 8  # the time of a smaller step is mostly the reading of the weights
+
+
+class TtftStages(NamedTuple):
+    """A request's time to first token, in seconds, by what it was spent on."""
+
+    queue: float
+    prefill: float
+    transfer: float | None
+    """The part of the transfer that prefill did not overlap. None if there was no transfer."""
+
+
+class MovingAverage:
+    """Recent seconds for each unit of work. It is 0 until something has been measured."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._units = 0.0
+
+    def add(self, seconds: float, units: int = 1) -> None:
+        self._seconds = self._seconds * _DECAY + seconds
+        self._units = self._units * _DECAY + units
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds / self._units if self._units else 0.0
+
+
+class TransferTotals:
+    """What committed transfers have moved, by group, and what did not have to move."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.blocks = [0] * len(layout.groups)
+        """Counted in the receiver's block size."""
+        self.bytes = [0] * len(layout.groups)
+        self.bytes_outside_windows = 0
+        self.bytes_already_cached = 0
+        self.sending_seconds = 0.0
+
+    def add(self, receiver: Sharding, moved: Sequence[Sequence[int]], slices: list[Slice], tokens: int) -> None:
+        """Count one transfer of the KV of `tokens` tokens. `moved` has each group's block positions."""
+        head_token_bytes = self._layout.head_token_bytes
+        for piece in slices:
+            self.bytes[piece.group] += len(piece.heads) * len(piece.tokens) * head_token_bytes
+
+        # With more ranks than KV heads, each rank has a copy of one.
+        heads_on_all_ranks = max(receiver.kv_heads, receiver.ranks)
+        page_bytes = heads_on_all_ranks * receiver.tokens_per_block * head_token_bytes
+        for index, (group, positions) in enumerate(zip(self._layout.groups, moved, strict=True)):
+            live = live_blocks(group.window, tokens, receiver.tokens_per_block)
+            outside_window = set(range(live.start)).difference(positions)
+            already_cached = set(live).difference(positions)
+            block_bytes = group.pages_per_block * page_bytes
+            self.blocks[index] += len(positions)
+            self.bytes_outside_windows += len(outside_window) * block_bytes
+            self.bytes_already_cached += len(already_cached) * block_bytes
+
+
+class Stats:
+    def __init__(self, layout: Layout) -> None:
+        self.transfers = TransferTotals(layout)
+        self.remote_prefill_failures = 0
+        self.generated_tokens = 0
+        # Routers choose between local and remote prefill by these three.
+        self.prefill_token = MovingAverage()
+        self.decode_step = MovingAverage()
+        self.transfer_tail = MovingAverage()
+        """From the end of a prefill to its commit."""
+        self.on_first_token: Callable[[TtftStages], None] = lambda stages: None
+
+    def time_step(self, step: Step, seconds: float) -> None:
+        if step.batch is None:
+            return
+        tokens = len(step.batch.tokens)
+        prefill_tokens = tokens - step.batch.decodes
+        if prefill_tokens == 0:
+            self.decode_step.add(seconds)
+        elif prefill_tokens >= _FEWEST_PREFILL_TOKENS:
+            self.prefill_token.add(seconds, tokens)

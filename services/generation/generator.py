@@ -1,0 +1,142 @@
+"""The generation worker's role: it owns each request's stream, and turns the engine's samples into its tokens."""
+
+import logging
+from collections.abc import Callable, Collection
+from math import isfinite
+
+from transom.proto.capabilities import Capability
+from transom.proto.generate import Failure, FinishReason, GenerateRequest, Output, PromptScores, Token
+from transom.services.engine.engine import Engine
+from transom.services.engine.scheduler import Admission
+from transom.services.engine.sequence import Chunk, Constraint, Sequence
+from transom.services.engine.stats import TtftStages
+from transom.services.engine.step import Sample
+from transom.services.generation.receiver import KvReceiver
+from transom.services.generation.stream import Stream
+from transom.services.kvcache.keys import prompt_keys
+from transom.transceiver.incoming import answer_stranger
+from transom.transceiver.link import LinkAction, LinkEvent, Route
+
+log = logging.getLogger(__name__)
+
+
+class TokenGenerator:
+    """Its `receiver` fetches the KV of prompts that are prefilled remotely. All else is the same for every stream."""
+
+    capabilities = (Capability.GENERATE, Capability.PAGED_TRANSFER)
+
+    def __init__(self, engine: Engine, first_transfer_id: int = 1) -> None:
+        self._engine = engine
+        self.receiver = KvReceiver(engine, first_transfer_id)
+        self._streams: dict[Sequence, Stream] = {}
+
+    def submit(
+        self, request: GenerateRequest, emit: Callable[[Output], None], now: float, constraint: Constraint | None = None
+    ) -> Stream:
+        """Queue a request that has passed `check_request`. `emit` gets its outputs, up to a finish or a Failure."""
+        engine = self._engine
+        prompt = request.prompt_so_far()
+        keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block)
+        sequence = Sequence(keys, request.sampling, request.prompt_length, constraint)
+        if request.needs_prompt_scores:
+            sequence.next_to_score = 1  # Nothing predicts the first token.
+        final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
+
+        stream = Stream(request, prompt, sequence, final_length, emit, arrived_at=now)
+        self._streams[sequence] = stream
+        self.receiver.prepare(stream)
+        engine.add(sequence, self)
+        return stream
+
+    def end(self, stream: Stream) -> None:
+        """Stop a stream at whatever stage it is in. Ending it again does nothing."""
+        if stream.sequence in self._streams:
+            del self._streams[stream.sequence]
+            self._engine.finish(stream.sequence)
+            self.receiver.cancel(stream)
+
+    @property
+    def open_transfers(self) -> Collection[Route]:
+        return self.receiver.receptions.keys()
+
+    def on_admitted(self, admission: Admission) -> None:
+        self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
+
+    def on_moves_made(self, now: float) -> None:
+        self.receiver.ask_contexts(now)
+
+    def on_link_event(self, event: LinkEvent, now: float) -> bool:
+        return self.receiver.on_link_event(event, now)
+
+    def answer_stray(self, event: LinkEvent) -> list[LinkAction]:
+        return answer_stranger(event)
+
+    def on_tick(self, now: float) -> None:
+        self.receiver.on_tick(now)
+
+    def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
+        """`samples` are the scores of any prompt tokens, and then, if the chunk ends the sequence, its next token."""
+        sequence = chunk.sequence
+        self._engine.scheduler.advance(sequence, chunk.end)
+        if not samples:
+            return
+        stream = self._streams[sequence]
+        if not all(isfinite(sample.logprob) for sample in samples):
+            self._fail(stream, "the model's logits are not finite; try --dtype bfloat16 or float32")
+            return
+        if chunk.end < len(sequence.tokens):
+            sequence.next_to_score = chunk.end + 1
+            _emit_scores(stream, samples)
+            return
+
+        sequence.next_to_score = None
+        if len(samples) > 1:
+            _emit_scores(stream, samples[:-1])
+        if not stream.has_sampled:
+            stream.has_sampled = True
+            self._report_ttft(stream, now)
+        self._append_token(stream, samples[-1])
+
+    def _append_token(self, stream: Stream, sample: Sample) -> None:
+        sequence = stream.sequence
+        if sequence.constraint is not None:
+            fault = sequence.constraint.advance(sample.token)
+            if fault:
+                self._fail(stream, f"the JSON schema is too complex to enforce: {fault}", is_requests_fault=True)
+                return
+        sequence.tokens.append(sample.token)
+        self._engine.stats.generated_tokens += 1
+
+        finish: FinishReason | None = None
+        if sample.token in stream.request.sampling.stop_tokens:
+            finish = "stop"
+        elif len(sequence.tokens) >= stream.final_length:
+            finish = "length"
+        if finish:
+            self.end(stream)
+        # After a failover the cache may also have had tokens of the reply, which are not the prompt's.
+        reused = min(sequence.reused_tokens or 0, sequence.prompt_length)
+        stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish, reused_tokens=reused))
+
+    def _fail(self, stream: Stream, reason: str, is_requests_fault: bool = False) -> None:
+        self.end(stream)
+        stream.emit(Failure(reason=reason, is_requests_fault=is_requests_fault))
+
+    def _report_ttft(self, stream: Stream, now: float) -> None:
+        local_prefill = now - (stream.sequence.first_step_at or now)
+        prefill = stream.remote_prefill_seconds + local_prefill
+        transfer = stream.transfer_seconds
+        queue = max(0.0, now - stream.arrived_at - prefill - (transfer or 0))
+        self._engine.stats.on_first_token(TtftStages(queue, prefill, transfer))
+        log.info(
+            "first token after %.3f s in queues, %.3f s of prefill and %s",
+            queue,
+            prefill,
+            "no transfer" if transfer is None else f"{transfer:.3f} s of transfer",
+            extra={"request_id": stream.request.request_id},
+        )
+
+
+def _emit_scores(stream: Stream, samples: list[Sample]) -> None:
+    scores = tuple(Token(id=sample.token, logprob=sample.logprob, top=sample.top) for sample in samples)
+    stream.emit(PromptScores(tokens=scores))

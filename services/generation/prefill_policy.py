@@ -1,0 +1,45 @@
+"""The one place that decides whether a prompt is prefilled locally, or remotely by a context worker.
+
+A remote prefill costs a round trip and a transfer. A local one holds up the streams that the generation worker is
+decoding. So the choice depends on how many of the prompt's tokens are not cached on the generation worker:
+
+1. The router sets a threshold in the request, from `--max-local-prefill-length` or from `auto_threshold`.
+2. The generation worker calls `should_prefill_remotely` when it admits the request, and so knows what it has cached.
+
+The router also calls it, with its own estimate of the cache, but only to forecast which worker will get the load.
+"""
+
+from transom.proto.generate import GenerateRequest
+from transom.proto.workers import WorkerStatus
+
+# An idle generation worker hands a prefill over only if that adds less than this share to its time.
+TOLERATED_OVERHEAD = 0.25
+
+
+def can_prefill_remotely(request: GenerateRequest) -> bool:
+    """Whether a context worker could be of any use. It makes no logits, and it leaves out the last token."""
+    return not request.needs_prompt_scores and request.length_so_far > 1
+
+
+def should_prefill_remotely(request: GenerateRequest, uncached_tokens: int) -> bool:
+    """`uncached_tokens` includes the last token, which the generation worker always runs itself."""
+    if not request.remote_prefill or not can_prefill_remotely(request):
+        return False
+    return uncached_tokens > max(1, request.max_local_prefill)
+
+
+def auto_threshold(generation: WorkerStatus, context: WorkerStatus, has_streams: bool, tokens_ahead: int) -> int:
+    """The most tokens that a generation worker should prefill locally, from both workers' measured speeds.
+
+    `tokens_ahead` is the extra work that a remote prefill would wait for: the context worker's queue, and the tokens
+    that only the generation worker has cached.
+    """
+    token_seconds = generation.token_seconds or context.token_seconds
+    if not token_seconds:
+        return 0
+    if has_streams:
+        # A running stream may wait for as long as one more decode step, and no longer.
+        return int(generation.decode_seconds / token_seconds)
+    waiting_seconds = tokens_ahead * context.token_seconds
+    overhead_seconds = context.transfer_seconds + generation.decode_seconds
+    return int((waiting_seconds + overhead_seconds / TOLERATED_OVERHEAD) / token_seconds)

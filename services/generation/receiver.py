@@ -1,0 +1,200 @@
+"""Gets a stream's KV from a context worker. This is where the blocks to transfer are chosen.
+
+1. `prepare`, as a request arrives, lists the blocks that its next token will read in each layer's window.
+2. The scheduler allocates them, takes those that it can from the local cache, and reports the rest as missing.
+3. `ask_contexts` sends a RequestInfo for the missing ones.
+4. On a commit the sequence starts to run. On a failure it goes back in line, for the next context worker or for a
+   local prefill, so that the client notices nothing but the delay.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from transom.proto.transfer import RequestInfo, WantedBlocks
+from transom.proto.workers import WorkerInfo, pairing_fault
+from transom.services.engine.engine import Engine
+from transom.services.engine.sequence import RemotePrefill, Sequence, State
+from transom.services.engine.transfers import concerned_by, local_part, slices_of
+from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
+from transom.services.generation.stream import Stream
+from transom.transceiver.incoming import IncomingTransfer
+from transom.transceiver.link import LinkEvent, Part, Route
+from transom.transceiver.slices import Slice
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Reception:
+    """One attempt to get a stream's KV. It lasts until the link has let go of the blocks, which can outlast both."""
+
+    stream: Stream
+    transfer: IncomingTransfer
+    asked_at: float
+    missing: list[list[int]]
+    slices: list[Slice]
+    in_flight: list[tuple[int, int]]
+    """The group and block of all that the peer may write to. Each has a reference, so that nobody else gets it."""
+
+
+class KvReceiver:
+    def __init__(self, engine: Engine, first_transfer_id: int) -> None:
+        self._engine = engine
+        self.receptions: dict[Route, Reception] = {}
+        self._transfer_ids = count(first_transfer_id)
+        self._to_ask_for: list[tuple[Stream, list[list[int]]]] = []
+
+    def prepare(self, stream: Stream) -> None:
+        """Offer the scheduler a remote prefill of a new stream, if the router has proposed one."""
+        if stream.request.remote_prefill and can_prefill_remotely(stream.request):
+            stream.contexts_left = list(stream.request.contexts)
+            stream.obstacle = self._offer_next_context(stream)
+
+    def on_admitted(self, stream: Stream, missing: list[list[int]]) -> None:
+        sequence = stream.sequence
+        if any(missing):
+            self._to_ask_for.append((stream, missing))
+        elif stream.obstacle and should_prefill_remotely(stream.request, sequence.uncomputed_tokens):
+            self._count_failure(stream, stream.obstacle, remedy="prefilling locally")
+        elif sequence.remote_prefill and sequence.uncomputed_tokens == 1:
+            # All of it was cached here, which counts as a transfer of nothing.
+            self._engine.stats.transfers.add(self._engine.sharding, missing, [], sequence.allocated.written)
+        stream.obstacle = None
+
+    def ask_contexts(self, now: float) -> None:
+        """Start the transfers of admitted streams. What was evicted from their blocks must have been copied out."""
+        for stream, missing in self._to_ask_for:
+            if stream.sequence.state is State.RECEIVING:
+                self._ask(stream.contexts_left.pop(0), stream, missing, now)
+        self._to_ask_for.clear()
+
+    def cancel(self, stream: Stream) -> None:
+        if stream.transfer is not None:
+            self._engine.link_actions += stream.transfer.cancel("the request ended")
+
+    def on_link_event(self, event: LinkEvent, now: float) -> bool:
+        """Returns whether the event concerned a transfer of this receiver's."""
+        receptions = concerned_by(event, self.receptions)
+        for reception in receptions:
+            self._engine.link_actions += reception.transfer.on_event(event, now)
+            self._settle(reception, now)
+        return bool(receptions)
+
+    def on_tick(self, now: float) -> None:
+        for reception in self.receptions.values():
+            self._engine.link_actions += reception.transfer.on_tick(now)
+
+    def _offer_next_context(self, stream: Stream) -> str | None:
+        """Let the stream's next context worker prefill it, or return why that cannot be."""
+        if not stream.contexts_left:
+            return "no context worker is ready"
+        engine = self._engine
+        context = stream.contexts_left[0]
+        fault = pairing_fault(engine.info, context) or engine.sharding_of(context).fault()
+        if fault:
+            return f"the context worker's {fault}"
+
+        blocks = self._blocks_to_have(stream.sequence, context)
+        if engine.layout.pages_in(blocks) > engine.cache.arena.page_count:
+            return "with --transfer-all-blocks the prompt does not fit in the KV cache"
+        stream.sequence.remote_prefill = RemotePrefill(partial(should_prefill_remotely, stream.request), blocks)
+        return None
+
+    def _blocks_to_have(self, sequence: Sequence, context: WorkerInfo) -> list[range]:
+        """For each group, the blocks that the prompt's last token reads. Those before its window need not travel."""
+        tokens = _prefilled_tokens(sequence)
+        if self._engine.info.transfer_all_blocks or context.transfer_all_blocks:
+            return self._engine.layout.all_blocks(tokens)
+        return self._engine.layout.live_blocks(tokens)
+
+    def _ask(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
+        engine = self._engine
+        sequence = stream.sequence
+        in_flight = []
+        for group, positions in enumerate(missing):
+            for position in positions:
+                block = sequence.allocated.tables[group].at(position)
+                engine.cache.arena.hold(group, block)
+                in_flight.append((group, block))
+
+        sender = engine.sharding_of(context)
+        slices = slices_of(engine.layout, sender, engine.sharding, missing, _prefilled_tokens(sequence))
+        route = Route(context.address, next(self._transfer_ids))
+        destinations = self._destinations(slices, sequence, context)
+        stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
+        self.receptions[route] = Reception(stream, stream.transfer, now, missing, slices, in_flight)
+        engine.link_actions += stream.transfer.start(self._request_info(stream, missing))
+
+    def _destinations(self, slices: list[Slice], sequence: Sequence, context: WorkerInfo) -> tuple[Part, ...]:
+        """Where in the pool each slice is to land."""
+        sender_addresses = (context.address, *context.other_ranks)
+        tables = sequence.allocated.tables
+        parts = []
+        for piece in slices:
+            block = tables[piece.group].at(self._engine.sharding.position_of(piece))
+            parts.append(local_part(self._engine, piece, block, piece.receiver, sender_addresses[piece.sender]))
+        return tuple(parts)
+
+    def _request_info(self, stream: Stream, missing: list[list[int]]) -> RequestInfo:
+        layout = self._engine.layout
+        tokens = _prefilled_tokens(stream.sequence)
+        windows = {}
+        for group, positions in zip(layout.groups, missing, strict=True):
+            block_ends = [min((position + 1) * layout.tokens_per_block, tokens) for position in positions]
+            hashes = tuple(map(stream.sequence.keys.up_to, block_ends))
+            windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=hashes)
+        return RequestInfo(
+            tokens=stream.prompt.tokens.tobytes(),
+            salt=stream.prompt.salt,
+            scope=self._engine.scope,
+            request_id=stream.request.request_id,
+            tokens_per_block=layout.tokens_per_block,
+            page_bytes=layout.page_bytes,
+            other_ranks=self._engine.info.other_ranks,
+            windows=windows,
+        )
+
+    def _settle(self, reception: Reception, now: float) -> None:
+        """Act on the state that the transfer is now in."""
+        transfer = reception.transfer
+        stream = reception.stream
+        # The stream may have ended, or gone on to another context worker, while this transfer still drains.
+        is_awaited = stream.sequence.state is State.RECEIVING and stream.transfer is transfer
+        if is_awaited and transfer.succeeded:
+            self._on_committed(reception, now)
+        elif is_awaited and transfer.error is not None:
+            self._on_failed(stream, transfer.error)
+
+        if transfer.closed:
+            del self.receptions[transfer.route]
+            for group, block in reception.in_flight:
+                self._engine.cache.arena.release(group, block)
+
+    def _on_committed(self, reception: Reception, now: float) -> None:
+        engine = self._engine
+        stream = reception.stream
+        tokens = _prefilled_tokens(stream.sequence)
+        engine.scheduler.advance(stream.sequence, tokens)
+        engine.stats.transfers.add(engine.sharding, reception.missing, reception.slices, tokens)
+
+        commit = reception.transfer.commit
+        stream.sequence.reused_tokens = commit.reused_tokens
+        stream.remote_prefill_seconds = commit.prefill_seconds
+        stream.transfer_seconds = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
+
+    def _on_failed(self, stream: Stream, reason: str) -> None:
+        stream.transfer = None
+        self._engine.scheduler.requeue(stream.sequence)
+        obstacle = self._offer_next_context(stream)
+        self._count_failure(stream, reason, "prefilling locally" if obstacle else "asking another context worker")
+
+    def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
+        self._engine.stats.remote_prefill_failures += 1
+        log.warning("%s, because %s", remedy, reason, extra={"request_id": stream.request.request_id})
+
+
+def _prefilled_tokens(sequence: Sequence) -> int:
+    """A context worker leaves out the last token. Running it here gives the logits of the reply's first."""
+    return len(sequence.tokens) - 1

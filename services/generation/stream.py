@@ -1,0 +1,33 @@
+"""A request as a generation worker keeps it, from its arrival to its last token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from transom.proto.generate import GenerateRequest, Output
+from transom.proto.prompt import Prompt
+from transom.proto.workers import WorkerInfo
+from transom.services.engine.sequence import Sequence
+from transom.transceiver.incoming import IncomingTransfer
+
+
+@dataclass
+class Stream:
+    request: GenerateRequest
+    prompt: Prompt
+    """It shares its tokens with the sequence, so they grow with the reply."""
+    sequence: Sequence
+    final_length: int
+    """The length of the sequence at which the reply is cut off."""
+    emit: Callable[[Output], None]
+    arrived_at: float
+    has_sampled: bool = False
+
+    # The receiver keeps the rest.
+    contexts_left: list[WorkerInfo] = field(default_factory=list)
+    """The context workers that have not been asked yet."""
+    obstacle: str | None = None
+    """Why no context worker can be asked, though the router wanted one to be."""
+    transfer: IncomingTransfer | None = None
+    remote_prefill_seconds: float = 0.0
+    transfer_seconds: float | None = None
+    """The part of a committed transfer that its prefill did not overlap."""
