@@ -1,0 +1,1 @@
+"""Writes a release's folder, by running that release out of git history."""
