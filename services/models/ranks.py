@@ -1,4 +1,4 @@
-"""One rank's place among a worker's, and what they work out together. A single rank talks to nobody."""
+"""The collectives of tensor parallelism, on torch.distributed."""
 
 import os
 import shutil
@@ -11,16 +11,20 @@ import torch
 from torch import Tensor, distributed
 
 # A dead rank is noticed by its pipe and a hung one by --step-timeout. This only has to outlast the slowest load.
-_PATIENCE = timedelta(days=1)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """One rank's place among the ranks of its worker. A single rank needs no process group, and talks to nobody."""
+
     index: int = 0
     count: int = 1
     meeting_file: Path | None = None
+    """The rendezvous file, in a folder of its own."""
 
     def join(self, device: torch.device) -> None:
+        """Set up the process group, and wait for the other ranks."""
         if self.meeting_file is None:
             return
         # All ranks are on one machine, so nothing needs to listen on the network.
@@ -30,23 +34,24 @@ class Ranks:
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
             self.meeting_file.as_uri(),
-            _PATIENCE,
+            _COLLECTIVE_TIMEOUT,
             world_size=self.count,
             rank=self.index,
             device_id=device if on_gpu else None,
         )
 
     def disband(self) -> None:
-        """Only as the worker ends, since NCCL keeps reading the meeting file."""
+        """Remove the rendezvous file. Call it only as the worker ends, since NCCL keeps reading the file."""
         if self.meeting_file is not None:
             shutil.rmtree(self.meeting_file.parent, ignore_errors=True)
 
     def share(self, size: int, unit: int = 1) -> slice:
         """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""
         first = size * self.index // self.count
-        return slice(first * unit, max(first + 1, size * (self.index + 1) // self.count) * unit)
+        end = max(first + 1, size * (self.index + 1) // self.count)
+        return slice(first * unit, end * unit)
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace x by the sum of every rank's."""
         if x.is_cuda:
             distributed.all_reduce(x)
@@ -55,7 +60,7 @@ class Ranks:
             x.copy_(reduce(torch.add, self.gather(x)))
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, along a new first axis."""
+        """All-gather: return every rank's x, along a new first axis."""
         if self.count == 1:
             return x[None]
         everyone = x.new_empty(self.count, *x.shape)
@@ -63,4 +68,8 @@ class Ranks:
         return everyone
 
     def least(self, number: int, device: torch.device) -> int:
-        return number if self.count == 1 else int(self.gather(torch.tensor([number], device=device)).min())
+        """Return the smallest of the numbers that the ranks give."""
+        if self.count == 1:
+            return number
+        numbers = self.gather(torch.tensor([number], device=device))
+        return int(numbers.min())

@@ -1,4 +1,8 @@
-"""Tiny checkpoints in which every parameter is random, and large enough to matter."""
+"""Tiny checkpoints in which every parameter is random, and large enough to matter.
+
+The configs here are those that tests of many areas share, by name, through the `tiny` fixture. A config that only its
+family's tests need belongs in that family's test file, which passes it to `save_checkpoint`.
+"""
 
 import json
 import random
@@ -6,6 +10,7 @@ import shutil
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 WINDOW = 10
@@ -104,23 +109,37 @@ VARIANTS = LARGE | {
 
 def build_checkpoint(name, folder, seed=0):
     config = (ARCHITECTURES | VARIANTS)[name]()
+    # Qwen's files are sharded, and the others' are whole.
+    return save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+
+
+def save_checkpoint(config, folder, seed=0, max_shard_size="1GB"):
+    """Write a model of the given transformers config to `folder`, with random weights and a byte tokenizer."""
     model = hf.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for key, parameter in (
-        model.state_dict(keep_vars=True).items() if name.startswith("deepseek") else model.named_parameters()
-    ):
-        noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 1:
-            is_gain = key.endswith("weight") and not name.startswith("gemma")
-            parameter.data = 0.3 * noise + is_gain
-        else:
-            inputs = parameter.shape[1 if name == "gpt-oss" else -1] if parameter.dim() == 3 else parameter.shape[1]
-            # Large enough to reach the limit of gpt-oss's activation.
-            parameter.data = noise * (4 if key.endswith("gate_up_proj") and name == "gpt-oss" else 1.2) / inputs**0.5
-    # Qwen's files are sharded, and the others' are whole.
-    model.save_pretrained(folder, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+    # Some stored weights are buffers, such as the selection bias of a router.
+    stored = model.state_dict(keep_vars=True)
+    randomized = set()
+    for key, tensor in stored.items():
+        if id(tensor) not in randomized:  # a tied weight is listed twice
+            randomized.add(id(tensor))
+            tensor.data = _scaled(config.model_type, key, torch.randn(tensor.shape, generator=generator))
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _scaled(model_type, key, noise):
+    """Scale a tensor of unit noise so that activations keep their size from layer to layer."""
+    if noise.dim() == 1:
+        is_gain = key.endswith("weight") and not model_type.startswith("gemma")  # Gemma adds the 1 itself
+        return 0.3 * noise + (1 if is_gain else 0)
+    if model_type == "gpt_oss" and noise.dim() == 3:
+        # Its experts have the axes (expert, input, output), and must reach the limit of their activation.
+        gain = 4 if key.endswith("gate_up_proj") else 1.2
+        return noise * gain / noise.shape[1] ** 0.5
+    inputs = noise.shape[-1] if noise.dim() == 3 else noise.shape[1]
+    return noise * 1.2 / inputs**0.5
 
 
 def byte_tokenizer():
@@ -140,6 +159,17 @@ def edited_copy(source, target, **config_fields):
     config = json.loads((target / "config.json").read_text())
     (target / "config.json").write_text(json.dumps(config | config_fields))
     return target
+
+
+def folder_with_config(folder, **config):
+    """A model without weights, which is enough for `read_spec` and `transom plan`."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def random_prompt(length, seed=0):

@@ -23,11 +23,13 @@ def reference_model(model):
 def reference_logprobs(model, prompt, tokens):
     """A row for each of `tokens`: the distribution that it was drawn from."""
     with torch.inference_mode():
-        logits = reference_model(str(model))(torch.tensor([[*prompt, *tokens[:-1]]]), use_cache=False).logits
+        inputs = torch.tensor([[*prompt, *tokens[:-1]]])
+        logits = reference_model(str(model))(inputs, use_cache=False).logits
     return logits[0, len(prompt) - 1 :].log_softmax(-1)
 
 
 def assert_right(model, prompt, answer):
+    """Check a greedy answer against the reference, token for token and within TOLERANCE in log-probability."""
     assert answer.tokens, "the answer is empty"
     best = reference_logprobs(model, prompt, answer.tokens).max(-1)
     assert answer.tokens == best.indices.tolist(), f"wrong tokens after a prompt of {len(prompt)}"

@@ -13,37 +13,53 @@ from transom import TransomError
 from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.torch.backend import TorchBackend
+from transom.services.models.layers.specs import MlaSpec
 from transom.services.models.ranks import Ranks
-from transom.services.models.spec import Latent
 
 LARGEST_TRITON_HEAD = 256
 LARGEST_TRITON_LATENT = 512
 
 
 def share_of_cores(share: Share) -> int:
-    return max(1, len(os.sched_getaffinity(0)) // len(share.devices.split(",")))
+    """Split this process's cores equally among all the ranks on the machine."""
+    ranks = len(share.devices.split(","))
+    return max(1, len(os.sched_getaffinity(0)) // ranks)
 
 
 def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
-    """Unless the first is named, ranks take the GPUs in turn. All stay visible, so UCX can copy between them."""
-    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
+    """Find the device of one rank of a worker whose --device is `name`.
+
+    All GPUs stay visible to every rank, so that UCX can copy between them.
+    """
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)
+    if match is None:
         raise TransomError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not gpus):
+    if name == "cpu" or (name == "auto" and gpus == 0):
         return torch.device("cpu")
-    if int(match[1] or 0) >= gpus:
+
+    first_gpu = int(match[1] or 0)
+    if first_gpu >= gpus:
         raise TransomError(f"--device is {name}, but torch sees {gpus} GPUs")
-    if int(match[1] or 0) + ranks.count > gpus:
+    if first_gpu + ranks.count > gpus:
         raise TransomError(
             f"--tensor-parallel-size {ranks.count} needs a GPU for each rank, "
             f"but --device is {name} and torch sees {gpus} GPUs"
         )
-    return torch.device("cuda", (int(match[1] or share.place) + ranks.index) % gpus)
+    return torch.device("cuda", (_gpu_of(name, share.place) + ranks.index) % gpus)
 
 
 def ranks_on_gpu(index: int, share: Share, gpus: int) -> int:
-    names = enumerate(share.devices.split(","))
-    return sum(name == f"cuda:{index}" or (name in ("auto", "cuda") and place % gpus == index) for place, name in names)
+    """Count the ranks on this machine that share a GPU's memory."""
+    names = share.devices.split(",")
+    taken = [_gpu_of(name, place) % gpus for place, name in enumerate(names) if name != "cpu"]
+    return taken.count(index)
+
+
+def _gpu_of(name: str, place: int) -> int:
+    """A rank takes the GPU that is named. Otherwise ranks take the GPUs in turn, by their place on the machine."""
+    _, _, number = name.partition(":")
+    return int(number) if number.isdecimal() else place
 
 
 def enter_device(device: torch.device) -> None:
@@ -54,7 +70,7 @@ def enter_device(device: torch.device) -> None:
 
 
 def copier(device: torch.device) -> Callable[[Tensor, Tensor], None]:
-    """Copies on a stream of its own, so that it need not wait for a step."""
+    """Make a function that copies on a CUDA stream of its own, so that it need not wait for a step."""
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def copy(target: Tensor, source: Tensor) -> None:
@@ -66,33 +82,40 @@ def copier(device: torch.device) -> Callable[[Tensor, Tensor], None]:
 
 
 def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, head_size: int, latent: Latent | None = None
+    name: str, device: torch.device, dtype: torch.dtype, head_size: int, mla: MlaSpec | None = None
 ) -> str:
+    """Resolve --backend, and refuse one that cannot run this model on this device."""
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
     if name == "cpu" and device.type != "cpu":
         raise TransomError(f"--backend cpu cannot run on --device {device}")
     if name == "triton":
-        if find_spec("triton") is None:
-            raise TransomError("the triton package is not installed; install it, or use --backend torch")
-        if latent is not None:
-            head_size = latent.rotary_size
-            if latent.size > LARGEST_TRITON_LATENT:
-                raise TransomError(
-                    f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {latent.size}; "
-                    "use --backend torch"
-                )
-        if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
-            raise TransomError(
-                f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
-                "use --backend torch"
-            )
-        if device.type == "cpu" and dtype == torch.bfloat16:
-            raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+        _check_triton(device, dtype, head_size, mla)
     return name
 
 
+def _check_triton(device: torch.device, dtype: torch.dtype, head_size: int, mla: MlaSpec | None) -> None:
+    if find_spec("triton") is None:
+        raise TransomError("the triton package is not installed; install it, or use --backend torch")
+    if mla is not None:
+        # The latent has a limit of its own, and the limit for a head applies to the rest of the row.
+        head_size = mla.rope_size
+        if mla.latent_size > LARGEST_TRITON_LATENT:
+            raise TransomError(
+                f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {mla.latent_size}; "
+                "use --backend torch"
+            )
+    if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
+        raise TransomError(
+            f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
+            "use --backend torch"
+        )
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+
+
 def create_backend(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Backend[Any]:
+    """Only the chosen backend is imported, since Numba and Triton are slow to import and Triton may be absent."""
     torch.set_num_threads(threads)
     if name == "cpu":
         from transom.services.kernels.cpu.backend import CpuBackend

@@ -5,8 +5,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,13 +20,13 @@ from transom.services.engine.execution.model_runner import ModelRunner, allocate
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.scheduler import Scheduler
+from transom.services.engine.scheduler import Limits, Scheduler
 from transom.services.engine.startup import devices, memory, sizing
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
-from transom.services.models.loader import Loader
+from transom.services.models.decoder import Decoder, load_decoder
 from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights, fingerprint
@@ -40,21 +41,32 @@ PROGRESS_SECONDS = 2.0
 FEWEST_LOGIT_ROWS = 32
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """What each of a worker's ranks is to load."""
 
     role: RoleName
     checkpoint: Checkpoint
+    """Found once, so that all ranks load the same revision."""
     options: WorkerOptions
     max_model_len: int | None = None
-    share: Share = field(default_factory=Share)
+    """None for as many tokens as the model and the KV cache allow."""
+    share: Share = Share()
+    """Empty for a worker that was started on its own."""
     loopback_only: bool = True
+    """Whether the link stays off the network."""
     secret: bytes = b""
+    """What the link's peers must know."""
+
+    @property
+    def kv_only(self) -> bool:
+        """A context worker never samples, so it needs no output head."""
+        return self.role == "context"
 
 
 @dataclass(frozen=True)
 class LoadedRank:
+    """What every rank has: its shard of the model, ready to run, and its KV pool."""
+
     spec: ModelSpec
     runner: ModelRunner
     capacity: sizing.Capacity
@@ -62,85 +74,145 @@ class LoadedRank:
 
 @dataclass(frozen=True)
 class LoadedModel(LoadedRank):
+    """The first rank, which also schedules for the others and speaks for the worker."""
+
     scheduler: Scheduler
     identity: dict[str, str]
 
 
+@dataclass(frozen=True)
+class _Placement:
+    """Where and how one rank runs, with every `auto` of the options resolved."""
+
+    device: torch.device
+    dtype: torch.dtype
+    backend_name: str
+    share: Share
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
 def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
-    spec, options, kv_only = read_spec(task.checkpoint.folder), task.options, task.role == "context"
-    share = task.share if task.share.devices else Share(0, options.rank_devices())
-    device = devices.choose_device(options.device, share, ranks)
-    dtype_name = sizing.dtype_name(spec, options)
-    dtype: torch.dtype = getattr(torch, dtype_name)
-    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size, spec.latent)
-    on_gpu = device.type == "cuda"
-    layout, limits = sizing.layout_for(spec, options), sizing.limits_for(options, on_gpu)
+    """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together."""
+    options = task.options
+    spec = read_spec(task.checkpoint.folder)
+    placement = _place(task, spec, ranks)
+    device = placement.device
     cache_bytes: int | None = options.kv_cache_size
-    if cache_bytes is None and not on_gpu:
+    if cache_bytes is None and not placement.on_gpu:
         cache_bytes = sizing.DEFAULT_KV_CACHE_BYTES
-    # Whatever can be checked is, before the weights are fetched.
-    longest = sizing.capacity_for(
-        spec, options, task.max_model_len, sys.maxsize if cache_bytes is None else cache_bytes, on_gpu
-    ).max_model_len
 
-    weights = Weights(task.checkpoint.weight_files())
-    log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, backend_name)
+    # Check what can be checked before the weights are fetched. A size that is still to be measured limits nothing.
+    most_bytes = sys.maxsize if cache_bytes is None else cache_bytes
+    at_most = sizing.capacity_for(spec, options, task.max_model_len, most_bytes, placement.on_gpu)
+    layout = at_most.layout
+    limits = sizing.limits_for(options, placement.on_gpu)
+
     with _reporting_lack_of_memory(device):
-        devices.enter_device(device)
-        ranks.join(device)
-        backend = devices.create_backend(backend_name, device, dtype, options.threads or devices.share_of_cores(share))
-        loader = Loader(Shard(spec, weights, backend, dtype, ranks), longest)
-        decoder = loader.load(_with_progress(layout.slots), kv_only)
+        decoder = _load_weights(task, spec, placement, ranks, at_most)
+        input_buffers = InputBuffers(device)
+        logit_rows = max(limits.sequences, FEWEST_LOGIT_ROWS)
         log.info("warming up; kernels are compiled on the first start, and cached")
-        staging, logit_rows = InputBuffers(device), max(limits.sequences, FEWEST_LOGIT_ROWS)
-        trial = ModelRunner(decoder, allocate_pool(layout, 1, dtype, device), staging, logit_rows)
-        trial.run(memory.trial_step([1, 2], layout, kv_only))
+        trial = ModelRunner(decoder, allocate_pool(layout, 1, placement.dtype, device), input_buffers, logit_rows)
+        trial.run(memory.trial_step([1, 2], layout, task.kv_only))
         if cache_bytes is None:
-            used = memory.measure(trial, memory.trial_step(memory.fullest_batch(limits, longest), layout, kv_only))
-            workers = devices.ranks_on_gpu(device.index, share, torch.cuda.device_count())
-            cache_bytes = ranks.least(memory.cache_bytes_left(used, options.gpu_memory_fraction, workers), device)
+            # All ranks share one page table, so their pools must be equal.
+            cache_bytes = ranks.least(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
 
-    capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, on_gpu)
-    runner = ModelRunner(decoder, allocate_pool(layout, capacity.pages, dtype, device), staging, logit_rows)
-    runner.block_copier = BlockCopier(
-        runner.pool, allocate_host_pool(layout, _host_pages(options, layout), runner.pool), ranks
-    )
-    if backend_name == "triton" and not (kv_only or options.no_cuda_graphs):
+    capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
+    pool = allocate_pool(layout, capacity.pages, placement.dtype, device)
+    runner = ModelRunner(decoder, pool, input_buffers, logit_rows)
+    runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
+    if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     return LoadedRank(spec, runner, capacity)
 
 
+def _place(task: Task, spec: ModelSpec, ranks: Ranks) -> _Placement:
+    options = task.options
+    share = task.share if task.share.devices else Share(0, options.rank_devices())
+    device = devices.choose_device(options.device, share, ranks)
+    dtype: torch.dtype = getattr(torch, sizing.dtype_name(spec, options))
+    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size, spec.mla)
+    return _Placement(device, dtype, backend_name, share)
+
+
+def _load_weights(
+    task: Task, spec: ModelSpec, placement: _Placement, ranks: Ranks, at_most: sizing.Capacity
+) -> Decoder[Any]:
+    """Fetch the weights, meet the other ranks, and copy this rank's shard to its device."""
+    weights = Weights(task.checkpoint.weight_files(), spec.tensor_names)
+    device = placement.device
+    dtype_name = sizing.dtype_name(spec, task.options)
+    log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, placement.backend_name)
+    devices.enter_device(device)
+    ranks.join(device)
+    threads = task.options.threads or devices.share_of_cores(placement.share)
+    backend = devices.create_backend(placement.backend_name, device, placement.dtype, threads)
+    shard = Shard(weights, backend, placement.dtype, ranks, spec.decoder.hidden_size)
+    slots = _with_progress(at_most.layout.slots)
+    return load_decoder(shard, spec.decoder, slots, at_most.max_model_len, task.kv_only)
+
+
+def _profile_cache_bytes(
+    task: Task, placement: _Placement, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity
+) -> int:
+    """Run the fullest step that the limits allow, and return what that leaves of the GPU for this rank's KV cache."""
+    lengths = memory.fullest_batch(limits, at_most.max_model_len)
+    used = memory.measure(trial, memory.trial_step(lengths, at_most.layout, task.kv_only))
+    sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
+    return memory.cache_bytes_left(used, task.options.gpu_memory_fraction, sharers)
+
+
 def load_model(task: Task, ranks: Ranks) -> LoadedModel:
-    """The first rank, which also keeps the books."""
-    loaded, options = load_rank(task, ranks), task.options
-    spec, runner, capacity, layout = loaded.spec, loaded.runner, loaded.capacity, loaded.capacity.layout
-    length, mebibytes = capacity.max_model_len, capacity.pages * layout.page_bytes * ranks.count / 2**20
+    """Load the first rank, and give it the worker's cache manager, scheduler and identity."""
+    options = task.options
+    loaded = load_rank(task, ranks)
+    capacity = loaded.capacity
+    _log_capacity(task, loaded, ranks)
+    identity = loaded.spec.identity()
+    identity["dtype"] = sizing.dtype_name(loaded.spec, options)
+    identity["weights"] = fingerprint(task.checkpoint.weight_files())
+    cache = CacheManager(
+        capacity.layout,
+        capacity.pages,
+        reuse=not options.no_block_reuse,
+        scratch=capacity.why_no_scratch is None,
+        host_pages=_host_pages(options, capacity.layout),
+        disk_bytes=options.disk_cache_size // ranks.count,
+    )
+    if options.disk_cache_path:
+        disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), capacity.layout, ranks.count)
+        _attach_disk(disk, cache, loaded.runner.block_copier)
+    scheduler = Scheduler(cache, sizing.limits_for(options, loaded.runner.pool.is_cuda))
+    return LoadedModel(loaded.spec, loaded.runner, capacity, scheduler, identity)
+
+
+def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
+    spec = loaded.spec
+    capacity = loaded.capacity
+    length = capacity.max_model_len
+    mebibytes = capacity.pages * capacity.layout.page_bytes * ranks.count / 2**20
     log.info("KV cache of %.1f MiB; requests may have %d tokens", mebibytes, length)
     log.info("%s", capacity.describe_scratch())
     if length < spec.length_limit(task.max_model_len):
         log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
-    weights = fingerprint(task.checkpoint.weight_files())
-    identity = {**spec.identity(), "dtype": sizing.dtype_name(spec, options), "weights": weights}
-    cache = CacheManager(
-        layout,
-        capacity.pages,
-        reuse=not options.no_block_reuse,
-        scratch=capacity.why_no_scratch is None,
-        host_pages=_host_pages(options, layout),
-        disk_bytes=options.disk_cache_size // ranks.count,
-    )
-    if options.disk_cache_path:
-        disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), layout, ranks.count)
-        runner.block_copier.disk = disk
-        cache.tiers.adopt(disk.entries())
-        runner.block_copier.make(cache.take_moves())
-        log.info("the disk cache in %s has %d blocks", disk.folder, len(cache.tiers.disk))
-    scheduler = Scheduler(cache, sizing.limits_for(options, runner.pool.is_cuda))
-    return LoadedModel(spec, runner, capacity, scheduler, identity)
+
+
+def _attach_disk(disk: DiskStore, cache: CacheManager, block_copier: BlockCopier) -> None:
+    """Take over the blocks that an earlier run left on disk, and delete those that exceed the quota."""
+    block_copier.disk = disk
+    cache.tiers.adopt(disk.entries())
+    block_copier.make(cache.take_moves())
+    log.info("the disk cache in %s has %d blocks", disk.folder, len(cache.tiers.disk))
 
 
 def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
-    pool, capacity = loaded.runner.pool, loaded.capacity
+    """Open a rank's UCX link, which sees the rank's pool and staging buffers as bytes."""
+    pool = loaded.runner.pool
+    capacity = loaded.capacity
     pages = pool.view(torch.uint8).flatten(2, 3)
     buffers = allocate_pool(capacity.layout, capacity.staging_pages(), pool.dtype, pool.device)
     buffers = buffers.view(torch.uint8).flatten(1)
@@ -148,7 +220,8 @@ def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
         staging = StagingBuffers(buffers.numpy())
         return UcxLink(pages.numpy(), task.loopback_only, secret=task.secret, rank=rank, staging=staging)
     staging = StagingBuffers(buffers, devices.copier(pool.device))
-    return UcxLink(pages, task.loopback_only, partial(devices.enter_device, pool.device), task.secret, rank, staging)
+    enter_device = partial(devices.enter_device, pool.device)
+    return UcxLink(pages, task.loopback_only, enter_device, task.secret, rank, staging)
 
 
 def _host_pages(options: WorkerOptions, layout: Layout) -> int:
@@ -167,7 +240,7 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
 
 
 def _with_progress(slots: list[LayerSlot]) -> Iterator[LayerSlot]:
-    """Log lines rather than a bar, since several workers may share a terminal."""
+    """Report progress as the layers' slots are taken. It logs lines, since several workers may share a terminal."""
     reported_at = time.monotonic()
     for loaded, slot in enumerate(slots):
         if time.monotonic() - reported_at > PROGRESS_SECONDS:

@@ -1,5 +1,6 @@
 """Finds how much of a GPU is left for the KV cache, by running the step that needs the most memory."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ UNTRACKED_BYTES = 1 << 30
 
 
 class GpuMemory(NamedTuple):
+    """A GPU's memory in bytes, after the profiling step."""
+
     total: int
     free: int
     own: int
@@ -25,16 +28,21 @@ class GpuMemory(NamedTuple):
 
 
 def trial_step(lengths: list[int], layout: Layout, kv_only: bool) -> Step:
-    """Sequences of the given lengths that share page 0, each sampled in the costliest way."""
-    draw = SampleRow(Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS), token_buffer([0]), 1, 1)
-    return Step([], blank_batch(lengths, layout, has_output=not kv_only), [] if kv_only else [draw] * len(lengths), [])
+    """Make a step for warm-up or profiling: sequences that share page 0, each sampled in the costliest way."""
+    batch = blank_batch(lengths, layout, has_output=not kv_only)
+    costliest = Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
+    sample_rows = [] if kv_only else [SampleRow(costliest, token_buffer([0]), 1, 1)] * len(lengths)
+    return Step([], batch, sample_rows, [])
 
 
 def fullest_batch(limits: Limits, longest: int) -> list[int]:
-    return [min(longest, -(-limits.tokens_per_step // limits.sequences))] * limits.sequences
+    """The lengths of the sequences in a step that reaches the limits on both tokens and sequences."""
+    length = math.ceil(limits.tokens_per_step / limits.sequences)
+    return [min(length, longest)] * limits.sequences
 
 
 def measure(runner: ModelRunner, step: Step) -> GpuMemory:
+    """Run the profiling step, and see what it leaves."""
     torch.cuda.empty_cache()
     runner.run(step)
     # The allocator keeps what the step needed, so that counts as taken.
@@ -43,9 +51,13 @@ def measure(runner: ModelRunner, step: Step) -> GpuMemory:
 
 
 def cache_bytes_left(memory: GpuMemory, fraction: float, workers: int) -> int:
-    """`workers` split `fraction` of the GPU equally, so the order in which they start does not matter."""
+    """Work out how large this rank's KV cache can be.
+
+    The GPU's `workers` split `fraction` of it equally, so the order in which they start does not matter.
+    """
     share = int(memory.total * fraction / workers)
-    if (left := min(share - memory.own, memory.free) - UNTRACKED_BYTES) <= 0:
+    left = min(share - memory.own, memory.free) - UNTRACKED_BYTES
+    if left <= 0:
         raise TransomError(
             f"no GPU memory is left for the KV cache: this worker may use {share / 2**30:.1f} GiB, its weights and "
             f"one step take {(memory.own + UNTRACKED_BYTES) / 2**30:.1f}, and {memory.free / 2**30:.1f} are free; "

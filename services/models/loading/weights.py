@@ -1,8 +1,7 @@
-"""Reads safetensors files, under Llama's names for the tensors whatever the architecture."""
+"""Reads tensors from a checkpoint's safetensors files."""
 
 import hashlib
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -12,24 +11,12 @@ from torch import Tensor
 
 from transom import TransomError
 from transom.services.models.loading import mxfp4
+from transom.services.models.loading.names import TensorNames, without_wrappers
 
-_PREFIXES = re.compile(r"^(language_model\.|model\.|transformer\.)+")
-_GPT_NEO_NAMES = {
-    "wte": "embed_tokens",
-    "wpe": "embed_positions",
-    "h": "layers",
-    "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm",
-    "ln_f": "norm",
-    "attn": "self_attn",
-    "attention": None,
-    "out_proj": "o_proj",
-    "c_fc": "up_proj",
-    "c_proj": "down_proj",
-}
-# The vision half of a multimodal checkpoint, and constants that older files store.
-_NOT_WEIGHTS = re.compile(r"^(vision_tower|multi_modal_projector)\.|(inv_freq|self_attn\.(masked_)?bias)$")
 _FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
+
+# Given an expert, some outputs and some inputs, it returns that part of the expert's matrix.
+ExpertReader = Callable[[int, slice, slice], Tensor]
 
 
 class _Entry(NamedTuple):
@@ -40,27 +27,24 @@ class _Entry(NamedTuple):
 
 
 class Weights:
-    """Keeps track of what was asked for, so that a tensor that the decoder has no use for is an error."""
+    """A checkpoint's tensors, by the names that layers ask for.
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._entries: dict[str, _Entry] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    for stored_name in file.keys():  # noqa: SIM118
-                        header = file.get_slice(stored_name)
-                        entry = _Entry(path, stored_name, tuple(header.get_shape()), header.get_dtype())
-                        self._entries[_plain_name(stored_name)] = entry
-            except (SafetensorError, OSError) as error:
-                raise TransomError(f"{path} is not a valid safetensors file: {error}") from None
-        self._unused = {name for name in self._entries if not _NOT_WEIGHTS.search(name)}
+    It keeps track of what was read, so that a tensor that the decoder has no use for is an error.
+    """
+
+    def __init__(self, paths: list[Path], names: TensorNames) -> None:
+        self.names = names
+        self._entries = {without_wrappers(entry.stored_name): entry for path in paths for entry in _entries_in(path)}
+        self._unused = {name for name in self._entries if not names.is_ignored(name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return self.names.translate(name) in self._entries
 
     def read(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
-        """A view of the file, which stays mapped until the view is dropped. Copy what you keep."""
-        if (entry := self._entries.get(name)) is None:
+        """Return a view of the file, which stays mapped until the view is dropped. Copy what you keep."""
+        name = self.names.translate(name)
+        entry = self._entries.get(name)
+        if entry is None:
             raise TransomError(f"the checkpoint has no tensor {name}")
         if entry.dtype not in dtypes:
             reason = "quantized weights are not supported" if dtypes is _FLOAT_TYPES else f"it must be {dtypes[0]}"
@@ -72,18 +56,20 @@ class Weights:
             tensor: Tensor = file.get_tensor(entry.stored_name)
         return tensor
 
-    def experts(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int, slice, slice], Tensor]:
-        """Gives some outputs and inputs of one of the matrices that gpt-oss stores together, in MXFP4 or not."""
+    def stacked_experts(self, name: str, experts: int, outputs: int, inputs: int) -> ExpertReader:
+        """Open a tensor that holds one matrix of every expert, in MXFP4 or as floats."""
         if f"{name}_blocks" not in self:
-            plain = self.read(name, count, inputs, outputs).mT
+            plain = self.read(name, experts, inputs, outputs).mT
             return lambda expert, rows, columns: plain[expert, rows, columns]
-        shape = (count, outputs, -(-inputs // mxfp4.GROUP))
+        shape = (experts, outputs, mxfp4.groups_for(inputs))
         blocks = self.read(f"{name}_blocks", *shape, mxfp4.GROUP // 2, dtypes=("U8",))
         scales = self.read(f"{name}_scales", *shape, dtypes=("U8",))
         return lambda expert, rows, columns: mxfp4.dequantize(blocks[expert, rows], scales[expert, rows], columns)
 
-    def skip(self, *prefixes: str) -> None:
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+    def skip(self, module: str) -> None:
+        """Let the tensors of a module, such as `layers.3`, stay unread."""
+        prefix = f"{self.names.translate(module)}."
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def refuse_unused(self) -> None:
         if self._unused:
@@ -91,9 +77,14 @@ class Weights:
             raise TransomError(f"the checkpoint's tensor {name} is not supported: its config has no place for it")
 
 
-def _plain_name(stored_name: str) -> str:
-    parts = (_GPT_NEO_NAMES.get(part, part) for part in _PREFIXES.sub("", stored_name).split("."))
-    return ".".join(filter(None, parts))
+def _entries_in(path: Path) -> Iterator[_Entry]:
+    try:
+        with safe_open(path, "pt") as file:
+            for stored_name in file.keys():  # noqa: SIM118
+                header = file.get_slice(stored_name)
+                yield _Entry(path, stored_name, tuple(header.get_shape()), header.get_dtype())
+    except (SafetensorError, OSError) as error:
+        raise TransomError(f"{path} is not a valid safetensors file: {error}") from None
 
 
 def fingerprint(paths: list[Path]) -> str:
@@ -104,4 +95,5 @@ def fingerprint(paths: list[Path]) -> str:
             return hashlib.file_digest(file, "sha256").digest()
 
     with ThreadPoolExecutor() as threads:
-        return hashlib.sha256(b"".join(threads.map(digest, paths))).hexdigest()[:32]
+        digests = b"".join(threads.map(digest, paths))
+    return hashlib.sha256(digests).hexdigest()[:32]

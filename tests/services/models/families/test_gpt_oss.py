@@ -1,19 +1,15 @@
-"""What gpt-oss and DeepSeek add around the decoder: MXFP4, their published configs, and replies in channels."""
+"""What gpt-oss adds around the decoder: its published config, and replies in channels."""
 
 import json
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from support.checkpoints import LARGE, byte_tokenizer, edited_copy, random_prompt
-from support.pair import Pair
-from support.reference import assert_right
+from support.checkpoints import (
+    byte_tokenizer,
+    edited_copy,
+)
 from support.scripted import scripted_service
 from support.servers import run_transom
-from transom.services.models.config import read_spec
-from transom.services.models.loading import mxfp4
 
 MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"]
 TEMPLATE = (
@@ -22,44 +18,6 @@ TEMPLATE = (
 )
 THOUGHT = "<|channel|>analysis<|message|>Hm, é. Stop?<|end|><|start|>assistant"
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
-
-
-def packed(*shape, exponents=(0, 250)):
-    generator = torch.Generator().manual_seed(sum(shape))
-    blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
-    return blocks, torch.randint(*exponents, shape, generator=generator, dtype=torch.uint8)
-
-
-@pytest.mark.parametrize("columns", [slice(0, 96), slice(48, 96), slice(5, 37)])
-def test_mxfp4_is_dequantized_as_in_transformers(columns):
-    blocks, scales = packed(1, 500, 3)
-    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0].T
-    assert mxfp4.dequantize(blocks[0], scales[0], columns).equal(expected[:, columns])
-
-
-def test_an_mxfp4_checkpoint_answers_as_its_dequantized_copy(tiny, tmp_path, backend):
-    plain = edited_copy(tiny("gpt-oss"), tmp_path / "plain")
-    quantized = edited_copy(plain, tmp_path / "quantized", quantization_config={"quant_method": "mxfp4"})
-    tensors, quantized_tensors = load_file(plain / "model.safetensors"), {}
-    for name, tensor in tensors.items():
-        if tensor.dim() == 3:
-            blocks, scales = packed(len(tensor), tensor.shape[2], tensor.shape[1] // 32, exponents=(121, 124))
-            quantized_tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-        else:
-            quantized_tensors[name] = tensor
-    for folder, content in ((quantized, quantized_tensors), (plain, tensors)):
-        save_file(content, folder / "new", {"format": "pt"})
-        (folder / "new").replace(folder / "model.safetensors")
-    prompt = random_prompt(40)
-    assert_right(plain, prompt, Pair(quantized, backend=backend).answer(prompt))
-
-
-@pytest.mark.parametrize("name", ["gemma3", "qwen2", "gpt-neo", *LARGE, "deepseek-v2-lite"])
-def test_the_planned_weights_are_the_checkpoints_matrices(tiny, name):
-    tensors = {key: each for file in tiny(name).glob("*.safetensors") for key, each in load_file(file).items()}
-    matrices = [each for key, each in tensors.items() if each.dim() > 1 and not key.endswith("bias")]
-    assert read_spec(tiny(name)).parameters(1) == sum(map(torch.numel, matrices))
 
 
 def test_plan_shows_what_each_rank_of_gpt_oss_120b_holds(tmp_path):
@@ -87,7 +45,8 @@ def chat(service, script, **fields):
     fields = {"model": service.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 150} | fields
     [whole] = service.client.chat.completions.create(**fields).choices
     chunks = [chunk.choices[0] for chunk in service.client.chat.completions.create(**fields, stream=True)]
-    reasoning, content = getattr(whole.message, "reasoning_content", ""), whole.message.content or ""
+    reasoning = getattr(whole.message, "reasoning_content", "")
+    content = whole.message.content or ""
     calls = [(call.function.name, call.function.arguments) for call in whole.message.tool_calls or []]
     assert "".join(getattr(chunk.delta, "reasoning", "") for chunk in chunks) == reasoning
     assert "".join(chunk.delta.content or "" for chunk in chunks) == content

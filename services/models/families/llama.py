@@ -1,0 +1,29 @@
+"""Llama, and the many models that keep its architecture. The other families are described by how they differ."""
+
+from transom.services.models.family import (
+    Config,
+    Family,
+    read_attention,
+    read_decoder,
+    read_mlp,
+    read_windows,
+    unsupported,
+)
+from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+
+
+def compose(config: Config) -> DecoderSpec:
+    windows = read_windows(config)
+    if any(windows):
+        raise unsupported("sliding_window", config.sliding_window)
+    norm = NormSpec(config.rms_norm_eps)
+    layer = LayerSpec(
+        attention_norm=norm,
+        attention=read_attention(config, window=None),
+        mlp_norm=norm,
+        mlp=read_mlp(config),
+    )
+    return read_decoder(config, [layer] * len(windows), final_norm=norm)
+
+
+FAMILY = Family({"llama": "LlamaForCausalLM"}, compose)

@@ -1,0 +1,16 @@
+"""Qwen3's dense models, which normalize each head's query and key."""
+
+from transom.services.models.family import Config, Family, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+
+
+def compose(config: Config) -> DecoderSpec:
+    norm = NormSpec(config.rms_norm_eps)
+    layers = []
+    for window in read_windows(config):
+        attention = read_attention(config, window, qk_norm=norm)
+        layers.append(LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=read_mlp(config)))
+    return read_decoder(config, layers, final_norm=norm)
+
+
+FAMILY = Family({"qwen3": "Qwen3ForCausalLM"}, compose)

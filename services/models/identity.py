@@ -1,0 +1,193 @@
+"""Writes a model's identity: the named strings that two workers must share, and that key the disk cache.
+
+Every name and format here is frozen, whatever the specs call the same thing. Releases compare identities string for
+string, so a change for an existing model splits fleets and orphans disk caches. These rules let the identity grow:
+
+- A field is left out while it has its default. Give a new field the default that all existing models have.
+- A field that layers share is written once. Where they differ, it lists the value of each layer that has the field.
+- A fix that changes the KV of a family raises that family's `identity_version`, and changes nothing here.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from transom.services.models.layers.specs import (
+    AttentionSpec,
+    DecoderSpec,
+    LayerSpec,
+    MlaSpec,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    RopeParameters,
+)
+
+Fields = Iterator[tuple[str, object]]
+
+# Each field and its default. The order decides which field a refusal names, when several differ.
+_DEFAULTS: dict[str, object] = {
+    "model_type": None,
+    "version": 1,
+    **dict.fromkeys(["vocab_size", "hidden_size", "mlp_size", "query_heads", "kv_heads", "head_size"]),
+    **dict.fromkeys(["max_positions", "windows", "attention_scale", "norm_epsilon", "activation", "tied_embeddings"]),
+    **dict.fromkeys(["full_rope", "window_rope"]),
+    "gated_mlp": True,
+    **dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "layer_norm"], False),
+    "norm_offset": 0.0,
+    "qk_norm": False,
+    "post_norms": False,
+    "embedding_scale": 1.0,
+    **dict.fromkeys(["attention_soft_cap", "logit_soft_cap"]),
+    "has_sinks": False,
+    "latent": None,
+    "experts": None,
+    "draft_layers": 0,
+    "mla_norm_epsilon": 1e-6,
+    **dict.fromkeys(["moe_layers", "moe_bias", "learned_positions"]),
+}
+
+
+def write_identity(model_type: str, version: int, decoder: DecoderSpec) -> dict[str, str]:
+    values: dict[str, list[object]] = defaultdict(list)
+    for name, value in [("model_type", model_type), ("version", version), *_decoder_fields(decoder)]:
+        values[name].append(value)
+    for name, value in _declared_fields(decoder):
+        values.setdefault(name, [value])
+
+    identity = {}
+    for name in sorted(values, key=list(_DEFAULTS).index):
+        if any(value != _DEFAULTS[name] for value in values[name]):
+            identity[name] = _once_or_listed(values[name])
+    return identity
+
+
+def _once_or_listed(values: Sequence[object]) -> str:
+    texts = [str(value) for value in values]
+    if len(set(texts)) == 1:
+        return texts[0]
+    return f"[{', '.join(texts)}]"
+
+
+def _decoder_fields(decoder: DecoderSpec) -> Fields:
+    layers = decoder.layers
+    yield from {
+        "vocab_size": decoder.vocab_size,
+        "hidden_size": decoder.hidden_size,
+        "max_positions": decoder.max_positions,
+        "windows": tuple(layer.attention.window for layer in layers),
+        "tied_embeddings": decoder.tied_embeddings,
+        "embedding_scale": decoder.embedding_scale,
+        "logit_soft_cap": decoder.logit_soft_cap,
+        "draft_layers": decoder.draft_layers,
+    }.items()
+
+    # A model without RoPE is taken to have learned positions.
+    has_rope = any(layer.attention.rope is not None for layer in layers)
+    if decoder.learned_positions == has_rope:
+        yield "learned_positions", decoder.learned_positions
+
+    # If a model has MoE layers, they are taken to be all those from the first on.
+    first_moe_layer = decoder.declared.first_moe_layer
+    moe_layers = tuple(index for index, layer in enumerate(layers) if isinstance(layer.mlp, MoeSpec))
+    if moe_layers and moe_layers != tuple(range(max(first_moe_layer, 0), len(layers))):
+        yield "moe_layers", moe_layers
+
+    for layer in layers:
+        yield from _layer_fields(layer, first_moe_layer)
+    yield from _norm_fields(decoder.final_norm)
+
+
+def _declared_fields(decoder: DecoderSpec) -> Fields:
+    """These count only where no layer has the field."""
+    yield "full_rope", _rope_text(decoder.declared.full_rope)
+    yield "window_rope", _rope_text(decoder.declared.window_rope)
+    yield "mlp_size", decoder.declared.mlp_size
+    yield "mlp_bias", decoder.declared.mlp_bias
+
+
+def _layer_fields(layer: LayerSpec, first_moe_layer: int) -> Fields:
+    for norm in (layer.attention_norm, layer.attention_output_norm, layer.mlp_norm, layer.mlp_output_norm):
+        if norm is not None:
+            yield from _norm_fields(norm)
+    yield "post_norms", _post_norms(layer)
+
+    attention = layer.attention
+    rope_field = "full_rope" if attention.window is None else "window_rope"
+    yield rope_field, _rope_text(attention.rope)
+    yield "query_heads", attention.query_heads
+    yield "kv_heads", attention.kv_heads
+    yield "head_size", attention.head_size
+    yield "attention_scale", attention.scale
+    if isinstance(attention, MlaSpec):
+        yield from _mla_fields(attention)
+    else:
+        yield from _attention_fields(attention)
+
+    if isinstance(layer.mlp, MoeSpec):
+        yield from _moe_fields(layer.mlp, first_moe_layer)
+    else:
+        yield "mlp_size", layer.mlp.size
+        yield from _mlp_fields(layer.mlp)
+
+
+def _post_norms(layer: LayerSpec) -> bool | str:
+    after_attention = layer.attention_output_norm is not None
+    after_mlp = layer.mlp_output_norm is not None
+    if after_attention == after_mlp:
+        return after_attention
+    return "attention" if after_attention else "mlp"
+
+
+def _norm_fields(norm: NormSpec) -> Fields:
+    yield "norm_epsilon", norm.epsilon
+    yield "layer_norm", norm.is_layer_norm
+    yield "norm_offset", norm.weight_offset
+
+
+def _rope_text(rope: RopeParameters | None) -> str | None:
+    return None if rope is None else str(sorted(rope.items()))
+
+
+def _attention_fields(attention: AttentionSpec) -> Fields:
+    yield "latent", None
+    yield "qkv_bias", attention.qkv_bias
+    yield "output_bias", attention.output_bias
+    yield "attention_soft_cap", attention.soft_cap
+    yield "has_sinks", attention.has_sinks
+    yield "qk_norm", attention.qk_norm is not None
+    if attention.qk_norm is not None:
+        yield from _norm_fields(attention.qk_norm)
+
+
+def _mla_fields(mla: MlaSpec) -> Fields:
+    shape = (
+        f"Latent(size={mla.latent_size}, rotary_size={mla.rope_size}, key_size={mla.nope_size}, "
+        f"value_size={mla.value_size}, query_rank={mla.query_rank}, is_interleaved={mla.is_rope_interleaved})"
+    )
+    yield "latent", shape
+    yield "qkv_bias", mla.has_bias
+    yield "output_bias", mla.has_bias
+    yield "mla_norm_epsilon", mla.norm_epsilon
+
+
+def _mlp_fields(mlp: MlpSpec) -> Fields:
+    """All but the size, which has another field in a shared expert than in a dense layer."""
+    yield "activation", mlp.activation
+    yield "gated_mlp", mlp.is_gated
+    yield "mlp_bias", mlp.has_bias
+
+
+def _moe_fields(moe: MoeSpec, first_moe_layer: int) -> Fields:
+    shared_size = moe.shared_expert.size if moe.shared_expert else 0
+    shape = (
+        f"Experts(count={moe.experts}, chosen={moe.top_k}, size={moe.expert_size}, is_normalized={moe.renormalize}, "
+        f"scoring='{moe.scoring}', scale={moe.routed_scale}, groups={moe.groups}, chosen_groups={moe.top_groups}, "
+        f"shared_size={shared_size}, first_layer={first_moe_layer})"
+    )
+    yield "experts", shape
+    yield "activation", moe.activation
+    # Experts are taken to have biases if, and only if, their activation is the clamped one.
+    is_implied = moe.has_bias == (moe.activation == "clamped")
+    yield "moe_bias", None if is_implied else moe.has_bias
+    if moe.shared_expert is not None:
+        yield from _mlp_fields(moe.shared_expert)

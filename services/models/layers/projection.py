@@ -1,0 +1,52 @@
+"""Norms, and the wrappers that put a norm or an all-reduce after a projection.
+
+Layers are wrapped as they are loaded, so a step does not pay for what a model or a single rank does not need.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from transom.services.kernels.backend import Backend, Norm
+from transom.services.kernels.batch import Array
+from transom.services.models.layers.specs import NormSpec
+from transom.services.models.loading.shard import Shard
+from transom.services.models.ranks import Ranks
+
+# Anything that maps each token's row to another on its own: a matrix, an MLP, or a chain of such.
+Projection = Callable[[Array], Array]
+
+
+def load_norm(shard: Shard[Array], spec: NormSpec, name: str, size: int) -> Norm[Array]:
+    weight = shard.backend.array(shard.vector(f"{name}.weight", size) + spec.weight_offset)
+    bias = shard.backend.array(shard.vector(f"{name}.bias", size)) if spec.is_layer_norm else None
+    return Norm(weight, bias, spec.epsilon)
+
+
+@dataclass(frozen=True)
+class Normalized(Generic[Array]):
+    backend: Backend[Array]
+    projection: Projection[Array]
+    norm: Norm[Array]
+
+    def __call__(self, x: Array) -> Array:
+        return self.backend.norm(self.projection(x), self.norm)
+
+
+@dataclass(frozen=True)
+class _AllReduced(Generic[Array]):
+    backend: Backend[Array]
+    ranks: Ranks
+    projection: Projection[Array]
+
+    def __call__(self, x: Array) -> Array:
+        output = self.projection(x)
+        self.ranks.all_reduce(self.backend.tensor(output))
+        return output
+
+
+def all_reduced(shard: Shard[Array], projection: Projection[Array]) -> Projection[Array]:
+    """Complete a row-parallel projection, of whose output each rank computes one term."""
+    if shard.ranks.count == 1:
+        return projection
+    return _AllReduced(shard.backend, shard.ranks, projection)

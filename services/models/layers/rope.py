@@ -1,0 +1,93 @@
+"""Tables for rotary position embeddings (RoPE), with each supported scaling."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from transom.services.kernels.backend import Backend
+from transom.services.kernels.batch import Array
+from transom.services.models.layers.specs import RopeParameters
+
+
+class RopeTables(Generic[Array]):
+    """Makes each distinct table once, for all the layers that use it. A table has a row for each of `positions`."""
+
+    def __init__(self, backend: Backend[Array], positions: int, max_positions: int) -> None:
+        self._backend = backend
+        self._positions = positions
+        self._max_positions = max_positions
+        self._tables: dict[tuple[str, int], Array] = {}
+
+    def table(self, rope: RopeParameters, rotary_size: int) -> Array:
+        key = (str(rope), rotary_size)
+        if key not in self._tables:
+            table = _rotation_table(rope, rotary_size, self._positions, self._max_positions)
+            self._tables[key] = self._backend.array(table)
+        return self._tables[key]
+
+
+def _rotation_table(rope: Mapping[str, Any], rotary_size: int, positions: int, max_positions: int) -> Tensor:
+    """A row for each position: the cosines of its angles, then their sines."""
+    # In float32, as models are trained: at long range, exact angles would differ from the learned ones.
+    exponents = torch.arange(0, rotary_size, 2).float() / rotary_size
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    magnitude = 1.0
+    if rope["rope_type"] == "linear":
+        frequencies /= rope["factor"]
+    elif rope["rope_type"] == "llama3":
+        frequencies = _interpolated(frequencies, rope["factor"], _llama3_ramp(rope, frequencies))
+    elif rope["rope_type"] == "yarn":
+        factor = rope["factor"] or max_positions / rope["original_max_position_embeddings"]
+        frequencies = _interpolated(frequencies, factor, _yarn_ramp(rope, rotary_size))
+        magnitude = _yarn_magnitude(rope, factor)
+    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return (table * magnitude).float()
+
+
+def _interpolated(frequencies: Tensor, factor: float, ramp: Tensor) -> Tensor:
+    """Divide by `factor` where the ramp is 1 or more, keep the frequency where it is 0 or less, and blend between."""
+    return torch.lerp(frequencies, frequencies / factor, ramp.clamp(0, 1))
+
+
+def _llama3_ramp(rope: Mapping[str, Any], frequencies: Tensor) -> Tensor:
+    """It rises as a pair makes fewer turns over the original context."""
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    low: float = rope["low_freq_factor"]
+    high: float = rope["high_freq_factor"]
+    ramp: Tensor = (high - turns) / (high - low)
+    return ramp
+
+
+def _yarn_ramp(rope: Mapping[str, Any], rotary_size: int) -> Tensor:
+    """It rises from the pair that makes `beta_fast` turns over the original context to the one with `beta_slow`."""
+
+    def pair_that_turns(turns: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / turns
+        return rotary_size / 2 * math.log(wavelength / math.tau, rope["rope_theta"])
+
+    low = pair_that_turns(rope.get("beta_fast") or 32)
+    high = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rotary_size - 1)
+    width = 0.001 if high == low else high - low
+    return (torch.arange(rotary_size // 2) - low) / width
+
+
+def _yarn_magnitude(rope: Mapping[str, Any], factor: float) -> float:
+    """What YaRN multiplies the rotated part of queries and keys by."""
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"])
+    return magnitude(1)

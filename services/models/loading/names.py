@@ -1,0 +1,37 @@
+"""How a family's checkpoints name their tensors. This module imports no torch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Layers ask for these parts by their role, since families use the same stored name for different roles.
+_USUAL_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+# What transformers puts before the names of the text model's tensors.
+_WRAPPERS = re.compile(r"^(language_model\.|model\.|transformer\.)+")
+# The vision half of a multimodal checkpoint, and constants that older files store.
+_NEVER_USED = (r"^(vision_tower|multi_modal_projector)\.", r"(inv_freq|self_attn\.(masked_)?bias)$")
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """Translates the names that layers ask for, which are mostly Llama's, into those of a family's checkpoints.
+
+    With `parts={"layers": "h", "up_proj": "c_fc"}`, `layers.3.mlp.up_proj.weight` is read from `h.3.mlp.c_fc.weight`.
+    """
+
+    parts: Mapping[str, str] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    """Regular expressions for the stored tensors that the decoder is right not to read."""
+    has_stacked_experts: bool = False
+    """One tensor holds a matrix of every expert, and in it the outputs of gate and up alternate."""
+
+    def translate(self, name: str) -> str:
+        stored_parts = {**_USUAL_PARTS, **self.parts}
+        return ".".join(stored_parts.get(part, part) for part in name.split("."))
+
+    def is_ignored(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in (*_NEVER_USED, *self.ignored))
+
+
+def without_wrappers(stored_name: str) -> str:
+    return _WRAPPERS.sub("", stored_name)
