@@ -1,1 +1,4 @@
-"""Bookkeeping for the paged KV cache. Integers only: the tensor belongs to the engine."""
+"""Bookkeeping for the paged KV cache, in integers only: the tensors belong to the engine.
+
+Start with `manager`, which explains how the parts work together.
+"""

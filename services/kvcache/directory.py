@@ -1,4 +1,7 @@
-"""Which tiers have each block, and the numbered events that tell readers of changes."""
+"""Records which tiers have each block, and keeps a numbered log of the changes.
+
+The planner looks prefixes up here. A router follows the log, to know what each worker has cached.
+"""
 
 from collections import deque
 from enum import IntEnum
@@ -9,7 +12,7 @@ BUFFERED_EVENTS = 1 << 16
 
 
 class Tier(IntEnum):
-    """Each is a bit, and a lower one is faster."""
+    """Where a block is stored. A lower value is faster, and each is one bit, so a set of tiers is a bit mask."""
 
     DEVICE = 1
     HOST = 2
@@ -17,52 +20,68 @@ class Tier(IntEnum):
 
 
 class Event(NamedTuple):
+    """A block has entered the cache, has left it, or has a different fastest tier."""
+
     kind: Literal["stored", "removed", "moved"]
     group: int
     key: bytes
     tier: Tier
-    """The fastest that has the block; for a removal, the last that had it."""
+    """The fastest tier that has the block. For a removal, the last one that had it."""
 
 
-def fastest(tiers: int) -> Tier:
-    return Tier.DEVICE if tiers & 1 else Tier.HOST if tiers & 2 else Tier.DISK
+_FASTEST_IN_MASK = {mask: min(tier for tier in Tier if tier & mask) for mask in range(1, sum(Tier) + 1)}
+
+
+def fastest(tier_mask: int) -> Tier:
+    return _FASTEST_IN_MASK[tier_mask]
 
 
 class Directory:
+    """The index of all cached blocks. The prefix tree and the lower tiers report to it what they gain and lose."""
+
     def __init__(self, groups: int, buffered_events: int = BUFFERED_EVENTS) -> None:
         self.tiers_of: list[dict[bytes, int]] = [{} for _ in range(groups)]
+        """For each group, a mask of tiers by block key."""
         self.counts = [dict.fromkeys(Tier, 0) for _ in range(groups)]
+        """For each group, how many blocks each tier has."""
         self.next_event = 0
         self._events: deque[Event] = deque(maxlen=buffered_events)
 
     def add(self, group: int, key: bytes, tier: Tier) -> None:
-        before = self.tiers_of[group].get(key, 0)
-        self.tiers_of[group][key] = before | tier
+        other_tiers = self.tiers_of[group].get(key, 0)
+        self.tiers_of[group][key] = other_tiers | tier
         self.counts[group][tier] += 1
-        if not before or tier < fastest(before):
-            self._note(Event("moved" if before else "stored", group, key, tier))
+        if not other_tiers:
+            self._log(Event("stored", group, key, tier))
+        elif tier < fastest(other_tiers):
+            self._log(Event("moved", group, key, tier))
 
     def remove(self, group: int, key: bytes, tier: Tier) -> None:
         self.counts[group][tier] -= 1
-        if left := self.tiers_of[group].pop(key) ^ tier:
-            self.tiers_of[group][key] = left
-            if tier < fastest(left):
-                self._note(Event("moved", group, key, fastest(left)))
-        else:
-            self._note(Event("removed", group, key, tier))
+        other_tiers = self.tiers_of[group].pop(key) ^ tier
+        if not other_tiers:
+            self._log(Event("removed", group, key, tier))
+            return
+        self.tiers_of[group][key] = other_tiers
+        if tier < fastest(other_tiers):
+            self._log(Event("moved", group, key, fastest(other_tiers)))
 
     def events_from(self, number: int) -> list[Event] | None:
-        """None if the reader is too far behind, and must start again from a snapshot."""
+        """The events from `number` on. None if the log does not cover it, and the reader needs a snapshot."""
         count = self.next_event - number
-        return list(islice(reversed(self._events), count))[::-1] if 0 <= count <= len(self._events) else None
+        if not 0 <= count <= len(self._events):
+            return None
+        newest_first = list(islice(reversed(self._events), count))
+        return newest_first[::-1]
 
     def snapshot(self) -> list[Event]:
+        """All that is cached, as the events that would bring a new reader up to date."""
         return [
-            Event("stored", group, key, fastest(tiers))
+            Event("stored", group, key, fastest(tier_mask))
             for group, blocks in enumerate(self.tiers_of)
-            for key, tiers in blocks.items()
+            for key, tier_mask in blocks.items()
         ]
 
-    def _note(self, event: Event) -> None:
+    def _log(self, event: Event) -> None:
         self._events.append(event)
         self.next_event += 1

@@ -1,4 +1,12 @@
-"""Block keys: a SHA-256 chain over the tokens, rooted at everything else that decides the KV."""
+"""Block keys: a SHA-256 chain over the tokens, rooted at everything else that decides the KV.
+
+    root  = sha256(scope)                     The scope covers the model and the tenant's salt.
+    key 0 = sha256(root  + block 0's content)
+    key 1 = sha256(key 0 + block 1's content)
+
+So a key names a whole prefix, and two blocks with the same key have the same KV. A block's content is its token ids,
+4 bytes each. The digest of an image or of audio can stand in for a token, as a marker and then the digest.
+"""
 
 from array import array
 from collections.abc import Mapping
@@ -9,20 +17,16 @@ from transom.proto.prompt import Prompt
 from transom.proto.tokens import Tokens
 
 DIGEST_BYTES = 32
-_DIGEST_MARK = b"\xff" * 4  # token -1, which no text has
-
-
-def salted(scope: bytes, salt: bytes) -> bytes:
-    # The mark keeps a salted scope from ever being some block's key.
-    return sha256(_DIGEST_MARK + scope + salt).digest() if salt else scope
+_TOKEN_BYTES = 4
+_DIGEST_MARKER = b"\xff" * _TOKEN_BYTES  # token -1, which no text has
 
 
 class Keys:
     """A sequence's tokens, and the keys of its blocks, each computed when first needed.
 
     An `array("i")` is used in place, so tokens appended to it count; any other int32 buffer is copied. Only
-    sequences with one `scope` share blocks. `digests` maps positions to the digests that stand in for their tokens,
-    and without it the sequence is text only.
+    sequences with the same `scope` share blocks. `digests` maps positions to the digests that stand in for their
+    tokens, and without it the sequence is text only.
     """
 
     def __init__(
@@ -30,63 +34,87 @@ class Keys:
     ) -> None:
         self.tokens = _as_tokens(tokens)
         self.tokens_per_block = tokens_per_block
+        # The root, and then the key of each whole block that has been hashed.
         self._chain = [sha256(scope).digest()]
-        self._digests: dict[int, bytes] | None = None if digests is None else {}
-        for position, digest in (digests or {}).items():
-            if not 0 <= position < len(self.tokens):
-                raise ValueError(f"position {position} of a digest is outside the sequence")
-            self._set_digest(position, digest)
-        self.content(0, len(self.tokens))
+        self._digests: dict[int, bytes] | None = None
+        if digests is not None:
+            self._digests = {}
+            for position, digest in digests.items():
+                if not 0 <= position < len(self.tokens):
+                    raise ValueError(f"position {position} of a digest is outside the sequence")
+                self._set_digest(position, digest)
+        self._check_ids(self.tokens.tobytes())
 
     def append(self, item: int | bytes) -> None:
         """Add a token, or a digest."""
         if isinstance(item, bytes):
             self._set_digest(len(self.tokens), item)
+            self.tokens.append(0)
         elif item < 0:
             raise ValueError(f"token id {item} is negative")
-        self.tokens.append(0 if isinstance(item, bytes) else item)
+        else:
+            self.tokens.append(item)
 
     def whole(self, first: int, end: int) -> list[bytes]:
-        """The keys of the whole blocks from `first` up to `end`."""
-        chain, size = self._chain, self.tokens_per_block
-        if (end := min(end, len(self.tokens) // size)) >= len(chain):
-            key, starts = chain[-1], range((len(chain) - 1) * size, end * size, size)
-            if self._digests:
-                blocks = [self.content(start, start + size) for start in starts]
-            else:
-                data, step = self.content(starts.start, starts.stop), 4 * size
-                blocks = [data[start : start + step] for start in range(0, len(data), step)]
-            chain += [key := sha256(key + block).digest() for block in blocks]
-        return chain[first + 1 : end + 1]
+        """The keys of the whole blocks at the positions from `first` up to `end`."""
+        end = min(end, len(self.tokens) // self.tokens_per_block)
+        if end >= len(self._chain):
+            self._extend_chain(end)
+        return self._chain[first + 1 : end + 1]
 
     def before(self, position: int) -> bytes:
-        """The key that block `position` continues."""
+        """The key of the prefix that the block at `position` continues. For position 0 that is the root."""
         if position >= len(self._chain):
-            self.whole(position, position)
+            self._extend_chain(min(position, len(self.tokens) // self.tokens_per_block))
         return self._chain[position]
 
     def up_to(self, end: int) -> bytes:
-        """The key of the block, whole or not, whose last token is number `end`, counting from 1."""
-        position, count = divmod(end, self.tokens_per_block)
-        return (
-            sha256(self.before(position) + self.content(end - count, end)).digest() if count else self.before(position)
-        )
+        """The key of the first `end` tokens. It names their last block, which need not be whole."""
+        position, partial_tokens = divmod(end, self.tokens_per_block)
+        parent_key = self.before(position)
+        if not partial_tokens:
+            return parent_key
+        return sha256(parent_key + self.content(end - partial_tokens, end)).digest()
 
     def content(self, start: int, end: int) -> bytes:
+        """The bytes that are hashed for the tokens from `start` up to `end`."""
         data = self.tokens[start:end].tobytes()
-        if not data[3::4].isascii():
-            raise ValueError(f"token id {min(self.tokens)} is negative")
+        # Tokens can be appended to the array directly, so they are checked whenever they are read.
+        self._check_ids(data)
         if not self._digests:
             return data
-        words = (data[at : at + 4] for at in range(0, len(data), 4))
-        return b"".join(self._digests.get(position, word) for position, word in enumerate(words, start))
+        token_ids = _split(data, _TOKEN_BYTES)
+        return b"".join(self._digests.get(position, token_id) for position, token_id in enumerate(token_ids, start))
+
+    def _extend_chain(self, blocks: int) -> None:
+        """Hash what is still unhashed of the first `blocks` blocks."""
+        chain = self._chain
+        block_size = self.tokens_per_block
+        start = (len(chain) - 1) * block_size
+        end = blocks * block_size
+        if self._digests:
+            contents = [self.content(at, at + block_size) for at in range(start, end, block_size)]
+        else:
+            # Without digests all contents are equally long, so one read serves for all of them.
+            contents = _split(self.content(start, end), block_size * _TOKEN_BYTES)
+
+        key = chain[-1]
+        for content in contents:
+            key = sha256(key + content).digest()
+            chain.append(key)
+
+    def _check_ids(self, data: bytes) -> None:
+        # The last byte of a little-endian integer has its sign bit, and `isascii` tests that bit at the speed of C.
+        sign_bytes = data[_TOKEN_BYTES - 1 :: _TOKEN_BYTES]
+        if not sign_bytes.isascii():
+            raise ValueError(f"token id {min(self.tokens)} is negative")
 
     def _set_digest(self, position: int, digest: bytes) -> None:
         if self._digests is None:
             raise ValueError("this sequence is text only; create it with digests={} to add some")
         if len(digest) != DIGEST_BYTES:
             raise ValueError(f"a digest has {DIGEST_BYTES} bytes, not {len(digest)}")
-        self._digests[position] = _DIGEST_MARK + digest
+        self._digests[position] = _DIGEST_MARKER + digest
 
 
 def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Keys:
@@ -94,12 +122,26 @@ def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Ke
     return Keys(prompt.tokens, tokens_per_block, salted(model_scope, prompt.salt))
 
 
-def shared_tokens(one: bytes, other: bytes) -> int:
-    """How many tokens two blocks' contents begin with alike. A digest ends the count."""
-    for at in range(0, shorter := min(len(one), len(other)), 4):
-        if (word := one[at : at + 4]) != other[at : at + 4] or word == _DIGEST_MARK:
-            return at // 4
-    return shorter // 4
+def salted(scope: bytes, salt: bytes) -> bytes:
+    """The scope of a tenant, who shares blocks only with requests that have the same salt."""
+    if not salt:
+        return scope
+    # The marker keeps a salted scope from ever being some block's key.
+    return sha256(_DIGEST_MARKER + scope + salt).digest()
+
+
+def shared_tokens(content: bytes, other_content: bytes) -> int:
+    """How many tokens two blocks have in common at their start. The count stops at a digest."""
+    shorter = min(len(content), len(other_content))
+    for at in range(0, shorter, _TOKEN_BYTES):
+        token_id = content[at : at + _TOKEN_BYTES]
+        if token_id != other_content[at : at + _TOKEN_BYTES] or token_id == _DIGEST_MARKER:
+            return at // _TOKEN_BYTES
+    return shorter // _TOKEN_BYTES
+
+
+def _split(data: bytes, size: int) -> list[bytes]:
+    return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 def _as_tokens(tokens: Any) -> Tokens:

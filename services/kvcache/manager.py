@@ -1,23 +1,50 @@
-"""Gives sequences their blocks, shares those already computed, and takes them back as they leave their windows."""
+"""The cache manager gives sequences their blocks, shares those already computed, and takes them back.
 
-from array import array
+Theory of operation
+-------------------
+Layers with the same attention window form a *group*. A *block* holds a fixed number of tokens for all layers of one
+group, and is made of one or more *pages* (layout.py). All groups draw their pages from one pool (arena.py). An open
+sequence has a *lease*, with a block table for each group (block_table.py). The life of a lease is:
+
+    open ----> grow ----> take_moves ----> the forward pass ----> advance ----> release
+                ^                                                    |
+                +------------------- the next step ------------------+
+
+- `open` finds the longest cached prefix (planning.py) and puts its blocks in the tables.
+- `grow` allocates blocks for the step's tokens, and evicts if too few pages are free.
+- `take_moves` lists the copies that those two have asked for. The engine makes them.
+- `advance` says that the step's KV is written. Filled blocks become reusable (publishing.py), and blocks that have
+  left their window are released.
+- `release` gives up the rest.
+
+A block is *active* while a lease or a transfer has a reference to it, *cached* while only the prefix tree links to
+it, and *free* after that. A cached block is of use only together with the others that the next token would read: all
+earlier blocks for full attention, and a whole window of them otherwise. A length at which all of those are present is
+a *resume point*. The tree keeps and evicts resume points, so it never has a block that nothing could use (tree.py).
+
+An evicted resume point is copied to the lower *tiers*, host memory and then disk, and a hit copies it back (tiers.py).
+When pages are short, the windowed blocks that a long prefill step writes and at once leaves behind get no pages of
+their own, but pass through *scratch* (scratch.py).
+"""
+
 from bisect import bisect_right
 from typing import Self
 
 from transom.services.kvcache.arena import NO_BLOCK, Arena
+from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
-from transom.services.kvcache.lease import BlockTable, Lease
-from transom.services.kvcache.matching import leading_blocks
+from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.planning import Plan, Planner, Source
+from transom.services.kvcache.publishing import Publisher
+from transom.services.kvcache.scratch import Scratch
 from transom.services.kvcache.tiers import Entry, Fetch, LowerTiers, Move
-from transom.services.kvcache.tree import Node, PrefixTree
-from transom.transceiver.windows import live_blocks
+from transom.services.kvcache.tree import PrefixTree
 
 
 class CacheManager:
-    """Integers only: the engine owns the tensors, and makes the copies that `take_moves` lists. Not thread-safe."""
+    """Decides which pages hold which KV. It deals in integers, and the engine owns the tensors. Not thread-safe."""
 
     def __init__(
         self,
@@ -32,129 +59,215 @@ class CacheManager:
         self.layout = layout
         self.arena = Arena(layout, page_count)
         self.directory = Directory(len(layout.groups))
-        self.tree = PrefixTree(layout, self.arena, self.directory)
         self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
-        self.planner = Planner(layout, self.arena, self.directory, self.tree, self.tiers.page_count > 0)
-        self.scratch_blocks = 0
-        self.reused_blocks = dict.fromkeys(Tier, 0)
-        self._reuse, self._scratch = reuse, scratch
+        self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
+        self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
+        self._publisher = Publisher(layout.tokens_per_block, self.arena, self.tree)
+        self._scratch = Scratch(layout, self.arena)
+        self._allows_reuse = reuse
+        self._allows_scratch = scratch
         self._leases: set[Lease] = set()
         self._is_closed = False
+
+        # Running totals, for the metrics.
+        self.scratch_blocks = 0
+        self.reused_blocks = dict.fromkeys(Tier, 0)
+
+    # Opening
 
     def open(self, keys: Keys) -> Lease | None:
         """Start a sequence on its longest cached prefix, short of its last token. None if there is no room now."""
         if keys.tokens_per_block != self.layout.tokens_per_block or not keys.tokens:
             raise ValueError(f"the keys must be for one token or more, in blocks of {self.layout.tokens_per_block}")
-        plan = self.planner.resuming(keys, len(keys.tokens) - 1, {}, len(keys.tokens))
-        return self.start(plan) if plan.pages <= self.arena.available_pages else None
+        length = len(keys.tokens)
+        plan = self.planner.resuming(keys, length - 1, fetched={}, needed_from=length)
+        if plan.pages > self.arena.available_pages:
+            return None
+        return self.start(plan)
 
     def start(self, plan: Plan) -> Lease:
-        """Carry out a fresh plan that fits. If it lacks blocks, nothing counts as written until `advance`."""
+        """Start a sequence by a plan, which must be fresh and must fit in the available pages.
+
+        If the plan has missing blocks, nothing counts as written until the caller has filled them and calls `advance`.
+        """
         if self._is_closed:
             raise ValueError("the cache manager is closed")
-        lease = Lease(plan.keys, [BlockTable(some.start) for some in plan.positions])
-        self._mark(lease, plan)
-        sources = [(group, source) for group, some in enumerate(plan.sources) for source in some]
-        for group, source in sources:
-            if source.block != NO_BLOCK:
-                self.arena.hold(group, source.block)
-        below = [Entry(group, source.key) for group, source in sources if source.key and source.block == NO_BLOCK]
-        with self.tiers.pinning(below) as on_host:
-            self._free(sum(self.layout.groups[group].pages_per_block for group, each in sources if not each.is_shared))
-            for group, source in sources:
-                self._append(lease.tables[group], source.block if source.is_shared else self.arena.allocate(group))
-                if source.key is not None:
-                    self._fill(Entry(group, source.key), source, lease.tables[group].blocks[-1], on_host, plan)
-        for group, source in sources:
-            if source.block != NO_BLOCK and not source.is_shared:
-                self.arena.release(group, source.block)
-        lease.room = self.layout.blocks_for(plan.tokens) * self.layout.tokens_per_block
+        lease = Lease(plan.keys, [BlockTable(positions.start) for positions in plan.positions])
+        lease.allocated_tokens = self.layout.blocks_for(plan.tokens) * self.layout.tokens_per_block
+        lease.no_scratch_from = min(plan.needed_from, len(plan.keys.tokens))
+        if self._allows_reuse:
+            self._publisher.choose_resume_points(lease)
+
+        sources = [(group, source) for group, group_sources in enumerate(plan.sources) for source in group_sources]
+        self._fill_tables(lease, plan, sources)
         self._leases.add(lease)
-        if all(source.key for _, source in sources):
-            self._refresh_repeated(lease, plan)
+
+        if all(source.key is not None for _, source in sources):
+            self._publisher.renew_if_repeated(lease, plan)
             self.advance(lease, plan.tokens)
         return lease
 
+    def _fill_tables(self, lease: Lease, plan: Plan, sources: list[tuple[int, Source]]) -> None:
+        """Give a new lease a block for each (group, source): the source's own if it is shared, or else a new one."""
+        # Making room for the new blocks must not evict the sources, so hold those on the device and pin the others.
+        new_pages = 0
+        offloaded = []
+        for group, source in sources:
+            if not source.is_shared:
+                new_pages += self.layout.groups[group].pages_per_block
+            if source.block != NO_BLOCK:
+                self.arena.hold(group, source.block)
+            elif source.key is not None:
+                offloaded.append(Entry(group, source.key))
+
+        with self.tiers.pinned(offloaded) as host_pages:
+            self.tree.evict_until_free(new_pages)
+            for group, source in sources:
+                block = source.block if source.is_shared else self.arena.allocate(group)
+                lease.tables[group].append(block, self.arena.pages_of[block])
+                if source.is_shared:
+                    self.reused_blocks[Tier.DEVICE] += 1
+                elif source.key is not None:
+                    self._copy_into(block, Entry(group, source.key), source.block, host_pages, plan)
+
+        # The lease keeps its references to shared blocks, but not to those that it only copies.
+        for group, source in sources:
+            if source.block != NO_BLOCK and not source.is_shared:
+                self.arena.release(group, source.block)
+
+    def _copy_into(
+        self, block: int, entry: Entry, device_block: int, host_pages: dict[Entry, list[int]], plan: Plan
+    ) -> None:
+        """Ask for a new block to be filled from the fastest tier that has its KV."""
+        pages = self.arena.pages_of[block]
+        if device_block != NO_BLOCK:
+            move = Move(Tier.DEVICE, self.arena.pages_of[device_block], Tier.DEVICE, pages, entry)
+        elif entry in host_pages:
+            move = Move(Tier.HOST, host_pages[entry], Tier.DEVICE, pages, entry)
+        else:
+            move = Move(Tier.DISK, (), Tier.DEVICE, pages, entry, plan.fetched[entry])
+        self.tiers.moves.append(move)
+        self.tiers.touch(entry)
+        self.reused_blocks[move.source] += 1
+
+    # Before a step
+
     def grow(self, lease: Lease, end: int) -> int:
         """Make room for the tokens up to `end`, or for as many as fit. Returns the end that was reached."""
-        if end <= lease.room and not lease.scratch_pages:
+        # Most decode steps stay within their block.
+        if end <= lease.allocated_tokens and not lease.scratch_pages:
             return end
         if lease not in self._leases or lease.scratch_pages:
             raise ValueError("the sequence has been released, or has not advanced past its scratch")
-        available, has_scratch = self.arena.available_pages, self._scratch and end - lease.written > 1
-        # While pages are free, out-of-window blocks are worth keeping as cache.
-        if has_scratch and self._reuse and self.pages_to_reach(lease, end, False) <= len(self.arena.free_pages):
-            has_scratch = False
-        if (pages := self.pages_to_reach(lease, end, has_scratch)) > available:
-            ends = range(lease.written + 1, end)
-            end = lease.written + bisect_right(
-                ends, available, key=lambda n: self.pages_to_reach(lease, n, has_scratch)
-            )
-            pages = self.pages_to_reach(lease, end, has_scratch)
-        self._free(pages)
-        passing = self._passing(lease, end) if has_scratch else [[] for _ in lease.tables]
-        lease.scratch_pages = self.arena.take_pages(self.layout.scratch_pages(max(map(len, passing))))
+
+        with_scratch = self._should_use_scratch(lease, end)
+        pages = self.pages_to_reach(lease, end, with_scratch)
+        if pages > self.arena.available_pages:
+            end = self._furthest_end_that_fits(lease, end, with_scratch)
+            pages = self.pages_to_reach(lease, end, with_scratch)
+        self.tree.evict_until_free(pages)
+        self._allocate(lease, end, with_scratch)
+        return end
+
+    def pages_to_reach(self, lease: Lease, end: int, with_scratch: bool) -> int:
+        """How many more pages the lease needs for a step that ends at `end`."""
         blocks = self.layout.blocks_for(end)
+        pages = self.layout.pages_in([range(table.end, blocks) for table in lease.tables])
+        if with_scratch:
+            pages -= self._scratch.pages_saved(lease, end)
+        return pages
+
+    def take_moves(self) -> list[Move | Fetch]:
+        """The copies to make now: after all of a step's `open` and `grow` calls, and before its forward pass."""
+        moves = self.tiers.moves
+        self.tiers.moves = []
+        return moves
+
+    def _should_use_scratch(self, lease: Lease, end: int) -> bool:
+        if not self._allows_scratch or end - lease.written <= 1:
+            return False
+        if not self._allows_reuse:
+            return True
+        # While pages are free, out-of-window blocks are worth keeping as cache.
+        return self.pages_to_reach(lease, end, with_scratch=False) > len(self.arena.free_pages)
+
+    def _furthest_end_that_fits(self, lease: Lease, wanted_end: int, with_scratch: bool) -> int:
+        shorter_ends = range(lease.written + 1, wanted_end)
+        fitting_tokens = bisect_right(
+            shorter_ends, self.arena.available_pages, key=lambda end: self.pages_to_reach(lease, end, with_scratch)
+        )
+        return lease.written + fitting_tokens
+
+    def _allocate(self, lease: Lease, end: int, with_scratch: bool) -> None:
+        """Extend every table to cover `end` tokens, out of pages that are free."""
+        blocks = self.layout.blocks_for(end)
+        scratch_slots = self._scratch.borrow(lease, end) if with_scratch else [{} for _ in lease.tables]
         for group, table in enumerate(lease.tables):
-            slots = dict(zip(passing[group], self.layout.scratch_slots(lease.scratch_pages), strict=False))
+            slots = scratch_slots[group]
             self.scratch_blocks += len(slots)
             for position in range(table.end, blocks):
                 if position in slots:
-                    table.blocks.append(slots[position])
-                    table.pages.extend([slots[position]] * self.layout.groups[group].pages_per_block)
+                    table.append_scratch(slots[position], self.layout.groups[group].pages_per_block)
                 else:
-                    self._append(table, self.arena.allocate(group))
-        lease.room = max(lease.room, blocks * self.layout.tokens_per_block)
+                    block = self.arena.allocate(group)
+                    table.append(block, self.arena.pages_of[block])
+
+        lease.allocated_tokens = max(lease.allocated_tokens, blocks * self.layout.tokens_per_block)
         if lease.scratch_pages:
-            lease.quiet_until = 0
-        return end
+            # The next `advance` has to give the scratch back, so it must not take its fast path.
+            lease.next_boundary = 0
+
+    # After a step
 
     def advance(self, lease: Lease, written: int) -> None:
-        """The KV of the first `written` tokens is in place: others may reuse it, and the windows move on."""
-        if lease.written <= written < lease.quiet_until:
+        """Note that the KV of the first `written` tokens is in place: others may reuse it, and the windows move on."""
+        # In most decode steps no block fills up or leaves a window.
+        if lease.written <= written < lease.next_boundary:
             lease.written = written
             return
-        if lease not in self._leases or not lease.written <= written <= min(lease.room, len(lease.keys.tokens)):
+        most_written = min(lease.allocated_tokens, len(lease.keys.tokens))
+        if lease not in self._leases or not lease.written <= written <= most_written:
             raise ValueError(f"the sequence has been released, or has no room or tokens to advance to {written}")
-        live = self.layout.live_blocks(written)
-        if lease.scratch_pages and any(
-            min(t.blocks[at.start - t.first :], default=0) < 0 for t, at in zip(lease.tables, live, strict=True)
-        ):
-            raise ValueError("a step that has scratch must be run to the end that `grow` returned")
-        lease.written = written
-        if self._reuse:
-            self._publish(lease)
-        for group, blocks in enumerate(live):
-            self._drop_before(group, lease.tables[group], blocks.start)
+        live_blocks = self.layout.live_blocks(written)
         if lease.scratch_pages:
-            self._return_scratch(lease)
-        lease.quiet_until = min(self.layout.next_change(written), lease.room + 1, lease.prompt_end or lease.room + 1)
+            for table, live in zip(lease.tables, live_blocks, strict=True):
+                if table.has_scratch_from(live.start):
+                    raise ValueError("a step that has scratch must be run to the end that `grow` returned")
+
+        lease.written = written
+        # Publishing comes first, so that the tree can keep the blocks that are about to leave their windows.
+        if self._allows_reuse:
+            self._publisher.publish(lease)
+        for group, live in enumerate(live_blocks):
+            self._release_blocks_before(group, lease.tables[group], live.start)
+        if lease.scratch_pages:
+            self._scratch.give_back(lease)
+
+        # The fast path must not skip the check on the allocated tokens, nor the resume point at the prompt's end.
+        lease.next_boundary = min(self.layout.next_boundary(written), lease.allocated_tokens + 1)
+        if lease.prompt_end is not None:
+            lease.next_boundary = min(lease.next_boundary, lease.prompt_end)
+
+    def _release_blocks_before(self, group: int, table: BlockTable, position: int) -> None:
+        if position > table.first:
+            for block in table.drop_before(position, self.layout.groups[group].pages_per_block):
+                self.arena.release(group, block)
+
+    # Closing
 
     def release(self, lease: Lease) -> None:
         """End a sequence, and keep what it has written for reuse. Releasing it again does nothing."""
         if lease not in self._leases:
             return
         self._leases.remove(lease)
-        if self._reuse and lease.written:
-            self._keep_end(lease, lease.written)
-            node = lease.tail
-            while node is not None:
-                if node in self.tree.spare:
-                    self.tree.spare.move_to_end(node)
-                node = node.parent
-            for node in reversed(lease.checkpoints):
-                if node in self.tree.kept:
-                    self.tree.kept.move_to_end(node)
-            self.tree.leave(lease.tail)
+        if self._allows_reuse:
+            self._publisher.finish(lease)
         for group, table in enumerate(lease.tables):
-            self._drop_before(group, table, table.end)
-        self._return_scratch(lease)
-        lease.room = lease.quiet_until = 0
-
-    def take_moves(self) -> list[Move | Fetch]:
-        """The copies to make now: after all of a step's `open` and `grow` calls, and before its forward pass."""
-        moves, self.tiers.moves = self.tiers.moves, []
-        return moves
+            self._release_blocks_before(group, table, table.end)
+        self._scratch.give_back(lease)
+        # This keeps `grow` and `advance` off their fast paths, so that they raise.
+        lease.allocated_tokens = 0
+        lease.next_boundary = 0
 
     def close(self) -> None:
         """Release every open sequence. Later, `open`, `grow` and `advance` raise, and `release` does nothing."""
@@ -167,113 +280,3 @@ class CacheManager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def pages_to_reach(self, lease: Lease, end: int, has_scratch: bool) -> int:
-        blocks = self.layout.blocks_for(end)
-        pages = self.layout.pages_in([range(table.end, blocks) for table in lease.tables])
-        if not has_scratch:
-            return pages
-        passing = self._passing(lease, end)
-        return pages - self.layout.pages_in(passing) + self.layout.scratch_pages(max(map(len, passing)))
-
-    def _passing(self, lease: Lease, end: int) -> list[list[int]]:
-        """For each group, the new blocks that nothing needs once the step that ends at `end` has run."""
-        size, passing = self.layout.tokens_per_block, []
-        for group, table in zip(self.layout.groups, lease.tables, strict=True):
-            marked = [live_blocks(group.window, mark, size) for mark in lease.marks]
-            gone = range(table.end, live_blocks(group.window, min(end, lease.real_from), size).start)
-            passing.append([position for position in gone if not any(position in window for window in marked)])
-        return passing
-
-    def _mark(self, lease: Lease, plan: Plan) -> None:
-        size, last = self.layout.tokens_per_block, len(plan.keys.tokens) - 1
-        lease.real_from = min(plan.needed_from, last + 1)
-        if self._reuse:
-            branch = leading_blocks(plan.keys, self.tree.nodes, last // size) * size
-            # A chat's next turn often rewrites the last few tokens of this one's prompt.
-            near_the_end = (last // size - 1) * size
-            lease.marks, lease.prompt_end = tuple(mark for mark in (branch, near_the_end) if mark > 0), last or None
-            lease.real_from = min(lease.real_from, max(0, near_the_end))
-
-    def _refresh_repeated(self, lease: Lease, plan: Plan) -> None:
-        """A repeated prompt renews the checkpoint that it resumes from, rather than keep a copy of its last block."""
-        if plan.tokens == lease.prompt_end and plan.tokens % self.layout.tokens_per_block:
-            node = self.tree.nodes.get(plan.sources[0][-1].key or b"")
-            if node is not None and node.reach is not None and NO_BLOCK not in node.blocks:
-                self.tree.keep(node, plan.tokens, lease.tables)
-                lease.checkpoints.append(node)
-                lease.prompt_end = None
-
-    def _fill(self, entry: Entry, source: Source, block: int, on_host: dict[Entry, list[int]], plan: Plan) -> None:
-        tier = Tier.DEVICE if source.block != NO_BLOCK else Tier.HOST if entry in on_host else Tier.DISK
-        self.reused_blocks[tier] += 1
-        if not source.is_shared:
-            pages = self.arena.pages_of[source.block] if tier is Tier.DEVICE else on_host.get(entry, ())
-            payload = plan.fetched[entry] if tier is Tier.DISK else None
-            self.tiers.moves.append(Move(tier, pages, Tier.DEVICE, self.arena.pages_of[block], entry, payload))
-            self.tiers.touch(entry)
-
-    def _append(self, table: BlockTable, block: int) -> None:
-        table.blocks.append(block)
-        table.pages += self.arena.pages_of[block]
-
-    def _free(self, pages: int) -> None:
-        while len(self.arena.free_pages) < pages:
-            self.tree.evict(self._save)
-
-    def _save(self, node: Node) -> bool:
-        if not self.tiers.page_count:
-            return True
-        spans = [range(blocks.start, node.position + 1) for blocks in self.layout.live_blocks(node.reach or 0)]
-        if self.layout.pages_in(spans) > self.tiers.page_count:
-            return False
-        blocks = self.tree.blocks_of(node)
-        self.tiers.save([(Entry(group, each.key), self.arena.pages_of[each.blocks[group]]) for group, each in blocks])
-        return True
-
-    def _publish(self, lease: Lease) -> None:
-        size, tree = self.layout.tokens_per_block, self.tree
-        for end in range((lease.tail.position + 2 if lease.tail else 1) * size, lease.written + 1, size):
-            parent, node = lease.tail, tree.extend(lease.tail, lease.keys, end, lease.tables)
-            lease.tail = node
-            tree.leave(parent)
-            self._share_duplicates(lease, node)
-            tree.keep(node, end, lease.tables, is_spare=end not in lease.marks)
-            if end in lease.marks:
-                lease.checkpoints.append(node)
-        if lease.prompt_end is not None and lease.written >= lease.prompt_end:
-            lease.checkpoints.append(self._keep_end(lease, lease.prompt_end))
-            lease.prompt_end = None
-
-    def _keep_end(self, lease: Lease, reach: int) -> Node:
-        """A checkpoint at the last written token, which may be in the middle of a block."""
-        if lease.tail is not None and not lease.written % self.layout.tokens_per_block:
-            self.tree.keep(lease.tail, reach, lease.tables)
-            return lease.tail
-        node = self.tree.extend(lease.tail, lease.keys, lease.written, lease.tables)
-        self.tree.keep(node, reach, lease.tables)
-        self.tree.leave(node)
-        return node
-
-    def _share_duplicates(self, lease: Lease, node: Node) -> None:
-        """Where another sequence computed the same block first, use that one."""
-        for group, (table, block) in enumerate(zip(lease.tables, node.blocks, strict=True)):
-            if block != NO_BLOCK and table.has(node.position) and (own := table.at(node.position)) != block:
-                self.arena.hold(group, block)
-                self.arena.release(group, own)
-                index, pages = node.position - table.first, self.arena.pages_of[block]
-                table.blocks[index] = block
-                table.pages[index * len(pages) : (index + 1) * len(pages)] = pages
-
-    def _drop_before(self, group: int, table: BlockTable, position: int) -> None:
-        if (count := position - table.first) > 0:
-            for block in table.blocks[:count]:
-                if block >= 0:
-                    self.arena.release(group, block)
-            del table.blocks[:count]
-            del table.pages[: count * self.layout.groups[group].pages_per_block]
-            table.first = position
-
-    def _return_scratch(self, lease: Lease) -> None:
-        self.arena.give_pages(lease.scratch_pages)
-        lease.scratch_pages = array("i")

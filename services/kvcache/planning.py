@@ -1,8 +1,10 @@
-"""Works out what a sequence would start with, and what that would cost, without changing anything."""
+"""Works out which blocks a sequence would start with, and what that would cost, without changing anything.
+
+The scheduler looks at a plan to decide whether to admit the sequence. `CacheManager.start` then carries it out.
+"""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import NamedTuple
 
 from transom.services.kvcache.arena import NO_BLOCK, Arena
@@ -14,36 +16,48 @@ from transom.services.kvcache.tiers import Entry
 from transom.services.kvcache.tree import PrefixTree
 
 Fetched = Mapping[Entry, bytes]
+"""The blocks that have been read from disk for a sequence."""
 
 
 class Source(NamedTuple):
-    """Where a block's KV is. Without a key it is nowhere here, and a peer is to send it."""
+    """Where the KV for one of a sequence's first blocks is to come from.
+
+    key    block      is_shared
+    set    set        True        The device has it, and the sequence uses that very block.
+    set    set        False       The device has it, but the sequence will write to it, and so takes a copy.
+    set    NO_BLOCK   False       It is copied from the host or the disk.
+    None   NO_BLOCK   False       It is missing here, and a peer is to send it.
+    """
 
     key: bytes | None
     block: int = NO_BLOCK
-    """On the device."""
     is_shared: bool = False
 
 
 @dataclass
 class Plan:
-    """It holds only until the cache next changes."""
+    """How a sequence would start. A plan is valid only until the cache next changes."""
 
     keys: Keys
     tokens: int
-    """How many need not be computed, now or once a peer has sent the rest."""
+    """How many tokens need not be computed, at once or after a peer has sent the missing blocks."""
     needed_from: int
+    """The caller needs the windows at this length, and at all greater ones, to be in real blocks."""
     fetched: Fetched
-    positions: list[range] = field(default_factory=list)
+    positions: list[range]
+    """For each group, the positions of the blocks that the sequence starts with."""
     sources: list[list[Source]] = field(default_factory=list)
+    """For each group, a source for each of those positions."""
     pages: int = 0
-    """How many pages opening takes of those available."""
+    """How many of the arena's available pages it takes to start."""
     borrowed_pages: int = 0
-    """Those of them that are only copied from, and come back at once."""
+    """How many of those are only copied from, and are available again at once."""
     on_disk: list[Entry] = field(default_factory=list)
+    """The blocks that only the disk has. They must be in `fetched` for the plan to be carried out."""
 
     @property
     def missing(self) -> list[list[int]]:
+        """For each group, the positions of the blocks that a peer is to send."""
         return [
             [position for position, source in zip(positions, sources, strict=True) if source.key is None]
             for positions, sources in zip(self.positions, self.sources, strict=True)
@@ -51,65 +65,100 @@ class Plan:
 
 
 @dataclass
-class _AtHand:
-    """A group's blocks, less those that only the disk has and that have not been read."""
+class _KeysInMemory:
+    """The keys of a group's blocks that can be used without waiting: on the device, on the host, or fetched."""
 
     group: int
     tiers_of: dict[bytes, int]
     fetched: Fetched
 
     def __contains__(self, key: object) -> bool:
-        tiers = self.tiers_of.get(key, 0)  # type: ignore[call-overload]
-        return (self.group, key) in self.fetched if tiers == Tier.DISK else bool(tiers)
+        tier_mask = self.tiers_of.get(key, 0)  # type: ignore[call-overload]
+        if tier_mask == Tier.DISK:
+            return (self.group, key) in self.fetched
+        return bool(tier_mask)
 
 
 class Planner:
-    def __init__(self, layout: Layout, arena: Arena, directory: Directory, tree: PrefixTree, has_tiers: bool) -> None:
-        self._layout, self._arena, self._directory, self._tree = layout, arena, directory, tree
-        self._has_tiers = has_tiers
+    """Makes plans from what the cache has at this moment.
+
+    Where a method takes `fetched`, a block that only the disk has counts as cached if it is in there. With None all
+    such blocks count, which is how the scheduler learns what is worth fetching.
+    """
+
+    def __init__(
+        self, layout: Layout, arena: Arena, directory: Directory, tree: PrefixTree, has_lower_tiers: bool
+    ) -> None:
+        self._layout = layout
+        self._arena = arena
+        self._directory = directory
+        self._tree = tree
+        self._has_lower_tiers = has_lower_tiers
+        self._windows = [group.window for group in layout.groups]
 
     def match(self, keys: Keys, limit: int, fetched: Fetched | None) -> Hit:
-        """With `fetched` None, whatever is on disk counts."""
-        return longest_hit(
-            keys, limit, [group.window for group in self._layout.groups], self._held(fetched), self._endings
-        )
+        """Find the longest cached prefix of at most `limit` tokens."""
+        return longest_hit(keys, limit, self._windows, self._cached_keys(fetched), self._partial_matches)
 
     def resuming(self, keys: Keys, limit: int, fetched: Fetched | None, needed_from: int) -> Plan:
+        """Plan to start on the longest cached prefix that is no longer than `limit` or `needed_from`."""
         hit = self.match(keys, min(limit, needed_from), fetched)
-        plan = Plan(keys, hit.tokens, needed_from, fetched or {})
-        plan = self._filled(plan, self._layout.live_blocks(hit.tokens), self._held(fetched), hit.partial_key)
+        plan = Plan(keys, hit.tokens, needed_from, fetched or {}, self._layout.live_blocks(hit.tokens))
+        self._find_sources(plan, self._cached_keys(fetched), hit.partial_key)
         if plan.pages <= self._arena.page_count:
             return plan
-        # The copy of a partial block would never fit beside its source.
-        return self.resuming(keys, hit.tokens - hit.tokens % self._layout.tokens_per_block, fetched, needed_from)
+        # The copy of the partial block would never fit beside its source, so do without that block.
+        whole_block_tokens = hit.tokens - hit.tokens % self._layout.tokens_per_block
+        return self.resuming(keys, whole_block_tokens, fetched, needed_from)
 
     def receiving(self, keys: Keys, positions: list[range]) -> Plan:
-        """For the given blocks of all but the last token. A window need not be whole for its blocks to count."""
+        """Plan to start with the given blocks of all but the last token, of which a peer sends those not cached here.
+
+        Each cached block counts by itself, even if the rest of its window is missing.
+        """
         tokens = len(keys.tokens) - 1
-        return self._filled(Plan(keys, tokens, tokens, {}), positions, self._held({}), None)
-
-    def _held(self, fetched: Fetched | None) -> list[Container[bytes]]:
-        if fetched is None or not self._has_tiers:
-            return list(self._directory.tiers_of)
-        return [_AtHand(group, tiers_of, fetched) for group, tiers_of in enumerate(self._directory.tiers_of)]
-
-    def _endings(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
-        # The lower tiers keep no tokens, so there a part of a block is found only if it is all that the block has.
-        return chain(self._tree.endings(keys, position), exact_endings(keys, position) if self._has_tiers else ())
-
-    def _filled(self, plan: Plan, positions: list[range], held: list[Container[bytes]], partial: bytes | None) -> Plan:
-        whole, plan.positions = plan.tokens // self._layout.tokens_per_block, positions
-        for group, some in enumerate(positions):
-            size, sources = self._layout.groups[group].pages_per_block, []
-            keys = [key if key in held[group] else None for key in plan.keys.whole(some.start, whole)]
-            for position, key in zip(some, [*keys, partial], strict=False):
-                block = node.blocks[group] if key and (node := self._tree.nodes.get(key)) else NO_BLOCK
-                # A block that will be written to is copied.
-                sources.append(source := Source(key, block, block != NO_BLOCK and position < whole))
-                is_idle = block != NO_BLOCK and not self._arena.holders[block]
-                plan.pages += size * (is_idle + (not source.is_shared))
-                plan.borrowed_pages += size * (is_idle and not source.is_shared)
-                if key and self._directory.tiers_of[group][key] == Tier.DISK:
-                    plan.on_disk.append(Entry(group, key))
-            plan.sources.append(sources)
+        plan = Plan(keys, tokens, needed_from=tokens, fetched={}, positions=positions)
+        self._find_sources(plan, self._cached_keys(fetched={}), partial_key=None)
         return plan
+
+    def _cached_keys(self, fetched: Fetched | None) -> list[Container[bytes]]:
+        if fetched is None or not self._has_lower_tiers:
+            return list(self._directory.tiers_of)
+        return [_KeysInMemory(group, tiers_of, fetched) for group, tiers_of in enumerate(self._directory.tiers_of)]
+
+    def _partial_matches(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
+        yield from self._tree.partial_matches(keys, position)
+        if self._has_lower_tiers:
+            # The lower tiers keep no tokens, so there a part of a block is found only if it is all that the block has.
+            yield from exact_endings(keys, position)
+
+    def _find_sources(self, plan: Plan, cached: list[Container[bytes]], partial_key: bytes | None) -> None:
+        """Complete a plan with a source for each of its positions, and with what those cost."""
+        whole_blocks = plan.tokens // self._layout.tokens_per_block
+        for group, positions in enumerate(plan.positions):
+            whole_keys = plan.keys.whole(positions.start, whole_blocks)
+            block_keys = [key if key in cached[group] else None for key in whole_keys]
+            block_keys.append(partial_key)  # left over if the plan ends where a block does
+
+            sources = []
+            for position, key in zip(positions, block_keys, strict=False):
+                block = NO_BLOCK if key is None else self._tree.block_of(group, key)
+                # The sequence will write to the rest of a partial block, so it cannot share one.
+                is_shared = block != NO_BLOCK and position < whole_blocks
+                sources.append(Source(key, block, is_shared))
+            plan.sources.append(sources)
+            self._add_costs(plan, group, sources)
+
+    def _add_costs(self, plan: Plan, group: int, sources: list[Source]) -> None:
+        pages_per_block = self._layout.groups[group].pages_per_block
+        for key, block, is_shared in sources:
+            if not is_shared:
+                plan.pages += pages_per_block
+            if block == NO_BLOCK:
+                if key is not None and self._directory.tiers_of[group][key] == Tier.DISK:
+                    plan.on_disk.append(Entry(group, key))
+            elif self._arena.ref_counts[block] == 0:
+                # A cached block counts as available, and stops doing so while the sequence has a reference to it.
+                plan.pages += pages_per_block
+                if not is_shared:
+                    plan.borrowed_pages += pages_per_block

@@ -1,6 +1,11 @@
-"""The host and disk tiers: blocks by key, least recently used first, and the copies that the engine must make.
+"""The host and disk tiers, which take what the device evicts, and the copies that the engine must make for them.
 
-A prefix goes down whole, its tail first. So when a tier evicts part of one, the rest is next in line.
+    device --evicted--> host --evicted--> disk --evicted--> deleted
+       ^                  |                 |
+       +------ a hit -----+-----------------+
+
+Either tier also works without the other. Each keeps single blocks by key, and evicts the least recently used. A
+prefix comes down whole, its tail first. So when a tier evicts part of a prefix, the rest is next in line.
 """
 
 from collections import OrderedDict
@@ -16,104 +21,137 @@ DISK_HEADER_BYTES = 108
 
 
 class Entry(NamedTuple):
+    """Names a block in any tier."""
+
     group: int
     key: bytes
 
 
 class Move(NamedTuple):
-    """Copy a block. Moves must be made in order, and before anything else reads or writes their pages."""
+    """Asks the engine to copy a block. Moves must be made in order, and before anything else uses their pages."""
 
     source: Tier
     source_pages: Sequence[int]
     target: Tier | None
-    """None deletes a file."""
+    """None asks for the block's file to be deleted."""
     target_pages: Sequence[int]
     entry: Entry
     payload: bytes | None = None
-    """From disk: the bytes, which a Fetch has read."""
+    """If the source is the disk: the block's bytes, which a Fetch has read."""
 
 
 @dataclass(eq=False)
 class Fetch:
-    """Read blocks from disk, without holding up the step. The engine sets `payloads` to those that were sound."""
+    """Asks the engine to read blocks from disk, without holding up the step."""
 
     entries: list[Entry]
     payloads: dict[Entry, bytes] | None = None
+    """None until the engine has finished reading. It leaves out the blocks whose files were not sound."""
 
 
 class LowerTiers:
+    """Decides what the host and the disk hold. It moves no bytes itself, but lists the copies in `moves`."""
+
     def __init__(self, layout: Layout, directory: Directory, host_pages: int, disk_bytes: int) -> None:
         self.moves: list[Move | Fetch] = []
-        self.host: OrderedDict[Entry, list[int]] = OrderedDict()
-        self.disk: OrderedDict[Entry, None] = OrderedDict()
-        self.free_host_pages = list(reversed(range(host_pages)))
-        self.free_disk_bytes = disk_bytes
-        self._directory = directory
-        self._pinned: dict[Entry, list[int]] = {}
-        self._file_bytes = [group.pages_per_block * layout.page_bytes + DISK_HEADER_BYTES for group in layout.groups]
-        self._host_pages, self._disk_bytes = host_pages, disk_bytes
         self.page_count = host_pages + disk_bytes // layout.page_bytes
+        """About how many pages the two tiers can hold together."""
+        self._directory = directory
+
+        self.host: OrderedDict[Entry, list[int]] = OrderedDict()
+        """The host's blocks with their pages, least recently used first."""
+        self.free_host_pages = list(reversed(range(host_pages)))
+        self._host_pages = host_pages
+        self._pinned: dict[Entry, list[int]] = {}
+
+        self.disk: OrderedDict[Entry, None] = OrderedDict()
+        """The disk's blocks, least recently used first."""
+        self.free_disk_bytes = disk_bytes
+        self._disk_bytes = disk_bytes
+        self._file_bytes = [group.pages_per_block * layout.page_bytes + DISK_HEADER_BYTES for group in layout.groups]
 
     def adopt(self, entries: Iterable[Entry]) -> None:
-        """Take over the files of an earlier run, oldest first."""
+        """Take over the files of an earlier run, given oldest first. Those beyond the quota are deleted."""
         for entry in entries:
-            if not self._make_disk_room(entry):
-                self.moves.append(Move(Tier.DISK, (), None, (), entry))
+            if self._fits_on_disk(entry):
+                self._add_to_disk(entry)
+            else:
+                self._delete_file(entry)
 
-    def save(self, blocks: list[tuple[Entry, Sequence[int]]]) -> None:
-        """Take copies of the device's blocks, given with their pages."""
+    def offload(self, blocks: list[tuple[Entry, Sequence[int]]]) -> None:
+        """Take copies of blocks that the device is about to evict, each given with its device pages."""
+        # Renew the blocks that are here already, so that making room for the others does not evict them.
         for entry, _ in blocks:
             self.touch(entry)
         for entry, pages in blocks:
             if entry in self.host or entry in self._pinned:
                 self.touch(entry)
-            elif self._make_host_room(len(pages)):
-                self.host[entry] = [self.free_host_pages.pop() for _ in pages]
-                self._directory.add(*entry, Tier.HOST)
-                self.moves.append(Move(Tier.DEVICE, pages, Tier.HOST, self.host[entry], entry))
+                continue
+            self._evict_from_host(len(pages))
+            if len(self.free_host_pages) >= len(pages):
+                self._copy_to_host(pages, entry)
             else:
-                self._save_to_disk(Tier.DEVICE, pages, entry)
+                self._copy_to_disk(Tier.DEVICE, pages, entry)
 
     def touch(self, entry: Entry) -> None:
+        """Make a block the most recently used of each tier that has it."""
         for queue in (self.host, self.disk):
             if entry in queue:
                 queue.move_to_end(entry)
 
     @contextmanager
-    def pinning(self, entries: list[Entry]) -> Iterator[dict[Entry, list[int]]]:
-        """The host pages of those of `entries` that have some, safe from eviction for the while."""
+    def pinned(self, entries: list[Entry]) -> Iterator[dict[Entry, list[int]]]:
+        """Keep the host from evicting those of `entries` that it has, and yield them with their host pages."""
+        # They leave the queue meanwhile, and return to it as the most recently used, tail first.
         self._pinned = {entry: self.host.pop(entry) for entry in reversed(entries) if entry in self.host}
         yield self._pinned
         self.host.update(self._pinned)
         self._pinned = {}
 
     def drop_from_disk(self, entry: Entry) -> None:
-        if entry in self.disk:
-            del self.disk[entry]
-            self.free_disk_bytes += self._file_bytes[entry.group]
-            self._directory.remove(*entry, Tier.DISK)
-            self.moves.append(Move(Tier.DISK, (), None, (), entry))
+        """Forget a block's file, if it has one, and have it deleted."""
+        if entry not in self.disk:
+            return
+        del self.disk[entry]
+        self.free_disk_bytes += self._file_bytes[entry.group]
+        self._directory.remove(entry.group, entry.key, Tier.DISK)
+        self._delete_file(entry)
 
-    def _make_host_room(self, pages: int) -> bool:
-        while len(self.free_host_pages) < pages <= self._host_pages and self.host:
-            entry, held = self.host.popitem(last=False)
-            self._save_to_disk(Tier.HOST, held, entry)
-            self._directory.remove(*entry, Tier.HOST)
-            self.free_host_pages += reversed(held)
-        return len(self.free_host_pages) >= pages
+    def _copy_to_host(self, device_pages: Sequence[int], entry: Entry) -> None:
+        host_pages = [self.free_host_pages.pop() for _ in device_pages]
+        self.host[entry] = host_pages
+        self._directory.add(entry.group, entry.key, Tier.HOST)
+        self.moves.append(Move(Tier.DEVICE, device_pages, Tier.HOST, host_pages, entry))
 
-    def _save_to_disk(self, source: Tier, pages: Sequence[int], entry: Entry) -> None:
+    def _evict_from_host(self, wanted_pages: int) -> None:
+        """Pass blocks on to the disk until `wanted_pages` are free, or all that is left is pinned."""
+        if wanted_pages > self._host_pages:
+            return
+        while len(self.free_host_pages) < wanted_pages and self.host:
+            entry, pages = self.host.popitem(last=False)
+            self._copy_to_disk(Tier.HOST, pages, entry)
+            self._directory.remove(entry.group, entry.key, Tier.HOST)
+            self.free_host_pages += reversed(pages)
+
+    def _copy_to_disk(self, source: Tier, pages: Sequence[int], entry: Entry) -> None:
         if entry in self.disk:
             self.disk.move_to_end(entry)
-        elif self._make_disk_room(entry):
+        elif self._fits_on_disk(entry):
+            self._add_to_disk(entry)
             self.moves.append(Move(source, pages, Tier.DISK, (), entry))
 
-    def _make_disk_room(self, entry: Entry) -> bool:
-        if (size := self._file_bytes[entry.group]) > self._disk_bytes:
-            return False
-        while self.free_disk_bytes < size:
-            self.drop_from_disk(next(iter(self.disk)))
-        self.free_disk_bytes -= size
+    def _fits_on_disk(self, entry: Entry) -> bool:
+        return self._file_bytes[entry.group] <= self._disk_bytes
+
+    def _add_to_disk(self, entry: Entry) -> None:
+        """Count a block's file against the quota, after dropping as many of the oldest files as that takes."""
+        file_bytes = self._file_bytes[entry.group]
+        while self.free_disk_bytes < file_bytes:
+            oldest = next(iter(self.disk))
+            self.drop_from_disk(oldest)
+        self.free_disk_bytes -= file_bytes
         self.disk[entry] = None
-        self._directory.add(*entry, Tier.DISK)
-        return True
+        self._directory.add(entry.group, entry.key, Tier.DISK)
+
+    def _delete_file(self, entry: Entry) -> None:
+        self.moves.append(Move(Tier.DISK, (), None, (), entry))

@@ -1,164 +1,270 @@
-"""The device's cached prefixes. What it keeps and evicts are checkpoints, never single blocks.
+"""The prefixes that are cached on the device. What the tree keeps and evicts are resume points, never single blocks.
 
-A checkpoint is a place at which a request could resume. It keeps the full-attention blocks above it, and each
-window's blocks at it. A block that no checkpoint or open sequence needs is dropped at once, so none is unreachable.
+A node stands for one block's worth of tokens after its parent's. A resume point is a node from which a request could
+carry on. It keeps the full-attention block of every node back to the root, but windowed blocks only for the nodes
+in its window. With two resume points, marked *, and a window that spans two blocks:
+
+    A ------ B ------ C ---+-- D ------ E*        F: the node has a full-attention block
+    F        F        F W  |   F W      F W       W: the node has a windowed block
+                           |
+                           +-- X*
+                               F W
+
+Evicting single blocks would leave useless ones behind: without D's windowed block, nothing could use any block of D
+or E. So eviction drops a whole resume point, and with it every block that no other resume point or open sequence
+needs. Resume points wait in two queues, each least recently used first:
+
+- Low priority: the block ends in the middle of a sequence. They are useful only if some prompt happens to branch off
+  there, and all of them go before any other. A model without windows has none: it can resume at any node anyway.
+- High priority: where publishing.py expects a request to resume. These are offloaded to the lower tiers when evicted.
 """
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from transom.services.kvcache.arena import NO_BLOCK, Arena
+from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys, shared_tokens
 from transom.services.kvcache.layout import Layout
-from transom.services.kvcache.lease import BlockTable
+from transom.services.kvcache.tiers import Entry, LowerTiers
 from transom.transceiver.windows import live_blocks
 
-_NEIGHBOURS = 4  # on each side, among the blocks that follow one prefix
+# How many siblings on each side of a block, in sorted order, are tried as partial matches for it.
+_NEIGHBOURS = 4
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A block's worth of tokens after its parent's, or fewer in a leaf."""
+    """A block's worth of tokens after its parent's. A leaf may have fewer."""
 
     key: bytes
     parent: "Node | None"
     parent_key: bytes
+    """For a node without a parent, this is the root of the key chain."""
     content: bytes
     position: int
     blocks: list[int]
-    wanted_by: list[int]
-    """For each windowed group, how many checkpoints need this node's block."""
-    users: int = 0
-    """Its children, the sequences that end here, and its checkpoint."""
-    reach: int | None = None
-    """If it has a checkpoint: the fewest tokens from which its windows are whole."""
-    is_saved: bool = False
+    """For each group, the block that has the KV of these tokens, or NO_BLOCK."""
+    window_ref_counts: list[int]
+    """For each windowed group, how many resume points have this node in their window."""
+    ref_count: int = 0
+    """One for each child, one for each open sequence that ends here, and one if it is a resume point."""
+    resumes_from: int | None = None
+    """If it is a resume point: the shortest length that it serves, which decides where its windows begin."""
+    is_offloaded: bool = False
+    """Whether the lower tiers were given this resume point's blocks when the one after it was evicted."""
 
 
 class PrefixTree:
-    def __init__(self, layout: Layout, arena: Arena, directory: Directory) -> None:
+    """Keeps blocks cached for as long as a resume point or an open sequence needs them, and no longer."""
+
+    def __init__(self, layout: Layout, arena: Arena, directory: Directory, tiers: LowerTiers) -> None:
         self.nodes: dict[bytes, Node] = {}
-        # Least recently used first. Spare ones, in the middle of prompts, go before all others.
-        self.spare: OrderedDict[Node, None] = OrderedDict()
-        self.kept: OrderedDict[Node, None] = OrderedDict()
-        self._size, self._arena, self._directory = layout.tokens_per_block, arena, directory
-        self._windows = [group.window for group in layout.groups]
-        self._windowed = [index for index, window in enumerate(self._windows) if window is not None]
-        self._full = [index for index, window in enumerate(self._windows) if window is None]
+        self.low_priority: OrderedDict[Node, None] = OrderedDict()
+        self.high_priority: OrderedDict[Node, None] = OrderedDict()
+        # By parent key, the (content, key) of each child, sorted.
         self._children: dict[bytes, list[tuple[bytes, bytes]]] = {}
 
-    def endings(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
-        # In sorted order, the blocks that share the most are neighbours.
-        if children := self._children.get(keys.before(position)):
-            content = keys.content(position * self._size, (position + 1) * self._size)
-            at = bisect_left(children, (content,))
-            for other, key in children[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]:
-                yield shared_tokens(content, other), key
+        self._layout = layout
+        self._arena = arena
+        self._directory = directory
+        self._tiers = tiers
+        self._block_size = layout.tokens_per_block
+        self._windows = [group.window for group in layout.groups]
+        self._windowed_groups = [group for group, window in enumerate(self._windows) if window is not None]
+        self._full_groups = [group for group, window in enumerate(self._windows) if window is None]
 
-    def extend(self, parent: Node | None, keys: Keys, end: int, tables: Sequence[BlockTable]) -> Node:
-        """The node of the block that ends at `end`. The caller is its user until it calls `leave`."""
-        position, key = (end - 1) // self._size, keys.up_to(end)
-        if (node := self.nodes.get(key)) is None:
-            content, groups = keys.content(position * self._size, end), len(tables)
+    # Looking up
+
+    def block_of(self, group: int, key: bytes) -> int:
+        """The device's block for a key, or NO_BLOCK."""
+        node = self.nodes.get(key)
+        return NO_BLOCK if node is None else node.blocks[group]
+
+    def partial_matches(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
+        """The nodes that begin most like a sequence's block at `position`, each as (tokens in common, key)."""
+        siblings = self._children.get(keys.before(position))
+        if not siblings:
+            return
+        content = keys.content(position * self._block_size, (position + 1) * self._block_size)
+        # In sorted order, the blocks that share the most are neighbours.
+        index = bisect_left(siblings, (content,))
+        for other_content, key in siblings[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS]:
+            yield shared_tokens(content, other_content), key
+
+    # Nodes
+
+    def acquire(self, parent: Node | None, keys: Keys, end: int, tables: Sequence[BlockTable]) -> Node:
+        """Find or make the node for a sequence's first `end` tokens, and give the caller a reference to it.
+
+        A new node takes its full-attention blocks from `tables`. It gets windowed ones only for a resume point.
+        """
+        key = keys.up_to(end)
+        node = self.nodes.get(key)
+        if node is None:
+            position = (end - 1) // self._block_size
+            content = keys.content(position * self._block_size, end)
+            groups = len(tables)
             node = Node(key, parent, keys.before(position), content, position, [NO_BLOCK] * groups, [0] * groups)
-            self.nodes[key] = node
-            insort(self._children.setdefault(node.parent_key, []), (content, key))
-            if parent is not None:
-                parent.users += 1
-            for group in self._full:
-                self._link(node, group, tables[group].at(position))
-        node.users += 1
+            self._insert(node, tables)
+        node.ref_count += 1
         return node
 
-    def leave(self, node: Node | None) -> None:
+    def release(self, node: Node | None) -> None:
+        """Drop a reference to a node. A node without references is removed, which in turn releases its parent."""
         while node is not None:
-            node.users -= 1
-            if node.users:
+            node.ref_count -= 1
+            if node.ref_count:
                 return
-            for group in self._full:
-                self._unlink(node, group)
-            del self.nodes[node.key]
-            siblings = self._children[node.parent_key]
-            del siblings[bisect_left(siblings, (node.content, node.key))]
-            if not siblings:
-                del self._children[node.parent_key]
+            self._remove(node)
             node = node.parent
 
-    def keep(self, node: Node, reach: int, tables: Sequence[BlockTable], is_spare: bool = False) -> None:
-        """Make or refresh a checkpoint, if the tree and `tables` together have its windows."""
-        if is_spare and (node in self.kept or not self._windowed):
-            return
-        if (node.reach is None or reach < node.reach) and not self._hold_windows(node, reach, tables):
-            return
-        self.spare.pop(node, None)
-        queue = self.spare if is_spare else self.kept
-        queue[node], node.is_saved = None, False
-        queue.move_to_end(node)
+    def _insert(self, node: Node, tables: Sequence[BlockTable]) -> None:
+        self.nodes[node.key] = node
+        siblings = self._children.setdefault(node.parent_key, [])
+        insort(siblings, (node.content, node.key))
+        if node.parent is not None:
+            node.parent.ref_count += 1
+        for group in self._full_groups:
+            self._link_block(node, group, tables[group].at(node.position))
 
-    def evict(self, save: Callable[[Node], bool]) -> None:
-        """Drop the checkpoint that is next in line. `save` sees it first, and says if a lower tier took it."""
-        is_spare = bool(self.spare)
-        node, _ = (self.spare or self.kept).popitem(last=False)
-        if not is_spare:
-            is_saved, parent = node.is_saved or save(node), node.parent
-            # Tails before heads: what is left of the prefix stays, as next in line, if it can still be resumed.
-            is_tail = parent is not None and node.users == parent.users == 1
-            if parent and is_tail and self._hold_windows(parent, node.position * self._size, ()):
-                self.kept[parent], parent.is_saved = None, is_saved
-                self.kept.move_to_end(parent, last=False)
-        self._drop_windows(node)
-        self.leave(node)
+    def _remove(self, node: Node) -> None:
+        for group in self._full_groups:
+            self._unlink_block(node, group)
+        del self.nodes[node.key]
+        siblings = self._children[node.parent_key]
+        del siblings[bisect_left(siblings, (node.content, node.key))]
+        if not siblings:
+            del self._children[node.parent_key]
 
-    def blocks_of(self, node: Node) -> Iterator[tuple[int, Node]]:
-        """The groups and nodes of the blocks that a checkpoint keeps: windows first, and tails before heads."""
-        assert node.reach is not None
-        for group in self._windowed + self._full:
-            for each in self._span(node, group, node.reach):
-                yield group, each
-
-    def _span(self, last: Node, group: int, reach: int) -> list[Node]:
-        first, nodes = live_blocks(self._windows[group], reach, self._size).start, []
-        node: Node | None = last
-        while node is not None and node.position >= first:
-            nodes.append(node)
-            node = node.parent
-        return nodes
-
-    def _hold_windows(self, node: Node, reach: int, tables: Sequence[BlockTable]) -> bool:
-        spans = [(group, self._span(node, group, reach)) for group in self._windowed]
-        missing = [(group, each) for group, span in spans for each in span if not each.wanted_by[group]]
-        if missing and not (tables and all(tables[group].has(each.position) for group, each in missing)):
-            return False
-        for group, each in missing:
-            self._link(each, group, tables[group].at(each.position))
-        for group, span in spans:
-            for each in span:
-                each.wanted_by[group] += 1
-        if node.reach is None:
-            node.users += 1
-        else:
-            self._drop_windows(node)
-        node.reach = reach
-        return True
-
-    def _drop_windows(self, node: Node) -> None:
-        assert node.reach is not None
-        for group in self._windowed:
-            for each in self._span(node, group, node.reach):
-                each.wanted_by[group] -= 1
-                if not each.wanted_by[group]:
-                    self._unlink(each, group)
-        node.reach = None
-
-    def _link(self, node: Node, group: int, block: int) -> None:
+    def _link_block(self, node: Node, group: int, block: int) -> None:
         node.blocks[group] = block
         self._arena.link(block)
         self._directory.add(group, node.key, Tier.DEVICE)
 
-    def _unlink(self, node: Node, group: int) -> None:
+    def _unlink_block(self, node: Node, group: int) -> None:
         self._arena.unlink(group, node.blocks[group])
         node.blocks[group] = NO_BLOCK
         self._directory.remove(group, node.key, Tier.DEVICE)
+
+    # Resume points
+
+    def add_resume_point(
+        self, node: Node, resumes_from: int, tables: Sequence[BlockTable], is_low_priority: bool = False
+    ) -> None:
+        """Make a node a resume point for lengths of `resumes_from` and more, or renew it as the most recently used.
+
+        Nothing happens unless the tree and `tables` together have its windows. A resume point never loses priority.
+        """
+        if is_low_priority and (node in self.high_priority or not self._windowed_groups):
+            return
+        if node.resumes_from is None or resumes_from < node.resumes_from:
+            has_windows = self._try_keep_windows(node, resumes_from, tables)
+            if not has_windows:
+                return
+        node.is_offloaded = False
+        self.low_priority.pop(node, None)
+        queue = self.low_priority if is_low_priority else self.high_priority
+        queue[node] = None
+        queue.move_to_end(node)
+
+    def touch_low_priority(self, last: Node | None) -> None:
+        """Renew the low-priority resume points from `last` back to the root, so that tails go before heads."""
+        node = last
+        while node is not None:
+            if node in self.low_priority:
+                self.low_priority.move_to_end(node)
+            node = node.parent
+
+    def touch_high_priority(self, nodes: Iterable[Node]) -> None:
+        """Renew, in the order given, those of `nodes` that are still high-priority resume points."""
+        for node in nodes:
+            if node in self.high_priority:
+                self.high_priority.move_to_end(node)
+
+    def _try_keep_windows(self, node: Node, resumes_from: int, tables: Sequence[BlockTable] | None) -> bool:
+        """Take references to the windowed blocks that a resume point needs. If one is nowhere, change nothing."""
+        needed = self._needed_blocks(node, resumes_from, self._windowed_groups)
+        missing = [(group, member) for group, member in needed if member.window_ref_counts[group] == 0]
+        if missing:
+            if tables is None or not all(tables[group].has(member.position) for group, member in missing):
+                return False
+            for group, member in missing:
+                self._link_block(member, group, tables[group].at(member.position))
+        for group, member in needed:
+            member.window_ref_counts[group] += 1
+
+        if node.resumes_from is None:
+            node.ref_count += 1
+        else:
+            # It was a resume point already. Its old windows go only now, since they overlap the new ones.
+            self._release_windows(node)
+        node.resumes_from = resumes_from
+        return True
+
+    def _release_windows(self, node: Node) -> None:
+        assert node.resumes_from is not None
+        for group, member in self._needed_blocks(node, node.resumes_from, self._windowed_groups):
+            member.window_ref_counts[group] -= 1
+            if member.window_ref_counts[group] == 0:
+                self._unlink_block(member, group)
+        node.resumes_from = None
+
+    def _needed_blocks(self, last: Node, resumes_from: int, groups: list[int]) -> list[tuple[int, Node]]:
+        """The blocks that a resume point at `last` needs of some groups, as (group, node), tails before heads."""
+        needed = []
+        for group in groups:
+            first = live_blocks(self._windows[group], resumes_from, self._block_size).start
+            node: Node | None = last
+            while node is not None and node.position >= first:
+                needed.append((group, node))
+                node = node.parent
+        return needed
+
+    # Eviction
+
+    def evict_until_free(self, pages: int) -> None:
+        """Evict until the arena has that many free pages. They must be available."""
+        while len(self._arena.free_pages) < pages:
+            self.evict_one()
+
+    def evict_one(self) -> None:
+        """Drop the resume point that is next in line. That frees no page if others need all of its blocks."""
+        if self.low_priority:
+            node, _ = self.low_priority.popitem(last=False)
+        else:
+            node, _ = self.high_priority.popitem(last=False)
+            if not node.is_offloaded:
+                node.is_offloaded = self._try_offload(node)
+            self._fall_back_to_parent(node)
+        self._release_windows(node)
+        self.release(node)
+
+    def _fall_back_to_parent(self, node: Node) -> None:
+        """Keep the rest of a prefix whose tail is being evicted, as next in line, if it can still be resumed."""
+        parent = node.parent
+        if parent is None:
+            return
+        would_go_too = node.ref_count == 1 and parent.ref_count == 1
+        parent_end = node.position * self._block_size
+        if would_go_too and self._try_keep_windows(parent, parent_end, tables=None):
+            parent.is_offloaded = node.is_offloaded
+            self.high_priority[parent] = None
+            self.high_priority.move_to_end(parent, last=False)
+
+    def _try_offload(self, node: Node) -> bool:
+        """Give the lower tiers all blocks of a resume point, unless that is more than they can hold."""
+        assert node.resumes_from is not None
+        if not self._tiers.page_count:
+            return False
+        positions = [range(live.start, node.position + 1) for live in self._layout.live_blocks(node.resumes_from)]
+        if self._layout.pages_in(positions) > self._tiers.page_count:
+            return False
+        # The tiers evict in this order too: windows first, and tails before heads.
+        needed = self._needed_blocks(node, node.resumes_from, self._windowed_groups + self._full_groups)
+        pages_of = self._arena.pages_of
+        self._tiers.offload([(Entry(group, member.key), pages_of[member.blocks[group]]) for group, member in needed])
+        return True

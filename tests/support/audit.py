@@ -6,52 +6,72 @@ from transom.services.kvcache.directory import Tier, fastest
 from transom.transceiver.windows import live_blocks
 
 
+def audit(cache, leases, other_holds=()):
+    """Assert that the cache is consistent. `other_holds` are the (group, block) pairs that transfers refer to."""
+    _audit_arena(cache, leases, other_holds)
+    _audit_tree(cache, leases)
+    _audit_tiers(cache)
+
+
 def path_of(node):
+    """The nodes from the root to `node`."""
     return [] if node is None else [*path_of(node.parent), node]
 
 
-def audit(cache, leases, other_holds=()):
-    """`other_holds` are the (group, block) pairs that transfers hold."""
-    arena, tree, groups = cache.arena, cache.tree, cache.layout.groups
-    held = Counter(other_holds)
-    held.update(
-        (g, block) for lease in leases for g, table in enumerate(lease.tables) for block in table.blocks if block >= 0
-    )
-    linked = Counter((g, block) for node in tree.nodes.values() for g, block in enumerate(node.blocks) if block >= 0)
+def _tree_blocks(tree):
+    """A (group, node) for each block that the tree links to."""
+    return {(group, node) for node in tree.nodes.values() for group, block in enumerate(node.blocks) if block >= 0}
 
-    in_use = [page for _, block in held | linked for page in arena.pages_of[block]]
-    scratch = [page for lease in leases for page in lease.scratch_pages]
-    assert sorted(in_use + scratch + arena.free_pages) == list(range(arena.page_count)), "each page is in one place"
-    assert len(arena.pages_of) == len(held | linked)
-    for group, block in held | linked:
-        assert arena.holders[block] == held[group, block], "a block has as many holders as it counts"
-        assert arena.links[block] == linked[group, block]
-    assert arena.active_blocks == [sum(g == index for g, _ in held) for index in range(len(groups))]
-    assert arena.cached_blocks == [
-        sum(g == index for g, _ in linked.keys() - held.keys()) for index in range(len(groups))
-    ]
 
-    needed = {
-        (g, node)
-        for lease in leases
-        for node in path_of(lease.tail)
-        for g, group in enumerate(groups)
-        if not group.window
-    }
-    for checkpoint in [*tree.spare, *tree.kept]:
-        for g, group in enumerate(groups):
-            first = live_blocks(group.window, checkpoint.reach, cache.layout.tokens_per_block).start
-            needed |= {(g, node) for node in path_of(checkpoint)[first:]}
-    present = {(g, node) for node in tree.nodes.values() for g, block in enumerate(node.blocks) if block >= 0}
-    assert present == needed, "the tree has just the blocks that some request could resume from"
-    ends = [*tree.spare, *tree.kept, *(lease.tail for lease in leases)]
-    assert set(tree.nodes.values()) == {node for end in ends for node in path_of(end)}
+def _audit_arena(cache, leases, other_holds):
+    arena = cache.arena
+    references = Counter(other_holds)
+    for lease in leases:
+        for group, table in enumerate(lease.tables):
+            references.update((group, block) for block in table.blocks if block >= 0)
+    links = Counter((group, node.blocks[group]) for group, node in _tree_blocks(cache.tree))
+    blocks = references | links
 
-    tiers = Counter({(g, node.key): int(Tier.DEVICE) for g, node in present})
-    tiers.update(dict.fromkeys(cache.tiers.host, Tier.HOST))
-    tiers.update(dict.fromkeys(cache.tiers.disk, Tier.DISK))
-    assert {(g, key): fastest(bits) for (g, key), bits in tiers.items()} == {
-        (event.group, event.key): event.tier for event in cache.directory.snapshot()
-    }
-    host_pages = [page for pages in cache.tiers.host.values() for page in pages] + cache.tiers.free_host_pages
-    assert sorted(host_pages) == list(range(len(host_pages))) and cache.tiers.free_disk_bytes >= 0
+    block_pages = [page for _, block in blocks for page in arena.pages_of[block]]
+    scratch_pages = [page for lease in leases for page in lease.scratch_pages]
+    all_pages = block_pages + scratch_pages + arena.free_pages
+    assert sorted(all_pages) == list(range(arena.page_count)), "each page is in one place"
+    assert len(arena.pages_of) == len(blocks)
+    for group, block in blocks:
+        assert arena.ref_counts[block] == references[group, block], "a block has as many holders as its ref count says"
+        assert arena.tree_links[block] == links[group, block]
+
+    active = Counter(group for group, _ in references)
+    cached = Counter(group for group, _ in links.keys() - references.keys())
+    groups = range(len(cache.layout.groups))
+    assert arena.active_blocks == [active[group] for group in groups]
+    assert arena.cached_blocks == [cached[group] for group in groups]
+
+
+def _audit_tree(cache, leases):
+    tree = cache.tree
+    resume_points = [*tree.low_priority, *tree.high_priority]
+    last_nodes = [lease.last_node for lease in leases]
+
+    needed = set()
+    for group, window in enumerate(group.window for group in cache.layout.groups):
+        if window is None:
+            needed.update((group, node) for last_node in last_nodes for node in path_of(last_node))
+        for resume_point in resume_points:
+            first = live_blocks(window, resume_point.resumes_from, cache.layout.tokens_per_block).start
+            needed.update((group, node) for node in path_of(resume_point)[first:])
+    assert _tree_blocks(tree) == needed, "the tree has just the blocks that some request could resume from"
+    assert set(tree.nodes.values()) == {node for end in resume_points + last_nodes for node in path_of(end)}
+
+
+def _audit_tiers(cache):
+    tiers = cache.tiers
+    tier_masks = Counter({(group, node.key): int(Tier.DEVICE) for group, node in _tree_blocks(cache.tree)})
+    tier_masks.update(dict.fromkeys(tiers.host, Tier.HOST))
+    tier_masks.update(dict.fromkeys(tiers.disk, Tier.DISK))
+    listed = {(event.group, event.key): event.tier for event in cache.directory.snapshot()}
+    assert listed == {(group, key): fastest(mask) for (group, key), mask in tier_masks.items()}
+
+    host_pages = [page for pages in tiers.host.values() for page in pages] + tiers.free_host_pages
+    assert sorted(host_pages) == list(range(len(host_pages)))
+    assert tiers.free_disk_bytes >= 0

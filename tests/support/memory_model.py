@@ -2,30 +2,43 @@
 
 from collections import defaultdict
 
+from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.directory import Tier
-from transom.services.kvcache.lease import BlockTable, Lease
+from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.tiers import Fetch
 
 
 class MemoryModel:
+    """Makes a cache manager's copies and runs its steps, and fails when a step reads KV that is not its own.
+
+    A page is a dict from a token's offset in its block to (hash of the prefix, group, column).
+    """
+
     def __init__(self, layout):
         self.layout = layout
         self.pages = {tier: defaultdict(dict) for tier in (Tier.DEVICE, Tier.HOST)}
-        self.files = {}
         self.device = self.pages[Tier.DEVICE]
+        self.files = {}
 
     def make(self, moves):
+        """Carry out what `take_moves` has listed."""
         for move in moves:
             if isinstance(move, Fetch):
                 move.payloads = {entry: self.files[entry] for entry in move.entries if entry in self.files}
             elif move.target is None:
                 self.files.pop(move.entry, None)
             else:
-                contents = move.payload or [dict(self.pages[move.source][page]) for page in move.source_pages]
-                if move.target is Tier.DISK:
-                    self.files[move.entry] = contents
-                else:
-                    self.pages[move.target].update(zip(move.target_pages, map(dict, contents), strict=True))
+                self._copy(move)
+
+    def _copy(self, move):
+        contents = move.payload
+        if contents is None:
+            contents = [dict(self.pages[move.source][page]) for page in move.source_pages]
+        if move.target is Tier.DISK:
+            self.files[move.entry] = contents
+            return
+        for page, content in zip(move.target_pages, contents, strict=True):
+            self.pages[move.target][page] = dict(content)
 
     def view_of(self, lease):
         """A copy of what a step reads of the lease."""
@@ -33,12 +46,13 @@ class MemoryModel:
         return Lease(lease.keys, tables, scratch_pages=lease.scratch_pages[:])
 
     def slots(self, lease, group, position):
-        """The pages of a position, each with what it should hold there. Scratch has none."""
-        size, table = self.layout.groups[group].pages_per_block, lease.tables[group]
+        """The pages that have the token at a position, each with what it should hold there. Scratch has none."""
+        table = lease.tables[group]
         index = position // self.layout.tokens_per_block - table.first
         assert 0 <= index < len(table.blocks), f"position {position} has no block"
+        pages_per_block = self.layout.groups[group].pages_per_block
+        pages = table.pages[index * pages_per_block : (index + 1) * pages_per_block]
         prefix = hash((lease.keys.before(0), lease.keys.tokens[: position + 1].tobytes()))
-        pages = table.pages[index * size : (index + 1) * size]
         return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
 
     def write(self, lease, group, positions):
@@ -47,12 +61,13 @@ class MemoryModel:
                 page[position % self.layout.tokens_per_block] = value
 
     def run(self, lease, start, end):
-        """What a forward pass does: write the chunk, and read all that it attends to."""
+        """Do what a forward pass does: write the chunk, and read all that it attends to."""
         for page in lease.scratch_pages:
             self.device[page].clear()
         for group, window in enumerate(group.window for group in self.layout.groups):
             self.write(lease, group, range(start, end))
-            for position in range(0 if window is None else max(0, start + 1 - window), end):
+            first_attended = 0 if window is None else max(0, start + 1 - window)
+            for position in range(first_attended, end):
                 slots = self.slots(lease, group, position)
                 assert slots or position >= start, "scratch from an earlier step was read"
                 for page, value in slots:

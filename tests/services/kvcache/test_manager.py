@@ -2,9 +2,17 @@
 
 from array import array
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from support.audit import audit, path_of
 from support.memory_model import MemoryModel
@@ -29,16 +37,21 @@ class Cache(RuleBasedStateMachine):
         self.layout = Layout(layers, 1, 1, 1, BLOCK)
         self.cache = CacheManager(self.layout, pages, reuse=reuse, scratch=scratch, host_pages=host, disk_bytes=disk)
         self.memory = MemoryModel(self.layout)
-        self.running, self.receiving, self.history = [], [], [array("i")]
-        self.mirror, self.next_event = {}, 0
+        self.running = []
+        self.receiving = []
+        self.history = [array("i")]
+        self.mirror = {}  # what a reader of the events believes
+        self.next_event = 0
 
     def keys_like(self, pick, shared, extra, scope=b""):
+        """Keys for the first `shared` tokens of an earlier sequence, followed by `extra`."""
         self.history.append(self.history[-1 - pick % len(self.history)][:shared] + array("i", extra))
         return Keys(self.history[-1], BLOCK, scope)
 
     def start(self, plan):
         arena = self.cache.arena
-        if plan.pages > (before := arena.available_pages):
+        before = arena.available_pages
+        if plan.pages > before:
             return None
         lease = self.cache.start(plan)
         assert before - arena.available_pages == plan.pages - plan.borrowed_pages
@@ -47,9 +60,11 @@ class Cache(RuleBasedStateMachine):
 
     def open(self, keys):
         limit = len(keys.tokens) - 1
-        self.memory.make([fetch := Fetch(self.cache.planner.resuming(keys, limit, None, limit).on_disk)])
+        fetch = Fetch(self.cache.planner.resuming(keys, limit, None, limit).on_disk)
+        self.memory.make([fetch])
         plan = self.cache.planner.resuming(keys, limit, fetch.payloads, limit + 1)
-        if lease := self.start(plan):
+        lease = self.start(plan)
+        if lease is not None:
             self.memory.run(lease, lease.written, lease.written)
             self.running.append(lease)
         return lease
@@ -65,7 +80,8 @@ class Cache(RuleBasedStateMachine):
 
     @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(1, 40))
     def serve_whole(self, pick, shared, length):
-        if lease := self.open(self.keys_like(pick, shared, [pick] * length)):
+        lease = self.open(self.keys_like(pick, shared, [pick] * length))
+        if lease is not None:
             self.step(lease, 99)
             self.cancel(len(self.running) - 1)
 
@@ -76,7 +92,8 @@ class Cache(RuleBasedStateMachine):
         self.open(Keys(parent.keys.tokens[: parent.written] + array("i", [pick]), BLOCK))
 
     def step(self, lease, size):
-        arena, start = self.cache.arena, lease.written
+        arena = self.cache.arena
+        start = lease.written
         before = arena.available_pages
         end = self.cache.grow(lease, min(len(lease.keys.tokens), start + size))
         taken = before - arena.available_pages
@@ -115,7 +132,8 @@ class Cache(RuleBasedStateMachine):
     def reserve(self, pick, shared, length):
         keys = self.keys_like(pick, shared, [pick] * length)
         plan = self.cache.planner.receiving(keys, self.layout.live_blocks(len(keys.tokens) - 1))
-        if lease := self.start(plan):
+        lease = self.start(plan)
+        if lease is not None:
             self.receiving.append((lease, plan))
 
     @precondition(lambda self: self.receiving)
@@ -123,17 +141,18 @@ class Cache(RuleBasedStateMachine):
     def receive(self, is_committed):
         lease, plan = self.receiving.pop(0)
         if not is_committed:
-            return self.cache.release(lease)
+            self.cache.release(lease)
+            return
         for group, positions in enumerate(plan.missing):
             for at in positions:
                 self.memory.write(lease, group, range(at * BLOCK, min((at + 1) * BLOCK, plan.tokens)))
         self.cache.advance(lease, plan.tokens)
         self.running.append(lease)
 
-    @precondition(lambda self: self.cache.tree.kept)
+    @precondition(lambda self: self.cache.tree.high_priority)
     @rule()
     def evict_and_offload(self):
-        self.cache.tree.evict(self.cache._save)
+        self.cache.tree.evict_one()
 
     @invariant()
     def the_books_balance(self):
@@ -169,5 +188,6 @@ class Cache(RuleBasedStateMachine):
             assert self.cache.arena.available_pages == self.cache.arena.page_count
 
 
-TestCache = Cache.TestCase
-TestCache.settings = settings(max_examples=200, stateful_step_count=40)
+@pytest.mark.parametrize("examples", [50, pytest.param(200, marks=pytest.mark.wide)])
+def test_any_order_of_operations_keeps_the_cache_sound(examples):
+    run_state_machine_as_test(Cache, settings=settings(max_examples=examples, stateful_step_count=40))
