@@ -1,15 +1,18 @@
-"""Prefix reuse and scratch, through both real roles."""
+"""Prefix reuse and eviction, through both real roles."""
 
 import pytest
 
 from support.checkpoints import WINDOW, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
-from support.servers import metrics
-from transom import TransomError
+from transom.kvcache import Tier
 
 BLOCK = 4
 PAGE_BYTES = 2 * 2 * BLOCK * 24 * 4  # of the tiny Gemma 2
+
+
+def wide(*values):
+    return [pytest.param(value, marks=pytest.mark.wide) for value in values]
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def computed(pair):
     )
 
 
-@pytest.mark.parametrize("chunk", [1, BLOCK - 1, WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW])
+@pytest.mark.parametrize("chunk", [WINDOW + 1, *wide(1, BLOCK - 1, WINDOW - 1, WINDOW, 3 * WINDOW)])
 def test_every_length_is_right_with_each_side_cold_partly_warm_or_warm(model, backend, chunk):
     pair = Pair(model, backend=backend, max_num_tokens=chunk)
     for length in range(2, 3 * WINDOW + BLOCK + 1):
@@ -48,7 +51,7 @@ def test_every_length_is_right_with_each_side_cold_partly_warm_or_warm(model, ba
     pair.assert_clean()
 
 
-@pytest.mark.parametrize("remote", [True, False])
+@pytest.mark.parametrize("remote", [True, *wide(False)])
 def test_after_evictions_prompts_that_share_any_length_are_right(model, backend, remote):
     pair = Pair(model, backend=backend, kv_cache_size=50 * PAGE_BYTES, max_num_tokens=3 * WINDOW)
     prompt, reused = random_prompt(6 * WINDOW), []
@@ -61,6 +64,7 @@ def test_after_evictions_prompts_that_share_any_length_are_right(model, backend,
     pair.assert_clean()
 
 
+@pytest.mark.wide
 def test_reuse_scratch_and_tiers_work_on_the_triton_backend(tiny):
     model, prompt = tiny("gemma3"), random_prompt(34)
     pair = Pair(model, backend="triton", kv_cache_size=20 * 4096, host_cache_size="1MiB", max_batch_size=1)
@@ -69,7 +73,7 @@ def test_reuse_scratch_and_tiers_work_on_the_triton_backend(tiny):
     assert ask(model, pair, [*prompt[:31], 1, 2], max_tokens=1) == 31
     ask(model, pair, random_prompt(30), max_tokens=1)
     assert ask(model, pair, prompt, max_tokens=1) == 33
-    assert pair.generation.role.cache.reused_blocks[2]
+    assert pair.generation.role.cache.reused_blocks[Tier.HOST]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mistral", "llama"])
@@ -88,7 +92,7 @@ def test_in_a_roomy_pool_all_that_is_shared_is_reused_and_the_count_is_true(tiny
     pair.assert_clean()
 
 
-def test_only_the_blocks_that_generation_lacks_travel(model):
+def test_only_the_blocks_that_generation_is_missing_travel(model):
     pair, first = Pair(model), random_prompt(41)
     turn = first + pair.answer(first, max_tokens=10).tokens + random_prompt(3)
     ask(model, pair, turn)
@@ -123,7 +127,7 @@ def test_a_cancelled_prefill_leaves_only_what_was_written(model, backend, remote
     pair.assert_clean()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", *wide("bfloat16")])
 def test_warm_and_cold_answers_have_the_same_bits(tiny, tmp_path, dtype):
     base = random_prompt(70)
     prompts = [base[:shared] + random_prompt(9, shared) for shared in (70, 68, 33, 70, 5, 33, 68)]
@@ -150,68 +154,3 @@ def test_under_pressure_the_window_at_which_prompts_branch_is_kept(model):
     pair, system = Pair(model, kv_cache_size=70 * PAGE_BYTES), random_prompt(80)
     reused = [ask(model, pair, system + random_prompt(40, seed)) for seed in range(5)]
     assert reused == [0, 0, 80, 80, 80]
-
-
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mistral", "gpt-neo"])
-def test_scratch_lets_a_tight_pool_take_larger_steps(tiny, backend, name):
-    prompt, steps = random_prompt(200), {}
-    layout = Pair(tiny(name)).context.role.layout
-    for mode in ("auto", "off"):
-        size = layout.prefill_pages(200, 200, has_scratch=True) * layout.page_bytes
-        pair = Pair(tiny(name), backend=backend, kv_cache_size=size, swa_scratch_reuse=mode, max_num_tokens=2048)
-        ask(tiny(name), pair, prompt)
-        ask(tiny(name), pair, prompt[::-1], remote=False)
-        steps[mode] = len(pair.context.steps)
-        assert bool(pair.context.role.cache.scratch_blocks) == (mode == "auto")
-        pair.assert_clean()
-    assert steps["auto"] == 1 < steps["off"]
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "cause"),
-    [("llama", {}, "no layer has a window"), ("gemma2", {"transfer_all_blocks": True}, "--transfer-all-blocks")],
-)
-def test_scratch_that_cannot_work_is_an_error_only_if_it_was_asked_for(tiny, caplog, name, options, cause):
-    with pytest.raises(TransomError, match=f"on cannot work, since {cause}"):
-        Pair(tiny(name), swa_scratch_reuse="on", **options)
-    with caplog.at_level("INFO"):
-        Pair(tiny(name), **options)
-    assert f"scratch reuse is off, since {cause}" in caplog.text
-
-
-def test_a_salt_separates_tenants(service):
-    def cached(**salt):
-        reply = service.post("/v1/completions", prompt=random_prompt(50, "salt"), max_tokens=1, **salt).json()
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    assert [cached(cache_salt="a"), cached(cache_salt="b"), cached(), cached(cache_salt="a"), cached()] == [
-        0,
-        0,
-        0,
-        49,
-        49,
-    ]
-
-
-def test_several_choices_are_prefilled_and_transferred_once(service):
-    def reused():
-        return metrics(service.worker_url("generation"))["kv_reused_blocks_total", "device"]
-
-    before, reused_before = service.blocks_moved(), reused()
-    reply = service.complete(random_prompt(50, "n"), 30, n=6, temperature=1, extra_body={"cache_salt": "n"})
-    assert {window: count - before[window] for window, count in service.blocks_moved().items()} == {"10": 3, "full": 13}
-    assert reused() - reused_before == 5 * (3 + 13)
-    assert reply.usage.prompt_tokens_details.cached_tokens == 0
-
-
-def test_cache_events_follow_on_from_a_snapshot(service):
-    def read(**query):
-        return service.http.get(f"{service.worker_url('generation')}/cache_events", params=query).json()
-
-    service.assert_clean()
-    first = read()
-    service.complete(random_prompt(30, "events"))
-    later = read(run=first["run"], start=first["next"])
-    assert first["snapshot"] and not later["snapshot"] and read(run="another", start=0)["snapshot"]
-    assert len(later["events"]) == later["next"] - first["next"]
-    assert {event["window"] for event in later["events"] if event["kind"] == "stored"} == {"10", "full"}

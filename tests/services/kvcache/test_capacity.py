@@ -1,0 +1,54 @@
+"""What `transom plan` promises of a cache, against what the scheduler and the cache manager really admit."""
+
+import json
+import re
+from array import array
+
+from support.servers import run_transom
+from transom.kvcache import CacheManager, Keys, Layout
+from transom.services.engine.scheduler import Limits, Scheduler, Sequence
+
+GEMMA_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024, "torch_dtype": "bfloat16"}
+GEMMA_27B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "hidden_size": 5376}
+
+
+def prefilled_at_once(layout, pages, lengths):
+    """How many of the prompts the real scheduler and manager bring to their ends together."""
+    scheduler = Scheduler(CacheManager(layout, pages, scratch=True), Limits(8192, 256, 1, 1))
+    ended = 0
+    for token, length in enumerate(lengths):
+        scheduler.add(Sequence(Keys(array("i", [token]) * length, 32)))
+    while True:
+        scheduler.admit(0)
+        chunks = scheduler.schedule()
+        if not chunks or scheduler.preemptions:
+            return ended
+        for sequence, _, end in chunks:
+            scheduler.advance(sequence, end)
+            if end == len(sequence.tokens):
+                scheduler.running.remove(sequence)  # it keeps its blocks
+                ended += 1
+
+
+def test_the_manager_admits_what_plan_promises_for_gemma_27b(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GEMMA_27B))
+    plan = json.loads(run_transom("plan", tmp_path, "--kv-cache-size=2GiB", "--json").stdout)
+    assert [(group["window"], group["layers"]) for group in plan["groups"]] == [("1024", 52), ("full", 10)]
+    assert plan["max_prompt_tokens"] == 20_703
+    layout = Layout([1024] * 52 + [None] * 10, 16, 128, 2, 32)
+    pages = (2 << 30) // layout.page_bytes
+    assert [prefilled_at_once(layout, pages, [length]) for length in (20_704, 20_705)] == [1, 0]
+    assert plan["lengths"][0] | {"transfer_bytes": 0} == {
+        "tokens": 512,
+        "concurrent_requests": 8,
+        "transfer_bytes": 0,
+        "transfer_bytes_all_blocks": 512 * 62 * 8192,
+    }
+    for row in plan["lengths"]:
+        assert prefilled_at_once(layout, pages, [row["tokens"]] * 9) == row["concurrent_requests"]
+
+
+def test_plan_prints_a_table_and_refuses_what_a_worker_would(tiny):
+    table = run_transom("plan", tiny("gemma3"), "--tokens-per-block=4", "--length=101").stdout
+    assert re.search(r"101 .* 124 KiB .* 300 KiB .* 2\.4x", table) and "longest prompt has 255 tokens" in table
+    assert "raise --kv-cache-size" in run_transom("plan", tiny("gemma3"), "--kv-cache-size=1").stderr
