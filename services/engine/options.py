@@ -35,7 +35,7 @@ class WorkerOptions(Options):
         "auto", description="The kernels. auto is cpu on a CPU, and triton on a GPU."
     )
     tensor_parallel_size: int = Field(
-        1, ge=1, le=MOST_RANKS, description="Ranks that share a worker's weights and KV, each on a GPU of its own."
+        1, ge=1, le=MOST_RANKS, description="Tensor-parallel ranks of each worker, each on a GPU of its own."
     )
     threads: int | None = Field(None, ge=1, description="CPU threads of each rank. Default: its share of cores.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -50,9 +50,9 @@ class WorkerOptions(Options):
     gpu_memory_fraction: float = Field(
         0.9, gt=0, le=1, description="How much of a GPU its workers fill, unless --kv-cache-size is given."
     )
-    no_cuda_graphs: bool = Field(False, description="Launch the kernels of each decode step one by one.")
+    no_cuda_graphs: bool = Field(False, description="Run decode steps eagerly, without CUDA graphs.")
     max_num_tokens: int | None = Field(
-        None, ge=1, description="Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
+        None, ge=1, description="Token budget of a step, for chunked prefill. Default: 512 on a CPU, 8192 on a GPU."
     )
     max_batch_size: int | None = Field(
         None, ge=1, description="Most sequences in one step. Default: 64 on a CPU, 256 on a GPU."
@@ -64,18 +64,22 @@ class WorkerOptions(Options):
     transfer_timeout: float = Field(10.0, gt=0, description="Seconds of silence after which a peer is given up.")
     step_timeout: float = Field(120.0, gt=0, description="Seconds after which a step counts as hung, and /live fails.")
     insecure: bool = Field(False, description="Listen beyond loopback without --cluster-token.")
-    no_block_reuse: bool = Field(False, description="Keep no KV for later requests.")
+    no_block_reuse: bool = Field(False, description="Turn prefix caching off.")
     swa_scratch_reuse: Literal["auto", "on", "off"] = Field(
-        "auto", description="Let all layers share one buffer for a step's out-of-window KV. auto: where it can help."
+        "auto",
+        description="In prefill, put KV that leaves a sliding window within the step in a buffer shared by all layers.",
     )
-    host_cache_size: Size = Field(ByteSize(0), description="Host memory, for each worker, for evicted blocks.")
-    disk_cache_size: Size = Field(ByteSize(0), description="Disk space, for each worker, for evicted blocks.")
+    host_cache_size: Size = Field(ByteSize(0), description="Host memory to which each worker offloads evicted KV.")
+    disk_cache_size: Size = Field(ByteSize(0), description="Disk space to which each worker offloads evicted KV.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
 
     def rank_devices(self) -> str:
-        """As in Share."""
-        ranks, named = range(self.tensor_parallel_size), re.fullmatch(r"cuda:([0-9]+)", self.device)
-        return ",".join(f"cuda:{int(named[1]) + rank}" if named else self.device for rank in ranks)
+        """The device of each of this worker's ranks, in the form of `Share.devices`."""
+        named_gpu = re.fullmatch(r"cuda:([0-9]+)", self.device)
+        if named_gpu is None:
+            return ",".join([self.device] * self.tensor_parallel_size)
+        first = int(named_gpu[1])
+        return ",".join(f"cuda:{first + rank}" for rank in range(self.tensor_parallel_size))
 
     @model_validator(mode="after")
     def _tiers_can_work(self) -> Self:

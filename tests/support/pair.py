@@ -42,9 +42,9 @@ class Page:
 class Side:
     """A worker without its servers and threads. It is the runtime of its own step loop."""
 
-    def __init__(self, pair, name, model, max_model_len=None, **options):
+    def __init__(self, pair, name, model, max_model_len=None, loaded_as=None, **options):
         options = WorkerOptions(**DEFAULTS | options)
-        task = Task(name, find_checkpoint(str(model), None), options, max_model_len)
+        task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len)
         loaded = load_model(task, Ranks())
         self.address = name.encode()
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))

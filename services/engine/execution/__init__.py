@@ -1,1 +1,1 @@
-"""Runs a step on the devices: the model runner, the sampler, CUDA graphs and the group of ranks."""
+"""Runs steps on the devices: the model runner, the sampler, CUDA graphs, the rank group and their threads."""

@@ -1,4 +1,4 @@
-"""Replays recorded forward passes for steps that only decode, padded to one of a few batch sizes."""
+"""CUDA graphs for steps that only decode. A batch is padded to the next of a few sizes, each of which has a graph."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -31,12 +31,15 @@ def bucket_sizes(most_sequences: int) -> list[int]:
 
 def recorder_for(device: torch.device) -> Recorder:
     """Without CUDA, a replay runs the pass again on the same fixed buffers."""
-    return partial(_capture, torch.cuda.graph_pool_handle()) if device.type == "cuda" else lambda run: run
+    if device.type == "cuda":
+        return partial(_capture, torch.cuda.graph_pool_handle())
+    return lambda run: run
 
 
 def _capture(memory: "torch.cuda._POOL_HANDLE", run: Replay) -> Replay:
     run()  # kernels are compiled and loaded on first use, which a capture forbids
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.current_stream()
     try:
         with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
             output = run()
@@ -56,46 +59,52 @@ class DecodeGraphs:
     def __init__(
         self,
         forward: Callable[[Batch[Tensor]], Tensor],
-        staging: InputBuffers,
+        inputs: InputBuffers,
         layout: Layout,
         most_sequences: int,
         record: Recorder,
     ) -> None:
-        """Recording writes to page 0, so no sequence may hold it yet."""
-        self._staging = staging
+        """Record a graph for each batch size. That writes to page 0, so no sequence may have been admitted yet."""
+        self._inputs = inputs
         self._sizes = bucket_sizes(most_sequences)
         self._replays: dict[int, Replay] = {}
         # Largest first, so that the others fit in its memory.
         for size in reversed(self._sizes):
-            batch = blank_batch([1] * size, layout).converted(staging.place)
-            staging.send()
-            batch = replace(batch, page_table=staging.to_the_end(batch.page_table))
+            batch = blank_batch([1] * size, layout).converted(inputs.place)
+            inputs.send()
+            batch = replace(batch, page_table=inputs.to_the_end(batch.page_table))
             self._replays[size] = record(partial(forward, batch))
 
     def prepare(self, batch: Batch[Indices]) -> Replay | None:
-        """Stage the batch, if a graph can run it. Nothing else may have been staged before it."""
+        """Write the batch into the input buffers and return its replay, or None if no graph can run it.
+
+        A graph reads from the start of the buffers, so nothing else may have been placed in them yet.
+        """
         count = batch.decodes
         if not count == len(batch.tokens) == len(batch.output_rows):
             return None
         size = self._sizes[bisect_left(self._sizes, count)]
-        arrays = list((batch if size == count else _padded(batch, size)).arrays().values())
-        if not self._staging.has_room(arrays):
+        if size > count:
+            batch = _padded(batch, size)
+        arrays = list(batch.arrays().values())
+        if not self._inputs.has_room(arrays):
             return None
         for array in arrays:
-            self._staging.write(array)
+            self._inputs.write(array)
         return lambda: self._replays[size]()[:count]
 
 
 def _padded(batch: Batch[Indices], size: int) -> Batch[Indices]:
     """Extra rows repeat the shortest sequence. They write what it writes, so they need no page of their own."""
-    rows = np.arange(size + 1, dtype=np.int32)
-    sources = np.where(rows[:-1] < batch.decodes, rows[:-1], batch.positions.argmin())
+    query_starts = np.arange(size + 1, dtype=np.int32)
+    rows = query_starts[:-1]
+    sources = np.where(rows < batch.decodes, rows, batch.positions.argmin())
     return Batch(
         tokens=batch.tokens[sources],
         positions=batch.positions[sources],
-        sequence_of_token=rows[:-1],
-        query_starts=rows,
-        output_rows=rows[:-1],
+        sequence_of_token=rows,
+        query_starts=query_starts,
+        output_rows=rows,
         table_offsets=batch.table_offsets.take(sources, axis=1),
         page_table=batch.page_table,
         decodes=size,

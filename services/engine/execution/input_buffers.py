@@ -7,14 +7,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-STAGING_BYTES = 32 << 20
+BUFFER_BYTES = 32 << 20
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned less well
 
 
 class InputBuffers:
-    """Arrays of the same sizes, placed in the same order, get the same addresses."""
+    """A host buffer and its twin on the device. A step calls `place` for each array, and then `send` once.
 
-    def __init__(self, device: torch.device, size: int = STAGING_BYTES) -> None:
+    Arrays of the same sizes, placed in the same order, get the same addresses, as CUDA graphs need.
+    """
+
+    def __init__(self, device: torch.device, size: int = BUFFER_BYTES) -> None:
         self._host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._host_bytes = self._host.numpy()
         self._device = torch.empty(size, dtype=torch.uint8, device=device)
@@ -43,6 +46,6 @@ class InputBuffers:
         return self._device.view(placed.dtype)[placed.storage_offset() :]
 
     def send(self) -> None:
-        """The caller must wait for the device before it places anything again."""
+        """Start the copy to the device. The caller must wait for the device before it places anything again."""
         self._device[: self._used].copy_(self._host[: self._used], non_blocking=True)
         self._used = 0

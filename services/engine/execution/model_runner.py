@@ -1,4 +1,4 @@
-"""Owns the KV tensor, and runs one step on it."""
+"""The model runner, and the tensors that hold the KV cache: its pools of pages."""
 
 import logging
 from functools import partial
@@ -46,19 +46,24 @@ def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | Non
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder[Any], pool: Tensor, staging: InputBuffers, logit_rows: int) -> None:
-        """At most `logit_rows` rows of logits exist at once."""
-        self._logit_rows = logit_rows
+    """Runs steps on one rank: the copies of blocks, the forward pass, and the sampler."""
+
+    def __init__(self, decoder: Decoder[Any], pool: Tensor, inputs: InputBuffers, logit_rows: int) -> None:
+        """At most `logit_rows` rows of logits exist at once, which bounds the memory that scoring a prompt takes."""
         self.pool = pool
         self.block_copier = BlockCopier(pool, None, decoder.ranks)
         self.graphs: DecodeGraphs | None = None
-        self._decoder, self._staging = decoder, staging
+        self._decoder = decoder
+        self._inputs = inputs
+        self._logit_rows = logit_rows
         self._pool_array = decoder.backend.array(pool)
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
+        """Capture CUDA graphs for decode steps. If that fails on any rank, all of them go on without graphs."""
+
         def record_on_all_ranks(run: Replay) -> Replay:
-            # The next recording begins with a real pass, whose sums need every rank.
+            # The ranks vote after each capture: the next begins with a real pass, whose all-reduces need them all.
             try:
                 replay = record(run)
             except CaptureError:
@@ -69,7 +74,7 @@ class ModelRunner:
             return replay
 
         try:
-            self.graphs = DecodeGraphs(self._forward, self._staging, layout, most_sequences, record_on_all_ranks)
+            self.graphs = DecodeGraphs(self._forward, self._inputs, layout, most_sequences, record_on_all_ranks)
         except CaptureError as error:
             log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
         self._wait_for_device()
@@ -84,28 +89,32 @@ class ModelRunner:
         return [] if table is None else read_samples(table, step.sample_rows)
 
     def launch(self, step: Step) -> Tensor | None:
-        """Queue the step's work, without waiting for any of it."""
+        """Queue the step's work without waiting for any of it. Returns the sampler's table, if there is one."""
         self.block_copier.make(step.moves)
         if step.batch is None:
             return None
-        forward = self.graphs and self.graphs.prepare(step.batch)
-        if not forward:
-            forward = partial(self._forward, step.batch.converted(self._staging.place))
-        firsts = range(0, len(step.batch.output_rows), self._logit_rows)
-        parts = [slice(first, first + self._logit_rows) for first in firsts]
-        draws = [
-            pack_sampling_metadata(step.sample_rows[rows], self._staging.place) for rows in parts if step.sample_rows
-        ]
-        self._staging.send()
+
+        # All inputs go to the device in one copy, so they are all placed before anything is launched.
+        forward = self.graphs.prepare(step.batch) if self.graphs else None
+        if forward is None:
+            forward = partial(self._forward, step.batch.converted(self._inputs.place))
+        first_rows = range(0, len(step.batch.output_rows), self._logit_rows)
+        row_groups = [slice(first, first + self._logit_rows) for first in first_rows]
+        metadata = []
+        if step.sample_rows:
+            metadata = [pack_sampling_metadata(step.sample_rows[rows], self._inputs.place) for rows in row_groups]
+        self._inputs.send()
+
         hidden = forward()
-        if not draws:
-            for rows in parts:
-                self._decoder.logits(hidden[rows])  # this rank's share of them, for the first to sample from
+        if not step.sample_rows:
+            # A follower does not sample, but the first rank needs its share of the logits.
+            for rows in row_groups:
+                self._decoder.logits(hidden[rows])
             return None
-        wants_alternatives = any(draw.sampling.top_logprobs for draw in step.sample_rows)
+        wants_alternatives = any(row.sampling.top_logprobs for row in step.sample_rows)
         tables = [
-            sample(self._decoder.logits(hidden[rows]), some, wants_alternatives)
-            for rows, some in zip(parts, draws, strict=True)
+            sample(self._decoder.logits(hidden[rows]), its_metadata, wants_alternatives)
+            for rows, its_metadata in zip(row_groups, metadata, strict=True)
         ]
         return torch.cat(tables)
 

@@ -1,4 +1,4 @@
-"""Turns each row's sampling settings into arrays, so that the sampler never has to read from the device."""
+"""Packs each row's sampling settings into arrays on the host, so that the sampler never waits for the device."""
 
 import struct
 from collections.abc import Callable
@@ -12,31 +12,28 @@ from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import Tokens
-from transom.services.kernels.batch import Array, Other
+from transom.services.kernels.batch import Array
 
-# Below this, dividing by the temperature can overflow, and the draw is greedy in all but name.
+# Below this, dividing by the temperature can overflow, and sampling is greedy in all but name.
 GREEDY_BELOW = 1e-5
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _STRONGEST_PENALTY = 1e10  # leaves logits finite
 
-AllowedTokens = Callable[[], NDArray[np.uint8]]
-"""Gives a bit for each token of the vocabulary, lowest first."""
-_Edits = dict[int, tuple[NDArray[Any], NDArray[Any]]]
-
 
 class SampleRow(NamedTuple):
-    """How to pick the token at `position`. One that `tokens` has already is scored instead."""
+    """How to sample the token at `position` from a row of logits. One that `tokens` has already is scored instead."""
 
     sampling: Sampling
     tokens: Tokens
     position: int
     prompt_length: int
-    allowed: AllowedTokens | None = None
+    allowed: Callable[[], NDArray[np.uint8]] | None = None
+    """Gives a bit for each token of the vocabulary, lowest first."""
 
 
 @dataclass(frozen=True)
 class Stage(Generic[Array]):
-    """Where a stage of the sampler applies, and its settings for each such place."""
+    """The places at which one stage of the sampler applies, and its settings for each of them."""
 
     places: Array
     settings: Array
@@ -44,77 +41,122 @@ class Stage(Generic[Array]):
 
 @dataclass(frozen=True)
 class SamplingMetadata(Generic[Array]):
-    """The stages in their order. One that no row needs is None. The first three apply to (row, token) pairs."""
+    """The sampler's stages, in their order. A stage that no row needs is None, and costs nothing.
+
+    The places of the first three are (row, token) pairs. Those of the others are rows.
+    """
 
     bias: Stage[Array] | None
     repetition: Stage[Array] | None
     frequency: Stage[Array] | None
     allowed: Stage[Array] | None
     random: Stage[Array] | None
-    """Temperature, and a uniform number."""
+    """The rows that are not greedy, each with its temperature and a uniform random number."""
     truncated: Stage[Array] | None
     """top_k, top_p and min_p. Its places count among the random rows."""
-    known: Stage[Array] | None
+    scored: Stage[Array] | None
+    """The rows whose token is given, each with that token."""
 
 
-def pack_sampling_metadata(draws: list[SampleRow], place: Callable[[NDArray[Any]], Other]) -> SamplingMetadata[Other]:
-    def by_row(settings: dict[int, Any], dtype: type[np.generic]) -> Stage[Other] | None:
-        if not settings:
-            return None
-        return Stage(place(np.array(list(settings), np.int64)), place(np.array(list(settings.values()), dtype)))
+class _LogitEdit(NamedTuple):
+    """A value for each of some tokens of one row."""
 
-    def by_token(edits: _Edits) -> Stage[Other] | None:
-        if not edits:
-            return None
-        tokens, values = zip(*edits.values(), strict=True)
-        rows = np.repeat(list(edits), list(map(len, tokens)))
-        return Stage(place(np.stack([rows, np.concatenate(tokens)])), place(np.concatenate(values, dtype=np.float32)))
+    tokens: NDArray[Any]
+    values: NDArray[Any]
 
-    known = {row: draw.tokens[draw.position] for row, draw in enumerate(draws) if draw.position < len(draw.tokens)}
-    drawn = {row: draw for row, draw in enumerate(draws) if row not in known}
-    random = {row: draw for row, draw in drawn.items() if draw.sampling.temperature >= GREEDY_BELOW}
-    truncations = enumerate(_truncation(draw.sampling) for draw in random.values())
+
+Upload = Callable[[NDArray[Any]], Array]
+
+
+def pack_sampling_metadata(rows: list[SampleRow], upload: Upload[Array]) -> SamplingMetadata[Array]:
+    scored_tokens: dict[int, int] = {}
+    sampled: dict[int, SampleRow] = {}
+    for index, row in enumerate(rows):
+        if row.position < len(row.tokens):
+            scored_tokens[index] = row.tokens[row.position]
+        else:
+            sampled[index] = row
+
+    masks = {index: row.allowed() for index, row in sampled.items() if row.allowed}
+    random = {index: row for index, row in sampled.items() if row.sampling.temperature >= GREEDY_BELOW}
+    randomness = {index: _temperature_and_uniform(row) for index, row in random.items()}
+    truncations = [_truncation(row.sampling) for row in random.values()]
+    truncated = {index: limits for index, limits in enumerate(truncations) if limits is not None}
     return SamplingMetadata(
-        bias=by_token({row: edit for row, draw in drawn.items() if (edit := _bias(draw))}),
-        repetition=by_token({row: edit for row, draw in drawn.items() if (edit := _repetition(draw))}),
-        frequency=by_token({row: edit for row, draw in drawn.items() if (edit := _frequency(draw))}),
-        allowed=by_row({row: draw.allowed() for row, draw in drawn.items() if draw.allowed}, np.uint8),
-        random=by_row({row: _randomness(draw) for row, draw in random.items()}, np.float64),
-        truncated=by_row({row: limits for row, limits in truncations if limits}, np.float32),
-        known=by_row(known, np.int64),
+        bias=_stage_of_tokens(sampled, _bias, upload),
+        repetition=_stage_of_tokens(sampled, _repetition, upload),
+        frequency=_stage_of_tokens(sampled, _frequency, upload),
+        allowed=_stage_of_rows(masks, np.uint8, upload),
+        random=_stage_of_rows(randomness, np.float64, upload),
+        truncated=_stage_of_rows(truncated, np.float32, upload),
+        scored=_stage_of_rows(scored_tokens, np.int64, upload),
     )
 
 
-def _bias(draw: SampleRow) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    bias = dict(draw.sampling.logit_bias)
-    if draw.position - draw.prompt_length < draw.sampling.min_tokens:
-        bias |= dict.fromkeys(draw.sampling.stop_tokens, -inf)
-    return (np.array(list(bias)), np.array(list(bias.values()))) if bias else None
+def _stage_of_rows(settings: dict[int, Any], dtype: type[np.generic], upload: Upload[Array]) -> Stage[Array] | None:
+    if not settings:
+        return None
+    indices = np.array(list(settings), np.int64)
+    values = np.array(list(settings.values()), dtype)
+    return Stage(upload(indices), upload(values))
 
 
-def _repetition(draw: SampleRow) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """Counts the prompt too, as transformers and vLLM do."""
-    if (penalty := draw.sampling.repetition_penalty) == 1:
+def _stage_of_tokens(
+    rows: dict[int, SampleRow], edit_for: Callable[[SampleRow], _LogitEdit | None], upload: Upload[Array]
+) -> Stage[Array] | None:
+    edits = {}
+    for index, row in rows.items():
+        edit = edit_for(row)
+        if edit is not None:
+            edits[index] = edit
+    if not edits:
+        return None
+    indices = np.repeat(list(edits), [len(edit.tokens) for edit in edits.values()])
+    tokens = np.concatenate([edit.tokens for edit in edits.values()])
+    values = np.concatenate([edit.values for edit in edits.values()], dtype=np.float32)
+    return Stage(upload(np.stack([indices, tokens])), upload(values))
+
+
+def _bias(row: SampleRow) -> _LogitEdit | None:
+    """The request's logit_bias, and a ban on stop tokens until min_tokens."""
+    bias = dict(row.sampling.logit_bias)
+    if row.position - row.prompt_length < row.sampling.min_tokens:
+        bias |= dict.fromkeys(row.sampling.stop_tokens, -inf)
+    if not bias:
+        return None
+    return _LogitEdit(np.array(list(bias)), np.array(list(bias.values())))
+
+
+def _repetition(row: SampleRow) -> _LogitEdit | None:
+    """The repetition penalty counts the prompt too, as in transformers and vLLM."""
+    penalty = row.sampling.repetition_penalty
+    if penalty == 1:
         return None
     penalty = min(max(penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
-    return np.array(draw.tokens), np.full(len(draw.tokens), penalty)
+    return _LogitEdit(np.array(row.tokens), np.full(len(row.tokens), penalty))
 
 
-def _frequency(draw: SampleRow) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    sampling = draw.sampling
-    if not (sampling.frequency_penalty or sampling.presence_penalty) or draw.position == draw.prompt_length:
+def _frequency(row: SampleRow) -> _LogitEdit | None:
+    """The frequency and presence penalties count only the reply, as in OpenAI's API."""
+    sampling = row.sampling
+    if not (sampling.frequency_penalty or sampling.presence_penalty) or row.position == row.prompt_length:
         return None
-    tokens, counts = np.unique(draw.tokens[draw.prompt_length :], return_counts=True)
-    return tokens, counts * sampling.frequency_penalty + sampling.presence_penalty
+    tokens, counts = np.unique(row.tokens[row.prompt_length :], return_counts=True)
+    return _LogitEdit(tokens, counts * sampling.frequency_penalty + sampling.presence_penalty)
 
 
-def _randomness(draw: SampleRow) -> tuple[float, float]:
-    """The temperature, and a number in (0, 1] that any worker computes alike."""
-    counter = struct.pack("<3Q", draw.sampling.seed, draw.sampling.choice, draw.position)
-    bits = int.from_bytes(blake2b(counter, digest_size=8).digest(), "little") >> 11
-    return min(draw.sampling.temperature, FLOAT32_MAX), (bits + 1) / (1 << 53)
+def _temperature_and_uniform(row: SampleRow) -> tuple[float, float]:
+    """The uniform number is in (0, 1]. It is a hash rather than a generator's state, so any worker gets the same."""
+    counter = struct.pack("<3Q", row.sampling.seed, row.sampling.choice, row.position)
+    random_bits = int.from_bytes(blake2b(counter, digest_size=8).digest(), "little")
+    mantissa = random_bits >> 11  # A float64 holds 53 bits.
+    return min(row.sampling.temperature, FLOAT32_MAX), (mantissa + 1) / (1 << 53)
 
 
 def _truncation(sampling: Sampling) -> tuple[float, float, float] | None:
-    limits = sampling.top_k or inf, sampling.top_p if sampling.top_p < 1 else inf, sampling.min_p
-    return None if limits == (inf, inf, 0) else limits
+    """top_k, top_p and min_p, with infinity for a limit that is off. None if all three are."""
+    top_k = sampling.top_k or inf
+    top_p = sampling.top_p if sampling.top_p < 1 else inf
+    if top_k == inf and top_p == inf and sampling.min_p == 0:
+        return None
+    return top_k, top_p, sampling.min_p

@@ -14,17 +14,22 @@ from transom.services.models.ranks import Ranks
 
 
 class BlockCopier:
+    """Every rank has one, and is given the same moves."""
+
     def __init__(self, pool: Tensor, host_pool: Tensor | None, ranks: Ranks) -> None:
         self.disk: DiskStore | None = None
         """Only the first rank has it, and stores every rank's pages."""
-        self._ranks = ranks
         self.on_fetched: Callable[[], None] = lambda: None
-        """Called on the disk's thread."""
-        pools = {Tier.DEVICE: pool, Tier.HOST: host_pool}
-        self._pages = {tier: each.view(torch.uint8).flatten(1) for tier, each in pools.items() if each is not None}
+        """Called on the disk's thread when a read has ended."""
+        self._ranks = ranks
+        self._device = pool.device
+        self._pages = {Tier.DEVICE: _as_byte_rows(pool)}
+        if host_pool is not None:
+            self._pages[Tier.HOST] = _as_byte_rows(host_pool)
 
     def make(self, moves: Sequence[Move | Fetch]) -> None:
         """Copies between memories are queued on the compute stream, in order and ahead of the forward pass."""
+        # The disk is asked once for all the moves, since a part of a prefix is useless.
         may_write = cache(lambda: self.disk is not None and self.disk.accepts_writes())
         for move in moves:
             if isinstance(move, Fetch):
@@ -33,30 +38,36 @@ class BlockCopier:
                 if self.disk is not None:
                     self.disk.delete(move.entry)
             elif move.target is Tier.DISK:
-                pages = self._pages_of_all_ranks(move)
+                pages = self._gather_from_all_ranks(move)  # Followers take part too, though they never write.
                 if may_write():
                     self._disk().write(move.entry, self._as_bytes(pages))
             else:
-                for page, source in zip(move.target_pages, self._sources(move), strict=True):
+                for page, source in zip(move.target_pages, self._source_pages(move), strict=True):
                     self._pages[move.target][page].copy_(source, non_blocking=True)
 
     def _disk(self) -> DiskStore:
         assert self.disk is not None
         return self.disk
 
-    def _sources(self, move: Move) -> list[Tensor]:
+    def _source_pages(self, move: Move) -> list[Tensor]:
         if move.payload is None:
             return [self._pages[move.source][page] for page in move.source_pages]
-        pages = np.frombuffer(move.payload, np.uint8).reshape(self._ranks.count, len(move.target_pages), -1)
-        return list(torch.from_numpy(pages[self._ranks.index].copy()))
+        pages_by_rank = np.frombuffer(move.payload, np.uint8).reshape(self._ranks.count, len(move.target_pages), -1)
+        return list(torch.from_numpy(pages_by_rank[self._ranks.index].copy()))
 
-    def _pages_of_all_ranks(self, move: Move) -> list[Tensor]:
+    def _gather_from_all_ranks(self, move: Move) -> list[Tensor]:
+        own_pages = self._source_pages(move)
         if self._ranks.count == 1:
-            return self._sources(move)
-        device = self._pages[Tier.DEVICE].device
-        return list(self._ranks.gather(torch.cat([page.to(device) for page in self._sources(move)])))
+            return own_pages
+        own_block = torch.cat([page.to(self._device) for page in own_pages])
+        return list(self._ranks.gather(own_block))
 
     def _as_bytes(self, pages: list[Tensor]) -> bytes:
-        if (device := self._pages[Tier.DEVICE].device).type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # a host page may still be on its way from the device
+        if self._device.type == "cuda":
+            # A host page may still be on its way from the device.
+            torch.cuda.current_stream(self._device).synchronize()
         return b"".join(page.cpu().numpy().data for page in pages)
+
+
+def _as_byte_rows(pool: Tensor) -> Tensor:
+    return pool.view(torch.uint8).flatten(1)

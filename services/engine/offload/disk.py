@@ -27,21 +27,30 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MOST_UNWRITTEN_BYTES = 2 << 30
 _FIELDS = struct.Struct("<4sI32s32sI")
-_FILE_NAME = re.compile(r"([0-9a-f]{64})-([0-9]+)\.kv")
+_FILE_NAME = re.compile(r"(?P<key>[0-9a-f]{64})-(?P<group>[0-9]+)\.kv")
+
+
+def _fingerprint(scope: bytes, layout: Layout, ranks: int) -> bytes:
+    """A digest of the model and of the shape of its blocks. It is part of the format, so its inputs never change."""
+    shape = layout.page_shape if ranks == 1 else (ranks, *layout.page_shape)
+    shape_text = "(" + ", ".join(map(str, shape)) + ")"
+    return sha256(scope + shape_text.encode()).digest()
 
 
 class DiskStore:
+    """One worker's folder of blocks. A failing disk costs only cache hits: errors are counted, never raised."""
+
     def __init__(self, path: Path, role: str, scope: bytes, layout: Layout, ranks: int = 1) -> None:
         self.errors = 0
-        self._fingerprint = sha256(
-            scope + str(layout.page_shape if ranks == 1 else (ranks, *layout.page_shape)).encode()
-        ).digest()
+        self._fingerprint = _fingerprint(scope, layout, ranks)
         self._block_bytes = [ranks * group.pages_per_block * layout.page_bytes for group in layout.groups]
         try:
             self.folder = self._claim(path.expanduser() / self._fingerprint.hex()[:16], role)
         except OSError as error:
             raise TransomError(f"--disk-cache-path {path} cannot be used: {error.strerror}") from None
-        self._queued_bytes = self._written_bytes = 0  # each has one writing thread
+        # Two counters rather than their difference, so that each is changed by one thread only.
+        self._queued_bytes = 0
+        self._written_bytes = 0
         self._last_problem: str | None = None
         self._jobs: Queue[Callable[[], None]] = Queue()
         threading.Thread(target=self._work, name="disk", daemon=True).start()
@@ -50,14 +59,19 @@ class DiskStore:
         """What an earlier run left, oldest first."""
         found = []
         for file in os.scandir(self.folder):
-            if (name := _FILE_NAME.fullmatch(file.name)) and int(name[2]) < len(self._block_bytes):
+            name = _FILE_NAME.fullmatch(file.name)
+            if name is None:
+                continue
+            entry = Entry(int(name["group"]), bytes.fromhex(name["key"]))
+            if entry.group < len(self._block_bytes):
                 with suppress(OSError):
-                    found.append((file.stat().st_mtime_ns, Entry(int(name[2]), bytes.fromhex(name[1]))))
+                    found.append((file.stat().st_mtime_ns, entry))
         return [entry for _, entry in sorted(found)]
 
     def accepts_writes(self) -> bool:
-        """Ask once for a whole prefix, since a part of one is useless. A dropped block is a miss when it is read."""
-        if is_behind := self._queued_bytes - self._written_bytes > MOST_UNWRITTEN_BYTES:
+        """False while the disk is too far behind. A block that is dropped for that is a miss when it is read."""
+        is_behind = self._queued_bytes - self._written_bytes > MOST_UNWRITTEN_BYTES
+        if is_behind:
             self._report("the disk is too slow, so blocks are being dropped")
         return not is_behind
 
@@ -70,7 +84,8 @@ class DiskStore:
 
     def fetch(self, fetch: Fetch, on_end: Callable[[], None]) -> None:
         def read_all() -> None:
-            fetch.payloads = {entry: data for entry in fetch.entries if (data := self._read(entry)) is not None}
+            results = {entry: self._read(entry) for entry in fetch.entries}
+            fetch.payloads = {entry: payload for entry, payload in results.items() if payload is not None}
             on_end()
 
         self._jobs.put(read_all)
@@ -81,7 +96,8 @@ class DiskStore:
     def _claim(self, parent: Path, role: str) -> Path:
         """Workers that share a path each lock a folder of their own, and find it again after a restart."""
         for number in count():
-            (folder := parent / f"{role}-{number}").mkdir(0o700, parents=True, exist_ok=True)
+            folder = parent / f"{role}-{number}"
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = (folder / "lock").open("w")
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,8 +108,9 @@ class DiskStore:
 
     def _work(self) -> None:
         while True:
+            job = self._jobs.get()
             try:
-                self._jobs.get()()
+                job()
             except OSError as error:
                 self._report(f"a file could not be written or removed: {error.strerror}")
             self._jobs.task_done()
@@ -108,6 +125,7 @@ class DiskStore:
         return fields + checksum.digest()
 
     def _write(self, entry: Entry, payload: bytes) -> None:
+        # Renamed only once it is whole, so that a crash leaves no partial block.
         unfinished = self.folder / "unfinished"
         try:
             with unfinished.open("wb") as file:
@@ -121,8 +139,9 @@ class DiskStore:
     def _read(self, entry: Entry) -> bytes | None:
         try:
             with self._file(entry).open("rb") as file:
-                header, payload = file.read(DISK_HEADER_BYTES), file.read(self._block_bytes[entry.group] + 1)
-                os.utime(file.fileno())
+                header = file.read(DISK_HEADER_BYTES)
+                payload = file.read(self._block_bytes[entry.group] + 1)  # The extra byte shows a file that is too long.
+                os.utime(file.fileno())  # The times order the blocks for eviction after a restart.
         except OSError as error:
             self._report(f"a block could not be read, and is recomputed: {error.strerror}")
             return None

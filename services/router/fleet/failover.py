@@ -1,4 +1,9 @@
-"""One choice's way through the fleet, from worker to worker if it must. No I/O, no clock."""
+"""Carries one choice of a reply on to another generation worker when its own is lost. No I/O, no clock.
+
+Each attempt sends the prompt, the tokens that the client already has, and the seed, which is all that a worker needs
+to continue. A request might itself be what kills workers, so retries are bounded: each loss adds to a suspicion, which
+the next token clears.
+"""
 
 from enum import IntEnum
 
@@ -12,7 +17,7 @@ MOST_ATTEMPTS = 16
 
 
 class Loss(IntEnum):
-    """How an attempt ended, and how much that suggests that the request itself is to blame."""
+    """How an attempt ended. The value is how much that suggests that the request itself is to blame."""
 
     NOT_SENT = 0
     UNANSWERED = 1
@@ -20,34 +25,42 @@ class Loss(IntEnum):
 
 
 class Failover:
+    """It also keeps the load of the current attempt counted on its workers, for routing to see."""
+
     def __init__(self, routing: Routing, request: GenerateRequest, preferred: Member | None = None) -> None:
         self.attempts = 0
-        self._routing, self._request, self._preferred = routing, request, preferred
-        self._generated = token_buffer(())
-        self._model: dict[str, str] | None = None
+        self._routing = routing
+        self._request = request
+        self._preferred = preferred
         self._placement: Placement | None = None
         self._is_prefilling = False
-        self._suspicion = self._scores_passed = self._scores_seen = 0
+        self._suspicion = 0
+        # What the client has got so far, and the identity of the model that it came from.
+        self._generated = token_buffer(())
+        self._scores_delivered = 0
+        self._model: dict[str, str] | None = None
+        self._scores_in_attempt = 0
 
     def next_attempt(self) -> Placement | None:
-        """The next attempt, which goes on from the tokens so far. None if no worker can take it now."""
-        scores = self._request.score_prompt and not self._generated
-        request = self._request.model_copy(update={"generated": self._generated.tobytes(), "score_prompt": scores})
-        has_begun = bool(self._generated or self._scores_passed)
-        if placement := self._routing.place(request, self._preferred, self._model if has_begun else None):
-            assert placement.generation.info is not None
-            self._placement, self._model = placement, placement.generation.info.model
-            self.attempts, self._scores_seen, self._is_prefilling = self.attempts + 1, 0, True
-            placement.generation.requests += 1
-            self._count_prefill(placement, +1)
+        """Place a request that goes on from the tokens so far. None if no worker can take it now."""
+        progress = {
+            "generated": self._generated.tobytes(),
+            "score_prompt": self._request.score_prompt and not self._generated,
+        }
+        # A reply that has begun must not continue on other weights.
+        has_begun = bool(self._generated or self._scores_delivered)
+        required_model = self._model if has_begun else None
+        placement = self._routing.place(self._request.model_copy(update=progress), self._preferred, required_model)
+        if placement is not None:
+            self._begin(placement)
         return placement
 
     def on_output(self, output: Token | PromptScores) -> Token | PromptScores:
-        """The output, less any scores that an earlier attempt has given."""
+        """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""
         if isinstance(output, PromptScores):
-            fresh = output.tokens[self._scores_passed - self._scores_seen :]
-            self._scores_seen += len(output.tokens)
-            self._scores_passed += len(fresh)
+            fresh = output.tokens[self._scores_delivered - self._scores_in_attempt :]
+            self._scores_in_attempt += len(output.tokens)
+            self._scores_delivered += len(fresh)
             return PromptScores(tokens=fresh)
         self._end_prefill()
         self._generated.append(output.id)
@@ -55,23 +68,36 @@ class Failover:
         return output
 
     def on_loss(self, loss: Loss) -> bool:
-        """Whether to try again. A request under which two workers fall with no token in between is given up."""
+        """Returns whether to try again. A request under which two workers die with no token in between is given up."""
         self.end()
         self._suspicion += loss
         return self._suspicion < MOST_SUSPICION and self.attempts < MOST_ATTEMPTS
 
     def end(self) -> None:
+        """End the current attempt, if there is one."""
         if self._placement is not None:
             self._end_prefill()
             self._placement.generation.requests -= 1
             self._placement = None
 
+    def _begin(self, placement: Placement) -> None:
+        assert placement.generation.info is not None
+        self.attempts += 1
+        self._placement = placement
+        self._model = placement.generation.info.model
+        self._scores_in_attempt = 0
+        self._is_prefilling = True
+        placement.generation.requests += 1
+        _count_prefill(placement, +1)
+
     def _end_prefill(self) -> None:
         if self._is_prefilling and self._placement is not None:
             self._is_prefilling = False
-            self._count_prefill(self._placement, -1)
+            _count_prefill(self._placement, -1)
 
-    def _count_prefill(self, placement: Placement, sign: int) -> None:
-        placement.prefiller.queued_tokens += sign * placement.prefill_tokens
-        if placement.prefiller is not placement.generation:
-            placement.prefiller.requests += sign
+
+def _count_prefill(placement: Placement, sign: int) -> None:
+    """Add the prefill to the load of the worker that is expected to do it, or take it off again."""
+    placement.prefiller.queued_tokens += sign * placement.prefill_tokens
+    if placement.prefiller is not placement.generation:
+        placement.prefiller.requests += sign

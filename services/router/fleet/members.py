@@ -4,30 +4,38 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from transom.proto.capabilities import Capability
 from transom.proto.identity import difference
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus, pairing_fault
 
 DEGRADED_FOR_SECONDS = 30.0
+_NEEDED_FOR_ROLE = {"context": Capability.PREFILL, "generation": Capability.GENERATE}
 
 
 @dataclass(eq=False)
 class Member:
+    """One worker, as of its last answer and of the requests that this router has sent it since."""
+
     role: RoleName
     address: str
     """Where the router connects."""
     url: str
-    """As users know it: a name, while that stands for this worker alone."""
+    """What users see. It is the host name that they gave, unless that name has several workers."""
     info: WorkerInfo | None = None
     problem: str | None = "it has not answered yet"
     """Why it gets no requests. None when it is ready."""
     has_answered: bool = False
+    fallback_at: float | None = None
+    """When it last reported that a remote prefill had failed."""
+
+    # The load that this router has put on it, which is always current, and that of other routers.
     requests: int = 0
     queued_tokens: int = 0
-    """This and `requests` are from this router, and the next two from others, as of the last answer."""
     foreign_requests: int = 0
     foreign_tokens: int = 0
     last_pick: int = 0
-    fallback_at: float | None = None
+    """Routing's count of picks when it was last picked, so that equal workers take turns."""
+
     blocks: defaultdict[str, set[bytes]] = field(default_factory=lambda: defaultdict(set))
     """By window, the keys in its cache, as of event `next_event` of its run `run`."""
     run: str = ""
@@ -39,6 +47,7 @@ class Member:
 
     @property
     def backlog(self) -> int:
+        """The tokens that it has yet to prefill."""
         return self.queued_tokens + self.foreign_tokens
 
     @property
@@ -47,16 +56,27 @@ class Member:
         return self.info.status
 
     def on_events(self, run: str, next_event: int, is_snapshot: bool, events: Iterable[tuple[str, str, bytes]]) -> None:
+        """Follow the worker's cache events, each of which is a kind, a window and a block's key."""
         if is_snapshot:
             self.blocks.clear()
         for kind, window, key in events:
-            (self.blocks[window].discard if kind == "removed" else self.blocks[window].add)(key)
-        self.run, self.next_event = run, next_event
+            if kind == "removed":
+                self.blocks[window].discard(key)
+            else:
+                self.blocks[window].add(key)
+        self.run = run
+        self.next_event = next_event
+
+    def forget_cache(self) -> None:
+        self.on_events(run="", next_event=0, is_snapshot=True, events=())
 
 
 class Fleet:
-    def __init__(self, config: dict[str, str]) -> None:
-        self._config = config
+    """All workers, and which of them are ready for requests."""
+
+    def __init__(self, model_identity: dict[str, str]) -> None:
+        """`model_identity` is what the router can tell from the model's config, so it has no dtype or weights."""
+        self._model_identity = model_identity
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
 
@@ -68,32 +88,38 @@ class Fleet:
         return self.contexts if role == "context" else self.generations
 
     def set_members(self, role: RoleName, urls: Mapping[str, str]) -> None:
-        """`urls` are by address. Workers that stay keep their state."""
+        """Replace the workers of a role, given their URLs by address. Those that stay keep their state."""
         known = {member.address: member for member in self.of_role(role)}
         self.of_role(role)[:] = [known.get(address) or Member(role, address, url) for address, url in urls.items()]
         for member in self.of_role(role):
             member.url = urls[member.address]
-        self._judge()
+        self._update_readiness()
 
     def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
-        before, status = member.info, info.status
+        """The worker has answered a poll."""
+        before = member.info
+        status = info.status
         if before is not None and status.remote_prefill_failures > before.status.remote_prefill_failures:
             member.fallback_at = now
         if status.run != member.run:
-            member.on_events("", 0, True, ())
-        member.info, member.has_answered = info, True
+            member.forget_cache()
+        member.info = info
+        member.has_answered = True
         member.foreign_requests = max(0, status.requests - member.requests)
         member.foreign_tokens = max(0, status.queued_tokens - member.queued_tokens)
         if before is None or (before.status.run, before.status.is_draining) != (status.run, status.is_draining):
-            self._judge()
+            self._update_readiness()
 
     def on_failure(self, member: Member, problem: str) -> None:
-        was_known, member.info, member.problem = member.info is not None, None, problem
+        """The worker could not be reached. It gets no requests until it answers again."""
+        was_known = member.info is not None
+        member.info = None
+        member.problem = problem
         if was_known:
-            self._judge()
+            self._update_readiness()
 
     def longest_request(self) -> int | None:
-        """None while no generation worker is ready."""
+        """The highest `max_model_len` of a ready generation worker, or None if none is ready."""
         return max((info.max_model_len for _, info in ready(self.generations)), default=None)
 
     def why_unavailable(self) -> str:
@@ -103,6 +129,7 @@ class Fleet:
         return f"no generation worker is ready ({problems})"
 
     def degradations(self, now: float) -> list[str]:
+        """What is wrong with a fleet that may still be serving, in sentences for its operator."""
         found = [
             f"the {each.role} worker at {each.url} is not ready: {each.problem}"
             for each in self.members
@@ -114,29 +141,36 @@ class Fleet:
         for member, info in generations:
             if member.fallback_at is not None and now - member.fallback_at < DEGRADED_FOR_SECONDS:
                 found.append(f"remote prefills for {member.url} have failed in the last {DEGRADED_FOR_SECONDS:g} s")
-            if fault := difference(generations[0][1].model, info.model):
-                found.append(f"streams cannot move between {generations[0][0].url} and {member.url}, whose {fault}")
+            first_member, first_info = generations[0]
+            fault = difference(first_info.model, info.model)
+            if fault:
+                found.append(f"streams cannot move between {first_member.url} and {member.url}, whose {fault}")
         return found
 
-    def _judge(self) -> None:
-        # Generation workers first: a context worker is judged against those that are ready.
+    def _update_readiness(self) -> None:
+        # Generation workers first: a context worker is compared with those that are ready.
         for member in self.generations + self.contexts:
-            if member.info is not None:
-                fault = self._fault_in(member, member.info)
-                member.problem = (
-                    "it is draining" if member.info.status.is_draining else fault and f"refused: its {fault}"
-                )
+            if member.info is None:
+                continue
+            if member.info.status.is_draining:
+                member.problem = "it is draining"
+            else:
+                mismatch = self._mismatch(member.role, member.info)
+                member.problem = f"refused: its {mismatch}" if mismatch else None
 
-    def _fault_in(self, member: Member, info: WorkerInfo) -> str | None:
-        if info.role != member.role:
-            return f"role is {info.role}, not {member.role}"
-        config = {name: value for name, value in info.model.items() if name not in ("dtype", "weights")}
-        if fault := difference(self._config, config):
+    def _mismatch(self, role: RoleName, info: WorkerInfo) -> str | None:
+        """Why a worker cannot serve in this fleet in that role, if it cannot."""
+        if not info.can(_NEEDED_FOR_ROLE[role]):
+            return f"role is {info.role}, not {role}"
+        from_config = {name: value for name, value in info.model.items() if name not in ("dtype", "weights")}
+        fault = difference(self._model_identity, from_config)
+        if fault or role == "generation":
             return fault
-        if member.role == "context":
-            for _, generation in ready(self.generations):
-                if not (fault := pairing_fault(generation, info)):
-                    break
+        # A context worker is of use as long as one generation worker can pair with it.
+        for _, generation in ready(self.generations):
+            fault = pairing_fault(generation, info)
+            if fault is None:
+                break
         return fault
 
 
