@@ -1,1 +1,11 @@
-"""The OpenAI API, text, and the choice of workers."""
+"""The router: it serves the public API, handles all text, and sends tokens to the workers that it chooses.
+
+Imports go down this list only:
+
+    server            puts the parts together
+    status, api/      the routes, and the shapes of requests and replies
+    pipeline/         runs a preprocessed request, whichever API it came through
+    text/, fleet/     text on one side, the workers on the other; neither knows the other
+    tracing           a request's id and outcome
+    metrics, errors, options
+"""

@@ -11,6 +11,8 @@ from transom.services.server.options import Options, Secret
 
 
 class RouterOptions(Options):
+    """Each field is a flag of `transom router` and `transom serve`, and its description is the flag's help."""
+
     routing: Literal["cache", "least-load", "round-robin"] = Field(
         "cache", description="How workers are chosen. cache weighs what each has cached against its load."
     )
@@ -43,7 +45,8 @@ class RouterOptions(Options):
     @field_validator("allowed_origins")
     @classmethod
     def _as_browsers_send_them(cls, lists: tuple[str, ...]) -> tuple[str, ...]:
-        origins = tuple(origin.strip().rstrip("/").lower() for some in lists for origin in some.split(","))
+        given = [origin for comma_separated in lists for origin in comma_separated.split(",")]
+        origins = tuple(origin.strip().rstrip("/").lower() for origin in given)
         if not all(re.fullmatch(r"\*|[a-z-]+://[^/*\s]+", origin) for origin in origins):
             raise ValueError("each must be * or like https://chat.example.com")
         return origins

@@ -6,42 +6,62 @@ from base64 import b64encode
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
-from transom.services.router.api.fields import Json
 from transom.services.router.fleet.members import Fleet, Member
+from transom.services.router.pipeline.served_model import ServedModel
 
-_SHOWN = {"pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes", "transports"}
+_SHOWN_STATUS = {"pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes", "transports"}
 
 
-def add_status_routes(
-    app: FastAPI, model_name: str, has_chat: bool, fleet: Fleet, unready: Callable[[], str | None]
-) -> None:
+def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unready: Callable[[], str | None]) -> None:
     page = Path(__file__).with_name("status.html").read_text(encoding="utf-8")
-    [script] = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
-    policy = (
-        f"default-src 'none'; script-src 'sha256-{b64encode(sha256(script.encode()).digest()).decode()}'; "
-        "style-src 'unsafe-inline'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
-    )
+    policy = _content_security_policy(page)
 
     @app.get("/", include_in_schema=False)
     async def status_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
     @app.get("/cluster_info")
-    async def cluster_info() -> Json:
-        degraded = fleet.degradations(time.monotonic())
+    async def cluster_info() -> dict[str, Any]:
+        degradations = fleet.degradations(time.monotonic())
         return {
-            "model": model_name,
-            "has_chat_template": has_chat,
-            "status": "unavailable" if unready() else "degraded" if degraded else "ok",
-            "degraded": degraded,
-            "workers": [_describe(member) for member in fleet.members],
+            "model": model.name,
+            "has_chat_template": model.chat_templates.has_template,
+            "status": _overall_status(why_unready(), degradations),
+            "degraded": degradations,
+            "workers": [_describe_worker(member) for member in fleet.members],
         }
 
 
-def _describe(member: Member) -> Json:
-    state = {"role": member.role, "url": member.url, "ready": member.problem is None, "problem": member.problem}
-    return state | {"requests": member.load} | (member.status.model_dump(include=_SHOWN) if member.info else {})
+def _content_security_policy(page: str) -> str:
+    """Write a policy under which the page runs its own script alone, and talks only to the router."""
+    [script] = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
+    digest = sha256(script.encode()).digest()
+    script_hash = b64encode(digest).decode()
+    return (
+        f"default-src 'none'; script-src 'sha256-{script_hash}'; "
+        "style-src 'unsafe-inline'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+    )
+
+
+def _overall_status(unready_reason: str | None, degradations: list[str]) -> str:
+    if unready_reason:
+        return "unavailable"
+    return "degraded" if degradations else "ok"
+
+
+def _describe_worker(member: Member) -> dict[str, Any]:
+    description: dict[str, Any] = {
+        "role": member.role,
+        "url": member.url,
+        "ready": member.problem is None,
+        "problem": member.problem,
+        "requests": member.load,
+    }
+    if member.info is not None:
+        description |= member.status.model_dump(include=_SHOWN_STATUS)
+    return description

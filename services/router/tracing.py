@@ -9,49 +9,70 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.services.router.metrics import HUNG_UP, ROUTES, RouterMetrics
+from transom.services.router.metrics import HUNG_UP, ROUTE_LABELS, RouterMetrics
 from transom.services.server.auth import tidy_path
 
 log = logging.getLogger(__name__)
 
+_VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
 
 @dataclass
 class Trace:
+    """Goes with one request, so that each stage can log and count under it. Handlers find it in `scope["trace"]`."""
+
     request_id: str
     metrics: RouterMetrics
     arrived_at: float = field(default_factory=time.monotonic)
     error_status: int | None = None
-    """Of an error that came after the stream had begun."""
+    """The status of an error that came after the stream had begun, when the response's was already 200."""
 
 
 class Tracing:
+    """The ASGI middleware that starts each `Trace`, returns its id in `X-Request-Id`, and records the outcome."""
+
     def __init__(self, app: ASGIApp, metrics: RouterMetrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (route := ROUTES.get(tidy_path(scope["path"]))) is None:
-            return await self._app(scope, receive, send)
-        given = Headers(scope=scope).get("x-request-id", "")
-        trace = Trace(given if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", given) else secrets.token_hex(8), self._metrics)
-        status, has_ended = HUNG_UP, False
+        route = ROUTE_LABELS.get(tidy_path(scope["path"]))
+        if route is None:
+            await self._app(scope, receive, send)
+            return
+        trace = Trace(_request_id(scope), self._metrics)
+        sent_status = HUNG_UP
+        is_complete = False
 
-        async def noting(message: Message) -> None:
-            nonlocal status, has_ended
+        async def send_traced(message: Message) -> None:
+            nonlocal sent_status, is_complete
             if message["type"] == "http.response.start":
-                status = message["status"]
-                message = {**message, "headers": [*message["headers"], (b"x-request-id", trace.request_id.encode())]}
+                sent_status = message["status"]
+                id_header = (b"x-request-id", trace.request_id.encode())
+                message = {**message, "headers": [*message["headers"], id_header]}
             else:
-                has_ended = not message.get("more_body")
+                is_complete = not message.get("more_body")
             await send(message)
 
         try:
-            await self._app({**scope, "trace": trace}, receive, noting)
+            await self._app({**scope, "trace": trace}, receive, send_traced)
         finally:
-            status, seconds = (
-                trace.error_status or (status if has_ended else HUNG_UP),
-                time.monotonic() - trace.arrived_at,
-            )
-            self._metrics.requests.labels(route, status).inc()
-            if status == 200:
-                self._metrics.duration.observe(seconds)
-            log.info("%s ended with %d after %.3f s", route, status, seconds, extra={"request_id": trace.request_id})
+            status = sent_status if is_complete else HUNG_UP
+            if trace.error_status is not None:
+                status = trace.error_status
+            self._record(route, trace, status)
+
+    def _record(self, route: str, trace: Trace, status: int) -> None:
+        seconds = time.monotonic() - trace.arrived_at
+        self._metrics.requests.labels(route, status).inc()
+        if status == 200:
+            self._metrics.duration.observe(seconds)
+        log.info("%s ended with %d after %.3f s", route, status, seconds, extra={"request_id": trace.request_id})
+
+
+def _request_id(scope: Scope) -> str:
+    """Take the client's id if it is safe to log and to send on, and otherwise draw one."""
+    given = Headers(scope=scope).get("x-request-id", "")
+    if _VALID_REQUEST_ID.fullmatch(given):
+        return given
+    return secrets.token_hex(8)

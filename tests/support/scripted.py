@@ -21,8 +21,20 @@ TOOLS_TEMPLATE = (
     "{% endfor %}{{ mood }}assistant:"
 )
 
+_NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+_TRIP = '<tool_call>{"name": "Trip", "arguments": {"to": "</tool_call> Łódź"}}</tool_call>'
+# Scripts in the Hermes format, each with the content and the calls that a client should get.
+HERMES_REPLIES = [
+    ("Just text <tool \n", "Just text <tool \n", []),
+    (f"Let me see.\n{_NOW}\n{_TRIP}\n", "Let me see.", [("now", "{}"), ("Trip", '{"to": "</tool_call> Łódź"}')]),
+    (_NOW.removesuffix("</tool_call>"), None, [("now", "{}")]),
+    ("<tool_call>{broken}</tool_call>", "<tool_call>{broken}</tool_call>", []),
+]
+
 
 class Handler(BaseHTTPRequestHandler):
+    """Plays a generation worker: any GET is its /info, and any POST its /generate."""
+
     def do_GET(self):
         self._answer(encode(self.server.info))
 
@@ -30,12 +42,15 @@ class Handler(BaseHTTPRequestHandler):
         request = decode(self.rfile.read(int(self.headers["Content-Length"])), GenerateRequest)
         self.server.requests.append(request)
         tokenizer = self.server.tokenizer
-        *ids, last = [*tokenizer.encode(self.server.script, add_special_tokens=False), tokenizer.eos_token_id][
-            : request.max_tokens
-        ]
-        ending = Token(id=last, logprob=0.0, finish="stop" if last == tokenizer.eos_token_id else "length")
+        script = [*tokenizer.encode(self.server.script, add_special_tokens=False), tokenizer.eos_token_id]
+        *ids, last = script[: request.max_tokens]
         outputs = [Token(id=token, logprob=0.0) for token in ids]
-        self._answer(b"".join(map(frame, [*outputs, Failure(reason="broken") if self.server.fails else ending])))
+        if self.server.fails:
+            outputs.append(Failure(reason="broken"))
+        else:
+            finish = "stop" if last == tokenizer.eos_token_id else "length"
+            outputs.append(Token(id=last, logprob=0.0, finish=finish))
+        self._answer(b"".join(map(frame, outputs)))
 
     def _answer(self, body):
         self.send_response_only(200)
@@ -46,13 +61,18 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripted_service(model, *options):
-    """Set `service.worker.script` to the text of the reply."""
+    """Start a router for `model` with one scripted worker, which is `service.worker`.
+
+    Set its `script` to the text of the reply, and `fails` to end that in a failure. `requests` has what it was sent.
+    """
     identity = read_spec(find_checkpoint(model, None).folder).identity()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as worker:
         worker.info = WorkerInfo(
             role="generation", address=b"", max_model_len=999, transfer_all_blocks=False, model=identity, transport={}
         )
-        worker.tokenizer, worker.requests, worker.fails = AutoTokenizer.from_pretrained(model), [], False
+        worker.tokenizer = AutoTokenizer.from_pretrained(model)
+        worker.requests = []
+        worker.fails = False
         threading.Thread(target=worker.serve_forever, daemon=True).start()
         url = f"--generation-url=http://127.0.0.1:{worker.server_port}"
         with Forked("router", model, "--port=0", url, *options) as router:

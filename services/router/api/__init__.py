@@ -1,1 +1,1 @@
-"""The OpenAI API: its routes, and the shapes of its requests and replies."""
+"""The routes, and the shapes of requests and replies. Each API is a sub-package; the modules here serve them all."""

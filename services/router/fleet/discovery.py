@@ -8,41 +8,50 @@ from urllib.parse import urlsplit
 RESOLVE_SECONDS = 2.0
 
 
-class Names:
+class Discovery:
+    """Finds the workers of one role through DNS. Each address that a URL's host name has is one worker."""
+
     def __init__(self, urls: list[str]) -> None:
-        self._addresses = {url: [url] for url in urls}
+        self._addresses_by_url = {url: [url] for url in urls}
 
     def workers(self) -> dict[str, str]:
-        """Each address, with the URL to show for it."""
-        return {
-            address: url if len(addresses) == 1 else address
-            for url, addresses in self._addresses.items()
-            for address in addresses
-        }
+        """Map each worker's address to the URL to show for it: the given one, if that stands for this worker alone."""
+        shown_urls = {}
+        for url, addresses in self._addresses_by_url.items():
+            for address in addresses:
+                shown_urls[address] = url if len(addresses) == 1 else address
+        return shown_urls
 
     async def resolve(self) -> None:
-        """A name that does not resolve keeps its last addresses, so that a DNS outage takes no worker away."""
-        for url, addresses in zip(self._addresses, await asyncio.gather(*map(_look_up, self._addresses)), strict=True):
-            self._addresses[url] = addresses or self._addresses[url]
+        """Look all names up again. One that fails keeps its addresses, so that a DNS outage takes no worker away."""
+        urls = list(self._addresses_by_url)
+        answers = await asyncio.gather(*(_look_up(url) for url in urls))
+        for url, addresses in zip(urls, answers, strict=True):
+            if addresses:
+                self._addresses_by_url[url] = addresses
 
 
 async def _look_up(url: str) -> list[str]:
+    """Return the URL once for each address of its host, or nothing if the host does not resolve."""
     parts = urlsplit(url)
     # A certificate is for the name, not for its addresses.
-    if parts.scheme == "https" or _is_address(parts.hostname or ""):
+    if parts.scheme == "https" or _is_ip_address(parts.hostname or ""):
         return [url]
+    loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(RESOLVE_SECONDS):
-            found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM)
+            records = await loop.getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
-    # A worker with addresses of both families must count once.
-    hosts = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
-    hosts = hosts or {f"[{address[0]}]" for *_, address in found}
-    return [parts._replace(netloc=f"{host}:{parts.port or 80}").geturl() for host in sorted(hosts)]
+    # A worker with addresses of both families must count once, so IPv6 is used only where there is no IPv4.
+    hosts = {str(address[0]) for family, *_, address in records if family == socket.AF_INET}
+    if not hosts:
+        hosts = {f"[{address[0]}]" for *_, address in records}
+    port = parts.port or 80
+    return [parts._replace(netloc=f"{host}:{port}").geturl() for host in sorted(hosts)]
 
 
-def _is_address(host: str) -> bool:
+def _is_ip_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -11,7 +11,7 @@ import aiohttp
 from transom.proto.codec import ProtocolError, decode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo
-from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Names
+from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Discovery
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.routing import Routing
 from transom.services.server.http import os_cause
@@ -22,50 +22,54 @@ POLL_SECONDS = 1.0
 QUICK_POLL_SECONDS = 0.1
 STARTUP_SECONDS = 60.0
 WORKER_FAULTS = (aiohttp.ClientError, TimeoutError, asyncio.IncompleteReadError, ProtocolError)
+"""The errors that mean that a worker, or the way to it, has failed."""
 
 
-class _Watch(NamedTuple):
+class _Poller(NamedTuple):
+    """The task that polls one worker, and the event that brings its next poll forward."""
+
     task: asyncio.Task[None]
     is_due: asyncio.Event
 
 
-class Watcher:
-    def __init__(self, routing: Routing, session: aiohttp.ClientSession, urls: dict[RoleName, list[str]]) -> None:
-        self._routing, self._fleet, self._session = routing, routing.fleet, session
-        self._names = {role: Names(some) for role, some in urls.items()}
-        self._watches: dict[Member, _Watch] = {}
-        self._started_at = time.monotonic()
-        for role, names in self._names.items():
-            self._fleet.set_members(role, names.workers())
+class HealthChecker:
+    """Polls every worker that discovery finds, and tells the `Fleet` what it learns."""
 
-    def unready(self) -> str | None:
-        """Why the router should get no traffic yet, or any more."""
+    def __init__(self, routing: Routing, session: aiohttp.ClientSession, urls: dict[RoleName, list[str]]) -> None:
+        self._routing = routing
+        self._fleet = routing.fleet
+        self._session = session
+        self._discoveries = {role: Discovery(role_urls) for role, role_urls in urls.items()}
+        self._pollers: dict[Member, _Poller] = {}
+        self._started_at = time.monotonic()
+        self._has_been_ready = False
+        self._update_members()
+
+    def why_unready(self) -> str | None:
+        """Say why the router should get no traffic yet, or any more. None means that it is ready."""
         if self._fleet.longest_request() is None:
             return self._fleet.why_unavailable()
-        if (awaited := next(filter(self._is_starting, self._fleet.members), None)) is not None:
-            return f"waiting for {awaited.url}"
-        self._started_at = -STARTUP_SECONDS  # workers that join later are not waited for
+        for member in self._fleet.members:
+            if self._is_awaited(member):
+                return f"waiting for {member.url}"
+        self._has_been_ready = True
         return None
 
-    def look_soon(self, member: Member) -> None:
-        if member in self._watches:
-            self._watches[member].is_due.set()
+    def poll_soon(self, member: Member) -> None:
+        if member in self._pollers:
+            self._pollers[member].is_due.set()
 
     async def run(self) -> None:
+        """Follow the workers as they come and go, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                await asyncio.gather(*(names.resolve() for names in self._names.values()))
-                for role, names in self._names.items():
-                    self._fleet.set_members(role, names.workers())
-                for member in self._watches.keys() - self._fleet.members:
-                    self._watches.pop(member).task.cancel()
-                    log.info("%s worker at %s: it has left", member.role, member.address)
-                for member in set(self._fleet.members) - self._watches.keys():
-                    is_due = asyncio.Event()
-                    self._watches[member] = _Watch(tasks.create_task(self._watch(member, is_due)), is_due)
+                await asyncio.gather(*(discovery.resolve() for discovery in self._discoveries.values()))
+                self._update_members()
+                self._update_pollers(tasks)
                 await asyncio.sleep(RESOLVE_SECONDS)
 
-    def describe(self, error: Exception) -> str:
+    def describe_fault(self, error: Exception) -> str:
+        """Put one of the `WORKER_FAULTS` in words for users."""
         if isinstance(error, TimeoutError):
             return f"it was silent for {self._session.timeout.sock_read:g} s"
         if isinstance(error, ProtocolError):
@@ -74,39 +78,66 @@ class Watcher:
             return f"cannot connect: {os_cause(error.os_error)}"
         return "the connection broke"
 
-    def _is_starting(self, member: Member) -> bool:
-        return not member.has_answered and time.monotonic() - self._started_at < STARTUP_SECONDS
+    def _update_members(self) -> None:
+        for role, discovery in self._discoveries.items():
+            self._fleet.set_members(role, discovery.workers())
 
-    async def _watch(self, member: Member, is_due: asyncio.Event) -> None:
-        reported = member.problem
+    def _update_pollers(self, tasks: asyncio.TaskGroup) -> None:
+        members = set(self._fleet.members)
+        for member in self._pollers.keys() - members:
+            self._pollers.pop(member).task.cancel()
+            log.info("%s worker at %s: it has left", member.role, member.address)
+        for member in members - self._pollers.keys():
+            is_due = asyncio.Event()
+            task = tasks.create_task(self._keep_polling(member, is_due))
+            self._pollers[member] = _Poller(task, is_due)
+
+    def _is_awaited(self, member: Member) -> bool:
+        """Tell whether the router's start-up still waits for this worker. Those that join later are not waited for."""
+        if member.has_answered or self._has_been_ready:
+            return False
+        return time.monotonic() - self._started_at < STARTUP_SECONDS
+
+    async def _keep_polling(self, member: Member, is_due: asyncio.Event) -> None:
+        """Poll one worker, and log each change in its health. One that is awaited is polled quickly and quietly."""
+        logged_problem = member.problem
         while True:
             is_due.clear()
             try:
                 await self._poll(member)
             except WORKER_FAULTS as error:
-                self._fleet.on_failure(member, self.describe(error))
-            if not self._is_starting(member) and member.problem != reported:
-                reported, level = member.problem, logging.WARNING if member.problem else logging.INFO
+                self._fleet.on_failure(member, self.describe_fault(error))
+
+            if not self._is_awaited(member) and member.problem != logged_problem:
+                logged_problem = member.problem
+                level = logging.WARNING if member.problem else logging.INFO
                 log.log(level, "%s worker at %s: %s", member.role, member.url, member.problem or "ready")
+
             await asyncio.sleep(QUICK_POLL_SECONDS)
-            if not self._is_starting(member):
+            if not self._is_awaited(member):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(is_due.wait(), POLL_SECONDS - QUICK_POLL_SECONDS)
 
     async def _poll(self, member: Member) -> None:
         async with self._session.get(f"{member.address}/info") as response:
-            member.has_answered |= response.status != 503  # it may be loading
+            if response.status != 503:  # with a 503 it may still be loading, and is worth waiting for
+                member.has_answered = True
             answer = decode(await response.read(), WorkerInfo, Failure)
-        if not isinstance(answer, WorkerInfo):
-            assert isinstance(answer, Failure)
-            return self._fleet.on_failure(member, answer.reason)
+        if isinstance(answer, Failure):
+            self._fleet.on_failure(member, answer.reason)
+            return
+        assert isinstance(answer, WorkerInfo)
         self._fleet.on_info(member, answer, time.monotonic())
         if self._routing.needs_events(member) and answer.status.next_event != member.next_event:
-            query = {"run": member.run, "start": str(member.next_event)}
-            async with self._session.get(f"{member.address}/cache_events", params=query) as response:
-                try:
-                    page = await response.json()
-                    events = [(each["kind"], each["window"], bytes.fromhex(each["key"])) for each in page["events"]]
-                    member.on_events(page["run"], page["next"], page["snapshot"], events)
-                except (ValueError, KeyError, TypeError):
-                    raise ProtocolError("the cache events are malformed") from None
+            await self._fetch_cache_events(member)
+
+    async def _fetch_cache_events(self, member: Member) -> None:
+        """Bring the router's copy of the worker's cache keys up to date."""
+        query = {"run": member.run, "start": str(member.next_event)}
+        async with self._session.get(f"{member.address}/cache_events", params=query) as response:
+            try:
+                page = await response.json()
+                events = [(each["kind"], each["window"], bytes.fromhex(each["key"])) for each in page["events"]]
+                member.on_events(page["run"], page["next"], page["snapshot"], events)
+            except (ValueError, KeyError, TypeError):
+                raise ProtocolError("the cache events are malformed") from None

@@ -1,1 +1,1 @@
-"""Chat templates, tokenizing, detokenizing and stop strings."""
+"""Chat templates, tokenizing, detokenizing and stop strings. `parsers` builds on these, and they do not know it."""

@@ -3,19 +3,13 @@
 import json
 from typing import Literal
 
-import numpy as np
 import openai
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from support.checkpoints import SMOLLM, byte_tokenizer
+from support.checkpoints import byte_tokenizer
+from support.scripted import HERMES_REPLIES
 from transom.proto.tokens import token_buffer
-from transom.services.generation.grammar import Grammars
-from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.router.api.grammars import json_grammar
-from transom.services.router.text.parsers.tool_calls import ForcedCalls, TaggedCalls
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -77,11 +71,8 @@ def test_a_named_tool_is_called(service):
 
 def test_required_tools_honour_parallel_tool_calls(service):
     fields = {"tool_choice": "required", "max_tokens": 100, **liking("\nn")}
-    assert calls_whole_and_streamed(service, parallel_tool_calls=False, **fields) == (
-        None,
-        [("now", "{}")],
-        "tool_calls",
-    )
+    only_one = calls_whole_and_streamed(service, parallel_tool_calls=False, **fields)
+    assert only_one == (None, [("now", "{}")], "tool_calls")
     assert calls_whole_and_streamed(service, **fields) == (None, [("now", "{}")] * 3, "length")
 
 
@@ -118,7 +109,10 @@ def test_what_cannot_be_enforced_is_refused_before_the_stream(service, fields, c
     [
         {"$ref": "#"},
         {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]},
-        {"type": "object", "properties": {f"p{i}": {} for i in range(600)}, "additionalProperties": False},
+        pytest.param(
+            {"type": "object", "properties": {f"p{i}": {} for i in range(600)}, "additionalProperties": False},
+            marks=pytest.mark.wide,
+        ),
     ],
     ids=["circular", "endless", "many properties"],
 )
@@ -127,51 +121,13 @@ def test_a_schema_that_fails_on_the_way_is_a_400_and_never_broken_json(service, 
         chat(service, **schema_format(schema))
 
 
-def test_a_grammar_that_breaks_while_masking_does_not_just_end():
-    grammars = Grammars(find_checkpoint(SMOLLM, None).folder, 49152)
-    grammar = grammars.compile(json_grammar({"type": "string", "pattern": "[a-m].{100}x"}), token_buffer([]))
-    for _ in range(200):
-        allowed = np.unpackbits(grammar.allowed(), bitorder="little").nonzero()[0]
-        if fault := grammar.advance(int(allowed[-1])):
-            break
-    assert "too many" in fault
-
-
-NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-TRIP = '<tool_call>{"name": "Trip", "arguments": {"to": "</tool_call> Łódź"}}</tool_call>'
-TAGGED = [
-    ("Just text <tool \n", "Just text <tool \n", []),
-    (f"Let me see.\n{NOW}\n{TRIP}\n", "Let me see.", [("now", "{}"), ("Trip", '{"to": "</tool_call> Łódź"}')]),
-    (NOW.removesuffix("</tool_call>"), None, [("now", "{}")]),
-    ("<tool_call>{broken}</tool_call>", "<tool_call>{broken}</tool_call>", []),
-]
-
-
-@pytest.mark.parametrize(("script", "content", "calls"), TAGGED)
+@pytest.mark.parametrize(("script", "content", "calls"), HERMES_REPLIES)
 def test_auto_reads_tagged_calls(scripted, script, content, calls):
-    scripted.worker.script, finish = script, "tool_calls" if calls else "stop"
+    scripted.worker.script = script
+    finish = "tool_calls" if calls else "stop"
     assert calls_whole_and_streamed(scripted) == (content, calls, finish)
     assert calls_whole_and_streamed(scripted, parallel_tool_calls=False) == (content, calls[:1], finish)
     assert calls_whole_and_streamed(scripted, tool_choice="none") == (script, [], "stop")
-
-
-@given(st.data())
-def test_calls_do_not_depend_on_how_tokens_cut_the_text(data):
-    forced = '{"name": "a", "arguments": {"b": {"c": "}"}}}\n{"name": "d", "arguments": {}}'
-    cases = [(TaggedCalls(True), *case) for case in TAGGED]
-    for splitter, text, content, calls in [
-        *cases,
-        (ForcedCalls(), forced, None, [("a", '{"b": {"c": "}"}}'), ("d", "{}")]),
-    ]:
-        cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=30)))
-        results = [splitter.add(text[a:b], b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        pieces = [piece for _, some in results for piece in some]
-        assert ("".join(part for part, _ in results) or None) == content
-        assert [
-            (piece.name, "".join(each.arguments for each in pieces if each.number == piece.number))
-            for piece in pieces
-            if piece.name
-        ] == calls
 
 
 def test_tools_past_calls_and_kwargs_reach_the_template(scripted):

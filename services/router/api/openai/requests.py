@@ -1,21 +1,13 @@
-"""The bodies that the routes accept."""
+"""The bodies that OpenAI's routes accept."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
-from transom.services.router.api.conversation import ChatMessage, Conversation
-from transom.services.router.api.fields import (
-    MAX_MESSAGES,
-    MAX_N,
-    MAX_PROMPTS,
-    MAX_STOP_CHARACTERS,
-    MAX_STOP_STRINGS,
-    Closed,
-    Json,
-    Strict,
-)
+from transom.services.router.api.bodies import Closed, Json, Strict
+from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from transom.services.router.api.openai.messages import ChatMessage, Conversation
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")]
@@ -32,6 +24,8 @@ class JsonSchema(Strict):
 
 
 class ResponseFormat(Strict):
+    """Asks for free text, for any JSON object, or for JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -42,15 +36,26 @@ class ResponseFormat(Strict):
         return self
 
     def required_schema(self) -> Json | None:
+        """Return the schema that the reply must follow, or None for free text."""
         if self.type == "json_schema" and self.json_schema:
             return self.json_schema.definition
         return None if self.type == "text" else {"type": "object"}
 
 
 class Body(Closed):
+    """The fields that completions and chat completions share."""
+
     without_effect = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+        "user",
+        "safety_identifier",
+        "metadata",
+        "store",
+        "service_tier",
+        "request_id",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "parallel_tool_calls",
     )
     neutral_values: ClassVar = {
         "best_of": (1,),
@@ -96,6 +101,8 @@ class Body(Closed):
 
 
 class CompletionBody(Body):
+    """A request to continue one prompt or several, each given as text or as token ids."""
+
     prompt: list[Any] = Field(max_length=MAX_PROMPTS)
     """Each is a string or a list of token ids."""
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -105,14 +112,19 @@ class CompletionBody(Body):
     @field_validator("prompt", mode="before", json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
-        def is_single(value: Any) -> bool:
-            return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
-
-        if is_single(prompt):
+        if _is_one_prompt(prompt):
             return [prompt]
-        if isinstance(prompt, list) and (len(prompt) > MAX_PROMPTS or all(map(is_single, prompt))):
+        # Too long a list is passed on unread, for the field's own limit to refuse.
+        if isinstance(prompt, list) and (len(prompt) > MAX_PROMPTS or all(map(_is_one_prompt, prompt))):
             return prompt
         raise ValueError("must be a string, a list of token ids, or a list of either")
+
+
+def _is_one_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        item_types = set(map(type, value))
+        return item_types <= {int}
+    return isinstance(value, str)
 
 
 class FunctionName(Strict):
@@ -120,19 +132,37 @@ class FunctionName(Strict):
 
 
 class NamedTool(Strict):
+    """A `tool_choice` that forces one call to this function."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class ChatBody(Body, Conversation):
+    """A request for the assistant's next message in a conversation."""
+
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
+    @property
+    def token_limit(self) -> int | None:
+        """The client's limit on the reply, under either of its names. The newer name wins."""
+        if self.max_completion_tokens is not None:
+            return self.max_completion_tokens
+        return self.max_tokens
+
+    @property
+    def allows_auto_calls(self) -> bool:
+        """The model decides for itself whether to call a tool."""
+        return bool(self.tools) and self.tool_choice == "auto"
+
 
 class TokenizeBody(Closed, Conversation):
+    """A request for the tokens of either a prompt or a conversation."""
+
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
@@ -142,11 +172,15 @@ class TokenizeBody(Closed, Conversation):
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:
-        if (self.prompt is None) == (not self.messages):
+        has_prompt = self.prompt is not None
+        has_messages = bool(self.messages)
+        if has_prompt == has_messages:
             raise ValueError("give either prompt or messages")
         return self
 
 
 class DetokenizeBody(Closed):
+    """A request for the text of some tokens, special ones included."""
+
     model: str | None = None
     tokens: list[int] = Field(fail_fast=True)

@@ -1,9 +1,8 @@
-"""Keys, TLS, CORS, and the bounds on what one client can take."""
+"""Auth, TLS, CORS, and the bounds on what one client can take."""
 
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
@@ -11,22 +10,22 @@ import openai
 import pytest
 import trustme
 
-from support.pair import Pair
-from support.servers import TINY, metrics, run_transom, served
+from support.servers import TINY, metrics, served
 from support.waiting import eventually
-from transom.proto.codec import decode
-from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, Sampling, Token
-from transom.services.generation import api
 
 KEYS = ["old-secret", "new-secret"]
+
+
 ORIGIN = "https://chat.example.com"
 
 
 @pytest.fixture(scope="module")
 def guarded(tiny, tmp_path_factory):
-    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority = trustme.CA()
+    trusting = ssl.create_default_context()
     authority.configure_trust(trusting)
-    certificate, folder = authority.issue_cert("127.0.0.1"), tmp_path_factory.mktemp("tls")
+    certificate = authority.issue_cert("127.0.0.1")
+    folder = tmp_path_factory.mktemp("tls")
     certificate.cert_chain_pems[0].write_to_path(folder / "chain.pem")
     certificate.private_key_pem.write_to_path(folder / "key.pem")
     options = [f"--ssl-certfile={folder}/chain.pem", f"--ssl-keyfile={folder}/key.pem", f"--allowed-origins={ORIGIN}/"]
@@ -69,12 +68,9 @@ def test_a_full_queue_gives_429_and_empties_again(guarded):
     assert isinstance(refused.exception(), openai.RateLimitError)
     assert refused.exception().response.headers["retry-after"] == "1"
     assert sum(each.exception() is None for each in asked) == 2
-    assert [guarded.post("/v1/completions", prompt=prompt).status_code for prompt in [[], [], [], "a"]] == [
-        400,
-        400,
-        400,
-        200,
-    ]
+    # Requests that are refused leave the queue too.
+    statuses = [guarded.post("/v1/completions", prompt=prompt).status_code for prompt in [[], [], [], "a"]]
+    assert statuses == [400, 400, 400, 200]
 
 
 def test_prompts_and_keys_stay_out_of_logs_metrics_and_command_lines(guarded):
@@ -93,14 +89,10 @@ def test_a_huge_body_is_refused_before_it_is_sent(service):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-@pytest.mark.parametrize("values", [[[]] * 250_000, [0] * 1_250_001], ids=["brackets", "commas"])
-def test_a_body_of_too_many_values_is_not_parsed(service, values):
-    assert service.post("/v1/completions", prompt="Hi", metadata=values).status_code == 413
-
-
 def test_a_huge_body_of_unstated_length_is_not_kept(service):
     router = service.children["router"]
-    before, peak = router.memory_info().rss, []
+    before = router.memory_info().rss
+    peak = []
 
     def megabytes():
         for _ in range(100):
@@ -111,6 +103,7 @@ def test_a_huge_body_of_unstated_length_is_not_kept(service):
     assert max(peak) - before < 40e6
 
 
+@pytest.mark.wide
 def test_a_client_that_does_not_read_holds_up_nobody(service):
     body = {"prompt": "Hi", "n": 16, "max_tokens": 250, "logprobs": 20, "stream": True, "ignore_eos": True}
     transport = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)])
@@ -118,29 +111,3 @@ def test_a_client_that_does_not_read_holds_up_nobody(service):
         assert unread.status_code == 200
         assert len(service.answer("Hi", 250).tokens) == 250
         service.assert_clean()
-
-
-async def test_a_reader_that_falls_too_far_behind_is_dropped(tiny, monkeypatch):
-    monkeypatch.setattr(api, "MOST_UNREAD_OUTPUTS", 5)
-    pair = Pair(tiny("gemma3"))
-    request = GenerateRequest(prompt=bytes(4), max_tokens=99, sampling=Sampling(seed=0))
-    frames = api.frames(pair.generation.role, SimpleNamespace(notify=pair.run), request, None)
-    *tokens, last = [decode(frame[FRAME_HEADER_BYTES:], Token, Failure) async for frame in frames]
-    assert len(tokens) == 5 and "too slowly" in last.reason
-    pair.assert_clean()
-
-
-@pytest.mark.parametrize(
-    ("option", "cause"),
-    [
-        ("--api-key=top secret", "--api-key: must be printable ASCII"),
-        ("--api-key=", "not empty"),
-        ("--allowed-origins=example.com", "like https://"),
-        ("--chat-template=absent", "--chat-template absent: "),
-        (f"--ssl-keyfile={__file__}", "needs --ssl-certfile"),
-        (f"--ssl-certfile={__file__}", "must be a PEM certificate"),
-    ],
-)
-def test_a_bad_option_is_named(option, cause):
-    result = run_transom("serve", option)
-    assert result.returncode and cause in result.stderr and "secret" not in result.stderr

@@ -1,0 +1,110 @@
+"""Turns a choice's tokens into the deltas from which replies are written."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transom.proto.generate import Token
+from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
+from transom.services.router.text.detokenizer import Detokenizer
+from transom.services.router.text.parsers import hermes
+from transom.services.router.text.parsers.tool_calls import ToolCallDelta
+from transom.services.router.text.stops import StopStrings
+from transom.services.router.text.tokenizer import Tokenizer
+
+# Some vocabularies have these as special tokens, and the parser must still find them in the text.
+_KEPT_SPECIAL_TOKENS = hermes.TAGS
+
+
+class PlacedToken(NamedTuple):
+    """A token as logprobs report it: with its score, and where in the choice's text it starts."""
+
+    id: int
+    score: Token | None
+    """None for a prompt's first token, which nothing predicts."""
+    text_offset: int
+
+
+class ChoiceDelta(NamedTuple):
+    """What one generated token adds to a choice or, with `is_echo`, what the whole prompt does."""
+
+    choice: int
+    text: str
+    tokens: Sequence[PlacedToken]
+    is_echo: bool = False
+    calls: Sequence[ToolCallDelta] = ()
+    finish: str | None = None
+    reused_tokens: int = 0
+    reasoning: str = ""
+
+
+class Postprocessor:
+    """Makes a delta of each token of one choice, and decides whether the text ends the choice.
+
+    The text passes through the detokenizer, the harmony parser if there is one, the stop strings, and the tool call
+    parser. Each may hold some back, so a delta can be empty.
+    """
+
+    def __init__(self, index: int, request: PreprocessedRequest, job: PromptJob, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, _KEPT_SPECIAL_TOKENS)
+        self._harmony = request.new_harmony_parser() if request.new_harmony_parser else None
+        self._stops = StopStrings(request.stop_strings)
+        self._tool_parser = request.new_tool_parser()
+        self._min_tokens = job.sampling.min_tokens
+        self._token_count = 0
+        self._text_offset = len(job.echo or "")
+
+    def add(self, token: Token) -> ChoiceDelta:
+        is_last = token.finish is not None
+        # A stop token is no part of the text.
+        text = "" if token.finish == "stop" else self._detokenizer.add(token.id)
+        if is_last:
+            text += self._detokenizer.pending_text()
+        placed = PlacedToken(token.id, token, self._text_offset)
+        self._text_offset += len(text)
+        self._token_count += 1
+
+        reasoning = ""
+        harmony_calls: Sequence[ToolCallDelta] = ()
+        if self._harmony is not None:
+            marker = None if is_last else self._tokenizer.special_name(token.id)
+            text, reasoning, harmony_calls = self._harmony.add(text, marker, is_last)
+
+        may_stop = self._token_count > self._min_tokens
+        text = self._stops.add(text, may_stop, is_last)
+        finish: str | None = "stop" if self._stops.has_stopped else token.finish
+
+        text, calls = self._tool_parser.add(text, finish is not None)
+        if self._tool_parser.is_done or (finish == "stop" and self._has_made_calls()):
+            finish = "tool_calls"
+        return ChoiceDelta(
+            self._index,
+            text,
+            [placed],
+            calls=[*harmony_calls, *calls],
+            finish=finish,
+            reused_tokens=token.reused_tokens,
+            reasoning=reasoning,
+        )
+
+    def _has_made_calls(self) -> bool:
+        parser = self._tool_parser if self._harmony is None else self._harmony
+        return parser.call_count > 0
+
+
+def place_prompt_tokens(job: PromptJob, scores: list[Token], tokenizer: Tokenizer) -> list[PlacedToken]:
+    """Find where each token of a scored prompt starts in its echo. `scores` are from the second token on."""
+    detokenizer = Detokenizer(tokenizer, [], _KEPT_SPECIAL_TOKENS)
+    echo = job.echo or ""
+    offset = 0
+    placed = []
+    for token, score in zip(job.prompt.tokens, [None, *scores], strict=True):
+        placed.append(PlacedToken(token, score, offset))
+        # A special token has no text, unless the prompt spelled it out.
+        name = tokenizer.special_name(token)
+        if name and echo.startswith(name, offset):
+            offset += len(name)
+        else:
+            offset += len(detokenizer.add(token))
+    return placed

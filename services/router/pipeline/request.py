@@ -1,0 +1,59 @@
+"""What preprocessing makes of a request's body: checked, tokenized, and free of any one API's shapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.prompt import Prompt
+from transom.services.router.text.parsers.harmony import HarmonyParser
+from transom.services.router.text.parsers.tool_calls import ToolCallParser
+
+
+@dataclass(frozen=True)
+class PromptJob:
+    """One prompt of a request, and what the workers are to generate from it."""
+
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int
+    is_open_ended: bool
+    """The client gave no limit, so `max_tokens` is a default."""
+    grammar: str | None
+    """What the reply must follow, from `grammars`."""
+    echo: str | None = None
+    """The prompt's text, if the reply is to begin with it."""
+    score_prompt: bool = False
+    """The echo is to have logprobs too."""
+
+    def generate_request(self) -> GenerateRequest:
+        """Write the message that asks a worker for this prompt's first choice."""
+        return GenerateRequest(
+            prompt=self.prompt.tokens.tobytes(),
+            salt=self.prompt.salt,
+            sampling=self.sampling,
+            max_tokens=self.max_tokens,
+            is_open_ended=self.is_open_ended,
+            grammar=self.grammar,
+            score_prompt=self.score_prompt,
+        )
+
+
+@dataclass(frozen=True)
+class PreprocessedRequest:
+    """A request that is ready to run: its prompts, and how to read the text of each choice.
+
+    Choice j of prompt i has the index i * n + j.
+    """
+
+    jobs: list[PromptJob]
+    n: int
+    """How many choices each prompt gets."""
+    stop_strings: Sequence[str]
+    has_logprobs: bool
+    new_tool_parser: Callable[[], ToolCallParser] = ToolCallParser
+    """Parsers have state, so each choice makes its own."""
+    new_harmony_parser: Callable[[], HarmonyParser] | None = None
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.jobs) * self.n

@@ -1,0 +1,47 @@
+"""The model as the router knows it, and the checks that a request fits it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from transom.services.router.errors import ApiError
+from transom.services.router.text.chat_template import ChatTemplates
+from transom.services.router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """All that preprocessing needs of the model. A check's `field` is the part of the body that its error blames."""
+
+    name: str
+    tokenizer: Tokenizer
+    chat_templates: ChatTemplates
+    vocab_size: int
+    max_model_len: int
+    stop_tokens: tuple[int, ...]
+
+    def check_name(self, name: str | None) -> None:
+        """Refuse a request for another model. One that names none is for this one."""
+        if name and name != self.name:
+            message = f"the model {name[:200]!r} is not served here; {self.name!r} is"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def check_tokens(self, tokens: Collection[int], field: str) -> None:
+        """Refuse token ids that are outside the vocabulary."""
+        lowest = min(tokens, default=0)
+        highest = max(tokens, default=0)
+        for token in (lowest, highest):
+            if not 0 <= token < self.vocab_size:
+                raise ApiError(400, f"{field}: token id {token} is outside the vocabulary of {self.vocab_size}", field)
+
+    def check_prompt(self, tokens: Collection[int], max_tokens: int | None, field: str) -> None:
+        """Refuse a prompt that the model cannot take, or that leaves no room for `max_tokens` (one, if None)."""
+        if not tokens:
+            raise ApiError(400, "the prompt is empty", field)
+        reply_length = 1 if max_tokens is None else max_tokens
+        if len(tokens) + reply_length > self.max_model_len:
+            message = (
+                f"the maximum context length is {self.max_model_len} tokens, but the prompt has {len(tokens)} "
+                f"and the reply needs room for {reply_length}"
+            )
+            raise ApiError(400, message, field, "context_length_exceeded")
+        self.check_tokens(tokens, field)

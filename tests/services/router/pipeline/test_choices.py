@@ -1,0 +1,27 @@
+"""Batches of prompts, and several choices for each."""
+
+import pytest
+
+from support.checkpoints import byte_tokenizer
+
+
+@pytest.mark.parametrize("as_ids", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_a_batch_with_several_choices_is_in_order_and_counts_each_prompt_once(service, as_ids):
+    prompts = [byte_tokenizer().encode(text) if as_ids else text for text in ("a", "bcd", "efghijkl")]
+    fields = {"n": 3, "temperature": 1.5, "seed": 4, "max_tokens": 9}
+    whole = service.complete(prompts, **fields)
+    alone = [choice.token_ids for prompt in prompts for choice in service.complete(prompt, **fields).choices]
+    assert [(choice.index, choice.token_ids) for choice in whole.choices] == list(enumerate(alone))
+    assert len(set(map(tuple, alone))) == 9
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (2 + 4 + 9, 81)
+
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = service.complete(prompts, **fields, stream=True, stream_options=options)
+    texts = ["".join(chunk.choices[0].text for chunk in chunks if chunk.choices[0].index == i) for i in range(9)]
+    assert texts == [choice.text for choice in whole.choices]
+    assert [chunk.usage.completion_tokens for chunk in [*chunks, last]] == [*range(1, 82), 81]
+
+
+def test_more_choices_than_run_at_once_all_finish(service):
+    assert len(service.complete([[1], [2], [3]], 1, n=50).choices) == 150
+    service.assert_clean()
