@@ -44,8 +44,10 @@ def test_layers_fill_their_pages_exactly(layers):
     assert [layout.groups[slot.group].window for slot in layout.slots] == layers
 
 
-@pytest.mark.parametrize("block", [4, 16])
-@pytest.mark.parametrize("chunk", ["1", "B-1", "W-1", "W", "W+1", "3W"])
+@pytest.mark.parametrize("block", [4, pytest.param(16, marks=pytest.mark.wide)])
+@pytest.mark.parametrize(
+    "chunk", ["W+1", *(pytest.param(each, marks=pytest.mark.wide) for each in ("1", "B-1", "W-1", "W", "3W"))]
+)
 def test_every_prompt_length_is_right(tiny, backend, block, chunk):
     size = {"1": 1, "B-1": block - 1, "W-1": WINDOW - 1, "W": WINDOW, "W+1": WINDOW + 1, "3W": 3 * WINDOW}[chunk]
     model = tiny("gemma2")

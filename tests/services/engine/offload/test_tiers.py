@@ -93,6 +93,7 @@ def test_files_stay_within_the_quota_also_when_it_shrinks(model, tmp_path):
         stop(pair)
 
 
+@pytest.mark.wide
 def test_entries_outlast_a_killed_service_and_other_weights_never_see_them(tiny, model, tmp_path):
     options = [f"--kv-cache-size={30 * PAGE_BYTES}", "--disk-cache-size=1MiB", f"--disk-cache-path={tmp_path}"]
     pair = with_disk(model, tmp_path)

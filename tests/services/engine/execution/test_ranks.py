@@ -85,7 +85,12 @@ def check_pair(model, context, generation, seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "blocks"), [("gemma3", (16, 8, 16, 8)), ("gpt-oss", (8, 16, 8, 16)), ("deepseek-v3", (16, 8, 8, 16))]
+    ("name", "blocks"),
+    [
+        ("gemma3", (16, 8, 16, 8)),
+        pytest.param("gpt-oss", (8, 16, 8, 16), marks=pytest.mark.wide),
+        pytest.param("deepseek-v3", (16, 8, 8, 16), marks=pytest.mark.wide),
+    ],
 )
 def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks):
     model, roles = tiny(name), ("context", "context", "generation", "generation")
@@ -109,6 +114,7 @@ def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks
         eventually(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, "the rank has ended")
 
 
+@pytest.mark.wide
 def test_more_ranks_than_kv_heads_keep_their_blocks_in_every_tier(tiny, tmp_path):
     tiers = ["--kv-cache-size=64KiB", "--host-cache-size=256KiB", "--disk-cache-size=8MiB"]
     with workers(tiny("qwen2"), ("generation", 4, 8, *tiers, f"--disk-cache-path={tmp_path}")) as [worker]:
@@ -121,6 +127,7 @@ def test_more_ranks_than_kv_heads_keep_their_blocks_in_every_tier(tiny, tmp_path
         assert values["kv_reused_blocks_total", "host"] and values["kv_reused_blocks_total", "disk"]
 
 
+@pytest.mark.wide
 def test_gpt_neo_goes_from_two_ranks_to_one(tmp_path):
     (config := tmp_path / "transom.yaml").write_text("context:\n  tensor_parallel_size: 2\n")
     with served(GPT_NEO, "--dtype=float32", f"--config={config}") as service:
@@ -134,7 +141,7 @@ def test_gpt_neo_goes_from_two_ranks_to_one(tmp_path):
         assert service.blocks_moved() == {"full": 13, "256": 9}
 
 
-@pytest.mark.parametrize("command", ["serve", "generation", "plan"])
+@pytest.mark.parametrize("command", ["serve", pytest.param("generation", marks=pytest.mark.wide), "plan"])
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(tiny, command):
     result = run_transom(command, tiny("gemma3"), "--port=0", "--tensor-parallel-size=3")
     assert result.returncode == 1
