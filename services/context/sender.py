@@ -173,7 +173,7 @@ class KvSender:
                 break
             index = prefill.unsent.popleft()
             block = sequence.allocated.tables[piece.group].at(position)
-            engine.cache.arena.hold(piece.group, block)
+            engine.cache.arena.add_ref(piece.group, block)
             prefill.in_flight[index] = (piece.group, block)
             parts[index] = local_part(engine, piece, block, piece.sender, receiver_addresses[piece.receiver])
         return parts
@@ -181,7 +181,7 @@ class KvSender:
     def _release_sent_blocks(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
         for index in event.numbers:
             group, block = prefill.in_flight.pop(index)
-            self._engine.cache.arena.release(group, block)
+            self._engine.cache.arena.drop_ref(group, block)
         # Transfers to one peer share a connection, so those that queue behind this one are not stuck.
         for route, other in self.prefills.items():
             if route.peer == event.route.peer:

@@ -38,10 +38,10 @@ def hash_fault(request: RequestInfo, keys: Keys) -> str | None:
     """The first wanted block whose hash is not that of the tokens. `keys` must have the receiver's block size."""
     block_size = keys.tokens_per_block
     length = len(keys.tokens)
-    keys.whole(0, length // block_size)  # Hashing them in one go is quicker than one by one.
+    keys.block_keys(0, length // block_size)  # Hashing them in one go is quicker than one by one.
     for label, wanted in request.windows.items():
         for position, claimed_key in zip(wanted.positions, wanted.hashes, strict=True):
             start = position * block_size
-            if start >= length or keys.up_to(min(length, start + block_size)) != claimed_key:
+            if start >= length or keys.prefix_key(min(length, start + block_size)) != claimed_key:
                 return f"the hash of block {position} in window {label} does not match the tokens"
     return None

@@ -152,11 +152,11 @@ class Scheduler:
         # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.
         longest_hit = (sequence.next_to_score or length) - 1
         needed_from = length if sequence.needed_from is None else sequence.needed_from
-        local_plan = self.cache.planner.resuming(sequence.keys, longest_hit, from_disk, needed_from)
+        local_plan = self.cache.planner.plan_resume(sequence.keys, longest_hit, from_disk, needed_from)
 
         remote = sequence.remote_prefill
         if remote is not None and remote.is_wanted(length - local_plan.tokens):
-            return self.cache.planner.receiving(sequence.keys, remote.blocks)
+            return self.cache.planner.plan_receive(sequence.keys, remote.blocks)
 
         sequence.awaits_disk = from_disk is None and bool(local_plan.on_disk)
         if not sequence.awaits_disk:

@@ -116,7 +116,7 @@ class KvReceiver:
         for group, positions in enumerate(missing):
             for position in positions:
                 block = sequence.allocated.tables[group].at(position)
-                engine.cache.arena.hold(group, block)
+                engine.cache.arena.add_ref(group, block)
                 in_flight.append((group, block))
 
         sender = engine.sharding_of(context)
@@ -143,7 +143,7 @@ class KvReceiver:
         windows = {}
         for group, positions in zip(layout.groups, missing, strict=True):
             block_ends = [min((position + 1) * layout.tokens_per_block, tokens) for position in positions]
-            hashes = tuple(map(stream.sequence.keys.up_to, block_ends))
+            hashes = tuple(map(stream.sequence.keys.prefix_key, block_ends))
             windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=hashes)
         return RequestInfo(
             tokens=stream.prompt.tokens.tobytes(),
@@ -170,7 +170,7 @@ class KvReceiver:
         if transfer.closed:
             del self.receptions[transfer.route]
             for group, block in reception.in_flight:
-                self._engine.cache.arena.release(group, block)
+                self._engine.cache.arena.drop_ref(group, block)
 
     def _on_committed(self, reception: Reception, now: float) -> None:
         engine = self._engine

@@ -64,14 +64,14 @@ class Arena:
         self.active_blocks[group] += 1
         return block
 
-    def hold(self, group: int, block: int) -> None:
+    def add_ref(self, group: int, block: int) -> None:
         """Add a reference to an active or cached block, so that it cannot be evicted."""
         if self.ref_counts[block] == 0:
             self.cached_blocks[group] -= 1
             self.active_blocks[group] += 1
         self.ref_counts[block] += 1
 
-    def release(self, group: int, block: int) -> None:
+    def drop_ref(self, group: int, block: int) -> None:
         """Drop a reference. After the last one the block is cached if the tree links to it, and otherwise free."""
         self.ref_counts[block] -= 1
         if self.ref_counts[block]:

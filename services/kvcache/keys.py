@@ -55,23 +55,23 @@ class Keys:
         else:
             self.tokens.append(item)
 
-    def whole(self, first: int, end: int) -> list[bytes]:
+    def block_keys(self, first: int, end: int) -> list[bytes]:
         """The keys of the whole blocks at the positions from `first` up to `end`."""
         end = min(end, len(self.tokens) // self.tokens_per_block)
         if end >= len(self._chain):
             self._extend_chain(end)
         return self._chain[first + 1 : end + 1]
 
-    def before(self, position: int) -> bytes:
+    def parent_key(self, position: int) -> bytes:
         """The key of the prefix that the block at `position` continues. For position 0 that is the root."""
         if position >= len(self._chain):
             self._extend_chain(min(position, len(self.tokens) // self.tokens_per_block))
         return self._chain[position]
 
-    def up_to(self, end: int) -> bytes:
+    def prefix_key(self, end: int) -> bytes:
         """The key of the first `end` tokens. It names their last block, which need not be whole."""
         position, partial_tokens = divmod(end, self.tokens_per_block)
-        parent_key = self.before(position)
+        parent_key = self.parent_key(position)
         if not partial_tokens:
             return parent_key
         return sha256(parent_key + self.content(end - partial_tokens, end)).digest()

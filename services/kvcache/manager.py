@@ -80,7 +80,7 @@ class CacheManager:
         if keys.tokens_per_block != self.layout.tokens_per_block or not keys.tokens:
             raise ValueError(f"the keys must be for one token or more, in blocks of {self.layout.tokens_per_block}")
         length = len(keys.tokens)
-        plan = self.planner.resuming(keys, length - 1, fetched={}, needed_from=length)
+        plan = self.planner.plan_resume(keys, length - 1, fetched={}, needed_from=length)
         if plan.pages > self.arena.available_pages:
             return None
         return self.start(plan)
@@ -116,7 +116,7 @@ class CacheManager:
             if not source.is_shared:
                 new_pages += self.layout.groups[group].pages_per_block
             if source.block != NO_BLOCK:
-                self.arena.hold(group, source.block)
+                self.arena.add_ref(group, source.block)
             elif source.key is not None:
                 offloaded.append(Entry(group, source.key))
 
@@ -133,7 +133,7 @@ class CacheManager:
         # The lease keeps its references to shared blocks, but not to those that it only copies.
         for group, source in sources:
             if source.block != NO_BLOCK and not source.is_shared:
-                self.arena.release(group, source.block)
+                self.arena.drop_ref(group, source.block)
 
     def _copy_into(
         self, block: int, entry: Entry, device_block: int, host_pages: dict[Entry, list[int]], plan: Plan
@@ -251,7 +251,7 @@ class CacheManager:
     def _release_blocks_before(self, group: int, table: BlockTable, position: int) -> None:
         if position > table.first:
             for block in table.drop_before(position, self.layout.groups[group].pages_per_block):
-                self.arena.release(group, block)
+                self.arena.drop_ref(group, block)
 
     # Closing
 

@@ -19,7 +19,7 @@ from transom.transceiver.windows import Window, live_blocks
 # Hashing in batches is fast, and an early miss still leaves most of a long prompt unhashed.
 _BLOCKS_HASHED_AT_ONCE = 64
 
-Endings = Callable[[Keys, int], Iterable[tuple[int, bytes]]]
+PartialMatcher = Callable[[Keys, int], Iterable[tuple[int, bytes]]]
 """Proposes blocks that may begin as a sequence's block at some position does, each as (tokens in common, key)."""
 
 
@@ -32,7 +32,11 @@ class Hit(NamedTuple):
 
 
 def longest_hit(
-    keys: Keys, limit: int, windows: Sequence[Window], cached: Sequence[Container[bytes]], partial_matches: Endings
+    keys: Keys,
+    limit: int,
+    windows: Sequence[Window],
+    cached: Sequence[Container[bytes]],
+    partial_matches: PartialMatcher,
 ) -> Hit:
     """The longest prefix, of `limit` tokens at most, from which the sequence can resume.
 
@@ -68,19 +72,19 @@ def longest_hit(
 def count_leading_blocks(keys: Keys, cached_keys: Container[bytes], limit: int) -> int:
     """How many of a sequence's first `limit` blocks are cached, up to the first that is not."""
     for first in range(0, limit, _BLOCKS_HASHED_AT_ONCE):
-        batch = keys.whole(first, min(limit, first + _BLOCKS_HASHED_AT_ONCE))
+        batch = keys.block_keys(first, min(limit, first + _BLOCKS_HASHED_AT_ONCE))
         is_cached = list(map(cached_keys.__contains__, batch))
         if False in is_cached:
             return first + is_cached.index(False)
     return limit
 
 
-def exact_endings(keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
+def partial_matches_by_key(keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
     """Proposes partial matches where only keys are known: the key of the block, had it ended after each token."""
     start = position * keys.tokens_per_block
     block_end = min(start + keys.tokens_per_block, len(keys.tokens))
     for end in range(start + 1, block_end + 1):
-        yield end - start, keys.up_to(end)
+        yield end - start, keys.prefix_key(end)
 
 
 def _missing_window_block(
@@ -93,7 +97,7 @@ def _missing_window_block(
             continue
         first = live_blocks(window, tokens, keys.tokens_per_block).start
         for position in range(first, whole_blocks):
-            if keys.before(position + 1) not in cached_keys:
+            if keys.parent_key(position + 1) not in cached_keys:
                 return position
     return None
 

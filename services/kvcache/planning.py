@@ -11,7 +11,7 @@ from transom.services.kvcache.arena import NO_BLOCK, Arena
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
-from transom.services.kvcache.matching import Hit, exact_endings, longest_hit
+from transom.services.kvcache.matching import Hit, longest_hit, partial_matches_by_key
 from transom.services.kvcache.tiers import Entry
 from transom.services.kvcache.tree import PrefixTree
 
@@ -100,7 +100,7 @@ class Planner:
         """Find the longest cached prefix of at most `limit` tokens."""
         return longest_hit(keys, limit, self._windows, self._cached_keys(fetched), self._partial_matches)
 
-    def resuming(self, keys: Keys, limit: int, fetched: Fetched | None, needed_from: int) -> Plan:
+    def plan_resume(self, keys: Keys, limit: int, fetched: Fetched | None, needed_from: int) -> Plan:
         """Plan to start on the longest cached prefix that is no longer than `limit` or `needed_from`."""
         hit = self.match(keys, min(limit, needed_from), fetched)
         plan = Plan(keys, hit.tokens, needed_from, fetched or {}, self._layout.live_blocks(hit.tokens))
@@ -109,9 +109,9 @@ class Planner:
             return plan
         # The copy of the partial block would never fit beside its source, so do without that block.
         whole_block_tokens = hit.tokens - hit.tokens % self._layout.tokens_per_block
-        return self.resuming(keys, whole_block_tokens, fetched, needed_from)
+        return self.plan_resume(keys, whole_block_tokens, fetched, needed_from)
 
-    def receiving(self, keys: Keys, positions: list[range]) -> Plan:
+    def plan_receive(self, keys: Keys, positions: list[range]) -> Plan:
         """Plan to start with the given blocks of all but the last token, of which a peer sends those not cached here.
 
         Each cached block counts by itself, even if the rest of its window is missing.
@@ -130,13 +130,13 @@ class Planner:
         yield from self._tree.partial_matches(keys, position)
         if self._has_lower_tiers:
             # The lower tiers keep no tokens, so there a part of a block is found only if it is all that the block has.
-            yield from exact_endings(keys, position)
+            yield from partial_matches_by_key(keys, position)
 
     def _find_sources(self, plan: Plan, cached: list[Container[bytes]], partial_key: bytes | None) -> None:
         """Complete a plan with a source for each of its positions, and with what those cost."""
         whole_blocks = plan.tokens // self._layout.tokens_per_block
         for group, positions in enumerate(plan.positions):
-            whole_keys = plan.keys.whole(positions.start, whole_blocks)
+            whole_keys = plan.keys.block_keys(positions.start, whole_blocks)
             block_keys = [key if key in cached[group] else None for key in whole_keys]
             block_keys.append(partial_key)  # left over if the plan ends where a block does
 

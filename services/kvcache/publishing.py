@@ -108,6 +108,6 @@ class Publisher:
                 continue
             own_block = table.at(node.position)
             if own_block != shared_block:
-                self._arena.hold(group, shared_block)
-                self._arena.release(group, own_block)
+                self._arena.add_ref(group, shared_block)
+                self._arena.drop_ref(group, own_block)
                 table.replace(node.position, shared_block, self._arena.pages_of[shared_block])

@@ -86,7 +86,7 @@ class PrefixTree:
 
     def partial_matches(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
         """The nodes that begin most like a sequence's block at `position`, each as (tokens in common, key)."""
-        siblings = self._children.get(keys.before(position))
+        siblings = self._children.get(keys.parent_key(position))
         if not siblings:
             return
         content = keys.content(position * self._block_size, (position + 1) * self._block_size)
@@ -102,13 +102,13 @@ class PrefixTree:
 
         A new node takes its full-attention blocks from `tables`. It gets windowed ones only for a resume point.
         """
-        key = keys.up_to(end)
+        key = keys.prefix_key(end)
         node = self.nodes.get(key)
         if node is None:
             position = (end - 1) // self._block_size
             content = keys.content(position * self._block_size, end)
             groups = len(tables)
-            node = Node(key, parent, keys.before(position), content, position, [NO_BLOCK] * groups, [0] * groups)
+            node = Node(key, parent, keys.parent_key(position), content, position, [NO_BLOCK] * groups, [0] * groups)
             self._insert(node, tables)
         node.ref_count += 1
         return node

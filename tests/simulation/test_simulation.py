@@ -47,7 +47,7 @@ def free_blocks_that_pages_may_still_land_in(real):
     def settle(self, reception, now):
         if reception.transfer.error is not None:
             while reception.in_flight:
-                self._engine.cache.arena.release(*reception.in_flight.pop())
+                self._engine.cache.arena.drop_ref(*reception.in_flight.pop())
         real(self, reception, now)
 
     return settle

@@ -6,9 +6,9 @@ from transom.services.kvcache.directory import Tier, fastest
 from transom.transceiver.windows import live_blocks
 
 
-def audit(cache, leases, other_holds=()):
-    """Assert that the cache is consistent. `other_holds` are the (group, block) pairs that transfers refer to."""
-    _audit_arena(cache, leases, other_holds)
+def audit(cache, leases, transfer_refs=()):
+    """Assert that the cache is consistent. `transfer_refs` are the (group, block) pairs that transfers refer to."""
+    _audit_arena(cache, leases, transfer_refs)
     _audit_tree(cache, leases)
     _audit_tiers(cache)
 
@@ -23,9 +23,9 @@ def _tree_blocks(tree):
     return {(group, node) for node in tree.nodes.values() for group, block in enumerate(node.blocks) if block >= 0}
 
 
-def _audit_arena(cache, leases, other_holds):
+def _audit_arena(cache, leases, transfer_refs):
     arena = cache.arena
-    references = Counter(other_holds)
+    references = Counter(transfer_refs)
     for lease in leases:
         for group, table in enumerate(lease.tables):
             references.update((group, block) for block in table.blocks if block >= 0)

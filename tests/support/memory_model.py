@@ -52,7 +52,7 @@ class MemoryModel:
         assert 0 <= index < len(table.blocks), f"position {position} has no block"
         pages_per_block = self.layout.groups[group].pages_per_block
         pages = table.pages[index * pages_per_block : (index + 1) * pages_per_block]
-        prefix = hash((lease.keys.before(0), lease.keys.tokens[: position + 1].tobytes()))
+        prefix = hash((lease.keys.parent_key(0), lease.keys.tokens[: position + 1].tobytes()))
         return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
 
     def write(self, lease, group, positions):

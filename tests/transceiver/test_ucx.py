@@ -92,7 +92,7 @@ def make_end(transport):
         end.link.close()
 
 
-def whole(pages):
+def block_keys(pages):
     return {number: Part(page) for number, page in pages.items()}
 
 

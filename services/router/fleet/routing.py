@@ -9,7 +9,7 @@ from transom.proto.identity import model_scope
 from transom.proto.workers import WorkerInfo, pairing_fault
 from transom.services.generation.prefill_policy import auto_threshold, can_prefill_remotely, should_prefill_remotely
 from transom.services.kvcache.keys import Keys, prompt_keys
-from transom.services.kvcache.matching import exact_endings, longest_hit
+from transom.services.kvcache.matching import longest_hit, partial_matches_by_key
 from transom.services.router.fleet.members import Fleet, Member, ready
 from transom.transceiver.windows import Window, window_label
 
@@ -38,7 +38,7 @@ class CacheEstimate:
         self._windows = windows
         # Workers mostly share a model and a block size, so the prompt is hashed once for all of them.
         self._keys: dict[object, Keys] = {}
-        self._partial_keys = cache(lambda keys, position: list(exact_endings(keys, position)))
+        self._partial_keys = cache(lambda keys, position: list(partial_matches_by_key(keys, position)))
         self._uncached: dict[Member, int] = {}
 
     def uncached_tokens(self, member: Member) -> int:

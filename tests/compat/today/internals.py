@@ -23,7 +23,7 @@ MESSAGES = [
 
 def block_key(tokens, tokens_per_block, scope):
     """The key of the last block of `tokens`, whole or not."""
-    return Keys(tokens, tokens_per_block, scope).up_to(len(tokens))
+    return Keys(tokens, tokens_per_block, scope).prefix_key(len(tokens))
 
 
 def options(context, role):

@@ -6,7 +6,8 @@ from array import array
 
 from support.servers import run_transom
 from transom.kvcache import CacheManager, Keys, Layout
-from transom.services.engine.scheduler import Limits, Scheduler, Sequence
+from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.sequence import Sequence
 
 GEMMA_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024, "torch_dtype": "bfloat16"}
 GEMMA_27B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "hidden_size": 5376}

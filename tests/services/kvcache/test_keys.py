@@ -40,15 +40,15 @@ def test_a_negative_id_is_refused_however_it_arrives():
     grown = keys([1, 2, 3])
     grown.tokens.append(-1)
     with pytest.raises(ValueError, match="negative"):
-        grown.whole(0, 1)
-    assert Keys(np.arange(9, dtype=np.int32), 4).up_to(9) == keys(range(9)).up_to(9)
+        grown.block_keys(0, 1)
+    assert Keys(np.arange(9, dtype=np.int32), 4).prefix_key(9) == keys(range(9)).prefix_key(9)
 
 
 def test_a_digest_stands_in_for_a_token():
     cache, cat, dog = CacheManager(Layout([None], 1, 1, 1, 4), 99), b"c" * 32, b"d" * 32
     cases = [{6: cat}, {6: cat}, {6: dog}, {}, {7: cat}]
     assert [serve(cache, keys([0] * 13, digests=digests)) for digests in cases] == [0, 12, 6, 6, 7]
-    assert keys([0] * 13, digests={}).up_to(13) == keys([0] * 13).up_to(13)
+    assert keys([0] * 13, digests={}).prefix_key(13) == keys([0] * 13).prefix_key(13)
     with pytest.raises(ValueError, match="text only"):
         keys([0]).append(cat)
     with pytest.raises(ValueError, match="32 bytes"):
@@ -57,7 +57,7 @@ def test_a_digest_stands_in_for_a_token():
 
 def test_a_prompts_keys_depend_on_its_model_and_its_salt():
     def last_key(model, salt):
-        return prompt_keys(Prompt(array("i", range(9)), salt), model, 4).up_to(9)
+        return prompt_keys(Prompt(array("i", range(9)), salt), model, 4).prefix_key(9)
 
-    assert last_key(b"model", b"") == keys(range(9), scope=b"model").up_to(9)
+    assert last_key(b"model", b"") == keys(range(9), scope=b"model").prefix_key(9)
     assert len({last_key(model, salt) for model in (b"model", b"other") for salt in (b"", b"a", b"b")}) == 6

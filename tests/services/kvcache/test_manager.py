@@ -60,9 +60,9 @@ class Cache(RuleBasedStateMachine):
 
     def open(self, keys):
         limit = len(keys.tokens) - 1
-        fetch = Fetch(self.cache.planner.resuming(keys, limit, None, limit).on_disk)
+        fetch = Fetch(self.cache.planner.plan_resume(keys, limit, None, limit).on_disk)
         self.memory.make([fetch])
-        plan = self.cache.planner.resuming(keys, limit, fetch.payloads, limit + 1)
+        plan = self.cache.planner.plan_resume(keys, limit, fetch.payloads, limit + 1)
         lease = self.start(plan)
         if lease is not None:
             self.memory.run(lease, lease.written, lease.written)
@@ -131,7 +131,7 @@ class Cache(RuleBasedStateMachine):
     @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(2, 20))
     def reserve(self, pick, shared, length):
         keys = self.keys_like(pick, shared, [pick] * length)
-        plan = self.cache.planner.receiving(keys, self.layout.live_blocks(len(keys.tokens) - 1))
+        plan = self.cache.planner.plan_receive(keys, self.layout.live_blocks(len(keys.tokens) - 1))
         lease = self.start(plan)
         if lease is not None:
             self.receiving.append((lease, plan))

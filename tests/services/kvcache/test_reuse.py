@@ -69,11 +69,11 @@ def test_reuse_scratch_and_tiers_work_on_the_triton_backend(tiny):
     model, prompt = tiny("gemma3"), random_prompt(34)
     pair = Pair(model, backend="triton", kv_cache_size=20 * 4096, host_cache_size="1MiB", max_batch_size=1)
     assert ask(model, pair, prompt, max_tokens=1) == 0
-    assert pair.context.role.cache.scratch_blocks
+    assert pair.context.engine.cache.scratch_blocks
     assert ask(model, pair, [*prompt[:31], 1, 2], max_tokens=1) == 31
     ask(model, pair, random_prompt(30), max_tokens=1)
     assert ask(model, pair, prompt, max_tokens=1) == 33
-    assert pair.generation.role.cache.reused_blocks[Tier.HOST]
+    assert pair.generation.engine.cache.reused_blocks[Tier.HOST]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mistral", "llama"])
@@ -100,7 +100,10 @@ def test_only_the_blocks_that_generation_is_missing_travel(model):
         "10": (12, 13),
         "full": (12, 13),
     }
-    assert pair.generation.role.totals.bytes_already_cached == (12 + 2) * pair.generation.role.layout.page_bytes
+    assert (
+        pair.generation.engine.stats.transfers.bytes_already_cached
+        == (12 + 2) * pair.generation.engine.layout.page_bytes
+    )
     ask(model, pair, turn)
     assert len(pair.generation.sent) == 2
 
@@ -120,7 +123,7 @@ def test_a_cancelled_prefill_leaves_only_what_was_written(model, backend, remote
         prompt, goal = random_prompt(50, steps), len(side.steps) + steps
         client = pair.submit(prompt, remote=remote)
         pair.run(until=lambda goal=goal: len(side.steps) == goal)
-        pair.generation.role.end(client.stream)
+        pair.generator.end(client.stream)
         pair.run()
         written = 7 * (len(side.steps) - goal + steps)
         assert ask(model, pair, prompt, remote=remote) == min(written, 48)
@@ -136,7 +139,7 @@ def test_warm_and_cold_answers_have_the_same_bits(tiny, tmp_path, dtype):
     for options in ({"no_block_reuse": True, "swa_scratch_reuse": "off"}, {}, {"kv_cache_size": "140KiB", **tiers}):
         pair = Pair(tiny("gemma3"), backend="cpu", dtype=dtype, **options)
         answers.append([pair.answer(each, temperature=1.0, remote=i % 2 == 0) for i, each in enumerate(prompts * 2)])
-        assert any(pair.generation.role.cache.reused_blocks.values()) == ("no_block_reuse" not in options)
+        assert any(pair.generation.engine.cache.reused_blocks.values()) == ("no_block_reuse" not in options)
     assert answers[0] == answers[1] == answers[2]
 
 

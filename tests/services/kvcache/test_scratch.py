@@ -14,14 +14,14 @@ from transom import TransomError
 def test_scratch_lets_a_tight_pool_take_larger_steps(tiny, backend, name):
     prompt = random_prompt(200)
     steps = {}
-    layout = Pair(tiny(name)).context.role.layout
+    layout = Pair(tiny(name)).context.engine.layout
     for mode in ("auto", "off"):
         size = layout.prefill_pages(200, 200, has_scratch=True) * layout.page_bytes
         pair = Pair(tiny(name), backend=backend, kv_cache_size=size, swa_scratch_reuse=mode, max_num_tokens=2048)
         assert_right(tiny(name), prompt, pair.answer(prompt, max_tokens=2))
         assert_right(tiny(name), prompt[::-1], pair.answer(prompt[::-1], max_tokens=2, remote=False))
         steps[mode] = len(pair.context.steps)
-        assert bool(pair.context.role.cache.scratch_blocks) == (mode == "auto")
+        assert bool(pair.context.engine.cache.scratch_blocks) == (mode == "auto")
         pair.assert_clean()
     assert steps["auto"] == 1 < steps["off"]
 

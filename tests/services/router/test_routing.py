@@ -13,7 +13,7 @@ from transom.services.router.fleet.routing import Routing
 
 CONFIG = {"vocab_size": "300"}
 PROMPT = token_buffer(range(2001))
-KEYS = Keys(PROMPT, 4, model_scope(CONFIG)).whole(0, 500)
+KEYS = Keys(PROMPT, 4, model_scope(CONFIG)).block_keys(0, 500)
 
 
 def info(role, max_model_len=9000, segment="1M", status=None, **model):

@@ -171,7 +171,7 @@ def test_a_path_that_cannot_be_used_is_named(model, tmp_path):
 def test_format_1_still_opens(model, tmp_path):
     """Users keep these files across releases, so neither a name nor a byte here may change."""
     scope = model_scope(read_spec(model).identity() | {"dtype": "float32", "weights": "0"})
-    key = Keys(token_buffer([1, 2, 3, 4, 5]), 4, salted(scope, b"salt")).up_to(5)
+    key = Keys(token_buffer([1, 2, 3, 4, 5]), 4, salted(scope, b"salt")).prefix_key(5)
     assert key.hex() == "09aa39cc5df96992c92dc39dad503ae311830cf66385af5ea27f50473725605c"
     fingerprint, payload = hashlib.sha256(scope + b"(1, 1, 2, 4, 1)").digest(), bytes(range(8))
     fields = b"TRKV" + struct.pack("<I", 1) + fingerprint + key + struct.pack("<I", 0)
