@@ -92,7 +92,7 @@ def make_end(transport):
         end.link.close()
 
 
-def block_keys(pages):
+def whole(pages):
     return {number: Part(page) for number, page in pages.items()}
 
 
