@@ -3,78 +3,96 @@
 import asyncio
 import random
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from transom.services.cli.bench.client import Outcome, Target, connected
-from transom.services.cli.bench.report import Figures
+from transom.services.cli.bench.report import Figures, plot, progress_bar
 from transom.services.cli.bench.workloads import Session, Synthetic, Trace
 
+PERCENTILES = (50, 90, 99)
 
-class Goal(NamedTuple):
-    """A request is good if its first token, and each later one, comes within these."""
 
-    first_token_ms: float
-    gap_ms: float
+class Slo(NamedTuple):
+    """The latency targets for goodput. A request meets them if its TTFT and each of its ITLs are within these."""
+
+    ttft_ms: float
+    itl_ms: float
+
+    def is_met_by(self, outcome: Outcome) -> bool:
+        return outcome.ttft_ms <= self.ttft_ms and max(outcome.itls_ms, default=0) <= self.itl_ms
 
 
 @dataclass
 class Run:
+    """One pass of a workload against one server."""
+
     outcomes: list[tuple[str, Outcome]]
+    """Each request's label, which is empty unless a trace gave one, and its outcome."""
     seconds: float
 
-    def errors(self) -> Counter[str]:
-        return Counter(outcome.error for _, outcome in self.outcomes if outcome.error)
+    def errors(self) -> list[str]:
+        return [outcome.error for _, outcome in self.outcomes if outcome.error]
 
     def succeeded(self, label: str | None = None) -> list[Outcome]:
-        return [outcome for own, outcome in self.outcomes if not outcome.error and label in (None, own)]
+        """Return the outcomes without an error: all of them, or those with one label."""
+        return [outcome for its_label, outcome in self.outcomes if not outcome.error and label in (None, its_label)]
 
-    def figures(self, goal: Goal) -> Figures:
-        done = self.succeeded()
-        good = [
-            each
-            for each in done
-            if first_token_ms(each) <= goal.first_token_ms and max(gaps_ms(each), default=0) <= goal.gap_ms
-        ]
-        cached = ((each.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for each in done)
+    def figures(self, slo: Slo) -> Figures:
+        """Sum up the run. The names are the keys of `--json`; `report.row_label` words them for the table."""
+        succeeded = self.succeeded()
+        within_slo = [outcome for outcome in succeeded if slo.is_met_by(outcome)]
+        output_tokens = sum(outcome.usage["completion_tokens"] for outcome in succeeded)
+        goodput_key = f"good requests/s (first token {slo.ttft_ms:g} ms, gaps {slo.itl_ms:g} ms)"
         figures: Figures = {
             "requests": len(self.outcomes),
-            "errors": len(self.outcomes) - len(done),
+            "errors": len(self.outcomes) - len(succeeded),
             "time for all, s": self.seconds,
-            "prompt tokens": sum(each.usage.get("prompt_tokens", 0) for each in done),
-            "of them cached": sum(cached),
-            "output tokens/s": sum(each.usage["completion_tokens"] for each in done) / self.seconds,
-            "requests/s": len(done) / self.seconds,
-            f"good requests/s (first token {goal.first_token_ms:g} ms, gaps {goal.gap_ms:g} ms)": len(good)
-            / self.seconds,
+            "prompt tokens": sum(outcome.usage.get("prompt_tokens", 0) for outcome in succeeded),
+            "of them cached": sum(outcome.cached_tokens for outcome in succeeded),
+            "output tokens/s": output_tokens / self.seconds,
+            "requests/s": len(succeeded) / self.seconds,
+            goodput_key: len(within_slo) / self.seconds,
         }
-        for label in sorted({label for label, _ in self.outcomes}):
-            some = self.succeeded(label)
-            times = {
-                "first token": list(map(first_token_ms, some)),
-                "gap": [gap for each in some for gap in gaps_ms(each)],
-            }
-            for name, values in times.items():
-                if values:
-                    levels = {"mean": np.mean(values)} | {
-                        f"p{level}": np.percentile(values, level) for level in (50, 90, 99)
-                    }
-                    figures |= {f"{label} {name} {level}, ms".strip(): float(value) for level, value in levels.items()}
+        labels = {label for label, _ in self.outcomes}
+        for label in sorted(labels):
+            outcomes = self.succeeded(label)
+            figures |= _latency_figures(f"{label} first token".strip(), all_ttfts_ms(outcomes))
+            figures |= _latency_figures(f"{label} gap".strip(), all_itls_ms(outcomes))
         return figures
 
 
-def first_token_ms(outcome: Outcome) -> float:
-    return (outcome.arrivals[0] - outcome.sent_at) * 1000
+def all_ttfts_ms(outcomes: list[Outcome]) -> list[float]:
+    return [outcome.ttft_ms for outcome in outcomes]
 
 
-def gaps_ms(outcome: Outcome) -> list[float]:
-    return [(later - earlier) * 1000 for earlier, later in pairwise(outcome.arrivals)]
+def all_itls_ms(outcomes: list[Outcome]) -> list[float]:
+    return [itl for outcome in outcomes for itl in outcome.itls_ms]
+
+
+def _latency_figures(name: str, latencies_ms: list[float]) -> Figures:
+    if not latencies_ms:
+        return {}
+    figures = {f"{name} mean, ms": float(np.mean(latencies_ms))}
+    for percentile in PERCENTILES:
+        figures[f"{name} p{percentile}, ms"] = float(np.percentile(latencies_ms, percentile))
+    return figures
+
+
+def plot_latencies(runs_by_url: dict[str, list[Run]], path: Path) -> None:
+    """Plot each server's TTFT and ITL, over all its runs."""
+    ttfts = {}
+    itls = {}
+    for url, runs in runs_by_url.items():
+        outcomes = [outcome for run in runs for outcome in run.succeeded()]
+        ttfts[url] = all_ttfts_ms(outcomes)
+        itls[url] = all_itls_ms(outcomes)
+    plot({"Time to first token (TTFT)": ttfts, "Inter-token latency (ITL)": itls}, path)
 
 
 async def measure_load(
@@ -85,32 +103,41 @@ async def measure_load(
     repeats: int,
     seed: int | None,
 ) -> list[list[Run]]:
-    """Each server's runs. In turn the servers get the same requests, which are new at each repeat."""
-    runs, chance = [list[Run]() for _ in urls], random.Random(seed)
-    async with connected(urls, model) as (targets, bar):
-        task = bar.add_task("Requests")
-        for _ in range(repeats):
-            sessions = workload.sessions(chance)
-            bar.update(task, total=sum(len(each.turns) for each in sessions) * repeats * len(urls))
-            for target, results in zip(targets, runs, strict=True):
-                results.append(await _play(target, sessions, concurrency, partial(bar.advance, task)))
-    return runs
+    """Return each server's runs. The servers take turns with the same requests, which are new at each repeat."""
+    runs_by_server: list[list[Run]] = [[] for _ in urls]
+    rng = random.Random(seed)
+    async with connected(urls, model) as targets:
+        with progress_bar() as bar:
+            task = bar.add_task("Requests")
+            for _ in range(repeats):
+                sessions = workload.sessions(rng)
+                requests = sum(len(session.turns) for session in sessions)
+                bar.update(task, total=requests * repeats * len(urls))
+                for target, runs in zip(targets, runs_by_server, strict=True):
+                    run = await _play(target, sessions, concurrency, on_reply=partial(bar.advance, task))
+                    runs.append(run)
+    return runs_by_server
 
 
 async def _play(target: Target, sessions: list[Session], concurrency: int | None, on_reply: Callable[[], None]) -> Run:
-    outcomes, room, started_at = [], asyncio.Semaphore(concurrency or len(sessions)), time.perf_counter()
+    """Start each session at its time, with at most `concurrency` open at once."""
+    outcomes = []
+    slots = asyncio.Semaphore(len(sessions) if concurrency is None else concurrency)
+    started_at = time.perf_counter()
 
-    async def play(session: Session) -> None:
+    async def play_session(session: Session) -> None:
         await asyncio.sleep(started_at + session.starts_at - time.perf_counter())
         messages: list[dict[str, str]] = []
-        async with room:
-            for prompt, output_tokens in session.turns:
+        async with slots:
+            for turn in session.turns:
                 if session.is_chat:
-                    messages.append({"role": "user", "content": str(prompt)})
-                outcome = await target.complete(messages or prompt, output_tokens)
+                    messages.append({"role": "user", "content": str(turn.prompt)})
+                    outcome = await target.complete(messages, turn.output_tokens)
+                    messages.append({"role": "assistant", "content": outcome.text})
+                else:
+                    outcome = await target.complete(turn.prompt, turn.output_tokens)
                 outcomes.append((session.label, outcome))
                 on_reply()
-                messages.append({"role": "assistant", "content": outcome.text})
 
-    await asyncio.gather(*map(play, sessions))
-    return Run(outcomes, time.perf_counter() - started_at)
+    await asyncio.gather(*map(play_session, sessions))
+    return Run(outcomes, seconds=time.perf_counter() - started_at)

@@ -17,28 +17,29 @@ _SAMPLES = 7
 
 
 def measure_transfer(pages: int, page_bytes: int, repeats: int) -> list[list[Figures]]:
-    """Transom's runs, and the baselines'."""
-    ours, theirs, size = list[Figures](), list[Figures](), pages * page_bytes
+    """Return Transom's runs and the baselines': UCX's best transport against memcpy, and its TCP against a socket."""
+    gigabytes = pages * page_bytes / 1e9
+    transom_runs = []
+    baseline_runs = []
     for _ in range(repeats):
-        direct, transport = time_transfer(pages, page_bytes, repeats=_SAMPLES)
-        source, target = np.ones((2, size), np.uint8)
-        copied = _median_seconds(lambda: np.copyto(target, source))  # noqa: B023
+        best = time_transfer(pages, page_bytes, repeats=_SAMPLES)
+        memcpy_seconds = _time_memcpy(pages * page_bytes)
         with _only_tcp():
-            over_tcp, _ = time_transfer(pages, page_bytes, repeats=_SAMPLES)
-        names = (f"on one host ({transport}) against memcpy, GB/s", "over TCP against a plain socket, GB/s")
-        ours.append({name: size / each / 1e9 for name, each in zip(names, (direct, over_tcp), strict=True)})
-        theirs.append(
-            {
-                name: size / each / 1e9
-                for name, each in zip(names, (copied, _socket_seconds(pages, page_bytes)), strict=True)
-            }
-        )
-    return [ours, theirs]
+            over_tcp = time_transfer(pages, page_bytes, repeats=_SAMPLES)
+        socket_seconds = _time_socket(pages, page_bytes)
+
+        best_key = f"on one host ({best.transport}) against memcpy, GB/s"
+        tcp_key = "over TCP against a plain socket, GB/s"
+        transom_runs.append({best_key: gigabytes / best.seconds, tcp_key: gigabytes / over_tcp.seconds})
+        baseline_runs.append({best_key: gigabytes / memcpy_seconds, tcp_key: gigabytes / socket_seconds})
+    return [transom_runs, baseline_runs]
 
 
 @contextmanager
 def _only_tcp() -> Iterator[None]:
-    before, os.environ["UCX_TLS"] = os.environ.get("UCX_TLS", "all"), "tcp"
+    """Keep the links that are opened inside the block, also by child processes, to UCX's TCP transport."""
+    before = os.environ.get("UCX_TLS", "all")
+    os.environ["UCX_TLS"] = "tcp"
     try:
         yield
     finally:
@@ -46,28 +47,28 @@ def _only_tcp() -> Iterator[None]:
 
 
 def _median_seconds(run: Callable[[], object]) -> float:
+    """Time `run` several times, after one warm-up."""
+    run()
     times = []
-    for _ in range(_SAMPLES + 1):
+    for _ in range(_SAMPLES):
         started_at = time.perf_counter()
         run()
         times.append(time.perf_counter() - started_at)
-    return statistics.median(times[1:])
+    return statistics.median(times)
 
 
-def _send_when_asked(address: tuple[str, int], pages: int, page_bytes: int) -> None:
-    pool = np.ones((pages, page_bytes), np.uint8)
-    with socket.create_connection(address) as connection:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        while connection.recv(1):
-            for page in pool:
-                connection.sendall(page.data)
+def _time_memcpy(size_bytes: int) -> float:
+    source, target = np.ones((2, size_bytes), np.uint8)
+    return _median_seconds(lambda: np.copyto(target, source))
 
 
-def _socket_seconds(pages: int, page_bytes: int) -> float:
+def _time_socket(pages: int, page_bytes: int) -> float:
+    """Time the pages coming from another process over a plain TCP socket, from asking to the last byte."""
     pool = np.ones((pages, page_bytes), np.uint8)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         arguments = (listener.getsockname(), pages, page_bytes)
-        multiprocessing.get_context("spawn").Process(target=_send_when_asked, args=arguments, daemon=True).start()
+        sender = multiprocessing.get_context("spawn").Process(target=_send_when_asked, args=arguments, daemon=True)
+        sender.start()
         listener.settimeout(60)
         connection, _ = listener.accept()
 
@@ -78,3 +79,13 @@ def _socket_seconds(pages: int, page_bytes: int) -> float:
 
     with connection:
         return _median_seconds(receive)
+
+
+def _send_when_asked(address: tuple[str, int], pages: int, page_bytes: int) -> None:
+    """Run the sending process, which answers each byte that it gets with all its pages."""
+    pool = np.ones((pages, page_bytes), np.uint8)
+    with socket.create_connection(address) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        while connection.recv(1):
+            for page in pool:
+                connection.sendall(page.data)

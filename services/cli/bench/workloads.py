@@ -28,31 +28,37 @@ class Session:
     """A request, or a chat whose turns each wait for the last one's reply."""
 
     starts_at: float
+    """In seconds after the start of the run."""
     turns: list[Turn]
     is_chat: bool = False
     label: str = ""
 
 
 class Lengths:
-    """`N`, or `LOW-HIGH` for a uniform distribution, or `MEAN~DEVIATION` for a normal one."""
+    """A distribution of token counts: `N`, or `LOW-HIGH` for a uniform one, or `MEAN~DEVIATION` for a normal one."""
 
     def __init__(self, text: str) -> None:
-        if not (match := re.fullmatch(r"([1-9][0-9]*)(?:([-~])([0-9]+))?", text)):
+        match = re.fullmatch(r"([1-9][0-9]*)(?:([-~])([0-9]+))?", text)
+        if not match:
             raise ValueError("must be a positive N, LOW-HIGH or MEAN~DEVIATION")
-        self._first, self._is_normal, self._second = int(match[1]), match[2] == "~", int(match[3] or match[1])
+        first, separator, second = match.groups()
+        self._is_normal = separator == "~"
+        self._first = int(first)
+        self._second = self._first if second is None else int(second)
         if not self._is_normal and self._second < self._first:
             raise ValueError("LOW is above HIGH")
 
-    def draw(self, chance: random.Random) -> int:
-        return (
-            max(1, round(chance.gauss(self._first, self._second)))
-            if self._is_normal
-            else chance.randint(self._first, self._second)
-        )
+    def sample(self, rng: random.Random) -> int:
+        if self._is_normal:
+            length = round(rng.gauss(self._first, self._second))
+            return max(1, length)
+        return rng.randint(self._first, self._second)
 
 
 @dataclass(frozen=True)
 class Synthetic:
+    """A workload of random prompts. Its fields are the flags of `transom bench load`."""
+
     requests: int
     rate: float | None
     prompt_tokens: Lengths
@@ -62,22 +68,34 @@ class Synthetic:
     turns: int
     chat: bool
 
-    def sessions(self, chance: random.Random) -> list[Session]:
-        is_chat = self.chat or self.turns > 1
-        prefixes = [chance.choices(PROMPT_IDS, k=self.prefix_tokens) for _ in range(self.prefixes)]
-        gaps = [chance.expovariate(self.rate) if self.rate else 0.0 for _ in range(self.requests - 1)]
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.turns > 1
 
-        def turn(prefix: list[int]) -> Turn:
-            ids = prefix + chance.choices(PROMPT_IDS, k=self.prompt_tokens.draw(chance))
-            return Turn(
-                " ".join(_WORDS[each % len(_WORDS)] for each in ids) if is_chat else ids,
-                self.output_tokens.draw(chance),
-            )
+    def sessions(self, rng: random.Random) -> list[Session]:
+        prefixes = [rng.choices(PROMPT_IDS, k=self.prefix_tokens) for _ in range(self.prefixes)]
+        sessions = []
+        for starts_at in self._start_times(rng):
+            first_turn = self._turn(rng, prefix=rng.choice(prefixes))
+            later_turns = [self._turn(rng, prefix=[]) for _ in range(self.turns - 1)]
+            sessions.append(Session(starts_at, [first_turn, *later_turns], self.is_chat))
+        return sessions
 
-        return [
-            Session(starts_at, [turn(chance.choice(prefixes)), *(turn([]) for _ in range(self.turns - 1))], is_chat)
-            for starts_at in accumulate(gaps, initial=0.0)
-        ]
+    def _start_times(self, rng: random.Random) -> list[float]:
+        """Draw Poisson arrivals. Without a rate, all sessions start at once."""
+        if not self.rate:
+            return [0.0] * self.requests
+        intervals = [rng.expovariate(self.rate) for _ in range(self.requests - 1)]
+        return list(accumulate(intervals, initial=0.0))
+
+    def _turn(self, rng: random.Random, prefix: list[int]) -> Turn:
+        token_ids = prefix + rng.choices(PROMPT_IDS, k=self.prompt_tokens.sample(rng))
+        output_tokens = self.output_tokens.sample(rng)
+        if not self.is_chat:
+            return Turn(token_ids, output_tokens)
+        # The chat route takes no token ids.
+        words = [_WORDS[token_id % len(_WORDS)] for token_id in token_ids]
+        return Turn(" ".join(words), output_tokens)
 
 
 class _TraceLine(BaseModel):
@@ -94,36 +112,49 @@ class _TraceLine(BaseModel):
 
 
 class Trace:
+    """A workload from a JSONL file, with a request on each line."""
+
     def __init__(self, path: Path) -> None:
         try:
             texts = path.read_text(encoding="utf-8-sig").split("\n")
         except (OSError, UnicodeError) as error:
             raise TransomError(f"cannot read {path} as UTF-8 text: {error}") from None
-        self._lines = []
-        for number, text in enumerate(texts, 1):
-            if text.strip():
-                try:
-                    self._lines.append(line := _TraceLine.model_validate_json(text))
-                except ValidationError as error:
-                    raise TransomError(f"{path}, line {number}: {first_fault(error)}") from None
-                if not (line.prompt or line.input_length):
-                    raise TransomError(f"{path}, line {number}: it needs input_length or prompt")
+        self._lines = [
+            _parse_trace_line(text, where=f"{path}, line {number}")
+            for number, text in enumerate(texts, start=1)
+            if text.strip()
+        ]
         if not self._lines:
             raise TransomError(f"{path} has no requests")
 
-    def sessions(self, chance: random.Random) -> list[Session]:
-        salt, first = chance.random(), min(line.timestamp for line in self._lines)
+    def sessions(self, rng: random.Random) -> list[Session]:
+        # With a new salt the hash ids stand for new tokens, so a repeat finds nothing of the last one in a cache.
+        salt = rng.random()
+        first_timestamp = min(line.timestamp for line in self._lines)
+        sessions = []
+        for line in self._lines:
+            starts_at = (line.timestamp - first_timestamp) / 1000
+            prompt = _random_prompt(line, salt, rng) if line.prompt is None else line.prompt
+            sessions.append(Session(starts_at, [Turn(prompt, line.output_length)], label=line.label))
+        return sessions
 
-        def ids(line: _TraceLine) -> list[int]:
-            blocks = (
-                random.Random(f"{salt} {each}").choices(PROMPT_IDS, k=TRACE_BLOCK_TOKENS) for each in line.hash_ids
-            )
-            shared = [token for block in blocks for token in block][: line.input_length]
-            return shared + chance.choices(PROMPT_IDS, k=(line.input_length or 0) - len(shared))
 
-        return [
-            Session(
-                (line.timestamp - first) / 1000, [Turn(line.prompt or ids(line), line.output_length)], label=line.label
-            )
-            for line in self._lines
-        ]
+def _parse_trace_line(text: str, where: str) -> _TraceLine:
+    try:
+        line = _TraceLine.model_validate_json(text)
+    except ValidationError as error:
+        raise TransomError(f"{where}: {first_fault(error)}") from None
+    if line.prompt is None and line.input_length is None:
+        raise TransomError(f"{where}: it needs input_length or prompt")
+    return line
+
+
+def _random_prompt(line: _TraceLine, salt: float, rng: random.Random) -> list[int]:
+    """Make `input_length` tokens: a block that each hash id decides, and then tokens that no other line shares."""
+    assert line.input_length is not None
+    shared = []
+    for hash_id in line.hash_ids:
+        block_rng = random.Random(f"{salt} {hash_id}")
+        shared += block_rng.choices(PROMPT_IDS, k=TRACE_BLOCK_TOKENS)
+    shared = shared[: line.input_length]
+    return shared + rng.choices(PROMPT_IDS, k=line.input_length - len(shared))
