@@ -1,4 +1,12 @@
-"""Reads `--config FILE`. Values stay text, so that each means just what it would on the command line."""
+"""Reads `--config FILE`.
+
+    kv-cache-size: 2GiB      # at the top, an option is for every command that takes it
+    context:                 # a section is for one command, and beats the top
+      max-num-tokens: 1024
+
+The file is read as YAML nodes rather than Python values. So each value stays text, and means just what it would on
+the command line, and each error can name its line.
+"""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -9,6 +17,8 @@ import yaml
 
 from transom import TransomError
 
+_MAX_QUOTED_CHARACTERS = 60
+
 
 class Setting(NamedTuple):
     value: str | list[str]
@@ -16,74 +26,107 @@ class Setting(NamedTuple):
 
 
 class ConfigFile:
-    def __init__(self, path: Path, known: Mapping[str, Collection[str]], repeating: Collection[str]) -> None:
-        """`known` has each section's options. Any of them may also stand at the top, for all who take it."""
+    """The settings of a config file, by section. Their names are checked here, and their values by the caller."""
+
+    def __init__(
+        self, path: Path, options_by_section: Mapping[str, Collection[str]], repeatable: Collection[str]
+    ) -> None:
+        """`repeatable` names the options that take a list of values."""
         self.path = path
-        self._known, self._repeating = known, repeating
+        self._options_by_section = options_by_section
+        self._all_options = {name for names in options_by_section.values() for name in names}
+        self._repeatable = repeatable
+        # The top of the file is the section None.
         self._sections: dict[str | None, dict[str, Setting]] = {}
         try:
             root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-            self._read(root, None)
+            self._read_section(root, None)
         except OSError as error:
             raise TransomError(f"cannot read {path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
-            # Without the line's text, which may hold a secret.
+            # PyYAML's own message quotes the line, which may hold a secret.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise TransomError(f"{path}, line {line}: this is not valid YAML: {error.problem}") from None
         except yaml.YAMLError:
             raise TransomError(f"{path} is not UTF-8 or UTF-16 text") from None
 
     def settings(self, section: str) -> dict[str, Setting]:
+        """Return all that applies to a section: the top of the file, and over it the section's own settings."""
         return self._sections[None] | self.own_settings(section)
 
     def own_settings(self, section: str) -> dict[str, Setting]:
         return self._sections.get(section, {})
 
-    def _read(self, node: yaml.Node | None, section: str | None) -> None:
+    def _read_section(self, node: yaml.Node | None, section: str | None) -> None:
         settings = self._sections.setdefault(section, {})
         if node is None or _is_null(node):
             return
         if not isinstance(node, yaml.MappingNode):
-            raise self._fault(node, "expected lines such as `port: 8000`")
-        own = [key for key, _ in node.value]
+            raise self._error_at(node, "expected lines such as `port: 8000`")
+
+        # A merge (`<<: *other`) brings in keys that this section may override, so those do not count as duplicates.
+        written_keys = [key for key, _ in node.value]
         yaml.SafeLoader("").flatten_mapping(node)
         seen = set()
         for key, value in node.value:
             name = str(key.value).removeprefix("--").replace("-", "_")
-            # At the top, `context: 2` is a count of workers, and `context:` with lines under it is a section.
-            is_section = (
-                section is None and name in self._known and (isinstance(value, yaml.MappingNode) or _is_null(value))
-            )
-            if key in own:
+            is_section = section is None and self._opens_section(name, value)
+            if key in written_keys:
                 if (name, is_section) in seen:
-                    raise self._fault(key, f"{key.value} is given twice")
+                    raise self._error_at(key, f"{key.value} is given twice")
                 seen.add((name, is_section))
             if is_section:
-                self._read(value, name)
-            else:
-                self._check_name(key, name, section)
-                if not _is_null(value):
-                    settings[name] = Setting(self._value(name, value), key.start_mark.line + 1)
+                self._read_section(value, name)
+                continue
+            self._check_name(key, name, section)
+            if not _is_null(value):
+                settings[name] = Setting(self._read_value(name, value), _line_of(key))
+
+    def _opens_section(self, name: str, value: yaml.Node) -> bool:
+        """Tell `context:` with lines under it, which is a section, from `context: 2`, which is a count of workers."""
+        if name not in self._options_by_section:
+            return False
+        return isinstance(value, yaml.MappingNode) or _is_null(value)
 
     def _check_name(self, key: yaml.Node, name: str, section: str | None) -> None:
-        everything = {option for options in self._known.values() for option in options}
-        if name in (allowed := self._known[section] if section else everything):
+        allowed = self._all_options if section is None else self._options_by_section[section]
+        if name in allowed:
             return
-        if name in everything:
-            raise self._fault(key, f"{key.value} is not an option of {section}")
-        close = get_close_matches(name.lower(), [*allowed, *([] if section else self._known)], 1)
-        hint = f"; did you mean {close[0].replace('_', '-')}?" if close else ""
-        raise self._fault(key, f"there is no option {str(key.value)[:60]}{hint}")
+        if name in self._all_options:
+            raise self._error_at(key, f"{key.value} is not an option of {section}")
 
-    def _value(self, name: str, node: yaml.Node) -> str | list[str]:
-        items = node.value if isinstance(node, yaml.SequenceNode) and name in self._repeating else [node]
+        candidates = list(allowed)
+        if section is None:
+            candidates.extend(self._options_by_section.keys())
+        problem = f"there is no option {str(key.value)[:_MAX_QUOTED_CHARACTERS]}"
+        similar = get_close_matches(name.lower(), candidates, n=1)
+        if similar:
+            problem += f"; did you mean {_with_dashes(similar[0])}?"
+        raise self._error_at(key, problem)
+
+    def _read_value(self, name: str, node: yaml.Node) -> str | list[str]:
+        if name not in self._repeatable:
+            [text] = self._read_scalars(name, node, [node])
+            return text
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        return self._read_scalars(name, node, items)
+
+    def _read_scalars(self, name: str, node: yaml.Node, items: list[yaml.Node]) -> list[str]:
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise self._fault(node, f"{name.replace('_', '-')} takes a plain value")
-        return [item.value.strip() for item in items] if name in self._repeating else str(node.value).strip()
+            raise self._error_at(node, f"{_with_dashes(name)} takes a plain value")
+        return [item.value.strip() for item in items]
 
-    def _fault(self, node: yaml.Node, problem: str) -> TransomError:
-        return TransomError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
+    def _error_at(self, node: yaml.Node, problem: str) -> TransomError:
+        return TransomError(f"{self.path}, line {_line_of(node)}: {problem}")
+
+
+def _line_of(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
 
 
 def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
+
+
+def _with_dashes(name: str) -> str:
+    return name.replace("_", "-")

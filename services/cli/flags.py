@@ -1,4 +1,9 @@
-"""Turns Options classes into flags and back. A flag beats the environment, which beats the config file."""
+"""Makes click flags of the fields of Options classes, and Options of what the user gave.
+
+The field `kv_cache_size` is the flag `--kv-cache-size`, the variable `TRANSOM_KV_CACHE_SIZE` and the config key
+`kv-cache-size`. A flag beats the environment, which beats the config file. Click only collects text; pydantic
+converts and checks it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,33 +15,41 @@ from click.core import ParameterSource
 from pydantic import FilePath, ValidationError
 from pydantic.fields import FieldInfo
 
-from transom.services.cli.config_file import ConfigFile
+from transom.services.cli.config_file import ConfigFile, Setting
 from transom.services.server.options import Options
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
 ENVIRONMENT_PREFIX = "TRANSOM_"
-SECTIONS = ("serve", "router", "context", "generation")
+# The values of these fields never appear in an error message, or on a child's command line.
+SECRET_FIELDS = ("api_key", "cluster_token")
+
+# The commands that have a section in the config file.
+_SECTIONS = ("serve", "router", "context", "generation")
 _METAVARS: dict[object, str] = {int: "N", float: "NUMBER", FilePath: "FILE", Path: "PATH"}
-# These reach children through the environment, which other users cannot read.
-_SECRETS = ("api_key", "cluster_token")
 
 
 class Url(click.ParamType[str]):
+    """The base URL of a server. A variable may hold several, with commas or spaces in between."""
+
     name = "url"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        try:
-            parts = urlsplit(value)
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                return value.rstrip("/")
-        except ValueError:
-            pass
-        self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
+        if not _is_http_url(value):
+            self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
+        return value.rstrip("/")
 
     def split_envvar_value(self, rv: str) -> Sequence[str]:
         return rv.replace(",", " ").split()
+
+
+def _is_http_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def flag_name(field: str) -> str:
@@ -48,21 +61,29 @@ def variable_name(field: str) -> str:
 
 
 def option(field: str, **settings: Any) -> Callable[[Command], Command]:
+    """Declare a click option that can also be given as a variable, and so in the config file."""
     return click.option(flag_name(field), envvar=variable_name(field), **settings)
 
 
-def flags_for(*kinds: type[Options]) -> Callable[[Command], Command]:
-    """Adds `--config` too."""
+def flags_for(*option_classes: type[Options]) -> Callable[[Command], Command]:
+    """Give a command `--config`, and a flag for each field of these classes."""
+    fields = [item for option_class in option_classes for item in option_class.model_fields.items()]
 
     def decorate(command: Command) -> Command:
-        for name, field in reversed([item for kind in kinds for item in kind.model_fields.items()]):
+        # The help lists last what is added first.
+        for name, field in reversed(fields):
             command = option(name, help=field.description, **_click_settings(name, field))(command)
-        about = "A YAML file of options. Each option is also a variable, such as TRANSOM_PORT."
-        eager = {"is_eager": True, "expose_value": False, "callback": _load_config}
-        add_config: Callable[[Command], Command] = option("config", type=Path, metavar="FILE", help=about, **eager)
-        return add_config(command)
+        return _add_config_option(command)
 
     return decorate
+
+
+def _add_config_option(command: Command) -> Command:
+    summary = "A YAML file of options. Each option is also an environment variable, such as TRANSOM_PORT."
+    add_option: Callable[[Command], Command] = option(
+        "config", type=Path, metavar="FILE", help=summary, is_eager=True, expose_value=False, callback=_load_config
+    )
+    return add_option(command)
 
 
 def _click_settings(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -72,64 +93,89 @@ def _click_settings(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"multiple": True, "metavar": "TEXT"}
     settings = {"default": field.default, "show_default": True}
     if get_origin(field.annotation) is Literal:
-        return {**settings, "type": click.Choice(get_args(field.annotation))}
-    kind, *_ = get_args(field.annotation) or [field.annotation]
-    return {**settings, "type": str, "metavar": "SIZE" if name.endswith("cache_size") else _METAVARS.get(kind, "TEXT")}
+        return settings | {"type": click.Choice(get_args(field.annotation))}
+    return settings | {"type": str, "metavar": _metavar(name, field)}
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    """Choose the word that stands for a flag's value in the help. Of a union, the first type decides."""
+    if name.endswith("cache_size"):
+        return "SIZE"
+    union_members = get_args(field.annotation)
+    value_type = union_members[0] if union_members else field.annotation
+    return _METAVARS.get(value_type, "TEXT")
 
 
 def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
-    if path is not None:
-        group: Any = ctx.find_root().command
-        params = {
-            name: [p for p in group.commands[name].params if p.envvar and p.name != "config"] for name in SECTIONS
-        }
-        known = {section: [param.name for param in some] for section, some in params.items()}
-        repeating = {param.name for some in params.values() for param in some if param.multiple}
-        ctx.meta["config"] = config = ConfigFile(path, known, repeating)
-        # `plan` and `doctor` speak of a generation worker.
-        section = ctx.command.name if ctx.command.name in SECTIONS else "generation"
-        ctx.default_map = {name: setting.value for name, setting in config.settings(str(section)).items()}
-        ctx.meta["section"] = section
+    """Make the file's settings the command's defaults. Click calls this before it looks at any other option."""
+    if path is None:
+        return
+    group: Any = ctx.find_root().command
+    options_by_section = {}
+    repeatable = set()
+    for section in _SECTIONS:
+        params = [param for param in group.commands[section].params if param.envvar and param.name != "config"]
+        options_by_section[section] = [param.name for param in params]
+        repeatable |= {param.name for param in params if param.multiple}
+
+    config = ConfigFile(path, options_by_section, repeatable)
+    ctx.meta["config"] = config
+    settings = config.settings(_section_of(ctx))
+    ctx.default_map = {name: setting.value for name, setting in settings.items()}
 
 
-def parse_flags(kind: type[SomeOptions], flags: Mapping[str, Any], role: str | None = None) -> SomeOptions:
-    """With `role`, that section of the file counts too, and beats the rest of the file."""
-    ctx, values, origins = click.get_current_context(), {name: flags[name] for name in kind.model_fields}, {}
+def _section_of(ctx: click.Context) -> str:
+    name = str(ctx.command.name)
+    # `plan` and `doctor` have no section, and speak of a generation worker.
+    return name if name in _SECTIONS else "generation"
+
+
+def parse_flags(option_class: type[SomeOptions], flags: Mapping[str, Any], role: str | None = None) -> SomeOptions:
+    """Build validated options from the values that click gave the running command, or raise a usage error.
+
+    `serve` builds options for each of its children, and names the child's `role`. That role's section of the config
+    file then counts too, and beats the rest of the file.
+    """
+    ctx = click.get_current_context()
     config: ConfigFile | None = ctx.meta.get("config")
-    settings = config.settings(ctx.meta["section"]) if config else {}
-    settings |= config.own_settings(role) if config and role else {}
-    if config and role and "model" in config.own_settings(role):
-        raise click.UsageError(f"{config.path}: for serve, model must stand at the top, not under {role}")
+    in_file = _file_settings(config, _section_of(ctx), role) if config else {}
+
+    values = {name: flags[name] for name in option_class.model_fields}
+    origins = {}
     for name in values:
-        if (source := ctx.get_parameter_source(name)) is ParameterSource.ENVIRONMENT:
-            origins[name] = f" (from {variable_name(name)})"
-        elif config and name in settings and source is not ParameterSource.COMMANDLINE:
-            values[name], origins[name] = settings[name].value, f" (from {config.path}, line {settings[name].line})"
+        source = ctx.get_parameter_source(name)
+        if source is ParameterSource.ENVIRONMENT:
+            origins[name] = variable_name(name)
+        elif config and name in in_file and source is not ParameterSource.COMMANDLINE:
+            values[name] = in_file[name].value
+            origins[name] = f"{config.path}, line {in_file[name].line}"
     try:
-        return kind.model_validate(values)
+        return option_class.model_validate(values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        if fault["loc"]:
-            name = str(fault["loc"][0])
-            given = ",".join(values[name]) if isinstance(values[name], tuple | list) else values[name]
-            reason = f"{flag_name(name)}{'' if name in _SECRETS else f' {given}'}: {reason}{origins.get(name, '')}"
-        raise click.UsageError(reason) from None
+        raise click.UsageError(_describe_first_error(error, values, origins)) from None
 
 
-def as_flags(options: Options) -> list[str]:
-    """The flags that, with `as_environment`, give `options` to another process."""
-    return [
-        flag_name(name) if value is True else f"{flag_name(name)}={value}"
-        for name, given in options.model_dump(exclude_defaults=True, exclude=set(_SECRETS)).items()
-        for value in (given if isinstance(given, tuple) else [given])
-    ]
+def _file_settings(config: ConfigFile, section: str, role: str | None) -> dict[str, Setting]:
+    if role is None:
+        return config.settings(section)
+    for_role = config.own_settings(role)
+    if "model" in for_role:
+        raise click.UsageError(f"{config.path}: for serve, model must stand at the top, not under {role}")
+    return config.settings(section) | for_role
 
 
-def as_environment(options: Options) -> dict[str, str]:
-    return {
-        variable_name(name): " ".join(
-            each.get_secret_value() for each in (given if isinstance(given, tuple) else [given])
-        )
-        for name, given in options.model_dump(exclude_defaults=True, include=set(_SECRETS)).items()
-    }
+def _describe_first_error(error: ValidationError, values: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    """Word a validation error as `--flag VALUE: reason (from ORIGIN)`."""
+    first = error.errors()[0]
+    reason = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        # A check across several fields names the flags by itself.
+        return reason
+
+    name = str(first["loc"][0])
+    given = values[name]
+    if isinstance(given, tuple | list):
+        given = ",".join(given)
+    subject = flag_name(name) if name in SECRET_FIELDS else f"{flag_name(name)} {given}"
+    origin = f" (from {origins[name]})" if name in origins else ""
+    return f"{subject}: {reason}{origin}"

@@ -11,22 +11,53 @@ from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup import sizing
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.models.spec import ModelSpec
 from transom.services.server.options import ServerOptions
 
 USUAL_LENGTHS = (512, 2048, 8192, 32768, 131072)
+_SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+Plan = dict[str, Any]
+"""What `--json` prints. The tables show the same figures."""
 
 
 def print_plan(
     model: str, server: ServerOptions, options: WorkerOptions, lengths: tuple[int, ...], as_json: bool
 ) -> None:
-    spec = read_spec(find_checkpoint(model, server.revision).folder, by_type_alone=True)
+    """Size a worker's KV cache as the worker itself would, but without weights or a device, and print the result."""
+    checkpoint = find_checkpoint(model, server.revision)
+    spec = read_spec(checkpoint.folder, by_type_alone=True)
     cache_bytes = sizing.DEFAULT_KV_CACHE_BYTES if options.kv_cache_size is None else options.kv_cache_size
-    capacity = sizing.capacity_for(spec, options, server.max_model_len, cache_bytes, options.device.startswith("cuda"))
-    layout, longest = capacity.layout, capacity.max_model_len - 1
-    plan: dict[str, Any] = {
+    on_gpu = options.device.startswith("cuda")
+    capacity = sizing.capacity_for(spec, options, server.max_model_len, cache_bytes, on_gpu)
+    plan = _make_plan(model, spec, options, capacity, lengths)
+    if as_json:
+        click.echo(json.dumps(plan, indent=2))
+        return
+    Console(markup=False, highlight=False).print(
+        _describe_cache(plan, is_default_size=options.kv_cache_size is None),
+        _describe_memory(plan),
+        _groups_table(plan),
+        f"The longest prompt has {plan['max_prompt_tokens']:,} tokens, "
+        f"of the model's {spec.max_positions:,} positions.\n"
+        f"{capacity.describe_scratch().capitalize()}.",
+        _lengths_table(plan),
+    )
+
+
+def _make_plan(
+    model: str, spec: ModelSpec, options: WorkerOptions, capacity: sizing.Capacity, lengths: tuple[int, ...]
+) -> Plan:
+    layout = capacity.layout
+    ranks = options.tensor_parallel_size
+    max_prompt_tokens = capacity.max_model_len - 1
+    if not lengths:
+        shorter = [length for length in USUAL_LENGTHS if length < max_prompt_tokens]
+        lengths = (*shorter, max_prompt_tokens)
+    return {
         "model": model,
         "dtype": sizing.dtype_name(spec, options),
-        "tensor_parallel_size": (ranks := options.tensor_parallel_size),
+        "tensor_parallel_size": ranks,
         "weight_bytes": sizing.weight_bytes(spec, options),
         "staging_bytes": capacity.staging_pages() * layout.page_bytes,
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
@@ -35,48 +66,68 @@ def print_plan(
             {"window": group.label, "layers": group.layers, "block_bytes": group.pages_per_block * layout.page_bytes}
             for group in layout.groups
         ],
-        "max_prompt_tokens": longest,
+        "max_prompt_tokens": max_prompt_tokens,
         "scratch_reuse": capacity.why_no_scratch is None,
-        "lengths": [
-            _at_length(capacity, each, ranks)
-            for each in lengths or [*(n for n in USUAL_LENGTHS if n < longest), longest]
-        ],
+        "lengths": [_figures_at_length(capacity, length, ranks) for length in lengths],
     }
-    if as_json:
-        return click.echo(json.dumps(plan, indent=2))
-    groups = Table("Window", "Layers", f"A block of {layout.tokens_per_block} tokens")
-    for group in plan["groups"]:
-        groups.add_row(group["window"], str(group["layers"]), _size(group["block_bytes"]))
-    requests = Table("Tokens", "Requests at once", "Transfer", "With all blocks", "Saving")
-    for row in plan["lengths"]:
-        sent, everything = row["transfer_bytes"], row["transfer_bytes_all_blocks"]
-        saving = f"{everything / sent:.1f}x" if sent else ""
-        requests.add_row(
-            f"{row['tokens']:,}", f"{row['concurrent_requests']:,}", _size(sent), _size(everything), saving
-        )
-    source = " (the default on a CPU; for a GPU give --kv-cache-size)" if options.kv_cache_size is None else ""
-    holder = f"Each of {ranks} ranks" if ranks > 1 else "A worker"
-    Console(markup=False, highlight=False).print(
-        f"{model} as {plan['dtype']}, with a KV cache of {_size(plan['kv_cache_bytes'])}{source}",
-        f"{holder} holds that, {_size(plan['weight_bytes'])} of weights, "
-        f"and {_size(plan['staging_bytes'])} of staging buffers.",
-        groups,
-        f"The longest prompt has {longest:,} tokens, of the model's {spec.max_positions:,} positions.\n"
-        f"{capacity.describe_scratch().capitalize()}.",
-        requests,
-    )
 
 
-def _at_length(capacity: sizing.Capacity, tokens: int, ranks: int) -> dict[str, int]:
+def _figures_at_length(capacity: sizing.Capacity, tokens: int, ranks: int) -> dict[str, int]:
     layout = capacity.layout
+    concurrent_requests = 0
+    if tokens <= capacity.max_model_len:
+        concurrent_requests = capacity.pages // layout.peak_pages(tokens)
+    # A context worker prefills all but the last token of a prompt.
+    live_pages = layout.pages_in(layout.live_blocks(tokens - 1))
+    all_pages = layout.pages_in(layout.all_blocks(tokens - 1))
     return {
         "tokens": tokens,
-        "concurrent_requests": capacity.pages // layout.peak_pages(tokens) if tokens <= capacity.max_model_len else 0,
-        "transfer_bytes": layout.pages_in(layout.live_blocks(tokens - 1)) * layout.page_bytes * ranks,
-        "transfer_bytes_all_blocks": layout.pages_in(layout.all_blocks(tokens - 1)) * layout.page_bytes * ranks,
+        "concurrent_requests": concurrent_requests,
+        "transfer_bytes": live_pages * layout.page_bytes * ranks,
+        "transfer_bytes_all_blocks": all_pages * layout.page_bytes * ranks,
     }
 
 
-def _size(size: int) -> str:
-    power = min(4, max(0, size.bit_length() - 1) // 10)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+def _describe_cache(plan: Plan, is_default_size: bool) -> str:
+    note = " (the default on a CPU; for a GPU give --kv-cache-size)" if is_default_size else ""
+    return f"{plan['model']} as {plan['dtype']}, with a KV cache of {_format_size(plan['kv_cache_bytes'])}{note}"
+
+
+def _describe_memory(plan: Plan) -> str:
+    ranks = plan["tensor_parallel_size"]
+    holder = f"Each of {ranks} ranks" if ranks > 1 else "A worker"
+    weights = _format_size(plan["weight_bytes"])
+    staging = _format_size(plan["staging_bytes"])
+    return f"{holder} holds that, {weights} of weights, and {staging} of staging buffers."
+
+
+def _groups_table(plan: Plan) -> Table:
+    table = Table("Window", "Layers", f"A block of {plan['tokens_per_block']} tokens")
+    for group in plan["groups"]:
+        table.add_row(group["window"], str(group["layers"]), _format_size(group["block_bytes"]))
+    return table
+
+
+def _lengths_table(plan: Plan) -> Table:
+    table = Table("Tokens", "Requests at once", "Transfer", "With all blocks", "Saving")
+    for row in plan["lengths"]:
+        live_bytes = row["transfer_bytes"]
+        all_bytes = row["transfer_bytes_all_blocks"]
+        saving = f"{all_bytes / live_bytes:.1f}x" if live_bytes else ""
+        table.add_row(
+            f"{row['tokens']:,}",
+            f"{row['concurrent_requests']:,}",
+            _format_size(live_bytes),
+            _format_size(all_bytes),
+            saving,
+        )
+    return table
+
+
+def _format_size(size_bytes: int) -> str:
+    amount = float(size_bytes)
+    for unit in _SIZE_UNITS[:-1]:
+        if amount < 1024:
+            return f"{amount:.4g} {unit}"
+        amount /= 1024
+    return f"{amount:.4g} {_SIZE_UNITS[-1]}"

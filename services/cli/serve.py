@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from transom.services.cli.flags import as_environment, as_flags
-from transom.services.cli.processes import Children
-from transom.services.engine.options import WorkerOptions
+from transom.services.cli.child_options import WorkerSettings, as_environment, as_flags
+from transom.services.cli.supervisor import Supervisor
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
@@ -28,52 +27,72 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def serve_all(
     model: str,
-    workers: list[tuple[str, ServerOptions, WorkerOptions]],
+    workers: list[WorkerSettings],
     server: ServerOptions,
-    routing: RouterOptions,
+    router_options: RouterOptions,
     listener: socket.socket,
 ) -> None:
-    # What would fail in every child is checked here, once, and before the weights are downloaded.
+    """Run the workers, and a router on `listener`, until the router ends or a signal comes."""
+    spec, commit = _fetch_and_check_model(model, server, workers)
+    url = url_of(listener, has_tls=router_options.ssl_certfile is not None)
+    with Supervisor() as supervisor:
+        url_flags = _start_workers(supervisor, model, commit, workers)
+        arguments = [model, *_server_flags(server, commit), *as_flags(router_options), *url_flags]
+        secrets = as_environment(server) | as_environment(router_options)
+        router = supervisor.start("router", arguments, listener, secrets)
+        supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options))
+
+        name = server.served_model_name or model
+        click.echo(_welcome(url, name, spec, has_key=bool(router_options.api_key)))
+        supervisor.supervise(router)
+
+
+def _fetch_and_check_model(
+    model: str, server: ServerOptions, workers: list[WorkerSettings]
+) -> tuple[ModelSpec, str | None]:
+    """Download the model, and return its spec and its commit on the hub.
+
+    What would fail in every child is checked here, once, and before the weights are downloaded.
+    """
     log.info("fetching %s", model)
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
-    sizes = [options.tensor_parallel_size for _, _, options in workers]
-    for size in sizes:
-        spec.check_ranks(size)
+    for worker in workers:
+        spec.check_ranks(worker.options.tensor_parallel_size)
     checkpoint.weight_files()
-
-    url, worker_urls = url_of(listener, routing.ssl_certfile is not None), []
-
-    def common(options: ServerOptions) -> list[str]:
-        return [model, *as_flags(options.model_copy(update={"revision": checkpoint.commit}))]
-
-    devices = ",".join(options.rank_devices() for _, _, options in workers)
-    with Children() as children:
-        for index, (role, its_server, options) in enumerate(workers):
-            # Only the router is reachable from other hosts, whatever --host says.
-            worker_listener = listen("127.0.0.1", 0)
-            worker_urls.append(f"--{role}-url={url_of(worker_listener)}")
-            share = ["--share", str(sum(sizes[:index])), devices]
-            children.start(
-                role, [*common(its_server), *as_flags(options), *share], worker_listener, as_environment(its_server)
-            )
-        secrets = as_environment(server) | as_environment(routing)
-        router = children.start("router", [*common(server), *as_flags(routing), *worker_urls], listener, secrets)
-        while not _all_ready(url, routing):
-            children.check_startup()
-        click.echo(_welcome(url, server.served_model_name or model, spec, bool(routing.api_key)))
-        children.supervise(router)
+    return spec, checkpoint.commit
 
 
-def _all_ready(url: str, routing: RouterOptions) -> bool:
-    connection = HTTPConnection(address := urlsplit(url).netloc, timeout=1)
-    if routing.ssl_certfile:
-        # We opened this socket ourselves, and the certificate is for a name that only clients know.
-        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection(address, timeout=1, context=trusting)
-    headers = {"Authorization": f"Bearer {routing.api_key[0].get_secret_value()}"} if routing.api_key else {}
+def _start_workers(supervisor: Supervisor, model: str, commit: str | None, workers: list[WorkerSettings]) -> list[str]:
+    """Start each worker on a free port, and return the flags that tell the router where they are."""
+    # From the devices of all ranks and its own place among them, each worker works out its share of the machine.
+    all_devices = ",".join(worker.options.rank_devices() for worker in workers)
+    first_rank = 0
+    url_flags = []
+    for role, server, options in workers:
+        # Only the router is reachable from other hosts, whatever --host says.
+        listener = listen("127.0.0.1", 0)
+        url_flags.append(f"--{role}-url={url_of(listener)}")
+        share = ["--share", str(first_rank), all_devices]
+        arguments = [model, *_server_flags(server, commit), *as_flags(options), *share]
+        supervisor.start(role, arguments, listener, as_environment(server))
+        first_rank += options.tensor_parallel_size
+    return url_flags
+
+
+def _server_flags(server: ServerOptions, commit: str | None) -> list[str]:
+    # All children load one commit, even if its branch moves before one of them restarts.
+    pinned = server.model_copy(update={"revision": commit})
+    return as_flags(pinned)
+
+
+def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:
+    """Ask the router whether all workers are ready. A router that does not answer yet counts as no."""
+    headers = {}
+    if router_options.api_key:
+        headers["Authorization"] = f"Bearer {router_options.api_key[0].get_secret_value()}"
+    connection = _connect_to_router(url, has_tls=router_options.ssl_certfile is not None)
     try:
         connection.request("GET", "/cluster_info", headers=headers)
         cluster: Any = json.load(connection.getresponse())
@@ -84,9 +103,21 @@ def _all_ready(url: str, routing: RouterOptions) -> bool:
     return all(worker["ready"] for worker in cluster["workers"])
 
 
+def _connect_to_router(url: str, has_tls: bool) -> HTTPConnection:
+    address = urlsplit(url).netloc
+    if not has_tls:
+        return HTTPConnection(address, timeout=1)
+    # We opened this socket ourselves, and the certificate is for a name that only clients know.
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname = False
+    unverified.verify_mode = ssl.CERT_NONE
+    return HTTPSConnection(address, timeout=1, context=unverified)
+
+
 def _welcome(url: str, name: str, spec: ModelSpec, has_key: bool) -> str:
     key_header = ' -H "Authorization: Bearer $KEY"' if has_key else ""
-    body = shlex.quote(json.dumps({"model": name, "prompt": "The capital of France is", "max_tokens": 16}))
+    request = {"model": name, "prompt": "The capital of France is", "max_tokens": 16}
+    body = shlex.quote(json.dumps(request))
     return f"""
 Transom serves {name} at {url}/v1
 Windows: {spec.describe_windows()}

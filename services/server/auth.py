@@ -1,4 +1,4 @@
-"""What a request passes before its body is read: tidying of its path, and the key."""
+"""Bearer-token auth: API keys on the router, and the cluster token on workers."""
 
 import hmac
 from collections.abc import Iterable
@@ -8,28 +8,38 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-OPEN_PATHS = ("/", "/health", "/live", "/metrics")
+# The status page, the probes and Prometheus need no key.
+PUBLIC_PATHS = ("/", "/health", "/live", "/metrics")
 
 
 def tidy_path(path: str) -> str:
-    """A base URL with a trailing slash gives paths such as //v1/models."""
-    return "/" + "/".join(filter(None, path.split("/")))
+    """Drop doubled and trailing slashes, since a base URL that ends in one gives paths such as //v1/models."""
+    segments = [segment for segment in path.split("/") if segment]
+    return "/" + "/".join(segments)
 
 
 class Auth:
+    """ASGI middleware that answers with `refusal` unless a request has one of `keys`, before its body is read.
+
+    With no keys, every request passes. Paths are tidied here, so that this check and the routes see the same one.
+    """
+
     def __init__(self, app: ASGIApp, keys: Iterable[SecretStr], refusal: ASGIApp) -> None:
-        self._app, self._refusal = app, refusal
+        self._app = app
+        self._refusal = refusal
         self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = tidy_path(scope["path"])
-        app = self._app
-        if self._digests and scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
-            app = self._refusal
-        await app(scope, receive, send)
+        needs_key = bool(self._digests) and scope["path"] not in PUBLIC_PATHS
+        if needs_key and not self._has_valid_key(Headers(scope=scope)):
+            await self._refusal(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _has_valid_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         # Digests have one length, and all are compared, so the time taken says nothing about any key.
         given = sha256(key.strip().encode("latin-1")).digest()
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0 and scheme.lower() == "bearer"
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        return any(matches) and scheme.lower() == "bearer"

@@ -1,4 +1,4 @@
-"""The HTTP shell of all three servers: the socket, the common routes, and clients that hang up."""
+"""The HTTP shell of all three servers: the socket, the common routes, and clients that disconnect."""
 
 import asyncio
 import ipaddress
@@ -14,50 +14,68 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom import TransomError
 
+# The buckets of every latency histogram.
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+_BACKLOG = 2048
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Take the port before anything slow happens, so that a clash shows at once."""
+    """Open a server's listening socket. Call it before anything slow, so that a port in use shows at once."""
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = candidates[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise TransomError(f"cannot listen on {host} port {port}: {os_cause(error)}") from None
 
 
 def os_cause(error: Exception) -> str:
-    """The system's own words for an error, which Python's wrappers tend to bury."""
-    number = getattr(error, "errno", None) or 0
-    return os.strerror(number) if number > 0 else str(error)
+    """Return the operating system's own words for an error, which Python's wrappers tend to bury."""
+    number = getattr(error, "errno", None)
+    # The resolver's error numbers are negative, and strerror does not know them.
+    if number is not None and number > 0:
+        return os.strerror(number)
+    return str(error)
 
 
 def url_of(listener: socket.socket, has_tls: bool = False) -> str:
-    """A URL at which this machine reaches the listener."""
+    """Return a URL at which this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    if ":" in host:
+        host = f"[{host}]"
     scheme = "https" if has_tls else "http"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{scheme}://{host}:{port}"
 
 
 def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    host = listener.getsockname()[0]
+    return ipaddress.ip_address(host).is_loopback
 
 
 def add_probes(
     app: FastAPI, registry: CollectorRegistry, is_live: Callable[[], bool], unready: Callable[[], str | None]
 ) -> None:
-    """Add /live, /health and /metrics. `unready` says why the server cannot serve, if it cannot."""
+    """Add the liveness probe /live, the readiness probe /health, and /metrics.
+
+    `unready` returns the reason why the server cannot take requests, or None if it can.
+    """
     ProcessCollector(registry=registry)
 
     @app.get("/live")
     async def live() -> Response:
-        return JSONResponse({"status": "ok"}) if is_live() else JSONResponse({"status": "stalled"}, 503)
+        if not is_live():
+            return JSONResponse({"status": "stalled"}, 503)
+        return JSONResponse({"status": "ok"})
 
     @app.get("/health")
     async def health() -> Response:
         reason = unready()
-        return JSONResponse({"status": reason or "ok"}, 503 if reason else 200)
+        if reason:
+            return JSONResponse({"status": reason}, 503)
+        return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -65,7 +83,7 @@ def add_probes(
 
 
 class GeneratorResponse(StreamingResponse):
-    """Closes its generator however the response ends, so that the work behind it stops at once."""
+    """A streaming response that closes its generator however it ends, so that the work behind it stops at once."""
 
     def __init__(self, chunks: AsyncGenerator[bytes], media_type: str) -> None:
         super().__init__(chunks, media_type=media_type)
@@ -77,34 +95,50 @@ class GeneratorResponse(StreamingResponse):
 
 
 class RequestGuard:
-    """Bounds a request's body, and cancels its handler when the client hangs up."""
+    """ASGI middleware that limits the size of a request's body, and cancels its handler if the client disconnects."""
 
     def __init__(self, app: ASGIApp, max_body_bytes: int, too_large: Response) -> None:
-        self._app, self._max_body_bytes, self._too_large = app, max_body_bytes, too_large
+        self._app = app
+        self._max_body_bytes = max_body_bytes
+        self._too_large = too_large
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if int(dict(scope["headers"]).get(b"content-length", 0)) > self._max_body_bytes:
-            return await self._too_large(scope, receive, send)
-        body, more = bytearray(), True
-        while more:
+        declared_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
+        if declared_bytes > self._max_body_bytes:
+            await self._too_large(scope, receive, send)
+            return
+        body = await self._read_body(receive)
+        if body is None:
+            return
+        if len(body) > self._max_body_bytes:
+            await self._too_large(scope, receive, send)
+        else:
+            await self._handle_until_disconnect(scope, body, receive, send)
+
+    async def _read_body(self, receive: Receive) -> bytearray | None:
+        """Read until the body ends or passes the limit. Return None if the client disconnects first."""
+        body = bytearray()
+        has_more = True
+        while has_more and len(body) <= self._max_body_bytes:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > self._max_body_bytes:
-                return await self._too_large(scope, receive, send)
+            has_more = message.get("more_body", False)
+        return body
+
+    async def _handle_until_disconnect(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
+        # The handler reads the body from a queue. All that `receive` can still bring is the disconnect.
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": bytes(body)})
         handler = asyncio.ensure_future(self._app(scope, replay.get, send))
-        hang_up = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([handler, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handler, disconnect], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             pass  # The server is stopping, and would log a traceback for each open request.
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
             handler.cancel()
         if handler.done():
-            handler.result()
-        return None
+            handler.result()  # Raises the handler's exception, if it had one.

@@ -16,38 +16,56 @@ from pydantic import (
 )
 
 
-def _fit_for_a_header(key: SecretStr) -> SecretStr:
+def _check_fits_a_header(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("must be printable ASCII without spaces, and not empty")
     return key
 
 
-def _whole_size(size: object, parse: ValidatorFunctionWrapHandler) -> object:
+def _parse_size(size: object, parse: ValidatorFunctionWrapHandler) -> object:
+    if not isinstance(size, str):
+        return parse(size)
     # pydantic reads a size from the start of any text, so it would take 2,5GB for 2 bytes.
-    if isinstance(size, str) and not re.fullmatch(r"(?i)\s*[0-9]*\.?[0-9]+\s*([kmgt]i?)?b?\s*", size):
+    if not re.fullmatch(r"(?i)\s*[0-9]*\.?[0-9]+\s*([kmgt]i?)?b?\s*", size):
         raise ValueError("must be a size such as 2GiB, 2GB or 512MiB")
-    # Kubernetes writes 2Gi.
-    return parse(re.sub(r"(?i)([kmgt]i?)$", r"\1B", size.strip()) if isinstance(size, str) else size)
+    # Kubernetes writes 2Gi, and pydantic needs 2GiB.
+    with_full_unit = re.sub(r"(?i)([kmgt]i?)$", r"\1B", size.strip())
+    return parse(with_full_unit)
 
 
-Size = Annotated[ByteSize, WrapValidator(_whole_size)]
-Secret = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
+Size = Annotated[ByteSize, WrapValidator(_parse_size)]
+"""A number of bytes, which may be written as 2GiB, 2Gi or 2GB."""
+
+Secret = Annotated[SecretStr, AfterValidator(_check_fits_a_header)]
+"""A key that travels as a bearer token, and is never printed."""
 
 
 class Options(BaseModel):
+    """The base of each set of options. `cli/flags.py` makes a flag, a variable and a config key of each field."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ServerOptions(Options):
+    """The options that the router and both kinds of worker take."""
+
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     max_model_len: int | None = Field(
-        None, ge=2, description="Most tokens in a prompt plus its reply. Default: the model's, or what fits."
+        None,
+        ge=2,
+        description="Maximum context length, prompt plus output. Default: the model's, or what fits in the KV cache.",
     )
-    revision: str | None = Field(None, description="Branch, tag or commit of a model on the hub.")
-    cluster_token: Secret | None = Field(None, description="A secret that routers and workers must all have.")
-    cluster_token_file: Path | None = Field(None, description="A file that holds it, and is made if it is missing.")
-    log_format: Literal["text", "json"] = Field("text", description="The form of log lines.")
-    log_level: Literal["info", "warning", "error"] = Field("info", description="info has a line for each request.")
-    drain_timeout: float = Field(30.0, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a model on the Hugging Face Hub.")
+    cluster_token: Secret | None = Field(
+        None, description="A shared secret for auth between routers and workers. All of them need the same one."
+    )
+    cluster_token_file: Path | None = Field(
+        None, description="Read the cluster token from this file. If it is missing, it is created with a random token."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="Write each log line as text or as a JSON object.")
+    log_level: Literal["info", "warning", "error"] = Field(
+        "info", description="The lowest level that is logged. info logs a line for each request."
+    )
+    drain_timeout: float = Field(30.0, ge=0, description="Seconds that requests in flight get to finish after SIGTERM.")

@@ -1,4 +1,11 @@
-"""Runs an HTTP server until it is told to stop. SIGTERM drains it first; SIGINT, or a second SIGTERM, does not."""
+"""Runs an HTTP server until a signal stops it.
+
+SIGTERM starts a graceful shutdown, the drain. SIGINT, or a second SIGTERM, ends the process at once.
+
+    SIGTERM             NOTICE_SECONDS              all work is done, or --drain-timeout
+       |  /health fails       |  the port is closed;       |  the remaining
+       |                      |  open requests finish      |  connections are cut
+"""
 
 import asyncio
 import gc
@@ -24,40 +31,60 @@ _POLL_SECONDS = 0.1
 
 
 class Drain:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self.began_at: float | None = None
+    """Tells whether a graceful shutdown has begun, and how far along it is."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._began_at: float | None = None
+
+    def begin(self) -> None:
+        self._began_at = time.monotonic()
 
     @property
     def has_begun(self) -> bool:
-        return self.began_at is not None
+        return self._began_at is not None
 
-    def is_past(self, seconds: float) -> bool:
-        return self.began_at is not None and time.monotonic() - self.began_at >= min(seconds, self._seconds)
+    @property
+    def has_given_notice(self) -> bool:
+        return self._has_lasted(min(NOTICE_SECONDS, self._timeout_seconds))
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self._has_lasted(self._timeout_seconds)
+
+    def _has_lasted(self, seconds: float) -> bool:
+        return self._began_at is not None and time.monotonic() - self._began_at >= seconds
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
+    """A uvicorn server whose shutdown follows the picture above."""
+
     def __init__(self, config: uvicorn.Config, drain: Drain, has_other_work: Callable[[], bool]) -> None:
         super().__init__(config)
-        self._drain, self._has_other_work = drain, has_other_work
+        self._drain = drain
+        self._has_other_work = has_other_work
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and not self._drain.has_begun:
-            self._drain.began_at = time.monotonic()
+            self._drain.begin()
             log.info("draining")
         else:
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
 
     async def on_tick(self, counter: int) -> bool:
-        """Whether to stop listening."""
-        return await super().on_tick(counter) or self._drain.is_past(NOTICE_SECONDS)
+        """Return whether to stop listening."""
+        should_exit = await super().on_tick(counter)
+        return should_exit or self._drain.has_given_notice
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn closes the port, and then waits for the open requests.
         closing = asyncio.create_task(super().shutdown(sockets))
-        while not self._drain.is_past(float("inf")) and (not closing.done() or self._has_other_work()):  # noqa: ASYNC110
+        while not self._drain.has_timed_out:
+            if closing.done() and not self._has_other_work():
+                break
             await asyncio.sleep(_POLL_SECONDS)
-        await asyncio.sleep(_POLL_SECONDS)  # for the last words to peers
+        await asyncio.sleep(_POLL_SECONDS)  # The last messages to peers need a moment to leave.
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing
@@ -71,8 +98,14 @@ async def serve(
     has_other_work: Callable[[], bool] = lambda: False,
     tls: tuple[Path | None, Path | None] = (None, None),
 ) -> None:
-    """Also ends if `background` fails. `tls` is the certificate and its key."""
-    gc.freeze()  # or each full collection would go through the libraries' objects, and stall all streams
+    """Serve `app`, with `background` running beside it, until the drain is over or `background` fails.
+
+    The drain also waits while `has_other_work`, which is for work that no HTTP request stands for, such as a KV
+    transfer. `tls` is the certificate file and the key file.
+    """
+    # Otherwise each full collection would go through the libraries' objects, and stall all streams.
+    gc.freeze()
+    certificate_file, key_file = tls
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -80,11 +113,12 @@ async def serve(
         access_log=False,
         lifespan="off",
         ws="none",
-        ssl_certfile=tls[0],
-        ssl_keyfile=tls[1],
+        ssl_certfile=certificate_file,
+        ssl_keyfile=key_file,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
     )
     async with asyncio.TaskGroup() as tasks:
         background_task = tasks.create_task(background)
-        await _Server(config, drain, has_other_work).serve([listener])
+        server = _DrainingServer(config, drain, has_other_work)
+        await server.serve([listener])
         background_task.cancel()

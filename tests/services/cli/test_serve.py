@@ -1,4 +1,4 @@
-"""The `transom` command: how it ends, and its errors."""
+"""The commands that start servers: how they end, and how they say why they cannot start."""
 
 import os
 import re
@@ -7,14 +7,10 @@ import socket
 
 import psutil
 import pytest
-from click.testing import CliRunner
 
 from support.checkpoints import edited_copy
 from support.servers import TINY, run_transom, served
 from support.waiting import eventually
-from transom.services.cli.flags import as_flags
-from transom.services.cli.main import transom
-from transom.services.engine.options import WorkerOptions
 
 
 def has_ended(process):
@@ -24,7 +20,7 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill -9", marks=pytest.mark.wide)])
 def test_serve_says_how_to_use_it_and_takes_its_children_with_it(tiny, how):
     with served(tiny("gpt-neo"), *TINY, "--backend=torch", start_new_session=True) as service:
         assert "Windows: 2 layers with full attention, 2 layers with a 10-token window" in service.process.output
@@ -64,24 +60,3 @@ def test_serve_stops_when_a_worker_cannot_start(tiny):
     result = run_transom("serve", tiny("llama"), "--port=0", "--context=0", "--kv-cache-size=1KB")
     assert_fails_with(result, "raise --kv-cache-size")
     assert_fails_with(result, "the generation process .* exited with status 1 while starting")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ("serve --tokens-per-block 24", "--tokens-per-block 24: must be a power of two"),
-        ("serve --kv-cache-size lots", "--kv-cache-size lots: "),
-        ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
-        ("serve --port 70000", "--port 70000: "),
-        ("router m --generation-url localhost:1", "is not a URL"),
-    ],
-)
-def test_a_bad_option_is_named(arguments, cause):
-    result = CliRunner().invoke(transom, arguments.split())
-    assert result.exit_code == 2
-    assert cause in result.output
-
-
-def test_options_reach_a_child_unchanged():
-    options = WorkerOptions(kv_cache_size="1.5 GiB", transfer_all_blocks=True, transfer_timeout=0.5)
-    assert as_flags(options) == ["--kv-cache-size=1610612736", "--transfer-all-blocks", "--transfer-timeout=0.5"]

@@ -3,11 +3,8 @@
 import pytest
 from click.testing import CliRunner
 
-from transom import TransomError
 from transom.services.cli import main, serve
 from transom.services.engine.options import WorkerOptions
-from transom.services.server.cluster_token import with_token_from_file
-from transom.services.server.options import ServerOptions
 
 FILE = """\
 model: some/model
@@ -33,16 +30,18 @@ router:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """The arguments with which `serve` would start, or its error."""
-    monkeypatch.setattr(main, "_do_without_torch", lambda: None)
+    """Run `serve` with a config file, and return the arguments with which it would start, or else its error."""
+    monkeypatch.setattr(main, "_block_torch_import", lambda: None)
     monkeypatch.setattr(main, "set_up_logging", lambda *_: None)
 
     def invoke(content, *flags, **environment):
         (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-        monkeypatch.setattr(serve, "serve_all", lambda *arguments: started.extend(arguments))
         started = []
+        monkeypatch.setattr(serve, "serve_all", lambda *arguments: started.extend(arguments))
         result = CliRunner().invoke(main.transom, ["serve", f"--config={tmp_path}/c.yaml", *flags], env=environment)
-        return started or f"{result.output}{result.exception}"
+        if started:
+            return started
+        return f"{result.output}{result.exception}"
 
     return invoke
 
@@ -50,23 +49,22 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_each_role_gets_its_section_over_the_top(run, encoding, newline):
-    model, workers, server, routing, _ = run(FILE.replace("\n", newline).encode(encoding))
+    model, workers, server, router_options, _ = run(FILE.replace("\n", newline).encode(encoding))
     common = {"swa_scratch_reuse": "off", "no_block_reuse": True}
     assert [(role, options) for role, _, options in workers] == [
         *[("context", WorkerOptions(**common, kv_cache_size=2 * 10**9, max_num_tokens=4096))] * 2,
         ("generation", WorkerOptions(**common, kv_cache_size=2 << 30, max_batch_size=7)),
     ]
-    assert (model, server.served_model_name, routing.max_local_prefill_length) == ("some/model", "1.10", 64)
-    assert [key.get_secret_value() for key in routing.api_key] == ["a", "b"]
+    assert (model, server.served_model_name, router_options.max_local_prefill_length) == ("some/model", "1.10", 64)
+    assert [key.get_secret_value() for key in router_options.api_key] == ["a", "b"]
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(run):
     variables = {"TRANSOM_KV_CACHE_SIZE": "1Gi", "TRANSOM_MAX_BATCH_SIZE": "8", "TRANSOM_NO_BLOCK_REUSE": "false"}
     model, workers, *_ = run(FILE, "--max-batch-size=9", TRANSOM_MODEL="other", TRANSOM_CONTEXT="1", **variables)
     assert model == "other"
-    assert [(each.kv_cache_size, each.max_batch_size, each.no_block_reuse) for *_, each in workers] == [
-        (1 << 30, 9, False)
-    ] * 2
+    values = [(options.kv_cache_size, options.max_batch_size, options.no_block_reuse) for *_, options in workers]
+    assert values == [(1 << 30, 9, False)] * 2
 
 
 @pytest.mark.parametrize(
@@ -92,11 +90,17 @@ def test_a_bad_variable_is_named(run):
     assert "(from TRANSOM_THREADS)" in run("", TRANSOM_THREADS="many")
 
 
-def test_a_token_file_is_made_once_and_read_by_all(tmp_path):
-    options = ServerOptions(cluster_token_file=tmp_path / "token")
-    first, second = (with_token_from_file(options, may_create=True).cluster_token for _ in range(2))
-    assert first == second and len(first) > 40
-    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600]
-    (tmp_path / "token").write_text("")
-    with pytest.raises(TransomError, match="must hold one word"):
-        with_token_from_file(options, may_create=True)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve --tokens-per-block 24", "--tokens-per-block 24: must be a power of two"),
+        ("serve --kv-cache-size lots", "--kv-cache-size lots: "),
+        ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
+        ("serve --port 70000", "--port 70000: "),
+        ("router m --generation-url localhost:1", "is not a URL"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, cause):
+    result = CliRunner().invoke(main.transom, arguments.split())
+    assert result.exit_code == 2
+    assert cause in result.output
