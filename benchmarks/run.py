@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,25 +22,49 @@ from support.waiting import eventually
 from transom.services.router.fleet.routing import Routing
 
 HERE = Path(__file__).parent
-GEMMA_1B = {"model_type": "gemma3_text", "num_hidden_layers": 26, "sliding_window": 512, "torch_dtype": "bfloat16"}
-GEMMA_1B |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "hidden_size": 1152}
+# As much of Gemma 3 1B's config as `transom plan` needs.
+GEMMA_1B = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 26,
+    "sliding_window": 512,
+    "torch_dtype": "bfloat16",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "hidden_size": 1152,
+}
 
 
-def bench(*arguments):
-    command = [*TRANSOM, "bench", *map(str, arguments), f"--json={folder}/out.json"]
+@dataclass(frozen=True)
+class Setup:
+    """What each part is given: a temporary folder, and the llama.cpp files that the command line named."""
+
+    folder: Path
+    llama_server: str | None
+    gguf_files: dict[str, str | None]
+
+
+def transom_bench(setup, *arguments):
+    """Run `transom bench`, which prints its table, and return each side's medians."""
+    json_path = setup.folder / "out.json"
+    command = [*TRANSOM, "bench", *map(str, arguments), f"--json={json_path}"]
     subprocess.run(command, check=True, env=os.environ | {"COLUMNS": "130"})
-    return [side["median"] for side in json.loads((folder / "out.json").read_text())]
+    sides = json.loads(json_path.read_text())
+    return [side["median"] for side in sides]
 
 
 @contextmanager
 def server(*arguments, command=TRANSOM):
+    """Start a server on a free port, and yield its URL once it is healthy."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    process = Process(*arguments, "--port", port, command=command)
+
     def is_healthy():
         assert process.poll() is None, process.output
         with suppress(httpx.TransportError):
             return httpx.get(f"{url}/health", timeout=60).is_success
 
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    process = Process(*arguments, "--port", port, command=command)
     try:
         eventually(is_healthy, "the server is healthy")
         yield url
@@ -47,92 +72,92 @@ def server(*arguments, command=TRANSOM):
         process.kill()
 
 
-def llama(threads, weights="f16"):
-    if not (options.llama_server and (model := getattr(options, weights))):
+def llama_server(setup, threads, weights="f16"):
+    model = setup.gguf_files[weights]
+    if not setup.llama_server or not model:
         sys.exit(f"This part needs --llama-server and --{weights}; docs/bench.md says how to make them.")
-    return server("-m", model, "-np", 8, "-c", 16384, "-t", threads, command=[options.llama_server])
+    return server("-m", model, "-np", 8, "-c", 16384, "-t", threads, command=[setup.llama_server])
 
 
-def cores():
-    for threads, weights, streams in ((1, "f16", (1, 8)), (1, "q8", (1, 8)), (2, "f16", (1,))):
-        print(f"{threads} threads each; Transom, then llama-server with {weights} weights")
-        with server("serve", SMOLLM, "--context=0", f"--threads={threads}") as ours, llama(threads, weights) as theirs:
-            bench("rates", ours, theirs, *(f"--streams={count}" for count in streams))
-
-
-def mixed():
-    with server("serve", SMOLLM) as ours, llama(2) as theirs:
-        print("Each kind of work alone; the default `transom serve`, then llama-server on two threads")
-        prefill_ms = 1024e3 / bench("rates", ours, theirs, "--streams=1")[1]["prefill of 1024, tokens/s"]
-        lines = [{"input_length": 32, "output_length": 160, "label": "chat"}] * 4
-        lines += [
-            {"timestamp": prefill_ms * at / 3, "input_length": 1024, "output_length": 1, "label": "long"}
-            for at in (1, 4, 7)
-        ]
-        (folder / "mixed.jsonl").write_text("\n".join(map(json.dumps, lines)))
-        print(f"Mixed load, with T = {prefill_ms / 1000:.2f} s")
-        bench("load", ours, theirs, f"--trace={folder}/mixed.jsonl", "--repeats=3")
-
-
-def transfer():
+def transfer(setup):
+    """Measure the link alone, what a transfer adds to a real prefill, and what windows save on a larger model."""
     for pages in (256, 16):
         print(f"64 MiB in {pages} pages")
-        bench("transfer", f"--pages={pages}", f"--page-bytes={2**26 // pages}")
+        transom_bench(setup, "transfer", f"--pages={pages}", f"--page-bytes={2**26 // pages}")
+
+    requests = 3
     with server("serve", GPT_NEO, ALWAYS_REMOTE) as url:
-        service, shares = Service(url), []
-        for seed in range(3):
-            before = metrics(service.worker_url("generation"))
-            service.complete(random_prompt(1500, seed), 1)
-            after = metrics(service.worker_url("generation"))
-            wait, prefill = (
-                after[key] - before[key]
-                for key in (("first_token_stage_seconds_sum", each) for each in ("transfer", "prefill"))
-            )
-            shares.append(wait / prefill)
+        service = Service(url)
+        shares = [transfer_wait_over_prefill(service, random_prompt(1500, seed)) for seed in range(requests)]
         print(f"gpt-neo-125m, 1,500 tokens: the wait beyond prefill is {statistics.median(shares):.2%} of it")
-        print("Its blocks:", {window: count / 3 for window, count in service.blocks_moved().items()})
-    (folder / "config.json").write_text(json.dumps(GEMMA_1B))
-    subprocess.run([*TRANSOM, "plan", folder, "--length=8192"], check=True)
+        print("Its blocks:", {window: count / requests for window, count in service.blocks_moved().items()})
+
+    (setup.folder / "config.json").write_text(json.dumps(GEMMA_1B))
+    subprocess.run([*TRANSOM, "plan", setup.folder, "--length=8192"], check=True)
 
 
-def start():
-    def seconds():
-        started = time.perf_counter()
-        with server("serve", SMOLLM) as url:
-            Service(url).complete(random_prompt(32), 1)
-            return time.perf_counter() - started
+def transfer_wait_over_prefill(service, prompt):
+    """Send one request, and divide the part of its TTFT that went to the transfer by the part that went to prefill."""
+    before = metrics(service.worker_url("generation"))
+    service.complete(prompt, 1)
+    after = metrics(service.worker_url("generation"))
 
-    print(f"Warm start to the first token: {statistics.median([seconds() for _ in range(4)][1:]):.1f} s")
+    def seconds_in(stage):
+        key = ("first_token_stage_seconds_sum", stage)
+        return after[key] - before[key]
+
+    return seconds_in("transfer") / seconds_in("prefill")
 
 
-def scaling():
-    """On a tiny model, so that Transom's own costs are not hidden behind the model's."""
-    model = edited_copy(build_checkpoint("mistral", folder / "tiny"), folder / "long", max_position_embeddings=65536)
-    workloads = {
-        "a prompt of {} tokens": (4000, lambda size: ["--requests=1", f"--prompt-tokens={size}", "--output-tokens=1"]),
-        "{} streams": (20, lambda size: [f"--requests={size}", "--prompt-tokens=32", "--output-tokens=200"]),
-    }
-    for name, (small, arguments) in workloads.items():
-        for size in (small, 10 * small):
-            with server("serve", model, ALWAYS_REMOTE, "--max-batch-size=256", "--no-block-reuse") as url:
-                print(name.format(size))
-                bench("load", url, *arguments(size), "--repeats=3")
-                urls = [url, *(worker["url"] for worker in Service(url).workers())]
-                print(
-                    f"{sum(metrics(each)['process_resident_memory_bytes',] for each in urls) / 2**20:.0f} MiB resident"
-                )
+def start(setup):
+    """Measure the time from `transom serve` to a first token, after one start that fills the caches."""
+    start_seconds()
+    times = [start_seconds() for _ in range(3)]
+    print(f"Warm start to the first token: {statistics.median(times):.1f} s")
+
+
+def start_seconds():
+    started_at = time.perf_counter()
+    with server("serve", SMOLLM) as url:
+        Service(url).complete(random_prompt(32), 1)
+        return time.perf_counter() - started_at
+
+
+def scaling(setup):
+    """Measure ten times the prompt, the streams and the workers.
+
+    The model is tiny, so that Transom's own costs are not hidden behind the model's.
+    """
+    tiny = build_checkpoint("mistral", setup.folder / "tiny")
+    model = edited_copy(tiny, setup.folder / "long", max_position_embeddings=65536)
+    for tokens in (4000, 40000):
+        workload = ["--requests=1", f"--prompt-tokens={tokens}", "--output-tokens=1"]
+        measure_load_and_memory(setup, model, f"a prompt of {tokens} tokens", workload)
+    for streams in (20, 200):
+        workload = [f"--requests={streams}", "--prompt-tokens=32", "--output-tokens=200"]
+        measure_load_and_memory(setup, model, f"{streams} streams", workload)
     for workers in (16, 160):
         print(f"{workers} simulated workers: {placement_seconds(workers) * 1e3:.2f} ms to place a request")
 
 
+def measure_load_and_memory(setup, model, title, workload):
+    with server("serve", model, ALWAYS_REMOTE, "--max-batch-size=256", "--no-block-reuse") as router_url:
+        print(title)
+        transom_bench(setup, "load", router_url, *workload, "--repeats=3")
+        worker_urls = [worker["url"] for worker in Service(router_url).workers()]
+        resident_bytes = sum(metrics(url)["process_resident_memory_bytes",] for url in [router_url, *worker_urls])
+        print(f"{resident_bytes / 2**20:.0f} MiB resident")
+
+
 def placement_seconds(workers):
-    """The router's only work that grows with the fleet."""
-    times, place = [], Routing.place
+    """Time the choice of workers for a request, which is the router's only work that grows with the fleet."""
+    times = []
+    place = Routing.place
 
     def timed_place(*arguments):
-        started = time.perf_counter()
+        started_at = time.perf_counter()
         placement = place(*arguments)
-        times.append(time.perf_counter() - started)
+        times.append(time.perf_counter() - started_at)
         return placement
 
     with patch.object(Routing, "place", timed_place):
@@ -140,24 +165,64 @@ def placement_seconds(workers):
     return statistics.median(times)
 
 
-def cache():
+def cache(setup):
     subprocess.run([sys.executable, HERE / "cache_manager.py"], check=True)
 
 
-def routing():
+def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (transfer, start, scaling, cache, routing, cores, mixed)}
+def cores(setup):
+    """Compare one worker's prefill and decode rates with llama-server's, on equally many threads."""
+    for threads, weights, streams in ((1, "f16", (1, 8)), (1, "q8", (1, 8)), (2, "f16", (1,))):
+        print(f"{threads} threads each; Transom, then llama-server with {weights} weights")
+        stream_flags = [f"--streams={count}" for count in streams]
+        with (
+            server("serve", SMOLLM, "--context=0", f"--threads={threads}") as ours,
+            llama_server(setup, threads, weights) as theirs,
+        ):
+            transom_bench(setup, "rates", ours, theirs, *stream_flags)
+
+
+def mixed(setup):
+    """Compare how much long prompts disturb chats that are decoding, with disaggregation and in llama-server."""
+    with server("serve", SMOLLM) as ours, llama_server(setup, threads=2) as theirs:
+        print("Each kind of work alone; the default `transom serve`, then llama-server on two threads")
+        _, their_rates = transom_bench(setup, "rates", ours, theirs, "--streams=1")
+        prefill_ms = 1000 * 1024 / their_rates["prefill of 1024, tokens/s"]
+
+        # With T as llama-server's time for one long prompt, those come at T/3, 4T/3 and 7T/3.
+        chats = [{"input_length": 32, "output_length": 160, "label": "chat"}] * 4
+        long_prompts = [
+            {"timestamp": prefill_ms * thirds / 3, "input_length": 1024, "output_length": 1, "label": "long"}
+            for thirds in (1, 4, 7)
+        ]
+        trace = setup.folder / "mixed.jsonl"
+        trace.write_text("\n".join(map(json.dumps, chats + long_prompts)))
+        print(f"Mixed load, with T = {prefill_ms / 1000:.2f} s")
+        transom_bench(setup, "load", ours, theirs, f"--trace={trace}", "--repeats=3")
+
+
+PARTS = {part.__name__: part for part in (transfer, start, scaling, cache, routing, cores, mixed)}
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {' '.join(parts)}")
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"some of: {' '.join(PARTS)}")
     parser.add_argument("--llama-server", help="the program, built for this processor")
     parser.add_argument("--f16", help="SmolLM2-135M-Instruct as an F16 GGUF file")
     parser.add_argument("--q8", help="the same as Q8_0")
-    options, os.environ["UCX_NET_DEVICES"] = parser.parse_args(), "lo"
+    options = parser.parse_args()
+
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    # Our lines must stay in order with the tables that child processes print.
     sys.stdout.reconfigure(line_buffering=True)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for part in options.parts or parts:
-            parts[part]()
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(Path(folder), options.llama_server, {"f16": options.f16, "q8": options.q8})
+        for name in options.parts:
+            PARTS[name](setup)
+
+
+if __name__ == "__main__":
+    main()
