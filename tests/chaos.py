@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from support.checkpoints import build_checkpoint, random_prompt
 from support.fleet import frozen, kill, process_at, served_fleet, urls_of, wait_until_whole
@@ -18,6 +19,7 @@ from support.servers import metrics
 
 CLIENTS = 4
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8}
+# The kinds of request: greedy, sampled with stop strings, with two choices, and with a grammar.
 KINDS = [
     {"temperature": 0},
     {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["zz", "q"]},
@@ -27,76 +29,119 @@ KINDS = [
 
 
 def ask(service, number, max_tokens=40, on_chunk=lambda: None):
-    """Each choice's chunks. Salts vary, so that some requests find their prompt cached and others do not."""
-    prompt = [SLOW, *random_prompt(30, number % 3), *random_prompt(number * 7 % 60, number)]
-    fields = KINDS[number % len(KINDS)]
-    extra = fields.get("extra_body", {}) | {"cache_salt": str(random.randrange(4))}
+    """Stream the request that `number` stands for, and return each choice's chunks."""
+    shared_prefix = random_prompt(30, number % 3)
+    prompt = [SLOW, *shared_prefix, *random_prompt(number * 7 % 60, number)]
+    fields = dict(KINDS[number % len(KINDS)])
+    # Salts vary, so that some requests find their prompt cached and others do not.
+    fields["extra_body"] = fields.get("extra_body", {}) | {"cache_salt": str(random.randrange(4))}
     choices = {}
-    for chunk in service.complete(
-        prompt, max_tokens, **fields | {"extra_body": extra}, seed=number, logprobs=1, stream=True
-    ):
-        choices.setdefault(chunk.choices[0].index, []).append(chunk.choices[0])
+    for chunk in service.complete(prompt, max_tokens, **fields, seed=number, logprobs=1, stream=True):
+        choice = chunk.choices[0]
+        choices.setdefault(choice.index, []).append(choice)
         on_chunk()
     return choices
 
 
 @contextmanager
-def load(service, kinds):
-    """Yields a counter of the answers, each of which must equal the undisturbed one."""
-    counts, stop = Counter(), threading.Event()
+def load(service, different_requests):
+    """Keep clients busy during the block, and check each answer against the undisturbed one.
 
-    def client(number):
+    It yields a Counter, whose "answers" counts them. Afterwards no worker may have an active block.
+    """
+    counts = Counter()
+    stop = threading.Event()
+
+    def run_client(number):
         while not stop.is_set():
-            number = (number + CLIENTS + 1) % kinds
+            number = (number + CLIENTS + 1) % different_requests
             assert ask(service, number) == expected[number], "an answer changed"
             counts["answers"] += 1
 
     with ThreadPoolExecutor(CLIENTS) as threads:
-        expected = list(threads.map(lambda number: ask(service, number), range(kinds)))
-        clients = [threads.submit(client, number) for number in range(CLIENTS)]
+        expected = list(threads.map(lambda number: ask(service, number), range(different_requests)))
+        clients = [threads.submit(run_client, number) for number in range(CLIENTS)]
         try:
             yield counts
         finally:
             stop.set()
-        for each in clients:
-            each.result()
+        for client in clients:
+            client.result()
     wait_until_whole(service)
     service.assert_clean()
 
 
+def kill_some(service, urls):
+    """Kill one or both of these workers, and return how many."""
+    victims = random.sample(urls, random.randint(1, 2))
+    for url in victims:
+        kill(service, url)
+    return len(victims)
+
+
+def freeze_some(service, context_urls, generation_urls):
+    """Freeze some workers for a while, but never both generation workers, and return how many."""
+    victims = random.sample(context_urls, random.randint(0, 2)) + random.sample(generation_urls, random.randint(0, 1))
+    processes = [process_at(service, url) for url in victims]
+    with frozen(*processes):
+        time.sleep(random.choice([0.5, 2.5, 5]))
+    return len(victims)
+
+
+class Usage(NamedTuple):
+    mebibytes: int
+    descriptors: int
+
+
+def assert_no_growth(name, history):
+    early = history[len(history) // 4]
+    late = history[-1]
+    print(
+        f"{name}: {early.mebibytes} MiB and {early.descriptors} descriptors after a quarter, "
+        f"{late.mebibytes} and {late.descriptors} at the end"
+    )
+    assert late.mebibytes < 1.1 * early.mebibytes, f"the {name} grows"
+    assert late.descriptors < early.descriptors + 20, f"the {name} grows"
+
+
 def run(service, seconds):
+    context_urls = urls_of(service, "context")
+    generation_urls = urls_of(service, "generation")
     # The first worker of each role is frozen but never killed, so that its memory can be watched.
-    contexts, generations = urls_of(service, "context"), urls_of(service, "generation")
-    lasting = [service.children["router"], process_at(service, contexts[0]), process_at(service, generations[0])]
-    started, sizes = time.monotonic(), []
-    with load(service, kinds=32) as counts:
-        while time.monotonic() - started < seconds:
+    survivors = {
+        "router": service.children["router"],
+        "context": process_at(service, context_urls[0]),
+        "generation": process_at(service, generation_urls[0]),
+    }
+    histories = {name: [] for name in survivors}
+    deadline = time.monotonic() + seconds
+    with load(service, different_requests=32) as counts:
+        while time.monotonic() < deadline:
             time.sleep(random.uniform(0, 2))
             if random.random() < 0.4:
-                for url in random.sample([contexts[1], generations[1]], random.randint(1, 2)):
-                    kill(service, url)
-                    counts["kills"] += 1
+                counts["kills"] += kill_some(service, [context_urls[1], generation_urls[1]])
             else:
-                urls = random.sample(contexts, random.randint(0, 2)) + random.sample(generations, random.randint(0, 1))
-                with frozen(*(process_at(service, url) for url in urls)):
-                    time.sleep(random.choice([0.5, 2.5, 5]))
-                counts["freezes"] += len(urls)
+                counts["freezes"] += freeze_some(service, context_urls, generation_urls)
             time.sleep(1)
             wait_until_whole(service)
-            sizes.append([(process.memory_info().rss >> 20, process.num_fds()) for process in lasting])
+            for name, process in survivors.items():
+                histories[name].append(Usage(process.memory_info().rss >> 20, process.num_fds()))
     counts["failovers"] = int(metrics(service.url)["failovers_total",])
     print(dict(counts))
-    for name, early, late in zip(("router", "context", "generation"), sizes[len(sizes) // 4], sizes[-1], strict=True):
-        print(f"{name}: {early[0]} MiB and {early[1]} descriptors after a quarter, {late[0]} and {late[1]} at the end")
-        assert late[0] < 1.1 * early[0] and late[1] < early[1] + 20, f"the {name} grows"
+    for name, history in histories.items():
+        assert_no_growth(name, history)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    options = parser.parse_args()
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        model = build_checkpoint("gemma3", Path(folder))
+        with served_fleet(model, "--device=cpu") as fleet:
+            run(fleet, options.seconds)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    os.environ["UCX_NET_DEVICES"] = "lo"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        served_fleet(build_checkpoint("gemma3", Path(folder)), "--device=cpu") as fleet,
-    ):
-        run(fleet, parser.parse_args().seconds)
+    main()

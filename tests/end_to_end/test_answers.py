@@ -22,14 +22,17 @@ def test_every_prompt_length_is_right(tiny, service):
 
 
 # The shared service has covered gemma3. Each architecture meets both backends in test_models.py.
+@pytest.mark.wide
 @pytest.mark.parametrize(("index", "name"), list(enumerate(ARCHITECTURES))[1:])
 def test_each_architecture_is_right(tiny, index, name):
-    with started_apart(tiny(name), *TINY, f"--backend={('cpu', 'torch')[index % 2]}") as service:
+    backend = "torch" if index % 2 else "cpu"
+    with started_apart(tiny(name), *TINY, f"--backend={backend}") as service:
         prompt = random_prompt(100)
         assert_right(tiny(name), prompt, service.answer(prompt, max_tokens=16))
         moved = service.blocks_moved()
         assert moved.items() <= {"10": 3, "full": 25}.items()
-        assert service.failures() == 0 < len(moved)
+        assert moved
+        assert service.failures() == 0
 
 
 def test_an_answer_has_the_same_bits_alone_in_a_batch_and_without_a_context_worker(tiny, service):
@@ -45,6 +48,7 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_and_without_a_context_work
         assert local.failures() == 0
 
 
+@pytest.mark.wide
 def test_gpt_neo_moves_only_in_window_blocks_and_rests_when_idle(service):
     libraries = service.children["generation"].memory_info().rss
     story = " ".join(f"On day {day} the ferry carried {day * 7 % 31} sheep across the sound." for day in range(150))
@@ -67,7 +71,8 @@ def test_gpt_neo_moves_only_in_window_blocks_and_rests_when_idle(service):
 
         processes = service.children.values()
         before = [sum(process.cpu_times()[:2]) for process in processes]
-        time.sleep(seconds := 3)
+        seconds = 3
+        time.sleep(seconds)
         for process, start in zip(processes, before, strict=True):
             assert sum(process.cpu_times()[:2]) - start < 0.03 * seconds
 

@@ -33,10 +33,12 @@ def fleet(running):
 
 
 def total(fleet, role, *metric):
+    """Add up a metric over the workers of a role."""
     return sum(metrics(url)[metric] for url in urls_of(fleet, role))
 
 
 def busy(fleet, role):
+    """Wait until a worker of this role has active blocks, and return its URL."""
     return eventually(lambda: next(filter(active_blocks, urls_of(fleet, role)), None), f"a {role} worker is busy")
 
 
@@ -46,12 +48,8 @@ def failovers(fleet):
 
 def test_workers_need_the_token_for_all_but_their_probes(fleet):
     url = fleet.worker_url("generation")
-    assert [httpx.get(url + path).status_code for path in ("/health", "/info", "/cache_events", "/generate")] == [
-        200,
-        401,
-        401,
-        401,
-    ]
+    expected = {"/health": 200, "/info": 401, "/cache_events": 401, "/generate": 401}
+    assert {path: httpx.get(url + path).status_code for path in expected} == expected
     assert httpx.get(f"{url}/info", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
     assert TOKEN not in fleet.process.output
 
@@ -73,9 +71,20 @@ def test_a_repeated_prompt_goes_to_the_worker_that_has_it(fleet):
     assert any(map(is_routed_to_its_cache, range(20)))
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("stage", ["queued", "prefill", "transfer", "decode"])
-def test_a_client_that_hangs_up_stops_its_work(fleet, stage, stream):
+@pytest.mark.parametrize(
+    ("stage", "stream"),
+    [
+        ("transfer", False),
+        ("decode", True),
+        pytest.param("queued", False, marks=pytest.mark.wide),
+        pytest.param("queued", True, marks=pytest.mark.wide),
+        pytest.param("prefill", False, marks=pytest.mark.wide),
+        pytest.param("prefill", True, marks=pytest.mark.wide),
+        pytest.param("transfer", True, marks=pytest.mark.wide),
+        pytest.param("decode", False, marks=pytest.mark.wide),
+    ],
+)
+def test_a_client_that_disconnects_stops_its_work(fleet, stage, stream):
     prompt = [SLOW, *random_prompt(5 if stage == "decode" else 200, (stage, stream))]
     body = json.dumps(
         {
@@ -85,7 +94,8 @@ def test_a_client_that_hangs_up_stops_its_work(fleet, stage, stream):
             "ignore_eos": True,
         }
     )
-    address, before = urlsplit(fleet.url), total(fleet, "generation", "remote_prefill_failures_total")
+    address = urlsplit(fleet.url)
+    failures_before = total(fleet, "generation", "remote_prefill_failures_total")
     tokens_before = total(fleet, "generation", "generated_tokens_total")
     paused = [process_at(fleet, url) for url in urls_of(fleet, "context")] if stage == "transfer" else []
     with frozen(*paused), socket.create_connection((address.hostname, address.port)) as client:
@@ -96,30 +106,32 @@ def test_a_client_that_hangs_up_stops_its_work(fleet, stage, stream):
             busy(fleet, "context" if stage == "prefill" else "generation")
     eventually(lambda: not any(worker["requests"] for worker in fleet.workers()), "no worker has a request")
     fleet.assert_clean()
-    assert total(fleet, "generation", "remote_prefill_failures_total") == before
+    assert total(fleet, "generation", "remote_prefill_failures_total") == failures_before
     assert total(fleet, "generation", "generated_tokens_total") - tokens_before < 256 - len(prompt)
 
 
-def streams_with(fleet, fault):
-    """One stream of each kind, with the fault in their midst."""
-    numbers, begun = range(len(chaos.KINDS)), threading.Semaphore(0)
+def assert_streams_survive(fleet, fault):
+    """Run one stream of each kind, apply `fault` to a worker in mid-stream, and check that no answer changes."""
+    numbers = range(len(chaos.KINDS))
+    chunks = threading.Semaphore(0)
     with ThreadPoolExecutor(len(numbers)) as threads:
         expected = list(threads.map(lambda number: chaos.ask(fleet, number), numbers))
-        answers = threads.map(lambda number: chaos.ask(fleet, number, on_chunk=begun.release), numbers)
+        answers = threads.map(lambda number: chaos.ask(fleet, number, on_chunk=chunks.release), numbers)
         for _ in range(12):
-            begun.acquire()
+            chunks.acquire()
         with fault(process_at(fleet, busy(fleet, "generation"))):
             assert list(answers) == expected
 
 
 def test_streams_move_from_a_frozen_worker_bit_for_bit(fleet):
     before = failovers(fleet)
-    streams_with(fleet, frozen)
+    assert_streams_survive(fleet, frozen)
     assert failovers(fleet) > before
     wait_until_whole(fleet)
     fleet.assert_clean()
 
 
+@pytest.mark.wide
 def test_a_frozen_context_worker_is_replaced_by_the_other(tiny, fleet):
     prompt = [SLOW, *random_prompt(240)]
     with ThreadPoolExecutor(1) as threads:
@@ -145,6 +157,7 @@ def test_a_hung_step_fails_live_and_a_busy_worker_does_not(fleet):
     eventually(lambda: statuses() == {200}, "it lives again")
 
 
+@pytest.mark.wide
 def test_a_worker_whose_step_never_ends_exits_and_is_seen_to_load_again(fleet):
     with fleet.complete([STUCK], 1, stream=True):
         worker = process_at(fleet, busy(fleet, "generation"))
@@ -153,16 +166,18 @@ def test_a_worker_whose_step_never_ends_exits_and_is_seen_to_load_again(fleet):
     fleet.process.wait_for("generation worker at .*: it is loading")
 
 
+@pytest.mark.wide
 def test_routers_stand_side_by_side_and_the_loss_of_one_leaks_nothing(tiny, fleet):
     urls = [f"--{each['role']}-url={each['url']}" for each in fleet.workers()]
     with Process("router", tiny("gemma3"), "--port=0", f"--cluster-token={TOKEN}", *urls) as router:
         other = Service(router.wait_for(r"listening at (\S+)")[1])
         wait_until_whole(other)
         assert other.answer([1, 2, 3]) == fleet.answer([1, 2, 3])
+        process = psutil.Process(router.pid)
         for fault in (psutil.Process.suspend, psutil.Process.kill):
             with other.complete([SLOW], 50, stream=True) as stream:
                 next(stream)
-                fault(process := psutil.Process(router.pid))
+                fault(process)
                 assert fleet.answer([1, 2, 3]).tokens
                 fleet.assert_clean()
                 if fault is psutil.Process.suspend:
@@ -170,8 +185,10 @@ def test_routers_stand_side_by_side_and_the_loss_of_one_leaks_nothing(tiny, flee
 
 
 def test_sigterm_lets_a_worker_finish_its_streams(fleet):
-    before, stream = failovers(fleet), fleet.complete([SLOW], 150, stream=True)
-    worker = process_at(fleet, url := busy(fleet, "generation"))
+    before = failovers(fleet)
+    stream = fleet.complete([SLOW], 150, stream=True)
+    url = busy(fleet, "generation")
+    worker = process_at(fleet, url)
     worker.terminate()
     eventually(lambda: httpx.get(f"{url}/health").status_code == 503, "it is not healthy")
     assert len(list(stream)) == 150
@@ -179,14 +196,14 @@ def test_sigterm_lets_a_worker_finish_its_streams(fleet):
     assert failovers(fleet) == before
 
 
+@pytest.mark.wide
 def test_five_restarts_of_each_side_under_load_change_no_answer_and_leak_nothing(fleet):
-    (context, lost_context), (generation, lost_generation) = urls_of(fleet, "context"), urls_of(fleet, "generation")
-    survivors, before = (
-        [fleet.children["router"], process_at(fleet, context), process_at(fleet, generation)],
-        failovers(fleet),
-    )
+    context, lost_context = urls_of(fleet, "context")
+    generation, lost_generation = urls_of(fleet, "generation")
+    survivors = [fleet.children["router"], process_at(fleet, context), process_at(fleet, generation)]
+    before = failovers(fleet)
     descriptors = []
-    with chaos.load(fleet, kinds=8) as counts:
+    with chaos.load(fleet, different_requests=8) as counts:
         for _ in range(5):
             eventually(lambda: active_blocks(lost_generation), "it has a stream")
             descriptors.append([process.num_fds() for process in survivors])

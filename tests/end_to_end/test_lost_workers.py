@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from support.checkpoints import random_prompt
+from support.fleet import wait_until_whole
 from support.reference import assert_right
 from support.servers import TINY, active_blocks, started_apart
 from support.waiting import eventually
@@ -21,20 +22,16 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def fleet(model):
-    with started_apart(
-        model, *TINY, "--transfer-timeout=2", "--no-block-reuse", router_options=["--worker-timeout=3"]
-    ) as service:
+    worker_options = [*TINY, "--transfer-timeout=2", "--no-block-reuse"]
+    with started_apart(model, *worker_options, router_options=["--worker-timeout=3"]) as service:
         yield service
 
 
-def wait_until_ready(fleet):
-    eventually(lambda: all(worker["ready"] for worker in fleet.workers()), "both workers are ready")
-
-
 def assert_served(model, fleet, remotely):
+    """Check an answer, and whether a context worker prefilled it or the generation worker had to."""
     failures = fleet.failures()
     assert_right(model, PROMPT, fleet.answer(PROMPT))
-    assert fleet.failures() == failures + (not remotely)
+    assert fleet.failures() - failures == (0 if remotely else 1)
 
 
 def test_a_frozen_context_worker_is_given_up_and_used_again_when_it_wakes(model, fleet):
@@ -46,7 +43,7 @@ def test_a_frozen_context_worker_is_given_up_and_used_again_when_it_wakes(model,
             eventually(lambda: not active_blocks(fleet.worker_url("generation")), "no block is active")
         finally:
             fleet.processes["context"].send_signal(signal.SIGCONT)
-        wait_until_ready(fleet)
+        wait_until_whole(fleet)
         fleet.assert_clean()
     assert "prefilling locally, because the peer was silent for 2 s" in fleet.processes["generation"].output
     assert_served(model, fleet, remotely=True)
@@ -66,7 +63,7 @@ def test_a_context_worker_is_killed_then_replaced_by_a_wrong_one_then_by_a_right
     wrong.kill()
     wrong.wait()
     fleet.restart("context")
-    wait_until_ready(fleet)
+    wait_until_whole(fleet)
     assert_served(model, fleet, remotely=True)
     fleet.assert_clean()
 
@@ -85,6 +82,6 @@ def test_the_death_of_the_last_generation_worker_fails_its_streams_clearly_and_c
     assert httpx.get(f"{fleet.url}/health").status_code == 503
 
     fleet.restart("generation")
-    wait_until_ready(fleet)
+    wait_until_whole(fleet)
     assert_served(model, fleet, remotely=True)
     fleet.assert_clean()

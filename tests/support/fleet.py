@@ -16,7 +16,9 @@ OPTIONS = ["--context=2", "--generation=2", "--transfer-timeout=2", "--worker-ti
 
 @contextmanager
 def served_fleet(model, *options):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("hooks")), "TRANSOM_CLUSTER_TOKEN": TOKEN}
+    """Yield the fleet's Service. Its workers have the faults of hooks/sitecustomize.py, and short timeouts."""
+    hooks = Path(__file__).with_name("hooks")
+    environment = os.environ | {"PYTHONPATH": str(hooks), "TRANSOM_CLUSTER_TOKEN": TOKEN}
     with served(model, *TINY, *OPTIONS, "--max-num-tokens=16", *options, env=environment) as service:
         yield service
 
@@ -26,22 +28,29 @@ def urls_of(service, role):
 
 
 def process_at(service, url):
-    """None while it is being restarted."""
-    for child in psutil.Process(service.process.pid).children():
-        try:
-            if any(
-                each.status == "LISTEN" and each.laddr.port == urlsplit(url).port for each in child.net_connections()
-            ):
-                return child
-        except psutil.Error:
-            continue
-    return None
+    """Find the worker's process by its port. There is none while it is being restarted."""
+    port = urlsplit(url).port
+    children = psutil.Process(service.process.pid).children()
+    return next((child for child in children if _listens_on(child, port)), None)
+
+
+def _listens_on(process, port):
+    try:
+        connections = process.net_connections()
+    except psutil.Error:
+        return False
+    return any(connection.status == "LISTEN" and connection.laddr.port == port for connection in connections)
 
 
 def kill(service, url):
-    """Returns once the router knows."""
+    """Kill a worker, and wait until the router has noticed."""
+
+    def is_missed():
+        worker = next(worker for worker in service.workers() if worker["url"] == url)
+        return not worker["ready"]
+
     process_at(service, url).kill()
-    eventually(lambda: not next(each for each in service.workers() if each["url"] == url)["ready"], "it is missed")
+    eventually(is_missed, "it is missed")
 
 
 def wait_until_whole(service):
@@ -50,6 +59,7 @@ def wait_until_whole(service):
 
 @contextmanager
 def frozen(*processes):
+    """Stop the processes with SIGSTOP for the length of the block."""
     for process in processes:
         process.suspend()
     try:

@@ -6,13 +6,15 @@ import sys
 
 LIBRARIES = [
     "transom.services.cli.main",
-    "transom.services.engine.worker",
+    "transom.services.context.worker",
+    "transom.services.generation.worker",
     "transom.services.kernels.cpu.backend",
     "transom.services.router.server",
 ]
 
 
 def fork(arguments, log_path):
+    """Start `transom ARGUMENTS`, with its output appended to a file, and return its multiprocessing.Process."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(LIBRARIES)
     process = processes.Process(target=_run, args=(arguments, log_path), daemon=True)
@@ -24,7 +26,7 @@ def _run(arguments, log_path):
     from transom.services.cli.main import main
 
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(log, stream)
+    os.dup2(log, 1)  # stdout
+    os.dup2(log, 2)  # stderr
     sys.argv[1:] = arguments
     main()

@@ -29,10 +29,14 @@ def free_port():
 
 
 def run_transom(*arguments):
-    return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    """Run a command to its end, and return its CompletedProcess."""
+    command = [*TRANSOM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
 class Logged:
+    """A process whose output goes to a file. When its `with` block ends, it is killed and its output is printed."""
+
     def __enter__(self):
         return self
 
@@ -47,6 +51,8 @@ class Logged:
         return Path(self._log.name).read_text()
 
     def wait_for(self, pattern):
+        """Return the pattern's match in the output once there is one. It fails if the process ends first."""
+
         def found():
             has_ended = self.poll() is not None
             match = re.search(pattern, self.output)
@@ -57,18 +63,23 @@ class Logged:
 
 
 class Process(Logged, subprocess.Popen):
+    """`transom ARGUMENTS`, or another `command`, in a new interpreter."""
+
     def __init__(self, *arguments, command=TRANSOM, **settings):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         super().__init__([*command, *map(str, arguments)], stdout=self._log, stderr=self._log, **settings)
 
 
 class Forked(Logged):
-    """As Process, but quicker to start."""
+    """Like Process, but quicker to start, since it is forked with the libraries already imported."""
 
     def __init__(self, *arguments):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._process = fork(list(map(str, arguments)), self._log.name)
-        self.pid, self.kill = self._process.pid, self._process.kill
+        self.pid = self._process.pid
+
+    def kill(self):
+        self._process.kill()
 
     def send_signal(self, number):
         os.kill(self.pid, number)
@@ -82,12 +93,17 @@ class Forked(Logged):
 
 
 def metrics(url):
-    """Keyed by the name and then the label values, in the order of the labels' names."""
-    return {
-        (sample.name.removeprefix("transom_"), *(value for _, value in sorted(sample.labels.items()))): sample.value
-        for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-        for sample in family.samples
-    }
+    """Scrape a server's /metrics, into keys such as ("requests_total", "completions", "200").
+
+    A key is the name without its prefix, and then the labels' values in the order of the labels' names.
+    """
+    values = {}
+    for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
+        for sample in family.samples:
+            name = sample.name.removeprefix("transom_")
+            label_values = [value for _, value in sorted(sample.labels.items())]
+            values[name, *label_values] = sample.value
+    return values
 
 
 def active_blocks(url):
@@ -95,6 +111,8 @@ def active_blocks(url):
 
 
 class Service:
+    """A client of a router: `client` is the OpenAI SDK, and `http` is for all else."""
+
     def __init__(self, url, api_key="none", verify=True):
         self.url = url
         self.http = httpx.Client(base_url=url, verify=verify, timeout=PATIENCE_SECONDS)
@@ -118,6 +136,7 @@ class Service:
         return self.http.post(f"{self.url}{path}", json=body)
 
     def complete(self, prompt, max_tokens=4, **fields):
+        """Ask for a completion, which by default is greedy, has all `max_tokens`, and includes its token ids."""
         extra = {"ignore_eos": True, "return_token_ids": True}
         fields = {"temperature": 0, "extra_body": extra} | fields
         return self.client.completions.create(model=self.model, prompt=prompt, max_tokens=max_tokens, **fields)
@@ -128,7 +147,7 @@ class Service:
         return Answer(choice.token_ids, choice.logprobs.token_logprobs)
 
     def blocks_moved(self):
-        """By window, once both workers agree on it."""
+        """Count the blocks transferred so far, by window, once both workers agree on the counts."""
 
         def count(role):
             values = metrics(self.worker_url(role))
@@ -138,45 +157,57 @@ class Service:
         return count("generation")
 
     def failures(self):
+        """Count the remote prefills that have failed so far."""
         return metrics(self.worker_url("generation"))["remote_prefill_failures_total",]
 
     def assert_clean(self):
+        """Check that no worker has leaked a block."""
         urls = [worker["url"] for worker in self.workers() if worker["ready"]]
         eventually(lambda: not any(map(active_blocks, urls)), "no block is active")
 
 
 @contextmanager
 def served(model, *options, access=(), **settings):
-    """`transom serve`. The service has its `process`, and its `children` by role. `access` is for Service."""
+    """Run `transom serve`, and yield a Service that also has its `process`, and its `children` by role.
+
+    `access` is Service's API key and `verify`, and `settings` go to Popen.
+    """
     with Process("serve", model, "--port=0", ALWAYS_REMOTE, *options, **settings) as process:
-        service = Service(process.wait_for(r"Transom serves .* at (\S+)/v1")[1], *access)
+        url = process.wait_for(r"Transom serves .* at (\S+)/v1")[1]
         started = re.findall(r"started the (\w+) process \((\d+)\)", process.output)
-        service.process, service.children = process, {role: psutil.Process(int(pid)) for role, pid in started}
+        service = Service(url, *access)
+        service.process = process
+        service.children = {role: psutil.Process(int(pid)) for role, pid in started}
         yield service
         assert "Traceback" not in process.output
 
 
 @contextmanager
 def started_apart(model, *worker_options, router_options=()):
-    """Each of the three by its own command, the router first. `restart(role)` starts a worker anew."""
-    ports = {role: free_port() for role in ("context", "generation")}
-    urls = [f"--{role}-url=http://127.0.0.1:{port}" for role, port in ports.items()]
-    with ExitStack() as stack:
-        processes = {
-            "router": stack.enter_context(Forked("router", model, "--port=0", ALWAYS_REMOTE, *urls, *router_options))
-        }
+    """Start a router and then a worker of each role, each by its own command.
 
-        def restart(role, *options):
-            processes[role] = stack.enter_context(
-                Forked(role, model, f"--port={ports[role]}", *worker_options, *options)
-            )
+    The Service also has the `processes` by role, and `restart(role, *options)`, which starts a new worker on the port.
+    """
+    ports = {role: free_port() for role in ("context", "generation")}
+    url_flags = [f"--{role}-url=http://127.0.0.1:{port}" for role, port in ports.items()]
+    processes = {}
+    with ExitStack() as stack:
+
+        def start(role, *options):
+            processes[role] = stack.enter_context(Forked(role, model, *options))
             return processes[role]
 
-        for process in [restart(role) for role in ports]:
+        def start_worker(role, *options):
+            return start(role, f"--port={ports[role]}", *worker_options, *options)
+
+        router = start("router", "--port=0", ALWAYS_REMOTE, *url_flags, *router_options)
+        workers = [start_worker(role) for role in ports]
+        for process in workers:
             process.wait_for("ready at")
-        url = processes["router"].wait_for(r"listening at (\S+)")[1]
+        url = router.wait_for(r"listening at (\S+)")[1]
         service = Service(url)
         eventually(lambda: all(worker["ready"] for worker in service.workers()), "both workers are ready")
-        service.processes, service.restart = processes, restart
+        service.processes = processes
+        service.restart = start_worker
         yield service
         assert not any("Traceback" in process.output for process in processes.values())
