@@ -1,45 +1,15 @@
-"""What a file in families/ declares, and the readers for the config fields that most families spell alike.
+"""What a file in families/ declares, and how it refuses a config that its layers would get wrong."""
 
-A reader refuses by name any value that the layers would get wrong.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from transom import TransomError
-from transom.services.kernels.activations import Activation
-from transom.services.models.layers.specs import (
-    AttentionSpec,
-    DeclaredSettings,
-    DecoderSpec,
-    LayerSpec,
-    MlpSpec,
-    MoeSpec,
-    NormSpec,
-    RopeParameters,
-)
+from transom.services.models.layers.specs import DecoderSpec, MoeSpec
 from transom.services.models.loading.names import TensorNames
-from transom.transceiver.windows import Window
 
 # The text model's config as transformers parses it, with its defaults filled in. Each family has its own fields.
 Config = Any
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-_ROPE_FIELDS = {
-    "default": set(),
-    "linear": {"factor"},
-    # Dynamic scaling only starts past max_position_embeddings, which no request may exceed.
-    "dynamic": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
-}
 
 
 @dataclass(frozen=True)
@@ -68,79 +38,6 @@ def require(config: Config, **values: object) -> None:
             raise unsupported(name, given)
 
 
-def read_activation(config: Config, name: str = "hidden_act") -> Activation:
-    activation = getattr(config, name)
-    if activation not in _ACTIVATIONS:
-        raise unsupported(name, activation)
-    return _ACTIVATIONS[activation]
-
-
-def read_windows(
-    config: Config,
-    types_field: str = "layer_types",
-    size_field: str = "sliding_window",
-    full: str = "full_attention",
-    sliding: str = "sliding_attention",
-) -> list[Window]:
-    """Each layer's window. If the config lists no layer types, its window, if it has one, is for all layers."""
-    size = getattr(config, size_field, None)
-    layer_types = getattr(config, types_field, None)
-    if not layer_types:
-        layer_types = [full if size is None else sliding] * config.num_hidden_layers
-    for layer_type in layer_types:
-        if layer_type not in (full, sliding):
-            raise unsupported(types_field, layer_type)
-    if sliding in layer_types and not (isinstance(size, int) and size > 0):
-        raise unsupported(size_field, size)
-    return [None if layer_type == full else size for layer_type in layer_types]
-
-
-def read_rope(config: Config, is_windowed: bool) -> RopeParameters:
-    """The RoPE of one type of layer. A config has either one set of parameters, or a set for each type."""
-    layer_type = "sliding_attention" if is_windowed else "full_attention"
-    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    rope_type = parameters["rope_type"]
-    if rope_type not in _ROPE_FIELDS:
-        raise unsupported("rope_type", rope_type)
-
-    known = _ROPE_FIELDS[rope_type] | {"rope_type", "rope_theta", "original_max_position_embeddings"}
-    rope = {}
-    for name, value in parameters.items():
-        changes_nothing = name == "type" or (name, value) == ("partial_rotary_factor", 1)
-        if name in known:
-            # 10000 and 10000.0 must give one identity.
-            rope[name] = float(value) if type(value) is int else value
-        elif not changes_nothing:
-            raise unsupported(f"RoPE field {name}", value)
-    return rope
-
-
-def read_attention(config: Config, window: Window, **changes: Any) -> AttentionSpec:
-    """Llama's attention: grouped queries with RoPE. `changes` are the spec's fields in which a family differs."""
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise unsupported("num_key_value_heads", config.num_key_value_heads)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    has_bias = bool(getattr(config, "attention_bias", False))
-    usual = {"scale": head_size**-0.5, "qkv_bias": has_bias, "output_bias": has_bias}
-    return AttentionSpec(
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size,
-        window=window,
-        rope=read_rope(config, is_windowed=window is not None),
-        **usual | changes,
-    )
-
-
-def read_mlp(config: Config, activation_field: str = "hidden_act") -> MlpSpec:
-    """Llama's gated MLP."""
-    return MlpSpec(config.intermediate_size, read_activation(config, activation_field), has_bias=_has_mlp_bias(config))
-
-
-def _has_mlp_bias(config: Config) -> bool:
-    return bool(getattr(config, "mlp_bias", False))
-
-
 def check_routing(moe: MoeSpec) -> None:
     """Refuse an MoE whose router could not find `top_k` experts for a token."""
     if moe.experts % moe.groups or not 0 < moe.top_groups <= moe.groups:
@@ -148,25 +45,3 @@ def check_routing(moe: MoeSpec) -> None:
     candidates = moe.experts // moe.groups * moe.top_groups
     if not moe.top_k or not 0 < moe.top_k <= candidates:
         raise unsupported("num_experts_per_tok", moe.top_k)
-
-
-def read_decoder(config: Config, layers: Sequence[LayerSpec], final_norm: NormSpec) -> DecoderSpec:
-    """Put Llama's embedding and output head around a family's layers."""
-    soft_cap = getattr(config, "attn_logit_softcapping", None)
-    if soft_cap and any(getattr(layer.attention, "soft_cap", None) != soft_cap for layer in layers):
-        raise unsupported("attn_logit_softcapping", soft_cap)
-    declared = DeclaredSettings(
-        full_rope=read_rope(config, is_windowed=False),
-        window_rope=read_rope(config, is_windowed=True),
-        mlp_size=config.intermediate_size,
-        mlp_bias=_has_mlp_bias(config),
-    )
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        max_positions=config.max_position_embeddings,
-        layers=tuple(layers),
-        final_norm=final_norm,
-        tied_embeddings=config.tie_word_embeddings,
-        declared=declared,
-    )

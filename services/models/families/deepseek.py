@@ -3,19 +3,10 @@
 import math
 from dataclasses import replace
 
-from transom.services.models.family import (
-    Config,
-    Family,
-    check_routing,
-    read_decoder,
-    read_mlp,
-    read_rope,
-    read_windows,
-    require,
-    unsupported,
-)
+from transom.services.models.family import Config, Family, check_routing, require, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
+from transom.services.models.readers import read_decoder, read_mlp, read_rope, read_windows
 
 TENSOR_NAMES = TensorNames({"shared_expert": "shared_experts", "selection_bias": "e_score_correction_bias"})
 

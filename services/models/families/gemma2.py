@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from transom.services.models.family import Config, Family, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
+from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
 
 TENSOR_NAMES = TensorNames(
     {

@@ -1,8 +1,9 @@
 """GPT-Neo: learned positions, layer norms, an ungated MLP, and attention that does not scale its scores."""
 
-from transom.services.models.family import Config, Family, read_activation, read_windows
+from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
+from transom.services.models.readers import read_activation, read_windows
 
 _OUTSIDE_LAYERS = {"embed_tokens": "wte", "embed_positions": "wpe", "layers": "h", "norm": "ln_f"}
 _ATTENTION = {"attention_norm": "ln_1", "self_attn": "attn.attention", "o_proj": "out_proj"}

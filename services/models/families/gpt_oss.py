@@ -1,18 +1,10 @@
 """gpt-oss: attention with sinks, and in every layer an MoE with biases and a clamped SwiGLU."""
 
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
-from transom.services.models.family import (
-    Config,
-    Family,
-    check_routing,
-    read_activation,
-    read_attention,
-    read_decoder,
-    read_windows,
-    require,
-)
+from transom.services.models.family import Config, Family, check_routing, require
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
+from transom.services.models.readers import read_activation, read_attention, read_decoder, read_windows
 
 TENSOR_NAMES = TensorNames({"gate": "router"}, has_stacked_experts=True)
 

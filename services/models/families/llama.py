@@ -1,15 +1,8 @@
 """Llama, and the many models that keep its architecture. The other families are described by how they differ."""
 
-from transom.services.models.family import (
-    Config,
-    Family,
-    read_attention,
-    read_decoder,
-    read_mlp,
-    read_windows,
-    unsupported,
-)
+from transom.services.models.family import Config, Family, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:

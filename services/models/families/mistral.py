@@ -1,7 +1,8 @@
 """Mistral and Ministral: Llama with a sliding window, in every layer or in those that `layer_types` names."""
 
-from transom.services.models.family import Config, Family, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:

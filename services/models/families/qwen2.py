@@ -1,7 +1,8 @@
 """Qwen2 and Qwen2.5: Q, K and V always have a bias, and the output projection never has one."""
 
-from transom.services.models.family import Config, Family, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:

@@ -1,7 +1,8 @@
 """Qwen3's dense models, which normalize each head's query and key."""
 
-from transom.services.models.family import Config, Family, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:
