@@ -1,39 +1,63 @@
-"""The receiving side of one transfer. It takes events and the time, and returns actions."""
+"""The receiving side of one transfer. The package's docstring has a picture of the whole exchange.
+
+Theory of operation
+-------------------
+
+The receiver asks first. Only it knows which blocks its cache is missing, and it allocates their pages before it asks.
+So each page can travel as soon as it is written, while the prefill goes on, and no sender holds blocks for a receiver
+that may never come.
+
+KV is used only after the Commit. On one host, UCX reads a page straight from the sender's memory. If the sender has
+given up and reused that page, the receive still succeeds, with the wrong bytes. The Commit says that the sender kept
+each page until its send had ended. It can overtake pages, so success takes both the Commit and all of them.
+
+Pages are kept until the link has let go. Neither a Cancel nor a timeout stops UCX from writing, and a page that was
+freed early could be overwritten under its next owner. So a failed transfer passes through the same phases as a good
+one, and only `error` tells them apart. In particular, `cancel` changes no phase: it asks for the sender's last word.
+"""
 
 from enum import Enum, auto
 
-from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo
+from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, TransferMessage
+from transom.transceiver import link
 from transom.transceiver.deadline import Deadline
-from transom.transceiver.link import (
-    Drained,
-    ExpectPages,
-    LinkAction,
-    LinkEvent,
-    MessageReceived,
-    MessageUnreadable,
-    PagesEnded,
-    Part,
-    PeerLost,
-    Route,
-    SendMessage,
-    StopExpecting,
-)
+from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
 
 
 class Phase(Enum):
-    OPEN = auto()  # until the sender's last word: Commit, Refuse or Aborted
-    LANDING = auto()  # until the pages that the sender posted have arrived
-    DRAINING = auto()  # until the link has let go of the pool
+    OPEN = auto()  # waits for the sender's last word: Commit, Refuse or Aborted
+    LANDING = auto()  # waits for the pages that the sender has posted
+    DRAINING = auto()  # waits for the link to let go of the pool
     CLOSED = auto()
 
 
+class Trigger(Enum):
+    LAST_WORD = auto()
+    PEER_LOST = auto()
+    NO_PAGE_MISSING = auto()
+    LINK_DRAINED = auto()
+
+
+TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
+    Phase.OPEN: {Trigger.LAST_WORD: Phase.LANDING, Trigger.PEER_LOST: Phase.LANDING},
+    Phase.LANDING: {Trigger.NO_PAGE_MISSING: Phase.DRAINING, Trigger.PEER_LOST: Phase.LANDING},
+    Phase.DRAINING: {Trigger.LINK_DRAINED: Phase.CLOSED},
+    Phase.CLOSED: {},
+}
+
+
 class IncomingTransfer:
-    """The pages hold KV only once `succeeded`, and the owner must keep them until `closed`."""
+    """Receives the KV of one request. It takes events and the time, and returns actions for the link.
+
+    The pages hold KV only once `succeeded`, and the owner must keep them until `closed`.
+    """
 
     def __init__(self, route: Route, pages: tuple[Part, ...], timeout_seconds: float, now: float) -> None:
         self.route = route
         self.error: str | None = None
+        """The first thing that went wrong."""
         self.commit = Commit()
+        """The sender's report, once it has come."""
         self._pages = pages
         self._missing = set(range(len(pages)))
         self._phase = Phase.OPEN
@@ -49,13 +73,17 @@ class IncomingTransfer:
         return self._phase is Phase.CLOSED
 
     def start(self, request: RequestInfo) -> list[LinkAction]:
-        return [ExpectPages(self.route, self._pages), SendMessage(self.route, request)]
+        # In this order, because the link drops a page that it does not expect.
+        return [link.ExpectPages(self.route, self._pages), link.SendMessage(self.route, request)]
 
     def cancel(self, reason: str) -> list[LinkAction]:
+        """Fail the transfer, unless its outcome is known, and tell the sender if it may still be at work."""
         if self.error is not None or self.succeeded:
             return []
         self.error = reason
-        return [SendMessage(self.route, Cancel())] if self._phase is Phase.OPEN else []
+        if self._phase is Phase.OPEN:
+            return [link.SendMessage(self.route, Cancel())]
+        return []
 
     def on_tick(self, now: float) -> list[LinkAction]:
         # Also while draining: a receive whose sender has let go ends only when the endpoint is closed.
@@ -63,56 +91,67 @@ class IncomingTransfer:
 
     def on_event(self, event: LinkEvent, now: float) -> list[LinkAction]:
         if self._phase in (Phase.DRAINING, Phase.CLOSED):
-            if isinstance(event, Drained):
-                self._phase = Phase.CLOSED
+            if isinstance(event, link.Drained) and not self.closed:
+                self._move(Trigger.LINK_DRAINED)
             return []
+
         actions: list[LinkAction] = []
         match event:
-            case PagesEnded(numbers=numbers, error=error):
-                self._deadline.extend(now)
-                self._missing.difference_update(numbers)
-                if error is not None:
-                    actions = self.cancel(f"a receive failed: {error}")
-            case PeerLost(reason=reason):
+            case link.PagesEnded():
+                actions = self._on_pages_ended(event, now)
+            case link.PeerLost(reason=reason):
                 self._fail(reason, still_coming=())
-            case MessageReceived() | MessageUnreadable() if self._phase is Phase.OPEN:
-                actions = self._on_message(event, now)
+                self._move(Trigger.PEER_LOST)
+            case link.MessageReceived(message=message) if self._phase is Phase.OPEN:
+                actions = self._on_message(message, now)
+            case link.MessageUnreadable(reason=reason) if self._phase is Phase.OPEN:
+                actions = self.cancel(reason)
+
         if self._phase is Phase.LANDING and not self._missing:
-            self._phase = Phase.DRAINING
-            actions.append(StopExpecting(self.route))
+            self._move(Trigger.NO_PAGE_MISSING)
+            actions.append(link.StopExpecting(self.route))
         return actions
 
-    def _on_message(self, event: MessageReceived | MessageUnreadable, now: float) -> list[LinkAction]:
-        if isinstance(event, MessageUnreadable):
-            return self.cancel(event.reason)
-        match event.message:
-            case Commit() as commit:
-                self.commit = commit
+    def _on_pages_ended(self, event: link.PagesEnded, now: float) -> list[LinkAction]:
+        self._deadline.extend(now)
+        self._missing.difference_update(event.numbers)
+        if event.error is not None:
+            return self.cancel(f"a receive failed: {event.error}")
+        return []
+
+    def _on_message(self, message: TransferMessage, now: float) -> list[LinkAction]:
+        match message:
+            case Heartbeat():
+                # After a Cancel, only the sender's last word is progress.
+                if self.error is None:
+                    self._deadline.extend(now)
+                return self._deadline.answer(message)
+            case Commit():
+                self.commit = message
                 self._deadline.extend(now)
-                self._phase = Phase.LANDING
             case Refuse(reason=reason):
                 self._fail(f"the context worker refused: {reason}", still_coming=())
             case Aborted(posted=posted, reason=reason):
                 self._deadline.extend(now)
                 self._fail(f"the context worker aborted: {reason}", still_coming=posted)
-            case Heartbeat() as heartbeat:
-                # After a Cancel, only the sender's last word is progress.
-                if self.error is None:
-                    self._deadline.extend(now)
-                return self._deadline.answer(heartbeat)
-            case message:
+            case _:
                 return self.cancel(f"unexpected {type(message).__name__}")
+        self._move(Trigger.LAST_WORD)
         return []
 
     def _fail(self, reason: str, still_coming: tuple[int, ...]) -> None:
-        self.error = self.error or reason
+        """Note that the sender has stopped, and wait only for the pages that it had posted by then."""
+        if not self.error:
+            self.error = reason
         self._missing.intersection_update(still_coming)
-        self._phase = Phase.LANDING
+
+    def _move(self, trigger: Trigger) -> None:
+        self._phase = TRANSITIONS[self._phase][trigger]
 
 
 def answer_stranger(event: LinkEvent) -> list[LinkAction]:
-    """A receiver's answer about a transfer that it no longer has, so that the peer stops working on it."""
+    """Answer an event of a transfer that the receiver no longer has, so that the sender stops working on it."""
     match event:
-        case MessageReceived(route, Heartbeat(is_reply=False)):
-            return [SendMessage(route, Cancel())]
+        case link.MessageReceived(route, Heartbeat(is_reply=False)):
+            return [link.SendMessage(route, Cancel())]
     return []

@@ -1,4 +1,7 @@
-"""What the state machines ask of a link, and what it tells them. Plain data, so any link will do."""
+"""What the state machines ask of a link (actions), and what it tells them (events).
+
+All of it is plain data, so the same state machines run on UCX and on the tests' simulated network.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,99 +10,110 @@ from transom.proto.transfer import TransferMessage
 
 
 class Route(NamedTuple):
-    """One transfer with one peer. The receiver picks the id, and never picks it twice."""
+    """Names one transfer with one peer. The receiver picks the id, and never picks it twice."""
 
     peer: bytes
     transfer_id: int
 
 
 class Part(NamedTuple):
-    """A page of a rank's pool, or a cut of it."""
+    """Where one numbered page of a transfer is in this worker's memory: a page of a rank's pool, or a cut of it."""
 
     page: int
     cut: tuple[slice, ...] = ()
+    """An index into the page. Empty for the whole page."""
     rank: int = 0
     peer: bytes = b""
     """The address of the rank at the other end. Empty between the first ranks, which the route connects."""
 
 
 @dataclass(frozen=True)
-class SendMessage:
+class _AboutTransfer:
+    """An action or event that concerns one transfer."""
+
     route: Route
+
+
+@dataclass(frozen=True)
+class _Envelope(_AboutTransfer):
+    """An action or event that carries a message."""
+
     message: TransferMessage
 
 
 @dataclass(frozen=True)
-class SendPages:
-    """Send pool pages, keyed by their number in the transfer. Each ends in a PagesEnded."""
-
-    route: Route
-    pages: dict[int, Part]
-
-
-@dataclass(frozen=True)
-class ExpectPages:
-    """Let page number i of the transfer land, once, in `pages[i]`."""
-
-    route: Route
-    pages: tuple[Part, ...]
-
-
-@dataclass(frozen=True)
-class StopExpecting:
-    """Drop the transfer's pages from now on. Ends in a Drained."""
-
-    route: Route
-
-
-@dataclass(frozen=True)
-class Disconnect:
-    """Close the endpoint, which ends every transfer with that peer in a PeerLost."""
+class _AboutConnection:
+    """An action or event that ends the connection to a peer, and so concerns every transfer with it."""
 
     peer: bytes
     reason: str
 
 
-@dataclass(frozen=True)
-class MessageReceived:
-    route: Route
-    message: TransferMessage
+# Actions
+
+
+class SendMessage(_Envelope):
+    """Send a message. No event follows, unless the peer is lost."""
 
 
 @dataclass(frozen=True)
-class MessageUnreadable:
-    route: Route
+class SendPages(_AboutTransfer):
+    """Send pages of the pool. Each is reported in a PagesEnded, whether or not it arrives."""
+
+    pages: dict[int, Part]
+    """By their number in the transfer."""
+
+
+@dataclass(frozen=True)
+class ExpectPages(_AboutTransfer):
+    """Let page number i of the transfer land, once, in `pages[i]`."""
+
+    pages: tuple[Part, ...]
+
+
+class StopExpecting(_AboutTransfer):
+    """Drop the transfer's pages from now on. The link answers with a Drained."""
+
+
+class Disconnect(_AboutConnection):
+    """Close the endpoint. The link answers with a PeerLost."""
+
+
+LinkAction = SendMessage | SendPages | ExpectPages | StopExpecting | Disconnect
+
+
+# Events
+
+
+class MessageReceived(_Envelope):
+    """A message has come. A RequestInfo comes on a route that is new to the sender."""
+
+
+@dataclass(frozen=True)
+class MessageUnreadable(_AboutTransfer):
+    """A message came from a known sender, but could not be decoded."""
+
     reason: str
 
 
 @dataclass(frozen=True)
-class PagesEnded:
+class PagesEnded(_AboutTransfer):
     """These sends or receives no longer touch the pool. With an error, some did not succeed."""
 
-    route: Route
     numbers: tuple[int, ...]
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Expecting:
+class Expecting(_AboutTransfer):
     """A rank other than the first is ready for the transfer's pages."""
 
-    route: Route
 
-
-@dataclass(frozen=True)
-class Drained:
+class Drained(_AboutTransfer):
     """Nothing of this transfer is being written into the pool, and nothing will be."""
 
-    route: Route
+
+class PeerLost(_AboutConnection):
+    """The endpoint is closed. Sends and receives that were in flight are still reported in a PagesEnded."""
 
 
-@dataclass(frozen=True)
-class PeerLost:
-    peer: bytes
-    reason: str
-
-
-LinkAction = SendMessage | SendPages | ExpectPages | StopExpecting | Disconnect
 LinkEvent = MessageReceived | MessageUnreadable | PagesEnded | Expecting | Drained | PeerLost

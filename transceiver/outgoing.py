@@ -1,50 +1,99 @@
-"""The sending side of one transfer. It takes events and the time, and returns actions."""
+"""The sending side of one transfer. The package's docstring has a picture of the whole exchange.
+
+Theory of operation
+-------------------
+
+A transfer begins when the sender accepts a RequestInfo, so the receiver has room for every page already. The owner
+calls `send` whenever a prefill step has written more blocks, and the transfer goes back and forth between WAITING for
+the prefill and SENDING.
+
+The Commit is a promise that each page stayed untouched until its send had succeeded. So it goes out after the last
+send has ended, not after the last is posted, and never after a failure.
+
+On a failure the sender says Aborted, with the pages that it has posted, which tells the receiver what may still land.
+A posted send cannot be taken back, and UCX may still be reading its page, so the transfer is DRAINING until all have
+ended. If the peer is lost there is nobody to tell, but the sends have to end all the same.
+"""
+
+from enum import Enum, auto
 
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse
+from transom.transceiver import link
 from transom.transceiver.deadline import Deadline
-from transom.transceiver.link import (
-    LinkAction,
-    LinkEvent,
-    MessageReceived,
-    MessageUnreadable,
-    PagesEnded,
-    Part,
-    PeerLost,
-    Route,
-    SendMessage,
-    SendPages,
-)
+from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
+
+
+class Phase(Enum):
+    WAITING = auto()  # no send is in flight, and the prefill has more to write
+    SENDING = auto()
+    DRAINING = auto()  # has failed, and waits for the link to let go of the pool
+    COMMITTED = auto()
+    FAILED = auto()
+
+
+class Trigger(Enum):
+    PAGES_POSTED = auto()
+    NONE_IN_FLIGHT = auto()
+    ALL_PAGES_SENT = auto()
+    FAILURE = auto()  # a Cancel, a failed send, a message that makes no sense, or a lost peer
+
+
+TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
+    Phase.WAITING: {Trigger.PAGES_POSTED: Phase.SENDING, Trigger.FAILURE: Phase.FAILED},
+    Phase.SENDING: {
+        Trigger.PAGES_POSTED: Phase.SENDING,
+        Trigger.NONE_IN_FLIGHT: Phase.WAITING,
+        Trigger.ALL_PAGES_SENT: Phase.COMMITTED,
+        Trigger.FAILURE: Phase.DRAINING,
+    },
+    Phase.DRAINING: {Trigger.NONE_IN_FLIGHT: Phase.FAILED},
+    Phase.COMMITTED: {},
+    Phase.FAILED: {},
+}
 
 
 class OutgoingTransfer:
-    """Open until it commits or fails. The owner must keep each page until its PagesEnded."""
+    """Sends the KV of one request. It takes events and the time, and returns actions for the link.
+
+    The owner must keep each page until its PagesEnded, send no more once there is an `error`, and drop the transfer
+    once it is `closed`.
+    """
 
     def __init__(self, route: Route, page_count: int, timeout_seconds: float, now: float) -> None:
         self.route = route
-        self.committed = False
+        self.error: str | None = None
+        """The first thing that went wrong."""
         self.commit = Commit()
         """What to say at the end. The owner fills it in."""
-        self.sending_seconds = self._sending_since = 0.0
-        self.error: str | None = None
+        self.sending_seconds = 0.0
+        """For how long at least one send was in flight."""
+        self._sending_since = 0.0
         self._page_count = page_count
         self._posted: list[int] = []
         self._in_flight = 0
+        self._phase = Phase.WAITING
         self._deadline = Deadline(route, timeout_seconds, now)
 
     @property
+    def committed(self) -> bool:
+        return self._phase is Phase.COMMITTED
+
+    @property
     def closed(self) -> bool:
-        return self.committed or (self.error is not None and not self._in_flight)
+        return self._phase in (Phase.COMMITTED, Phase.FAILED)
 
     def send(self, pages: dict[int, Part], now: float) -> list[LinkAction]:
-        if not self._in_flight:
+        """Post one or more written pages, given by their number in the transfer."""
+        if self._phase is Phase.WAITING:
             self._deadline.extend(now)
             self._sending_since = now
-        self._posted += pages
+        self._move(Trigger.PAGES_POSTED)
+        self._posted.extend(pages)
         self._in_flight += len(pages)
-        return [SendPages(self.route, pages)]
+        return [link.SendPages(self.route, pages)]
 
     def on_peer_progress(self, now: float) -> None:
-        """Pages of any transfer have reached this peer, so ours are queued rather than stuck."""
+        """Note that pages of any transfer have reached this peer, so ours are queued rather than stuck."""
         self._deadline.extend(now)
 
     def on_tick(self, now: float) -> list[LinkAction]:
@@ -52,42 +101,60 @@ class OutgoingTransfer:
 
     def on_event(self, event: LinkEvent, now: float) -> list[LinkAction]:
         match event:
-            case PagesEnded(numbers=numbers, error=error):
-                self._in_flight -= len(numbers)
-                if not self._in_flight:
-                    self.sending_seconds += now - self._sending_since
-                if error is not None:
-                    return self._abort(f"a send failed: {error}")
-                if self.error is None and not self._in_flight and len(self._posted) == self._page_count:
-                    self.committed = True
-                    return [SendMessage(self.route, self.commit)]
-            case MessageReceived(message=Heartbeat() as heartbeat):
+            case link.PagesEnded():
+                return self._on_pages_ended(event, now)
+            case link.MessageReceived(message=Heartbeat() as heartbeat):
                 # With sends in flight, only their completion shows that the peer is taking them.
                 if not self._in_flight:
                     self._deadline.extend(now)
-                return self._deadline.answer(heartbeat) if self.error is None else answer_stranger(event)
-            case MessageReceived(message=Cancel()):
+                if self.error is not None:
+                    return answer_stranger(event)
+                return self._deadline.answer(heartbeat)
+            case link.MessageReceived(message=Cancel()):
                 return self._abort("the receiver cancelled")
-            case MessageReceived(message=message):
+            case link.MessageReceived(message=message):
                 return self._abort(f"unexpected {type(message).__name__}")
-            case MessageUnreadable(reason=reason):
+            case link.MessageUnreadable(reason=reason):
                 return self._abort(reason)
-            case PeerLost(reason=reason):
-                self.error = self.error or reason
+            case link.PeerLost(reason=reason) if self.error is None:
+                self._fail(reason)
         return []
 
+    def _on_pages_ended(self, event: link.PagesEnded, now: float) -> list[LinkAction]:
+        actions: list[LinkAction] = []
+        if event.error is not None:
+            actions = self._abort(f"a send failed: {event.error}")
+        self._in_flight -= len(event.numbers)
+        if self._in_flight:
+            return actions
+
+        self.sending_seconds += now - self._sending_since
+        if self._phase is Phase.SENDING and len(self._posted) == self._page_count:
+            self._move(Trigger.ALL_PAGES_SENT)
+            return [link.SendMessage(self.route, self.commit)]
+        self._move(Trigger.NONE_IN_FLIGHT)
+        return actions
+
     def _abort(self, reason: str) -> list[LinkAction]:
+        """Fail and tell the receiver, unless the transfer has failed already."""
         if self.error is not None:
             return []
+        self._fail(reason)
+        return [link.SendMessage(self.route, Aborted(posted=tuple(self._posted), reason=reason))]
+
+    def _fail(self, reason: str) -> None:
         self.error = reason
-        return [SendMessage(self.route, Aborted(posted=tuple(self._posted), reason=reason))]
+        self._move(Trigger.FAILURE)
+
+    def _move(self, trigger: Trigger) -> None:
+        self._phase = TRANSITIONS[self._phase][trigger]
 
 
 def answer_stranger(event: LinkEvent) -> list[LinkAction]:
-    """A sender's answer about a transfer that it has given up or never had, so that the peer stops waiting."""
+    """Answer an event of a transfer that the sender has given up or never had, so that the receiver stops waiting."""
     match event:
-        case MessageReceived(route, Cancel() | Heartbeat(is_reply=False)):
-            return [SendMessage(route, Aborted(posted=(), reason="the sender no longer has the transfer"))]
-        case MessageUnreadable(route, reason):
-            return [SendMessage(route, Refuse(reason=reason))]
+        case link.MessageReceived(route, Cancel() | Heartbeat(is_reply=False)):
+            return [link.SendMessage(route, Aborted(posted=(), reason="the sender no longer has the transfer"))]
+        case link.MessageUnreadable(route, reason):
+            return [link.SendMessage(route, Refuse(reason=reason))]
     return []

@@ -1,4 +1,4 @@
-"""Transfers between unequal layouts: the plan, the staging buffers, and a worker's ranks as one link."""
+"""Transfers between unequal layouts: the plan of slices, and whole requests that follow it."""
 
 from collections import Counter
 from itertools import product
@@ -11,13 +11,7 @@ from hypothesis import strategies as st
 from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
-from transom.proto.transfer import Cancel
-from transom.transceiver import link
-from transom.transceiver.fanout import Fanout, Output
 from transom.transceiver.slices import Sharding, plan_slices
-from transom.transceiver.ucx.staging import StagingBuffers
-
-ROUTE = link.Route(b"peer", 1)
 
 
 @st.composite
@@ -66,6 +60,16 @@ def test_each_needed_element_arrives_once_at_each_rank_that_needs_it_and_nothing
     }
 
 
+def test_slices_are_numbered_as_in_the_modules_picture():
+    slices = plan_slices(Sharding(4, 2, 4), Sharding(4, 1, 8), wanted=[[0]], pages_per_block=[1], length=8)
+    assert [(piece.sender, piece.heads, piece.tokens) for piece in slices] == [
+        (0, range(2), range(4)),
+        (1, range(2, 4), range(4)),
+        (0, range(2), range(4, 8)),
+        (1, range(2, 4), range(4, 8)),
+    ]
+
+
 @pytest.mark.parametrize("side", [Sharding(8, 4, 16), Sharding(2, 8, 16)])
 def test_equal_layouts_move_whole_pages_between_equal_ranks(side):
     slices = plan_slices(side, side, [[0, 1]], [2], 20)
@@ -74,7 +78,7 @@ def test_equal_layouts_move_whole_pages_between_equal_ranks(side):
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [(16, 4), (4, 16)])
-@pytest.mark.parametrize("name", ["gemma3", *LARGE])
+@pytest.mark.parametrize("name", ["gemma3", *(pytest.param(name, marks=pytest.mark.wide) for name in LARGE)])
 def test_block_sizes_may_differ_whichever_side_has_the_prefix(tiny, name, sender, receiver):
     sizes = {"tokens_per_block": sender}, {"tokens_per_block": receiver}
     pair = Pair(tiny(name), *sizes, max_num_tokens=40, swa_scratch_reuse="auto")
@@ -85,34 +89,3 @@ def test_block_sizes_may_differ_whichever_side_has_the_prefix(tiny, name, sender
         assert_right(tiny(name), prompt, pair.answer(prompt, max_tokens=2))
     assert pair.failures == 0 < min(pair.blocks_moved)
     pair.assert_clean()
-
-
-def test_a_frozen_peer_leaves_staging_buffers_for_the_others():
-    staging, releases, failures = StagingBuffers(np.zeros((4, 8), np.uint8)), {b"frozen": [], b"live": []}, []
-    for peer, count in ((b"frozen", 9), (b"live", 3)):
-        for _ in range(count):
-            staging.ask(peer, lambda _, release, peer=peer: releases[peer].append(release), failures.append)
-    for served in (1, 2, 3):
-        assert staging.hand_out()
-        assert (len(releases[b"frozen"]), len(releases[b"live"])) == (2, served)
-        releases[b"live"][-1]()
-    staging.abandon(b"frozen", "silent")
-    assert failures == ["silent"] * 7
-    assert not staging.hand_out()
-
-
-def test_a_request_waits_until_all_ranks_expect_it_and_blocks_until_all_have_drained():
-    fanout = Fanout(3)
-
-    def take(*items):
-        output = Output()
-        for item in items:
-            fanout.take(item, output)
-        return output
-
-    expect, request = link.ExpectPages(ROUTE, ()), link.SendMessage(ROUTE, Cancel())
-    assert take(expect, request, link.Expecting(ROUTE)) == Output([expect], [expect])
-    assert take(link.Expecting(ROUTE)) == take(request) == Output([request])
-    assert take(lost := link.PeerLost(b"peer", "gone")) == Output([], [link.Disconnect(b"peer", "gone")], [lost])
-    assert take(link.Drained(ROUTE), link.Drained(ROUTE)) == Output()
-    assert take(link.Drained(ROUTE)) == Output(events=[link.Drained(ROUTE)])

@@ -1,4 +1,11 @@
-"""How transfers map onto UCX's 64-bit tags, and how a message names its sender and is signed."""
+"""How transfers map onto UCX's 64-bit tags, and how a message names its sender and is signed.
+
+    tag       | transfer id: 40 bits | page number: 24 bits, all ones for a message |
+    address   | CRC-32: 4 bytes | UCX's address |
+    message   | HMAC-SHA-256: 32 bytes | connection: 4 | length of sender: 4 | sender's address | payload |
+
+UCX does not say who sent a message, so the message does. The signature also covers the transfer id.
+"""
 
 import hmac
 import struct
@@ -22,9 +29,12 @@ def message_tag(transfer_id: int) -> int:
 
 
 def split_tag(tag: int) -> tuple[int, int | None]:
-    """The transfer id, and the page number or None for a message."""
+    """Return the transfer id, and the page number or None for a message."""
+    transfer_id = tag >> _NUMBER_BITS
     number = tag & _MESSAGE
-    return tag >> _NUMBER_BITS, None if number == _MESSAGE else number
+    if number == _MESSAGE:
+        return transfer_id, None
+    return transfer_id, number
 
 
 def seal_address(ucx_address: bytes) -> bytes:
@@ -33,6 +43,7 @@ def seal_address(ucx_address: bytes) -> bytes:
 
 
 def unseal_address(address: bytes) -> bytes:
+    """Check the checksum, and return the address that UCX knows."""
     ucx_address = address[_CHECKSUM_BYTES:]
     if not ucx_address or seal_address(ucx_address) != address:
         raise ProtocolError("the peer's UCX address is damaged")
@@ -40,22 +51,24 @@ def unseal_address(address: bytes) -> bytes:
 
 
 def join_message(sender: bytes, connection: int, payload: bytes, transfer_id: int, secret: bytes) -> bytes:
+    """Frame and sign a payload. `connection` is how many endpoints the sender has opened to this peer."""
     body = _HEADER.pack(connection, len(sender)) + sender + payload
     return _signature(body, transfer_id, secret) + body
 
 
 def split_message(data: bytes, transfer_id: int, secret: bytes) -> tuple[bytes, int, bytes]:
-    """The sender's address, how many endpoints it has opened to us, and the payload."""
-    signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+    """Check a message, and return the sender's address, how many endpoints it has opened to us, and the payload."""
+    signature = data[:_SIGNATURE_BYTES]
+    body = data[_SIGNATURE_BYTES:]
     if len(body) < _HEADER.size:
         raise ProtocolError("the message has no header")
     if not hmac.compare_digest(signature, _signature(body, transfer_id, secret)):
         raise ProtocolError("the message is not signed with this worker's --cluster-token")
     connection, sender_bytes = _HEADER.unpack_from(body)
-    end = _HEADER.size + sender_bytes
-    sender = body[_HEADER.size : end]
-    unseal_address(sender)
-    return sender, connection, body[end:]
+    payload_start = _HEADER.size + sender_bytes
+    sender = body[_HEADER.size : payload_start]
+    unseal_address(sender)  # raises if it is damaged
+    return sender, connection, body[payload_start:]
 
 
 def _signature(body: bytes, transfer_id: int, secret: bytes) -> bytes:

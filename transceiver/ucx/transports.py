@@ -22,20 +22,29 @@ class _Attributes(ctypes.Structure):
 
 
 def transport_of(endpoint_handle: int, is_device_memory: bool) -> str:
+    """Return which of `TRANSPORTS` an endpoint uses for pages in that kind of memory."""
     names = (ctypes.c_char_p * (2 * _MOST_LANES))()
     attributes = _Attributes(
-        _FIELD_TRANSPORTS, b"", ctypes.addressof(names), _MOST_LANES, 2 * ctypes.sizeof(ctypes.c_char_p)
+        field_mask=_FIELD_TRANSPORTS,
+        entries=ctypes.addressof(names),
+        entry_count=_MOST_LANES,
+        entry_size=2 * ctypes.sizeof(ctypes.c_char_p),
     )
     # By its soname, which finds the copy that UCXX has loaded.
-    if ctypes.CDLL("libucp.so.0").ucp_ep_query(ctypes.c_void_p(endpoint_handle), ctypes.byref(attributes)):
+    libucp = ctypes.CDLL("libucp.so.0")
+    status = libucp.ucp_ep_query(ctypes.c_void_p(endpoint_handle), ctypes.byref(attributes))
+    if status != 0:
         return "other"
-    return fastest_of({name.decode() for name in names[: 2 * attributes.entry_count : 2] if name}, is_device_memory)
+    transport_names = names[: 2 * attributes.entry_count : 2]
+    lanes = {name.decode() for name in transport_names if name}
+    return fastest_of(lanes, is_device_memory)
 
 
 def fastest_of(lanes: Collection[str], is_device_memory: bool) -> str:
-    """Of an endpoint's lanes, the one that UCX prefers for large messages in that kind of memory."""
-    if (direct := "cuda_ipc" if is_device_memory else "cma") in lanes:
-        return direct
+    """Return, of an endpoint's lanes, the one that UCX prefers for large messages in that kind of memory."""
+    direct_copy = "cuda_ipc" if is_device_memory else "cma"
+    if direct_copy in lanes:
+        return direct_copy
     if any(lane.startswith(("rc_", "dc_", "ud_", "srd")) for lane in lanes):
         return "rdma"
     return "tcp" if "tcp" in lanes else "other"

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -151,7 +152,8 @@ def test_a_large_message_arrives_and_an_unknown_one_is_reported(make_end):
     one, other = make_end(), make_end()
     one.perform(link.SendMessage(Route(other.address, 1), Surprise()))
     assert "not of kind" in other.next_event().reason
-    one.perform(link.SendMessage(Route(other.address, 2), large := Refuse(reason="x" * 3_000_000)))
+    large = Refuse(reason="x" * 3_000_000)
+    one.perform(link.SendMessage(Route(other.address, 2), large))
     assert other.next_event() == link.MessageReceived(Route(one.address, 2), large)
 
 
@@ -212,7 +214,10 @@ def paused_receiver(sender):
     processes = multiprocessing.get_context("spawn")
     ours, theirs = processes.Pipe()
     child = processes.Process(target=receive_in_child, args=(theirs, sender.address))
-    child.start()
+    with pytest.MonkeyPatch.context() as patch:
+        # The child imports this module, whose name starts at the repository's root.
+        patch.syspath_prepend(Path(__file__).parents[3])
+        child.start()
     try:
         sender.perform(link.SendPages(sender.next_event().route, whole({0: 0})))
         route = sender.events_until(link.MessageReceived)[-1].route
@@ -230,7 +235,8 @@ def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_
         transfer = OutgoingTransfer(route, page_count=2, timeout_seconds=1, now=0)
         sender.perform(*transfer.send(whole({0: 0, 1: 1}), now=0), *transfer.on_tick(now=1))
         while not transfer.closed:
-            if getattr(event := sender.next_event(), "route", route) == route:
+            event = sender.next_event()
+            if getattr(event, "route", route) == route:
                 sender.perform(*transfer.on_event(event, 1))
         assert (transfer.committed, transfer.error) == (False, "the peer was silent for 1 s")
         sender.pool[:] = 99

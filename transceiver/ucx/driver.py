@@ -1,0 +1,126 @@
+"""Starts UCX, posts sends and receives, and calls back when they end.
+
+Receives are posted only for messages that have already announced themselves. That lets each length
+be checked before it touches memory, and leaves no unmatched receive, which UCXX could not cancel.
+UCXX's public progress modes spin a core, so this package uses its private module.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from transom import TransomError
+
+OnEnd = Callable[[str | None], None]
+"""Called once when a send or receive has let go of its buffer, with the error if it failed."""
+
+_ENVIRONMENT_DEFAULTS = {
+    "UCX_TCP_TX_SEG_SIZE": "1M",
+    "UCX_TCP_RX_SEG_SIZE": "1M",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    # Selects direct copies between processes of one host. Safe only because pages wait for a Commit.
+    "UCX_CMA_MEMORY_INVALIDATE": "y",
+}
+
+
+@dataclass
+class _Operation:
+    """A posted request, and what to do when it ends. It keeps UCX's buffer alive until then."""
+
+    request: Any
+    buffer: Any
+    on_end: OnEnd
+
+
+def ignore_end(error: str | None) -> None:
+    """The `OnEnd` of an operation that nobody waits for."""
+
+
+class Driver:
+    """Owns one UCX worker and the operations that are in flight on it. `pool` is the memory that it must reach."""
+
+    def __init__(self, pool: Any, loopback_only: bool) -> None:
+        # UCX reads its environment when it is first imported.
+        for name, value in _ENVIRONMENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if loopback_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        from ucxx._lib import arr, libucxx
+
+        self._ucx = libucxx
+        self._as_array = arr.Array
+        self.errors: tuple[type[Exception], ...] = (libucxx.UCXError, RuntimeError)
+        """What UCXX raises when UCX fails."""
+        if not self.is_contiguous(pool):
+            raise ValueError("the pool must be contiguous: UCX would send the wrong bytes of a strided one")
+        try:
+            context = libucxx.UCXContext(feature_flags=(libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+            self._worker = libucxx.UCXWorker(context)
+        except self.errors as error:
+            raise TransomError(f"UCX could not start ({error}); check UCX_NET_DEVICES and UCX_TLS") from None
+        self.is_device_memory: bool = self._as_array(pool).cuda
+        if self.is_device_memory and not context.cuda_support:
+            raise TransomError("UCX has no CUDA transport; add cuda_copy and cuda_ipc to UCX_TLS, or unset it")
+        self._worker.init_blocking_progress_mode()
+        self.address: bytes = self._worker.address.tobytes()
+        self.file_descriptor: int = self._worker.epoll_file_descriptor
+        """After `arm`, it becomes readable when UCX has work."""
+        self._operations: list[_Operation] = []
+
+    def is_contiguous(self, buffer: Any) -> bool:
+        return bool(self._as_array(buffer).c_contiguous)
+
+    def connect(self, ucx_address: bytes) -> Any:
+        """Open an endpoint that reports its errors."""
+        address = self._ucx.UCXAddress.create_from_buffer(ucx_address)
+        return self._worker.create_endpoint_from_worker_address(address, True)
+
+    def send(self, endpoint: Any, buffer: Any, tag: int, on_end: OnEnd) -> None:
+        request = endpoint.tag_send(self._as_array(buffer), self._ucx.UCXXTag(tag))
+        self._operations.append(_Operation(request, buffer, on_end))
+
+    def arrivals(self) -> Iterator[Any]:
+        """Yield what has announced itself, with its `sender_tag` and `length`. Each must be received or discarded."""
+        tag = self._ucx.UCXXTag(0)
+        match_any = self._ucx.UCXXTagMask(0)
+        while True:
+            arrival = self._worker.tag_probe(tag, match_any, remove=True)
+            if not arrival.matched:
+                return
+            yield arrival
+
+    def receive(self, arrival: Any, buffer: Any, on_end: OnEnd) -> None:
+        request = self._worker.tag_recv_with_handle(self._as_array(buffer), arrival)
+        self._operations.append(_Operation(request, buffer, on_end))
+
+    def discard(self, arrival: Any) -> None:
+        # Too small a buffer ends the message on both sides without moving its bytes.
+        self.receive(arrival, np.empty(1, np.uint8), ignore_end)
+
+    def progress(self) -> None:
+        self._worker.progress()
+
+    def finish_completed(self) -> None:
+        """Call the `on_end` of each operation that has ended. Those calls may post new ones."""
+        operations = self._operations
+        self._operations = []
+        for operation in operations:
+            if operation.request.completed:
+                operation.on_end(self.error_of(operation.request.check_error))
+            else:
+                self._operations.append(operation)
+
+    def arm(self) -> bool:
+        """Prepare to sleep on `file_descriptor`. Returns False if UCX has work left, and so forbids it."""
+        return bool(self._worker.arm())
+
+    def error_of(self, check: Callable[[], None]) -> str | None:
+        """Call `check`, and return the text of the UCX error that it raises, if any."""
+        try:
+            check()
+        except self.errors as error:
+            return str(error)
+        return None
