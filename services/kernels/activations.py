@@ -4,4 +4,5 @@ from typing import Literal
 
 Activation = Literal["silu", "gelu_tanh", "clamped"]
 # gpt-oss's activation, for gate g and up u: g * sigmoid(slope * g) * (u + 1), with g and |u| at most the limit.
-CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
+CLAMPED_SLOPE = 1.702
+CLAMPED_LIMIT = 7.0

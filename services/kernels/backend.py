@@ -1,4 +1,8 @@
-"""The operations that a decoder is made of. Each backend has its own type of array."""
+"""The operations that a decoder is made of, which every backend implements.
+
+Each backend has its own type of array. The `torch` backend is the reference for what an operation computes.
+Activations have one row for each token of the step, flat across sequences.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +17,7 @@ from transom.services.kernels.batch import Array, Batch, LayerSlot
 
 @dataclass(frozen=True)
 class Norm(Generic[Array]):
-    """Layer norm if it has a bias, RMS norm if not. Weight and bias are float32."""
+    """The parameters of a layer norm if there is a bias, and of an RMS norm if not. Both are float32, (width,)."""
 
     weight: Array
     bias: Array | None
@@ -22,64 +26,91 @@ class Norm(Generic[Array]):
 
 @dataclass(frozen=True)
 class Attention(Generic[Array]):
+    """What `store` and `attend` need to know of one attention layer. The pool gives its KV heads and head size."""
+
     slot: LayerSlot
     window: int | None
+    """How many tokens a query sees, counting its own. None is full attention."""
     query_heads: int
     scale: float
+    """What each dot product of a query and a key is multiplied by."""
     soft_cap: float | None
+    """If set, a score s becomes soft_cap * tanh(s / soft_cap)."""
     rotation: Array | None
     """Float32, a row for each position: the cosines of RoPE's angles, then their sines."""
     query_norm: Norm[Array] | None
     key_norm: Norm[Array] | None
+    """RMS norms of each head, before RoPE. A layer has both or neither."""
     sinks: Array | None = None
     """Float32, for each query head: the score of one more key, whose value is zero."""
     latent_size: int = 0
-    """If not 0, the pool has only K. V is that many of its first elements, and only the others are rotated."""
+    """Not 0 with MLA: the pool has only K, V is that many of its first elements, and only the rest are rotated."""
 
 
 class Matrix(Protocol[Array]):
     """The only copy of a weight of shape (outputs, inputs), in the form that its backend likes."""
 
     def multiply(self, x: Array) -> Array:
-        """x @ weight.T + bias."""
+        """Return x @ weight.T + bias. (tokens, inputs) -> (tokens, outputs)."""
 
     def rows(self, indices: Array) -> Array:
-        """weight[indices], which makes the matrix an embedding too."""
+        """Return weight[indices], which makes the matrix an embedding too. (tokens,) -> (tokens, inputs)."""
 
 
 class Stack(Protocol[Array]):
-    """Matrices of one shape."""
+    """`count` matrices of one shape: the experts of an MoE layer, or MLA's projection for each head."""
 
     def multiply_each(self, x: Array) -> Array:
-        """x[i] times matrix i. It has no bias, and x may be strided."""
+        """Multiply x[i] by matrix i. (count, tokens, inputs) -> (count, tokens, outputs).
+
+        The stack must have no bias. x may be strided.
+        """
 
     def multiply_runs(self, x: Array, starts: Array) -> Array:
-        """The rows from starts[i] up to starts[i + 1] times matrix i."""
+        """Multiply the rows from starts[i] up to starts[i + 1] by matrix i, and add its bias: a grouped GEMM.
+
+        (rows, inputs) -> (rows, outputs). `starts` is (count + 1,), and runs may be empty.
+        """
 
 
 class Backend(Protocol[Array]):
-    """Activations have one row for each token."""
+    """Holds a model's weights, and computes with them on one device."""
 
     def array(self, tensor: Tensor) -> Array:
-        """The tensor as this backend's array. One that is on the right device already is not copied."""
+        """Convert a tensor to this backend's array. One that is on the right device already is not copied."""
 
     def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> Matrix[Array]:
-        """Copy `parts`, stacked by rows, into one matrix of the given dtype, or of the backend's."""
+        """Copy `parts`, each (some outputs, inputs), one below the other into a matrix. `bias` is (outputs,).
+
+        The matrix has the given dtype, or else the backend's.
+        """
 
     def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> Stack[Array]:
-        """The same for `count` matrices, one at a time. `bias` has a row for each."""
+        """Build `count` matrices as `matrix` does, asking for their parts one at a time. `bias` is (count, outputs)."""
 
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
-        """Add `update` to x in place, then return the normalized x."""
+        """Add `update` to the residual stream x in place, then return the normalized x. All are (tokens, width)."""
 
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
-        """If gated, the activation of the first half of each row times the second half."""
+        """Apply an MLP's activation. (tokens, width) -> (tokens, width).
+
+        If gated, each row is a gate and then an up projection, and the result is the gate's activation times the
+        other: (tokens, 2 * width) -> (tokens, width). "clamped" is always gated.
+        """
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
-        """Normalize and rotate Q and K, write K and V to the pool, and return Q."""
+        """Normalize and rotate Q and K, write K and V to the pool, and return Q.
+
+        (tokens, (query heads + 2 * KV heads) * head size) -> (tokens, query heads * head size). A row of `qkv` has
+        all heads of Q, then of K, then of V. With MLA it has no V. The `batch` module describes the pool.
+        """
 
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
-        """Causal attention within the window. Slots outside it may hold anything, even NaN."""
+        """Compute causal attention within the window, on the KV that `store` has written in this and earlier steps.
+
+        (tokens, query heads * head size) -> the same, or with MLA (tokens, query heads * latent size).
+        Slots of the pool that are outside the window may hold anything, even NaN.
+        """
 
     def tensor(self, x: Array) -> Tensor:
-        """An activation or a batch's array as a tensor on the same memory."""
+        """View an activation or a batch's array as a tensor on the same memory."""

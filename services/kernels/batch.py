@@ -1,7 +1,7 @@
 """One step's tokens, flat across sequences, and where their KV lives in the pool.
 
 The pool's axes are (page, KV head, layer within the page, K or V, token within the block, head size).
-A pool of latents has only K.
+With MLA the pool has only K.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,10 @@ Indices = NDArray[np.int32]
 
 
 class LayerSlot(NamedTuple):
-    """A block of `group` has `pages_per_block` pages, and this layer is number `layer` in page `column`."""
+    """Where one layer's KV is within a block.
+
+    A block of `group` has `pages_per_block` pages, and this layer is number `layer` in page `column`.
+    """
 
     group: int
     pages_per_block: int
@@ -27,7 +30,9 @@ class LayerSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch(Generic[Array]):
-    """All arrays are int32. For a layer's slot, block b of sequence s is in page
+    """What the kernels need to know of one step. All arrays are int32.
+
+    For a layer's slot, block b of sequence s is in page
 
     page_table[table_offsets[group, s] + b * pages_per_block + column]
 
@@ -38,11 +43,13 @@ class Batch(Generic[Array]):
     tokens: Array
     positions: Array
     sequence_of_token: Array
+    """These three have an element for each token."""
     query_starts: Array
     """Sequence s has the rows from query_starts[s] up to query_starts[s + 1]."""
     output_rows: Array
     """The rows whose final hidden state is wanted."""
     table_offsets: Array
+    """(groups, sequences): where in `page_table` the entries of block 0 are, or would be."""
     page_table: Array
     """Last, since in a batch of decodes it alone varies in length."""
     decodes: int
@@ -58,17 +65,20 @@ class Batch(Generic[Array]):
 def flat_batch(
     tokens: Indices, spans: list[tuple[int, int]], output_rows: list[int], table_offsets: Indices, page_table: Indices
 ) -> Batch[Indices]:
-    """`spans` are each sequence's first position, and the one after its last."""
+    """Build a step's Batch. `spans` has each sequence's first position in the step, and the one after its last."""
     starts, ends = np.array(spans, np.int32).T
     lengths = ends - starts
     query_starts = np.concatenate(([0], lengths.cumsum()), dtype=np.int32)
+    position_minus_row = starts - query_starts[:-1]
+    is_all_decodes = len(tokens) == len(spans)
+    decodes = len(spans) if is_all_decodes else int((lengths > 1).argmax())
     return Batch(
         tokens=tokens,
-        positions=np.arange(len(tokens), dtype=np.int32) + (starts - query_starts[:-1]).repeat(lengths),
+        positions=np.arange(len(tokens), dtype=np.int32) + position_minus_row.repeat(lengths),
         sequence_of_token=np.arange(len(spans), dtype=np.int32).repeat(lengths),
         query_starts=query_starts,
         output_rows=np.array(output_rows, np.int32),
         table_offsets=table_offsets,
         page_table=page_table,
-        decodes=len(spans) if len(tokens) == len(spans) else int((lengths > 1).argmax()),
+        decodes=decodes,
     )

@@ -38,9 +38,11 @@ def time_attention(setting):
         seconds = attention_seconds(setting, None, [(length - 1, length)] * streams)
         size = streams * length * 2 * setting.head_size * setting.dtype.itemsize
         measure = f"Decode attention, {streams} x {length} tokens, against copy bandwidth"
-        rows.append(row(measure, size / seconds / 1e9, setting.bandwidth() / 1e9, "GB/s", ">= 0.8" * (streams > 1)))
+        goal = ">= 0.8" if streams > 1 else ""
+        rows.append(row(measure, size / seconds / 1e9, setting.bandwidth() / 1e9, "GB/s", goal))
     for window, name, goal in ((None, "full", ">= 0.8"), (setting.window, "windowed", "> 1")):
-        ours, theirs = attention_seconds(setting, window, [(0, length)]), torch_seconds(setting, window, length)
+        ours = attention_seconds(setting, window, [(0, length)])
+        theirs = torch_seconds(setting, window, length)
         measure = f"Prefill attention, {name}, against torch's fastest"
         rows.append(row(measure, length / ours / 1e6, length / theirs / 1e6, "M tokens/s", goal))
     return rows

@@ -16,7 +16,9 @@ from transom.services.kernels.triton.backend import TritonBackend
 from transom.services.kernels.triton.tiles import Chip
 
 capability, shared_bytes, *head_sizes = map(int, sys.argv[1:])
-target, launch, used = GPUTarget("cuda", capability, 32), JITFunction.run, []
+target = GPUTarget("cuda", capability, 32)
+launch = JITFunction.run
+used = []
 
 
 def compile_only(kernel, *arguments, **options):

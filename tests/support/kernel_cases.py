@@ -49,7 +49,9 @@ ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 
 def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B008
     """A layer, a batch and a pool. Pages are scattered, and only the slots that the batch may read are not NaN."""
-    device, block, size = backend.device, shape.tokens_per_block, shape.head_size
+    device = backend.device
+    block = shape.tokens_per_block
+    size = shape.head_size
     firsts = [0 if shape.window is None else max(0, start + 1 - shape.window) for start, _ in spans]
     counts = np.array([(end - 1) // block + 1 - first // block for first, (_, end) in zip(firsts, spans, strict=True)])
     table = np.random.default_rng(0).permutation(counts.sum() * slot.pages_per_block).astype(np.int32)
@@ -108,26 +110,33 @@ def check_store_and_attend(backend, shape, spans=RAGGED):
 
 def check_norm(backend, width, has_bias, has_update):
     reference = reference_for(backend)
-    x, norm = random(backend, 3, width) + 1, random_norm(backend, width, has_bias)
-    own_x, update = x.clone(), random(backend, 3, width) if has_update else None
+    x = random(backend, 3, width) + 1
+    norm = random_norm(backend, width, has_bias)
+    own_x = x.clone()
+    update = random(backend, 3, width) if has_update else None
     assert_close(backend.norm(own_x, norm, update), reference.norm(x, norm, update))
     assert own_x.equal(x)
 
 
 def check_activation(backend, width, is_gelu, gated):
-    reference, x = reference_for(backend), 3 * random(backend, 3, width * (1 + gated))
-    for activation in ["gelu_tanh"] if is_gelu else ["silu", "clamped"][: 1 + gated]:
+    reference = reference_for(backend)
+    x = 3 * random(backend, 3, 2 * width if gated else width)
+    activations = ["gelu_tanh"] if is_gelu else ["silu"]
+    if gated and not is_gelu:
+        activations.append("clamped")
+    for activation in activations:
         expected = reference.activate(x.float(), activation, gated).to(x.dtype)
         assert_close(backend.activate(x, activation, gated), expected)
 
 
 def stack_inputs(backend, lengths, has_bias, outputs=150, inputs=100):
-    weights, bias = random(backend, len(lengths), outputs, inputs) / 10, random(backend, len(lengths), outputs)
+    """The arguments of `Backend.stack`, and those of `multiply_runs` for runs of these lengths."""
+    weights = random(backend, len(lengths), outputs, inputs) / 10
+    bias = random(backend, len(lengths), outputs)
     starts = torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32, device=backend.device)
-    return (len(lengths), lambda run: [weights[run]], bias if has_bias else None), (
-        random(backend, sum(lengths), inputs),
-        starts,
-    )
+    stack = (len(lengths), lambda run: [weights[run]], bias if has_bias else None)
+    runs = (random(backend, sum(lengths), inputs), starts)
+    return stack, runs
 
 
 def check_runs(backend, has_bias):

@@ -5,7 +5,7 @@ of the group, share every load of K and V. Each score sums over the head in orde
 the keys in order, with an exact zero as the weight of a key that the row does not see.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -21,25 +21,56 @@ from transom.services.kernels.cpu.intrinsics import (
     transpose,
     widen,
 )
-from transom.services.kernels.cpu.jit import helper, kernel, threaded
-from transom.services.kernels.cpu.rows import Array, exp, locate
+from transom.services.kernels.cpu.jit import Array, helper, kernel, threaded
+from transom.services.kernels.cpu.paging import Paging, PagingFields, locate
+from transom.services.kernels.cpu.rows import exp
 
 TASK_ROWS = 96
 KEYS_AT_ONCE = 32
 
 
+class _Task(NamedTuple):
+    sequence: int
+    kv_head: int
+    row_count: int
+    first_key: int
+    """The position of the first key that any of its rows sees."""
+    key_count: int
+
+
 @helper
-def _gather(cache: Array, pages: Array, pages_per_block: int, entry: int, first: int, count: int, out: Array) -> None:
-    """Widen `count` keys or values into the rows of `out`. `cache` has the axes (page, token, element)."""
-    pool, head, layer, side = cache
-    tokens_per_block, size = pool.shape[4], pool.shape[5]
-    block, row = divmod(first, tokens_per_block)
+def _gather(paging: Paging, task: _Task, side: int, first: int, count: int, out: Array) -> None:
+    """Widen `count` of the task's keys or values, from its number `first` on, into the rows of `out`."""
+    pool = paging.pool
+    tokens_per_block, size = pool.shape[4:]
+    block, row = divmod(task.first_key + first, tokens_per_block)
     for key in range(count):
-        page, page_layer = locate(pages[entry + block * pages_per_block], layer, pool)
-        source, target = pool[page, head, page_layer, side, row], out[key]
+        page, layer = locate(paging, task.sequence, block)
+        source = pool[page, task.kv_head, layer, side, row]
+        target = out[key]
         for i in range(size):
             target[i] = widen(source[i])
-        block, row = (block + 1, 0) if row + 1 == tokens_per_block else (block, row + 1)
+        row += 1
+        if row == tokens_per_block:
+            block += 1
+            row = 0
+
+
+@helper
+def _score(paging: Paging, task: _Task, rows: Array, gathered: Array, panel: Array, scores: Array) -> None:
+    """Fill `scores` with the dot product of each query in `rows` with each key, a panel of keys at a time."""
+    size = paging.pool.shape[5]
+    width = rows.shape[1]
+    stride = scores.shape[1]
+    for key in range(0, task.key_count, PANEL):
+        some = min(PANEL, task.key_count - key)
+        _gather(paging, task, 0, key, some, gathered)
+        for lane in range(0, some, LANES):
+            for i in range(0, size, LANES):
+                transpose(gathered[lane, i:], width, panel[i, lane:])
+        for row in range(0, task.row_count, TILE_ROWS):
+            height = min(TILE_ROWS, task.row_count - row)
+            multiply_tile(height, size, rows[row], width, panel, PANEL, scores[row, key:], stride, False)
 
 
 @helper
@@ -47,6 +78,7 @@ def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float3
     """Turn scores from `start` to `end` into weights, zero the rest, and return the weights' sum."""
     seen = scores[start:end]
     if soft_cap:
+        # tanh(u) is 1 - 2 / (exp(2u) + 1).
         for i in range(len(seen)):
             seen[i] = float32(1) - float32(2) / (exp(seen[i] * (float32(2) * scale / soft_cap)) + float32(1))
         scale = soft_cap
@@ -60,19 +92,30 @@ def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float3
     return total(seen) + exp(sink - peak * scale)
 
 
+@helper
+def _mix(paging: Paging, task: _Task, weights: Array, gathered: Array, value_size: int, rows: Array) -> None:
+    """Overwrite `rows` with each row's weighted sum of the values."""
+    value_side = paging.pool.shape[3] - 1  # With MLA the values are in K.
+    width = rows.shape[1]
+    stride = weights.shape[1]
+    for key in range(0, task.key_count, KEYS_AT_ONCE):
+        some = min(KEYS_AT_ONCE, task.key_count - key)
+        _gather(paging, task, value_side, key, some, gathered)
+        for row in range(0, task.row_count, TILE_ROWS):
+            height = min(TILE_ROWS, task.row_count - row)
+            tile = weights[row, key:]
+            for i in range(0, value_size, PANEL):
+                multiply_tile(height, some, tile, stride, gathered[0, i:], width, rows[row, i:], width, key > 0)
+
+
 @kernel
 def attend(
     part: int,
     parts: int,
+    paging_fields: PagingFields,
     queries: Array,
     positions: Array,
     query_starts: Array,
-    table_offsets: Array,
-    page_table: Array,
-    pool: Array,
-    pages_per_block: int,
-    column: int,
-    layer: int,
     window: int,
     scale: float,
     soft_cap: float,
@@ -83,63 +126,56 @@ def attend(
     all_panels: Array,
     out: Array,
 ) -> None:
-    """`queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part."""
-    kv_heads, size = pool.shape[1], pool.shape[5]
-    group, value_side, value_size = queries.shape[1] // kv_heads, pool.shape[3] - 1, out.shape[2]
-    scores, rows, gathered, panel = all_scores[part], all_rows[part], all_gathered[part], all_panels[part]
-    stride, width = scores.shape[1], rows.shape[1]
-    task_tokens, task = len(rows) // group, -1
+    """Attend for every `parts`th task.
+
+    `queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part.
+    """
+    paging = Paging(*paging_fields)
+    kv_heads = paging.pool.shape[1]
+    group = queries.shape[1] // kv_heads
+    size = queries.shape[2]
+    value_size = out.shape[2]
+    scores = all_scores[part]
+    rows = all_rows[part]
+    gathered = all_gathered[part]
+    task_tokens = len(rows) // group
+    task_number = -1
     for sequence in range(len(query_starts) - 1):
-        entry = table_offsets[sequence] + column
-        for head in range(kv_heads):
+        for kv_head in range(kv_heads):
             for first_token in range(query_starts[sequence], query_starts[sequence + 1], task_tokens):
-                task += 1
-                if task % parts != part:
+                task_number += 1
+                if task_number % parts != part:
                     continue
                 tokens = min(task_tokens, query_starts[sequence + 1] - first_token)
-                count, position = tokens * group, positions[first_token]
+                position = positions[first_token]
+                first_head = kv_head * group
                 first_key = max(0, position + 1 - window)
-                keys = position + tokens - first_key
-                for row in range(count):
-                    query, target = queries[first_token + row // group, head * group + row % group], rows[row]
+                task = _Task(sequence, kv_head, tokens * group, first_key, position + tokens - first_key)
+
+                for row in range(task.row_count):
+                    query = queries[first_token + row // group, first_head + row % group]
+                    target = rows[row]
                     for i in range(size):
                         target[i] = query[i]
+                _score(paging, task, rows, gathered, all_panels[part], scores)
 
-                for key in range(0, keys, PANEL):
-                    some = min(PANEL, keys - key)
-                    _gather((pool, head, layer, 0), page_table, pages_per_block, entry, first_key + key, some, gathered)
-                    for lane in range(0, some, LANES):
-                        for i in range(0, size, LANES):
-                            transpose(gathered[lane, i:], width, panel[i, lane:])
-                    for row in range(0, count, TILE_ROWS):
-                        height = min(TILE_ROWS, count - row)
-                        multiply_tile(height, size, rows[row], width, panel, PANEL, scores[row, key:], stride, False)
-
-                for row in range(count):
+                for row in range(task.row_count):
                     end = position + row // group + 1 - first_key
-                    weights, start = scores[row, :keys], max(0, end - window)
-                    sink = sinks[head * group + row % group] if len(sinks) else float32(-np.inf)
+                    start = max(0, end - window)
+                    sink = sinks[first_head + row % group] if len(sinks) else float32(-np.inf)
+                    weights = scores[row, : task.key_count]
                     scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
 
-                for key in range(0, keys, KEYS_AT_ONCE):
-                    some = min(KEYS_AT_ONCE, keys - key)
-                    values = (pool, head, layer, value_side)
-                    _gather(values, page_table, pages_per_block, entry, first_key + key, some, gathered)
-                    for row in range(0, count, TILE_ROWS):
-                        height, weights = min(TILE_ROWS, count - row), scores[row, key:]
-                        for i in range(0, value_size, PANEL):
-                            multiply_tile(
-                                height, some, weights, stride, gathered[0, i:], width, rows[row, i:], width, key > 0
-                            )
-
-                for row in range(count):
-                    result, mixed = out[first_token + row // group, head * group + row % group], rows[row]
+                _mix(paging, task, scores, gathered, value_size, rows)
+                for row in range(task.row_count):
+                    result = out[first_token + row // group, first_head + row % group]
+                    mixed = rows[row]
                     weight_sum = scores[row, -1]
                     for i in range(value_size):
                         result[i] = mixed[i] / weight_sum
 
 
 @threaded
-def attend_threaded(parts: int, arguments: Any) -> None:
+def attend_threaded(parts: int, paging: PagingFields, arguments: Any) -> None:
     for part in prange(parts):
-        attend(np.int64(part), parts, *arguments)  # type: ignore[arg-type]
+        attend(np.int64(part), parts, paging, *arguments)  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu import attention, matmul, rows
 from transom.services.kernels.cpu.intrinsics import LANES, PANEL
+from transom.services.kernels.cpu.paging import PagingFields
 
 Array = NDArray[Any]
 Launch = Callable[..., None]
@@ -23,11 +24,13 @@ Launch = Callable[..., None]
 _STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_WINDOW = 1 << 31
 _PACKED_AT_ONCE = 64 * PANEL  # rows, which bounds the temporary copy
-_NO_VECTOR, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+# An empty array stands for None, for which Numba would compile each kernel again.
+_NO_VECTOR = np.empty(0, np.float32)
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
 def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple
 
 
 def _as_array(tensor: Tensor) -> Array:
@@ -39,17 +42,40 @@ def _scratch(*shape: int) -> Array:
     return torch.zeros(shape).numpy()
 
 
+def _launcher(alone: Launch, threaded: Launch, threads: int) -> Launch:
+    """Return a function that runs all parts of a kernel, and takes the kernel's other arguments."""
+    if threads == 1:
+        return partial(alone, 0, 1)
+    return lambda *arguments: threaded(threads, arguments)
+
+
+def _paged_launcher(alone: Launch, threaded: Launch, threads: int) -> Launch:
+    """The same for a kernel that takes a Paging, which goes apart: Numba cannot hand nested tuples to threads."""
+    if threads == 1:
+        return partial(alone, 0, 1)
+    return lambda paging, *arguments: threaded(threads, paging, arguments)
+
+
+def _paging(layer: Attention[Array], batch: Batch[Array], pool: Array) -> PagingFields:
+    group, pages_per_block, column, layer_in_page = layer.slot
+    return pool, batch.page_table, batch.table_offsets[group], pages_per_block, column, layer_in_page
+
+
 class PackedMatrix:
+    """A weight cut into panels of PANEL outputs, each stored input by input, so that a product reads it in order."""
+
     def __init__(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, multiply: Launch) -> None:
-        self._outputs, self._inputs = sum(map(len, parts)), parts[0].shape[1]
+        self._outputs = sum(map(len, parts))
+        self._inputs = parts[0].shape[1]
         self._width = _round_up(self._outputs, PANEL)
         self._multiply = multiply
         panels = torch.zeros(self._width // PANEL, self._inputs, PANEL, dtype=dtype)
         first = 0
         for part in parts:
             for piece in torch.split(part, _PACKED_AT_ONCE):
-                outputs = torch.arange(first, first := first + len(piece))
+                outputs = torch.arange(first, first + len(piece))
                 panels[outputs // PANEL, :, outputs % PANEL] = piece.to(dtype)
+                first += len(piece)
         self._panels = _as_array(panels.flatten(1))
         self._bias = _NO_VECTOR if bias is None else np.pad(bias.numpy(), (0, self._width - self._outputs))
 
@@ -69,7 +95,8 @@ class PackedStack:
         self._matrices = matrices
 
     def multiply_each(self, x: Array) -> Array:
-        return np.stack([matrix.multiply(some) for matrix, some in zip(self._matrices, x.copy(), strict=True)])
+        contiguous = x.copy()
+        return np.stack([matrix.multiply(some) for matrix, some in zip(self._matrices, contiguous, strict=True)])
 
     def multiply_runs(self, x: Array, starts: Array) -> Array:
         runs = zip(self._matrices, pairwise(starts.tolist()), strict=True)
@@ -77,20 +104,19 @@ class PackedStack:
 
 
 class CpuBackend:
+    """Runs the Numba kernels on `threads` threads. `dtype` is that of the weights."""
+
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
-        self._dtype = dtype
-        self._threads = threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         if threads > 1:
             numba.set_num_threads(threads)
-
-        def launcher(alone: Launch, threaded: Launch) -> Launch:
-            return partial(alone, 0, 1) if threads == 1 else lambda *arguments: threaded(threads, arguments)
-
-        self._multiply = launcher(matmul.multiply, matmul.multiply_threaded)
-        self._norm = launcher(rows.norm, rows.norm_threaded)
-        self._activate = launcher(rows.activate, rows.activate_threaded)
-        self._store = launcher(rows.store, rows.store_threaded)
-        self._attend = launcher(attention.attend, attention.attend_threaded)
+        self._dtype = dtype
+        self._threads = threads
+        self._multiply = _launcher(matmul.multiply, matmul.multiply_threaded, threads)
+        self._norm = _launcher(rows.norm, rows.norm_threaded, threads)
+        self._activate = _launcher(rows.activate, rows.activate_threaded, threads)
+        self._store = _paged_launcher(rows.store, rows.store_threaded, threads)
+        self._attend = _paged_launcher(attention.attend, attention.attend_threaded, threads)
         self._scratch_batch: Batch[Array] | None = None
         self._scratch_size = (0, 0, 0)
         self._scratch: tuple[Array, ...] = ()
@@ -105,25 +131,29 @@ class CpuBackend:
         return PackedStack([self.matrix(parts_of(i), None if bias is None else bias[i]) for i in range(count)])
 
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
-        out, bias = np.empty_like(x), _NO_VECTOR if norm.bias is None else norm.bias
+        out = np.empty_like(x)
+        bias = _NO_VECTOR if norm.bias is None else norm.bias
         self._norm(x, _NO_ROWS if update is None else update, norm.weight, bias, norm.epsilon, out)
         return out
 
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
-        out = np.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]), np.float32)
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        out = np.empty((len(x), width), np.float32)
         self._activate(x, activation == "gelu_tanh", activation == "clamped", out)
         return out
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
-        tokens, size, slot = len(qkv), pool.shape[-1], layer.slot
+        tokens = len(qkv)
+        size = pool.shape[-1]
         queries = np.empty((tokens, layer.query_heads, size), np.float32)
         norms = (_NO_VECTOR, _NO_VECTOR, 0.0)
         if layer.query_norm is not None and layer.key_norm is not None:
             norms = (layer.query_norm.weight, layer.key_norm.weight, layer.query_norm.epsilon)
         self._store(
+            _paging(layer, batch, pool),
             qkv.reshape(tokens, -1, size),
-            *(batch.positions, batch.sequence_of_token, batch.table_offsets[slot.group], batch.page_table),
-            *(pool, slot.pages_per_block, slot.column, slot.layer),
+            batch.positions,
+            batch.sequence_of_token,
             _NO_ROWS if layer.rotation is None else layer.rotation,
             *norms,
             np.empty((self._threads, size), np.float32),
@@ -132,13 +162,17 @@ class CpuBackend:
         return queries.reshape(tokens, -1)
 
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
-        tokens, size, slot = len(queries), pool.shape[-1], layer.slot
+        tokens = len(queries)
+        size = pool.shape[-1]
         out = np.empty((tokens, layer.query_heads, layer.latent_size or size), np.float32)
         self._attend(
+            _paging(layer, batch, pool),
             queries.reshape(tokens, -1, size),
-            *(batch.positions, batch.query_starts, batch.table_offsets[slot.group], batch.page_table),
-            *(pool, slot.pages_per_block, slot.column, slot.layer),
-            *(layer.window or _NO_WINDOW, layer.scale, float(layer.soft_cap or 0)),
+            batch.positions,
+            batch.query_starts,
+            layer.window or _NO_WINDOW,
+            layer.scale,
+            float(layer.soft_cap or 0),
             _NO_VECTOR if layer.sinks is None else layer.sinks,
             *self._attention_scratch(batch, layer.query_heads // pool.shape[1], size),
             out,
@@ -149,13 +183,20 @@ class CpuBackend:
         return torch.from_numpy(x)
 
     def _attention_scratch(self, batch: Batch[Array], group: int, size: int) -> tuple[Array, ...]:
-        if batch is not self._scratch_batch:
-            self._scratch_batch = batch
-            height, width = max(attention.TASK_ROWS, group), _round_up(size, PANEL)
-            # Each row of scores ends in spare lanes. They hold its sum, and keep rows out of one cache set.
-            length = _round_up(int(batch.positions.max()) + 1, 1024) + LANES
-            if (height, width) != self._scratch_size[:2] or length > self._scratch_size[2]:
-                self._scratch_size = (height, width, length)
-                shapes = ((height, length), (height, width), (attention.KEYS_AT_ONCE, width), (width, PANEL))
-                self._scratch = tuple(_scratch(self._threads, *shape) for shape in shapes)
+        """Return attention's scratch arrays. They are checked once a step, and kept for as long as they are enough."""
+        if batch is self._scratch_batch:
+            return self._scratch
+        self._scratch_batch = batch
+        height = max(attention.TASK_ROWS, group)
+        width = _round_up(size, PANEL)
+        # Each row of scores ends in spare lanes. They hold its sum, and keep rows out of one cache set.
+        length = _round_up(int(batch.positions.max()) + 1, 1024) + LANES
+        if (height, width) != self._scratch_size[:2] or length > self._scratch_size[2]:
+            self._scratch_size = (height, width, length)
+            self._scratch = (
+                _scratch(self._threads, height, length),  # scores
+                _scratch(self._threads, height, width),  # rows
+                _scratch(self._threads, attention.KEYS_AT_ONCE, width),  # gathered keys or values
+                _scratch(self._threads, width, PANEL),  # a panel of keys
+            )
         return self._scratch

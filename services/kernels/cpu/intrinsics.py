@@ -2,6 +2,9 @@
 
 A vector always has 16 lanes, and LLVM splits it to fit the processor, so sums have one order on all.
 Numba has no 16-bit floats: uint16 arrays hold bfloat16, and int16 arrays hold float16.
+
+An `@intrinsic` runs while Numba compiles. It is given its arguments' types, and returns its signature and a function
+that writes its instructions.
 """
 
 from typing import Any
@@ -18,7 +21,10 @@ TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f
 PANEL = TILE_VECTORS * LANES
 PREFETCH_BYTES = 4096
 
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
 
 
@@ -37,6 +43,7 @@ def _splat(builder: Any, scalar: Any) -> Any:
 
 
 def _as_vector(builder: Any, pointer: Any, offset: Any) -> Any:
+    """Point to the vector that starts `offset` elements after `pointer`."""
     vector_type = ir.VectorType(pointer.type.pointee, LANES)
     return builder.bitcast(builder.gep(pointer, [offset]), vector_type.as_pointer())
 
@@ -58,19 +65,20 @@ def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
 
 @intrinsic
 def widen(_: Any, value: Any) -> Any:
-    """A stored element as float32."""
+    """Convert a stored element to float32."""
     return types.float32(value), lambda context, builder, signature, args: _widen(builder, args[0], value)
 
 
 @intrinsic
 def narrow(_: Any, value: Any, array: Any) -> Any:
-    """A float32 rounded to the nearest element that `array` can store."""
+    """Round a float32 to the nearest element that `array` can store."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == types.float32:
             return args[0]
         if array.dtype == types.int16:
             return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), I16)
+        # bfloat16 is the upper half of a float32. Ties go to the even one, and NaN has to stay NaN.
         bits = builder.bitcast(args[0], I32)
         to_even = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
         rounded = builder.trunc(builder.lshr(builder.add(bits, to_even), I32(16)), I16)
@@ -87,7 +95,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def power_of_two(_: Any, biased: Any) -> Any:
-    """The float32 whose exponent field is the low bits of `biased`."""
+    """Make the float32 whose exponent field is the low bits of `biased`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(args[0], I32), I32(23)), F32)
@@ -96,6 +104,8 @@ def power_of_two(_: Any, biased: Any) -> Any:
 
 
 def _reduction(values_type: Any, neutral: float, combine: Any) -> Any:
+    """Define a reduction in a fixed order: whole vectors lane by lane, then across the lanes, then what is left."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = context.make_array(values_type)(context, builder, args[0])
         whole = builder.and_(values.nitems, I64(-LANES))
@@ -117,7 +127,7 @@ def _reduction(values_type: Any, neutral: float, combine: Any) -> Any:
 
 @intrinsic
 def total(_: Any, values: Any) -> Any:
-    """The sum of a contiguous float32 array."""
+    """Add up a contiguous float32 array."""
     return _reduction(values, 0.0, lambda builder, a, b: builder.fadd(a, b))
 
 
@@ -133,7 +143,8 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any) -> Any:
     """Copy the 16 by 16 square at the start of `source` into a panel's rows, turned over."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        read, write = _data(context, builder, source, args[0]), _data(context, builder, target, args[2])
+        read = _data(context, builder, source, args[0])
+        write = _data(context, builder, target, args[2])
         rows = [builder.load(_as_vector(builder, read, builder.mul(args[1], I64(i))), align=4) for i in range(LANES)]
         half = LANES // 2
         for _ in range(4):  # Each round of interleaving moves one bit of the row index into the column index.
@@ -162,8 +173,10 @@ def multiply_tile(
         pointers = [_data(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))]
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
+        # Each number of rows gets its own code, so that all of its sums are in registers.
         for count in range(1, TILE_ROWS + 1):
-            switch.add_case(I64(count), block := builder.append_basic_block())
+            block = builder.append_basic_block()
+            switch.add_case(I64(count), block)
             builder.position_at_end(block)
             _tile(builder, count, depth, pointers, (a_stride, b_stride, c_stride), b.dtype, add)
             builder.branch(done)
@@ -174,8 +187,11 @@ def multiply_tile(
 
 
 def _tile(builder: Any, rows: int, depth: Any, pointers: Any, strides: Any, b_type: Any, add: Any) -> None:
-    (a, b, c), (a_stride, b_stride, c_stride) = pointers, strides
-    sums, outputs = {}, {}
+    """Write the instructions of `multiply_tile` for a number of rows that is known when compiling."""
+    a, b, c = pointers
+    a_stride, b_stride, c_stride = strides
+    sums = {}
+    outputs = {}
     for row in range(rows):
         c_row = builder.gep(c, [builder.mul(c_stride, I64(row))])
         for vector in range(TILE_VECTORS):

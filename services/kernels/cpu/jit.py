@@ -1,4 +1,8 @@
-"""How kernels are compiled, and where they are cached."""
+"""How kernels are compiled, cached and shared out among threads.
+
+A kernel takes `part` and `parts` first, and does that share of the work. Its `_threaded` twin runs all parts at once.
+No sum is split between parts, so the number of threads changes no result.
+"""
 
 import hashlib
 import os
@@ -9,12 +13,13 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+Array = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @cache
 def _cache_folder() -> str:
-    """Named after all kernel sources. Numba would only notice a change to a kernel's own file."""
+    """Name a folder after all kernel sources. Numba would only notice a change to a kernel's own file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = os.environ.get("NUMBA_CACHE_DIR") or Path(home, "transom", "kernels")
@@ -24,7 +29,8 @@ def _cache_folder() -> str:
 def _compile(function: Function, **options: Any) -> Function:
     # No fastmath: the order of each sum is part of the result.
     compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _cache_folder()
     try:
         compiled.enable_caching()
     except RuntimeError:
@@ -35,19 +41,26 @@ def _compile(function: Function, **options: Any) -> Function:
 
 
 def kernel(function: Function) -> Function:
-    """Kernels allocate nothing, so they can skip the reference counting of each array view."""
+    """Compile a function that Python calls. It must not allocate, so its array views need no reference counts."""
     return _compile(function, _nrt=False, no_cfunc_wrapper=True)
 
 
 def helper(function: Function) -> Function:
-    """A part of kernels that Python never calls."""
+    """Compile a part of kernels, which is inlined into them. Python cannot call it."""
     options = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True, "forceinline": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
 def threaded(function: Function) -> Function:
+    """Compile a function that runs a kernel's parts in a `prange`."""
     return _compile(function, parallel=True)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
+@helper
+def share(count: int, part: int, parts: int) -> range:
+    """Return which of `count` items are this part's."""
+    return range(count * part // parts, count * (part + 1) // parts)

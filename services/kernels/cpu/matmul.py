@@ -6,8 +6,7 @@ import numpy as np
 from numba import prange
 
 from transom.services.kernels.cpu.intrinsics import PANEL, TILE_ROWS, multiply_tile, widen
-from transom.services.kernels.cpu.jit import kernel, threaded
-from transom.services.kernels.cpu.rows import Array, share
+from transom.services.kernels.cpu.jit import Array, kernel, share, threaded
 
 # Input rows are taken in groups that stay in the second-level cache while all panels pass by.
 _GROUP_ELEMENTS = 1 << 16
@@ -16,8 +15,12 @@ _FEWEST_GROUP_TILES = 4
 
 @kernel
 def multiply(part: int, parts: int, x: Array, panels: Array, bias: Array, out: Array) -> None:
-    """`panels` has a row for each PANEL outputs, with their weights input by input. `bias` may be empty."""
-    (tokens, depth), width = x.shape, out.shape[1]
+    """Write x @ weight.T + bias to `out`, for this part's panels.
+
+    `panels` has a row for each PANEL outputs, with their weights input by input. `bias` may be empty.
+    """
+    tokens, depth = x.shape
+    width = out.shape[1]
     group = max(_FEWEST_GROUP_TILES, _GROUP_ELEMENTS // (depth * TILE_ROWS)) * TILE_ROWS
     for first in range(0, tokens, group):
         last = min(tokens, first + group)
@@ -36,8 +39,10 @@ def multiply(part: int, parts: int, x: Array, panels: Array, bias: Array, out: A
 
 @kernel
 def look_up(panels: Array, indices: Array, out: Array) -> None:
+    """Unpack the weight's rows `indices` into `out`."""
     for token in range(len(indices)):
-        panel, lane = panels[indices[token] // PANEL], indices[token] % PANEL
+        panel = panels[indices[token] // PANEL]
+        lane = indices[token] % PANEL
         for i in range(out.shape[1]):
             out[token, i] = widen(panel[i * PANEL + lane])
 

@@ -1,7 +1,4 @@
-"""Kernels that treat each token's row by itself: norms, activations, and RoPE with the cache write.
-
-Every kernel takes `part` and `parts` first, and does that share of the work.
-"""
+"""Kernels that treat each token's row by itself: norms, activations, and RoPE with the cache write."""
 
 from typing import Any
 
@@ -11,9 +8,8 @@ from numpy import float32
 
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 from transom.services.kernels.cpu.intrinsics import fma, narrow, power_of_two, total
-from transom.services.kernels.cpu.jit import helper, kernel, threaded
-
-Array = Any
+from transom.services.kernels.cpu.jit import Array, helper, kernel, share, threaded
+from transom.services.kernels.cpu.paging import Paging, PagingFields, locate
 
 # Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
 _ROUNDER = float32(1.5 * 2**23 + 127)
@@ -27,13 +23,11 @@ _GELU_CUBIC = float32(2 * np.sqrt(2 / np.pi) * 0.044715)
 
 
 @helper
-def share(count: int, part: int, parts: int) -> range:
-    return range(count * part // parts, count * (part + 1) // parts)
-
-
-@helper
 def exp(x: float32) -> float32:
-    """Plain arithmetic, so that loops over it vectorize and give the same bits in every lane. NaN stays NaN."""
+    """Compute e**x in plain arithmetic, so that loops over it vectorize and give the same bits in every lane.
+
+    It writes x as n * ln(2) + rest, and multiplies 2**n by the Taylor series of the rest. NaN stays NaN.
+    """
     x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
     x = _EXP_LIMIT if x > _EXP_LIMIT else x
     biased = fma(x, _LOG2_E, _ROUNDER)
@@ -45,7 +39,7 @@ def exp(x: float32) -> float32:
 
 
 @helper
-def _normalize(x: Array, weight: Array, epsilon: float32, out: Array) -> None:
+def _rms_norm(x: Array, weight: Array, epsilon: float32, out: Array) -> None:
     for i in range(len(x)):
         out[i] = x[i] * x[i]
     scale = float32(1) / np.sqrt(total(out) / float32(len(x)) + epsilon)
@@ -53,38 +47,48 @@ def _normalize(x: Array, weight: Array, epsilon: float32, out: Array) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
+@helper
+def _layer_norm(x: Array, weight: Array, bias: Array, epsilon: float32, out: Array) -> None:
+    mean = total(x) / float32(len(x))
+    for i in range(len(x)):
+        out[i] = (x[i] - mean) * (x[i] - mean)
+    scale = float32(1) / np.sqrt(total(out) / float32(len(x)) + epsilon)
+    for i in range(len(x)):
+        out[i] = (x[i] - mean) * scale * weight[i] + bias[i]
+
+
 @kernel
 def norm(
     part: int, parts: int, x: Array, update: Array, weight: Array, bias: Array, epsilon: float, out: Array
 ) -> None:
-    """`update` and `bias` may be empty."""
+    """Add `update` to x, and write the normalized x to `out`. `update` and `bias` may be empty."""
     for token in share(len(x), part, parts):
-        row, result = x[token], out[token]
+        row = x[token]
         if len(update):
             for i in range(len(row)):
                 row[i] += update[token, i]
-        if not len(bias):
-            _normalize(row, weight, float32(epsilon), result)
-            continue
-        mean = total(row) / float32(len(row))
-        for i in range(len(row)):
-            result[i] = (row[i] - mean) * (row[i] - mean)
-        scale = float32(1) / np.sqrt(total(result) / float32(len(row)) + float32(epsilon))
-        for i in range(len(row)):
-            result[i] = (row[i] - mean) * scale * weight[i] + bias[i]
+        if len(bias):
+            _layer_norm(row, weight, bias, float32(epsilon), out[token])
+        else:
+            _rms_norm(row, weight, float32(epsilon), out[token])
 
 
 @kernel
 def activate(part: int, parts: int, x: Array, is_gelu: bool, is_clamped: bool, out: Array) -> None:
-    """Gated if x is wider than `out`. Each activation is x times a sigmoid of a polynomial in x."""
+    """Apply an activation, gated if x is wider than `out`. Each is x times a sigmoid of a polynomial in x."""
     width = out.shape[1]
-    linear, cubic = (_GELU_LINEAR, _GELU_CUBIC) if is_gelu else (float32(1), float32(0))
+    linear = _GELU_LINEAR if is_gelu else float32(1)
+    cubic = _GELU_CUBIC if is_gelu else float32(0)
+    limit = float32(CLAMPED_LIMIT)
+    slope = float32(CLAMPED_SLOPE)
     for token in share(len(x), part, parts):
-        gate, up, result = x[token], x[token, width:], out[token]
+        gate = x[token]
+        up = x[token, width:]
+        result = out[token]
         if is_clamped:
-            limit, slope = float32(CLAMPED_LIMIT), float32(CLAMPED_SLOPE)
             for i in range(width):
-                value, factor = min(gate[i], limit), max(min(up[i], limit), -limit) + float32(1)
+                value = min(gate[i], limit)
+                factor = max(min(up[i], limit), -limit) + float32(1)
                 result[i] = value / (float32(1) + exp(-slope * value)) * factor
             continue
         for i in range(width):
@@ -95,35 +99,25 @@ def activate(part: int, parts: int, x: Array, is_gelu: bool, is_clamped: bool, o
 
 @helper
 def _rotate(head: Array, rotation: Array) -> None:
+    """Apply RoPE in place. Each element of the first half turns with its partner in the second."""
     half = len(head) // 2
-    second_half, sines = head[half:], rotation[half:]
+    second_half = head[half:]
+    sines = rotation[half:]
     for i in range(half):
-        first, second = head[i], second_half[i]
+        first = head[i]
+        second = second_half[i]
         head[i] = first * rotation[i] - second * sines[i]
         second_half[i] = second * rotation[i] + first * sines[i]
-
-
-@helper
-def locate(entry: int, layer: int, pool: Array) -> Any:
-    """The page and the layer in it that a page table's entry stands for."""
-    if entry < 0:
-        return divmod(-1 - np.int64(entry), pool.shape[2])
-    return np.int64(entry), np.int64(layer)
 
 
 @kernel
 def store(
     part: int,
     parts: int,
+    paging_fields: PagingFields,
     qkv: Array,
     positions: Array,
     sequence_of_token: Array,
-    table_offsets: Array,
-    page_table: Array,
-    pool: Array,
-    pages_per_block: int,
-    column: int,
-    layer: int,
     rotation: Array,
     query_norm: Array,
     key_norm: Array,
@@ -131,25 +125,33 @@ def store(
     scratch: Array,
     queries: Array,
 ) -> None:
-    """`qkv` and `queries` have the axes (token, head, element). The rotation and the norms may be empty."""
-    query_heads, kv_heads, tokens_per_block, size = queries.shape[1], pool.shape[1], pool.shape[4], pool.shape[5]
+    """Normalize and rotate Q and K, and write Q to `queries` and K and V to the pool.
+
+    `qkv` and `queries` have the axes (token, head, element). The rotation and the norms may be empty.
+    """
+    paging = Paging(*paging_fields)
+    query_heads = queries.shape[1]
+    _, kv_heads, _, _, tokens_per_block, size = paging.pool.shape
     for token in share(len(qkv), part, parts):
         position = positions[token]
-        entry = table_offsets[sequence_of_token[token]] + position // tokens_per_block * pages_per_block
-        page_number, page_layer = locate(page_table[entry + column], layer, pool)
-        page, row = pool[page_number], position % tokens_per_block
+        block, row = divmod(position, tokens_per_block)
+        page_number, layer = locate(paging, sequence_of_token[token], block)
+        page = paging.pool[page_number]
         for head in range(qkv.shape[1]):
-            is_query, is_value = head < query_heads, head >= query_heads + kv_heads
-            source, result = qkv[token, head], queries[token, head] if is_query else scratch[part]
+            is_query = head < query_heads
+            is_value = head >= query_heads + kv_heads
+            source = qkv[token, head]
+            result = queries[token, head] if is_query else scratch[part]
             if len(query_norm) and not is_value:
-                _normalize(source, query_norm if is_query else key_norm, float32(epsilon), result)
+                _rms_norm(source, query_norm if is_query else key_norm, float32(epsilon), result)
             else:
                 for i in range(size):
                     result[i] = source[i]
             if len(rotation) and not is_value:
                 _rotate(result[size - rotation.shape[1] :], rotation[position])
             if not is_query:
-                cached = page[(head - query_heads) % kv_heads, page_layer, int(is_value), row]
+                side = 1 if is_value else 0
+                cached = page[(head - query_heads) % kv_heads, layer, side, row]
                 for i in range(size):
                     cached[i] = narrow(result[i], cached)
 
@@ -167,6 +169,6 @@ def activate_threaded(parts: int, arguments: Any) -> None:
 
 
 @threaded
-def store_threaded(parts: int, arguments: Any) -> None:
+def store_threaded(parts: int, paging: PagingFields, arguments: Any) -> None:
     for part in prange(parts):
-        store(np.int64(part), parts, *arguments)  # type: ignore[arg-type]
+        store(np.int64(part), parts, paging, *arguments)  # type: ignore[arg-type]

@@ -36,12 +36,12 @@ class TorchStack:
         return x @ self.weights.mT
 
     def multiply_runs(self, x: Tensor, starts: Tensor) -> Tensor:
-        runs = (
-            functional.linear(x[start:end], self.weights[index], None if self.bias is None else self.bias[index])
-            for index, (start, end) in enumerate(pairwise(starts.tolist()))
-            if start < end
-        )
-        return torch.cat(list(runs))
+        products = []
+        for index, (start, end) in enumerate(pairwise(starts.tolist())):
+            if start < end:
+                bias = None if self.bias is None else self.bias[index]
+                products.append(functional.linear(x[start:end], self.weights[index], bias))
+        return torch.cat(products)
 
 
 class TorchBackend:
@@ -79,13 +79,16 @@ class TorchBackend:
         return gate if up is None else gate * up
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
-        kv_heads, head_size = pool.shape[1], pool.shape[-1]
-        q, k, v = qkv.view(len(qkv), -1, head_size).tensor_split([layer.query_heads, layer.query_heads + kv_heads], 1)
+        _, kv_heads, _, _, _, head_size = pool.shape
+        heads = qkv.view(len(qkv), -1, head_size)
+        q, k, v = heads.tensor_split([layer.query_heads, layer.query_heads + kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
-            q, k = _normalized(q, layer.query_norm), _normalized(k, layer.key_norm)
+            q = _normalized(q, layer.query_norm)
+            k = _normalized(k, layer.key_norm)
         if layer.rotation is not None:
             cos, sin = layer.rotation[batch.positions, None].chunk(2, dim=-1)
-            q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
+            q = _rotated(q, cos, sin)
+            k = _rotated(k, cos, sin)
         pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
         pool[pages, :, layers, 0, rows] = k.to(pool.dtype)
         if not layer.latent_size:
@@ -103,7 +106,8 @@ class TorchBackend:
                 key_positions = torch.arange(first_key, positions[end - 1] + 1, device=self.device)
                 pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
                 cached = pool[pages, :, layers, :, rows].float()
-                keys, values = cached[:, :, 0], cached[:, :, -1, :value_size]
+                keys = cached[:, :, 0]
+                values = cached[:, :, -1, :value_size]  # With MLA the last side is K.
                 distances = batch.positions[start:end, None] - key_positions
                 output[start:end] = _attention(queries[start:end].float(), keys, values, distances, layer)
         return output
@@ -119,6 +123,7 @@ def _normalized(x: Tensor, norm: Norm[Tensor]) -> Tensor:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE to the last elements of each head, which are all of them but with MLA."""
     plain, first, second = x.tensor_split([-2 * cos.shape[-1], -cos.shape[-1]], dim=-1)
     return torch.cat([plain, first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -126,23 +131,28 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _locate(
     layer: Attention[Tensor], batch: Batch[Tensor], sequences: Tensor | int, positions: Tensor, pool: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The page of each position, and its layer and row there."""
-    slot, tokens_per_block = layer.slot, pool.shape[-2]
+    """Find the page of each position, and its layer and row there. Batch's docstring gives the rule."""
+    slot = layer.slot
+    _, _, layers_in_page, _, tokens_per_block, _ = pool.shape
     entries = batch.table_offsets[slot.group, sequences] + positions // tokens_per_block * slot.pages_per_block
-    pages, layers_in_page = batch.page_table[entries + slot.column], pool.shape[2]
+    pages = batch.page_table[entries + slot.column]
     places = torch.where(pages < 0, ~pages, pages * layers_in_page + slot.layer)
     return places // layers_in_page, places % layers_in_page, positions % tokens_per_block
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, layer: Attention[Tensor]) -> Tensor:
+    """Attend for some queries of one sequence. `distances[q, k]` is how many tokens key k is before query q."""
     _, kv_heads, head_size = keys.shape
     grouped = queries.view(len(queries), kv_heads, -1, head_size)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * layer.scale
     if layer.soft_cap is not None:
         scores = torch.tanh(scores / layer.soft_cap) * layer.soft_cap
-    hidden = distances < 0 if layer.window is None else (distances < 0) | (distances >= layer.window)
+    hidden = distances < 0
+    if layer.window is not None:
+        hidden |= distances >= layer.window
     scores = scores.masked_fill(hidden, -torch.inf)
     if layer.sinks is not None:
-        scores = torch.cat([scores, layer.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=-1)
+        sink_scores = layer.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
     weights = scores.softmax(dim=-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

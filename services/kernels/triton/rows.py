@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
+from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, locate
 
-_SLOPE, _LIMIT = tl.constexpr(CLAMPED_SLOPE), tl.constexpr(CLAMPED_LIMIT)
+_SLOPE = tl.constexpr(CLAMPED_SLOPE)
+_LIMIT = tl.constexpr(CLAMPED_LIMIT)
 
 
 @triton.jit
@@ -19,7 +21,7 @@ def norm(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """One program for each row. `update` and `bias` may be None."""
+    """Add `update` to x and normalize it, with one program for each row. `update` and `bias` may be None."""
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -40,7 +42,7 @@ def norm(
 def activate(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, KIND: tl.constexpr
 ) -> None:
-    """One program for each `COLUMNS` of each row of `out`."""
+    """Apply the activation `KIND`, with one program for each `COLUMNS` of each row of `out`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -56,12 +58,19 @@ def activate(
         result = gate * tl.sigmoid(gate)
     if GATED:
         up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-        result *= tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1 if KIND == "clamped" else up
+        if KIND == "clamped":
+            up = tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1
+        result *= up
     tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["group_start", "pages_per_block", "column", "layer"])
+@triton.jit(do_not_specialize=SLOT_ARGUMENTS)
 def store(
+    paging: Paging,
+    group_start: tl.tensor,
+    pages_per_block: tl.tensor,
+    column: tl.tensor,
+    layer: tl.tensor,
     qkv: tl.tensor,
     queries: tl.tensor,
     query_weight: tl.tensor,
@@ -69,47 +78,45 @@ def store(
     epsilon: tl.tensor,
     rotation: tl.tensor,
     sequence_of_token: tl.tensor,
-    positions: tl.tensor,
-    pool: tl.tensor,
-    table_offsets: tl.tensor,
-    page_table: tl.tensor,
-    group_start: tl.tensor,
-    pages_per_block: tl.tensor,
-    column: tl.tensor,
-    layer: tl.tensor,
-    QUERY_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    LAYERS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    TAIL: tl.constexpr,
-    PADDED_TAIL: tl.constexpr,
+    SHAPE: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """One program for each `HEADS` of a token's Q, K and V heads. The weights and `rotation` may be None."""
+    """Normalize and rotate Q and K, and write Q to `queries` and K and V to the pool.
+
+    There is one program for each `HEADS` of a token's Q, K and V heads. The weights and `rotation` may be None.
+    """
+    QUERY_HEADS: tl.constexpr = SHAPE.query_heads
+    ALL_HEADS: tl.constexpr = QUERY_HEADS + SHAPE.sides * SHAPE.kv_heads
+    WIDTH: tl.constexpr = SHAPE.size + SHAPE.tail
+    HALF: tl.constexpr = (SHAPE.tail if SHAPE.tail else SHAPE.size) // 2
+    PADDED_HALF: tl.constexpr = (SHAPE.padded_tail if SHAPE.tail else SHAPE.padded) // 2
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    WIDTH: tl.constexpr = SIZE + TAIL
-    SIDES: tl.constexpr = 1 if TAIL else 2
-    HALF: tl.constexpr = (TAIL if TAIL else SIZE) // 2
-    pairs = tl.arange(0, (PADDED_TAIL if TAIL else PADDED) // 2)[None, :]
+
+    # RoPE pairs each element with the one `HALF` further on, so a head is handled as a first and a second half.
+    pairs = tl.arange(0, PADDED_HALF)[None, :]
     rotated = WIDTH - 2 * HALF + pairs
-    is_pair, is_head = pairs < HALF, heads < QUERY_HEADS + SIDES * KV_HEADS
+    is_pair = pairs < HALF
+    is_head = heads < ALL_HEADS
     inside = is_pair & is_head
-    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
-    source = qkv + (token * (QUERY_HEADS + SIDES * KV_HEADS) + heads) * WIDTH
-    plain_first, plain_second = tl.load(source + rotated, inside, 0.0), tl.load(source + rotated + HALF, inside, 0.0)
-    first, second = plain_first.to(tl.float32), plain_second.to(tl.float32)
-    position = tl.load(positions + token)
+    is_query = heads < QUERY_HEADS
+    is_value = heads >= QUERY_HEADS + SHAPE.kv_heads
+    source = qkv + (token * ALL_HEADS + heads) * WIDTH
+    plain_first = tl.load(source + rotated, inside, 0.0)
+    plain_second = tl.load(source + rotated + HALF, inside, 0.0)
+    first = plain_first.to(tl.float32)
+    second = plain_second.to(tl.float32)
+    position = tl.load(paging.positions + token)
     if query_weight is not None:
-        factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SIZE + epsilon)
+        factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SHAPE.size + epsilon)
         first *= factor * _either(is_query, query_weight, key_weight, pairs, is_pair)
         second *= factor * _either(is_query, query_weight, key_weight, pairs + HALF, is_pair)
     if rotation is not None:
         angles = rotation + position.to(tl.int64) * (2 * HALF) + pairs
-        cos, sin = tl.load(angles, is_pair, 0.0), tl.load(angles + HALF, is_pair, 0.0)
+        cos = tl.load(angles, is_pair, 0.0)
+        sin = tl.load(angles + HALF, is_pair, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
+    # V is neither normalized nor rotated.
     first = tl.where(is_value, plain_first, first.to(plain_first.dtype))
     second = tl.where(is_value, plain_second, second.to(plain_first.dtype))
 
@@ -117,30 +124,26 @@ def store(
     tl.store(target + rotated, first, inside & is_query)
     tl.store(target + rotated + HALF, second, inside & is_query)
 
-    table = page_table + tl.load(table_offsets + group_start + tl.load(sequence_of_token + token)) + column
-    place = locate(tl.load(table + position // BLOCK * pages_per_block), layer, KV_HEADS, LAYERS).to(tl.int64)
-    kv_head = tl.where(is_value, heads - QUERY_HEADS - KV_HEADS, heads - QUERY_HEADS)
-    plane = (place + kv_head * LAYERS) * SIDES + is_value.to(tl.int32)
-    slot = pool + (plane * BLOCK + position % BLOCK) * WIDTH
-    tl.store(slot + rotated, first, inside & (heads >= QUERY_HEADS))
-    tl.store(slot + rotated + HALF, second, inside & (heads >= QUERY_HEADS))
-    if TAIL:
-        dims = tl.arange(0, PADDED)[None, :]
-        is_latent = is_head & (dims < SIZE)
+    table = block_table(paging, group_start, tl.load(sequence_of_token + token), column)
+    entry = tl.load(table + position // SHAPE.block * pages_per_block)
+    place = locate(entry, layer, SHAPE).to(tl.int64)
+    kv_head = tl.where(is_value, heads - QUERY_HEADS - SHAPE.kv_heads, heads - QUERY_HEADS)
+    plane = (place + kv_head * SHAPE.layers) * SHAPE.sides + is_value.to(tl.int32)
+    slot = paging.pool + (plane * SHAPE.block + position % SHAPE.block) * WIDTH
+    is_cached = heads >= QUERY_HEADS
+    tl.store(slot + rotated, first, inside & is_cached)
+    tl.store(slot + rotated + HALF, second, inside & is_cached)
+
+    # With MLA all of that was the tail. The latent before it is copied as it is.
+    if SHAPE.tail:
+        dims = tl.arange(0, SHAPE.padded)[None, :]
+        is_latent = is_head & (dims < SHAPE.size)
         latent = tl.load(source + dims, is_latent, 0.0)
         tl.store(target + dims, latent, is_latent & is_query)
-        tl.store(slot + dims, latent, is_latent & (heads >= QUERY_HEADS))
-
-
-@triton.jit
-def locate(entries: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr) -> tl.tensor:
-    """Where page table entries are for KV head 0, counting each layer of each head of each page as one."""
-    slots = -1 - entries
-    return tl.where(
-        entries < 0, slots // LAYERS * (KV_HEADS * LAYERS) + slots % LAYERS, entries * (KV_HEADS * LAYERS) + layer
-    )
+        tl.store(slot + dims, latent, is_latent & is_cached)
 
 
 @triton.jit
 def _either(choice: tl.tensor, one: tl.tensor, other: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load `places` from `one` where `choice` is true, and from `other` elsewhere."""
     return tl.where(choice, tl.load(one + places, mask, 0.0), tl.load(other + places, mask, 0.0))

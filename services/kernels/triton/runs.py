@@ -1,4 +1,4 @@
-"""Products of runs of rows with each run's own matrix. cuBLAS would need the runs' lengths on the host."""
+"""MoE's grouped GEMM: each run of rows times its own matrix. cuBLAS would need the runs' lengths on the host."""
 
 import triton
 import triton.language as tl
@@ -19,18 +19,25 @@ def multiply_runs(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program for each `COLUMNS` outputs of each tile of `ROWS` rows of a run. `bias` may be None."""
-    tile, every = tl.program_id(0), tl.arange(0, PADDED_RUNS)
+    """Multiply, with one program for each `COLUMNS` outputs of each tile of `ROWS` rows. `bias` may be None."""
+    # Each run has whole tiles, so this tile's run follows from the runs' lengths. The grid may have tiles to spare.
+    tile = tl.program_id(0)
+    every = tl.arange(0, PADDED_RUNS)
     lengths = tl.load(starts + every + 1, every < RUNS, 0) - tl.load(starts + every, every < RUNS, 0)
     tiles = (lengths + ROWS - 1) // ROWS
     is_earlier = tl.cumsum(tiles, 0) <= tile
     run = tl.sum(is_earlier.to(tl.int32), 0)
     if run >= RUNS:
         return
-    rows = tl.load(starts + run) + (tile - tl.sum(tl.where(is_earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+
+    run_start = tl.load(starts + run)
+    tile_in_run = tile - tl.sum(tl.where(is_earlier, tiles, 0), 0)
+    rows = run_start + tile_in_run * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_row, is_column = (rows < tl.load(starts + run + 1))[:, None], (columns < OUTPUTS)[None, :]
-    rows, outputs = rows.to(tl.int64)[:, None], (run.to(tl.int64) * OUTPUTS + columns)[None, :]
+    is_row = (rows < tl.load(starts + run + 1))[:, None]
+    is_column = (columns < OUTPUTS)[None, :]
+    rows = rows.to(tl.int64)[:, None]
+    outputs = (run.to(tl.int64) * OUTPUTS + columns)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         inputs = first + tl.arange(0, DEPTH)

@@ -1,5 +1,6 @@
 """Chooses how attention is cut into programs, from the chip's limits alone: nothing is tuned while serving."""
 
+import math
 from typing import NamedTuple
 
 MOST_SPLITS = 128
@@ -15,15 +16,27 @@ class Chip(NamedTuple):
 
 
 class Tiles(NamedTuple):
+    """The work of one attention program."""
+
     rows: int
+    """Queries: tokens in a prefill, and heads in a decode."""
     keys: int
+    """How many each turn of its loop takes."""
     warps: int
     buffers: int
     """Tiles of K and V in shared memory: the one in use, and those on their way."""
 
 
+def padded(size: int) -> int:
+    """Return the smallest side of a tile that holds `size` elements."""
+    return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
+
+
 def prefill_tiles(chip: Chip, head_size: int, item_bytes: int) -> Tiles:
-    """`head_size` is padded to a power of two. A program's float32 sums must fit in its warps' registers."""
+    """Choose the largest tiles that fit the chip. `head_size` is padded to a power of two.
+
+    A program's float32 sums must fit in its warps' registers, so larger heads get fewer rows or more warps.
+    """
     if item_bytes > 2:
         choices = []
     elif head_size <= 64:
@@ -38,7 +51,9 @@ def prefill_tiles(chip: Chip, head_size: int, item_bytes: int) -> Tiles:
 
 
 def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int) -> Tiles:
-    rows = max(SMALLEST_TILE, min(1 << (heads_sharing - 1).bit_length(), _MOST_DECODE_SUMS // head_size))
+    """Choose tiles that have, if registers allow, a row for each of the query heads that share a KV head."""
+    most_rows = max(SMALLEST_TILE, _MOST_DECODE_SUMS // head_size)
+    rows = min(padded(heads_sharing), most_rows)
     choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 32, 4, 2), Tiles(rows, 16, 4, 2)]
     # Decode waits on memory, which two resident programs hide better than one large one.
     room = chip._replace(shared_bytes=chip.shared_bytes // _PROGRAMS_PER_PROCESSOR)
@@ -46,13 +61,18 @@ def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int
 
 
 def decode_splits(chip: Chip, programs: int, window: int | None, keys: int) -> int:
-    """Into how many parts to cut each context, so that `programs` unsplit ones would fill the chip."""
-    most = MOST_SPLITS if window is None else min(MOST_SPLITS, -(-window // keys))
-    return min(most, -(-chip.processors * _PROGRAMS_PER_PROCESSOR // programs))
+    """Choose into how many parts to cut each context, so that `programs` unsplit ones would fill the chip."""
+    splits = min(MOST_SPLITS, math.ceil(chip.processors * _PROGRAMS_PER_PROCESSOR / programs))
+    if window is not None:
+        splits = min(splits, math.ceil(window / keys))
+    return splits
 
 
 def _first_that_fits(choices: list[Tiles], chip: Chip, head_bytes: int) -> Tiles:
-    def shared_bytes(tiles: Tiles) -> int:
-        return (tiles.rows + 2 * tiles.buffers * tiles.keys) * head_bytes + tiles.rows * tiles.keys * 2
-
-    return next((tiles for tiles in choices if shared_bytes(tiles) <= chip.shared_bytes), choices[-1])
+    """Return the first choice that fits in shared memory, or else the last."""
+    for tiles in choices:
+        vector_bytes = (tiles.rows + 2 * tiles.buffers * tiles.keys) * head_bytes  # Q, K and V
+        weight_bytes = tiles.rows * tiles.keys * 2
+        if vector_bytes + weight_bytes <= chip.shared_bytes:
+            return tiles
+    return choices[-1]

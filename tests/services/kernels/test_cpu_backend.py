@@ -12,18 +12,12 @@ from transom.services.kernels.cpu.intrinsics import narrow, widen
 from transom.services.kernels.cpu.rows import exp
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+QUICK_MODELS = [("gemma3", "bfloat16"), ("deepseek-v3", "float32")]
+WIDE_MODELS = [("gemma2", "float32"), ("gpt-neo", "float16"), ("llama", "bfloat16"), ("gpt-oss", "bfloat16")]
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("gemma3", "bfloat16"),
-        ("gemma2", "float32"),
-        ("gpt-neo", "float16"),
-        ("llama", "bfloat16"),
-        ("gpt-oss", "bfloat16"),
-        ("deepseek-v3", "float32"),
-    ],
+    ("name", "dtype"), [*QUICK_MODELS, *(pytest.param(*model, marks=pytest.mark.wide) for model in WIDE_MODELS)]
 )
 def test_an_answer_has_the_same_bits_however_it_was_computed(tiny, name, dtype):
     requests = [

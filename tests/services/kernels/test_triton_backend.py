@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,26 +21,33 @@ from transom.services.kernels.triton.tiles import Chip
 
 CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+KERNELS = {"norm", "activate", "store", "prefill", "decode", "combine", "multiply_runs"}
+# Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
+QUICK_SHAPES = ("uneven-sizes", "sinks", "latent")
+
+
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 # The interpreter's bfloat16 products are wrong.
-@pytest.fixture(params=[torch.float32, torch.float16], ids=str)
+@pytest.fixture(params=[wide(torch.float32), torch.float16], ids=str)
 def triton(request):
     return TritonBackend(CPU, request.param, chip_of(CPU))
 
 
-@pytest.mark.parametrize("name", cases.SHAPES)
+@pytest.mark.parametrize("name", [name if name in QUICK_SHAPES else wide(name) for name in cases.SHAPES])
 def test_store_and_attention_match_torch(triton, name):
     cases.check_store_and_attend(triton, cases.SHAPES[name])
 
 
-@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize("window", [wide(None), 700])
 def test_a_long_context_is_split_across_programs(window):
     backend = TritonBackend(CPU, torch.float32, Chip(227 << 10, processors=20))
     cases.check_store_and_attend(backend, cases.Shape(20, 1, 32, 16, window), spans=[(2000, 2001), (3, 4)])
 
 
-def test_deepseeks_latent_is_decoded_in_tiles_of_heads(triton):
+def test_deepseeks_mla_is_decoded_in_tiles_of_heads(triton):
     cases.check_store_and_attend(triton, cases.DEEPSEEK, spans=[(40, 41), (3, 4)])
 
 
@@ -50,8 +56,9 @@ def test_runs_of_rows_meet_their_own_matrices(triton, has_bias):
     cases.check_runs(triton, has_bias)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", LARGE)
-def test_experts_sinks_and_latents_are_right_in_a_whole_request(tiny, name):
+def test_moe_sinks_and_mla_are_right_in_a_whole_request(tiny, name):
     pair, prompt = Pair(tiny(name), backend="triton", max_batch_size=1), random_prompt(14)
     assert_right(tiny(name), prompt, pair.answer(prompt, max_tokens=2))
     assert all(pair.blocks_moved)
@@ -64,27 +71,19 @@ def test_norms_and_activations_match_torch(triton):
         cases.check_activation(triton, *case)
 
 
-def test_every_kernel_compiles_within_each_chips_shared_memory():
-    def compiled_for(capability):
-        arguments = map(str, [capability, SHARED_BYTES[capability], 64, 128, 256])
-        command = [sys.executable, "-m", "support.compile_ahead", *arguments]
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
-        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))
-
-    with ThreadPoolExecutor() as threads:
-        for limit, kernels in zip(SHARED_BYTES.values(), threads.map(compiled_for, SHARED_BYTES), strict=True):
-            assert {name for name, _ in kernels} == {
-                "norm",
-                "activate",
-                "store",
-                "prefill",
-                "decode",
-                "combine",
-                "multiply_runs",
-            }
-            assert 0 < max(shared for _, shared in kernels) <= limit, kernels
+@pytest.mark.parametrize(
+    ("capability", "head_sizes"), [(90, [64]), wide(80, [64, 128, 256]), wide(90, [128, 256])], ids=str
+)
+def test_every_kernel_compiles_within_the_chips_shared_memory(capability, head_sizes):
+    limit = SHARED_BYTES[capability]
+    command = [sys.executable, "-m", "support.compile_ahead", *map(str, [capability, limit, *head_sizes])]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    kernels = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))
+    assert {name for name, _ in kernels} == KERNELS
+    assert 0 < max(shared for _, shared in kernels) <= limit, kernels
 
 
+@pytest.mark.wide
 def test_a_whole_request_is_right(tiny):
     with served(tiny("gemma2"), *TINY, "--backend=triton", "--device=cpu", "--max-num-tokens=16") as service:
         prompt = random_prompt(30)
@@ -92,7 +91,9 @@ def test_a_whole_request_is_right(tiny):
         assert service.blocks_moved() == {"10": 3, "full": 8}
 
 
-@pytest.mark.parametrize(("name", "context", "generation"), [("qwen3", "triton", "cpu"), ("gpt-neo", "cpu", "triton")])
+@pytest.mark.parametrize(
+    ("name", "context", "generation"), [("qwen3", "triton", "cpu"), wide("gpt-neo", "cpu", "triton")]
+)
 def test_workers_with_different_backends_pair(tiny, name, context, generation):
     pair, prompt = Pair(tiny(name), {"backend": context}, {"backend": generation}), random_prompt(19)
     assert_right(tiny(name), prompt, pair.answer(prompt, max_tokens=2))

@@ -1,0 +1,56 @@
+"""How the kernels that touch the pool find their way in it.
+
+Each of them begins with the same arguments: a `Paging`, and then the four integers of `SLOT_ARGUMENTS`. Those cannot
+join the tuple, because Triton compiles a kernel anew for some values of an integer that is inside one.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SLOT_ARGUMENTS = ["group_start", "pages_per_block", "column", "layer"]
+"""A LayerSlot, with its group given as where that group's row starts in the flat `table_offsets`."""
+
+
+class Paging(NamedTuple):
+    """The pool, and the arrays of the Batch that say where each token's KV is. In a kernel they are pointers."""
+
+    pool: Tensor
+    page_table: Tensor
+    table_offsets: Tensor
+    positions: Tensor
+
+
+class Geometry(NamedTuple):
+    """The sizes that a kernel is compiled for. A padded size is the next power of two that a tile can have."""
+
+    query_heads: int
+    kv_heads: int
+    layers: int
+    """In a page."""
+    sides: int
+    """2 for K and V, or 1 with MLA."""
+    block: int
+    """Tokens in a block."""
+    size: int
+    """Elements of a value."""
+    padded: int
+    tail: int
+    """0, but with MLA the rotated elements that a key has after the `size` that are also its value."""
+    padded_tail: int
+
+
+@triton.jit
+def block_table(paging: Paging, group_start: tl.tensor, sequence: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Point to the page table's entry for the sequence's block 0. Block b's is `b * pages_per_block` further on."""
+    return paging.page_table + tl.load(paging.table_offsets + group_start + sequence) + column
+
+
+@triton.jit
+def locate(entries: tl.tensor, layer: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Find where page table entries are for KV head 0, counting each layer of each head of each page as one."""
+    PER_PAGE: tl.constexpr = SHAPE.kv_heads * SHAPE.layers
+    slots = -1 - entries  # of scratch, if the entry is negative
+    return tl.where(entries < 0, slots // SHAPE.layers * PER_PAGE + slots % SHAPE.layers, entries * PER_PAGE + layer)
