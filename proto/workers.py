@@ -16,26 +16,36 @@ class WorkerStatus(Message):
 
     run: str = ""
     """A random name for this start of the worker, by which routers notice a restart."""
-    next_event: NonNegativeInt = 0
-    """The number that its next cache event will have."""
-    is_draining: bool = False
+
+    # Its load, and its speed.
     requests: NonNegativeInt = 0
     queued_tokens: NonNegativeInt = 0
-    remote_prefill_failures: NonNegativeInt = 0
+    """Those that it has yet to prefill."""
     token_seconds: Seconds = 0.0
     """The time to prefill one token."""
     decode_seconds: Seconds = 0.0
     """The time of one decode step."""
-    transfer_seconds: Seconds = 0.0
-    """From the end of a prefill to its commit."""
+    is_draining: bool = False
+
+    # Its KV cache.
     pool_bytes: NonNegativeInt = 0
     active_bytes: NonNegativeInt = 0
     cached_bytes: NonNegativeInt = 0
+    """The part of the pool that no request uses, and that is kept for reuse."""
+    next_event: NonNegativeInt = 0
+    """The number that its next cache event will have."""
+
+    # Its transfers.
+    transports: tuple[str, ...] = ()
+    """Those that UCX has used for pages."""
     transferred_bytes: NonNegativeInt = 0
     window_saved_bytes: NonNegativeInt = 0
+    """What did not travel, because it was outside its layer's window."""
     sending_seconds: Seconds = 0.0
     """For how long the transferred bytes were in flight."""
-    transports: tuple[str, ...] = ()
+    transfer_seconds: Seconds = 0.0
+    """The time from the end of a prefill to its commit."""
+    remote_prefill_failures: NonNegativeInt = 0
 
 
 class WorkerInfo(Message):
@@ -57,8 +67,12 @@ class WorkerInfo(Message):
     capabilities: tuple[str, ...] = ()
     """Plain strings, since a later release may list some that this one does not know."""
 
+    @property
+    def effective_capabilities(self) -> tuple[str, ...]:
+        return self.capabilities or BASELINE[self.role]
+
     def can(self, capability: Capability) -> bool:
-        return capability in (self.capabilities or BASELINE[self.role])
+        return capability in self.effective_capabilities
 
 
 def both_can(one: WorkerInfo, other: WorkerInfo, capability: Capability) -> bool:

@@ -42,7 +42,7 @@ class TokenGenerator:
             sequence.next_to_score = 1  # Nothing predicts the first token.
         final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
 
-        stream = Stream(request, prompt, sequence, final_length, emit, arrived_at=now)
+        stream = Stream(request, emit, prompt, sequence, final_length, arrived_at=now)
         self._streams[sequence] = stream
         self.receiver.prepare(stream)
         engine.add(sequence, self)

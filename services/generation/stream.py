@@ -13,12 +13,12 @@ from transom.transceiver.incoming import IncomingTransfer
 @dataclass
 class Stream:
     request: GenerateRequest
+    emit: Callable[[Output], None]
     prompt: Prompt
     """It shares its tokens with the sequence, so they grow with the reply."""
     sequence: Sequence
     final_length: int
     """The length of the sequence at which the reply is cut off."""
-    emit: Callable[[Output], None]
     arrived_at: float
     has_sampled: bool = False
 

@@ -64,4 +64,5 @@ def _describe_worker(member: Member) -> dict[str, Any]:
     }
     if member.info is not None:
         description |= member.status.model_dump(include=_SHOWN_STATUS)
+        description["capabilities"] = member.info.effective_capabilities
     return description

@@ -62,7 +62,7 @@ def test_scoring_holds_few_logits_and_yields_to_streams_and_to_preemption(tiny, 
     pair.submit([1], 50)
     beside = pair.submit(prompt, 1, score_prompt=True)
     pair.run(until=lambda: len(beside.outputs) == 3)
-    pair.generation.role.scheduler.restart(beside.stream.sequence)
+    pair.generation.engine.scheduler.preempt(beside.stream.sequence)
     pair.run()
     assert scores(beside) == scores(alone)
     assert max(len(step.batch.tokens) for step in pair.generation.steps) == 1 + 160 // 8

@@ -43,7 +43,7 @@ async def test_a_reader_that_falls_too_far_behind_is_dropped(tiny, monkeypatch):
     monkeypatch.setattr(api, "MOST_UNREAD_OUTPUTS", 5)
     pair = Pair(tiny("gemma3"))
     request = GenerateRequest(prompt=bytes(4), max_tokens=99, sampling=Sampling(seed=0))
-    frames = api.frames(pair.generation.role, SimpleNamespace(notify=pair.run), request, None)
+    frames = api.frames(pair.generator, SimpleNamespace(notify=pair.run), request, None)
     *tokens, last = [decode(frame[FRAME_HEADER_BYTES:], Token, Failure) async for frame in frames]
     assert len(tokens) == 5 and "too slowly" in last.reason
     pair.assert_clean()
