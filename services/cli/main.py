@@ -198,7 +198,7 @@ def _cluster_token(token_flags: Mapping[str, Any]) -> SecretStr | None:
 
 def _set_up_process(name: str, server: ServerOptions, listen_fd: int | None = None) -> socket.socket:
     """Set up logging and limits for a server's process, and return the socket that it is to serve on."""
-    from transom.services.server.http import listen
+    from transom.services.server.sockets import listen
 
     set_up_logging(name, server.log_format, server.log_level)
     # Each choice of each request is a connection, and the usual soft limit is 1,024 open files.

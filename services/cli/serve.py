@@ -17,8 +17,8 @@ from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
 from transom.services.router.options import RouterOptions
-from transom.services.server.http import listen, url_of
 from transom.services.server.options import ServerOptions
+from transom.services.server.sockets import listen, url_of
 
 log = logging.getLogger(__name__)
 

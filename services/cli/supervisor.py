@@ -13,7 +13,7 @@ from typing import NoReturn, Self
 
 from transom import TransomError
 from transom.services.cli.flags import ENVIRONMENT_PREFIX
-from transom.services.server.http import listen
+from transom.services.server.sockets import listen
 
 log = logging.getLogger(__name__)
 

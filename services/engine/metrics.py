@@ -11,7 +11,7 @@ from transom.services.engine.loop import StepLoop
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.stats import TtftStages
 from transom.services.kvcache.directory import Tier
-from transom.services.server.http import SECONDS_BUCKETS
+from transom.services.server.http import LATENCY_BUCKETS
 from transom.transceiver.ucx.link import UcxLink
 from transom.transceiver.ucx.transports import TRANSPORTS
 
@@ -23,7 +23,7 @@ class WorkerCollector(Collector):
         self._link = link
         self._disk = disk
         self._ttft = Histogram(
-            "transom_first_token_stage_seconds", "TTFT, by stage.", ["stage"], buckets=SECONDS_BUCKETS, registry=None
+            "transom_first_token_stage_seconds", "TTFT, by stage.", ["stage"], buckets=LATENCY_BUCKETS, registry=None
         )
         for stage in TtftStages._fields:
             self._ttft.labels(stage)  # so that each has a series before its first observation

@@ -22,7 +22,7 @@ from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.startup.follower import start_rank_group
 from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
 from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.server import http
+from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
 from transom.services.server.options import ServerOptions
 from transom.services.server.serving import Drain, serve
@@ -63,7 +63,7 @@ class Worker:
         share: Share,
         listener: socket.socket,
     ) -> None:
-        is_loopback = http.is_loopback(listener)
+        is_loopback = sockets.is_loopback(listener)
         if not (is_loopback or server.cluster_token or options.insecure):
             raise TransomError(
                 f"with --host {server.host} anyone on the network could use this worker and read its cache; "
@@ -94,7 +94,7 @@ class Worker:
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
         keys = [self._cluster_token] if self._cluster_token else []
         app = Auth(http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large), keys, refusal)
-        log.info("ready at %s", http.url_of(self._listener))
+        log.info("ready at %s", sockets.url_of(self._listener))
         steps = self._runtime.drive(self.loop)
         uvloop.run(serve(app, self._listener, steps, self._drain, lambda: self.engine.open_transfers > 0))
 

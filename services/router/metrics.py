@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from transom.services.server.http import SECONDS_BUCKETS
+from transom.services.server.http import LATENCY_BUCKETS
 
 ROUTE_LABELS = {"/v1/completions": "completions", "/v1/chat/completions": "chat"}
 """The routes that generate, which are those that are traced and counted."""
@@ -34,7 +34,7 @@ class RouterMetrics:
         self.workers_ready = self._gauge("workers_ready", "Workers that can get requests.", "role")
 
     def _seconds(self, name: str, about: str) -> Histogram:
-        return Histogram(f"transom_{name}_seconds", about, buckets=SECONDS_BUCKETS, registry=self.registry)
+        return Histogram(f"transom_{name}_seconds", about, buckets=LATENCY_BUCKETS, registry=self.registry)
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"transom_{name}", about, labels, registry=self.registry)

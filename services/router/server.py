@@ -31,7 +31,7 @@ from transom.services.router.status import add_status_routes
 from transom.services.router.text.chat_template import ChatTemplates, read_template
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Tracing
-from transom.services.server import http
+from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
 from transom.services.server.options import ServerOptions
 from transom.services.server.serving import Drain, serve
@@ -102,7 +102,7 @@ async def _serve(
 
         app = _create_app(frontend, routing.fleet, metrics, why_unready)
         tls = (options.ssl_certfile, options.ssl_keyfile)
-        log.info("listening at %s", http.url_of(listener, options.ssl_certfile is not None))
+        log.info("listening at %s", sockets.url_of(listener, options.ssl_certfile is not None))
         await serve(_with_middleware(app, metrics, options), listener, health.run(), drain, tls=tls)
 
 

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom.services.router.metrics import HUNG_UP, ROUTE_LABELS, RouterMetrics
-from transom.services.server.auth import tidy_path
+from transom.services.server.auth import normalize_path
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Tracing:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = ROUTE_LABELS.get(tidy_path(scope["path"]))
+        route = ROUTE_LABELS.get(normalize_path(scope["path"]))
         if route is None:
             await self._app(scope, receive, send)
             return

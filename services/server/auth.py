@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 PUBLIC_PATHS = ("/", "/health", "/live", "/metrics")
 
 
-def tidy_path(path: str) -> str:
+def normalize_path(path: str) -> str:
     """Drop doubled and trailing slashes, since a base URL that ends in one gives paths such as //v1/models."""
     segments = [segment for segment in path.split("/") if segment]
     return "/" + "/".join(segments)
@@ -30,7 +30,7 @@ class Auth:
         self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = tidy_path(scope["path"])
+        scope["path"] = normalize_path(scope["path"])
         needs_key = bool(self._digests) and scope["path"] not in PUBLIC_PATHS
         if needs_key and not self._has_valid_key(Headers(scope=scope)):
             await self._refusal(scope, receive, send)

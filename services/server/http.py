@@ -1,9 +1,6 @@
-"""The HTTP shell of all three servers: the socket, the common routes, and clients that disconnect."""
+"""The HTTP shell of all three servers: the common routes, and clients that disconnect."""
 
 import asyncio
-import ipaddress
-import os
-import socket
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
@@ -12,47 +9,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom import TransomError
-
 # The buckets of every latency histogram.
-SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-
-_BACKLOG = 2048
-_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Open a server's listening socket. Call it before anything slow, so that a port in use shows at once."""
-    try:
-        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = candidates[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        raise TransomError(f"cannot listen on {host} port {port}: {os_cause(error)}") from None
-
-
-def os_cause(error: Exception) -> str:
-    """Return the operating system's own words for an error, which Python's wrappers tend to bury."""
-    number = getattr(error, "errno", None)
-    # The resolver's error numbers are negative, and strerror does not know them.
-    if number is not None and number > 0:
-        return os.strerror(number)
-    return str(error)
-
-
-def url_of(listener: socket.socket, has_tls: bool = False) -> str:
-    """Return a URL at which this machine reaches the listener."""
-    host, port = listener.getsockname()[:2]
-    host = _LOOPBACK_OF_WILDCARD.get(host, host)
-    if ":" in host:
-        host = f"[{host}]"
-    scheme = "https" if has_tls else "http"
-    return f"{scheme}://{host}:{port}"
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    host = listener.getsockname()[0]
-    return ipaddress.ip_address(host).is_loopback
+LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 def add_probes(

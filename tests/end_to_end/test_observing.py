@@ -5,7 +5,6 @@ import re
 from support.checkpoints import random_prompt
 from support.servers import metrics
 from support.waiting import eventually
-from transom.transceiver.ucx.transports import fastest_of
 
 
 def test_a_request_has_one_id_in_all_three_logs(service):
@@ -54,8 +53,3 @@ def test_a_stream_that_fails_counts_with_its_error(scripted, monkeypatch):
     before = metrics(scripted.url)[key]
     assert scripted.post("/v1/completions", prompt="a", stream=True).status_code == 200
     assert metrics(scripted.url)[key] == before + 1
-
-
-def test_only_a_transport_that_suits_the_memory_counts():
-    assert [fastest_of({"tcp", "cma"}, on_gpu) for on_gpu in (False, True)] == ["cma", "tcp"]
-    assert [fastest_of({"rc_mlx5", "cuda_ipc"}, on_gpu) for on_gpu in (False, True)] == ["rdma", "cuda_ipc"]

@@ -14,7 +14,7 @@ from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Discovery
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.routing import Routing
-from transom.services.server.http import os_cause
+from transom.services.server.sockets import os_error_text
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class HealthChecker:
         if isinstance(error, ProtocolError):
             return f"its answer is unreadable: {error}"
         if isinstance(error, aiohttp.ClientConnectorError):
-            return f"cannot connect: {os_cause(error.os_error)}"
+            return f"cannot connect: {os_error_text(error.os_error)}"
         return "the connection broke"
 
     def _update_members(self) -> None:
