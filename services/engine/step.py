@@ -1,18 +1,32 @@
 """Turns the scheduler's chunks into the arrays of one forward pass, which no later event can change."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from transom.services.engine.execution.sampling_metadata import SampleRow
+from transom.proto.generate import Sampling
+from transom.proto.tokens import Tokens
 from transom.services.engine.sequence import Chunk
 from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.tiers import Fetch, Move
+
+
+class SampleRow(NamedTuple):
+    """How to sample the token at `position` from a row of logits. One that `tokens` has already is scored instead."""
+
+    sampling: Sampling
+    tokens: Tokens
+    position: int
+    prompt_length: int
+    allowed: Callable[[], NDArray[np.uint8]] | None = None
+    """Gives a bit for each token of the vocabulary, lowest first."""
 
 
 class Sample(NamedTuple):

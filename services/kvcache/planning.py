@@ -90,11 +90,11 @@ class Planner:
         self, layout: Layout, arena: Arena, directory: Directory, tree: PrefixTree, has_lower_tiers: bool
     ) -> None:
         self._layout = layout
+        self._windows = [group.window for group in layout.groups]
         self._arena = arena
         self._directory = directory
         self._tree = tree
         self._has_lower_tiers = has_lower_tiers
-        self._windows = [group.window for group in layout.groups]
 
     def match(self, keys: Keys, limit: int, fetched: Fetched | None) -> Hit:
         """Find the longest cached prefix of at most `limit` tokens."""

@@ -20,12 +20,12 @@ class Ranks:
 
     index: int = 0
     count: int = 1
-    meeting_file: Path | None = None
-    """The rendezvous file, in a folder of its own."""
+    rendezvous_file: Path | None = None
+    """Where the ranks find each other. It is in a folder of its own."""
 
     def join(self, device: torch.device) -> None:
         """Set up the process group, and wait for the other ranks."""
-        if self.meeting_file is None:
+        if self.rendezvous_file is None:
             return
         # All ranks are on one machine, so nothing needs to listen on the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -33,7 +33,7 @@ class Ranks:
         on_gpu = device.type == "cuda"
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
-            self.meeting_file.as_uri(),
+            self.rendezvous_file.as_uri(),
             _COLLECTIVE_TIMEOUT,
             world_size=self.count,
             rank=self.index,
@@ -42,8 +42,8 @@ class Ranks:
 
     def disband(self) -> None:
         """Remove the rendezvous file. Call it only as the worker ends, since NCCL keeps reading the file."""
-        if self.meeting_file is not None:
-            shutil.rmtree(self.meeting_file.parent, ignore_errors=True)
+        if self.rendezvous_file is not None:
+            shutil.rmtree(self.rendezvous_file.parent, ignore_errors=True)
 
     def share(self, size: int, unit: int = 1) -> slice:
         """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""
@@ -57,19 +57,19 @@ class Ranks:
             distributed.all_reduce(x)
         else:
             # gloo's own sum takes an order that depends on the element's place, and so on the batch.
-            x.copy_(reduce(torch.add, self.gather(x)))
+            x.copy_(reduce(torch.add, self.all_gather(x)))
 
-    def gather(self, x: Tensor) -> Tensor:
-        """All-gather: return every rank's x, along a new first axis."""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Return every rank's x, along a new first axis."""
         if self.count == 1:
             return x[None]
         everyone = x.new_empty(self.count, *x.shape)
         distributed.all_gather(list(everyone), x.contiguous())
         return everyone
 
-    def least(self, number: int, device: torch.device) -> int:
+    def min_over_ranks(self, number: int, device: torch.device) -> int:
         """Return the smallest of the numbers that the ranks give."""
         if self.count == 1:
             return number
-        numbers = self.gather(torch.tensor([number], device=device))
+        numbers = self.all_gather(torch.tensor([number], device=device))
         return int(numbers.min())

@@ -21,7 +21,7 @@ def test_every_prompt_length_is_right(tiny, service):
     service.assert_clean()
 
 
-# The shared service has covered gemma3. Each architecture meets both backends in test_models.py.
+# The shared service has covered gemma3. Each architecture meets both backends in tests/services/models/test_decoder.py.
 @pytest.mark.wide
 @pytest.mark.parametrize(("index", "name"), list(enumerate(ARCHITECTURES))[1:])
 def test_each_architecture_is_right(tiny, index, name):

@@ -60,10 +60,6 @@ class Side:
         self._pair = pair
         self._running_loop = start(self.loop)
 
-    @property
-    def role(self):
-        return _Role(self)
-
     def view(self, part):
         return self.runner.pool.flatten(2, 3)[part.page][part.cut]
 
@@ -92,16 +88,6 @@ class Side:
 
     def perform(self, actions):
         self.outbox += actions
-
-
-class _Role:
-    def __init__(self, side):
-        self.engine, self.totals = side.engine, side.engine.stats.transfers
-        self.generator = side._pair.generator
-        side.engine.scheduler.restart = side.engine.scheduler.requeue
-
-    def __getattr__(self, name):
-        return getattr(self.engine if hasattr(self.engine, name) else self.generator, name)
 
 
 class CacheWarmer(KvSender):

@@ -67,9 +67,9 @@ class ModelRunner:
             try:
                 replay = record(run)
             except CaptureError:
-                self._decoder.ranks.least(0, self.pool.device)
+                self._decoder.ranks.min_over_ranks(0, self.pool.device)
                 raise
-            if not self._decoder.ranks.least(1, self.pool.device):
+            if not self._decoder.ranks.min_over_ranks(1, self.pool.device):
                 raise CaptureError("it failed on another rank")
             return replay
 

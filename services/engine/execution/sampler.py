@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
-from transom.services.engine.execution.sampling_metadata import SampleRow, SamplingMetadata, Stage
-from transom.services.engine.step import Sample
+from transom.services.engine.execution.sampling_metadata import SamplingMetadata, Stage
+from transom.services.engine.step import Sample, SampleRow
 
 
 def sample(logits: Tensor, metadata: SamplingMetadata[Tensor], wants_alternatives: bool) -> Tensor:

@@ -11,24 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
-from transom.proto.tokens import Tokens
+from transom.services.engine.step import SampleRow
 from transom.services.kernels.batch import Array
 
 # Below this, dividing by the temperature can overflow, and sampling is greedy in all but name.
 GREEDY_BELOW = 1e-5
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _STRONGEST_PENALTY = 1e10  # leaves logits finite
-
-
-class SampleRow(NamedTuple):
-    """How to sample the token at `position` from a row of logits. One that `tokens` has already is scored instead."""
-
-    sampling: Sampling
-    tokens: Tokens
-    position: int
-    prompt_length: int
-    allowed: Callable[[], NDArray[np.uint8]] | None = None
-    """Gives a bit for each token of the vocabulary, lowest first."""
 
 
 @dataclass(frozen=True)

@@ -34,13 +34,13 @@ def start_rank_group(task: Task, log_format: str) -> RankGroup:
     read_spec(task.checkpoint.folder).check_ranks(count)
     choose_device(task.options.device, task.share, Ranks(0, count))
 
-    meeting_file = Path(mkdtemp(prefix="transom-ranks-"), "meeting")
+    rendezvous_file = Path(mkdtemp(prefix="transom-ranks-"), "rendezvous")
     followers = []
     for index in range(1, count):
         follower = _start_follower(log_format)
-        follower.step_pipe.send((task, Ranks(index, count, meeting_file)))
+        follower.step_pipe.send((task, Ranks(index, count, rendezvous_file)))
         followers.append(follower)
-    return RankGroup(Ranks(0, count, meeting_file), followers)
+    return RankGroup(Ranks(0, count, rendezvous_file), followers)
 
 
 def _start_follower(log_format: str) -> Follower:

@@ -119,7 +119,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
-            cache_bytes = ranks.least(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
+            cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
     pool = allocate_pool(layout, capacity.pages, placement.dtype, device)

@@ -9,9 +9,8 @@ from transom import TransomError
 from transom.proto.generate import MAX_TOP_LOGPROBS, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution.model_runner import ModelRunner
-from transom.services.engine.execution.sampling_metadata import SampleRow
 from transom.services.engine.scheduler import Limits
-from transom.services.engine.step import Step, blank_batch
+from transom.services.engine.step import SampleRow, Step, blank_batch
 from transom.services.kvcache.layout import Layout
 
 # What torch's allocator does not see: the CUDA context, loaded kernels, graphs and UCX.

@@ -66,7 +66,7 @@ class OutputHead(Generic[Array]):
         shares = [Ranks(index, count).share(self.spec.vocab_size) for index in range(count)]
         widths = [share.stop - share.start for share in shares]
         padded = functional.pad(own_logits, (0, max(widths) - own_logits.shape[1]))
-        parts = self.ranks.gather(padded)
+        parts = self.ranks.all_gather(padded)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 

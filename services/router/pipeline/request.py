@@ -15,11 +15,11 @@ class PromptJob:
 
     prompt: Prompt
     sampling: Sampling
+    grammar: str | None
+    """What the reply must follow, from `grammars`."""
     max_tokens: int
     is_open_ended: bool
     """The client gave no limit, so `max_tokens` is a default."""
-    grammar: str | None
-    """What the reply must follow, from `grammars`."""
     echo: str | None = None
     """The prompt's text, if the reply is to begin with it."""
     score_prompt: bool = False

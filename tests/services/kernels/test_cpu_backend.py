@@ -35,10 +35,10 @@ def test_an_answer_has_the_same_bits_however_it_was_computed(tiny, name, dtype):
     alone = [pair.answer(**request, remote=False) for request in requests]
     assert together(remote=False)[0] == alone
     assert together(remote=True, max_num_tokens=13, tokens_per_block=16)[0] == alone
-    layout = pair.generation.role.layout
+    layout = pair.generation.engine.layout
     answers, tight = together(remote=True, kv_cache_size=layout.peak_pages(160) * layout.page_bytes)
     assert answers == alone
-    assert tight.generation.role.scheduler.preemptions > 0
+    assert tight.generation.engine.scheduler.preemptions > 0
     if dtype == "bfloat16":
         assert together(remote=True, threads=2)[0] == alone
 

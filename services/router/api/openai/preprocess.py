@@ -100,7 +100,7 @@ def _chat_job(text: str, body: ChatBody, model: ServedModel, grammar: str | None
     sampling = _sampling(body, model, body.top_logprobs)
     _check_can_end(body, max_tokens, grammar)
     is_open_ended = body.token_limit is None
-    return PromptJob(_prompt(tokens, body), sampling, max_tokens, is_open_ended, grammar)
+    return PromptJob(_prompt(tokens, body), sampling, grammar, max_tokens, is_open_ended)
 
 
 def _prompt(tokens: list[int], body: Body) -> Prompt:

@@ -6,7 +6,8 @@ import transformers as hf
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution import sampler
-from transom.services.engine.execution.sampling_metadata import SampleRow, pack_sampling_metadata
+from transom.services.engine.execution.sampling_metadata import pack_sampling_metadata
+from transom.services.engine.step import SampleRow
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
 PROMPT, GENERATED = [1, 2], [3, 5, 3]
