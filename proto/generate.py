@@ -18,7 +18,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Sampling(Message):
-    """Random numbers come from (seed, choice, position), so any worker draws the same ones."""
+    """Random numbers come from (seed, choice, position), so any worker gets the same ones."""
 
     seed: Annotated[int, Field(ge=0, lt=1 << 64)]
     choice: NonNegativeInt = 0
@@ -32,7 +32,7 @@ class Sampling(Message):
     logit_bias: tuple[tuple[int, Annotated[float, Field(ge=-100, le=100)]], ...] = ()
     stop_tokens: tuple[int, ...] = ()
     min_tokens: NonNegativeInt = 0
-    """No stop token is drawn until this many tokens have been."""
+    """No stop token is sampled until this many tokens have been."""
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
 

@@ -149,7 +149,7 @@ class IncomingTransfer:
         self._phase = TRANSITIONS[self._phase][trigger]
 
 
-def answer_stranger(event: LinkEvent) -> list[LinkAction]:
+def answer_unknown_transfer(event: LinkEvent) -> list[LinkAction]:
     """Answer an event of a transfer that the receiver no longer has, so that the sender stops working on it."""
     match event:
         case link.MessageReceived(route, Heartbeat(is_reply=False)):

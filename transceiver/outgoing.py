@@ -108,7 +108,7 @@ class OutgoingTransfer:
                 if not self._in_flight:
                     self._deadline.extend(now)
                 if self.error is not None:
-                    return answer_stranger(event)
+                    return answer_unknown_transfer(event)
                 return self._deadline.answer(heartbeat)
             case link.MessageReceived(message=Cancel()):
                 return self._abort("the receiver cancelled")
@@ -150,7 +150,7 @@ class OutgoingTransfer:
         self._phase = TRANSITIONS[self._phase][trigger]
 
 
-def answer_stranger(event: LinkEvent) -> list[LinkAction]:
+def answer_unknown_transfer(event: LinkEvent) -> list[LinkAction]:
     """Answer an event of a transfer that the sender has given up or never had, so that the receiver stops waiting."""
     match event:
         case link.MessageReceived(route, Cancel() | Heartbeat(is_reply=False)):

@@ -24,7 +24,7 @@ from transom.services.engine.step import Sample
 from transom.services.engine.transfers import concerned_by, local_part, slices_of
 from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Part, Route, SendMessage
-from transom.transceiver.outgoing import OutgoingTransfer, answer_stranger
+from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
 from transom.transceiver.slices import Sharding, Slice
 
 log = logging.getLogger(__name__)
@@ -88,8 +88,8 @@ class KvSender:
             return True
         return False
 
-    def answer_stray(self, event: LinkEvent) -> list[LinkAction]:
-        return answer_stranger(event)
+    def answer_unknown_transfer(self, event: LinkEvent) -> list[LinkAction]:
+        return answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
         for prefill in self.prefills.values():

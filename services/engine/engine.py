@@ -47,7 +47,7 @@ class Role(Protocol):
         """One of the role's sequences has got its blocks."""
 
     def on_moves_made(self, now: float) -> None:
-        """No copy between the cache's tiers is pending, so a peer may now write into newly allocated blocks."""
+        """The copies that admission queued have been made, so a peer may now write into the admitted blocks."""
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         """A step has run a chunk of one of the role's sequences. The role must advance the sequence."""
@@ -55,7 +55,7 @@ class Role(Protocol):
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         """Returns whether the event concerned this role."""
 
-    def answer_stray(self, event: LinkEvent) -> list[LinkAction]:
+    def answer_unknown_transfer(self, event: LinkEvent) -> list[LinkAction]:
         """What to tell a peer that speaks of a transfer which no role has."""
 
     def on_tick(self, now: float) -> None:
@@ -126,7 +126,7 @@ class Engine:
         concerned = [role.on_link_event(event, now) for role in self._roles]
         if not any(concerned):
             for role in self._roles:
-                self.link_actions += role.answer_stray(event)
+                self.link_actions += role.answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
         for role in self._roles:

@@ -51,9 +51,9 @@ class Sequence:
     next_to_score: int | None = None
     """The position of the first prompt token that still needs its log-probability, if any does."""
     needed_from: int | None = None
-    """For a sequence whose KV is sent: the length from which its windows' blocks must exist at some time.
+    """For a sequence whose KV is sent: the receiver wants the blocks that are in a window at this length or later.
 
-    A longer prefix hit would skip those blocks, and so would scratch.
+    So a prefix hit must not be longer than this, and those blocks must not go into scratch.
     """
     remote_prefill: RemotePrefill | None = None
 

@@ -14,14 +14,14 @@ from transom.services.engine.step import Sample
 from transom.services.generation.receiver import KvReceiver
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
-from transom.transceiver.incoming import answer_stranger
+from transom.transceiver.incoming import answer_unknown_transfer
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 
 log = logging.getLogger(__name__)
 
 
 class TokenGenerator:
-    """Its `receiver` fetches the KV of prompts that are prefilled remotely. All else is the same for every stream."""
+    """Runs streams on an engine. Its `receiver` fetches the KV of those that are prefilled remotely."""
 
     capabilities = (Capability.GENERATE, Capability.PAGED_TRANSFER)
 
@@ -68,8 +68,8 @@ class TokenGenerator:
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         return self.receiver.on_link_event(event, now)
 
-    def answer_stray(self, event: LinkEvent) -> list[LinkAction]:
-        return answer_stranger(event)
+    def answer_unknown_transfer(self, event: LinkEvent) -> list[LinkAction]:
+        return answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
         self.receiver.on_tick(now)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Reception:
-    """One attempt to get a stream's KV. It lasts until the link has let go of the blocks, which can outlast both."""
+    """One attempt to get a stream's KV. It lasts until the link lets go of the blocks, even if the stream has ended."""
 
     stream: Stream
     transfer: IncomingTransfer

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from transom import TransomError
 from transom.services.models.families import find_family
-from transom.services.models.family import Family, unsupported
+from transom.services.models.family import unsupported
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.spec import ModelSpec
 
@@ -42,7 +42,7 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
     _check_features(raw)
 
     try:
-        return _compose(folder, family, default_dtype="bfloat16" if quant_method == "mxfp4" else "float32")
+        return _compose(folder, default_dtype="bfloat16" if quant_method == "mxfp4" else "float32")
     except TransomError:
         raise
     except Exception as error:  # transformers raises many types for a bad value
@@ -70,12 +70,13 @@ def _sections(raw: dict[str, Any]) -> list[dict[str, Any]]:
     return [raw, raw.get("text_config") or {}]
 
 
-def _compose(folder: Path, family: Family, default_dtype: str) -> ModelSpec:
+def _compose(folder: Path, default_dtype: str) -> ModelSpec:
     outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = outer.get_text_config()
     # In a multimodal model the head belongs to the outer model, and so does the tie.
     config.tie_word_embeddings = bool(outer.tie_word_embeddings)
     dtype = str(outer.dtype or config.dtype or default_dtype).removeprefix("torch.")
+    family = find_family(config.model_type)
     decoder = family.compose(config)
     if not decoder.layers:
         raise unsupported("num_hidden_layers", config.num_hidden_layers)

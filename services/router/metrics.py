@@ -6,9 +6,9 @@ from transom.services.server.http import LATENCY_BUCKETS
 
 ROUTE_LABELS = {"/v1/completions": "completions", "/v1/chat/completions": "chat"}
 """The routes that generate, which are those that are traced and counted."""
-HUNG_UP = 499
+CLIENT_DISCONNECTED = 499
 """The status under which a request counts if its client left before the end."""
-_STATUSES = (200, 400, 401, 404, 413, 429, HUNG_UP, 500, 502, 503)
+_STATUSES = (200, 400, 401, 404, 413, 429, CLIENT_DISCONNECTED, 500, 502, 503)
 
 
 class RouterMetrics:

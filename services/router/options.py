@@ -27,10 +27,10 @@ class RouterOptions(Options):
     max_queued_requests: int = Field(
         1024, ge=1, description="Most requests that wait for their first token. Further ones get a 429."
     )
-    api_key: tuple[Secret, ...] = Field((), description="A key that clients must send. Repeats.")
+    api_key: tuple[Secret, ...] = Field((), description="A key that clients must send. Can be repeated.")
     chat_template: FilePath | None = Field(None, description="A Jinja file to use instead of the model's template.")
     allowed_origins: tuple[str, ...] = Field(
-        (), description="Origins whose web pages may call the API, separated by commas, or *. Repeats."
+        (), description="Origins whose web pages may call the API, separated by commas, or *. Can be repeated."
     )
     ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: FilePath | None = Field(None, description="Its private key, unless the chain's file has it.")

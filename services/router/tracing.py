@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.services.router.metrics import HUNG_UP, ROUTE_LABELS, RouterMetrics
+from transom.services.router.metrics import CLIENT_DISCONNECTED, ROUTE_LABELS, RouterMetrics
 from transom.services.server.auth import normalize_path
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Tracing:
             await self._app(scope, receive, send)
             return
         trace = Trace(_request_id(scope), self._metrics)
-        sent_status = HUNG_UP
+        sent_status = CLIENT_DISCONNECTED
         is_complete = False
 
         async def send_traced(message: Message) -> None:
@@ -57,7 +57,7 @@ class Tracing:
         try:
             await self._app({**scope, "trace": trace}, receive, send_traced)
         finally:
-            status = sent_status if is_complete else HUNG_UP
+            status = sent_status if is_complete else CLIENT_DISCONNECTED
             if trace.error_status is not None:
                 status = trace.error_status
             self._record(route, trace, status)

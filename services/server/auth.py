@@ -21,7 +21,7 @@ def normalize_path(path: str) -> str:
 class Auth:
     """ASGI middleware that answers with `refusal` unless a request has one of `keys`, before its body is read.
 
-    With no keys, every request passes. Paths are tidied here, so that this check and the routes see the same one.
+    With no keys, every request passes. A path is normalized here, so that this check and the routes see the same.
     """
 
     def __init__(self, app: ASGIApp, keys: Iterable[SecretStr], refusal: ASGIApp) -> None:

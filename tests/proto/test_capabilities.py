@@ -31,7 +31,12 @@ def test_a_form_of_transfer_is_used_only_if_both_peers_list_it():
 
 def test_the_router_takes_a_worker_for_any_role_that_it_is_capable_of():
     fleet = Fleet({})
-    fleet.set_members("context", {"both": "both", "plain": "plain"})
+    fleet.set_members("context", {"both": "both", "plain": "plain", "later": "later"})
     fleet.on_info(fleet.contexts[0], worker("generation", "generate", "prefill", "paged-transfer"), 0)
     fleet.on_info(fleet.contexts[1], worker("generation", "generate", "paged-transfer"), 0)
-    assert [member.problem for member in fleet.contexts] == [None, "refused: its role is generation, not context"]
+    fleet.on_info(fleet.contexts[2], worker("context", "telepathy"), 0)
+    assert [member.problem for member in fleet.contexts] == [
+        None,
+        "refused: its role is generation, not context",
+        "refused: its capabilities do not include prefill",
+    ]

@@ -1,4 +1,6 @@
 import contextlib
+import json
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -62,6 +64,20 @@ MESSAGES = [
     PromptScores(tokens=(Token(id=1, logprob=-0.5),)),
 ]
 KINDS = [type(message) for message in MESSAGES]
+
+
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(name in new and is_within(value, new[name]) for name, value in old.items())
+    return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new
+
+
+@pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
+def test_golden_bytes_are_read_and_all_their_fields_still_written(message):
+    """A worker of the first release must be able to run beside this one. Fields may be added, never changed."""
+    golden = bytes.fromhex(json.loads(Path(__file__).with_name("protocol_1.json").read_text())[type(message).__name__])
+    assert decode(golden, *KINDS) == message
+    assert is_within(msgpack.unpackb(golden), msgpack.unpackb(encode(message)))
 
 
 def test_golden_framing_is_unchanged_and_needs_the_secret():

@@ -18,7 +18,7 @@ from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
 from transom.transceiver.ucx import framing
 from transom.transceiver.ucx.driver import Driver, ignore_end
 from transom.transceiver.ucx.endpoints import Endpoints
-from transom.transceiver.ucx.pages import PageMover
+from transom.transceiver.ucx.pages import PageExchange
 from transom.transceiver.ucx.staging import StagingBuffers
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class UcxLink:
         self._staging = staging or StagingBuffers()
         self._driver = Driver(pool, loopback_only)
         self._endpoints = Endpoints(self._driver, self._staging, report=self._events.append)
-        self._pages = PageMover(pool, self._driver, self._endpoints, self._staging)
+        self._pages = PageExchange(pool, self._driver, self._endpoints, self._staging)
         self._actions: SimpleQueue[LinkAction | None] = SimpleQueue()  # None ends the thread
         self._wake_up = os.eventfd(0, os.EFD_NONBLOCK)
 

@@ -27,7 +27,7 @@ class _Expected:
     stopping: bool = False
 
 
-class PageMover:
+class PageExchange:
     """Moves the pages of one rank's pool, and keeps track of which UCX is still touching."""
 
     def __init__(self, pool: Any, driver: Driver, endpoints: Endpoints, staging: StagingBuffers) -> None:

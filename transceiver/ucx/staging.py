@@ -36,7 +36,7 @@ class StagingBuffers:
         """Lend free buffers to those who wait. Returns whether anyone got one."""
         has_served = False
         for peer, queue in list(self._waiting.items()):
-            # Each peer leaves as many as it takes, so a frozen one does not hold up the others.
+            # A peer gets a buffer only while it has fewer than are free, so a frozen one cannot take them all.
             while queue and self._lent[peer] < len(self._free):
                 self._lend(peer, queue.popleft().use)
                 has_served = True

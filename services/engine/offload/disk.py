@@ -38,7 +38,7 @@ def _fingerprint(scope: bytes, layout: Layout, ranks: int) -> bytes:
 
 
 class DiskStore:
-    """One worker's folder of blocks. A failing disk costs only cache hits: errors are counted, never raised."""
+    """One worker's folder of blocks. Once it is open, errors are counted and not raised: they cost only cache hits."""
 
     def __init__(self, path: Path, role: str, scope: bytes, layout: Layout, ranks: int = 1) -> None:
         self.errors = 0

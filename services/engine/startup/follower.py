@@ -91,7 +91,7 @@ def _report_events(link_pipe: Connection, events: list[LinkEvent] | Exception) -
     if isinstance(events, Exception):
         log.error("a rank's link has failed", exc_info=events)
         os._exit(1)
-    # A broken connection between two followers shows as failed pages. Only the first ranks' counts as a lost peer.
+    # A follower's broken connection shows as failed pages. Only that between first ranks counts as a lost peer.
     about_pages = [event for event in events if isinstance(event, PagesEnded | Expecting | Drained)]
     with suppress(OSError):
         link_pipe.send(about_pages)

@@ -104,7 +104,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     if cache_bytes is None and not placement.on_gpu:
         cache_bytes = sizing.DEFAULT_KV_CACHE_BYTES
 
-    # Check what can be checked before the weights are fetched. A size that is still to be measured limits nothing.
+    # Check what can be checked before the weights are fetched. On a GPU the cache's size may not be known yet.
     most_bytes = sys.maxsize if cache_bytes is None else cache_bytes
     at_most = sizing.capacity_for(spec, options, task.max_model_len, most_bytes, placement.on_gpu)
     layout = at_most.layout

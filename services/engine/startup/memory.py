@@ -49,12 +49,12 @@ def measure(runner: ModelRunner, step: Step) -> GpuMemory:
     return GpuMemory(total, free, torch.cuda.memory_reserved(runner.pool.device))
 
 
-def cache_bytes_left(memory: GpuMemory, fraction: float, workers: int) -> int:
+def cache_bytes_left(memory: GpuMemory, fraction: float, ranks_on_gpu: int) -> int:
     """Work out how large this rank's KV cache can be.
 
-    The GPU's `workers` split `fraction` of it equally, so the order in which they start does not matter.
+    The ranks on a GPU split `fraction` of it equally, so the order in which they start does not matter.
     """
-    share = int(memory.total * fraction / workers)
+    share = int(memory.total * fraction / ranks_on_gpu)
     left = min(share - memory.own, memory.free) - UNTRACKED_BYTES
     if left <= 0:
         raise TransomError(

@@ -18,7 +18,7 @@ from transom.services.models.loading.shard import Shard
 
 
 @dataclass(frozen=True)
-class Router(Generic[Array]):
+class TopKRouter(Generic[Array]):
     """Picks each token's experts."""
 
     backend: Backend[Array]
@@ -65,7 +65,7 @@ class Moe(Generic[Array]):
 
     backend: Backend[Array]
     spec: MoeSpec
-    router: Router[Array]
+    router: TopKRouter[Array]
     gate_up: Stack[Array]
     down: Stack[Array]
     shared_expert: Mlp[Array] | None
@@ -106,7 +106,7 @@ def load_moe(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Moe[Array]:
     return Moe(shard.backend, spec, router, gate_up, down, shared_expert)
 
 
-def _load_router(shard: Shard[Array], spec: MoeSpec, name: str) -> Router[Array]:
+def _load_router(shard: Shard[Array], spec: MoeSpec, name: str) -> TopKRouter[Array]:
     """The router stays in float32, since rounded scores would choose other experts."""
     backend = shard.backend
     weight = shard.weights.read(f"{name}.weight", spec.experts, shard.hidden_size)
@@ -115,7 +115,7 @@ def _load_router(shard: Shard[Array], spec: MoeSpec, name: str) -> Router[Array]
     if spec.scoring == "sigmoid":
         stored = shard.weights.read(f"{name}.selection_bias", spec.experts).to(torch.float32, copy=True)
         selection_bias = backend.tensor(backend.array(stored))  # which moves it to the device
-    return Router(backend, spec, backend.matrix([weight], bias, torch.float32), selection_bias)
+    return TopKRouter(backend, spec, backend.matrix([weight], bias, torch.float32), selection_bias)
 
 
 def _load_separate_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> tuple[Stack[Array], Stack[Array]]:

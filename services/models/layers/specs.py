@@ -3,7 +3,7 @@
 A spec's `parameters` method counts the matrix elements that one rank holds. Norms and biases are left out, and would
 add about a thousandth. The count is a fraction where ranks get uneven shares.
 
-Every field here decides the model's KV or its answers, so a new field needs a place in identity.py.
+A new field that changes the model's KV or its answers needs a place in identity.py.
 """
 
 import math

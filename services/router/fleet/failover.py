@@ -25,7 +25,7 @@ class Loss(IntEnum):
 
 
 class Failover:
-    """It also keeps the load of the current attempt counted on its workers, for routing to see."""
+    """The attempts at one choice. The current one is counted in its workers' load, for routing to see."""
 
     def __init__(self, routing: Routing, request: GenerateRequest, preferred: Member | None = None) -> None:
         self.attempts = 0

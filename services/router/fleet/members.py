@@ -160,8 +160,9 @@ class Fleet:
 
     def _mismatch(self, role: RoleName, info: WorkerInfo) -> str | None:
         """Why a worker cannot serve in this fleet in that role, if it cannot."""
-        if not info.can(_NEEDED_FOR_ROLE[role]):
-            return f"role is {info.role}, not {role}"
+        needed = _NEEDED_FOR_ROLE[role]
+        if not info.can(needed):
+            return f"role is {info.role}, not {role}" if info.role != role else f"capabilities do not include {needed}"
         from_config = {name: value for name, value in info.model.items() if name not in ("dtype", "weights")}
         fault = difference(self._model_identity, from_config)
         if fault or role == "generation":

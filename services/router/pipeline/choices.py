@@ -125,7 +125,7 @@ class ChoiceRunner:
                 delta = postprocessor.add(output)
                 await self._queue.put(delta)
                 if delta.finish and not output.finish:
-                    return  # the text has ended the choice, and hanging up is what tells the worker
+                    return  # the text has ended the choice, and disconnecting is what tells the worker
 
     def _on_accepted(self, group: _ChoiceGroup, worker: Member) -> None:
         group.worker = worker

@@ -4,9 +4,7 @@ import json
 
 import pytest
 
-from support.checkpoints import (
-    edited_copy,
-)
+from support.checkpoints import edited_copy
 from support.pair import Pair
 from transom import TransomError
 from transom.services.models.config import read_spec, read_stop_tokens
@@ -24,6 +22,13 @@ def test_a_sparse_config_in_the_older_format_gets_its_defaults(tmp_path):
     assert first.attention.rope == {"rope_type": "default", "rope_theta": 1e4}
     assert (spec.head_size, spec.checkpoint_dtype, spec.decoder.tied_embeddings) == (256, "bfloat16", True)
     assert read_stop_tokens(tmp_path) == (1, 106)
+
+
+def test_the_text_model_of_a_multimodal_config_chooses_the_family(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": {"model_type": "gemma2"}}))
+    identity = read_spec(tmp_path).identity()
+    assert identity["model_type"] == "gemma2"
+    assert "qk_norm" not in identity
 
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}

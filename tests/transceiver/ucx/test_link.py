@@ -19,7 +19,7 @@ from transom.proto.transfer import Cancel, Commit, Refuse
 from transom.transceiver import link
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import Part, Route
-from transom.transceiver.outgoing import OutgoingTransfer, answer_stranger
+from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
 from transom.transceiver.ucx.link import UcxLink
 from transom.transceiver.ucx.staging import StagingBuffers
 
@@ -243,7 +243,7 @@ def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_
         os.kill(child.pid, signal.SIGCONT)
 
         def has_ended():
-            sender.perform(*(action for event in sender.take_events() for action in answer_stranger(event)))
+            sender.perform(*(action for event in sender.take_events() for action in answer_unknown_transfer(event)))
             return pipe.poll()
 
         eventually(has_ended, "the receiver has closed its transfer")

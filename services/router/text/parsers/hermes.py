@@ -1,7 +1,9 @@
 """Parses tool calls in the Hermes format, which Qwen's templates ask for too: JSON between tags.
 
-Let me see.
-<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
+A reply with text and one call looks like this:
+
+    Let me see.
+    <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>
 """
 
 import json
