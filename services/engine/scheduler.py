@@ -20,8 +20,9 @@ Admission is first come, first served. A sequence gets blocks chunk by chunk, bu
 prompt will need are reserved from the start: admitting others into them would only lead to preemptions.
 
 A step has a budget of tokens. Every decoding sequence gets one, and prefills share the rest, oldest first. A chunk is
-cut to the budget and to the free blocks. A sequence that gets no block at all preempts the youngest running one,
-which goes back to waiting, and later recomputes whatever of its KV has been evicted.
+cut to the budget and to the free blocks. A decode that gets no block preempts younger sequences, youngest first, and
+so does a prefill if the step would otherwise be empty. A preempted sequence goes back to waiting, and later recomputes
+whatever of its KV has been evicted.
 
 This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
 others, and the blocks of a transfer come back by its deadline.

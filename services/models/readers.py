@@ -60,6 +60,14 @@ def read_windows(
     return [None if layer_type == full else size for layer_type in layer_types]
 
 
+def read_uniform_window(config: Config) -> Window:
+    """The window of a family in which `sliding_window` is for all layers, so that `layer_types` may not differ."""
+    if any(window != config.sliding_window for window in read_windows(config)):
+        raise unsupported("layer_types", config.layer_types)
+    window: Window = config.sliding_window
+    return window
+
+
 def read_rope(config: Config, is_windowed: bool) -> RopeParameters:
     """The RoPE of one type of layer. A config has either one set of parameters, or a set for each type."""
     layer_type = "sliding_attention" if is_windowed else "full_attention"

@@ -17,12 +17,11 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, KeepAlive, Sampling, Token
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, pairing_fault
+from transom.services.cli.bench.client import PROMPT_IDS
 from transom.services.cli.doctor.findings import Finding, transfer_finding
 
 PROMPT_TOKENS = 1024
 TIMEOUT_SECONDS = 15
-# Ids that are plain tokens in every vocabulary.
-_PROMPT_IDS = range(20, 100)
 # All that a missing server, or one that is not Transom, can cause.
 _REQUEST_ERRORS = (TransomError, OSError, HTTPException, ValueError, LookupError)
 _NO_KV_FIX = "let them reach each other on every TCP port, and set UCX_NET_DEVICES to the interface that they share"
@@ -102,7 +101,7 @@ def _check_transfer(context_url: str, generation_url: str, token: SecretStr | No
 
 def _generate_with_remote_prefill(url: str, context: WorkerInfo, prompt_tokens: int, token: SecretStr | None) -> None:
     """Ask a generation worker for one token, as a router would. A fresh salt keeps both caches from helping."""
-    prompt = random.choices(_PROMPT_IDS, k=prompt_tokens)
+    prompt = random.choices(PROMPT_IDS, k=prompt_tokens)
     request = GenerateRequest(
         prompt=token_buffer(prompt).tobytes(),
         max_tokens=1,

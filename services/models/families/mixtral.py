@@ -1,18 +1,17 @@
 """Mixtral: Mistral's attention, and in every layer an MoE that always renormalizes its top-k weights."""
 
-from transom.services.models.family import Config, Family, check_routing, unsupported
+from transom.services.models.family import Config, Family, check_routing
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_windows
+from transom.services.models.readers import read_activation, read_attention, read_decoder, read_uniform_window
 
 TENSOR_NAMES = TensorNames({"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
 
 
 def compose(config: Config) -> DecoderSpec:
     # Unlike in Ministral, a window is for all layers.
-    if any(window != config.sliding_window for window in read_windows(config)):
-        raise unsupported("layer_types", config.layer_types)
-    attention = read_attention(config, config.sliding_window, qkv_bias=False, output_bias=False)
+    window = read_uniform_window(config)
+    attention = read_attention(config, window, qkv_bias=False, output_bias=False)
     moe = MoeSpec(
         experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,

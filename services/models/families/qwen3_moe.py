@@ -2,18 +2,17 @@
 
 from transom.services.models.family import Config, Family, check_routing, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.readers import read_activation, read_attention, read_decoder, read_mlp, read_uniform_window
 
 
 def compose(config: Config) -> DecoderSpec:
     # Unlike in Qwen3's dense models, a window is for all layers, whatever `max_window_layers` says.
-    if any(window != config.sliding_window for window in read_windows(config)):
-        raise unsupported("layer_types", config.layer_types)
+    window = read_uniform_window(config)
     if config.decoder_sparse_step < 1:
         raise unsupported("decoder_sparse_step", config.decoder_sparse_step)
 
     norm = NormSpec(config.rms_norm_eps)
-    attention = read_attention(config, config.sliding_window, qk_norm=norm)
+    attention = read_attention(config, window, qk_norm=norm)
     layers = []
     for index in range(config.num_hidden_layers):
         mlp = _read_moe(config) if _is_moe_layer(config, index) else read_mlp(config)
