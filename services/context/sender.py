@@ -63,7 +63,7 @@ class KvSender:
     def on_admitted(self, admission: Admission) -> None:
         """Nothing is sent before the first step, even of a cached prompt."""
 
-    def on_moves_made(self, now: float) -> None:
+    def on_blocks_quiet(self, admission: Admission, now: float) -> None:
         """No peer writes into a sender's blocks."""
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:

@@ -46,8 +46,8 @@ class Role(Protocol):
     def on_admitted(self, admission: Admission) -> None:
         """One of the role's sequences has got its blocks."""
 
-    def on_moves_made(self, now: float) -> None:
-        """The copies that admission queued have been made, so a peer may now write into the admitted blocks."""
+    def on_blocks_quiet(self, admission: Admission, now: float) -> None:
+        """No step or copy touches the missing blocks of a receiving sequence any more, so a peer may write them."""
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         """A step has run a chunk of one of the role's sequences. The role must advance the sequence."""
@@ -75,6 +75,7 @@ class Engine:
         self.link_actions: list[LinkAction] = []
         self._roles: list[Role] = []
         self._owners: dict[Sequence, Role] = {}
+        self._to_receive: list[Admission] = []
 
     def add_role(self, role: Role) -> None:
         self._roles.append(role)
@@ -102,6 +103,8 @@ class Engine:
         """Prepare the next step, if there is anything to do. Call this only while no step is running."""
         for admission in self.scheduler.admit(now):
             self._owners[admission.sequence].on_admitted(admission)
+            if any(admission.missing):
+                self._to_receive.append(admission)
         if not self.cache.tiers.moves:
             self._report_moves_made(now)
 
@@ -138,8 +141,10 @@ class Engine:
         return actions
 
     def _report_moves_made(self, now: float) -> None:
-        for role in self._roles:
-            role.on_moves_made(now)
+        for admission in self._to_receive:
+            if admission.sequence.state is State.RECEIVING:
+                self._owners[admission.sequence].on_blocks_quiet(admission, now)
+        self._to_receive.clear()
 
     # For observers
 

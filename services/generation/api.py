@@ -14,6 +14,7 @@ from transom.services.engine.sequence import Constraint
 from transom.services.engine.worker import Worker, failure_response
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammar import Grammars
+from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import RejectedError, check_request
 from transom.services.server.http import GeneratorResponse
 
@@ -49,7 +50,7 @@ async def frames(
             output = Failure(reason=f"the client reads too slowly: it is {MOST_UNREAD_OUTPUTS} tokens behind")
         outputs.put_nowait(output)
 
-    stream = generator.submit(request, emit, time.monotonic(), grammar)
+    stream = generator.submit(request, SingleStreamOutlet(emit), 0, time.monotonic(), grammar)
     loop.notify()
     try:
         while True:

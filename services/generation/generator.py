@@ -1,16 +1,19 @@
 """The generation worker's role: it owns each request's stream, and turns the engine's samples into its tokens."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from math import isfinite
 
+import numpy as np
+
 from transom.proto.capabilities import Capability
-from transom.proto.generate import Failure, FinishReason, GenerateRequest, Output, PromptScores, Token
+from transom.proto.generate import Failure, FinishReason, GenerateRequest, PromptScores, Token
 from transom.services.engine.engine import Engine
 from transom.services.engine.scheduler import Admission
 from transom.services.engine.sequence import Chunk, Constraint, Sequence
 from transom.services.engine.stats import TtftStages
 from transom.services.engine.step import Sample
+from transom.services.generation.outlet import Outlet, PlainTokens
 from transom.services.generation.receiver import KvReceiver
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
@@ -31,9 +34,9 @@ class TokenGenerator:
         self._streams: dict[Sequence, Stream] = {}
 
     def submit(
-        self, request: GenerateRequest, emit: Callable[[Output], None], now: float, constraint: Constraint | None = None
+        self, request: GenerateRequest, outlet: Outlet, stream_id: int, now: float, constraint: Constraint | None = None
     ) -> Stream:
-        """Queue a request that has passed `check_request`. `emit` gets its outputs, up to a finish or a Failure."""
+        """Queue a request that has passed `check_request`. `outlet` gets its outputs, under `stream_id`."""
         engine = self._engine
         prompt = request.prompt_so_far()
         keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block)
@@ -42,7 +45,7 @@ class TokenGenerator:
             sequence.next_to_score = 1  # Nothing predicts the first token.
         final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
 
-        stream = Stream(request, emit, prompt, sequence, final_length, arrived_at=now)
+        stream = Stream(request, outlet, stream_id, prompt, sequence, final_length, arrived_at=now)
         self._streams[sequence] = stream
         self.receiver.prepare(stream)
         engine.add(sequence, self)
@@ -62,8 +65,8 @@ class TokenGenerator:
     def on_admitted(self, admission: Admission) -> None:
         self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
 
-    def on_moves_made(self, now: float) -> None:
-        self.receiver.ask_contexts(now)
+    def on_blocks_quiet(self, admission: Admission, now: float) -> None:
+        self.receiver.ask_context(self._streams[admission.sequence], admission.missing, now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         return self.receiver.on_link_event(event, now)
@@ -93,9 +96,9 @@ class TokenGenerator:
         if len(samples) > 1:
             _emit_scores(stream, samples[:-1])
         if not stream.has_sampled:
-            stream.has_sampled = True
             self._report_ttft(stream, now)
         self._append_token(stream, samples[-1])
+        stream.has_sampled = True
 
     def _append_token(self, stream: Stream, sample: Sample) -> None:
         sequence = stream.sequence
@@ -114,6 +117,10 @@ class TokenGenerator:
             finish = "length"
         if finish:
             self.end(stream)
+        elif stream.has_sampled and not sample.top:
+            ids = np.array([sample.token], np.int32)
+            stream.outlet.send_plain(PlainTokens(np.array([stream.id]), ids, np.array([sample.logprob], np.float32)))
+            return
         # After a failover the cache may also have had tokens of the reply, which are not the prompt's.
         reused = min(sequence.reused_tokens or 0, sequence.prompt_length)
         stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish, reused_tokens=reused))

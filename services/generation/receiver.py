@@ -2,7 +2,7 @@
 
 1. `prepare`, as a request arrives, lists the blocks that its next token will read in each layer's window.
 2. The scheduler allocates them, takes those that it can from the local cache, and reports the rest as missing.
-3. `ask_contexts` sends a RequestInfo for the missing ones.
+3. `ask_context` sends a RequestInfo for the missing ones.
 4. On a commit the sequence starts to run. On a failure it goes back in line, for the next context worker or for a
    local prefill, so that the client notices nothing but the delay.
 """
@@ -44,7 +44,6 @@ class KvReceiver:
         self._engine = engine
         self.receptions: dict[Route, Reception] = {}
         self._transfer_ids = count(first_transfer_id)
-        self._to_ask_for: list[tuple[Stream, list[list[int]]]] = []
 
     def prepare(self, stream: Stream) -> None:
         """Offer the scheduler a remote prefill of a new stream, if the router has proposed one."""
@@ -55,20 +54,17 @@ class KvReceiver:
     def on_admitted(self, stream: Stream, missing: list[list[int]]) -> None:
         sequence = stream.sequence
         if any(missing):
-            self._to_ask_for.append((stream, missing))
-        elif stream.obstacle and should_prefill_remotely(stream.request, sequence.uncomputed_tokens):
+            return
+        if stream.obstacle and should_prefill_remotely(stream.request, sequence.uncomputed_tokens):
             self._count_failure(stream, stream.obstacle, remedy="prefilling locally")
         elif sequence.remote_prefill and sequence.uncomputed_tokens == 1:
             # All of it was cached here, which counts as a transfer of nothing.
             self._engine.stats.transfers.add(self._engine.sharding, missing, [], sequence.allocated.written)
         stream.obstacle = None
 
-    def ask_contexts(self, now: float) -> None:
-        """Start the transfers of admitted streams. What was evicted from their blocks must have been copied out."""
-        for stream, missing in self._to_ask_for:
-            if stream.sequence.state is State.RECEIVING:
-                self._ask(stream.contexts_left.pop(0), stream, missing, now)
-        self._to_ask_for.clear()
+    def ask_context(self, stream: Stream, missing: list[list[int]], now: float) -> None:
+        """Start an admitted stream's transfer. No step and no copy may touch its missing blocks any more."""
+        self._ask(stream.contexts_left.pop(0), stream, missing, now)
 
     def cancel(self, stream: Stream) -> None:
         if stream.transfer is not None:

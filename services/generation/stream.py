@@ -1,19 +1,21 @@
 """A request as a generation worker keeps it, from its arrival to its last token."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from transom.proto.generate import GenerateRequest, Output
 from transom.proto.prompt import Prompt
 from transom.proto.workers import WorkerInfo
 from transom.services.engine.sequence import Sequence
+from transom.services.generation.outlet import Outlet
 from transom.transceiver.incoming import IncomingTransfer
 
 
 @dataclass
 class Stream:
     request: GenerateRequest
-    emit: Callable[[Output], None]
+    outlet: Outlet
+    id: int
+    """Its name among the streams of its outlet."""
     prompt: Prompt
     """It shares its tokens with the sequence, so they grow with the reply."""
     sequence: Sequence
@@ -31,3 +33,6 @@ class Stream:
     remote_prefill_seconds: float = 0.0
     transfer_seconds: float | None = None
     """The part of a committed transfer that its prefill did not overlap."""
+
+    def emit(self, output: Output) -> None:
+        self.outlet.send(self.id, output)

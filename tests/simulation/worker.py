@@ -13,6 +13,7 @@ from transom.services.engine.loop import StepLoop
 from transom.services.engine.scheduler import Limits, Scheduler
 from transom.services.engine.step import Sample
 from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
 
 MODEL = {"model_type": "simulated"}
@@ -72,7 +73,7 @@ class Worker:
 
     def submit(self, request, emit):
         check_request(request, self.engine.config)
-        stream = self.role.submit(request, emit, self.clock.now)
+        stream = self.role.submit(request, SingleStreamOutlet(emit), 0, self.clock.now)
         self.loop.notify()
         return stream
 

@@ -20,6 +20,7 @@ from transom.services.engine.sequence import Sequence
 from transom.services.engine.startup.loading import Task, load_model
 from transom.services.engine.worker import engine_config
 from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.loading.checkpoint import find_checkpoint
@@ -132,7 +133,7 @@ class Pair:
         )
         check_request(request, self.generation.engine.config)
         client = Client(prompt)
-        client.stream = self.generator.submit(request, client.outputs.append, self.now)
+        client.stream = self.generator.submit(request, SingleStreamOutlet(client.outputs.append), 0, self.now)
         return client
 
     def answer(self, prompt, **fields):
