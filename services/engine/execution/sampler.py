@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
+from transom.services.engine.execution.random_sampling import sample_randomly
 from transom.services.engine.execution.sampling_metadata import SamplingMetadata, Stage
 from transom.services.engine.step import Sample, SampleRow
 
@@ -18,7 +19,7 @@ def sample(logits: Tensor, metadata: SamplingMetadata[Tensor], wants_alternative
     _apply_penalties_and_masks(logits, metadata)
     tokens = logits.argmax(dim=-1)
     if metadata.random is not None:
-        tokens[metadata.random.places] = _sample_randomly(logits, metadata.random, metadata.truncated)
+        tokens[metadata.random.places] = _sample_random_rows(logits, metadata.random, metadata.truncated)
     if metadata.scored is not None:
         tokens[metadata.scored.places] = metadata.scored.settings
 
@@ -63,27 +64,8 @@ def _unpack_bits(masks: Tensor) -> Tensor:
     return ((masks[:, :, None] >> shifts) & 1).flatten(1)
 
 
-def _sample_randomly(logits: Tensor, random: Stage[Tensor], truncated: Stage[Tensor] | None) -> Tensor:
-    """Find each random row's uniform number in its cumulative distribution."""
-    temperatures = random.settings[:, :1].float()
-    uniforms = random.settings[:, 1:]
-    probabilities = (logits[random.places] / temperatures).softmax(dim=-1)
-    if truncated is not None:
-        probabilities[truncated.places] = _truncate(probabilities[truncated.places], truncated.settings)
-    cumulative = probabilities.cumsum(dim=-1, dtype=torch.float64)
-    totals = cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, totals * uniforms)[:, 0]
-    return tokens.clamp(max=logits.shape[1] - 1)
-
-
-def _truncate(probabilities: Tensor, limits: Tensor) -> Tensor:
-    """Zero what top_k, then top_p, then min_p rule out. The likeliest token always stays."""
-    top_k, top_p, min_p = limits.chunk(3, dim=1)
-    descending, order = probabilities.sort(dim=-1, descending=True, stable=True)
-    descending *= torch.arange(descending.shape[1], device=descending.device) < top_k
-
-    cumulative = descending.cumsum(dim=-1)
-    within_top_p = cumulative[:, :-1] < top_p * cumulative[:, -1:]
-    above_min_p = descending[:, 1:] >= min_p * descending[:, :1]
-    descending[:, 1:] *= within_top_p & above_min_p
-    return probabilities.scatter(1, order, descending)
+def _sample_random_rows(logits: Tensor, random: Stage[Tensor], truncated: Stage[Tensor] | None) -> Tensor:
+    temperatures, uniforms = random.settings.chunk(2, dim=1)
+    truncated_rows = None if truncated is None else truncated.places
+    limits = None if truncated is None else truncated.settings
+    return sample_randomly(logits[random.places], temperatures, uniforms, truncated_rows, limits)
