@@ -54,12 +54,15 @@ class Batch(Generic[Array]):
     """Last, since in a batch of decodes it alone varies in length."""
     decodes: int
     """How many of the first sequences have a single token."""
+    prefill_spans: tuple[tuple[int, int], ...] = ()
+    """For each of the others, its first position in the step and the one after its last. This stays on the host."""
 
     def arrays(self) -> dict[str, Array]:
-        return {name: value for name, value in vars(self).items() if name != "decodes"}
+        return {name: value for name, value in vars(self).items() if name not in ("decodes", "prefill_spans")}
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
-        return Batch(**{name: convert(array) for name, array in self.arrays().items()}, decodes=self.decodes)
+        arrays = {name: convert(array) for name, array in self.arrays().items()}
+        return Batch(**arrays, decodes=self.decodes, prefill_spans=self.prefill_spans)
 
 
 def flat_batch(
@@ -81,4 +84,5 @@ def flat_batch(
         table_offsets=table_offsets,
         page_table=page_table,
         decodes=decodes,
+        prefill_spans=tuple(spans[decodes:]),
     )
