@@ -12,6 +12,7 @@ from growth import scaling
 from link import transfer
 from rig import Setup
 from starting import start
+from streaming import streaming
 
 HERE = Path(__file__).parent
 
@@ -24,7 +25,7 @@ def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-PARTS = {part.__name__: part for part in (transfer, start, scaling, cache, routing, cores, mixed)}
+PARTS = {part.__name__: part for part in (transfer, start, streaming, scaling, cache, routing, cores, mixed)}
 
 
 def main():
