@@ -1,5 +1,9 @@
 """The router's Prometheus metrics. No label takes its value from a request."""
 
+import asyncio
+import collections
+from bisect import bisect_left
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from transom.services.server.http import LATENCY_BUCKETS
@@ -32,6 +36,25 @@ class RouterMetrics:
         self.failovers = self._counter("failovers", "Times that a choice lost its generation worker.")
         self.queued = self._gauge("requests_queued", "Requests that wait for their first token.")
         self.workers_ready = self._gauge("workers_ready", "Workers that can get requests.", "role")
+        self._unrecorded_itls: list[float] = []
+
+    def on_later_token(self, itl_seconds: float) -> None:
+        """Count a token that is not its choice's first.
+
+        Each update of a metric takes a lock, so the tokens of a whole turn of the event loop are recorded together.
+        """
+        if not self._unrecorded_itls:
+            asyncio.get_running_loop().call_soon(self._record_later_tokens)
+        self._unrecorded_itls.append(itl_seconds)
+
+    def _record_later_tokens(self) -> None:
+        itls, self._unrecorded_itls = self._unrecorded_itls, []
+        self.completion_tokens.inc(len(itls))
+        # A Histogram has no public way to observe many values at once.
+        self.itl._sum.inc(sum(itls))
+        counts_by_bucket = collections.Counter([bisect_left(LATENCY_BUCKETS, itl) for itl in itls])
+        for bucket, count in counts_by_bucket.items():
+            self.itl._buckets[bucket].inc(count)
 
     def _seconds(self, name: str, about: str) -> Histogram:
         return Histogram(f"transom_{name}_seconds", about, buckets=LATENCY_BUCKETS, registry=self.registry)

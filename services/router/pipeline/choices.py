@@ -115,13 +115,13 @@ class ChoiceRunner:
                 now = time.monotonic()
                 if last_token_at is None:
                     await self._begin_choice(group, index, prompt_scores, output)
+                    if request.max_tokens == 0:
+                        continue  # only the echo is wanted, but a stream always ends in a token
+                    metrics.completion_tokens.inc()
                 else:
-                    metrics.itl.observe(now - last_token_at)
+                    metrics.on_later_token(now - last_token_at)
                 last_token_at = now
 
-                if request.max_tokens == 0:
-                    continue  # only the echo is wanted, but a stream always ends in a token
-                metrics.completion_tokens.inc()
                 delta = postprocessor.add(output)
                 await self._queue.put(delta)
                 if delta.finish and not output.finish:
