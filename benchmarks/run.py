@@ -11,6 +11,7 @@ from against_llama import cores, mixed
 from growth import scaling
 from link import transfer
 from rig import Setup
+from sampling import sampling
 from starting import start
 from streaming import streaming
 
@@ -25,7 +26,7 @@ def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-PARTS = {part.__name__: part for part in (transfer, start, streaming, scaling, cache, routing, cores, mixed)}
+PARTS = {part.__name__: part for part in (transfer, start, streaming, sampling, scaling, cache, routing, cores, mixed)}
 
 
 def main():
