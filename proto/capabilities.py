@@ -16,6 +16,8 @@ class Capability(StrEnum):
     """It serves `POST /generate`."""
     PAGED_TRANSFER = "paged-transfer"
     """It can move KV as one UCX message for each page, or slice of a page."""
+    PACKED_TRANSFER = "packed-transfer"
+    """It can also move many pages or slices in one UCX message."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

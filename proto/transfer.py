@@ -2,7 +2,7 @@
 
 The pages of a transfer are numbered from 0: by window, narrowest first and `full` last, then by
 block position, then by page within the block. Between unequal layouts the same goes for slices of pages, in the
-order of `transceiver.slices.plan_slices`.
+order of `transceiver.plan`.
 """
 
 from typing import Self
@@ -12,6 +12,9 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from transom.proto.codec import Message, RequestId, Seconds
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import TokenBytes, token_buffer
+
+PACKED_MESSAGE_BYTES = 8 << 20
+"""What a receiver allows in a message of KV. Its staging buffers hold that much."""
 
 
 class WantedBlocks(Message):
@@ -43,6 +46,8 @@ class RequestInfo(Message):
     """The addresses of the receiver's ranks after the first."""
     windows: dict[str, WantedBlocks]
     """By the label of each window: its size, or `full`."""
+    message_bytes: NonNegativeInt = 0
+    """The most KV that may be packed into one message. With 0, each page or slice is a message."""
 
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""

@@ -8,7 +8,7 @@ So each page can travel as soon as it is written, while the prefill goes on, and
 that may never come.
 
 KV is used only after the Commit. On one host, UCX reads a page straight from the sender's memory. If the sender has
-given up and reused that page, the receive still succeeds, with the wrong bytes. The Commit says that the sender kept
+given up and reused that memory, the receive still succeeds, with the wrong bytes. The Commit says that the sender kept
 each page until its send had ended. It can overtake pages, so success takes both the Commit and all of them.
 
 Pages are kept until the link has let go. Neither a Cancel nor a timeout stops UCX from writing, and a page that was
@@ -21,7 +21,8 @@ from enum import Enum, auto
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, TransferMessage
 from transom.transceiver import link
 from transom.transceiver.deadline import Deadline
-from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
+from transom.transceiver.link import LinkAction, LinkEvent, Route
+from transom.transceiver.spans import Span
 
 
 class Phase(Enum):
@@ -52,14 +53,14 @@ class IncomingTransfer:
     The pages hold KV only once `succeeded`, and the owner must keep them until `closed`.
     """
 
-    def __init__(self, route: Route, pages: tuple[Part, ...], timeout_seconds: float, now: float) -> None:
+    def __init__(self, route: Route, spans: tuple[Span, ...], timeout_seconds: float, now: float) -> None:
         self.route = route
         self.error: str | None = None
         """The first thing that went wrong."""
         self.commit = Commit()
         """The sender's report, once it has come."""
-        self._pages = pages
-        self._missing = set(range(len(pages)))
+        self._spans = spans
+        self._missing = set(range(sum(len(span.numbers) for span in spans)))
         self._phase = Phase.OPEN
         self._deadline = Deadline(route, timeout_seconds, now)
 
@@ -74,7 +75,7 @@ class IncomingTransfer:
 
     def start(self, request: RequestInfo) -> list[LinkAction]:
         # In this order, because the link drops a page that it does not expect.
-        return [link.ExpectPages(self.route, self._pages), link.SendMessage(self.route, request)]
+        return [link.ExpectPages(self.route, self._spans), link.SendMessage(self.route, request)]
 
     def cancel(self, reason: str) -> list[LinkAction]:
         """Fail the transfer, unless its outcome is known, and tell the sender if it may still be at work."""

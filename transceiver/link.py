@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from transom.proto.transfer import TransferMessage
+from transom.transceiver.spans import Span
 
 
 class Route(NamedTuple):
@@ -14,17 +15,6 @@ class Route(NamedTuple):
 
     peer: bytes
     transfer_id: int
-
-
-class Part(NamedTuple):
-    """Where one numbered page of a transfer is in this worker's memory: a page of a rank's pool, or a cut of it."""
-
-    page: int
-    cut: tuple[slice, ...] = ()
-    """An index into the page. Empty for the whole page."""
-    rank: int = 0
-    peer: bytes = b""
-    """The address of the rank at the other end. Empty between the first ranks, which the route connects."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +48,18 @@ class SendMessage(_Envelope):
 
 @dataclass(frozen=True)
 class SendPages(_AboutTransfer):
-    """Send pages of the pool. Each is reported in a PagesEnded, whether or not it arrives."""
+    """Send slices of the pool. Each is reported in a PagesEnded, whether or not it arrives."""
 
-    pages: dict[int, Part]
-    """By their number in the transfer."""
+    spans: tuple[Span, ...]
+    message_bytes: int
+    """The most that the receiver takes in one message. With 0, each slice is a message."""
 
 
 @dataclass(frozen=True)
 class ExpectPages(_AboutTransfer):
-    """Let page number i of the transfer land, once, in `pages[i]`."""
+    """Let each of these slices land, once."""
 
-    pages: tuple[Part, ...]
+    spans: tuple[Span, ...]
 
 
 class StopExpecting(_AboutTransfer):
@@ -98,7 +89,7 @@ class MessageUnreadable(_AboutTransfer):
 
 @dataclass(frozen=True)
 class PagesEnded(_AboutTransfer):
-    """These sends or receives no longer touch the pool. With an error, some did not succeed."""
+    """The sends or receives of these slices no longer touch the pool. With an error, some did not succeed."""
 
     numbers: tuple[int, ...]
     error: str | None = None

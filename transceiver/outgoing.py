@@ -16,11 +16,13 @@ ended. If the peer is lost there is nobody to tell, but the sends have to end al
 """
 
 from enum import Enum, auto
+from itertools import chain
 
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse
 from transom.transceiver import link
 from transom.transceiver.deadline import Deadline
-from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
+from transom.transceiver.link import LinkAction, LinkEvent, Route
+from transom.transceiver.spans import Span
 
 
 class Phase(Enum):
@@ -59,7 +61,7 @@ class OutgoingTransfer:
     once it is `closed`.
     """
 
-    def __init__(self, route: Route, page_count: int, timeout_seconds: float, now: float) -> None:
+    def __init__(self, route: Route, slice_count: int, message_bytes: int, timeout_seconds: float, now: float) -> None:
         self.route = route
         self.error: str | None = None
         """The first thing that went wrong."""
@@ -68,8 +70,9 @@ class OutgoingTransfer:
         self.sending_seconds = 0.0
         """For how long at least one send was in flight."""
         self._sending_since = 0.0
-        self._page_count = page_count
-        self._posted: list[int] = []
+        self._message_bytes = message_bytes
+        self._unposted = slice_count
+        self._posted: list[range] = []
         self._in_flight = 0
         self._phase = Phase.WAITING
         self._deadline = Deadline(route, timeout_seconds, now)
@@ -82,15 +85,17 @@ class OutgoingTransfer:
     def closed(self) -> bool:
         return self._phase in (Phase.COMMITTED, Phase.FAILED)
 
-    def send(self, pages: dict[int, Part], now: float) -> list[LinkAction]:
-        """Post one or more written pages, given by their number in the transfer."""
+    def send(self, spans: tuple[Span, ...], now: float) -> list[LinkAction]:
+        """Post one or more written slices."""
         if self._phase is Phase.WAITING:
             self._deadline.extend(now)
             self._sending_since = now
         self._move(Trigger.PAGES_POSTED)
-        self._posted.extend(pages)
-        self._in_flight += len(pages)
-        return [link.SendPages(self.route, pages)]
+        for span in spans:
+            self._posted.append(span.numbers)
+            self._unposted -= len(span.numbers)
+            self._in_flight += len(span.numbers)
+        return [link.SendPages(self.route, spans, self._message_bytes)]
 
     def on_peer_progress(self, now: float) -> None:
         """Note that pages of any transfer have reached this peer, so ours are queued rather than stuck."""
@@ -129,7 +134,7 @@ class OutgoingTransfer:
             return actions
 
         self.sending_seconds += now - self._sending_since
-        if self._phase is Phase.SENDING and len(self._posted) == self._page_count:
+        if self._phase is Phase.SENDING and not self._unposted:
             self._move(Trigger.ALL_PAGES_SENT)
             return [link.SendMessage(self.route, self.commit)]
         self._move(Trigger.NONE_IN_FLIGHT)
@@ -140,7 +145,8 @@ class OutgoingTransfer:
         if self.error is not None:
             return []
         self._fail(reason)
-        return [link.SendMessage(self.route, Aborted(posted=tuple(self._posted), reason=reason))]
+        posted = tuple(chain.from_iterable(self._posted))
+        return [link.SendMessage(self.route, Aborted(posted=posted, reason=reason))]
 
     def _fail(self, reason: str) -> None:
         self.error = reason

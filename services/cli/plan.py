@@ -59,7 +59,7 @@ def _make_plan(
         "dtype": sizing.dtype_name(spec, options),
         "tensor_parallel_size": ranks,
         "weight_bytes": sizing.weight_bytes(spec, options),
-        "staging_bytes": capacity.staging_pages() * layout.page_bytes,
+        "staging_bytes": capacity.staging.size_bytes,
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
         "tokens_per_block": layout.tokens_per_block,
         "groups": [

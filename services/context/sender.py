@@ -10,7 +10,6 @@ The prompt's last token is left to the receiver, so this role never samples.
 """
 
 import logging
-from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -21,13 +20,27 @@ from transom.services.engine.engine import Engine
 from transom.services.engine.scheduler import Admission
 from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.step import Sample
-from transom.services.engine.transfers import concerned_by, local_part, slices_of
+from transom.services.engine.transfers import concerned_by, plan_of, spans_in
 from transom.services.kvcache.keys import Keys, prompt_keys
-from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Part, Route, SendMessage
+from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
-from transom.transceiver.slices import Sharding, Slice
+from transom.transceiver.plan import Plan, Side
+from transom.transceiver.slices import Sharding
+from transom.transceiver.spans import Span
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Shipment:
+    """The blocks of one group that were sent after one step.
+
+    Each has a reference until all of their slices have ended, so it outlives its window and its sequence.
+    """
+
+    group: int
+    blocks: list[int]
+    unended: set[int]
 
 
 @dataclass
@@ -39,17 +52,16 @@ class Prefill:
     transfer: OutgoingTransfer
     wanted: list[tuple[int, ...]]
     """For each group, the positions of the receiver's blocks."""
-    slices: list[Slice]
-    unsent: deque[int]
-    """Indices into `slices`, earliest tokens first."""
+    plan: Plan
+    unsent: list[range]
+    """For each group, the plan's stretches that have yet to be sent."""
     asked_at: float
     last_sent_at: float = 0.0
-    in_flight: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """The group and block of each slice on its way. Each has a reference, so it outlives its window and sequence."""
+    in_flight: list[Shipment] = field(default_factory=list)
 
 
 class KvSender:
-    capabilities = (Capability.PREFILL, Capability.PAGED_TRANSFER)
+    capabilities = (Capability.PREFILL, Capability.PAGED_TRANSFER, Capability.PACKED_TRANSFER)
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -71,7 +83,7 @@ class KvSender:
         # Send first: advancing frees the blocks that have left this worker's windows.
         self._send_written_blocks(prefill, chunk.end, now)
         self._engine.scheduler.advance(chunk.sequence, chunk.end)
-        if not prefill.unsent:
+        if not any(prefill.unsent):
             self._engine.finish(chunk.sequence)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
@@ -121,12 +133,13 @@ class KvSender:
         engine = self._engine
         receiver = engine.sharding_of(request)
         wanted = [request.windows[group.label].positions for group in engine.layout.groups]
-        slices = slices_of(engine.layout, engine.sharding, receiver, wanted, len(keys.tokens))
-        unsent = deque(sorted(range(len(slices)), key=lambda index: slices[index].tokens.start))
+        plan = plan_of(engine.layout, engine.sharding, receiver, wanted, len(keys.tokens))
+        unsent = [range(len(stretches)) for stretches in plan.stretches]
         sequence = Sequence(keys, needed_from=self._last_length_with(wanted, receiver))
-        transfer = OutgoingTransfer(route, len(slices), engine.config.transfer_timeout_seconds, now)
+        timeout_seconds = engine.config.transfer_timeout_seconds
+        transfer = OutgoingTransfer(route, plan.slice_count, request.message_bytes, timeout_seconds, now)
 
-        prefill = Prefill(request, sequence, transfer, wanted, slices, unsent, asked_at=now)
+        prefill = Prefill(request, sequence, transfer, wanted, plan, unsent, asked_at=now)
         self.prefills[route] = prefill
         self._prefill_of[sequence] = prefill
         engine.add(sequence, self)
@@ -143,8 +156,8 @@ class KvSender:
         return min(lengths, default=None)
 
     def _send_written_blocks(self, prefill: Prefill, computed_tokens: int, now: float) -> None:
-        parts = self._take_written_parts(prefill, computed_tokens)
-        if not parts:
+        spans = self._ship_written_blocks(prefill, computed_tokens)
+        if not spans:
             return
         began_at = prefill.sequence.first_step_at or now
         prefill.last_sent_at = now
@@ -153,35 +166,39 @@ class KvSender:
             queue_seconds=began_at - prefill.asked_at,
             prefill_seconds=now - began_at,
         )
-        self._engine.link_actions += prefill.transfer.send(parts, now)
+        self._engine.link_actions += prefill.transfer.send(spans, now)
 
-    def _take_written_parts(self, prefill: Prefill, computed_tokens: int) -> dict[int, Part]:
+    def _ship_written_blocks(self, prefill: Prefill, computed_tokens: int) -> tuple[Span, ...]:
         """Move the unsent slices whose blocks are complete into flight, and return their places in the pool."""
-        engine = self._engine
-        sequence = prefill.sequence
-        if computed_tokens == len(sequence.tokens):
-            complete_blocks = engine.layout.blocks_for(computed_tokens)  # The last block may be partial.
-        else:
-            complete_blocks = computed_tokens // engine.layout.tokens_per_block
+        sendable_tokens = computed_tokens
+        if computed_tokens < len(prefill.sequence.tokens):  # Only the last block is sent partial.
+            sendable_tokens -= computed_tokens % self._engine.layout.tokens_per_block
 
-        receiver_addresses = (prefill.transfer.route.peer, *prefill.request.other_ranks)
-        parts = {}
-        while prefill.unsent:
-            piece = prefill.slices[prefill.unsent[0]]
-            position = engine.sharding.position_of(piece)
-            if position >= complete_blocks:
-                break
-            index = prefill.unsent.popleft()
-            block = sequence.allocated.tables[piece.group].at(position)
-            engine.cache.arena.add_ref(piece.group, block)
-            prefill.in_flight[index] = (piece.group, block)
-            parts[index] = local_part(engine, piece, block, piece.sender, receiver_addresses[piece.receiver])
-        return parts
+        spans = []
+        for group, unsent in enumerate(prefill.unsent):
+            written = range(unsent.start, prefill.plan.stretches_before(group, sendable_tokens))
+            if written:
+                prefill.unsent[group] = unsent[len(written) :]
+                spans += self._ship(prefill, group, written)
+        return tuple(spans)
+
+    def _ship(self, prefill: Prefill, group: int, stretches: range) -> list[Span]:
+        plan = prefill.plan
+        table = prefill.sequence.allocated.tables[group]
+        side = Side(is_sender=True, peer_addresses=(prefill.transfer.route.peer, *prefill.request.other_ranks))
+        blocks = [table.at(position) for position in plan.positions(side, group, stretches).tolist()]
+        for block in blocks:
+            self._engine.cache.arena.add_ref(group, block)
+        prefill.in_flight.append(Shipment(group, blocks, unended=set(plan.numbers(group, stretches))))
+        return spans_in(table, plan, side, group, stretches)
 
     def _release_sent_blocks(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
-        for index in event.numbers:
-            group, block = prefill.in_flight.pop(index)
-            self._engine.cache.arena.drop_ref(group, block)
+        for shipment in prefill.in_flight:
+            shipment.unended.difference_update(event.numbers)
+            if not shipment.unended:
+                for block in shipment.blocks:
+                    self._engine.cache.arena.drop_ref(shipment.group, block)
+        prefill.in_flight = [shipment for shipment in prefill.in_flight if shipment.unended]
         # Transfers to one peer share a connection, so those that queue behind this one are not stuck.
         for route, other in self.prefills.items():
             if route.peer == event.route.peer:
@@ -205,7 +222,7 @@ class KvSender:
         stats = self._engine.stats
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
-        stats.transfers.add(self._engine.sharding_of(prefill.request), prefill.wanted, prefill.slices, tokens)
+        stats.transfers.add(self._engine.sharding_of(prefill.request), prefill.wanted, prefill.plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds
         log.info(
             "sent %d blocks for %d tokens, %d of them cached",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transom.services.engine.step import Step
 from transom.services.kvcache.layout import Layout
-from transom.transceiver.slices import Sharding, Slice
+from transom.transceiver.slices import Sharding
 from transom.transceiver.windows import live_blocks
 
 _DECAY = 0.8  # the weight that the past keeps at each new measurement
@@ -49,15 +49,14 @@ class TransferTotals:
         self.bytes_already_cached = 0
         self.sending_seconds = 0.0
 
-    def add(self, receiver: Sharding, moved: Sequence[Sequence[int]], slices: list[Slice], tokens: int) -> None:
+    def add(self, receiver: Sharding, moved: Sequence[Sequence[int]], group_bytes: Sequence[int], tokens: int) -> None:
         """Count one transfer of the KV of `tokens` tokens. `moved` has each group's block positions."""
-        head_token_bytes = self._layout.head_token_bytes
-        for piece in slices:
-            self.bytes[piece.group] += len(piece.heads) * len(piece.tokens) * head_token_bytes
+        for index, size in enumerate(group_bytes):
+            self.bytes[index] += size
 
         # With more ranks than KV heads, each rank has a copy of one.
         heads_on_all_ranks = max(receiver.kv_heads, receiver.ranks)
-        page_bytes = heads_on_all_ranks * receiver.tokens_per_block * head_token_bytes
+        page_bytes = heads_on_all_ranks * receiver.tokens_per_block * self._layout.head_token_bytes
         for index, (group, positions) in enumerate(zip(self._layout.groups, moved, strict=True)):
             live = live_blocks(group.window, tokens, receiver.tokens_per_block)
             outside_window = set(range(live.start)).difference(positions)

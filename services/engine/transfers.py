@@ -1,30 +1,34 @@
-"""What sending and receiving roles have in common: finding a slice in the pool, and the transfers of a link event."""
+"""What sending and receiving roles have in common: finding slices in the pool, and the transfers of a link event."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from transom.services.engine.engine import Engine
+import numpy as np
+
+from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.layout import Layout
-from transom.transceiver.link import LinkEvent, Part, PeerLost, Route
-from transom.transceiver.slices import Sharding, Slice, plan_slices
+from transom.transceiver.link import LinkEvent, PeerLost, Route
+from transom.transceiver.plan import PageGeometry, Plan, Side
+from transom.transceiver.slices import Sharding
+from transom.transceiver.spans import Span
 
 Transfer = TypeVar("Transfer")
 
 
-def slices_of(
-    layout: Layout, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], tokens: int
-) -> list[Slice]:
-    """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same list."""
+def plan_of(layout: Layout, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], tokens: int) -> Plan:
+    """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same plan."""
+    _, layers, sides, _, _ = layout.page_shape
+    rows_per_head = layers * sides
     pages_per_block = [group.pages_per_block for group in layout.groups]
-    return plan_slices(sender, receiver, wanted, pages_per_block, tokens)
+    geometry = PageGeometry(pages_per_block, rows_per_head, layout.head_token_bytes // rows_per_head)
+    return Plan(geometry, sender, receiver, wanted, tokens)
 
 
-def local_part(engine: Engine, piece: Slice, block: int, own_rank: int, peer_address: bytes) -> Part:
-    """This worker's end of a slice that lies in `block`. `peer_address` is that of the rank at the other end."""
-    page = engine.cache.arena.pages_of[block][piece.column]
-    cut = engine.sharding.cut(own_rank, piece)
-    is_between_first_ranks = piece.sender == 0 and piece.receiver == 0
-    return Part(page, cut, own_rank, b"" if is_between_first_ranks else peer_address)
+def spans_in(table: BlockTable, plan: Plan, side: Side, group: int, stretches: range) -> list[Span]:
+    """This worker's end of one or more of a group's stretches. The table must have their blocks."""
+    pages_by_block = np.array(table.pages, np.int64).reshape(len(table.blocks), -1)
+    positions = plan.positions(side, group, stretches)
+    return plan.spans(side, group, stretches, pages_by_block[positions - table.first])
 
 
 def concerned_by(event: LinkEvent, transfers: Mapping[Route, Transfer]) -> list[Transfer]:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class TokenGenerator:
     """Runs streams on an engine. Its `receiver` fetches the KV of those that are prefilled remotely."""
 
-    capabilities = (Capability.GENERATE, Capability.PAGED_TRANSFER)
+    capabilities = (Capability.GENERATE, Capability.PAGED_TRANSFER, Capability.PACKED_TRANSFER)
 
     def __init__(self, engine: Engine, first_transfer_id: int = 1) -> None:
         self._engine = engine

@@ -12,16 +12,18 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from transom.proto.transfer import RequestInfo, WantedBlocks
-from transom.proto.workers import WorkerInfo, pairing_fault
+from transom.proto.capabilities import Capability
+from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo, WantedBlocks
+from transom.proto.workers import WorkerInfo, both_can, pairing_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
-from transom.services.engine.transfers import concerned_by, local_part, slices_of
+from transom.services.engine.transfers import concerned_by, plan_of, spans_in
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
 from transom.services.generation.stream import Stream
 from transom.transceiver.incoming import IncomingTransfer
-from transom.transceiver.link import LinkEvent, Part, Route
-from transom.transceiver.slices import Slice
+from transom.transceiver.link import LinkEvent, Route
+from transom.transceiver.plan import Plan, Side
+from transom.transceiver.spans import Span
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Reception:
     transfer: IncomingTransfer
     asked_at: float
     missing: list[list[int]]
-    slices: list[Slice]
+    plan: Plan
     in_flight: list[tuple[int, int]]
     """The group and block of all that the peer may write to. Each has a reference, so that nobody else gets it."""
 
@@ -116,24 +118,14 @@ class KvReceiver:
                 in_flight.append((group, block))
 
         sender = engine.sharding_of(context)
-        slices = slices_of(engine.layout, sender, engine.sharding, missing, _prefilled_tokens(sequence))
+        plan = plan_of(engine.layout, sender, engine.sharding, missing, _prefilled_tokens(sequence))
         route = Route(context.address, next(self._transfer_ids))
-        destinations = self._destinations(slices, sequence, context)
+        destinations = _destinations(plan, sequence, context)
         stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
-        self.receptions[route] = Reception(stream, stream.transfer, now, missing, slices, in_flight)
-        engine.link_actions += stream.transfer.start(self._request_info(stream, missing))
+        self.receptions[route] = Reception(stream, stream.transfer, now, missing, plan, in_flight)
+        engine.link_actions += stream.transfer.start(self._request_info(stream, missing, context))
 
-    def _destinations(self, slices: list[Slice], sequence: Sequence, context: WorkerInfo) -> tuple[Part, ...]:
-        """Where in the pool each slice is to land."""
-        sender_addresses = (context.address, *context.other_ranks)
-        tables = sequence.allocated.tables
-        parts = []
-        for piece in slices:
-            block = tables[piece.group].at(self._engine.sharding.position_of(piece))
-            parts.append(local_part(self._engine, piece, block, piece.receiver, sender_addresses[piece.sender]))
-        return tuple(parts)
-
-    def _request_info(self, stream: Stream, missing: list[list[int]]) -> RequestInfo:
+    def _request_info(self, stream: Stream, missing: list[list[int]], context: WorkerInfo) -> RequestInfo:
         layout = self._engine.layout
         tokens = _prefilled_tokens(stream.sequence)
         windows = {}
@@ -141,6 +133,7 @@ class KvReceiver:
             block_ends = [min((position + 1) * layout.tokens_per_block, tokens) for position in positions]
             hashes = tuple(map(stream.sequence.keys.prefix_key, block_ends))
             windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=hashes)
+        can_pack = both_can(self._engine.info, context, Capability.PACKED_TRANSFER)
         return RequestInfo(
             tokens=stream.prompt.tokens.tobytes(),
             salt=stream.prompt.salt,
@@ -150,6 +143,7 @@ class KvReceiver:
             page_bytes=layout.page_bytes,
             other_ranks=self._engine.info.other_ranks,
             windows=windows,
+            message_bytes=PACKED_MESSAGE_BYTES if can_pack else 0,
         )
 
     def _settle(self, reception: Reception, now: float) -> None:
@@ -173,7 +167,7 @@ class KvReceiver:
         stream = reception.stream
         tokens = _prefilled_tokens(stream.sequence)
         engine.scheduler.advance(stream.sequence, tokens)
-        engine.stats.transfers.add(engine.sharding, reception.missing, reception.slices, tokens)
+        engine.stats.transfers.add(engine.sharding, reception.missing, reception.plan.group_bytes, tokens)
 
         commit = reception.transfer.commit
         stream.sequence.reused_tokens = commit.reused_tokens
@@ -189,6 +183,17 @@ class KvReceiver:
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1
         log.warning("%s, because %s", remedy, reason, extra={"request_id": stream.request.request_id})
+
+
+def _destinations(plan: Plan, sequence: Sequence, context: WorkerInfo) -> tuple[Span, ...]:
+    """Where in the pool the slices are to land."""
+    side = Side(is_sender=False, peer_addresses=(context.address, *context.other_ranks))
+    spans = []
+    for group, table in enumerate(sequence.allocated.tables):
+        stretches = range(len(plan.stretches[group]))
+        if stretches:
+            spans += spans_in(table, plan, side, group, stretches)
+    return tuple(spans)
 
 
 def _prefilled_tokens(sequence: Sequence) -> int:

@@ -104,6 +104,7 @@ def simulate(seed):
         raise
     counts = Counter(client.endings[0] for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
+    counts["packed messages"] = world.network.packed_messages
     for worker in world.network.workers.values():
         counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
         counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")

@@ -1,92 +1,197 @@
-"""UCX at its worst. Things are delayed, reordered and lost, and a page is read when it lands, not when it is sent."""
+"""UCX at its worst. Things are delayed, reordered and lost, and a message is read when it lands, not when it is sent.
+
+Only UCX and the memory are replaced. Splitting spans into messages, claiming them and lending staging buffers is the
+real link's code.
+"""
 
 from dataclasses import dataclass
 
+from transom.proto.capabilities import Capability
 from transom.transceiver import link
 from transom.transceiver.link import Route
+from transom.transceiver.ucx import framing
+from transom.transceiver.ucx.pages import PageExchange
+from transom.transceiver.ucx.staging import StagingBuffers
+
+SHARE_THAT_CANNOT_PACK = 0.2
 
 
 @dataclass
-class Expected:
-    route: Route
-    pages: dict
-    landing: int = 0
-    is_stopping: bool = False
+class Region:
+    """Some pages of a memory model's device or of a staging buffer. It is sliced by bytes, as a real buffer is."""
+
+    store: dict
+    pages: list
+    page_bytes: int
+
+    def __len__(self):
+        return len(self.pages) * self.page_bytes
+
+    def __getitem__(self, cut):
+        return Region(self.store, self.pages[: cut.stop // self.page_bytes], self.page_bytes)
+
+    def copy_from(self, source):
+        for page, source_page in zip(self.pages, source.pages, strict=True):
+            self.store[page] = dict(source.store.get(source_page, {}))
+
+    def spoil(self):
+        self.store.update({page: {} for page in self.pages})
+
+
+class Memory:
+    """A worker's pool and buffers. One that is on a GPU moves nothing in place."""
+
+    def __init__(self, device, page_bytes, buffer_count, is_on_gpu):
+        self._device, self._page_bytes, self.is_on_gpu = device, page_bytes, is_on_gpu
+        self.buffers = [Region({}, [0, 1, 2], page_bytes) for _ in range(buffer_count)]
+
+    def in_place(self, span):
+        return None if self.is_on_gpu or span.as_run() is None else self._region(span)
+
+    def gather(self, span, buffer):
+        buffer.copy_from(self._region(span))
+
+    def scatter(self, buffer, span):
+        self._region(span).copy_from(buffer)
+
+    def _region(self, span):
+        return Region(self._device, span.rows().tolist(), self._page_bytes)
+
+
+@dataclass(eq=False)
+class Send:
+    """A posted message of slices. It is also what the receiver sees when the message announces itself."""
+
+    sender: "Link"
+    peer: bytes
+    buffer: Region
+    on_end: object
+
+    @property
+    def length(self):
+        return len(self.buffer)
+
+
+class Link:
+    """One worker's PageExchange, for which it plays the driver and the endpoints."""
+
+    def __init__(self, network, worker):
+        self.network, self.clock, self.worker = network, network.clock, worker
+        pick = self.clock.random.choice
+        memory = Memory(worker.memory.device, worker.shape.layout.page_bytes, pick([2, 3, 8]), pick([False, True]))
+        self.staging = StagingBuffers(memory.buffers)
+        self.pages = PageExchange(memory, self, self, self.staging)
+        self.sends = {}
+
+    def turn(self, action, *arguments):
+        """Go once round the link's thread, beginning with `action`."""
+        action(*arguments)
+        while self.staging.hand_out():
+            pass
+        self.pages.report_ended(self.report)
+
+    def turn_after(self, seconds, action, *arguments):
+        self.clock.after(seconds, self.worker.do, self.turn, action, *arguments)
+
+    def report(self, event):
+        self.clock.after(0, self.worker.tell, event)
+
+    def send(self, peer, buffer, tag, on_end):
+        send = Send(self, peer, buffer, on_end)
+        self.sends[send] = None
+        self.network.packed_messages += len(buffer.pages) > 1
+        receiver = self.network.links[peer]
+        if self.network.gets_through(self.worker.address, peer):
+            receiver.turn_after(self.clock.latency(), receiver.pages.accept, send, *framing.split_tag(tag))
+
+    def receive(self, send, buffer, on_end):
+        self.turn_after(self.clock.latency(), self._land, send, buffer, on_end)
+
+    def discard(self, send):
+        send.sender.turn_after(self.clock.latency(), send.sender.end_send, send, None)
+
+    def note_transport(self, peer):
+        pass
+
+    def end_send(self, send, error):
+        if send in self.sends:
+            del self.sends[send]
+            send.on_end(error)
+
+    def disconnect(self, peer, reason):
+        self.staging.abandon(peer, reason)
+        self.report(link.PeerLost(peer, reason))
+        for send in self.sends:
+            if send.peer == peer:
+                self.turn_after(self.clock.latency(), self.end_send, send, "cancelled")
+
+    def _land(self, send, buffer, on_end):
+        has_broken = send.sender.worker.is_dead or self.clock.random.random() < self.network.loss_rate
+        error = "it broke" if has_broken else None
+        if has_broken:
+            buffer.spoil()
+        else:
+            buffer.copy_from(send.buffer)
+        on_end(error)
+        send.sender.turn_after(self.clock.latency(), send.sender.end_send, send, error)
 
 
 class Network:
     def __init__(self, clock, loss_rate):
         self.clock, self.loss_rate = clock, loss_rate
-        self.workers, self.cut, self.expected, self.sends = {}, set(), {}, {}
+        self.workers, self.links, self.cut = {}, {}, set()
+        self.packed_messages = 0
 
     def join(self, worker):
         self.workers[worker.address] = worker
-        self.expected[worker], self.sends[worker] = {}, {}
+        if not worker.memory:
+            return
+        self.links[worker.address] = Link(self, worker)
+        if self.clock.random.random() < SHARE_THAT_CANNOT_PACK:
+            info = worker.engine.info
+            capabilities = tuple(each for each in info.capabilities if each != Capability.PACKED_TRANSFER)
+            worker.engine.info = info.model_copy(update={"capabilities": capabilities})
 
     def on_death(self, dead):
-        for worker in self.workers.values():
+        for each in self.links.values():
             if self.clock.random.random() < 0.7:  # a host that loses power says nothing
-                self.clock.after(self.clock.latency(), worker.do, self._disconnect, worker, dead.address, "it died")
+                each.turn_after(self.clock.latency(), each.disconnect, dead.address, "it died")
+
+    def gets_through(self, sender, receiver):
+        return not {sender, receiver} & self.cut and self.clock.random.random() >= self.loss_rate
 
     def perform(self, worker, action):
+        if isinstance(action, link.SendMessage):
+            peer, transfer_id = action.route
+            event = link.MessageReceived(Route(worker.address, transfer_id), action.message)
+            if self.gets_through(worker.address, peer):
+                self.clock.after(self.clock.latency(), self.workers[peer].tell, event)
+        elif worker.memory:
+            self._perform_on_pages(self.links[worker.address], action)
+        else:
+            self._pretend(worker, action)
+
+    def _perform_on_pages(self, own, action):
         match action:
-            case link.SendMessage(route, message):
-                event = link.MessageReceived(Route(worker.address, route.transfer_id), message)
-                self._send(worker, route, self.workers[route.peer].tell, event)
-            case link.SendPages(route, pages) if not worker.memory:
-                # Where contents are not tracked, pages just arrive, together.
-                back, numbers = Route(worker.address, route.transfer_id), tuple(pages)
+            case link.SendPages(route, spans, message_bytes):
+                for span in spans:
+                    own.turn(own.pages.send, route, span, message_bytes)
+            case link.ExpectPages(route, spans):
+                own.turn(own.pages.expect, route, spans)
+            case link.StopExpecting(route):
+                own.turn(own.pages.stop_expecting, route)
+            case link.Disconnect(peer, reason):
+                own.turn(own.disconnect, peer, reason)
+
+    def _pretend(self, worker, action):
+        """Where contents are not tracked, pages just arrive, together."""
+        match action:
+            case link.SendPages(route, spans):
+                back = Route(worker.address, route.transfer_id)
+                numbers = tuple(number for span in spans for number in span.numbers)
                 self.clock.after(0.005, self.workers[route.peer].tell, link.PagesEnded(back, numbers))
                 self.clock.after(0.005, worker.tell, link.PagesEnded(route, numbers))
-            case link.SendPages(route, pages):
-                for number, (page, *_) in pages.items():
-                    self.sends[worker][route, number] = None
-                    peer = self.workers[route.peer]
-                    self._send(worker, route, peer.do, self._announce, peer, worker, route, number, page)
-            case link.ExpectPages(route, pages):
-                self.expected[worker][route.transfer_id] = Expected(route, dict(enumerate(pages)))
             case link.StopExpecting(route):
-                expected = self.expected[worker][route.transfer_id]
-                expected.pages, expected.is_stopping = {}, True
-                self._drain(worker, expected)
+                self.clock.after(0, worker.tell, link.Drained(route))
             case link.Disconnect(peer, reason):
-                self._disconnect(worker, peer, reason)
-
-    def _send(self, worker, route, *arrival):
-        if not {worker.address, route.peer} & self.cut and self.clock.random.random() >= self.loss_rate:
-            self.clock.after(self.clock.latency(), *arrival)
-
-    def _announce(self, receiver, sender, route, number, source):
-        expected = self.expected[receiver].get(route.transfer_id)
-        if expected is None or number not in expected.pages:
-            return self._end_send(sender, route, number, None)
-        expected.landing += 1
-        landing = (receiver, sender, expected, number, source, expected.pages.pop(number).page)
-        self.clock.after(self.clock.latency(), receiver.do, self._land, *landing)
-
-    def _land(self, receiver, sender, expected, number, source, target):
-        error = "it broke" if sender.is_dead or self.clock.random.random() < self.loss_rate else None
-        if receiver.memory:
-            receiver.memory.device[target] = {} if error else dict(sender.memory.device[source])
-        expected.landing -= 1
-        receiver.engine.on_link_event(link.PagesEnded(expected.route, (number,), error), self.clock.now)
-        self._end_send(sender, Route(receiver.address, expected.route.transfer_id), number, error)
-        self._drain(receiver, expected)
-        receiver.loop.notify()
-
-    def _end_send(self, sender, route, number, error):
-        if self.sends[sender].pop((route, number), False) is None:
-            self.clock.after(self.clock.latency(), sender.tell, link.PagesEnded(route, (number,), error))
-
-    def _drain(self, worker, expected):
-        if (
-            expected.is_stopping
-            and not expected.landing
-            and self.expected[worker].pop(expected.route.transfer_id, None)
-        ):
-            self.clock.after(0, worker.tell, link.Drained(expected.route))
-
-    def _disconnect(self, worker, peer, reason):
-        self.clock.after(0, worker.tell, link.PeerLost(peer, reason))
-        for route, number in [send for send in self.sends[worker] if send[0].peer == peer]:
-            self._end_send(worker, route, number, "cancelled")
+                self.clock.after(0, worker.tell, link.PeerLost(peer, reason))

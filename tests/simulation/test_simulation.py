@@ -17,7 +17,15 @@ SEEDS = range(200)
 @pytest.mark.parametrize("seeds", [SEEDS[:50], pytest.param(SEEDS[50:], marks=pytest.mark.wide)], ids=str)
 def test_every_seed_holds(seeds):
     counts = sum(map(simulate, seeds), Counter())
-    happenings = ["finished", "cancelled", "failovers", "failed transfers", "blocks sent", "preemptions"]
+    happenings = [
+        "finished",
+        "cancelled",
+        "failovers",
+        "failed transfers",
+        "blocks sent",
+        "packed messages",
+        "preemptions",
+    ]
     assert all(counts[each] for each in [*happenings, "scratch blocks", "device hits", "host hits", "disk hits"]), (
         counts
     )

@@ -88,7 +88,8 @@ class Worker:
 
     def audit(self):
         if isinstance(self.role, KvSender):
-            in_flight = [block for each in self.role.prefills.values() for block in each.in_flight.values()]
+            shipments = [shipment for each in self.role.prefills.values() for shipment in each.in_flight]
+            in_flight = [(shipment.group, block) for shipment in shipments for block in shipment.blocks]
         else:
             in_flight = [block for each in self.role.receiver.receptions.values() for block in each.in_flight]
         scheduler = self.engine.scheduler

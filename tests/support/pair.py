@@ -27,6 +27,7 @@ from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.ranks import Ranks
 from transom.transceiver import link
 from transom.transceiver.link import Route
+from transom.transceiver.spans import Expected, Span
 
 DEFAULTS = {"device": "cpu", "dtype": "float32", "threads": 1, "tokens_per_block": 4, "kv_cache_size": "1MiB"}
 TIMEOUT = WorkerOptions().transfer_timeout
@@ -34,10 +35,10 @@ TIMEOUT = WorkerOptions().transfer_timeout
 
 @dataclass
 class Page:
-    """A posted send. As over real UCX, its bytes are read from the sender's pool only when it arrives."""
+    """A posted message of slices. As over real UCX, they are read from the sender's pool only when it arrives."""
 
     number: int
-    source: link.Part
+    source: Span
 
 
 class Side:
@@ -55,14 +56,15 @@ class Side:
         self.inbox = deque()
         self.outbox = deque()
         self.expected = {}
-        self.sends_in_flight = set()
+        self.sends_in_flight = {}
         self.sent = []
         self.steps = []
         self._pair = pair
         self._running_loop = start(self.loop)
 
-    def view(self, part):
-        return self.runner.pool.flatten(2, 3)[part.page][part.cut]
+    def rows(self, span):
+        """The pool as `span.rows()` indexes it."""
+        return self.runner.pool.view(-1).view(torch.uint8).view(-1, span.cut.row_bytes)
 
     def step(self):
         """Go once round the step loop. Returns whether there was a step to run."""
@@ -123,6 +125,8 @@ class Pair:
         self.now = 0.0
         self.tamper = lambda item: item
         """Sees each message or Page as it arrives. It may change it, or return None to lose it."""
+        self.message_bytes = 3 * self.context.engine.layout.page_bytes
+        """The link's limit, which is small so that even a tiny model's transfer has several messages."""
 
     def submit(self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, **fields):
         request = GenerateRequest(
@@ -202,18 +206,20 @@ class Pair:
             case link.SendMessage(route, message):
                 side.sent.append(message)
                 peer.inbox.append((route.transfer_id, decode(encode(message), type(message))))
-            case link.SendPages(route, pages):
-                for number, page in pages.items():
-                    side.sends_in_flight.add((route, number))
-                    peer.inbox.append((route.transfer_id, Page(number, page)))
-            case link.ExpectPages(route, pages):
-                side.expected[route.transfer_id] = dict(enumerate(pages))
+            case link.SendPages(route, spans, message_bytes):
+                for span in spans:
+                    for message in span.messages(min(message_bytes, self.message_bytes)):
+                        side.sends_in_flight[route, message.numbers[0]] = tuple(message.numbers)
+                        peer.inbox.append((route.transfer_id, Page(message.numbers[0], message)))
+            case link.ExpectPages(route, spans):
+                side.expected[route.transfer_id] = Expected(spans)
             case link.StopExpecting(route):
                 del side.expected[route.transfer_id]
                 side.inbox.append(link.Drained(route))
             case link.Disconnect(address, reason):
                 side.inbox.append(link.PeerLost(address, reason))
-                side.inbox += [link.PagesEnded(route, (number,), "cancelled") for route, number in side.sends_in_flight]
+                for (route, _), numbers in side.sends_in_flight.items():
+                    side.inbox.append(link.PagesEnded(route, numbers, "cancelled"))
                 side.sends_in_flight.clear()
 
     def _deliver(self, side, peer, item):
@@ -221,12 +227,21 @@ class Pair:
             return side.loop.on_link_events([item])
         route, content = Route(peer.address, item[0]), self.tamper(item[1])
         if isinstance(content, Page):
-            target = side.expected.get(route.transfer_id, {}).pop(content.number, None)
-            if target is not None:
-                side.view(target).copy_(peer.view(content.source))
-                side.loop.on_link_events([link.PagesEnded(route, (content.number,))])
-            if (send := (Route(side.address, route.transfer_id), content.number)) in peer.sends_in_flight:
-                peer.sends_in_flight.remove(send)
-                peer.inbox.append(link.PagesEnded(send[0], (content.number,)))
+            self._land(side, peer, route, content)
+            senders_route = Route(side.address, route.transfer_id)
+            numbers = peer.sends_in_flight.pop((senders_route, content.number), None)
+            if numbers:
+                peer.inbox.append(link.PagesEnded(senders_route, numbers))
         elif content is not None:
             side.loop.on_link_events([link.MessageReceived(route, content)])
+
+    def _land(self, side, peer, route, page):
+        expected = side.expected.get(route.transfer_id, Expected(()))
+        claim = expected.claim(page.number, page.source.size_bytes, self.message_bytes)
+        if claim is None:
+            return
+        target, fault = claim
+        if not fault:
+            packed = peer.rows(page.source)[page.source.rows()]
+            side.rows(target)[target.rows()] = packed.view(-1, target.cut.row_bytes).to(side.runner.pool.device)
+        side.loop.on_link_events([link.PagesEnded(route, tuple(target.numbers), fault)])

@@ -2,11 +2,12 @@
 
 import pytest
 
+from support.spans import whole_pages
 from transom.proto.transfer import Aborted, Cancel, Commit, RequestInfo
 from transom.transceiver import incoming, link, outgoing
 
 ROUTE = link.Route(b"peer", 1)
-PAGES = (link.Part(10), link.Part(11), link.Part(12))
+PAGES = tuple(whole_pages([10 + number], 64, number) for number in range(3))
 REQUEST = RequestInfo(tokens=b"", scope=b"", tokens_per_block=4, page_bytes=64, windows={})
 
 
@@ -19,7 +20,7 @@ def receiver():
 
 @pytest.fixture
 def sender():
-    return outgoing.OutgoingTransfer(ROUTE, len(PAGES), timeout_seconds=60, now=0)
+    return outgoing.OutgoingTransfer(ROUTE, len(PAGES), message_bytes=0, timeout_seconds=60, now=0)
 
 
 def said(message):
@@ -35,9 +36,9 @@ def ended(*numbers, error=None):
 
 
 def test_the_sender_commits_when_its_last_send_has_ended(sender):
-    sender.send({0: PAGES[0]}, now=1)
+    sender.send(PAGES[:1], now=1)
     assert sender.on_event(ended(0), now=2) == []
-    sender.send({1: PAGES[1], 2: PAGES[2]}, now=5)
+    sender.send(PAGES[1:], now=5)
     assert sender.on_event(ended(2), now=6) == []
     assert not sender.closed
     assert sender.on_event(ended(1), now=7) == [said(Commit())]
@@ -45,7 +46,7 @@ def test_the_sender_commits_when_its_last_send_has_ended(sender):
 
 
 def test_a_cancelled_sender_names_the_posted_pages_and_closes_when_they_have_ended(sender):
-    sender.send({0: PAGES[0]}, now=1)
+    sender.send(PAGES[:1], now=1)
     assert sender.on_event(heard(Cancel()), now=2) == [said(Aborted(posted=(0,), reason="the receiver cancelled"))]
     assert not sender.closed
     assert sender.on_event(ended(0), now=3) == []
@@ -53,7 +54,7 @@ def test_a_cancelled_sender_names_the_posted_pages_and_closes_when_they_have_end
 
 
 def test_a_sender_whose_last_send_fails_does_not_commit(sender):
-    sender.send(dict(enumerate(PAGES)), now=1)
+    sender.send(PAGES, now=1)
     aborted = Aborted(posted=(0, 1, 2), reason="a send failed: broken")
     assert sender.on_event(ended(0, 1, 2, error="broken"), now=2) == [said(aborted)]
     assert (sender.committed, sender.closed) == (False, True)

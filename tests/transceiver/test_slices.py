@@ -5,13 +5,16 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
-from transom.transceiver.slices import Sharding, plan_slices
+from transom.transceiver.plan import PageGeometry, Plan, Side
+from transom.transceiver.slices import Sharding
+
+ROWS_PER_HEAD = 2
 
 
 @st.composite
@@ -31,50 +34,75 @@ def heads_needed(side, rank):
     return sorted(set((queries // sharing).tolist()))
 
 
-def elements(side, rank, piece):
-    """What the rank's page holds where the slice's cut points."""
-    first = side.position_of(piece) * side.tokens_per_block
-    page = np.array(
-        [[[(head, first + at) for at in range(side.tokens_per_block)]] for head in heads_needed(side, rank)]
-    )
-    return list(map(tuple, page[side.cut(rank, piece)].reshape(-1, 2).tolist()))
+def slices_at(sharding, is_sender, plan, pages_per_block, length):
+    """For each slice's number: its rank, its peer's, and what a pool of that side holds where the slice points."""
+    blocks = -(-length // sharding.tokens_per_block)
+    side = Side(is_sender, peer_addresses=[bytes([rank]) for rank in range(8)])
+    found = {}
+    for group, columns in enumerate(pages_per_block):
+        pages = np.random.default_rng(group).permutation(blocks * columns).reshape(blocks, columns)
+        places = [divmod(index, columns) for index in np.argsort(pages, axis=None).tolist()]
+        stretches = range(len(plan.stretches[group]))
+        for span in plan.spans(side, group, stretches, pages[plan.positions(side, group, stretches)]):
+            within_page = heads_needed(sharding, span.rank), range(ROWS_PER_HEAD), range(sharding.tokens_per_block)
+            pool = [
+                (group, column, head, row, position * sharding.tokens_per_block + token)
+                for (position, column), head, row, token in product(places, *within_page)
+            ]
+            size = span.cut.row_bytes
+            for one in span.messages(0):
+                contents = [element for row in one.rows() for element in pool[row * size : (row + 1) * size]]
+                assert one.numbers[0] not in found
+                found[one.numbers[0]] = span.rank, int.from_bytes(span.peer), contents
+    return found
+
+
+def plan_for(sender, receiver, wanted, pages_per_block, length):
+    return Plan(PageGeometry(pages_per_block, ROWS_PER_HEAD, token_bytes=1), sender, receiver, wanted, length)
 
 
 @settings(max_examples=200)
 @given(transfers())
+@example((Sharding(6, 2, 4), Sharding(6, 3, 4), [[0]], [1], 4))  # neither side's heads divide the other's
 def test_each_needed_element_arrives_once_at_each_rank_that_needs_it_and_nothing_else_is_sent(transfer):
     sender, receiver, wanted, pages_per_block, length = transfer
+    plan = plan_for(*transfer)
+    sent = slices_at(sender, True, plan, pages_per_block, length)
+    received = slices_at(receiver, False, plan, pages_per_block, length)
+    assert sorted(sent) == sorted(received) == list(range(plan.slice_count))
     arrived = Counter()
-    for piece in plan_slices(*transfer):
-        assert piece.sender < sender.ranks
-        sent = elements(sender, piece.sender, piece)
-        assert sent == elements(receiver, piece.receiver, piece)
-        arrived.update((piece.receiver, piece.group, piece.column, *element) for element in sent)
+    for number, (sending_rank, receiving_rank, contents) in sent.items():
+        assert sending_rank < sender.ranks
+        assert received[number] == (receiving_rank, sending_rank, contents)
+        arrived.update((receiving_rank, *element) for element in contents)
+    assert arrived.total() == sum(plan.group_bytes)
     # The last block travels to the end of the smaller of the two sizes.
     end = length + -length % min(sender.tokens_per_block, receiver.tokens_per_block)
     assert arrived == {
-        (rank, group, column, head, token): 1
+        (rank, group, column, head, row, token): 1
         for rank, (group, positions) in product(range(receiver.ranks), enumerate(wanted))
         for column, head, token in product(range(pages_per_block[group]), heads_needed(receiver, rank), range(end))
+        for row in range(ROWS_PER_HEAD)
         if token // receiver.tokens_per_block in positions
     }
 
 
-def test_slices_are_numbered_as_in_the_modules_picture():
-    slices = plan_slices(Sharding(4, 2, 4), Sharding(4, 1, 8), wanted=[[0]], pages_per_block=[1], length=8)
-    assert [(piece.sender, piece.heads, piece.tokens) for piece in slices] == [
-        (0, range(2), range(4)),
-        (1, range(2, 4), range(4)),
-        (0, range(2), range(4, 8)),
-        (1, range(2, 4), range(4, 8)),
+def test_slices_are_numbered_by_group_then_token_then_column_then_rank():
+    sender = Sharding(4, 2, 4)
+    plan = plan_for(sender, Sharding(4, 1, 8), wanted=[[0], [0]], pages_per_block=[2, 1], length=8)
+    first_elements = [contents[0] for _, (*_, contents) in sorted(slices_at(sender, True, plan, [2, 1], 8).items())]
+    assert [(group, token, column, head) for group, column, head, _, token in first_elements] == [
+        *product([0], [0, 4], [0, 1], [0, 2]),
+        *product([1], [0, 4], [0], [0, 2]),
     ]
 
 
-@pytest.mark.parametrize("side", [Sharding(8, 4, 16), Sharding(2, 8, 16)])
-def test_equal_layouts_move_whole_pages_between_equal_ranks(side):
-    slices = plan_slices(side, side, [[0, 1]], [2], 20)
-    assert len(slices) == 4 * side.ranks
-    assert all(piece.sender == piece.receiver and side.cut(piece.sender, piece) == () for piece in slices)
+@pytest.mark.parametrize("sharding", [Sharding(8, 4, 16), Sharding(2, 8, 16)])
+def test_equal_layouts_move_whole_pages_between_equal_ranks(sharding):
+    slices = slices_at(sharding, True, plan_for(sharding, sharding, [[0, 1]], [2], 20), [2], 20)
+    page_bytes = len(sharding.heads_of(0)) * ROWS_PER_HEAD * 16
+    assert len(slices) == 4 * sharding.ranks
+    assert all(rank == peer and len(contents) == page_bytes for rank, peer, contents in slices.values())
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [(16, 4), (4, 16)])

@@ -55,6 +55,38 @@ def test_the_request_names_the_blocks_of_each_window_and_a_commit_ends_it(model,
     assert [len(step.batch.tokens) for step in pair.generation.steps] == [1] * 4
 
 
+def messages_of(pair, prompt, **fields):
+    """Returns the answer, and how many slices each of its transfer's messages had."""
+    arrived = []
+    pair.tamper = lambda item: arrived.append(item) or item
+    answer = pair.answer(prompt, **fields)
+    return answer, [len(item.source.numbers) for item in arrived if isinstance(item, Page)]
+
+
+def test_slices_are_packed_unless_a_router_has_dropped_the_context_workers_capabilities(model, pair):
+    packed_answer, packed = messages_of(pair, PROMPT)
+    as_old_routers_pass_it = pair.context.engine.info.model_copy(update={"capabilities": ()})
+    paged_answer, paged = messages_of(pair, PROMPT, contexts=(as_old_routers_pass_it,))
+    assert packed_answer == paged_answer
+    assert max(packed) > 1
+    assert paged == [1] * sum(packed)
+    assert pair.failures == 0
+
+
+def test_a_message_that_has_lost_its_last_slice_does_not_pass_for_whole(model, pair):
+    def shorten(item):
+        is_packed = isinstance(item, Page) and len(item.source.numbers) > 1
+        return Page(item.number, item.source.part(0, -1)) if is_packed else item
+
+    pair.tamper = shorten
+    client = pair.submit(PROMPT)
+    pair.run()
+    assert sent(pair.context, Commit)
+    assert client.outputs == []
+    pair.wait(2 * TIMEOUT)
+    assert_recovered(model, pair, client)
+
+
 def test_blocks_travel_while_the_prefill_goes_on(pair):
     pair.submit(PROMPT)
     pair.run(until=lambda: pair.context.sends_in_flight)
@@ -65,7 +97,7 @@ def test_pages_are_not_used_without_a_commit(model, pair):
     pair.tamper = lambda item: None if isinstance(item, Commit) else item
     client = pair.submit(PROMPT)
     pair.run()
-    assert pair.generation.expected == {1: {}}
+    assert not pair.generation.expected[1]
     assert client.outputs == []
     pair.wait(TIMEOUT)
     assert_recovered(model, pair, client)
@@ -73,7 +105,7 @@ def test_pages_are_not_used_without_a_commit(model, pair):
 
 def test_a_commit_is_not_enough_while_a_page_is_missing(model, pair):
     def lose_a_page(item):
-        return Page(10_000, item.source) if isinstance(item, Page) and item.number == 3 else item
+        return Page(10_000, item.source) if isinstance(item, Page) and 3 in item.source.numbers else item
 
     pair.tamper = lose_a_page
     client = pair.submit(PROMPT)
@@ -111,7 +143,7 @@ def test_after_a_cancel_the_blocks_are_kept_until_the_sender_has_aborted(pair):
 
 
 def test_a_context_worker_that_freezes_at_any_point_is_given_up(model, pair):
-    for turns in range(0, 24, 2):
+    for turns in range(14):
         failures, client = pair.failures, pair.submit(PROMPT)
         pair.run(until=after_turns(turns))
         pair.context.frozen = not sent(pair.context, Commit)
@@ -138,7 +170,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(mode
     assert not any(pair.context.engine.cache.arena.active_blocks)
     pair.generation.frozen = False
     pair.run()
-    assert pair.generation.expected == {1: {}}, "every receive should have succeeded, with the wrong bytes"
+    assert not pair.generation.expected[1], "every receive should have succeeded, with the wrong bytes"
     pair.wait(TIMEOUT)
     assert_recovered(model, pair, client)
 
@@ -166,7 +198,7 @@ def test_one_failed_page_fails_only_its_own_transfer(model, pair, side):
     on_event = engine.on_link_event
 
     def fail_a_page(event, now):
-        if isinstance(event, PagesEnded) and event.route.transfer_id == 1 and event.numbers == (6,):
+        if isinstance(event, PagesEnded) and event.route.transfer_id == 1 and 6 in event.numbers:
             event = PagesEnded(event.route, event.numbers, "broken")
         on_event(event, now)
 

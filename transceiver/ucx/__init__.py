@@ -1,10 +1,11 @@
 """The link on UCX: all the code that touches UCXX.
 
 link        UcxLink, which the rest of Transom uses: its thread, and the messages
-pages       sends pages from the pool, and receives them into it
+pages       sends slices from the pool, and receives them into it
+memory      the pool and its staging buffers on the host; gpu_memory has those on a GPU
+staging     lends the staging buffers
 endpoints   the connection to each peer
 driver      starts UCX, posts sends and receives, and sees them end
-staging     buffers for parts of pages that are not contiguous
 framing     tags, addresses and signatures
 transports  which transport UCX has chosen
 """

@@ -6,6 +6,7 @@ UCXX's public progress modes spin a core, so this package uses its private modul
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,9 @@ _ENVIRONMENT_DEFAULTS = {
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     # Selects direct copies between processes of one host. Safe only because pages wait for a Commit.
     "UCX_CMA_MEMORY_INVALIDATE": "y",
+    # Between GPUs without NVLink, UCX would have the sender write. Nothing stops such a write once it is allowed, so
+    # a sender that thaws could overwrite a staging buffer that another transfer has by then.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
 }
 
 
@@ -39,10 +43,16 @@ def ignore_end(error: str | None) -> None:
     """The `OnEnd` of an operation that nobody waits for."""
 
 
-class Driver:
-    """Owns one UCX worker and the operations that are in flight on it. `pool` is the memory that it must reach."""
+def transports_of(context: Any) -> list[str]:
+    """The names of the transports for which a UCX context has found a device."""
+    names = re.findall(r"resource \d+ .* (\w+)/", context.info)
+    return list(dict.fromkeys(names))
 
-    def __init__(self, pool: Any, loopback_only: bool) -> None:
+
+class Driver:
+    """Owns one UCX worker and the operations that are in flight on it."""
+
+    def __init__(self, is_device_memory: bool, loopback_only: bool) -> None:
         # UCX reads its environment when it is first imported.
         for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -54,24 +64,20 @@ class Driver:
         self._as_array = arr.Array
         self.errors: tuple[type[Exception], ...] = (libucxx.UCXError, RuntimeError)
         """What UCXX raises when UCX fails."""
-        if not self.is_contiguous(pool):
-            raise ValueError("the pool must be contiguous: UCX would send the wrong bytes of a strided one")
         try:
             context = libucxx.UCXContext(feature_flags=(libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
             self._worker = libucxx.UCXWorker(context)
         except self.errors as error:
             raise TransomError(f"UCX could not start ({error}); check UCX_NET_DEVICES and UCX_TLS") from None
-        self.is_device_memory: bool = self._as_array(pool).cuda
-        if self.is_device_memory and not context.cuda_support:
+        self.is_device_memory = is_device_memory
+        # Not the context's `cuda_support`, which tests the bit for host memory and so is true even without a GPU.
+        if is_device_memory and "cuda_copy" not in transports_of(context):
             raise TransomError("UCX has no CUDA transport; add cuda_copy and cuda_ipc to UCX_TLS, or unset it")
         self._worker.init_blocking_progress_mode()
         self.address: bytes = self._worker.address.tobytes()
         self.file_descriptor: int = self._worker.epoll_file_descriptor
         """After `arm`, it becomes readable when UCX has work."""
         self._operations: list[_Operation] = []
-
-    def is_contiguous(self, buffer: Any) -> bool:
-        return bool(self._as_array(buffer).c_contiguous)
 
     def connect(self, ucx_address: bytes) -> Any:
         """Open an endpoint that reports its errors."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import select
 import threading
 from collections.abc import Callable, Iterable
@@ -14,10 +13,12 @@ import numpy as np
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 from transom.proto.transfer import Heartbeat, TransferMessage
 from transom.transceiver import link
-from transom.transceiver.link import LinkAction, LinkEvent, Part, Route
+from transom.transceiver.link import LinkAction, LinkEvent, Route
+from transom.transceiver.spans import Span
 from transom.transceiver.ucx import framing
-from transom.transceiver.ucx.driver import Driver, ignore_end
+from transom.transceiver.ucx.driver import Driver, ignore_end, transports_of
 from transom.transceiver.ucx.endpoints import Endpoints
+from transom.transceiver.ucx.memory import Memory
 from transom.transceiver.ucx.pages import PageExchange
 from transom.transceiver.ucx.staging import StagingBuffers
 
@@ -31,39 +32,30 @@ def describe_ucx() -> tuple[str, list[str]]:
     """Return UCX's version and transports. Call this only once a link has been made, which sets UCX's environment."""
     from ucxx._lib import libucxx
 
-    transports = re.findall(r"resource \d+ .* (\w+)/", libucxx.UCXContext().info)
+    transports = transports_of(libucxx.UCXContext())
     version = ".".join(map(str, libucxx.get_ucx_version()))
-    return version, list(dict.fromkeys(transports))
+    return version, transports
 
 
 class UcxLink:
     """Moves messages, and the pages of one rank, between this worker and its peers.
 
-    `pool` is a contiguous byte array of pages, in host or CUDA memory. Only the parts of `rank` concern this link.
-    `enter_device` makes the pool's CUDA context current on the calling thread. The link knows no compute stream: a
-    page must be written before it is sent, and a PagesEnded comes only once UCX's own copy has ended.
+    Only the spans of `rank` concern this link. It knows no compute stream: a page must be written before it is sent,
+    and a PagesEnded comes only once the last copy has ended.
 
     The public members are for any thread. All else happens on the link's own, and so needs no lock.
     """
 
-    def __init__(
-        self,
-        pool: Any,
-        loopback_only: bool,
-        enter_device: Callable[[], None] = lambda: None,
-        secret: bytes = b"",
-        rank: int = 0,
-        staging: StagingBuffers | None = None,
-    ) -> None:
-        enter_device()
-        self._enter_device = enter_device
+    def __init__(self, memory: Memory, loopback_only: bool, secret: bytes = b"", rank: int = 0) -> None:
+        memory.enter()
+        self._memory = memory
         self._secret = secret
         self._rank = rank
         self._events: list[LinkEvent] = []
-        self._staging = staging or StagingBuffers()
-        self._driver = Driver(pool, loopback_only)
+        self._staging = StagingBuffers(memory.buffers)
+        self._driver = Driver(memory.is_on_gpu, loopback_only)
         self._endpoints = Endpoints(self._driver, self._staging, report=self._events.append)
-        self._pages = PageExchange(pool, self._driver, self._endpoints, self._staging)
+        self._pages = PageExchange(memory, self._driver, self._endpoints, self._staging)
         self._actions: SimpleQueue[LinkAction | None] = SimpleQueue()  # None ends the thread
         self._wake_up = os.eventfd(0, os.EFD_NONBLOCK)
 
@@ -82,7 +74,7 @@ class UcxLink:
 
         def run() -> None:
             try:
-                self._enter_device()
+                self._memory.enter()
                 self._run(deliver)
             except Exception as error:
                 deliver(error)
@@ -139,11 +131,11 @@ class UcxLink:
         match action:
             case link.SendMessage(route, message):
                 self._send_message(route, message)
-            case link.SendPages(route, pages):
-                for number, part in self._claim_parts(route, pages.items()).items():
-                    self._pages.send(route, number, part)
-            case link.ExpectPages(route, pages):
-                self._pages.expect(route, self._claim_parts(route, enumerate(pages)))
+            case link.SendPages(route, spans, message_bytes):
+                for span in self._own_spans(route, spans):
+                    self._pages.send(route, span, message_bytes)
+            case link.ExpectPages(route, spans):
+                self._pages.expect(route, self._own_spans(route, spans))
                 if self._rank != 0:
                     self._events.append(link.Expecting(route))
             case link.StopExpecting(route):
@@ -151,10 +143,10 @@ class UcxLink:
             case link.Disconnect(peer, reason):
                 self._endpoints.disconnect(peer, reason)
 
-    def _claim_parts(self, route: Route, parts: Iterable[tuple[int, Part]]) -> dict[int, Part]:
-        """Return the numbered parts that are this rank's, and connect to the ranks at their other ends."""
-        own = {number: part for number, part in parts if part.rank == self._rank}
-        for rank_address in {part.peer for part in own.values() if part.peer}:
+    def _own_spans(self, route: Route, spans: Iterable[Span]) -> list[Span]:
+        """Return the spans that are this rank's, and connect to the ranks at their other ends."""
+        own = [span for span in spans if span.rank == self._rank]
+        for rank_address in {span.peer for span in own if span.peer}:
             self._endpoints.add_rank(route.peer, rank_address)
             # Any message will do: it keeps the two ranks' endpoints paired.
             self._send_message(Route(rank_address, route.transfer_id), Heartbeat(is_reply=True))

@@ -1,107 +1,114 @@
-"""Sends pages from the pool and receives them into it.
+"""Sends slices from the pool and receives them into it.
 
-A whole page, or a contiguous cut of one, moves in place. Any other cut is copied through a staging buffer.
+Each side decides by itself how a message touches its pool: in place if its memory allows that, and otherwise through a
+staging buffer. While one buffer travels, the next is packed or unpacked.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from transom.transceiver.link import Drained, LinkEvent, PagesEnded, Part, Route
+from transom.transceiver.link import Drained, LinkEvent, PagesEnded, Route
+from transom.transceiver.spans import Expected, Span
 from transom.transceiver.ucx import framing
 from transom.transceiver.ucx.driver import Driver, OnEnd
 from transom.transceiver.ucx.endpoints import Endpoints
-from transom.transceiver.ucx.staging import Release, StagingBuffers
+from transom.transceiver.ucx.memory import Memory
+from transom.transceiver.ucx.staging import Direction, Release, StagingBuffers
 
 
 @dataclass
-class _Expected:
+class _Reception:
     """What this rank is receiving of one transfer."""
 
     route: Route
-    pages: dict[int, Part]
-    """Those that have not arrived yet, by their number."""
+    expected: Expected
     in_flight: int = 0
     stopping: bool = False
 
 
 class PageExchange:
-    """Moves the pages of one rank's pool, and keeps track of which UCX is still touching."""
+    """Moves the slices of one rank's pool, and keeps track of which are still being touched."""
 
-    def __init__(self, pool: Any, driver: Driver, endpoints: Endpoints, staging: StagingBuffers) -> None:
-        self._pool = pool
+    def __init__(self, memory: Memory, driver: Driver, endpoints: Endpoints, staging: StagingBuffers) -> None:
+        self._memory = memory
+        self._buffer_bytes = len(memory.buffers[0])
         self._driver = driver
         self._endpoints = endpoints
         self._staging = staging
-        self._expected: dict[int, _Expected] = {}
-        # Numbers of pages, by transfer and error, so that one event reports many.
+        self._receptions: dict[int, _Reception] = {}
+        # Numbers of slices, by transfer and error, so that one event reports many.
         self._ended: defaultdict[tuple[Route, str | None], list[int]] = defaultdict(list)
 
-    def send(self, route: Route, number: int, part: Part) -> None:
-        view = self._pool[part.page][part.cut]
-        peer = part.peer or route.peer
-        tag = framing.page_tag(route.transfer_id, number)
-        on_end = partial(self._end_send, route, number)
-        if not part.cut or self._driver.is_contiguous(view):
-            self._endpoints.send(peer, view, tag, on_end)
-        else:
-            self._staging.ask(route.peer, use=partial(self._send_staged, peer, view, tag, on_end), fail=on_end)
+    def send(self, route: Route, span: Span, message_bytes: int) -> None:
+        for message in span.messages(min(message_bytes, self._buffer_bytes)):
+            on_end = partial(self._end_send, route, message)
+            run = self._memory.in_place(message)
+            if run is None:
+                self._staging.ask(route.peer, Direction.SEND, partial(self._pack, route, message, on_end), on_end)
+            else:
+                self._post(route, message, run, on_end)
 
-    def expect(self, route: Route, pages: dict[int, Part]) -> None:
-        self._expected[route.transfer_id] = _Expected(route, pages)
+    def expect(self, route: Route, spans: Iterable[Span]) -> None:
+        self._receptions[route.transfer_id] = _Reception(route, Expected(spans))
 
     def stop_expecting(self, route: Route) -> None:
-        expected = self._expected[route.transfer_id]
-        expected.pages.clear()
-        expected.stopping = True
+        reception = self._receptions[route.transfer_id]
+        reception.expected.clear()
+        reception.stopping = True
 
     def accept(self, arrival: Any, transfer_id: int, number: int) -> None:
-        """Receive a page that has announced itself. One that is late, unknown or repeated is dropped."""
-        expected = self._expected.get(transfer_id)
-        if expected is None or number not in expected.pages:
+        """Receive a message that has announced itself. One that is late, unknown or repeated is dropped."""
+        reception = self._receptions.get(transfer_id)
+        claim = reception.expected.claim(number, arrival.length, self._buffer_bytes) if reception else None
+        if reception is None or claim is None:
             self._driver.discard(arrival)
             return
-        part = expected.pages.pop(number)
-        view = self._pool[part.page][part.cut]
-        expected.in_flight += 1
-        on_end = partial(self._end_receive, expected, number)
-        if arrival.length != view.nbytes:
-            self._reject(arrival, on_end, f"the page has {arrival.length} bytes, not {view.nbytes}")
-        elif not part.cut or self._driver.is_contiguous(view):
-            self._driver.receive(arrival, view, on_end)
+        reception.in_flight += 1
+        on_end = partial(self._end_receive, reception, claim.span)
+        if claim.fault:
+            self._reject(arrival, on_end, claim.fault)
+            return
+        run = self._memory.in_place(claim.span)
+        if run is None:
+            receive = partial(self._receive_staged, arrival, claim.span, on_end)
+            self._staging.ask(reception.route.peer, Direction.RECEIVE, receive, partial(self._reject, arrival, on_end))
         else:
-            receive = partial(self._receive_staged, arrival, view, on_end)
-            self._staging.ask(expected.route.peer, use=receive, fail=partial(self._reject, arrival, on_end))
+            self._driver.receive(arrival, run, on_end)
 
     def report_ended(self, report: Callable[[LinkEvent], None]) -> None:
-        """Report the pages that have ended since the last call, and then the transfers that have drained."""
+        """Report the slices that have ended since the last call, and then the transfers that have drained."""
         for (route, error), numbers in self._ended.items():
             report(PagesEnded(route, tuple(numbers), error))
             if error is None:
                 self._endpoints.note_transport(route.peer)
         self._ended.clear()
-        for transfer_id, expected in list(self._expected.items()):
-            if expected.stopping and not expected.in_flight:
-                del self._expected[transfer_id]
-                report(Drained(expected.route))
+        for transfer_id, reception in list(self._receptions.items()):
+            if reception.stopping and not reception.in_flight:
+                del self._receptions[transfer_id]
+                report(Drained(reception.route))
 
-    def _send_staged(self, peer: bytes, view: Any, tag: int, on_end: OnEnd, buffer: Any, release: Release) -> None:
+    def _post(self, route: Route, message: Span, buffer: Any, on_end: OnEnd) -> None:
+        tag = framing.page_tag(route.transfer_id, message.numbers[0])
+        self._endpoints.send(message.peer or route.peer, buffer, tag, on_end)
+
+    def _pack(self, route: Route, message: Span, on_end: OnEnd, buffer: Any, release: Release) -> None:
         def on_sent(error: str | None) -> None:
             release()
             on_end(error)
 
-        staged = _shaped_like(view, buffer)
-        self._staging.copy(staged, view)
-        self._endpoints.send(peer, staged, tag, on_sent)
+        staged = buffer[: message.size_bytes]
+        self._memory.gather(message, staged)
+        self._post(route, message, staged, on_sent)
 
-    def _receive_staged(self, arrival: Any, view: Any, on_end: OnEnd, buffer: Any, release: Release) -> None:
-        staged = _shaped_like(view, buffer)
+    def _receive_staged(self, arrival: Any, message: Span, on_end: OnEnd, buffer: Any, release: Release) -> None:
+        staged = buffer[: message.size_bytes]
 
         def on_received(error: str | None) -> None:
             if error is None:
-                self._staging.copy(view, staged)
+                self._memory.scatter(staged, message)
             release()
             on_end(error)
 
@@ -111,14 +118,9 @@ class PageExchange:
         self._driver.discard(arrival)
         on_end(reason)
 
-    def _end_send(self, route: Route, number: int, error: str | None) -> None:
-        self._ended[route, error].append(number)
+    def _end_send(self, route: Route, message: Span, error: str | None) -> None:
+        self._ended[route, error] += message.numbers
 
-    def _end_receive(self, expected: _Expected, number: int, error: str | None) -> None:
-        expected.in_flight -= 1
-        self._ended[expected.route, error].append(number)
-
-
-def _shaped_like(view: Any, buffer: Any) -> Any:
-    """Return the start of a staging buffer as a contiguous array of the view's shape."""
-    return buffer[: view.nbytes].reshape(view.shape)
+    def _end_receive(self, reception: _Reception, message: Span, error: str | None) -> None:
+        reception.in_flight -= 1
+        self._ended[reception.route, error] += message.numbers

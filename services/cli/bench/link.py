@@ -1,4 +1,4 @@
-"""Times pages going from one process's pool to another's, over the real link."""
+"""Times pages going from one process's pool to another's, with the workers' own plan, state machines and link."""
 
 import multiprocessing
 import statistics
@@ -6,16 +6,32 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from transom import TransomError
-from transom.proto.transfer import Commit, Heartbeat
+from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo
+from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.startup.sizing import staging_for
 from transom.transceiver import link
+from transom.transceiver.incoming import IncomingTransfer
+from transom.transceiver.outgoing import OutgoingTransfer
+from transom.transceiver.plan import PageGeometry, Plan, Side
+from transom.transceiver.slices import Sharding
+from transom.transceiver.spans import Span
 from transom.transceiver.ucx.link import UcxLink
 
 TIMEOUT_SECONDS = 60
+_ONE_TOKEN_BLOCKS = Sharding(kv_heads=1, ranks=1, tokens_per_block=1)
+
+
+class Workload(NamedTuple):
+    pages: int
+    page_bytes: int
+    is_scattered: bool = True
+    """Whether each pool has the pages in a random order of its own, rather than in one run."""
 
 
 class LinkResult(NamedTuple):
@@ -23,45 +39,45 @@ class LinkResult(NamedTuple):
     transport: str
 
 
-class _Endpoint:
-    """One side of the transfer: a pool of pages, and a link whose events can be waited for.
+class _End:
+    """One side of the transfer: a pool of pages, and a link whose events can be waited for."""
 
-    Both sides make the same random `content`. The sender's pool starts with it, and the receiver's with zeros.
-    """
+    def __init__(self, workload: Workload, device: str, is_sender: bool) -> None:
+        self._workload = workload
+        self._side = Side(is_sender, peer_addresses=())
+        self._block_table = np.arange(workload.pages)
+        if workload.is_scattered:
+            np.random.default_rng(int(is_sender)).shuffle(self._block_table)
+        self._pool = torch.zeros(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
+        if is_sender:
+            self._pool[self._block_table] = self._content().to(device)
 
-    def __init__(self, pages: int, page_bytes: int, device: str, is_sender: bool) -> None:
-        self.content = np.random.default_rng(0).integers(256, size=(pages, page_bytes), dtype=np.uint8)
-        self._pool: Any = self.content.copy()
-        if not is_sender:
-            self._pool.fill(0)
-        self._is_on_cpu = device == "cpu"
-        if self._is_on_cpu:
-            self.link = UcxLink(self._pool, loopback_only=True)
-        else:
-            import torch
-
-            from transom.services.engine.startup.devices import enter_device
-
-            self._pool = torch.from_numpy(self._pool).to(device)
-            self.link = UcxLink(self._pool, True, lambda: enter_device(self._pool.device))
+        staging = staging_for(workload.page_bytes, workload.pages)
+        self.link = UcxLink(link_memory(self._pool, staging), loopback_only=True)
         self._batches: SimpleQueue[list[link.LinkEvent] | Exception] = SimpleQueue()
         self.link.start(self._batches.put)
         self.events = self._read_events()
 
-    def pool_on_host(self) -> Any:
-        return self._pool if self._is_on_cpu else self._pool.cpu().numpy()
+    def has_the_content(self) -> bool:
+        return torch.equal(self._pool[self._block_table].cpu(), self._content())
 
-    def wait_for_pages(self, messages: int) -> None:
-        """Wait until every page of the pool has been sent or received, and that many messages have come too."""
-        missing = len(self._pool) + messages
-        while missing:
-            match next(self.events):
-                case link.PagesEnded(numbers=numbers, error=None):
-                    missing -= len(numbers)
-                case link.MessageReceived():
-                    missing -= 1
-                case link.PagesEnded(error=reason) | link.PeerLost(reason=reason):
-                    raise TransomError(f"the transfer failed: {reason}")
+    def plan_spans(self) -> tuple[Span, ...]:
+        blocks = range(self._workload.pages)
+        geometry = PageGeometry(pages_per_block=[1], rows_per_head=1, token_bytes=self._workload.page_bytes)
+        plan = Plan(geometry, _ONE_TOKEN_BLOCKS, _ONE_TOKEN_BLOCKS, [blocks], len(blocks))
+        return tuple(plan.spans(self._side, 0, blocks, self._block_table[:, None]))
+
+    def see_through(self, transfer: IncomingTransfer | OutgoingTransfer) -> None:
+        """Pass the link's events to a transfer, and its actions back, until it has closed."""
+        while not transfer.closed:
+            self.link.perform(transfer.on_event(next(self.events), now=0))
+            if transfer.error:
+                raise TransomError(f"the transfer failed: {transfer.error}")
+
+    def _content(self) -> torch.Tensor:
+        """The same random pages on both sides."""
+        shape = (self._workload.pages, self._workload.page_bytes)
+        return torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
 
     def _read_events(self) -> Iterator[link.LinkEvent]:
         while True:
@@ -74,54 +90,56 @@ class _Endpoint:
             yield from batch
 
 
-def time_transfer(
-    pages: int, page_bytes: int, devices: tuple[str, str] = ("cpu", "cpu"), repeats: int = 5
-) -> LinkResult:
-    """Start a sending process, and return the median time from asking it for its pages to its commit.
+def time_transfer(workload: Workload, devices: tuple[str, str] = ("cpu", "cpu"), repeats: int = 5) -> LinkResult:
+    """Start a sending process, and return the median time from planning a transfer until the receiver has closed it.
 
     `devices` are the sender's and the receiver's. One more transfer comes first, which connects and is not counted.
     """
     sender_device, receiver_device = devices
-    receiver = _Endpoint(pages, page_bytes, receiver_device, is_sender=False)
+    receiver = _End(workload, receiver_device, is_sender=False)
     processes = multiprocessing.get_context("spawn")
     our_pipe, their_pipe = processes.Pipe()
-    arguments = (their_pipe, pages, page_bytes, sender_device)
-    sender = processes.Process(target=_send_when_asked, args=arguments, daemon=True)
+    sender = processes.Process(target=_send_when_asked, args=(their_pipe, workload, sender_device), daemon=True)
     sender.start()
     their_pipe.close()
     try:
         address = our_pipe.recv()
         routes = [link.Route(address, transfer_id) for transfer_id in range(repeats + 1)]
-        times = [_time_one_transfer(receiver, route, pages) for route in routes]
+        times = [_time_one_transfer(receiver, route, workload) for route in routes]
         [transport] = receiver.link.transports.values()
     except EOFError:
         raise TransomError("the sending process could not start") from None
     finally:
         sender.kill()
         receiver.link.close()
-    if not np.array_equal(receiver.pool_on_host()[::-1], receiver.content):
+    if not receiver.has_the_content():
         raise TransomError("the pages arrived with other bytes than were sent")
     return LinkResult(statistics.median(times[1:]), transport)
 
 
-def _time_one_transfer(receiver: _Endpoint, route: link.Route, pages: int) -> float:
+def _time_one_transfer(receiver: _End, route: link.Route, workload: Workload) -> float:
     started_at = time.perf_counter()
-    # The pages land in reverse order, so that each must be placed by itself.
-    destinations = tuple(link.Part(page) for page in reversed(range(pages)))
-    request = link.SendMessage(route, Heartbeat(is_reply=False))
-    receiver.link.perform([link.ExpectPages(route, destinations), request])
-    receiver.wait_for_pages(messages=1)
+    request = RequestInfo(
+        tokens=b"",
+        scope=b"",
+        tokens_per_block=1,
+        page_bytes=workload.page_bytes,
+        windows={},
+        message_bytes=PACKED_MESSAGE_BYTES,
+    )
+    transfer = IncomingTransfer(route, receiver.plan_spans(), TIMEOUT_SECONDS, now=0)
+    receiver.link.perform(transfer.start(request))
+    receiver.see_through(transfer)
     return time.perf_counter() - started_at
 
 
-def _send_when_asked(pipe: Connection, pages: int, page_bytes: int, device: str) -> None:
-    """Run the sending process, which answers each message with all its pages and then a commit."""
-    sender = _Endpoint(pages, page_bytes, device, is_sender=True)
+def _send_when_asked(pipe: Connection, workload: Workload, device: str) -> None:
+    """Run the sending process, which answers each request with all its pages."""
+    sender = _End(workload, device, is_sender=True)
     pipe.send(sender.link.address)
     for event in sender.events:
-        if not isinstance(event, link.MessageReceived):
+        if not (isinstance(event, link.MessageReceived) and isinstance(event.message, RequestInfo)):
             break
-        parts = {page: link.Part(page) for page in range(pages)}
-        sender.link.perform([link.SendPages(event.route, parts)])
-        sender.wait_for_pages(messages=0)
-        sender.link.perform([link.SendMessage(event.route, Commit())])
+        transfer = OutgoingTransfer(event.route, workload.pages, event.message.message_bytes, TIMEOUT_SECONDS, now=0)
+        sender.link.perform(transfer.send(sender.plan_spans(), now=0))
+        sender.see_through(transfer)

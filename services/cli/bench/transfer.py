@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from transom.services.cli.bench.link import time_transfer
+from transom.services.cli.bench.link import Workload, time_transfer
 from transom.services.cli.bench.report import Figures
 
 _SAMPLES = 7
@@ -22,10 +22,10 @@ def measure_transfer(pages: int, page_bytes: int, repeats: int) -> list[list[Fig
     transom_runs = []
     baseline_runs = []
     for _ in range(repeats):
-        best = time_transfer(pages, page_bytes, repeats=_SAMPLES)
+        best = time_transfer(Workload(pages, page_bytes), repeats=_SAMPLES)
         memcpy_seconds = _time_memcpy(pages * page_bytes)
         with _only_tcp():
-            over_tcp = time_transfer(pages, page_bytes, repeats=_SAMPLES)
+            over_tcp = time_transfer(Workload(pages, page_bytes), repeats=_SAMPLES)
         socket_seconds = _time_socket(pages, page_bytes)
 
         best_key = f"on one host ({best.transport}) against memcpy, GB/s"

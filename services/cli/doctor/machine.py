@@ -75,10 +75,10 @@ def _check_shared_memory() -> Iterator[Finding]:
 def _check_ucx() -> Iterator[Finding]:
     devices = _transfer_devices()
 
-    from transom.services.cli.bench.link import time_transfer
+    from transom.services.cli.bench.link import Workload, time_transfer
     from transom.transceiver.ucx.link import describe_ucx
 
-    seconds, transport = time_transfer(_TRANSFER_PAGES, _PAGE_BYTES, devices)
+    seconds, transport = time_transfer(Workload(_TRANSFER_PAGES, _PAGE_BYTES), devices)
     version, transports = describe_ucx()
     yield Finding("ok", f"UCX {version} at {_loaded_ucx_library()}, with {', '.join(transports)}")
 

@@ -2,12 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from transom import TransomError
 from transom.services.engine.options import Share
@@ -67,18 +65,6 @@ def enter_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
-
-
-def copier(device: torch.device) -> Callable[[Tensor, Tensor], None]:
-    """Make a function that copies on a CUDA stream of its own, so that it need not wait for a step."""
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def copy(target: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(stream):
-            target.copy_(source)
-        stream.synchronize()
-
-    return copy
 
 
 def choose_backend(

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +21,7 @@ from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduler import Limits, Scheduler
 from transom.services.engine.startup import devices, memory, sizing
+from transom.services.engine.startup.link_memory import link_memory
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
@@ -33,7 +33,6 @@ from transom.services.models.loading.weights import Weights, fingerprint
 from transom.services.models.ranks import Ranks
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.ucx.link import UcxLink
-from transom.transceiver.ucx.staging import StagingBuffers
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +162,9 @@ def _profile_cache_bytes(
     lengths = memory.fullest_batch(limits, at_most.max_model_len)
     used = memory.measure(trial, memory.trial_step(lengths, at_most.layout, task.kv_only))
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
+    # The link is opened after the pool, so its buffers are not in the measurement.
+    staging_bytes = at_most.staging.size_bytes
+    used = used._replace(own=used.own + staging_bytes, free=used.free - staging_bytes)
     return memory.cache_bytes_left(used, task.options.gpu_memory_fraction, sharers)
 
 
@@ -210,18 +212,10 @@ def _attach_disk(disk: DiskStore, cache: CacheManager, block_copier: BlockCopier
 
 
 def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
-    """Open a rank's UCX link, which sees the rank's pool and staging buffers as bytes."""
+    """Allocate a rank's staging buffers, and open its UCX link."""
     pool = loaded.runner.pool
-    capacity = loaded.capacity
-    pages = pool.view(torch.uint8).flatten(2, 3)
-    buffers = allocate_pool(capacity.layout, capacity.staging_pages(), pool.dtype, pool.device)
-    buffers = buffers.view(torch.uint8).flatten(1)
-    if not pool.is_cuda:
-        staging = StagingBuffers(buffers.numpy())
-        return UcxLink(pages.numpy(), task.loopback_only, secret=task.secret, rank=rank, staging=staging)
-    staging = StagingBuffers(buffers, devices.copier(pool.device))
-    enter_device = partial(devices.enter_device, pool.device)
-    return UcxLink(pages, task.loopback_only, enter_device, task.secret, rank, staging)
+    with _reporting_lack_of_memory(pool.device):
+        return UcxLink(link_memory(pool, loaded.capacity.staging), task.loopback_only, task.secret, rank)
 
 
 def _host_pages(options: WorkerOptions, layout: Layout) -> int:

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from transom import TransomError
+from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduler import Limits
 from transom.services.kvcache.layout import Layout
@@ -11,9 +13,26 @@ from transom.services.models.layers.specs import kv_heads_per_rank
 from transom.services.models.spec import ModelSpec
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
-MOST_STAGING_BYTES = 64 << 20
+STAGING_BUFFERS = 8
 _SHORTEST_REQUEST = 2  # one token of prompt, and one of answer
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Staging(NamedTuple):
+    """The buffers, beside a rank's pool, through which its link packs and unpacks messages."""
+
+    buffers: int
+    buffer_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.buffers * self.buffer_bytes
+
+
+def staging_for(page_bytes: int, pages: int) -> Staging:
+    """A buffer holds any message: a packed one or a single page, but neither can be larger than the pool."""
+    largest_message = max(PACKED_MESSAGE_BYTES, page_bytes)
+    return Staging(STAGING_BUFFERS, min(largest_message, pages * page_bytes))
 
 
 @dataclass(frozen=True)
@@ -35,14 +54,9 @@ class Capacity:
 
         return bisect_right(range(1, self.max_model_len), self.pages, key=pages)
 
-    def staging_pages(self) -> int:
-        """Pages of staging buffers, beside the pool, for transfers with a worker that has smaller blocks."""
-        block = self.layout.tokens_per_block
-        pages = 0
-        for group in self.layout.groups:
-            tokens = self.max_model_len if group.window is None else min(self.max_model_len, group.window + block)
-            pages += tokens // block * group.pages_per_block
-        return max(1, min(pages, MOST_STAGING_BYTES // self.layout.page_bytes))
+    @property
+    def staging(self) -> Staging:
+        return staging_for(self.layout.page_bytes, self.pages)
 
     def describe_scratch(self) -> str:
         without = self.unhindered_tokens(has_scratch=False)

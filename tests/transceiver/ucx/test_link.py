@@ -8,30 +8,38 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
+from support.spans import whole_pages
 from support.waiting import PATIENCE_SECONDS, eventually
+from transom import TransomError
 from transom.proto.codec import Message
 from transom.proto.transfer import Cancel, Commit, Refuse
 from transom.transceiver import link
 from transom.transceiver.incoming import IncomingTransfer
-from transom.transceiver.link import Part, Route
+from transom.transceiver.link import Route
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
+from transom.transceiver.spans import Cut, Span
+from transom.transceiver.ucx.driver import Driver
+from transom.transceiver.ucx.gpu_memory import GpuMemory
 from transom.transceiver.ucx.link import UcxLink
-from transom.transceiver.ucx.staging import StagingBuffers
+from transom.transceiver.ucx.memory import HostMemory
 
 PAGE_BYTES = 256 << 10
 
 
 class End:
-    """A link whose page i is filled with `first_byte` + i."""
+    """A link whose page i is filled with `first_byte` + i. A staging buffer holds two pages."""
 
-    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b"", **options):
+    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b"", buffers=8, kind=HostMemory):
         self.pool = np.arange(first_byte, first_byte + 4, dtype=np.uint8)[:, None].repeat(page_bytes, axis=1)
-        self.link = UcxLink(self.pool, loopback_only=True, secret=secret, **options)
+        self.memory = kind(self.pool, buffers, 2 * page_bytes)
+        self.link = UcxLink(self.memory, loopback_only=True, secret=secret)
         self.address = self.link.address
         self._events = queue.SimpleQueue()
         self.thawed = threading.Event()
@@ -93,52 +101,110 @@ def make_end(transport):
         end.link.close()
 
 
-def whole(pages):
-    return {number: Part(page) for number, page in pages.items()}
+def whole(*pages, first_number=0, page_bytes=PAGE_BYTES):
+    return (whole_pages(pages, page_bytes, first_number),)
 
 
-def expect(receiver, sender, pages):
+def send(route, spans):
+    return link.SendPages(route, spans, message_bytes=4 * PAGE_BYTES)
+
+
+def expect(receiver, sender, spans):
     """Returns the sender's route, once the receiver is sure to be expecting."""
     route = Route(sender.address, 7)
-    receiver.perform(link.ExpectPages(route, tuple(map(Part, pages))), link.SendMessage(route, Cancel()))
+    receiver.perform(link.ExpectPages(route, spans), link.SendMessage(route, Cancel()))
     return sender.events_until(link.MessageReceived)[-1].route
 
 
 @pytest.mark.parametrize("page_bytes", [64, PAGE_BYTES])
-def test_pages_go_from_pool_to_pool(make_end, page_bytes):
+@pytest.mark.parametrize("slices_in_a_message", [0, 2])
+def test_pages_go_from_pool_to_pool_whichever_side_has_them_in_a_run(make_end, page_bytes, slices_in_a_message):
     sender, receiver = make_end(10, page_bytes), make_end(0, page_bytes)
-    sender.perform(link.SendPages(expect(receiver, sender, (3, 1)), whole({1: 0, 0: 2})))
-    assert sender.ended_pages(2) == receiver.ended_pages(2) == {0: None, 1: None}
-    assert [set(page) for page in receiver.pool] == [{0}, {10}, {2}, {12}]
+    route = expect(receiver, sender, whole(3, 2, 0, 1, page_bytes=page_bytes))
+    sender.perform(link.SendPages(route, whole(0, 1, 3, 2, page_bytes=page_bytes), slices_in_a_message * page_bytes))
+    assert sender.ended_pages(4) == receiver.ended_pages(4) == dict.fromkeys(range(4))
+    assert [set(page) for page in receiver.pool] == [{13}, {12}, {11}, {10}]
 
 
-@pytest.mark.parametrize("page_bytes", [PAGE_BYTES // 2, PAGE_BYTES * 2])
-def test_a_page_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, page_bytes):
+@pytest.mark.parametrize(
+    ("page_bytes", "fault"),
+    [(PAGE_BYTES // 2, "which is not some slices of 262144"), (PAGE_BYTES * 2, "not all of them are expected")],
+)
+def test_a_message_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, page_bytes, fault):
     sender, receiver = make_end(10, page_bytes), make_end()
-    sender.perform(link.SendPages(expect(receiver, sender, (0,)), whole({0: 0})))
-    assert receiver.ended_pages(1) == {0: f"the page has {page_bytes} bytes, not {PAGE_BYTES}"}
+    sender.perform(send(expect(receiver, sender, whole(0)), whole(0, page_bytes=page_bytes)))
+    assert fault in receiver.ended_pages(1)[0]
     assert not receiver.pool[0].any()
 
 
-def test_strided_parts_go_in_turn_through_one_staging_buffer(make_end):
-    sender, receiver = (
-        make_end(first, staging=StagingBuffers(np.zeros((1, PAGE_BYTES), np.uint8))) for first in (10, 0)
-    )
-    even, odd, route = (slice(0, None, 2),), (slice(1, None, 2),), Route(sender.address, 7)
-    parts = (Part(0, even), Part(0, odd), Part(1, odd), Part(2, even, rank=1))
-    receiver.perform(link.ExpectPages(route, parts), link.SendMessage(route, Cancel()))
-    sender.perform(link.SendPages(sender.next_event().route, {number: Part(number, odd) for number in range(4)}))
+def test_strided_slices_go_in_turn_through_few_buffers_and_only_to_their_rank(make_end):
+    def every_other_byte(offsets, first_number=0, rank=0):
+        numbers = range(first_number, first_number + len(offsets))
+        return Span(numbers, np.array(offsets), Cut(1, rows=PAGE_BYTES // 2, stride_bytes=2), rank)
+
+    sender, receiver = make_end(10, buffers=2), make_end(buffers=2)
+    spans = every_other_byte([0, 1, PAGE_BYTES + 1]), every_other_byte([2 * PAGE_BYTES], first_number=3, rank=1)
+    odd_bytes = every_other_byte([page * PAGE_BYTES + 1 for page in range(4)])
+    sender.perform(link.SendPages(expect(receiver, sender, spans), (odd_bytes,), message_bytes=0))
     assert len(sender.ended_pages(4)) == 4
     assert receiver.ended_pages(3) == {0: None, 1: None, 2: None}
     assert (receiver.pool.reshape(4, -1, 2) == np.array([[10, 11], [1, 12], [2, 2], [3, 3]])[:, None]).all()
 
 
+class PretendedGpuMemory(GpuMemory):
+    """The GPU's code on CPU tensors, which UCXX takes only as NumPy arrays."""
+
+    is_on_gpu = False
+
+    def __init__(self, pool, *staging):
+        super().__init__(torch.from_numpy(pool), *staging)
+        self.buffers = [buffer.numpy() for buffer in self.buffers]
+
+    def gather(self, span, buffer):
+        super().gather(span, torch.from_numpy(buffer))
+
+    def scatter(self, buffer, span):
+        super().scatter(torch.from_numpy(buffer), span)
+
+
+@pytest.mark.parametrize("gpu_side", ["sender", "receiver"])
+@pytest.mark.parametrize("message_bytes", [0, 2 * PAGE_BYTES])
+def test_a_gpu_pairs_with_a_cpu_and_shows_ucx_only_its_buffers(make_end, monkeypatch, gpu_side, message_bytes):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    monkeypatch.setattr(Driver, "send", mock.create_autospec(Driver.send, side_effect=Driver.send))
+    monkeypatch.setattr(Driver, "receive", mock.create_autospec(Driver.receive, side_effect=Driver.receive))
+    kinds = {"sender": HostMemory, "receiver": HostMemory, gpu_side: PretendedGpuMemory}
+    ends = {"sender": make_end(10, kind=kinds["sender"]), "receiver": make_end(kind=kinds["receiver"])}
+    sender, receiver = ends.values()
+    sender.perform(link.SendPages(expect(receiver, sender, whole(0, 1, 3, 2)), whole(0, 1, 2, 3), message_bytes))
+    assert sender.ended_pages(4) == receiver.ended_pages(4) == dict.fromkeys(range(4))
+    assert [set(page) for page in receiver.pool] == [{10}, {11}, {13}, {12}]
+
+    shown = [call.args[2] for call in Driver.send.call_args_list + Driver.receive.call_args_list]
+    is_shown = {name: any(np.shares_memory(end.pool, buffer) for buffer in shown) for name, end in ends.items()}
+    assert is_shown == {"sender": True, "receiver": True, gpu_side: False}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="UCX has cuda_copy here")
+def test_a_gpus_pool_is_refused_when_ucx_cannot_reach_it():
+    with pytest.raises(TransomError, match="UCX has no CUDA transport"):
+        Driver(is_device_memory=True, loopback_only=True)
+
+
+def test_two_links_that_pack_for_each_other_do_not_deadlock(make_end):
+    one, other = make_end(10, buffers=2), make_end(20, buffers=2)
+    forth, back = expect(other, one, whole(*[3, 2] * 9)), expect(one, other, whole(*[3, 2] * 9))
+    one.perform(send(forth, whole(*[1, 0] * 9)))
+    other.perform(send(back, whole(*[1, 0] * 9)))
+    eventually(lambda: (set(one.pool[3]), set(other.pool[3])) == ({21}, {11}), "both have received")
+
+
 def test_late_and_unknown_pages_are_dropped_and_their_sends_end(make_end):
     sender, receiver = make_end(10), make_end()
-    route = expect(receiver, sender, (0,))
+    route = expect(receiver, sender, whole(0))
     receiver.perform(link.StopExpecting(Route(sender.address, 7)))
     assert isinstance(receiver.next_event(), link.Drained)
-    sender.perform(link.SendPages(route, whole({0: 0, 5: 1})))
+    sender.perform(send(route, whole(0) + whole(1, first_number=5)))
     assert sender.ended_pages(2).keys() == {0, 5}
     sender.perform(link.SendMessage(route, Commit()))
     assert receiver.next_event().message == Commit()
@@ -163,12 +229,12 @@ def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_e
     for _ in range(8):
         for _ in range(2):
             receiver.perform(link.Disconnect(sender.address, "silent"))
-            back = expect(receiver, sender, (0, 1))
-        sender.perform(link.SendPages(back, whole({0: 0})))
+            back = expect(receiver, sender, whole(0, 1))
+        sender.perform(send(back, whole(0)))
         assert receiver.ended_pages(1) == sender.ended_pages(1) == {0: None}
         descriptors.append(psutil.Process().num_fds())
     assert descriptors[-1] <= descriptors[1] + 4
-    sender.freeze_after(link.SendPages(back, whole({1: 1})))
+    sender.freeze_after(send(back, whole(1, first_number=1)))
     time.sleep(0.2)  # for the receive to be posted; if it is not, there is merely less to test
     receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(route))
     assert receiver.events_until(link.Drained)[-1].route == route
@@ -184,22 +250,22 @@ def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
 
 def test_a_damaged_address_never_reaches_ucx(make_end):
     end = make_end()
-    end.perform(link.SendPages(Route(end.address[:-9], 1), whole({0: 0})))
+    end.perform(send(Route(end.address[:-9], 1), whole(0)))
     assert end.next_event().reason == "the peer cannot be reached: the peer's UCX address is damaged"
     assert end.ended_pages(1)[0] is not None
 
 
 def test_a_strided_pool_is_refused():
     with pytest.raises(ValueError, match="contiguous"):
-        UcxLink(np.zeros((4, 64), np.uint8)[:, ::2], loopback_only=True)
+        HostMemory(np.zeros((4, 64), np.uint8)[:, ::2], 2, 64)
 
 
 def receive_in_child(pipe, sender):
     end = End()
     # One whole page first, so that UCX has finished connecting.
-    end.perform(link.ExpectPages(Route(sender, 6), (Part(3),)), link.SendMessage(Route(sender, 6), Cancel()))
+    end.perform(link.ExpectPages(Route(sender, 6), whole(3)), link.SendMessage(Route(sender, 6), Cancel()))
     end.ended_pages(1)
-    transfer = IncomingTransfer(Route(sender, 7), (Part(0), Part(1)), timeout_seconds=2, now=time.monotonic())
+    transfer = IncomingTransfer(Route(sender, 7), whole(0, 1), timeout_seconds=2, now=time.monotonic())
     end.perform(*transfer.start(Cancel()))
     while not transfer.closed:
         time.sleep(0.05)
@@ -219,7 +285,7 @@ def paused_receiver(sender):
         patch.syspath_prepend(Path(__file__).parents[3])
         child.start()
     try:
-        sender.perform(link.SendPages(sender.next_event().route, whole({0: 0})))
+        sender.perform(send(sender.next_event().route, whole(0)))
         route = sender.events_until(link.MessageReceived)[-1].route
         os.kill(child.pid, signal.SIGSTOP)
         eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED, "the receiver has stopped")
@@ -229,17 +295,21 @@ def paused_receiver(sender):
         child.join()
 
 
-def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_end):
+@pytest.mark.parametrize("pages", [(0, 1), (0, 2)], ids=["in place", "packed"])
+def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_end, pages):
     sender = make_end(10)
     with paused_receiver(sender) as (child, pipe, route):
-        transfer = OutgoingTransfer(route, page_count=2, timeout_seconds=1, now=0)
-        sender.perform(*transfer.send(whole({0: 0, 1: 1}), now=0), *transfer.on_tick(now=1))
+        transfer = OutgoingTransfer(route, slice_count=2, message_bytes=2 * PAGE_BYTES, timeout_seconds=1, now=0)
+        sender.perform(*transfer.send(whole(*pages), now=0))
+        time.sleep(0.2)  # for the send to be posted; if it is not, there is merely less to test
+        sender.perform(*transfer.on_tick(now=1))
         while not transfer.closed:
             event = sender.next_event()
             if getattr(event, "route", route) == route:
                 sender.perform(*transfer.on_event(event, 1))
         assert (transfer.committed, transfer.error) == (False, "the peer was silent for 1 s")
-        sender.pool[:] = 99
+        for reused in (sender.pool, *sender.memory.buffers):
+            reused[:] = 99
         os.kill(child.pid, signal.SIGCONT)
 
         def has_ended():
@@ -256,8 +326,19 @@ def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_
 def test_a_killed_peer_ends_the_sends(make_end):
     sender = make_end(10)
     with paused_receiver(sender) as (child, _, route):
-        sender.perform(link.SendPages(route, whole({0: 0, 1: 1})))
+        sender.perform(send(route, whole(*[1, 0] * 9)))
         child.kill()
-        events = sender.events_until(link.PeerLost)
-        ended = [event for event in events if isinstance(event, link.PagesEnded) and event.route == route]
-        assert sorted(number for event in ended if event.error for number in event.numbers) == [0, 1]
+        failed = []
+        while len(failed) < 18:
+            event = sender.events_until(link.PagesEnded)[-1]
+            failed += event.numbers if event.error and event.route == route else ()
+        assert sorted(failed) == list(range(18))
+
+
+def test_a_frozen_receiver_does_not_keep_the_buffers_from_a_live_one(make_end):
+    sender, live = make_end(10), make_end()
+    with paused_receiver(sender) as (_, _, route):
+        sender.perform(send(route, whole(*[1, 0] * 20)))
+        sender.perform(send(expect(live, sender, whole(*[3, 2] * 20)), whole(*[1, 0] * 20)))
+        assert set(live.ended_pages(40).values()) == {None}
+        assert [set(page) for page in live.pool[2:]] == [{10}, {11}]

@@ -1,21 +1,35 @@
 """How staging buffers are shared among peers."""
 
-import numpy as np
-
-from transom.transceiver.ucx.staging import StagingBuffers
+from transom.transceiver.ucx.staging import Direction, StagingBuffers
 
 
-def test_a_frozen_peer_leaves_staging_buffers_for_the_others():
-    staging = StagingBuffers(np.zeros((4, 8), np.uint8))
-    releases = {b"frozen": [], b"live": []}
-    failures = []
-    for peer, count in ((b"frozen", 9), (b"live", 3)):
-        for _ in range(count):
-            staging.ask(peer, lambda _, release, peer=peer: releases[peer].append(release), failures.append)
+class Borrower:
+    def __init__(self, staging, peer, direction, messages):
+        self.releases, self.failures = [], []
+        for _ in range(messages):
+            staging.ask(peer, direction, lambda _, release: self.releases.append(release), self.failures.append)
+        hand_out_all(staging)
+
+
+def hand_out_all(staging):
+    while staging.hand_out():
+        pass
+
+
+def test_frozen_peers_leave_staging_buffers_for_the_others():
+    staging = StagingBuffers(range(8))
+    frozen = [Borrower(staging, peer, Direction.SEND, 9) for peer in (b"one", b"another")]
+    live = Borrower(staging, b"live", Direction.SEND, 3)
     for served in (1, 2, 3):
-        assert staging.hand_out()
-        assert (len(releases[b"frozen"]), len(releases[b"live"])) == (2, served)
-        releases[b"live"][-1]()
-    staging.abandon(b"frozen", "silent")
-    assert failures == ["silent"] * 7
-    assert not staging.hand_out()
+        assert [len(each.releases) for each in (*frozen, live)] == [4, 2, served]
+        live.releases[-1]()
+        hand_out_all(staging)
+    staging.abandon(b"one", "silent")
+    assert (frozen[0].failures, frozen[1].failures) == (["silent"] * 5, [])
+
+
+def test_sends_never_take_the_buffer_that_a_receive_needs():
+    staging = StagingBuffers(range(8))
+    senders = [Borrower(staging, bytes([peer]), Direction.SEND, 9) for peer in range(20)]
+    assert sum(len(each.releases) for each in senders) == 7
+    assert Borrower(staging, bytes([0]), Direction.RECEIVE, 1).releases

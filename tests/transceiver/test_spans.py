@@ -1,0 +1,42 @@
+"""Which slices share a message, and what a receiver takes a message for."""
+
+import pytest
+
+from support.spans import whole_pages
+from transom.transceiver.spans import Expected
+
+SPAN = whole_pages([4, 5, 6, 1, 0], page_bytes=10)
+
+
+@pytest.mark.parametrize(("limit", "counts"), [(0, [1] * 5), (9, [1] * 5), (39, [3, 2]), (999, [5])])
+def test_a_message_has_as_many_slices_as_fit_and_at_least_one(limit, counts):
+    assert [len(message.numbers) for message in SPAN.messages(limit)] == counts
+
+
+def test_only_ascending_neighbours_are_a_run():
+    assert [message.as_run() for message in SPAN.messages(30)] == [slice(40, 70), None]
+
+
+def test_each_slice_is_claimed_once():
+    expected = Expected([SPAN])
+    assert expected.claim(2, 30, 30).span.offsets.tolist() == [60, 10, 0]
+    assert expected.claim(3, 10, 30) is expected.claim(5, 10, 30) is None
+    assert expected
+    assert expected.claim(0, 20, 30).fault is None
+    assert not expected
+
+
+@pytest.mark.parametrize(
+    ("number", "size", "fault"),
+    [
+        (0, 0, "0 bytes, which is not some slices of 10"),
+        (0, 15, "15 bytes, which is not some slices of 10"),
+        (0, 40, "the limit is 30"),
+        (0, 30, "not all of them are expected"),
+        (4, 20, "not all of them are expected"),
+    ],
+)
+def test_a_message_of_a_wrong_length_is_a_fault(number, size, fault):
+    expected = Expected([SPAN])
+    expected.claim(2, 10, 30)
+    assert fault in expected.claim(number, size, 30).fault

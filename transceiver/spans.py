@@ -1,0 +1,122 @@
+"""Says where many slices are in a pool, without a Python object for each, and which of them share a message.
+
+Theory of operation
+-------------------
+
+A span is slices of one group that go between one pair of ranks, in the order of their tokens. A message carries some
+consecutive slices of a span, end to end. Its tag has the number of the first, and its length says how many follow:
+
+    span       numbers    1     3     5     7     9          (the even ones go between two other ranks)
+               offsets   800   200   300   000   600         in the sender's pool; the receiver has its own
+                        \\_______________/ \\_________/
+    messages              tag 1, 3 slices   tag 7, 2 slices
+
+So the sender alone chooses where messages end, and can send all that a prefill step has written. A peer that cannot
+pack sends one slice in each message, which is only the smallest case of the same rule.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+class Cut(NamedTuple):
+    """The shape of a slice in its page: equal rows at equal distances. With all of a page's tokens it is one row."""
+
+    row_bytes: int
+    rows: int = 1
+    stride_bytes: int = 0
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Span:
+    """This worker's end of some slices."""
+
+    numbers: range
+    offsets: Integers
+    """Where each slice starts in the rank's pool, in bytes. These are multiples of the cut's `row_bytes`."""
+    cut: Cut
+    rank: int = 0
+    peer: bytes = b""
+    """The address of the rank at the other end. Empty between the first ranks, which the route connects."""
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.numbers) * self.cut.slice_bytes
+
+    def part(self, start: int, stop: int) -> "Span":
+        return Span(self.numbers[start:stop], self.offsets[start:stop], self.cut, self.rank, self.peer)
+
+    def messages(self, most_bytes: int) -> Iterator["Span"]:
+        """Split the span into as few messages as the limit allows. A message has at least one slice."""
+        count = max(1, most_bytes // self.cut.slice_bytes)
+        for start in range(0, len(self.numbers), count):
+            yield self.part(start, start + count)
+
+    def rows(self) -> Integers:
+        """The span's bytes in order, as indices into a pool that is viewed as rows of the cut's length."""
+        row_offsets = self.offsets[:, None] + np.arange(self.cut.rows) * self.cut.stride_bytes
+        return row_offsets.ravel() // self.cut.row_bytes
+
+    def as_run(self) -> slice | None:
+        """The span's bytes in the pool, if they follow each other there without a gap."""
+        if self.cut.rows > 1:
+            return None
+        if len(self.numbers) > 1 and (np.diff(self.offsets) != self.cut.row_bytes).any():
+            return None
+        start = int(self.offsets[0])
+        return slice(start, start + self.size_bytes)
+
+
+class Claim(NamedTuple):
+    """What a message that has arrived is taken for."""
+
+    span: Span
+    fault: str | None = None
+    """Why the message must be dropped. The span then has only its first slice."""
+
+
+class Expected:
+    """The slices that one rank still expects of one transfer. Each can be claimed once."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = [(span, np.ones(len(span.numbers), bool)) for span in spans]
+
+    def __bool__(self) -> bool:
+        return any(is_expected.any() for _, is_expected in self._spans)
+
+    def clear(self) -> None:
+        self._spans.clear()
+
+    def claim(self, number: int, size_bytes: int, most_bytes: int) -> Claim | None:
+        """Find the slices of a message by its tag and length. Returns None if it is late, unknown or repeated."""
+        for span, is_expected in self._spans:
+            if number in span.numbers:
+                return _claim(span, is_expected, span.numbers.index(number), size_bytes, most_bytes)
+        return None
+
+
+def _claim(span: Span, is_expected: NDArray[np.bool], start: int, size_bytes: int, most_bytes: int) -> Claim | None:
+    if not is_expected[start]:
+        return None
+    slice_bytes = span.cut.slice_bytes
+    count, odd_bytes = divmod(size_bytes, slice_bytes)
+    fault = None
+    if odd_bytes or not count:
+        fault = f"a message has {size_bytes} bytes, which is not some slices of {slice_bytes}"
+    elif size_bytes > max(most_bytes, slice_bytes):
+        fault = f"a message has {size_bytes} bytes; the limit is {most_bytes}"
+    elif np.count_nonzero(is_expected[start : start + count]) < count:
+        fault = f"a message has {count} slices, and not all of them are expected"
+    stop = start + (1 if fault else count)
+    is_expected[start:stop] = False
+    return Claim(span.part(start, stop), fault)
