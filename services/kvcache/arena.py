@@ -49,6 +49,11 @@ class Arena:
         cached_pages = sum(map(mul, self.cached_blocks, self._pages_per_block))
         return len(self.free_pages) + cached_pages
 
+    def line_up(self, count: int) -> None:
+        """Sort the next `count` free pages, so that neighbours are taken as runs, which a link need not pack."""
+        if count > 1:
+            self.free_pages[-count:] = sorted(self.free_pages[-count:], reverse=True)
+
     def take_pages(self, count: int) -> "array[int]":
         return array("i", [self.free_pages.pop() for _ in range(count)])
 

@@ -122,6 +122,7 @@ class CacheManager:
 
         with self.tiers.pinned(offloaded) as host_pages:
             self.tree.evict_until_free(new_pages)
+            self.arena.line_up(new_pages)
             for group, source in sources:
                 block = source.block if source.is_shared else self.arena.allocate(group)
                 lease.tables[group].append(block, self.arena.pages_of[block])
@@ -166,6 +167,7 @@ class CacheManager:
             end = self._furthest_end_that_fits(lease, end, with_scratch)
             pages = self.pages_to_reach(lease, end, with_scratch)
         self.tree.evict_until_free(pages)
+        self.arena.line_up(pages)
         self._allocate(lease, end, with_scratch)
         return end
 

@@ -73,6 +73,17 @@ def test_slices_are_packed_unless_a_router_has_dropped_the_context_workers_capab
     assert pair.failures == 0
 
 
+def test_pages_that_earlier_requests_have_freed_are_allocated_in_runs_again(model):
+    pair = Pair(model, no_block_reuse=True, swa_scratch_reuse="off")
+    perform = pair._perform
+    spans = []
+    pair._perform = lambda side, peer, action: spans.extend(getattr(action, "spans", ())) or perform(side, peer, action)
+    for _ in range(3):
+        pair.answer(PROMPT, max_tokens=1)
+    assert len(spans) >= 12
+    assert all(span.as_run() for span in spans)
+
+
 def test_a_message_that_has_lost_its_last_slice_does_not_pass_for_whole(model, pair):
     def shorten(item):
         is_packed = isinstance(item, Page) and len(item.source.numbers) > 1
