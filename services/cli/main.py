@@ -38,6 +38,8 @@ def transom() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # torch then asks for huge pages, which are quicker to read.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # After each of its operations, torch's threads would spin for milliseconds on cores that the kernels need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @transom.command()

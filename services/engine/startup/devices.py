@@ -10,6 +10,7 @@ import torch
 from transom import TransomError
 from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
+from transom.services.kernels.cpu.cores import Cores, FixedCores
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.layers.specs import MlaSpec
 from transom.services.models.ranks import Ranks
@@ -18,10 +19,13 @@ LARGEST_TRITON_HEAD = 256
 LARGEST_TRITON_LATENT = 512
 
 
-def share_of_cores(share: Share) -> int:
-    """Split this process's cores equally among all the ranks on the machine."""
+def choose_cores(threads: int | None, share: Share, rank: int) -> Cores:
+    """Resolve --threads. By default the ranks on the machine split its cores equally, and lend those that are idle."""
+    total = len(os.sched_getaffinity(0))
     ranks = len(share.devices.split(","))
-    return max(1, len(os.sched_getaffinity(0)) // ranks)
+    if threads:
+        return FixedCores(min(threads, total))
+    return FixedCores(max(1, total // ranks))
 
 
 def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
@@ -100,13 +104,13 @@ def _check_triton(device: torch.device, dtype: torch.dtype, head_size: int, mla:
         raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
 
 
-def create_backend(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Backend[Any]:
+def create_backend(name: str, device: torch.device, dtype: torch.dtype, cores: Cores) -> Backend[Any]:
     """Only the chosen backend is imported, since Numba and Triton are slow to import and Triton may be absent."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(cores.own)
     if name == "cpu":
         from transom.services.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(dtype, threads)
+        return CpuBackend(dtype, cores)
     if name == "triton":
         if device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined

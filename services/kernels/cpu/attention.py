@@ -8,7 +8,6 @@ the keys in order, with an exact zero as the weight of a key that the row does n
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy import float32
 
 from transom.services.kernels.cpu.intrinsics import (
@@ -19,11 +18,13 @@ from transom.services.kernels.cpu.intrinsics import (
     multiply_tile,
     total,
     transpose,
-    widen,
+    widen_row,
 )
-from transom.services.kernels.cpu.jit import Array, helper, kernel, threaded
+from transom.services.kernels.cpu.jit import Array, helper, kernel
 from transom.services.kernels.cpu.paging import Paging, PagingFields, locate
 from transom.services.kernels.cpu.rows import exp
+from transom.services.kernels.cpu.team import UNSPLIT, run_parts
+from transom.services.kernels.cpu.threading_intrinsics import this_call
 
 TASK_ROWS = 96
 KEYS_AT_ONCE = 32
@@ -42,18 +43,21 @@ class _Task(NamedTuple):
 def _gather(paging: Paging, task: _Task, side: int, first: int, count: int, out: Array) -> None:
     """Widen `count` of the task's keys or values, from its number `first` on, into the rows of `out`."""
     pool = paging.pool
-    tokens_per_block, size = pool.shape[4:]
-    block, row = divmod(task.first_key + first, tokens_per_block)
-    for key in range(count):
+    tokens_per_block = pool.shape[4]
+    last_block = (task.first_key + task.key_count - 1) // tokens_per_block
+    block, first_row = divmod(task.first_key + first, tokens_per_block)
+    done = 0
+    while done < count:
         page, layer = locate(paging, task.sequence, block)
-        source = pool[page, task.kv_head, layer, side, row]
-        target = out[key]
-        for i in range(size):
-            target[i] = widen(source[i])
-        row += 1
-        if row == tokens_per_block:
-            block += 1
-            row = 0
+        source = pool[page, task.kv_head, layer, side]
+        # The processor cannot foresee the jump to the next block's page.
+        page, layer = locate(paging, task.sequence, min(block + 1, last_block))
+        upcoming = pool[page, task.kv_head, layer, side]
+        for row in range(first_row, min(tokens_per_block, first_row + count - done)):
+            widen_row(source[row], out[done], upcoming[row])
+            done += 1
+        block += 1
+        first_row = 0
 
 
 @helper
@@ -111,7 +115,8 @@ def _mix(paging: Paging, task: _Task, weights: Array, gathered: Array, value_siz
 @kernel
 def attend(
     part: int,
-    parts: int,
+    team: Array,
+    threads: int,
     paging_fields: PagingFields,
     queries: Array,
     positions: Array,
@@ -126,10 +131,12 @@ def attend(
     all_panels: Array,
     out: Array,
 ) -> None:
-    """Attend for every `parts`th task.
+    """Attend for every `threads`th task.
 
     `queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part.
     """
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), threads)
     paging = Paging(*paging_fields)
     kv_heads = paging.pool.shape[1]
     group = queries.shape[1] // kv_heads
@@ -144,7 +151,7 @@ def attend(
         for kv_head in range(kv_heads):
             for first_token in range(query_starts[sequence], query_starts[sequence + 1], task_tokens):
                 task_number += 1
-                if task_number % parts != part:
+                if task_number % threads != part:
                     continue
                 tokens = min(task_tokens, query_starts[sequence + 1] - first_token)
                 position = positions[first_token]
@@ -173,9 +180,3 @@ def attend(
                     weight_sum = scores[row, -1]
                     for i in range(value_size):
                         result[i] = mixed[i] / weight_sum
-
-
-@threaded
-def attend_threaded(parts: int, paging: PagingFields, arguments: Any) -> None:
-    for part in prange(parts):
-        attend(np.int64(part), parts, paging, *arguments)  # type: ignore[arg-type]

@@ -1,11 +1,9 @@
 """The `cpu` backend: float32 NumPy activations, with weights and KV in their own type."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,11 +13,13 @@ from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu import attention, matmul, rows
+from transom.services.kernels.cpu.cores import Cores
+from transom.services.kernels.cpu.huge_pages import HugePages
 from transom.services.kernels.cpu.intrinsics import LANES, PANEL
 from transom.services.kernels.cpu.paging import PagingFields
+from transom.services.kernels.cpu.team import Team
 
 Array = NDArray[Any]
-Launch = Callable[..., None]
 
 _STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_WINDOW = 1 << 31
@@ -42,20 +42,6 @@ def _scratch(*shape: int) -> Array:
     return torch.zeros(shape).numpy()
 
 
-def _launcher(alone: Launch, threaded: Launch, threads: int) -> Launch:
-    """Return a function that runs all parts of a kernel, and takes the kernel's other arguments."""
-    if threads == 1:
-        return partial(alone, 0, 1)
-    return lambda *arguments: threaded(threads, arguments)
-
-
-def _paged_launcher(alone: Launch, threaded: Launch, threads: int) -> Launch:
-    """The same for a kernel that takes a Paging, which goes apart: Numba cannot hand nested tuples to threads."""
-    if threads == 1:
-        return partial(alone, 0, 1)
-    return lambda paging, *arguments: threaded(threads, paging, arguments)
-
-
 def _paging(layer: Attention[Array], batch: Batch[Array], pool: Array) -> PagingFields:
     group, pages_per_block, column, layer_in_page = layer.slot
     return pool, batch.page_table, batch.table_offsets[group], pages_per_block, column, layer_in_page
@@ -64,12 +50,14 @@ def _paging(layer: Attention[Array], batch: Batch[Array], pool: Array) -> Paging
 class PackedMatrix:
     """A weight cut into panels of PANEL outputs, each stored input by input, so that a product reads it in order."""
 
-    def __init__(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, multiply: Launch) -> None:
+    def __init__(
+        self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, memory: HugePages, team: Team
+    ) -> None:
         self._outputs = sum(map(len, parts))
         self._inputs = parts[0].shape[1]
         self._width = _round_up(self._outputs, PANEL)
-        self._multiply = multiply
-        panels = torch.zeros(self._width // PANEL, self._inputs, PANEL, dtype=dtype)
+        self._team = team
+        panels = memory.zeros((self._width // PANEL, self._inputs, PANEL), dtype)
         first = 0
         for part in parts:
             for piece in torch.split(part, _PACKED_AT_ONCE):
@@ -81,7 +69,7 @@ class PackedMatrix:
 
     def multiply(self, x: Array) -> Array:
         out = np.empty((len(x), self._width), np.float32)
-        self._multiply(x, self._panels, self._bias, out)
+        self._team.launch(matmul.multiply, x, self._panels, self._bias, out)
         return out if self._width == self._outputs else out[:, : self._outputs].copy()
 
     def rows(self, indices: Array) -> Array:
@@ -104,19 +92,13 @@ class PackedStack:
 
 
 class CpuBackend:
-    """Runs the Numba kernels on `threads` threads. `dtype` is that of the weights."""
+    """Runs the Numba kernels, with a thread for each of `cores`. `dtype` is that of the weights."""
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
-        threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        if threads > 1:
-            numba.set_num_threads(threads)
+    def __init__(self, dtype: torch.dtype, cores: Cores) -> None:
         self._dtype = dtype
-        self._threads = threads
-        self._multiply = _launcher(matmul.multiply, matmul.multiply_threaded, threads)
-        self._norm = _launcher(rows.norm, rows.norm_threaded, threads)
-        self._activate = _launcher(rows.activate, rows.activate_threaded, threads)
-        self._store = _paged_launcher(rows.store, rows.store_threaded, threads)
-        self._attend = _paged_launcher(attention.attend, attention.attend_threaded, threads)
+        self._team = Team(cores)
+        self._most_threads = cores.most
+        self._memory = HugePages()
         self._scratch_batch: Batch[Array] | None = None
         self._scratch_size = (0, 0, 0)
         self._scratch: tuple[Array, ...] = ()
@@ -125,7 +107,7 @@ class CpuBackend:
         return _as_array(tensor)
 
     def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> PackedMatrix:
-        return PackedMatrix(parts, bias, dtype or self._dtype, self._multiply)
+        return PackedMatrix(parts, bias, dtype or self._dtype, self._memory, self._team)
 
     def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> PackedStack:
         return PackedStack([self.matrix(parts_of(i), None if bias is None else bias[i]) for i in range(count)])
@@ -133,13 +115,13 @@ class CpuBackend:
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
         out = np.empty_like(x)
         bias = _NO_VECTOR if norm.bias is None else norm.bias
-        self._norm(x, _NO_ROWS if update is None else update, norm.weight, bias, norm.epsilon, out)
+        self._team.launch(rows.norm, x, _NO_ROWS if update is None else update, norm.weight, bias, norm.epsilon, out)
         return out
 
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
         width = x.shape[1] // 2 if gated else x.shape[1]
         out = np.empty((len(x), width), np.float32)
-        self._activate(x, activation == "gelu_tanh", activation == "clamped", out)
+        self._team.launch(rows.activate, x, activation == "gelu_tanh", activation == "clamped", out)
         return out
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
@@ -149,14 +131,15 @@ class CpuBackend:
         norms = (_NO_VECTOR, _NO_VECTOR, 0.0)
         if layer.query_norm is not None and layer.key_norm is not None:
             norms = (layer.query_norm.weight, layer.key_norm.weight, layer.query_norm.epsilon)
-        self._store(
+        self._team.launch(
+            rows.store,
             _paging(layer, batch, pool),
             qkv.reshape(tokens, -1, size),
             batch.positions,
             batch.sequence_of_token,
             _NO_ROWS if layer.rotation is None else layer.rotation,
             *norms,
-            np.empty((self._threads, size), np.float32),
+            np.empty((self._most_threads, size), np.float32),
             queries,
         )
         return queries.reshape(tokens, -1)
@@ -165,7 +148,8 @@ class CpuBackend:
         tokens = len(queries)
         size = pool.shape[-1]
         out = np.empty((tokens, layer.query_heads, layer.latent_size or size), np.float32)
-        self._attend(
+        self._team.launch(
+            attention.attend,
             _paging(layer, batch, pool),
             queries.reshape(tokens, -1, size),
             batch.positions,
@@ -194,9 +178,9 @@ class CpuBackend:
         if (height, width) != self._scratch_size[:2] or length > self._scratch_size[2]:
             self._scratch_size = (height, width, length)
             self._scratch = (
-                _scratch(self._threads, height, length),  # scores
-                _scratch(self._threads, height, width),  # rows
-                _scratch(self._threads, attention.KEYS_AT_ONCE, width),  # gathered keys or values
-                _scratch(self._threads, width, PANEL),  # a panel of keys
+                _scratch(self._most_threads, height, length),  # scores
+                _scratch(self._most_threads, height, width),  # rows
+                _scratch(self._most_threads, attention.KEYS_AT_ONCE, width),  # gathered keys or values
+                _scratch(self._most_threads, width, PANEL),  # a panel of keys
             )
         return self._scratch

@@ -7,6 +7,8 @@ An `@intrinsic` runs while Numba compiles. It is given its arguments' types, and
 that writes its instructions.
 """
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from llvmlite import binding, ir
@@ -16,10 +18,13 @@ from numba.core import cgutils
 from transom.services.kernels.cpu.jit import intrinsic
 
 LANES = 16
+QUAD = 4
 # As many sums as the vector registers hold: 32 of 16 lanes with AVX-512, a quarter of that otherwise.
 TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f") else (6, 1)
 PANEL = TILE_VECTORS * LANES
 PREFETCH_BYTES = 4096
+# A core reads memory fastest at several places at once.
+STREAMS = 4
 
 F32 = ir.FloatType()
 I16 = ir.IntType(16)
@@ -28,7 +33,7 @@ I64 = ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -48,6 +53,11 @@ def _as_vector(builder: Any, pointer: Any, offset: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [offset]), vector_type.as_pointer())
 
 
+def _prefetch(builder: Any, pointer: Any, bytes_ahead: int) -> None:
+    address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I64(bytes_ahead)])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
 def _widen(builder: Any, value: Any, dtype: Any) -> Any:
     def like(scalar: Any) -> Any:
         return ir.VectorType(scalar, LANES) if isinstance(value.type, ir.VectorType) else scalar
@@ -59,7 +69,7 @@ def _widen(builder: Any, value: Any, dtype: Any) -> Any:
     return value
 
 
-def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+def data_of(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return context.make_array(array_type)(context, builder, array).data
 
 
@@ -67,6 +77,26 @@ def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
 def widen(_: Any, value: Any) -> Any:
     """Convert a stored element to float32."""
     return types.float32(value), lambda context, builder, signature, args: _widen(builder, args[0], value)
+
+
+@intrinsic
+def widen_row(_: Any, source: Any, target: Any, upcoming: Any) -> Any:
+    """Convert a row of stored elements to float32, and prefetch as many of `upcoming`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        read = context.make_array(source)(context, builder, args[0])
+        write = data_of(context, builder, target, args[1])
+        ahead = data_of(context, builder, upcoming, args[2])
+        whole = builder.and_(read.nitems, I64(-LANES))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (start, _):
+            _prefetch(builder, builder.gep(ahead, [start]), 0)
+            vector = builder.load(_as_vector(builder, read.data, start), align=2)
+            builder.store(_widen(builder, vector, source.dtype), _as_vector(builder, write, start), align=4)
+        with cgutils.for_range_slice(builder, whole, read.nitems, I64(1)) as (index, _):
+            element = builder.load(builder.gep(read.data, [index]))
+            builder.store(_widen(builder, element, source.dtype), builder.gep(write, [index]))
+
+    return types.void(source, target, upcoming), generate
 
 
 @intrinsic
@@ -90,7 +120,7 @@ def narrow(_: Any, value: Any, array: Any) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     signature = types.float32(types.float32, types.float32, types.float32)
-    return signature, lambda context, builder, _, args: _call(builder, "llvm.fma.f32", F32, *args)
+    return signature, lambda context, builder, _, args: call(builder, "llvm.fma.f32", F32, *args)
 
 
 @intrinsic
@@ -143,20 +173,32 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any) -> Any:
     """Copy the 16 by 16 square at the start of `source` into a panel's rows, turned over."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        read = _data(context, builder, source, args[0])
-        write = _data(context, builder, target, args[2])
-        rows = [builder.load(_as_vector(builder, read, builder.mul(args[1], I64(i))), align=4) for i in range(LANES)]
-        half = LANES // 2
-        for _ in range(4):  # Each round of interleaving moves one bit of the row index into the column index.
-            rows = [
-                _shuffle(builder, rows[i], rows[i + half], [start + j // 2 + j % 2 * LANES for j in range(LANES)])
-                for i in range(half)
-                for start in (0, half)
-            ]
-        for i, row in enumerate(rows):
-            builder.store(row, _as_vector(builder, write, I64(i * PANEL)), align=4)
+        read = data_of(context, builder, source, args[0])
+        write = data_of(context, builder, target, args[2])
+        rows = _spaced(builder, read, args[1], LANES)
+        # Shuffles are cheap only within a quad of four lanes. So loads place the quads, and shuffles turn each over.
+        for column in range(0, LANES, QUAD):
+            vectors = [_load_quads(builder, rows[first::QUAD], column) for first in range(QUAD)]
+            for _ in range(2):  # Each round moves one bit of the row index into the column index.
+                vectors = [_interleave(builder, vectors[i], vectors[i + 2], half) for i in (0, 1) for half in (0, 2)]
+            for i, vector in enumerate(vectors):
+                builder.store(vector, _as_vector(builder, write, I64((column + i) * PANEL)), align=4)
 
     return types.void(source, types.int64, target), generate
+
+
+def _load_quads(builder: Any, rows: list[Any], column: int) -> Any:
+    """Make a vector of the four elements at `column` in each of four rows."""
+    quad_pointer = ir.VectorType(F32, QUAD).as_pointer()
+    a, b, c, d = (builder.load(builder.bitcast(builder.gep(row, [I64(column)]), quad_pointer), align=4) for row in rows)
+    half = list(range(2 * QUAD))
+    return _shuffle(builder, _shuffle(builder, a, b, half), _shuffle(builder, c, d, half), list(range(LANES)))
+
+
+def _interleave(builder: Any, first: Any, second: Any, start: int) -> Any:
+    """In each quad, alternate between the two vectors' lanes `start` and `start + 1`."""
+    lanes = [quad + start + i + source for quad in range(0, LANES, QUAD) for i in (0, 1) for source in (0, LANES)]
+    return _shuffle(builder, first, second, lanes)
 
 
 @intrinsic
@@ -170,48 +212,93 @@ def multiply_tile(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows, depth, a_array, a_stride, b_array, b_stride, c_array, c_stride, add = args
-        pointers = [_data(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))]
-        done = builder.append_basic_block()
-        switch = builder.switch(rows, done)
-        # Each number of rows gets its own code, so that all of its sums are in registers.
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block()
-            switch.add_case(I64(count), block)
-            builder.position_at_end(block)
-            _tile(builder, count, depth, pointers, (a_stride, b_stride, c_stride), b.dtype, add)
-            builder.branch(done)
-        builder.position_at_end(done)
+        a_start, b_start, c_start = (
+            data_of(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))
+        )
+        for count in _cases(builder, rows, TILE_ROWS):
+            a_rows = _spaced(builder, a_start, a_stride, count)
+            outputs = [[c_row] for c_row in _spaced(builder, c_start, c_stride, count)]
+            _tile(builder, depth, a_rows, [b_start], b_stride, b.dtype, outputs, add)
 
     size = types.int64
     return types.void(size, size, a, size, b, size, c, size, types.boolean), generate
 
 
-def _tile(builder: Any, rows: int, depth: Any, pointers: Any, strides: Any, b_type: Any, add: Any) -> None:
-    """Write the instructions of `multiply_tile` for a number of rows that is known when compiling."""
-    a, b, c = pointers
-    a_stride, b_stride, c_stride = strides
-    sums = {}
-    outputs = {}
-    for row in range(rows):
-        c_row = builder.gep(c, [builder.mul(c_stride, I64(row))])
-        for vector in range(TILE_VECTORS):
-            outputs[row, vector] = _as_vector(builder, c_row, I64(vector * LANES))
-            sums[row, vector] = cgutils.alloca_once_value(builder, VECTOR(0.0))
+@intrinsic
+def multiply_row(_: Any, panels: Any, depth: Any, a: Any, b: Any, c: Any, spacing: Any) -> Any:
+    """Multiply the one row `a` by up to STREAMS packed panels at once, with the same bits as `multiply_tile` gives.
+
+    The first panel is `b`, and its outputs are the start of `c`. Each further one is `spacing` panels on.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        panels, depth, a_array, b_array, c_array, spacing = args
+        a_start, b_start, c_start = (
+            data_of(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))
+        )
+        c_spacing = builder.mul(spacing, I64(PANEL))
+        b_spacing = builder.mul(c_spacing, depth)
+        for count in _cases(builder, panels, STREAMS):
+            b_panels = _spaced(builder, b_start, b_spacing, count)
+            outputs = [_spaced(builder, c_start, c_spacing, count)]
+            _tile(builder, depth, [a_start], b_panels, I64(PANEL), b.dtype, outputs, cgutils.false_bit)
+
+    size = types.int64
+    return types.void(size, size, a, b, c, size), generate
+
+
+def _cases(builder: Any, count: Any, most: int) -> Iterator[int]:
+    """Branch on a count from 1 to `most`. Each value gets its own code, so that all of its sums are in registers."""
+    done = builder.append_basic_block()
+    switch = builder.switch(count, done)
+    for value in range(1, most + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(value), block)
+        builder.position_at_end(block)
+        yield value
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _spaced(builder: Any, first: Any, spacing: Any, count: int) -> list[Any]:
+    return [builder.gep(first, [builder.mul(spacing, I64(i))]) for i in range(count)]
+
+
+def _tile(
+    builder: Any,
+    depth: Any,
+    a_rows: list[Any],
+    b_panels: list[Any],
+    b_stride: Any,
+    b_type: Any,
+    outputs: list[list[Any]],
+    add: Any,
+) -> None:
+    """Write the instructions that multiply each row by each panel. `outputs[row][panel]` points to the result."""
+    targets = {
+        (row, panel, vector): _as_vector(builder, outputs[row][panel], I64(vector * LANES))
+        for row, panel, vector in product(range(len(a_rows)), range(len(b_panels)), range(TILE_VECTORS))
+    }
+    sums = {key: cgutils.alloca_once_value(builder, VECTOR(0.0)) for key in targets}
     with builder.if_then(add):
-        for key, output in outputs.items():
-            builder.store(builder.load(output, align=4), sums[key])
-    a_rows = [builder.gep(a, [builder.mul(a_stride, I64(row))]) for row in range(rows)]
+        for key, target in targets.items():
+            builder.store(builder.load(target, align=4), sums[key])
     with cgutils.for_range(builder, depth) as loop:
-        b_row = builder.gep(b, [builder.mul(b_stride, loop.index)])
-        for line in range(0, PANEL * b_type.bitwidth // 8, 64):
-            ahead = builder.gep(builder.bitcast(b_row, cgutils.voidptr_t), [I64(PREFETCH_BYTES + line)])
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-        stored = [builder.load(_as_vector(builder, b_row, I64(i * LANES)), align=2) for i in range(TILE_VECTORS)]
-        factors = [_widen(builder, vector, b_type) for vector in stored]
-        for row in range(rows):
-            scalar = _splat(builder, builder.load(builder.gep(a_rows[row], [loop.index])))
-            for vector, factor in enumerate(factors):
-                slot = sums[row, vector]
-                builder.store(_call(builder, "llvm.fma.v16f32", VECTOR, scalar, factor, builder.load(slot)), slot)
-    for key, output in outputs.items():
-        builder.store(builder.load(sums[key]), output, align=4)
+        b_offset = builder.mul(b_stride, loop.index)
+        for panel, b_panel in enumerate(b_panels):
+            factors = _load_panel_row(builder, builder.gep(b_panel, [b_offset]), b_type)
+            for row, a_row in enumerate(a_rows):
+                scalar = _splat(builder, builder.load(builder.gep(a_row, [loop.index])))
+                for vector, factor in enumerate(factors):
+                    slot = sums[row, panel, vector]
+                    builder.store(call(builder, "llvm.fma.v16f32", VECTOR, scalar, factor, builder.load(slot)), slot)
+    for key, target in targets.items():
+        builder.store(builder.load(sums[key]), target, align=4)
+
+
+def _load_panel_row(builder: Any, b_row: Any, b_type: Any) -> list[Any]:
+    """Load PANEL elements as float32 vectors, and prefetch what lies ahead of them."""
+    for line in range(0, PANEL * b_type.bitwidth // 8, 64):
+        _prefetch(builder, b_row, PREFETCH_BYTES + line)
+    stored = [builder.load(_as_vector(builder, b_row, I64(i * LANES)), align=2) for i in range(TILE_VECTORS)]
+    return [_widen(builder, vector, b_type) for vector in stored]

@@ -1,6 +1,6 @@
-"""How kernels are compiled, cached and shared out among threads.
+"""How kernels are compiled and cached.
 
-A kernel takes `part` and `parts` first, and does that share of the work. Its `_threaded` twin runs all parts at once.
+Most kernels take `part`, `team` and `threads` first, and do one part of their work in a call: `team.py` says how.
 No sum is split between parts, so the number of threads changes no result.
 """
 
@@ -26,9 +26,10 @@ def _cache_folder() -> str:
     return str(Path(root, hashlib.sha256(sources).hexdigest()[:16]))
 
 
-def _compile(function: Function, **options: Any) -> Function:
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It must not allocate, so its array views need no reference counts."""
     # No fastmath: the order of each sum is part of the result.
-    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(function)
     previous = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = _cache_folder()
     try:
@@ -40,20 +41,10 @@ def _compile(function: Function, **options: Any) -> Function:
     return cast(Function, compiled)
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. It must not allocate, so its array views need no reference counts."""
-    return _compile(function, _nrt=False, no_cfunc_wrapper=True)
-
-
 def helper(function: Function) -> Function:
     """Compile a part of kernels, which is inlined into them. Python cannot call it."""
     options = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True, "forceinline": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
-
-
-def threaded(function: Function) -> Function:
-    """Compile a function that runs a kernel's parts in a `prange`."""
-    return _compile(function, parallel=True)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

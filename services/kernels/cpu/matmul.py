@@ -1,12 +1,9 @@
 """Matrix products on weights that are packed into panels, and widened to float32 only in registers."""
 
-from typing import Any
-
-import numpy as np
-from numba import prange
-
-from transom.services.kernels.cpu.intrinsics import PANEL, TILE_ROWS, multiply_tile, widen
-from transom.services.kernels.cpu.jit import Array, kernel, share, threaded
+from transom.services.kernels.cpu.intrinsics import PANEL, STREAMS, TILE_ROWS, multiply_row, multiply_tile, widen
+from transom.services.kernels.cpu.jit import Array, kernel, share
+from transom.services.kernels.cpu.team import UNSPLIT, run_parts
+from transom.services.kernels.cpu.threading_intrinsics import this_call
 
 # Input rows are taken in groups that stay in the second-level cache while all panels pass by.
 _GROUP_ELEMENTS = 1 << 16
@@ -14,27 +11,39 @@ _FEWEST_GROUP_TILES = 4
 
 
 @kernel
-def multiply(part: int, parts: int, x: Array, panels: Array, bias: Array, out: Array) -> None:
-    """Write x @ weight.T + bias to `out`, for this part's panels.
+def multiply(part: int, team: Array, threads: int, x: Array, panels: Array, bias: Array, out: Array) -> None:
+    """Write x @ weight.T + bias to `out`. A part is one group of rows, times one thread's share of the panels.
 
     `panels` has a row for each PANEL outputs, with their weights input by input. `bias` may be empty.
     """
     tokens, depth = x.shape
-    width = out.shape[1]
-    group = max(_FEWEST_GROUP_TILES, _GROUP_ELEMENTS // (depth * TILE_ROWS)) * TILE_ROWS
-    for first in range(0, tokens, group):
-        last = min(tokens, first + group)
-        for panel in share(len(panels), part, parts):
-            start = panel * PANEL
+    group_rows = max(_FEWEST_GROUP_TILES, _GROUP_ELEMENTS // (depth * TILE_ROWS)) * TILE_ROWS
+    groups = (tokens + group_rows - 1) // group_rows
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), groups * threads)
+    first = part // threads * group_rows
+    last = min(tokens, first + group_rows)
+    own = share(len(panels), part % threads, threads)
+
+    if last - first == 1:
+        # Cut the panels into STREAMS runs, and take the next panel of every run at once.
+        run_length = (own.stop - own.start + STREAMS - 1) // STREAMS
+        for panel in range(own.start, own.start + run_length):
+            count = (own.stop - panel + run_length - 1) // run_length
+            multiply_row(count, depth, x[first], panels[panel], out[first, panel * PANEL :], run_length)
+    else:
+        for panel in own:
             for token in range(first, last, TILE_ROWS):
                 rows = min(TILE_ROWS, last - token)
-                multiply_tile(rows, depth, x[token], depth, panels[panel], PANEL, out[token, start:], width, False)
-            if len(bias):
-                offsets = bias[start:]
-                for token in range(first, last):
-                    result = out[token, start:]
-                    for i in range(PANEL):
-                        result[i] += offsets[i]
+                result = out[token, panel * PANEL :]
+                multiply_tile(rows, depth, x[token], depth, panels[panel], PANEL, result, out.shape[1], False)
+
+    if len(bias):
+        offsets = bias[own.start * PANEL : own.stop * PANEL]
+        for token in range(first, last):
+            result = out[token, own.start * PANEL :]
+            for i in range(len(offsets)):
+                result[i] += offsets[i]
 
 
 @kernel
@@ -45,9 +54,3 @@ def look_up(panels: Array, indices: Array, out: Array) -> None:
         lane = indices[token] % PANEL
         for i in range(out.shape[1]):
             out[token, i] = widen(panel[i * PANEL + lane])
-
-
-@threaded
-def multiply_threaded(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        multiply(np.int64(part), parts, *arguments)  # type: ignore[arg-type]

@@ -1,15 +1,14 @@
 """Kernels that treat each token's row by itself: norms, activations, and RoPE with the cache write."""
 
-from typing import Any
-
 import numpy as np
-from numba import prange
 from numpy import float32
 
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 from transom.services.kernels.cpu.intrinsics import fma, narrow, power_of_two, total
-from transom.services.kernels.cpu.jit import Array, helper, kernel, share, threaded
+from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.paging import Paging, PagingFields, locate
+from transom.services.kernels.cpu.team import UNSPLIT, run_parts
+from transom.services.kernels.cpu.threading_intrinsics import this_call
 
 # Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
 _ROUNDER = float32(1.5 * 2**23 + 127)
@@ -59,9 +58,20 @@ def _layer_norm(x: Array, weight: Array, bias: Array, epsilon: float32, out: Arr
 
 @kernel
 def norm(
-    part: int, parts: int, x: Array, update: Array, weight: Array, bias: Array, epsilon: float, out: Array
+    part: int,
+    team: Array,
+    threads: int,
+    x: Array,
+    update: Array,
+    weight: Array,
+    bias: Array,
+    epsilon: float,
+    out: Array,
 ) -> None:
     """Add `update` to x, and write the normalized x to `out`. `update` and `bias` may be empty."""
+    parts = min(threads, len(x))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
     for token in share(len(x), part, parts):
         row = x[token]
         if len(update):
@@ -74,8 +84,11 @@ def norm(
 
 
 @kernel
-def activate(part: int, parts: int, x: Array, is_gelu: bool, is_clamped: bool, out: Array) -> None:
+def activate(part: int, team: Array, threads: int, x: Array, is_gelu: bool, is_clamped: bool, out: Array) -> None:
     """Apply an activation, gated if x is wider than `out`. Each is x times a sigmoid of a polynomial in x."""
+    parts = min(threads, len(x))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
     width = out.shape[1]
     linear = _GELU_LINEAR if is_gelu else float32(1)
     cubic = _GELU_CUBIC if is_gelu else float32(0)
@@ -113,7 +126,8 @@ def _rotate(head: Array, rotation: Array) -> None:
 @kernel
 def store(
     part: int,
-    parts: int,
+    team: Array,
+    threads: int,
     paging_fields: PagingFields,
     qkv: Array,
     positions: Array,
@@ -129,6 +143,9 @@ def store(
 
     `qkv` and `queries` have the axes (token, head, element). The rotation and the norms may be empty.
     """
+    parts = min(threads, len(qkv))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
     paging = Paging(*paging_fields)
     query_heads = queries.shape[1]
     _, kv_heads, _, _, tokens_per_block, size = paging.pool.shape
@@ -154,21 +171,3 @@ def store(
                 cached = page[(head - query_heads) % kv_heads, layer, side, row]
                 for i in range(size):
                     cached[i] = narrow(result[i], cached)
-
-
-@threaded
-def norm_threaded(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        norm(np.int64(part), parts, *arguments)  # type: ignore[arg-type]
-
-
-@threaded
-def activate_threaded(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        activate(np.int64(part), parts, *arguments)  # type: ignore[arg-type]
-
-
-@threaded
-def store_threaded(parts: int, paging: PagingFields, arguments: Any) -> None:
-    for part in prange(parts):
-        store(np.int64(part), parts, paging, *arguments)  # type: ignore[arg-type]

@@ -1,15 +1,15 @@
 """Truncates distributions and draws from them. The engine's `random_sampling` module explains the method."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numba import prange
 from numpy import float32, float64
 from torch import Tensor
 
-from transom.services.kernels.cpu.jit import Array, helper, kernel, share, threaded
+from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 
 # A probability is at most 1, so it has 30 bits.
 _DIGIT_BITS = 10
@@ -24,27 +24,30 @@ def truncate(probabilities: Tensor, rows: Tensor, limits: Tensor) -> None:
     parts = _parts_for(len(rows), vocabulary)
     histograms = np.empty((parts, _DIGITS), float64)
     candidates = np.empty((parts, vocabulary), float32)
-    arguments = (probabilities.numpy(), rows.numpy(), limits.numpy(), histograms, candidates)
-    if parts == 1:
-        _truncate(0, 1, *arguments)
-    else:
-        _truncate_threaded(parts, arguments)
+    _run(_truncate, parts, probabilities.numpy(), rows.numpy(), limits.numpy(), histograms, candidates)
 
 
 def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     tokens = np.empty(len(probabilities), np.int64)
     parts = _parts_for(*probabilities.shape)
-    arguments = (probabilities.numpy(), uniforms.numpy(), tokens)
-    if parts == 1:
-        _draw(0, 1, *arguments)
-    else:
-        _draw_threaded(parts, arguments)
+    _run(_draw, parts, probabilities.numpy(), uniforms.numpy(), tokens)
     return torch.from_numpy(tokens)
 
 
 def _parts_for(rows: int, vocabulary: int) -> int:
-    threads: int = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    return max(1, min(threads, rows, rows * vocabulary // _ELEMENTS_FOR_A_THREAD))
+    return max(1, min(torch.get_num_threads(), rows, rows * vocabulary // _ELEMENTS_FOR_A_THREAD))
+
+
+def _run(function: Callable[..., None], parts: int, *arguments: Array) -> None:
+    """Run a kernel's parts at once. The sampler serves every backend, so it cannot count on the `cpu` one's team."""
+    if parts == 1:
+        function(0, 1, *arguments)
+        return
+    with ThreadPoolExecutor(parts - 1) as threads:
+        others = [threads.submit(function, part, parts, *arguments) for part in range(1, parts)]
+        function(0, parts, *arguments)
+    for other in others:
+        other.result()
 
 
 @helper
@@ -149,15 +152,3 @@ def _draw(part: int, parts: int, probabilities: Array, uniforms: Array, tokens: 
             if cumulative >= target:
                 tokens[index] = token
                 break
-
-
-@threaded
-def _truncate_threaded(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _truncate(np.int64(part), parts, *arguments)  # type: ignore[arg-type]
-
-
-@threaded
-def _draw_threaded(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _draw(np.int64(part), parts, *arguments)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import torch
 from support.checkpoints import random_prompt
 from support.pair import Pair
 from transom.services.kernels.cpu.backend import CpuBackend
+from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.cpu.intrinsics import narrow, widen
 from transom.services.kernels.cpu.rows import exp
 
@@ -47,7 +48,7 @@ def test_an_answer_has_the_same_bits_however_it_was_computed(tiny, name, dtype):
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 7, 1), (9, 64, 33), (75, 2100, 100)])
 def test_matrices_multiply_and_embed_at_any_size(dtype, tokens, inputs, outputs):
     weight, bias, x = torch.randn(2 * outputs, inputs).to(dtype), torch.randn(2 * outputs), torch.randn(tokens, inputs)
-    matrix = CpuBackend(dtype, 1).matrix(list(weight.chunk(2)), bias)
+    matrix = CpuBackend(dtype, FixedCores(1)).matrix(list(weight.chunk(2)), bias)
     expected = x.double() @ weight.double().T + bias
     np.testing.assert_allclose(matrix.multiply(x.numpy()), expected, atol=1e-3)
     indices = np.array([2 * outputs - 1, 0], np.int32)
@@ -63,7 +64,7 @@ def round_trip(values, stored):
 def test_the_cache_rounds_as_torch_does(dtype):
     ties = 1 + torch.arange(64) / 2**11
     values = torch.cat([torch.randn(999) * 100, ties, torch.tensor([0, 1e-7, 7e4, 3.4e38, -torch.inf, torch.nan])])
-    stored = CpuBackend(dtype, 1).array(torch.empty(1, dtype=dtype))
+    stored = CpuBackend(dtype, FixedCores(1)).array(torch.empty(1, dtype=dtype))
     np.testing.assert_array_equal(round_trip(values.numpy(), stored), values.to(dtype).float())
 
 

@@ -1,0 +1,134 @@
+"""How the cpu backend's threads share kernels, and how ranks lend each other cores."""
+
+import threading
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from support.waiting import eventually
+from transom.services.kernels.cpu.backend import CpuBackend
+from transom.services.kernels.cpu.cores import LEND_AFTER_SECONDS, FixedCores, SharedCores
+from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
+from transom.services.kernels.cpu.threading_intrinsics import fetch_add, load, this_call, yield_core
+
+MOST_POLLS = 20_000_000
+
+
+@numba.njit(nogil=True, _nrt=False)
+def meet(part, team, threads, arrivals, runs):
+    """Count each part's runs. A part waits until `arrivals[1]` have begun, or gives up and adds to `arrivals[2]`."""
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), len(runs))
+    fetch_add(runs, part, 1)
+    fetch_add(arrivals, 0, 1)
+    for _ in range(MOST_POLLS):
+        if load(arrivals, 0) >= arrivals[1]:
+            return None
+        yield_core()
+    fetch_add(arrivals, 2, 1)
+    return None
+
+
+def have_met(team, count):
+    """Whether `count` threads were in one kernel at once."""
+    arrivals = np.array([0, count, 0])
+    team.launch(meet, arrivals, np.zeros(count, np.int64))
+    return arrivals[2] == 0
+
+
+def test_each_part_runs_once_and_before_the_launch_returns():
+    team = Team(FixedCores(4))
+    for launch in range(3000):
+        runs = np.zeros(launch % 7, np.int64)
+        team.launch(meet, np.zeros(3, np.int64), runs)
+        assert (runs == 1).all()
+
+
+def test_helpers_sleep_without_work_and_come_back():
+    team = Team(FixedCores(3))
+    for _ in range(2):
+        assert have_met(team, 3)
+        eventually(lambda: len(team._sleepers) == 2, "both helpers sleep")
+
+
+def test_a_launch_does_not_wait_for_a_helper_that_never_comes():
+    team = Team(FixedCores(2))
+    unblocked = threading.Event()
+    for _ in range(2):
+        team._helpers.submit(unblocked.wait)
+    runs = np.zeros(5, np.int64)
+    team.launch(meet, np.zeros(3, np.int64), runs)
+    unblocked.set()
+    assert (runs == 1).all()
+
+
+@pytest.mark.parametrize("outputs", [1, 100, 16 * 37, 32 * 23])
+def test_a_product_has_the_same_bits_on_any_threads_and_for_a_lone_row(outputs):
+    # At this depth a group has 30 rows, or 32 with AVX-512, so 31 or 33 rows leave a lone one.
+    weight, bias, x = torch.randn(outputs, 2100).bfloat16(), torch.randn(outputs), torch.randn(33, 2100).numpy()
+    expected = CpuBackend(torch.bfloat16, FixedCores(1)).matrix([weight], bias).multiply(x[:32])
+    for threads in (1, 2, 5):
+        matrix = CpuBackend(torch.bfloat16, FixedCores(threads)).matrix([weight], bias)
+        for rows in (1, 2, 31, 33):
+            np.testing.assert_array_equal(matrix.multiply(x[:rows])[:32], expected[:rows])
+
+
+class Machine:
+    """Ranks on one board, with a clock that moves only when told."""
+
+    def __init__(self, folder, ranks, cores):
+        self.now = 1.0
+        board = folder / "board"
+        board.touch()
+        self.ranks = [SharedCores(str(board), place, ranks, cores, lambda: self.now) for place in range(ranks)]
+
+    def run_kernel(self, *places):
+        for place in places:
+            self.ranks[place].claim()
+            self.ranks[place].release()
+
+    def claim_after(self, seconds, place):
+        self.now += seconds
+        return self.ranks[place].claim()
+
+
+def test_an_idle_ranks_cores_are_lent_until_it_has_work(tmp_path):
+    machine = Machine(tmp_path, ranks=2, cores=8)
+    machine.run_kernel(0, 1)
+    assert machine.claim_after(LEND_AFTER_SECONDS / 2, 0) == 4
+    assert machine.claim_after(LEND_AFTER_SECONDS, 0) == 8
+    assert machine.claim_after(0, 1) == 4
+    assert machine.claim_after(0.002, 0) == 4
+    assert machine.claim_after(1000, 0) == 4, "a rank is busy for as long as its kernel lasts"
+
+
+def test_busy_ranks_divide_what_is_lent(tmp_path):
+    machine = Machine(tmp_path, ranks=4, cores=12)
+    machine.run_kernel(0, 1, 2)
+    assert machine.claim_after(1, 0) == 9, "the last rank has never used the board, and so keeps its three"
+    assert machine.claim_after(1, 1) == 4
+    assert machine.claim_after(1, 2) == 3
+
+
+def test_a_rank_has_a_thread_even_without_a_core_of_its_own(tmp_path):
+    machine = Machine(tmp_path, ranks=3, cores=2)
+    machine.run_kernel(0, 1, 2)
+    assert [machine.claim_after(1, place) for place in range(3)] == [2, 1, 1]
+
+
+def test_a_helper_leaves_when_its_core_is_taken_back(tmp_path):
+    machine = Machine(tmp_path, ranks=2, cores=2)
+    machine.run_kernel(1)
+    machine.now += 1
+    team = Team(machine.ranks[0])
+    assert have_met(team, 2)
+    machine.claim_after(1, 1)
+    machine.now += 1
+
+    def sleeps_despite_work():
+        team.launch(meet, np.zeros(3, np.int64), np.zeros(2, np.int64))
+        return team._sleepers == [1]
+
+    eventually(sleeps_despite_work, "the helper sleeps")
