@@ -5,9 +5,12 @@ import statistics
 import time
 from array import array
 
+import numpy as np
+
 from transom.kvcache import CacheManager, Keys, Layout
 from transom.proto.generate import Sampling
-from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Sequence
 from transom.services.engine.step import build_step
 
@@ -58,10 +61,11 @@ def decode_milliseconds(cache):
 
     def whole_step():
         scheduler.admit(0)
-        for sequence, _, end in build_step(scheduler.schedule(), cache).chunks:
-            scheduler.advance(sequence, end)
-            if end == len(sequence.tokens):
-                sequence.tokens.append(1)
+        step = build_step(scheduler.schedule(), scheduler.decoding, cache)
+        for chunk in step.chunks:
+            scheduler.advance(chunk.sequence, chunk.end)
+        scheduler.accept(step.sampled.slots, step.sampled.positions)
+        scheduler.decoding.append_tokens(step.sampled.slots, np.ones_like(step.sampled.slots))
 
     def manager_alone():
         for lease in leases:
@@ -70,9 +74,12 @@ def decode_milliseconds(cache):
 
     for _ in range(10):
         whole_step()
+    with_scheduler = mean_of_a_block(whole_step)
     leases = [sequence.allocated for sequence in scheduler.running]
     assert len(leases) == STREAMS
-    return mean_of_a_block(manager_alone), mean_of_a_block(whole_step)
+    for lease in leases:
+        cache.advance(lease, len(lease.keys.tokens) - 1)
+    return mean_of_a_block(manager_alone), with_scheduler
 
 
 def mean_of_a_block(step):

@@ -17,9 +17,10 @@ from transom.proto.capabilities import Capability
 from transom.proto.transfer import Commit, Refuse, RequestInfo
 from transom.services.context.validation import hash_fault, request_fault
 from transom.services.engine.engine import Engine
-from transom.services.engine.scheduler import Admission
+from transom.services.engine.scheduling.admission import Admission
+from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.sequence import Chunk, Sequence
-from transom.services.engine.step import Sample
+from transom.services.engine.step import Sample, Samples
 from transom.services.engine.transfers import concerned_by, plan_of, spans_in
 from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
@@ -85,6 +86,9 @@ class KvSender:
         self._engine.scheduler.advance(chunk.sequence, chunk.end)
         if not any(prefill.unsent):
             self._engine.finish(chunk.sequence)
+
+    def on_tokens_sampled(self, slots: Slots, samples: Samples, now: float) -> None:
+        """None of them is a sender's."""
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         prefills = concerned_by(event, self.prefills)

@@ -7,19 +7,21 @@ Neither the engine nor its roles do any I/O. They are told of events and of the 
 in `link_actions`. The step loop connects them to the world.
 """
 
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from transom.proto.capabilities import Capability
 from transom.proto.identity import model_scope
 from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, WorkerStatus
-from transom.services.engine.scheduler import Admission, Scheduler
+from transom.services.engine.scheduling.admission import Admission
+from transom.services.engine.scheduling.decode_batch import Slots
+from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Chunk, Sequence, State
 from transom.services.engine.stats import Stats
-from transom.services.engine.step import Sample, Step, build_step
+from transom.services.engine.step import Sample, Samples, Step, StepResult, build_step
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 from transom.transceiver.slices import Sharding
 
@@ -50,7 +52,10 @@ class Role(Protocol):
         """No step or copy touches the missing blocks of a receiving sequence any more, so a peer may write them."""
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
-        """A step has run a chunk of one of the role's sequences. The role must advance the sequence."""
+        """A step has run a chunk of one of the role's sequences, which the role must advance. `samples` are scores."""
+
+    def on_tokens_sampled(self, slots: Slots, samples: Samples, now: float) -> None:
+        """A step has sampled for these slots of the decode batch. Their role must append the tokens, or end them."""
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         """Returns whether the event concerned this role."""
@@ -60,6 +65,17 @@ class Role(Protocol):
 
     def on_tick(self, now: float) -> None:
         """Time has passed, so deadlines may have."""
+
+
+class _Fence(NamedTuple):
+    """Keeps a peer from writing into a sequence's new blocks while steps may still use what was in them.
+
+    The device runs steps in order, but a peer's writes take no place in that order.
+    """
+
+    admission: Admission
+    steps: int
+    """How many steps must have been applied."""
 
 
 class Engine:
@@ -75,7 +91,9 @@ class Engine:
         self.link_actions: list[LinkAction] = []
         self._roles: list[Role] = []
         self._owners: dict[Sequence, Role] = {}
-        self._to_receive: list[Admission] = []
+        self._fences: deque[_Fence] = deque()
+        self._scheduled_steps = 0
+        self._applied_steps = 0
 
     def add_role(self, role: Role) -> None:
         self._roles.append(role)
@@ -100,29 +118,50 @@ class Engine:
     # For the step loop
 
     def schedule(self, now: float) -> Step | None:
-        """Prepare the next step, if there is anything to do. Call this only while no step is running."""
+        """Prepare the next step, if there is one to run yet. One earlier step may still be in flight."""
         for admission in self.scheduler.admit(now):
             self._owners[admission.sequence].on_admitted(admission)
             if any(admission.missing):
-                self._to_receive.append(admission)
-        if not self.cache.tiers.moves:
-            self._report_moves_made(now)
+                # What admission has evicted from the blocks is copied out by the step that comes next.
+                self._fences.append(_Fence(admission, self._scheduled_steps + bool(self.cache.tiers.moves)))
+        self._lift_fences(now)
 
-        chunks = self.scheduler.schedule()
+        schedule = self.scheduler.schedule(is_ahead=self._scheduled_steps > self._applied_steps)
+        if schedule is None:
+            return None
+        for sequence in schedule.joined + [chunk.sequence for chunk in schedule.chunks]:
+            if sequence.first_step_at is None:
+                sequence.first_step_at = now
+
+        step = build_step(schedule, self.scheduler.decoding, self.cache)
+        if step is not None:
+            self._scheduled_steps += 1
+        return step
+
+    def apply(self, step: Step, result: StepResult, now: float) -> None:
+        """Hand the oldest step's results to the roles, but for sequences that have since lost their blocks."""
+        self._applied_steps += 1
+        self._lift_fences(now)
+        self.stats.time_step(step, result.device_seconds)
+        self._apply_chunks(step.chunks, result.scored, now)
+
+        sampled = step.sampled
+        is_live = self.scheduler.decoding.tenancies[sampled.slots] == sampled.tenancies
+        slots = sampled.slots[is_live]
+        if len(slots):
+            self.scheduler.accept(slots, sampled.positions[is_live])
+            for role in self._roles:
+                role.on_tokens_sampled(slots, result.sampled.take(is_live), now)
+
+    def _apply_chunks(self, chunks: list[Chunk], scores: Samples, now: float) -> None:
+        next_row = 0
         for chunk in chunks:
-            if chunk.sequence.first_step_at is None:
-                chunk.sequence.first_step_at = now
-        return build_step(chunks, self.cache)
-
-    def apply(self, step: Step, samples: list[Sample], now: float) -> None:
-        """Hand each chunk of a finished step, with its samples, to the role that owns its sequence."""
-        self._report_moves_made(now)
-        remaining_samples = iter(samples)
-        for chunk in step.chunks:
-            own_samples = list(islice(remaining_samples, len(chunk.predicted)))
-            # The sequence may have been cancelled while the step ran.
-            if chunk.sequence.state is State.RUNNING:
-                self._owners[chunk.sequence].on_chunk_computed(chunk, own_samples, now)
+            rows = range(next_row, next_row + len(chunk.scored))
+            next_row = rows.stop
+            sequence = chunk.sequence
+            if sequence.lease is chunk.lease:
+                alternatives = sequence.sampling.top_logprobs if sequence.sampling else 0
+                self._owners[sequence].on_chunk_computed(chunk, [scores.row(row, alternatives) for row in rows], now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> None:
         # Every role sees it, since a lost peer can concern several.
@@ -140,11 +179,11 @@ class Engine:
         self.link_actions = []
         return actions
 
-    def _report_moves_made(self, now: float) -> None:
-        for admission in self._to_receive:
+    def _lift_fences(self, now: float) -> None:
+        while self._fences and self._fences[0].steps <= self._applied_steps:
+            admission = self._fences.popleft().admission
             if admission.sequence.state is State.RECEIVING:
                 self._owners[admission.sequence].on_blocks_quiet(admission, now)
-        self._to_receive.clear()
 
     # For observers
 
@@ -185,5 +224,5 @@ class Engine:
     def _tokens_to_prefill(self) -> int:
         waiting = sum(len(sequence.tokens) for sequence in self.scheduler.waiting if sequence.remote_prefill is None)
         # A sequence's last token is a decode.
-        running = sum(sequence.uncomputed_tokens - 1 for sequence in self.scheduler.running)
+        running = sum(self.scheduler.uncomputed_tokens(sequence) - 1 for sequence in self.scheduler.running)
         return waiting + running

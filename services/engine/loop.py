@@ -1,17 +1,27 @@
-"""The step loop: schedule, run, apply.
+"""The step loop: schedule, run, apply, with each step's forward pass queued behind the step before it.
+
+    host      │ schedule 2 │      │ apply 1 │ schedule 3 │      │ apply 2 │ schedule 4 │
+    device    │ forward 1 │sample 1│ forward 2           │sample 2│ forward 3
+
+Forward pass 2 is queued before the host knows the tokens of step 1, and takes them from the device. Sampling 2 is
+queued only once step 1 has been applied, so grammars have seen every token before they mask the next. The device is
+kept busy as long as the host's work for a step is shorter than a forward pass.
 
 Workers, the simulator and the tests all run this one loop. They differ only in their `Runtime`: a worker's has a real
 clock, model and link, and the simulator's has fake ones. `run` is a plain coroutine that awaits nothing but its
 runtime, so it does not need asyncio.
 """
 
+from collections.abc import Awaitable
 from typing import NoReturn, Protocol
 
 from transom.services.engine.engine import Engine
-from transom.services.engine.step import Sample, Step
+from transom.services.engine.step import Step, StepResult
 from transom.transceiver.link import LinkAction, LinkEvent
 
 TICKS_PER_TIMEOUT = 10
+# No step is queued behind a longer one. Overlap would save a few percent, and new requests would wait for both steps.
+LONGEST_OVERLAPPED_SECONDS = 0.05
 
 
 class Runtime(Protocol):
@@ -24,37 +34,53 @@ class Runtime(Protocol):
 
     async def until_woken(self) -> None: ...
 
-    async def run_step(self, step: Step) -> list[Sample]:
-        """Make the step's moves and run its forward pass. Events may be delivered meanwhile."""
+    def launch_forward(self, step: Step) -> None:
+        """Queue the step's moves and its forward pass behind all that was queued before."""
+
+    def launch_sampling(self, step: Step) -> Awaitable[StepResult]:
+        """Queue the rest of the step that was launched last. Events may be delivered while its result is awaited."""
 
     def perform(self, actions: list[LinkAction]) -> None:
         """Hand actions to the link, without waiting for them."""
 
 
 class StepLoop:
-    def __init__(self, engine: Engine, runtime: Runtime, step_timeout_seconds: float) -> None:
+    def __init__(self, engine: Engine, runtime: Runtime, step_timeout_seconds: float, overlaps: bool = True) -> None:
         self.engine = engine
         self.step_timeout_seconds = step_timeout_seconds
         self.tick_seconds = engine.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT
         self._runtime = runtime
+        self._overlaps = overlaps
         self._step_started_at: float | None = None
 
     async def run(self) -> NoReturn:
         runtime = self._runtime
+        step = None
         while True:
             await runtime.until_woken()
-            step = self.engine.schedule(runtime.now())
-            runtime.perform(self.engine.take_link_actions())
+            step = step or self._launch_next_step()
             if step is None:
                 continue
 
             self._step_started_at = runtime.now()
-            samples = await runtime.run_step(step)
-            self.engine.stats.time_step(step, self.step_seconds)
+            pending_result = runtime.launch_sampling(step)
+            next_step = self._launch_next_step() if self._should_overlap(step) else None
+            result = await pending_result
             self._step_started_at = None
 
-            self.engine.apply(step, samples, runtime.now())
+            self.engine.apply(step, result, runtime.now())
             self.notify()
+            step = next_step
+
+    def _launch_next_step(self) -> Step | None:
+        step = self.engine.schedule(self._runtime.now())
+        if step is not None:
+            self._runtime.launch_forward(step)
+        self._runtime.perform(self.engine.take_link_actions())
+        return step
+
+    def _should_overlap(self, step: Step) -> bool:
+        return self._overlaps and self.engine.stats.expected_seconds(step) <= LONGEST_OVERLAPPED_SECONDS
 
     def notify(self) -> None:
         """Call this after changing the engine, as by submitting or cancelling a request."""

@@ -45,6 +45,9 @@ class WorkerCollector(Collector):
         scheduler = self._engine.scheduler
         waiting = len(scheduler.waiting) + len(scheduler.receiving)
         yield GaugeMetricFamily("transom_step_running_seconds", "The age of the current step.", self._loop.step_seconds)
+        yield CounterMetricFamily(
+            "transom_device_busy_seconds", "Time that the device spent on steps.", self._engine.stats.device_seconds
+        )
         yield GaugeMetricFamily("transom_requests_running", "Requests in the batch.", len(scheduler.running))
         yield GaugeMetricFamily("transom_requests_waiting", "Requests that wait for room or for KV.", waiting)
         yield CounterMetricFamily(

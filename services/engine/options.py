@@ -51,6 +51,7 @@ class WorkerOptions(Options):
         0.9, gt=0, le=1, description="How much of a GPU its workers fill, unless --kv-cache-size is given."
     )
     no_cuda_graphs: bool = Field(False, description="Run decode steps eagerly, without CUDA graphs.")
+    no_async_scheduling: bool = Field(False, description="Schedule a step only once the one before it has ended.")
     max_num_tokens: int | None = Field(
         None, ge=1, description="Token budget of a step, for chunked prefill. Default: 512 on a CPU, 8192 on a GPU."
     )

@@ -1,5 +1,6 @@
 """A sequence, which is the scheduler's unit of work, and the chunks in which it is computed."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -48,6 +49,8 @@ class Sequence:
     """None on a context worker, which wants only the KV."""
     prompt_length: int = 0
     constraint: Constraint | None = None
+    final_length: int = sys.maxsize
+    """The length at which its reply is cut off."""
     next_to_score: int | None = None
     """The position of the first prompt token that still needs its log-probability, if any does."""
     needed_from: int | None = None
@@ -61,6 +64,10 @@ class Sequence:
     arrival: int = 0
     """Its place in line, which it keeps when it is preempted."""
     lease: Lease | None = None
+    scheduled_tokens: int = 0
+    """How many have their KV, or are in a step or a transfer that will give it. With a slot, it stands still."""
+    slot: int | None = None
+    """Its place in the decode batch."""
     reused_tokens: int | None = None
     """How many tokens came from a prefix cache, here or on a context worker. None until that is known."""
     awaits_disk: bool = False
@@ -77,24 +84,29 @@ class Sequence:
 
     @property
     def uncomputed_tokens(self) -> int:
+        """Of a sequence that has no slot."""
         return len(self.tokens) - self.allocated.written
+
+    @property
+    def unscheduled_tokens(self) -> int:
+        """Of a sequence that has no slot."""
+        return len(self.tokens) - self.scheduled_tokens
+
+    def chunk(self, start: int, end: int) -> "Chunk":
+        length = len(self.tokens)
+        # A token is predicted from the one before it, so a chunk scores up to one past its own end.
+        scored = range(max(start + 1, self.next_to_score or length), min(end + 1, length))
+        return Chunk(self, start, end, self.allocated, scored, is_sampled=self.sampling is not None and end == length)
 
 
 class Chunk(NamedTuple):
-    """Tokens `start` to `end` of a sequence, to be run in one step."""
+    """Tokens `start` to `end` of a prompt, to be run in one step."""
 
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def predicted(self) -> range:
-        """The positions whose tokens this chunk's logits score or sample.
-
-        That is just `end` for a decode or a prompt's last chunk, and nothing for earlier chunks unless they score.
-        """
-        sequence = self.sequence
-        if sequence.sampling is None:
-            return range(0)
-        first_wanted = sequence.next_to_score or len(sequence.tokens)
-        return range(max(self.start + 1, first_wanted), self.end + 1)
+    lease: Lease
+    scored: range
+    """The positions of the prompt's tokens whose log-probabilities this chunk gives."""
+    is_sampled: bool
+    """Whether it ends the prompt, and so gives the next token."""

@@ -72,6 +72,7 @@ class Stats:
         self.transfers = TransferTotals(layout)
         self.remote_prefill_failures = 0
         self.generated_tokens = 0
+        self.device_seconds = 0.0
         # Routers choose between local and remote prefill by these three.
         self.prefill_token = MovingAverage()
         self.decode_step = MovingAverage()
@@ -80,11 +81,13 @@ class Stats:
         self.on_first_token: Callable[[TtftStages], None] = lambda stages: None
 
     def time_step(self, step: Step, seconds: float) -> None:
-        if step.batch is None:
-            return
-        tokens = len(step.batch.tokens)
-        prefill_tokens = tokens - step.batch.decodes
-        if prefill_tokens == 0:
+        self.device_seconds += seconds
+        if step.prefill_tokens >= _FEWEST_PREFILL_TOKENS:
+            self.prefill_token.add(seconds, step.tokens)
+        elif step.tokens and not step.chunks:
             self.decode_step.add(seconds)
-        elif prefill_tokens >= _FEWEST_PREFILL_TOKENS:
-            self.prefill_token.add(seconds, tokens)
+
+    def expected_seconds(self, step: Step) -> float:
+        """How long a step will take, going by recent ones."""
+        prefill_seconds = step.tokens * self.prefill_token.seconds if step.chunks else 0.0
+        return max(prefill_seconds, self.decode_step.seconds)

@@ -1,9 +1,9 @@
-"""Turns the scheduler's chunks into the arrays of one forward pass, which no later event can change."""
+"""Turns a schedule into the arrays of one step, which no later event can change, and holds the step's result."""
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,22 +11,59 @@ from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import Tokens
-from transom.services.engine.sequence import Chunk
+from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots
+from transom.services.engine.scheduling.scheduler import Schedule
+from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
+from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.tiers import Fetch, Move
 
 
-class SampleRow(NamedTuple):
-    """How to sample the token at `position` from a row of logits. One that `tokens` has already is scored instead."""
+class SlotSetup(NamedTuple):
+    """What the sampler needs to know of a sequence that has joined the decode batch. It is told only once."""
 
+    slot: int
     sampling: Sampling
     tokens: Tokens
-    position: int
     prompt_length: int
     allowed: Callable[[], NDArray[np.uint8]] | None = None
     """Gives a bit for each token of the vocabulary, lowest first."""
+
+
+class SampledRows(NamedTuple):
+    """The rows of logits from which a step samples."""
+
+    slots: Slots
+    positions: Indices
+    """Of the tokens to be sampled."""
+    tenancies: NDArray[np.int64]
+    """Those of the slots when the step was scheduled."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that the model runner needs for one step. The moves are made before the forward pass.
+
+    The batch has the decodes, and then the chunks. Its output rows are those to sample, and then those to score.
+    """
+
+    moves: list[Move | Fetch]
+    batch: Batch[Indices] | None
+    """None in a step that only moves blocks."""
+    chunks: list[Chunk]
+    sampled: SampledRows
+    setups: list[SlotSetup]
+    scored_tokens: Indices
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.batch is None else len(self.batch.tokens)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
 
 
 class Sample(NamedTuple):
@@ -37,42 +74,40 @@ class Sample(NamedTuple):
     top: tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True)
-class Step:
-    """All that the model runner needs for one step. The moves are made before the forward pass."""
+class Samples(NamedTuple):
+    """A row for each row of logits. The first column has the token, and any others have the likeliest tokens."""
 
-    chunks: list[Chunk]
-    batch: Batch[Indices] | None
-    """None in a step that only moves blocks."""
-    sample_rows: list[SampleRow]
-    """One for each of the batch's output rows."""
-    moves: list[Move | Fetch]
+    ids: Indices
+    logprobs: NDArray[np.float32]
+
+    def take(self, rows: slice | NDArray[np.bool_]) -> "Samples":
+        return Samples(self.ids[rows], self.logprobs[rows])
+
+    def row(self, index: int, alternatives: int) -> Sample:
+        ids = self.ids[index, : 1 + alternatives].tolist()
+        logprobs = self.logprobs[index, : 1 + alternatives].tolist()
+        return Sample(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)))
 
 
-def build_step(chunks: list[Chunk], cache: CacheManager) -> Step | None:
+class StepResult(NamedTuple):
+    sampled: Samples
+    scored: Samples
+    device_seconds: float
+    """For how long the device worked on the step."""
+
+
+def build_step(schedule: Schedule, decoding: DecodeBatch, cache: CacheManager) -> Step | None:
     """None if there is nothing to compute and nothing to move."""
     moves = cache.take_moves()
-    if not chunks:
-        return Step([], None, [], moves) if moves else None
+    has_tokens = len(schedule.decode_tokens) or schedule.chunks
+    if not has_tokens and not moves:
+        return None
 
-    tokens = array("i")
-    sample_rows = []
-    output_rows = []
-    for chunk in chunks:
-        sequence = chunk.sequence
-        if sequence.sampling is not None:
-            allowed = sequence.constraint.allowed if sequence.constraint else None
-            for position in chunk.predicted:
-                row = SampleRow(sequence.sampling, sequence.tokens, position, sequence.prompt_length, allowed)
-                sample_rows.append(row)
-                # A token is predicted from the hidden state of the one before it.
-                output_rows.append(len(tokens) + position - 1 - chunk.start)
-        tokens += sequence.tokens[chunk.start : chunk.end]
-
-    spans = [(chunk.start, chunk.end) for chunk in chunks]
-    table_offsets, page_table = _page_table(chunks, cache)
-    batch = flat_batch(np.frombuffer(tokens, np.int32), spans, output_rows, table_offsets, page_table)
-    return Step(chunks, batch, sample_rows, moves)
+    slots = schedule.sampled_slots
+    sampled = SampledRows(slots, decoding.scheduled[slots], decoding.tenancies[slots])
+    scored_tokens = _join([chunk.sequence.tokens[chunk.scored.start : chunk.scored.stop] for chunk in schedule.chunks])
+    batch = _build_batch(schedule, decoding, cache.layout) if has_tokens else None
+    return Step(moves, batch, schedule.chunks, sampled, list(map(_setup_of, schedule.joined)), scored_tokens)
 
 
 def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:
@@ -80,22 +115,70 @@ def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> 
     table_entries = layout.blocks_for(max(lengths)) * max(group.pages_per_block for group in layout.groups)
     return flat_batch(
         tokens=np.zeros(sum(lengths), np.int32),
-        spans=[(0, length) for length in lengths],
-        output_rows=[end - 1 for end in accumulate(lengths)] if has_output else [],
+        starts=np.zeros(len(lengths), np.int32),
+        lengths=np.array(lengths, np.int32),
+        output_rows=np.cumsum(lengths if has_output else [], dtype=np.int32) - 1,
         table_offsets=np.zeros((len(layout.groups), len(lengths)), np.int32),
         page_table=np.zeros(table_entries, np.int32),
     )
 
 
-def _page_table(chunks: list[Chunk], cache: CacheManager) -> tuple[Indices, Indices]:
-    """Join the sequences' block tables into the `table_offsets` and the `page_table` of a Batch."""
-    leases = [chunk.sequence.allocated for chunk in chunks]
-    offsets = []
-    pages = array("i")
-    for index, group in enumerate(cache.layout.groups):
-        for lease in leases:
-            table = lease.tables[index]
-            # Where block 0 would be, had the blocks before the window not been freed.
-            offsets.append(len(pages) - table.first * group.pages_per_block)
-            pages += table.pages
-    return np.array(offsets, np.int32).reshape(-1, len(chunks)), np.frombuffer(pages, np.int32)
+def _setup_of(sequence: Sequence) -> SlotSetup:
+    assert sequence.slot is not None and sequence.sampling is not None
+    allowed = sequence.constraint.allowed if sequence.constraint else None
+    return SlotSetup(sequence.slot, sequence.sampling, sequence.tokens[:], sequence.prompt_length, allowed)
+
+
+def _build_batch(schedule: Schedule, decoding: DecodeBatch, layout: Layout) -> Batch[Indices]:
+    chunks = schedule.chunks
+    decodes = len(schedule.decode_tokens)
+    slots = schedule.sampled_slots[:decodes]
+    prompt_tokens = _join([chunk.sequence.tokens[chunk.start : chunk.end] for chunk in chunks])
+    leases = decoding.leases[slots].tolist() + [chunk.lease for chunk in chunks]
+    table_offsets, page_table = _page_table(leases, layout)
+    return flat_batch(
+        tokens=np.concatenate([schedule.decode_tokens, prompt_tokens]),
+        starts=_followed_by(decoding.scheduled[slots] - 1, [chunk.start for chunk in chunks]),
+        lengths=_followed_by(np.ones(decodes, np.int32), [chunk.end - chunk.start for chunk in chunks]),
+        output_rows=_followed_by(np.arange(decodes, dtype=np.int32), _output_rows(chunks, first_row=decodes)),
+        table_offsets=table_offsets,
+        page_table=page_table,
+    )
+
+
+def _output_rows(chunks: list[Chunk], first_row: int) -> list[int]:
+    sampled_rows = []
+    scored_rows: list[int] = []
+    first_rows = accumulate((chunk.end - chunk.start for chunk in chunks), initial=first_row)
+    for chunk, its_first_row in zip(chunks, first_rows, strict=False):
+        # A token is predicted from the hidden state of the one before it.
+        position_to_row = its_first_row - chunk.start - 1
+        scored_rows += [position + position_to_row for position in chunk.scored]
+        if chunk.is_sampled:
+            sampled_rows.append(chunk.end + position_to_row)
+    return sampled_rows + scored_rows
+
+
+def _page_table(leases: list[Lease], layout: Layout) -> tuple[Indices, Indices]:
+    """Join the leases' block tables into the `table_offsets` and the `page_table` of a Batch.
+
+    This runs in every step, so its loops over the leases are all inside `map`, `zip` and `join`.
+    """
+    tables_by_group = zip(*map(attrgetter("tables"), leases), strict=True)
+    tables = list(chain.from_iterable(tables_by_group))
+    pages = list(map(attrgetter("pages"), tables))
+    sizes = np.fromiter(map(len, pages), np.int32)
+    first_positions = np.fromiter(map(attrgetter("first"), tables), np.int32)
+    pages_per_block = np.array([group.pages_per_block for group in layout.groups], np.int32).repeat(len(leases))
+
+    # Where block 0 would be, had the blocks before the window not been freed.
+    offsets = sizes.cumsum(dtype=np.int32) - sizes - first_positions * pages_per_block
+    return offsets.reshape(-1, len(leases)), _join(pages)
+
+
+def _join(buffers: list[Tokens]) -> Indices:
+    return np.frombuffer(bytearray().join(buffers), np.int32)
+
+
+def _followed_by(first: Indices, rest: list[int]) -> Indices:
+    return np.concatenate([first, np.array(rest, np.int32)])

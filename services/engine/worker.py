@@ -86,7 +86,7 @@ class Worker:
 
         self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
-        self.loop = StepLoop(self.engine, self._runtime, options.step_timeout)
+        self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling)
         self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner.block_copier.disk))
 
     def serve(self) -> None:

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Collection
 from math import isfinite
 
-import numpy as np
-
 from transom.proto.capabilities import Capability
 from transom.proto.generate import Failure, FinishReason, GenerateRequest, PromptScores, Token
 from transom.services.engine.engine import Engine
-from transom.services.engine.scheduler import Admission
+from transom.services.engine.scheduling.admission import Admission
+from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.sequence import Chunk, Constraint, Sequence
 from transom.services.engine.stats import TtftStages
-from transom.services.engine.step import Sample
-from transom.services.generation.outlet import Outlet, PlainTokens
+from transom.services.engine.step import Sample, Samples
+from transom.services.generation.outlet import Outlet
+from transom.services.generation.plain_streams import PlainStreams
 from transom.services.generation.receiver import KvReceiver
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
@@ -21,6 +21,8 @@ from transom.transceiver.incoming import answer_unknown_transfer
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 
 log = logging.getLogger(__name__)
+
+_NOT_FINITE = "the model's logits are not finite; try --dtype bfloat16 or float32"
 
 
 class TokenGenerator:
@@ -32,6 +34,7 @@ class TokenGenerator:
         self._engine = engine
         self.receiver = KvReceiver(engine, first_transfer_id)
         self._streams: dict[Sequence, Stream] = {}
+        self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
     def submit(
         self, request: GenerateRequest, outlet: Outlet, stream_id: int, now: float, constraint: Constraint | None = None
@@ -43,10 +46,11 @@ class TokenGenerator:
         sequence = Sequence(keys, request.sampling, request.prompt_length, constraint)
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.
-        final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
+        sequence.final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
 
-        stream = Stream(request, outlet, stream_id, prompt, sequence, final_length, arrived_at=now)
+        stream = Stream(request, outlet, stream_id, prompt, sequence, arrived_at=now)
         self._streams[sequence] = stream
+        self._plain.watch_stop_tokens(stream)
         self.receiver.prepare(stream)
         engine.add(sequence, self)
         return stream
@@ -55,6 +59,7 @@ class TokenGenerator:
         """Stop a stream at whatever stage it is in. Ending it again does nothing."""
         if stream.sequence in self._streams:
             del self._streams[stream.sequence]
+            self._plain.forget(stream)
             self._engine.finish(stream.sequence)
             self.receiver.cancel(stream)
 
@@ -78,27 +83,42 @@ class TokenGenerator:
         self.receiver.on_tick(now)
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
-        """`samples` are the scores of any prompt tokens, and then, if the chunk ends the sequence, its next token."""
         sequence = chunk.sequence
         self._engine.scheduler.advance(sequence, chunk.end)
         if not samples:
             return
         stream = self._streams[sequence]
         if not all(isfinite(sample.logprob) for sample in samples):
-            self._fail(stream, "the model's logits are not finite; try --dtype bfloat16 or float32")
+            self._fail(stream, _NOT_FINITE)
             return
-        if chunk.end < len(sequence.tokens):
-            sequence.next_to_score = chunk.end + 1
-            _emit_scores(stream, samples)
-            return
+        is_all_scored = chunk.scored.stop == len(sequence.tokens)
+        sequence.next_to_score = None if is_all_scored else chunk.scored.stop
+        _emit_scores(stream, samples)
 
-        sequence.next_to_score = None
-        if len(samples) > 1:
-            _emit_scores(stream, samples[:-1])
+    def on_tokens_sampled(self, slots: Slots, samples: Samples, now: float) -> None:
+        """Pass the plain tokens on all at once, and look at the others one by one."""
+        is_plain = self._plain.which_are_plain(slots, samples)
+        other_sequences = self._engine.scheduler.decoding.sequences[slots[~is_plain]]
+        self._plain.deliver(slots[is_plain], samples.take(is_plain))
+        self._engine.stats.generated_tokens += len(slots) - len(other_sequences)
+
+        other_samples = samples.take(~is_plain)
+        for row, sequence in enumerate(other_sequences):
+            # An outlet may have just ended it.
+            stream = self._streams.get(sequence)
+            if stream is not None:
+                self._take_sample(stream, other_samples.row(row, stream.request.sampling.top_logprobs), now)
+
+    def _take_sample(self, stream: Stream, sample: Sample, now: float) -> None:
+        if not isfinite(sample.logprob):
+            self._fail(stream, _NOT_FINITE)
+            return
         if not stream.has_sampled:
+            stream.has_sampled = True
+            stream.sequence.next_to_score = None
             self._report_ttft(stream, now)
-        self._append_token(stream, samples[-1])
-        stream.has_sampled = True
+        self._plain.enrol(stream)
+        self._append_token(stream, sample)
 
     def _append_token(self, stream: Stream, sample: Sample) -> None:
         sequence = stream.sequence
@@ -113,14 +133,10 @@ class TokenGenerator:
         finish: FinishReason | None = None
         if sample.token in stream.request.sampling.stop_tokens:
             finish = "stop"
-        elif len(sequence.tokens) >= stream.final_length:
+        elif len(sequence.tokens) >= sequence.final_length:
             finish = "length"
         if finish:
             self.end(stream)
-        elif stream.has_sampled and not sample.top:
-            ids = np.array([sample.token], np.int32)
-            stream.outlet.send_plain(PlainTokens(np.array([stream.id]), ids, np.array([sample.logprob], np.float32)))
-            return
         # After a failover the cache may also have had tokens of the reply, which are not the prompt's.
         reused = min(sequence.reused_tokens or 0, sequence.prompt_length)
         stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish, reused_tokens=reused))

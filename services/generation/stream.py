@@ -19,8 +19,6 @@ class Stream:
     prompt: Prompt
     """It shares its tokens with the sequence, so they grow with the reply."""
     sequence: Sequence
-    final_length: int
-    """The length of the sequence at which the reply is cut off."""
     arrived_at: float
     has_sampled: bool = False
 

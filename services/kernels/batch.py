@@ -47,7 +47,7 @@ class Batch(Generic[Array]):
     query_starts: Array
     """Sequence s has the rows from query_starts[s] up to query_starts[s + 1]."""
     output_rows: Array
-    """The rows whose final hidden state is wanted."""
+    """The rows whose final hidden state is wanted. They are in order if every sequence has a single token."""
     table_offsets: Array
     """(groups, sequences): where in `page_table` the entries of block 0 are, or would be."""
     page_table: Array
@@ -66,23 +66,27 @@ class Batch(Generic[Array]):
 
 
 def flat_batch(
-    tokens: Indices, spans: list[tuple[int, int]], output_rows: list[int], table_offsets: Indices, page_table: Indices
+    tokens: Indices,
+    starts: Indices,
+    lengths: Indices,
+    output_rows: Indices,
+    table_offsets: Indices,
+    page_table: Indices,
 ) -> Batch[Indices]:
-    """Build a step's Batch. `spans` has each sequence's first position in the step, and the one after its last."""
-    starts, ends = np.array(spans, np.int32).T
-    lengths = ends - starts
+    """Build a step's Batch from each sequence's first position in the step, and its number of tokens there."""
     query_starts = np.concatenate(([0], lengths.cumsum()), dtype=np.int32)
     position_minus_row = starts - query_starts[:-1]
-    is_all_decodes = len(tokens) == len(spans)
-    decodes = len(spans) if is_all_decodes else int((lengths > 1).argmax())
+    ends = starts + lengths
+    is_all_decodes = len(tokens) == len(lengths)
+    decodes = len(lengths) if is_all_decodes else int((lengths > 1).argmax())
     return Batch(
         tokens=tokens,
         positions=np.arange(len(tokens), dtype=np.int32) + position_minus_row.repeat(lengths),
-        sequence_of_token=np.arange(len(spans), dtype=np.int32).repeat(lengths),
+        sequence_of_token=np.arange(len(lengths), dtype=np.int32).repeat(lengths),
         query_starts=query_starts,
-        output_rows=np.array(output_rows, np.int32),
+        output_rows=output_rows,
         table_offsets=table_offsets,
         page_table=page_table,
         decodes=decodes,
-        prefill_spans=tuple(spans[decodes:]),
+        prefill_spans=tuple(zip(starts[decodes:].tolist(), ends[decodes:].tolist(), strict=True)),
     )

@@ -171,6 +171,14 @@ class CacheManager:
         self._allocate(lease, end, with_scratch)
         return end
 
+    def can_grow_outright(self, lease: Lease, end: int) -> bool:
+        """Whether `grow` would reach `end` without scratch, so that it need not wait for the lease's next `advance`."""
+        if lease.scratch_pages:
+            return False
+        if self._should_use_scratch(lease, end) and self._scratch.is_of_use(lease, end):
+            return False
+        return self.pages_to_reach(lease, end, with_scratch=False) <= self.arena.available_pages
+
     def pages_to_reach(self, lease: Lease, end: int, with_scratch: bool) -> int:
         """How many more pages the lease needs for a step that ends at `end`."""
         blocks = self.layout.blocks_for(end)

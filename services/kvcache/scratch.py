@@ -29,6 +29,10 @@ class Scratch:
         self._layout = layout
         self._arena = arena
 
+    def is_of_use(self, lease: Lease, end: int) -> bool:
+        """Whether the step that ends at `end` has any block that could be in scratch."""
+        return any(self._transient_positions(lease, end))
+
     def pages_saved(self, lease: Lease, end: int) -> int:
         """How many pages fewer the step that ends at `end` takes with scratch than without."""
         transient = self._transient_positions(lease, end)

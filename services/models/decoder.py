@@ -46,7 +46,8 @@ class Decoder(Generic[Array]):
         if self.head is None or len(batch.output_rows) == 0:
             return None
         attended = last.attention.attend(queries, batch, pool)
-        if len(batch.output_rows) < len(residual):
+        is_every_row_in_order = batch.decodes == len(batch.output_rows) == len(residual)
+        if not is_every_row_in_order:
             residual = residual[batch.output_rows]
             attended = attended[batch.output_rows]
         update = self.tails[-1](residual, attended)

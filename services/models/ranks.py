@@ -67,6 +67,11 @@ class Ranks:
         distributed.all_gather(list(everyone), x.contiguous())
         return everyone
 
+    def broadcast(self, x: Tensor) -> None:
+        """Replace x by the first rank's."""
+        if self.count > 1:
+            distributed.broadcast(x, src=0)
+
     def min_over_ranks(self, number: int, device: torch.device) -> int:
         """Return the smallest of the numbers that the ranks give."""
         if self.count == 1:

@@ -32,17 +32,20 @@ def time_step(setting):
     from support.pair import Pair
 
     options = {"device": str(setting.device), "backend": "triton", "dtype": "auto", "tokens_per_block": 32}
+    options["no_async_scheduling"] = True
     pair = Pair(setting.folder, kv_cache_size=setting.pick("256MiB", "1MiB"), **options)
     side, length = pair.generation, setting.pick(1024, 20)
     client = pair.submit(random_prompt(length), remote=False)
     pair.run(until=lambda: client.outputs)
     step = side.engine.schedule(0.0)
+    # So that it can be repeated, the step takes its token from the host rather than from the last run.
+    step.batch.tokens[0] = client.outputs[0].id
     seconds = setting.seconds(lambda: side.runner.run(step), repeats=100)
 
     assert side.runner.graphs, "no graphs were captured"
-    [replayed] = side.runner.run(step)
+    replayed = side.runner.run(step).sampled.row(0, 0)
     side.runner.graphs = None
-    [launched] = side.runner.run(step)
+    launched = side.runner.run(step).sampled.row(0, 0)
     assert abs(replayed.logprob - launched.logprob) < 0.02, f"a graph gives {replayed}, and no graph {launched}"
     weight_bytes = sum(file.stat().st_size for file in setting.folder.glob("*.safetensors"))
     measure = f"Decode step, one stream at {length} tokens, against reading the weights"

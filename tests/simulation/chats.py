@@ -51,7 +51,7 @@ def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worke
     failures = sum(worker.engine.stats.remote_prefill_failures for worker in world.workers.values())
     assert failures < len(world.clients) / 20
     needed = sum(map(len, systems)) + sum(len(question) for _, turns in chats for _, question in turns)
-    return sum(worker.prefilled_tokens for worker in world.workers.values()) - needed, needed
+    return sum(worker.device.prefilled_tokens for worker in world.workers.values()) - needed, needed
 
 
 if __name__ == "__main__":

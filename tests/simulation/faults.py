@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 from simulation.clock import Clock
-from simulation.worker import next_token
+from simulation.device import next_token
 from simulation.world import Client, Shape, World
 from transom.kvcache import Layout
 from transom.proto.generate import GenerateRequest, Sampling
@@ -14,15 +14,20 @@ from transom.proto.tokens import token_buffer
 LAYERS = [[10, 10, None], [6, 6, None, None], [None], [7], [3, 9, None]]
 LONGEST = 56
 BUSY_SECONDS = 8.0
+STOP_TOKENS = tuple(range(100))
 
 
 def random_world(clock):
+    def step_seconds(tokens):
+        # Now and then a device stalls, so that a whole transfer can happen within one step.
+        return 0.02 + 0.004 * tokens + 0.5 * (clock.random.random() < 0.03)
+
     pick = clock.random.choice
     layout = Layout(pick(LAYERS), 1, 1, 1, 4)
     options = {"reuse": pick([True] * 4 + [False]), "scratch": pick([True, False])}
     options |= {"host_pages": pick([0, 30]), "disk_bytes": pick([0, 0, 9000])}
     pages = int(layout.peak_pages(LONGEST) * pick([1, 1.3, 2, 5]))
-    shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), lambda tokens: 0.02 + 0.004 * tokens, options)
+    shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), step_seconds, options)
     policy = pick(["cache", "cache", "least-load", "round-robin"])
     return World(
         clock, shape, pick([1, 2, 2]), pick([1, 2, 3]), policy, pick([0, 0, 9, "auto"]), pick([0, 0.003, 0.03])
@@ -53,7 +58,7 @@ def add_client(world):
     request = GenerateRequest(
         prompt=token_buffer(prompt).tobytes(),
         max_tokens=random.randint(1, min(12, LONGEST - len(prompt))),
-        sampling=Sampling(seed=random.randrange(99)),
+        sampling=Sampling(seed=random.randrange(99), stop_tokens=random.choice([(), STOP_TOKENS])),
         score_prompt=random.random() < 0.1,
     )
     world.ask(client := Client(request))
@@ -70,7 +75,9 @@ def check_answer(client):
     for token in client.tokens:
         assert token == next_token(tokens, client.request.sampling.seed), "a token was lost or repeated"
         tokens.append(token)
-    assert client.endings != ["finished"] or len(client.tokens) == client.request.max_tokens
+    stops = [token in client.request.sampling.stop_tokens for token in client.tokens]
+    assert not any(stops[:-1]), "a reply went on after a stop token"
+    assert client.endings != ["finished"] or stops[-1] or len(client.tokens) == client.request.max_tokens
 
 
 def simulate(seed):
@@ -109,6 +116,8 @@ def simulate(seed):
         counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
         counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")
         counts["preemptions"] += worker.engine.scheduler.preemptions
+        counts["overlapped steps"] += worker.device.overlapped_steps
+        counts["discarded tokens"] += worker.device.discarded_tokens
         counts["scratch blocks"] += worker.engine.cache.scratch_blocks
         counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.engine.cache.reused_blocks.items()})
     return counts

@@ -1,11 +1,12 @@
 """The simulated fleet keeps its promises, and the simulation notices when it does not."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
 from simulation.chats import recomputed_tokens
 from simulation.faults import simulate
+from transom.services.engine.engine import Engine
 from transom.services.generation.receiver import KvReceiver
 from transom.services.router.fleet.failover import Failover
 from transom.transceiver.incoming import IncomingTransfer, Phase
@@ -17,18 +18,10 @@ SEEDS = range(200)
 @pytest.mark.parametrize("seeds", [SEEDS[:50], pytest.param(SEEDS[50:], marks=pytest.mark.wide)], ids=str)
 def test_every_seed_holds(seeds):
     counts = sum(map(simulate, seeds), Counter())
-    happenings = [
-        "finished",
-        "cancelled",
-        "failovers",
-        "failed transfers",
-        "blocks sent",
-        "packed messages",
-        "preemptions",
-    ]
-    assert all(counts[each] for each in [*happenings, "scratch blocks", "device hits", "host hits", "disk hits"]), (
-        counts
-    )
+    happenings = ["finished", "cancelled", "failovers", "failed transfers", "blocks sent", "packed messages"]
+    happenings += ["preemptions", "overlapped steps", "discarded tokens"]
+    happenings += ["scratch blocks", "device hits", "host hits", "disk hits"]
+    assert all(counts[each] for each in happenings), counts
 
 
 def test_a_seed_replays_exactly():
@@ -61,6 +54,15 @@ def free_blocks_that_pages_may_still_land_in(real):
     return settle
 
 
+def ask_for_pages_while_a_step_still_uses_their_blocks(real):
+    def lift_fences(self, now):
+        if not self.cache.tiers.moves:
+            self._fences = deque(fence._replace(steps=0) for fence in self._fences)
+        real(self, now)
+
+    return lift_fences
+
+
 def repeat_a_token_after_a_failover(real):
     def on_loss(self, loss):
         del self._generated[-1:]
@@ -83,6 +85,7 @@ def keep_the_blocks_of_a_failed_transfer(real):
     [
         (IncomingTransfer, "on_event", trust_pages_without_a_commit, "wrong or unwritten KV"),
         (KvReceiver, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
+        (Engine, "_lift_fences", ask_for_pages_while_a_step_still_uses_their_blocks, "wrong or unwritten KV"),
         (Failover, "on_loss", repeat_a_token_after_a_failover, "lost or repeated"),
         (
             KvReceiver,

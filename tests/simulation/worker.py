@@ -2,6 +2,7 @@
 
 from math import inf
 
+from simulation.device import VOCAB, Device
 from support.audit import audit
 from support.memory_model import MemoryModel
 from support.suspension import start, suspend
@@ -10,24 +11,14 @@ from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.context.sender import KvSender
 from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.loop import StepLoop
-from transom.services.engine.scheduler import Limits, Scheduler
-from transom.services.engine.step import Sample
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
 
 MODEL = {"model_type": "simulated"}
-VOCAB = 1000
 TIMEOUT = 2.0
-
-
-def next_token(tokens, seed):
-    return hash((seed, len(tokens), *tokens[-3:])) % VOCAB
-
-
-def token_for(row):
-    is_scored = row.position < len(row.tokens)
-    return row.tokens[row.position] if is_scored else next_token(row.tokens, row.sampling.seed)
 
 
 class Worker:
@@ -52,7 +43,7 @@ class Worker:
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)
         self.memory = MemoryModel(shape.layout) if shape.is_tracked else None
         self.is_dead = self.is_frozen = False
-        self.prefilled_tokens = 0
+        self.device = Device(scheduler, self.memory)
         self._is_woken = self._is_stepping = False
         self._postponed = []
         self._running_loop = start(self.loop)
@@ -117,19 +108,12 @@ class Worker:
         for action in actions:
             self.network.perform(self, action)
 
-    async def run_step(self, step):
-        # The tables as they are now: the sequence may be cancelled while its step runs.
-        work = [(self.memory.view_of(each.allocated), first, end) for each, first, end in step.chunks if self.memory]
-        seconds = self.shape.step_seconds(sum(chunk.end - chunk.start for chunk in step.chunks))
+    def launch_forward(self, step):
+        self.device.queue(step)
+
+    async def launch_sampling(self, step):
+        seconds = self.shape.step_seconds(step.tokens)
         self._is_stepping = True
         self.clock.after(seconds, self.do, setattr, self, "_is_stepping", False)
         await suspend()
-
-        if self.memory:
-            self.memory.make(step.moves)
-            for chunk in work:
-                self.memory.run(*chunk)
-        for sequence, first, end in step.chunks:
-            prompt_end = sequence.prompt_length - 1 if sequence.sampling else end
-            self.prefilled_tokens += max(0, min(end, prompt_end) - first)
-        return [Sample(token_for(row), -1.0, ()) for row in step.sample_rows]
+        return self.device.run_oldest(seconds)

@@ -69,7 +69,9 @@ def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B0
         pool[pages, :, slot.layer, :, cached % block] = random(backend, len(cached), shape.kv_heads, shape.sides, size)
 
     tokens = np.zeros(sum(end - start for start, end in spans), np.int32)
-    batch = flat_batch(tokens, list(spans), [], offsets, table).converted(lambda a: torch.from_numpy(a).to(device))
+    starts, ends = np.array(list(spans), np.int32).T
+    batch = flat_batch(tokens, starts, ends - starts, np.empty(0, np.int32), offsets, table)
+    batch = batch.converted(lambda a: torch.from_numpy(a).to(device))
     angles = torch.randn(max(end for _, end in spans), (size - shape.latent_size) // 2, device=device)
     norms = [random_norm(backend, size) if shape.qk_norm else None for _ in "qk"]
     rotation = torch.cat([angles.cos(), angles.sin()], 1) if shape.rotary else None

@@ -7,6 +7,7 @@ import torch
 
 from support.audit import audit
 from support.reference import Answer
+from support.steps import spans_of
 from support.suspension import start, suspend
 from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
@@ -51,7 +52,7 @@ class Side:
         self.address = name.encode()
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))
         self.runner = loaded.runner
-        self.loop = StepLoop(self.engine, self, options.step_timeout)
+        self.loop = StepLoop(self.engine, self, options.step_timeout, not options.no_async_scheduling)
         self.frozen = False
         self.inbox = deque()
         self.outbox = deque()
@@ -59,6 +60,11 @@ class Side:
         self.sends_in_flight = {}
         self.sent = []
         self.steps = []
+        """Those that have run. `spans` has the spans of each."""
+        self.spans = []
+        self.queued = deque()
+        self.discarded_tokens = 0
+        """Those that ran for a sequence which had ended while they were in flight."""
         self._pair = pair
         self._running_loop = start(self.loop)
 
@@ -68,8 +74,8 @@ class Side:
 
     def step(self):
         """Go once round the step loop. Returns whether there was a step to run."""
-        # Whatever reads a freed or unwritten slot gets NaN, which not even a zero weight hides.
-        self.runner.pool[torch.tensor(self.engine.cache.arena.free_pages, dtype=torch.long)] = torch.nan
+        if not self.queued:
+            self._poison(self.engine.cache.arena.free_pages)
         steps_before = len(self.steps)
         self._running_loop.send(None)
         if self.runner.block_copier.disk:
@@ -85,9 +91,23 @@ class Side:
     async def until_woken(self):
         await suspend()
 
-    async def run_step(self, step):
+    def launch_forward(self, step):
+        """A step runs as late as it can, so that what happens while it is in flight gets the chance to spoil it."""
+        self.queued.append((spans_of(step, self.engine.scheduler), set(self.engine.cache.arena.free_pages)))
+
+    async def launch_sampling(self, step):
+        spans, free_at_launch = self.queued.popleft()
         self.steps.append(step)
-        return self.runner.run(step)
+        self.spans.append(spans)
+        self.discarded_tokens += sum(span.end - span.start for span in spans if span.sequence.lease is None)
+        # The clock is fake, so the device's is too.
+        result = self.runner.run(step)._replace(device_seconds=0.0)
+        # Whatever reads a freed or unwritten slot gets NaN, which not even a zero weight hides.
+        self._poison(free_at_launch.intersection(self.engine.cache.arena.free_pages))
+        return result
+
+    def _poison(self, pages):
+        self.runner.pool[torch.tensor(list(pages), dtype=torch.long)] = torch.nan
 
     def perform(self, actions):
         self.outbox += actions
@@ -128,7 +148,9 @@ class Pair:
         self.message_bytes = 3 * self.context.engine.layout.page_bytes
         """The link's limit, which is small so that even a tiny model's transfer has several messages."""
 
-    def submit(self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, **fields):
+    def submit(
+        self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, constraint=None, **fields
+    ):
         request = GenerateRequest(
             prompt=token_buffer(prompt).tobytes(),
             max_tokens=max_tokens,
@@ -137,7 +159,9 @@ class Pair:
         )
         check_request(request, self.generation.engine.config)
         client = Client(prompt)
-        client.stream = self.generator.submit(request, SingleStreamOutlet(client.outputs.append), 0, self.now)
+        client.stream = self.generator.submit(
+            request, SingleStreamOutlet(client.outputs.append), 0, self.now, constraint
+        )
         return client
 
     def answer(self, prompt, **fields):
@@ -154,7 +178,7 @@ class Pair:
         engine.add(Sequence(keys), CacheWarmer(engine))
         steps_before = len(self.context.steps)
         self.run()
-        del self.context.steps[steps_before:]
+        del self.context.steps[steps_before:], self.context.spans[steps_before:]
 
     def run(self, until=lambda: False):
         """Go on until `until` holds, or nothing more happens without time passing."""

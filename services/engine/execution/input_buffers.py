@@ -1,4 +1,4 @@
-"""Takes all of a step's small arrays to the device in one copy, from pinned memory, to addresses that never move."""
+"""Takes small arrays to the device in one copy, from pinned memory, to addresses that never move."""
 
 from typing import Any
 
@@ -12,19 +12,18 @@ _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned l
 
 
 class InputBuffers:
-    """A host buffer and its twin on the device. A step calls `place` for each array, and then `send` once.
+    """A buffer on the device. Call `place` for each array, and then `send` once, before launching what reads them.
 
     Arrays of the same sizes, placed in the same order, get the same addresses, as CUDA graphs need.
     """
 
     def __init__(self, device: torch.device, size: int = BUFFER_BYTES) -> None:
-        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._host_bytes = self._host.numpy()
         self._device = torch.empty(size, dtype=torch.uint8, device=device)
+        self._unsent: list[tuple[int, NDArray[Any]]] = []
         self._used = 0
 
     def has_room(self, arrays: list[NDArray[Any]]) -> bool:
-        return self._used + sum(array.nbytes + _ALIGNMENT for array in arrays) <= len(self._host_bytes)
+        return self._used + sum(array.nbytes + _ALIGNMENT for array in arrays) <= len(self._device)
 
     def place(self, array: NDArray[Any]) -> Tensor:
         """A tensor that holds the array from the next `send` until the one after."""
@@ -37,7 +36,7 @@ class InputBuffers:
     def write(self, array: NDArray[Any]) -> int:
         """As `place`, for an array that has room and whose tensor the caller has already. Returns its offset."""
         start = self._used
-        self._host_bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        self._unsent.append((start, array))
         self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
         return start
 
@@ -46,6 +45,12 @@ class InputBuffers:
         return self._device.view(placed.dtype)[placed.storage_offset() :]
 
     def send(self) -> None:
-        """Start the copy to the device. The caller must wait for the device before it places anything again."""
-        self._device[: self._used].copy_(self._host[: self._used], non_blocking=True)
+        """Queue the copy behind the kernels that read the buffer's present contents."""
+        # Earlier copies may still be queued, so each has its own source. torch reuses one once its copy has run.
+        source = torch.empty(self._used, dtype=torch.uint8, pin_memory=self._device.is_cuda)
+        source_bytes = source.numpy()
+        for start, array in self._unsent:
+            source_bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        self._device[: self._used].copy_(source, non_blocking=True)
+        self._unsent.clear()
         self._used = 0

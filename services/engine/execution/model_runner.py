@@ -1,24 +1,27 @@
 """The model runner, and the tensors that hold the KV cache: its pools of pages."""
 
 import logging
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from transom import TransomError
+from transom.services.engine.execution.device_timer import DeviceTimer, timer_for
 from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs, Recorder, Replay
 from transom.services.engine.execution.input_buffers import InputBuffers
-from transom.services.engine.execution.sampler import read_samples, sample
-from transom.services.engine.execution.sampling_metadata import pack_sampling_metadata
+from transom.services.engine.execution.sampler import Sampler, read_table, score
 from transom.services.engine.offload.block_copier import BlockCopier
-from transom.services.engine.step import Sample, Step
-from transom.services.kernels.batch import Batch
+from transom.services.engine.step import Step, StepResult
+from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.layout import Layout
 from transom.services.models.decoder import Decoder
 
 log = logging.getLogger(__name__)
+
+FEWEST_LOGIT_ROWS = 32
 
 
 def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -45,17 +48,43 @@ def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | Non
     return host
 
 
+class LaunchedForward(NamedTuple):
+    """A step whose forward pass is queued. Its sampling must be launched before the next forward pass."""
+
+    step: Step
+    hidden: Any
+    timer: DeviceTimer
+
+
+class LaunchedStep(NamedTuple):
+    """A step that is all queued, down to the copies of the sampler's tables to the host."""
+
+    sampled: Tensor | None
+    scored: Tensor | None
+    timer: DeviceTimer
+
+    def wait(self) -> StepResult:
+        """When this returns, the step's KV is in the pool. Any thread may call it."""
+        seconds = self.timer.wait()
+        return StepResult(read_table(self.sampled), read_table(self.scored), seconds)
+
+
 class ModelRunner:
     """Runs steps on one rank: the copies of blocks, the forward pass, and the sampler."""
 
-    def __init__(self, decoder: Decoder[Any], pool: Tensor, inputs: InputBuffers, logit_rows: int) -> None:
-        """At most `logit_rows` rows of logits exist at once, which bounds the memory that scoring a prompt takes."""
+    def __init__(
+        self, decoder: Decoder[Any], pool: Tensor, inputs: InputBuffers, sampler: Sampler | None, most_sequences: int
+    ) -> None:
+        """Only the first rank of a generation worker has a `sampler`."""
         self.pool = pool
         self.block_copier = BlockCopier(pool, None, decoder.ranks)
         self.graphs: DecodeGraphs | None = None
         self._decoder = decoder
         self._inputs = inputs
-        self._logit_rows = logit_rows
+        self._sampler = sampler
+        # Scoring a prompt takes no more memory for logits than sampling for a full batch does.
+        self._logit_rows = max(most_sequences, FEWEST_LOGIT_ROWS)
+        self._last_samples = torch.zeros(most_sequences, dtype=torch.int32, device=pool.device)
         self._pool_array = decoder.backend.array(pool)
 
     @torch.inference_mode()
@@ -73,55 +102,92 @@ class ModelRunner:
                 raise CaptureError("it failed on another rank")
             return replay
 
-        try:
-            self.graphs = DecodeGraphs(self._forward, self._inputs, layout, most_sequences, record_on_all_ranks)
-        except CaptureError as error:
-            log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
-        self._wait_for_device()
+        timer = timer_for(self.pool.device)
+        with timer.timing():
+            try:
+                self.graphs = DecodeGraphs(self._forward, self._inputs, layout, most_sequences, record_on_all_ranks)
+            except CaptureError as error:
+                log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
+        timer.wait()
+
+    def run(self, step: Step) -> StepResult:
+        """Run a step from start to end, with no other in flight."""
+        return self.launch_sampling(self.launch_forward(step)).wait()
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[Sample]:
-        """When this returns, the step's KV is in the pool, and the device no longer touches the pool."""
-        table = self.launch(step)
-        if table is not None:
-            table = table.to("cpu", non_blocking=True)
-        self._wait_for_device()
-        return [] if table is None else read_samples(table, step.sample_rows)
+    def launch_forward(self, step: Step) -> LaunchedForward:
+        """Queue the step's moves and its forward pass, without waiting for the device."""
+        timer = timer_for(self.pool.device)
+        forward = None if step.batch is None else self._upload_batch(step.batch)
+        with timer.timing():
+            self.block_copier.make(step.moves)
+            hidden = None if forward is None else forward()
+        return LaunchedForward(step, hidden, timer)
 
-    def launch(self, step: Step) -> Tensor | None:
-        """Queue the step's work without waiting for any of it. Returns the sampler's table, if there is one."""
-        self.block_copier.make(step.moves)
-        if step.batch is None:
-            return None
+    @torch.inference_mode()
+    def launch_sampling(self, forward: LaunchedForward) -> LaunchedStep:
+        """Queue the rest of a step, without waiting for the device."""
+        step, hidden, timer = forward
+        if hidden is None:
+            return LaunchedStep(None, None, timer)
+        if self._sampler is None:
+            self._assist_first_rank(forward)
+            return LaunchedStep(None, None, timer)
 
-        # All inputs go to the device in one copy, so they are all placed before anything is launched.
-        forward = self.graphs.prepare(step.batch) if self.graphs else None
-        if forward is None:
-            forward = partial(self._forward, step.batch.converted(self._inputs.place))
-        first_rows = range(0, len(step.batch.output_rows), self._logit_rows)
-        row_groups = [slice(first, first + self._logit_rows) for first in first_rows]
-        metadata = []
-        if step.sample_rows:
-            metadata = [pack_sampling_metadata(step.sample_rows[rows], self._inputs.place) for rows in row_groups]
+        sampled_rows = len(step.sampled.slots)
+        inputs = self._sampler.prepare(step.setups, step.sampled, self._inputs.place) if sampled_rows else None
+        scored_tokens = self._inputs.place(step.scored_tokens) if len(step.scored_tokens) else None
         self._inputs.send()
 
-        hidden = forward()
-        if not step.sample_rows:
-            # A follower does not sample, but the first rank needs its share of the logits.
-            for rows in row_groups:
-                self._decoder.logits(hidden[rows])
-            return None
-        wants_alternatives = any(row.sampling.top_logprobs for row in step.sample_rows)
+        sampled = scored = None
+        with timer.timing():
+            if inputs is not None:
+                tokens, table = self._sampler.sample(self._decoder.logits(hidden[:sampled_rows]), inputs)
+                self._last_samples[inputs.metadata.slots] = tokens.int()
+                self._decoder.ranks.broadcast(self._last_samples)
+                sampled = _copy_to_host(table)
+            if scored_tokens is not None:
+                scored = _copy_to_host(self._score(step, hidden[sampled_rows:], scored_tokens))
+        return LaunchedStep(sampled, scored, timer)
+
+    def _upload_batch(self, batch: Batch[Indices]) -> Replay:
+        """Send the batch to the device, and return what runs it."""
+        forward = self.graphs.prepare(batch) if self.graphs else None
+        if forward is None:
+            forward = partial(self._forward, batch.converted(self._inputs.place))
+        self._inputs.send()
+        return forward
+
+    def _forward(self, batch: Batch[Tensor]) -> Any:
+        # A negative token names the slot whose last sample it stands for: see `last_sample_of`.
+        slots = (~batch.tokens).clamp(min=0)
+        batch = replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
+        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)
+
+    def _score(self, step: Step, hidden: Any, tokens: Tensor) -> Tensor:
+        samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]
+        wants_alternatives = any(sampling and sampling.top_logprobs for sampling in samplings)
         tables = [
-            sample(self._decoder.logits(hidden[rows]), its_metadata, wants_alternatives)
-            for rows, its_metadata in zip(row_groups, metadata, strict=True)
+            score(self._decoder.logits(hidden[rows]), tokens[rows], wants_alternatives)
+            for rows in self._row_groups(len(tokens))
         ]
         return torch.cat(tables)
 
-    def _forward(self, batch: Batch[Tensor]) -> Any:
-        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)
+    def _assist_first_rank(self, forward: LaunchedForward) -> None:
+        """A follower's side of sampling: it gives its share of the logits, and gets the tokens."""
+        step, hidden, timer = forward
+        sampled_rows = len(step.sampled.slots)
+        with timer.timing():
+            if sampled_rows:
+                self._decoder.logits(hidden[:sampled_rows])
+                self._decoder.ranks.broadcast(self._last_samples)
+            for rows in self._row_groups(len(step.scored_tokens)):
+                self._decoder.logits(hidden[sampled_rows:][rows])
 
-    def _wait_for_device(self) -> None:
-        # For this stream alone: UCX's copies run on others, and a step must not wait for them.
-        if self.pool.is_cuda:
-            torch.cuda.current_stream(self.pool.device).record_event().synchronize()
+    def _row_groups(self, rows: int) -> list[slice]:
+        return [slice(first, first + self._logit_rows) for first in range(0, rows, self._logit_rows)]
+
+
+def _copy_to_host(table: Tensor) -> Tensor:
+    """Queue a copy into pinned memory, which may be read only once the device has made it."""
+    return table.to("cpu", non_blocking=True)

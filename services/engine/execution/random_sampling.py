@@ -44,8 +44,8 @@ def sample_randomly(
 
 def _kernels_for(device: torch.device) -> tuple[Truncate, Draw]:
     """Only one of Triton and Numba is imported, since both are slow to import and Triton may be absent."""
-    if device.type == "cuda":
-        from transom.services.kernels.triton.sampling import draw, truncate
-    else:
+    if device.type == "cpu":
         from transom.services.kernels.cpu.sampling import draw, truncate
+    else:
+        from transom.services.kernels.triton.sampling import draw, truncate
     return truncate, draw

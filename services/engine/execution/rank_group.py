@@ -13,12 +13,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from transom.services.engine.execution.model_runner import ModelRunner
-from transom.services.engine.step import Sample, Step
+from transom.services.engine.execution.model_runner import LaunchedForward, LaunchedStep, ModelRunner
+from transom.services.engine.step import Step, StepResult
 from transom.services.kvcache.tiers import Fetch, Move
 from transom.services.models.ranks import Ranks
 from transom.transceiver.fanout import Fanout, Output
@@ -38,7 +39,7 @@ class Follower(NamedTuple):
 
 
 class RankGroup:
-    """`run` belongs on the compute thread, and `perform` on the event loop."""
+    """The launches belong on the compute thread, `wait` on one other thread, and `perform` on the event loop."""
 
     def __init__(self, ranks: Ranks, followers: list[Follower]) -> None:
         self.ranks = ranks
@@ -55,20 +56,27 @@ class RankGroup:
         follower_addresses = [follower.step_pipe.recv() for follower in self._followers]
         return (link.address, *follower_addresses)
 
-    def run(self, step: Step) -> list[Sample]:
-        """Run a step on all ranks. When this returns, every rank's KV is in its pool."""
-        if not self._followers:
-            return self.runner.run(step)
-        # Only the first rank samples, and only it reads the disk.
-        copies: list[Move | Fetch] = [move for move in step.moves if isinstance(move, Move)]
-        followers_step = pickle.dumps(Step([], step.batch, [], copies))
+    def launch_forward(self, step: Step) -> LaunchedForward:
         with self.blaming_dead_ranks():
-            for follower in self._followers:
-                follower.step_pipe.send_bytes(followers_step)
-            samples = self.runner.run(step)
+            if self._followers:
+                # Only the first rank samples, and only it reads the disk.
+                copies: list[Move | Fetch] = [move for move in step.moves if isinstance(move, Move)]
+                followers_step = pickle.dumps(replace(step, moves=copies, chunks=[], setups=[]))
+                for follower in self._followers:
+                    follower.step_pipe.send_bytes(followers_step)
+            return self.runner.launch_forward(step)
+
+    def launch_sampling(self, forward: LaunchedForward) -> LaunchedStep:
+        with self.blaming_dead_ranks():
+            return self.runner.launch_sampling(forward)
+
+    def wait(self, step: LaunchedStep) -> StepResult:
+        """When this returns, every rank has the step's KV in its pool."""
+        with self.blaming_dead_ranks():
+            result = step.wait()
             for follower in self._followers:
                 follower.step_pipe.recv()
-        return samples
+        return result
 
     def start_links(self, deliver: Deliver) -> None:
         """From now on `deliver` gets the events of all ranks' links, as if they were one."""

@@ -1,18 +1,20 @@
 """Runs the step loop in a real worker, on asyncio.
 
-The event loop owns the engine. The forward pass, UCX and the disk each have a thread of their own, which is why a
-worker in the middle of a long step still answers HTTP requests and heartbeats.
+The event loop owns the engine. Launching steps, waiting for them, UCX and the disk each have a thread of their own,
+which is why a worker in the middle of a long step still answers HTTP requests and heartbeats.
 """
 
 import asyncio
 import logging
 import os
 import time
-from concurrent.futures import Executor
+from collections.abc import Awaitable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
+from transom.services.engine.execution.model_runner import LaunchedForward
 from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
-from transom.services.engine.step import Sample, Step
+from transom.services.engine.step import Step, StepResult
 from transom.transceiver.link import LinkAction, LinkEvent
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ class WorkerRuntime:
     def __init__(self, ranks: RankGroup, compute_thread: Executor) -> None:
         self._ranks = ranks
         self._compute_thread = compute_thread
+        self._waiting_thread = ThreadPoolExecutor(1, "results")
+        self._forward: Future[LaunchedForward] = Future()
         self._woken = asyncio.Event()
         self._inbox: asyncio.Queue[list[LinkEvent] | Exception] = asyncio.Queue()
 
@@ -38,8 +42,14 @@ class WorkerRuntime:
         await self._woken.wait()
         self._woken.clear()
 
-    async def run_step(self, step: Step) -> list[Sample]:
-        return await asyncio.get_running_loop().run_in_executor(self._compute_thread, self._ranks.run, step)
+    def launch_forward(self, step: Step) -> None:
+        self._forward = self._compute_thread.submit(self._ranks.launch_forward, step)
+
+    def launch_sampling(self, step: Step) -> Awaitable[StepResult]:
+        # Each job takes the result of the one before, and so also passes on its error.
+        forward = self._forward
+        launched = self._compute_thread.submit(lambda: self._ranks.launch_sampling(forward.result()))
+        return asyncio.wrap_future(self._waiting_thread.submit(lambda: self._ranks.wait(launched.result())))
 
     def perform(self, actions: list[LinkAction]) -> None:
         self._ranks.perform(actions)

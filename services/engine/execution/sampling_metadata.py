@@ -1,23 +1,27 @@
-"""Packs each row's sampling settings into arrays on the host, so that the sampler never waits for the device."""
+"""Keeps each slot's sampling settings in arrays on the host, and picks out those that a step needs."""
 
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
 from math import inf
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
-from transom.services.engine.step import SampleRow
-from transom.services.kernels.batch import Array
+from transom.services.engine.scheduling.decode_batch import Slots
+from transom.services.engine.step import SampledRows, SlotSetup
+from transom.services.kernels.batch import Array, Indices
 
 # Below this, dividing by the temperature can overflow, and sampling is greedy in all but name.
 GREEDY_BELOW = 1e-5
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _STRONGEST_PENALTY = 1e10  # leaves logits finite
+_UNIFORMS_AT_ONCE = 32
+
+Upload = Callable[[NDArray[Any]], Array]
 
 
 @dataclass(frozen=True)
@@ -32,120 +36,115 @@ class Stage(Generic[Array]):
 class SamplingMetadata(Generic[Array]):
     """The sampler's stages, in their order. A stage that no row needs is None, and costs nothing.
 
-    The places of the first three are (row, token) pairs. Those of the others are rows.
+    The places of `bias` are (row, token) pairs. Those of the others are rows.
     """
 
+    slots: Array
     bias: Stage[Array] | None
     repetition: Stage[Array] | None
     frequency: Stage[Array] | None
+    """The frequency and the presence penalty."""
     allowed: Stage[Array] | None
     random: Stage[Array] | None
     """The rows that are not greedy, each with its temperature and a uniform random number."""
     truncated: Stage[Array] | None
     """top_k, top_p and min_p. Its places count among the random rows."""
-    scored: Stage[Array] | None
-    """The rows whose token is given, each with that token."""
+    wants_alternatives: bool
 
 
-class _LogitEdit(NamedTuple):
-    """A value for each of some tokens of one row."""
+class SlotSettings:
+    def __init__(self, capacity: int) -> None:
+        self._setups = np.empty(capacity, object)
+        self._wants_alternatives = np.zeros(capacity, bool)
+        self._biases = np.empty(capacity, object)
+        self._biased_until = np.zeros(capacity)
+        self._repetition = np.ones((capacity, 1), np.float32)
+        self._frequency = np.zeros((capacity, 2))
+        self._is_constrained = np.zeros(capacity, bool)
+        self._temperatures = np.zeros(capacity)
+        self._is_truncated = np.zeros(capacity, bool)
+        self._truncation = np.zeros((capacity, 3), np.float32)
+        # The random numbers for a run of positions, and where that run ends.
+        self._uniforms = np.zeros((capacity, _UNIFORMS_AT_ONCE))
+        self._uniforms_end = np.zeros(capacity, np.int64)
 
-    tokens: NDArray[Any]
-    values: NDArray[Any]
+    def set_up(self, setup: SlotSetup) -> None:
+        slot = setup.slot
+        sampling = setup.sampling
+        self._setups[slot] = setup
+        self._wants_alternatives[slot] = sampling.top_logprobs > 0
+        self._biases[slot] = _bias_table(sampling, setup.prompt_length)
+        self._biased_until[slot] = inf if sampling.logit_bias else self._biases[slot][:, 2].max(initial=0)
+        self._repetition[slot] = min(max(sampling.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
+        self._frequency[slot] = sampling.frequency_penalty, sampling.presence_penalty
+        self._is_constrained[slot] = setup.allowed is not None
+        self._temperatures[slot] = min(sampling.temperature, FLOAT32_MAX)
+        self._is_truncated[slot] = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+        # Infinity turns a limit off.
+        self._truncation[slot] = sampling.top_k or inf, sampling.top_p if sampling.top_p < 1 else inf, sampling.min_p
+        self._uniforms_end[slot] = 0
 
+    def has_repetition_penalty(self, slots: Slots | int) -> Any:
+        return self._repetition[slots, 0] != 1
 
-Upload = Callable[[NDArray[Any]], Array]
+    def has_frequency_penalty(self, slots: Slots | int) -> Any:
+        return self._frequency[slots].any(axis=-1)
 
+    def metadata(self, rows: SampledRows, upload: Upload[Array]) -> SamplingMetadata[Array]:
+        slots = rows.slots
 
-def pack_sampling_metadata(rows: list[SampleRow], upload: Upload[Array]) -> SamplingMetadata[Array]:
-    scored_tokens: dict[int, int] = {}
-    sampled: dict[int, SampleRow] = {}
-    for index, row in enumerate(rows):
-        if row.position < len(row.tokens):
-            scored_tokens[index] = row.tokens[row.position]
-        else:
-            sampled[index] = row
+        def stage(applies: NDArray[np.bool_], settings: Callable[[Slots], NDArray[Any]]) -> Stage[Array] | None:
+            [places] = applies.nonzero()
+            return Stage(upload(places), upload(settings(places))) if len(places) else None
 
-    masks = {index: row.allowed() for index, row in sampled.items() if row.allowed}
-    random = {index: row for index, row in sampled.items() if row.sampling.temperature >= GREEDY_BELOW}
-    randomness = {index: _temperature_and_uniform(row) for index, row in random.items()}
-    truncations = [_truncation(row.sampling) for row in random.values()]
-    truncated = {index: limits for index, limits in enumerate(truncations) if limits is not None}
-    return SamplingMetadata(
-        bias=_stage_of_tokens(sampled, _bias, upload),
-        repetition=_stage_of_tokens(sampled, _repetition, upload),
-        frequency=_stage_of_tokens(sampled, _frequency, upload),
-        allowed=_stage_of_rows(masks, np.uint8, upload),
-        random=_stage_of_rows(randomness, np.float64, upload),
-        truncated=_stage_of_rows(truncated, np.float32, upload),
-        scored=_stage_of_rows(scored_tokens, np.int64, upload),
-    )
+        is_random = self._temperatures[slots] >= GREEDY_BELOW
+        random_slots = slots[is_random]
+        return SamplingMetadata(
+            slots=upload(slots),
+            bias=self._bias(rows, upload),
+            repetition=stage(self.has_repetition_penalty(slots), lambda at: self._repetition[slots[at]]),
+            frequency=stage(self.has_frequency_penalty(slots), lambda at: self._frequency[slots[at]]),
+            allowed=stage(self._is_constrained[slots], lambda at: self._masks(slots[at])),
+            random=stage(is_random, lambda at: self._temperatures_and_uniforms(slots[at], rows.positions[at])),
+            truncated=stage(self._is_truncated[random_slots], lambda at: self._truncation[random_slots[at]]),
+            wants_alternatives=bool(self._wants_alternatives[slots].any()),
+        )
 
+    def _bias(self, rows: SampledRows, upload: Upload[Array]) -> Stage[Array] | None:
+        [biased_rows] = (rows.positions < self._biased_until[rows.slots]).nonzero()
+        if not len(biased_rows):
+            return None
+        tables = self._biases[rows.slots[biased_rows]].tolist()
+        row_of_entry = biased_rows.repeat(list(map(len, tables)))
+        tokens, biases, banned_until = np.concatenate(tables).T
+        values = np.where(rows.positions[row_of_entry] < banned_until, -inf, biases)
+        return Stage(upload(np.stack([row_of_entry, tokens.astype(np.int64)])), upload(values.astype(np.float32)))
 
-def _stage_of_rows(settings: dict[int, Any], dtype: type[np.generic], upload: Upload[Array]) -> Stage[Array] | None:
-    if not settings:
-        return None
-    indices = np.array(list(settings), np.int64)
-    values = np.array(list(settings.values()), dtype)
-    return Stage(upload(indices), upload(values))
+    def _masks(self, slots: Slots) -> NDArray[np.uint8]:
+        return np.stack([setup.allowed() for setup in self._setups[slots]])
 
-
-def _stage_of_tokens(
-    rows: dict[int, SampleRow], edit_for: Callable[[SampleRow], _LogitEdit | None], upload: Upload[Array]
-) -> Stage[Array] | None:
-    edits = {}
-    for index, row in rows.items():
-        edit = edit_for(row)
-        if edit is not None:
-            edits[index] = edit
-    if not edits:
-        return None
-    indices = np.repeat(list(edits), [len(edit.tokens) for edit in edits.values()])
-    tokens = np.concatenate([edit.tokens for edit in edits.values()])
-    values = np.concatenate([edit.values for edit in edits.values()], dtype=np.float32)
-    return Stage(upload(np.stack([indices, tokens])), upload(values))
-
-
-def _bias(row: SampleRow) -> _LogitEdit | None:
-    """The request's logit_bias, and a ban on stop tokens until min_tokens."""
-    bias = dict(row.sampling.logit_bias)
-    if row.position - row.prompt_length < row.sampling.min_tokens:
-        bias |= dict.fromkeys(row.sampling.stop_tokens, -inf)
-    if not bias:
-        return None
-    return _LogitEdit(np.array(list(bias)), np.array(list(bias.values())))
-
-
-def _repetition(row: SampleRow) -> _LogitEdit | None:
-    """The repetition penalty counts the prompt too, as in transformers and vLLM."""
-    penalty = row.sampling.repetition_penalty
-    if penalty == 1:
-        return None
-    penalty = min(max(penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
-    return _LogitEdit(np.array(row.tokens), np.full(len(row.tokens), penalty))
-
-
-def _frequency(row: SampleRow) -> _LogitEdit | None:
-    """The frequency and presence penalties count only the reply, as in OpenAI's API."""
-    sampling = row.sampling
-    if not (sampling.frequency_penalty or sampling.presence_penalty) or row.position == row.prompt_length:
-        return None
-    tokens, counts = np.unique(row.tokens[row.prompt_length :], return_counts=True)
-    return _LogitEdit(tokens, counts * sampling.frequency_penalty + sampling.presence_penalty)
+    def _temperatures_and_uniforms(self, slots: Slots, positions: Indices) -> NDArray[np.float64]:
+        has_run_out = positions >= self._uniforms_end[slots]
+        for slot, position in zip(slots[has_run_out].tolist(), positions[has_run_out].tolist(), strict=True):
+            run = range(position, position + _UNIFORMS_AT_ONCE)
+            self._uniforms[slot] = _uniforms(self._setups[slot].sampling, run)
+            self._uniforms_end[slot] = run.stop
+        places_in_run = positions - (self._uniforms_end[slots] - _UNIFORMS_AT_ONCE)
+        return np.stack([self._temperatures[slots], self._uniforms[slots, places_in_run]], axis=1)
 
 
-def _temperature_and_uniform(row: SampleRow) -> tuple[float, float]:
-    """The uniform number is in (0, 1]. It is a hash rather than a generator's state, so any worker gets the same."""
-    counter = struct.pack("<3Q", row.sampling.seed, row.sampling.choice, row.position)
-    random_bits = int.from_bytes(blake2b(counter, digest_size=8).digest(), "little")
-    mantissa = random_bits >> 11  # A float64 holds 53 bits.
-    return min(row.sampling.temperature, FLOAT32_MAX), (mantissa + 1) / (1 << 53)
+def _bias_table(sampling: Sampling, prompt_length: int) -> NDArray[np.float64]:
+    """A row for each token with a logit_bias or a ban: the token, its bias, and the position at which the ban ends."""
+    biases = dict(sampling.logit_bias)
+    bans = dict.fromkeys(sampling.stop_tokens, prompt_length + sampling.min_tokens) if sampling.min_tokens else {}
+    rows = [(token, biases.get(token, 0), bans.get(token, 0)) for token in biases | bans]
+    return np.array(rows, np.float64).reshape(-1, 3)
 
 
-def _truncation(sampling: Sampling) -> tuple[float, float, float] | None:
-    """top_k, top_p and min_p, with infinity for a limit that is off. None if all three are."""
-    top_k = sampling.top_k or inf
-    top_p = sampling.top_p if sampling.top_p < 1 else inf
-    if top_k == inf and top_p == inf and sampling.min_p == 0:
-        return None
-    return top_k, top_p, sampling.min_p
+def _uniforms(sampling: Sampling, positions: range) -> NDArray[np.float64]:
+    """A number in (0, 1] for each position. It is a hash rather than a generator's state, so any worker gets it."""
+    counters = [struct.pack("<3Q", sampling.seed, sampling.choice, position) for position in positions]
+    digests = b"".join([blake2b(counter, digest_size=8).digest() for counter in counters])
+    mantissas = np.frombuffer(digests, "<u8") >> 11  # A float64 holds 53 bits.
+    uniforms: NDArray[np.float64] = (mantissas + 1) / float(1 << 53)
+    return uniforms

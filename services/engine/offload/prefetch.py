@@ -24,6 +24,11 @@ class DiskPrefetcher:
     def is_busy(self) -> bool:
         return self._read is not None
 
+    def is_reading(self, now: float) -> bool:
+        """Whether there is a read that has neither ended nor been given up."""
+        read = self._read
+        return read is not None and read.fetch.payloads is None and now < read.deadline
+
     def start(self, sequence: Sequence, entries: list[Entry], now: float) -> None:
         fetch = Fetch(entries)
         self._read = _Read(sequence, fetch, now + self._timeout_seconds)

@@ -13,6 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from tempfile import mkdtemp
 
+from transom.services.engine.execution.model_runner import LaunchedStep
 from transom.services.engine.execution.rank_group import SECONDS_TO_NOTICE_A_DEATH, Follower, RankGroup
 from transom.services.engine.startup.devices import choose_device
 from transom.services.engine.startup.loading import Task, load_rank, open_link
@@ -66,13 +67,28 @@ def follow(step_pipe: Connection, link_pipe: Connection) -> None:
         opened_link.put(link)
         link.start(partial(_report_events, link_pipe))
         step_pipe.send(link.address)
+        # Another thread waits for each step, so that this one can launch the next behind it.
+        launched: SimpleQueue[LaunchedStep] = SimpleQueue()
+        threading.Thread(target=_report_steps, args=(launched, step_pipe), daemon=True).start()
         while True:
-            loaded.runner.run(step_pipe.recv())
-            step_pipe.send(None)
+            forward = loaded.runner.launch_forward(step_pipe.recv())
+            launched.put(loaded.runner.launch_sampling(forward))
     except (EOFError, OSError, RuntimeError):
         # If the cause is the first rank's end, the relay exits quietly before this error is reported.
         relay.join(SECONDS_TO_NOTICE_A_DEATH)
         raise
+
+
+def _report_steps(launched: SimpleQueue[LaunchedStep], step_pipe: Connection) -> None:
+    """Tell the first rank of each step that the device has finished."""
+    try:
+        with suppress(OSError):
+            while True:
+                launched.get().wait()
+                step_pipe.send(None)
+    except RuntimeError:
+        log.exception("a rank's step has failed")
+        os._exit(1)
 
 
 def _relay_actions(link_pipe: Connection, opened_link: SimpleQueue[UcxLink], ranks: Ranks) -> None:

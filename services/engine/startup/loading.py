@@ -16,10 +16,12 @@ from transom.proto.workers import RoleName
 from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
+from transom.services.engine.execution.sampler import Sampler
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.startup import devices, memory, sizing
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.kernels.batch import LayerSlot
@@ -37,7 +39,6 @@ from transom.transceiver.ucx.link import UcxLink
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0
-FEWEST_LOGIT_ROWS = 32
 
 
 class Task(NamedTuple):
@@ -112,9 +113,11 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     with _reporting_lack_of_memory(device):
         decoder = _load_weights(task, spec, placement, ranks, at_most)
         input_buffers = InputBuffers(device)
-        logit_rows = max(limits.sequences, FEWEST_LOGIT_ROWS)
+        samples = ranks.index == 0 and not task.kv_only
+        sampler = Sampler(limits.sequences, spec.vocab_size, device) if samples else None
         log.info("warming up; kernels are compiled on the first start, and cached")
-        trial = ModelRunner(decoder, allocate_pool(layout, 1, placement.dtype, device), input_buffers, logit_rows)
+        trial_pool = allocate_pool(layout, 1, placement.dtype, device)
+        trial = ModelRunner(decoder, trial_pool, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
@@ -122,7 +125,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
     pool = allocate_pool(layout, capacity.pages, placement.dtype, device)
-    runner = ModelRunner(decoder, pool, input_buffers, logit_rows)
+    runner = ModelRunner(decoder, pool, input_buffers, sampler, limits.sequences)
     runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))

@@ -3,14 +3,15 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from transom import TransomError
 from transom.proto.generate import MAX_TOP_LOGPROBS, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution.model_runner import ModelRunner
-from transom.services.engine.scheduler import Limits
-from transom.services.engine.step import SampleRow, Step, blank_batch
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.step import SampledRows, SlotSetup, Step, blank_batch
 from transom.services.kvcache.layout import Layout
 
 # What torch's allocator does not see: the CUDA context, loaded kernels, graphs and UCX.
@@ -27,11 +28,15 @@ class GpuMemory(NamedTuple):
 
 
 def trial_step(lengths: list[int], layout: Layout, kv_only: bool) -> Step:
-    """Make a step for warm-up or profiling: sequences that share page 0, each sampled in the costliest way."""
+    """Make a step for warm-up or profiling: sequences that share page 0 and slot 0, sampled the costliest way."""
     batch = blank_batch(lengths, layout, has_output=not kv_only)
-    costliest = Sampling(seed=0, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
-    sample_rows = [] if kv_only else [SampleRow(costliest, token_buffer([0]), 1, 1)] * len(lengths)
-    return Step([], batch, sample_rows, [])
+    costliest = Sampling(
+        seed=0, top_p=0.5, repetition_penalty=1.5, frequency_penalty=0.5, top_logprobs=MAX_TOP_LOGPROBS
+    )
+    slots = np.zeros(len(batch.output_rows), np.int64)
+    sampled = SampledRows(slots, positions=np.ones(len(slots), np.int32), tenancies=slots)
+    setups = [SlotSetup(0, costliest, token_buffer([0]), prompt_length=1)]
+    return Step([], batch, [], sampled, setups, scored_tokens=np.empty(0, np.int32))
 
 
 def fullest_batch(limits: Limits, longest: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transom import TransomError
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.scheduler import Limits
+from transom.services.engine.scheduling.limits import Limits
 from transom.services.kvcache.layout import Layout
 from transom.services.models.layers.specs import kv_heads_per_rank
 from transom.services.models.spec import ModelSpec

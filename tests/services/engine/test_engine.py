@@ -46,7 +46,7 @@ def test_two_workers_prefill_for_each_other_while_they_decode(tiny, both_ways):
         assert_right(tiny("gemma2"), client.prompt, client.answer)
     for side in (forth.context, forth.generation):
         assert sum(isinstance(message, Commit) for message in side.sent) == 2
-        assert any({chunk.sequence.sampling is None for chunk in step.chunks} == {True, False} for step in side.steps)
+        assert any({span.sequence.sampling is None for span in spans} == {True, False} for spans in side.spans)
     assert forth.failures == back.failures == 0
     forth.assert_clean()
 

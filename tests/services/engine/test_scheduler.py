@@ -1,6 +1,7 @@
 """Batching, admission and preemption, through a real context and generation worker."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_five_times_the_pools_is_served_by_preempting(tiny, backend, remote):
         assert len(client.outputs) == 40
         assert_right(tiny("gemma2"), client.prompt, client.answer)
     assert pair.generation.engine.scheduler.preemptions > 0
-    assert max(len(step.chunks) for step in pair.generation.steps) > 1
+    assert max(len(spans) for spans in pair.generation.spans) > 1
     assert pair.failures == 0
     pair.assert_clean()
 
@@ -68,7 +69,8 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(tiny):
     pair.run(until=lambda: chat.outputs)
     long = pair.submit(random_prompt(70), max_tokens=1, remote=False)
     pair.run(until=lambda: long.outputs)
-    assert len(chat.outputs) == 1 + 70 // 7
+    # The step for its second token was already queued when the long prompt came.
+    assert len(chat.outputs) == 2 + 70 // 7
 
 
 def test_short_prompts_overtake_a_long_one_and_do_not_starve_it(tiny):
@@ -99,7 +101,7 @@ def test_the_batch_and_the_waiting_transfers_are_bounded(tiny):
     pair.context.frozen = False
     pair.run()
     assert all(client.answer.tokens for client in remote)
-    assert max(len(step.chunks) for step in pair.generation.steps) <= 5
+    assert max(len(spans) for spans in pair.generation.spans) <= 5
     pair.assert_clean()
 
 
@@ -133,3 +135,21 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, backend):
     assert "not finite" in victim.outputs[-1].reason
     assert_right(tiny("gemma2"), other.prompt, other.answer)
     pair.assert_clean()
+
+
+def test_a_request_that_does_not_fit_is_not_planned_again_until_it_might(tiny):
+    pair = Pair(tiny("gemma2"), kv_cache_size=(WINDOW_PAGES + 25) * PAGE_BYTES)
+    chat = pair.submit(random_prompt(40), max_tokens=60, remote=False)
+    pair.run(until=lambda: chat.outputs)
+    planner = pair.generation.engine.cache.planner
+    with patch.object(planner, "plan_resume", wraps=planner.plan_resume) as plan:
+        large = pair.submit(random_prompt(80), remote=False)
+        pair.run(until=lambda: len(chat.outputs) == 10)
+        plans_at_first = plan.call_count
+        later = [pair.submit(random_prompt(5, seed), remote=False) for seed in range(3)]
+        pair.run(until=lambda: len(chat.outputs) == 59)
+        assert plan.call_count == plans_at_first > 0
+    assert not large.outputs
+    pair.run()
+    for client in (chat, large, *later):
+        assert_right(tiny("gemma2"), client.prompt, client.answer)

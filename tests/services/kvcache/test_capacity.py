@@ -6,7 +6,8 @@ from array import array
 
 from support.servers import run_transom
 from transom.kvcache import CacheManager, Keys, Layout
-from transom.services.engine.scheduler import Limits, Scheduler
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Sequence
 
 GEMMA_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024, "torch_dtype": "bfloat16"}
@@ -21,10 +22,10 @@ def prefilled_at_once(layout, pages, lengths):
         scheduler.add(Sequence(Keys(array("i", [token]) * length, 32)))
     while True:
         scheduler.admit(0)
-        chunks = scheduler.schedule()
+        chunks = scheduler.schedule().chunks
         if not chunks or scheduler.preemptions:
             return ended
-        for sequence, _, end in chunks:
+        for sequence, _, end, *_ in chunks:
             scheduler.advance(sequence, end)
             if end == len(sequence.tokens):
                 scheduler.running.remove(sequence)  # it keeps its blocks

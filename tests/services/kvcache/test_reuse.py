@@ -29,12 +29,7 @@ def ask(model, pair, prompt, **fields):
 
 
 def computed(pair):
-    return sum(
-        chunk.end - chunk.start
-        for side in (pair.context, pair.generation)
-        for step in side.steps
-        for chunk in step.chunks
-    )
+    return sum(step.tokens for side in (pair.context, pair.generation) for step in side.steps)
 
 
 @pytest.mark.parametrize("chunk", [WINDOW + 1, *wide(1, BLOCK - 1, WINDOW - 1, WINDOW, 3 * WINDOW)])
@@ -121,11 +116,12 @@ def test_a_cancelled_prefill_leaves_only_what_was_written(model, backend, remote
     side = pair.context if remote else pair.generation
     for steps in range(1, 6):
         prompt, goal = random_prompt(50, steps), len(side.steps) + steps
+        side.discarded_tokens = 0
         client = pair.submit(prompt, remote=remote)
         pair.run(until=lambda goal=goal: len(side.steps) == goal)
         pair.generator.end(client.stream)
         pair.run()
-        written = 7 * (len(side.steps) - goal + steps)
+        written = 7 * (len(side.steps) - goal + steps) - side.discarded_tokens
         assert ask(model, pair, prompt, remote=remote) == min(written, 48)
     pair.assert_clean()
 

@@ -7,15 +7,24 @@ import time
 STUCK, SLOW, HANG, POISON = 296, 297, 298, 299
 
 if sys.orig_argv[3:4] == ["transom"] and sys.orig_argv[4] in ("context", "generation"):
+    from transom.services.engine.engine import Engine
     from transom.services.engine.execution.model_runner import ModelRunner
 
-    run = ModelRunner.run
+    schedule, launch_sampling = Engine.schedule, ModelRunner.launch_sampling
+    first_tokens = {}
 
-    def run_with_faults(runner, step):
-        firsts = {chunk.sequence.tokens[0] for chunk in step.chunks}
+    def schedule_and_note(engine, now):
+        step = schedule(engine, now)
+        if step is not None:
+            sequences = [*engine.scheduler.decoding.sequences[step.sampled.slots], *(each[0] for each in step.chunks)]
+            first_tokens[id(step)] = {sequence.tokens[0] for sequence in sequences}
+        return step
+
+    def launch_with_faults(runner, forward):
+        firsts = first_tokens.pop(id(forward.step), ())
         if POISON in firsts:
             os._exit(9)
         time.sleep(3600 if STUCK in firsts else 4 if HANG in firsts else 0.02 if SLOW in firsts else 0)
-        return run(runner, step)
+        return launch_sampling(runner, forward)
 
-    ModelRunner.run = run_with_faults
+    Engine.schedule, ModelRunner.launch_sampling = schedule_and_note, launch_with_faults

@@ -11,10 +11,11 @@ from support.checkpoints import random_prompt
 from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
+from transom.services.engine.execution import model_runner
 from transom.services.engine.execution.graphs import CaptureError, bucket_sizes
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.scheduler import Limits
+from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.startup import loading, memory
 from transom.services.engine.startup.devices import choose_device, ranks_on_gpu
 from transom.services.models.ranks import Ranks
@@ -92,23 +93,25 @@ class Operations(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3"])
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 5, 2]])
-def test_launching_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths, name):
+def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths, name):
     # A meta tensor has no values, so whatever would wait for a GPU raises.
     monkeypatch.setattr(loading.devices, "choose_device", lambda *_: torch.device("meta"))
-    monkeypatch.setattr(loading.ModelRunner, "run", loading.ModelRunner.launch)
+    monkeypatch.setattr(model_runner.LaunchedStep, "wait", lambda _: None)
+    monkeypatch.setattr(model_runner, "_copy_to_host", lambda table: table)
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     side = Pair(tiny(name), backend="triton").generation
     with Operations() as operations:
-        table = side.runner.launch(memory.trial_step(lengths, side.engine.layout, kv_only=False))
-    assert table.shape == (3, 21, 2)
-    assert operations.inputs_from_host == [torch.ops.aten.copy_.default]
+        forward = side.runner.launch_forward(memory.trial_step(lengths, side.engine.layout, kv_only=False))
+        assert operations.inputs_from_host == [torch.ops.aten.copy_.default]
+        assert side.runner.launch_sampling(forward).sampled.shape == (3, 21, 2)
+    assert operations.inputs_from_host == [torch.ops.aten.copy_.default] * 2
 
 
 def test_the_profiling_step_is_the_fullest(tiny):
     side = Pair(tiny("gemma3"), backend="torch").generation
     step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1, 1), 256), side.engine.layout, kv_only=False)
     assert len(step.batch.tokens) >= 100
-    assert len(side.runner.run(step)) == 8
+    assert len(side.runner.run(step).sampled.ids) == 8
 
 
 def test_the_cache_takes_what_is_left_of_a_workers_share():

@@ -5,24 +5,29 @@ import transformers as hf
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
-from transom.services.engine.execution import sampler
-from transom.services.engine.execution.sampling_metadata import pack_sampling_metadata
-from transom.services.engine.step import SampleRow
+from transom.services.engine.execution.sampler import Sampler, read_table
+from transom.services.engine.step import SampledRows, SlotSetup
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
 PROMPT, GENERATED = [1, 2], [3, 5, 3]
 HISTORY = token_buffer(PROMPT + GENERATED)
 
 
+def sample_next(sampler, setups, positions, slots):
+    rows = SampledRows(np.array(slots), np.array(positions, np.int32), tenancies=None)
+    _, table = sampler.sample(LOGITS.repeat(len(slots), 1), sampler.prepare(setups, rows, torch.from_numpy))
+    return read_table(table)
+
+
 def sample(draws):
-    table = sampler.sample(
-        LOGITS.repeat(len(draws), 1), pack_sampling_metadata(draws, torch.from_numpy), wants_alternatives=True
-    )
-    return sampler.read_samples(table, draws)
+    setups = [each._replace(slot=slot) for slot, each in enumerate(draws)]
+    sampler = Sampler(len(draws), len(LOGITS), torch.device("cpu"))
+    samples = sample_next(sampler, setups, [len(each.tokens) for each in draws], range(len(draws)))
+    return [samples.row(row, each.sampling.top_logprobs) for row, each in enumerate(draws)]
 
 
 def draw(seed=0, allowed=None, **sampling):
-    return SampleRow(Sampling(seed=seed, **sampling), HISTORY, len(HISTORY), len(PROMPT), allowed)
+    return SlotSetup(0, Sampling(seed=seed, **sampling), HISTORY, len(PROMPT), allowed)
 
 
 def draw_many(count, **sampling):
@@ -78,7 +83,7 @@ def test_a_huge_temperature_reaches_every_possible_token():
 
 
 def test_seed_choice_and_position_each_change_the_draws():
-    later = [draw(seed)._replace(position=99) for seed in range(30)]
+    later = [draw(seed)._replace(tokens=HISTORY * 20) for seed in range(30)]
     assert draw_many(30, choice=1) != draw_many(30) == draw_many(30) != [each.token for each in sample(later)]
 
 
@@ -86,3 +91,17 @@ def test_logprobs_are_the_models_own():
     [result] = sample([draw(temperature=0.3, logit_bias=((6, 50.0),), top_logprobs=2)])
     logprobs = LOGITS.log_softmax(-1).tolist()
     assert result == (6, logprobs[6], ((1, logprobs[1]), (3, logprobs[3])))
+
+
+@pytest.mark.parametrize("sampling", [sampling for sampling, _ in CASES] + [{"min_tokens": 40, "stop_tokens": (1,)}])
+def test_a_slot_that_samples_on_gives_what_a_new_one_would(sampling):
+    """So the penalties that stay on the device, and the runs of random numbers, keep up with the reply."""
+    sampler = Sampler(3, len(LOGITS), torch.device("cpu"))
+    earlier = draw(repetition_penalty=9.0, presence_penalty=2.0, logit_bias=((0, 5.0),))._replace(slot=2)
+    sample_next(sampler, [earlier], [len(HISTORY)], [2])
+    setups, tokens = [draw(**sampling)._replace(slot=2)], HISTORY[:]
+    for _ in range(70):
+        [fresh] = sample([draw(**sampling)._replace(tokens=tokens)])
+        assert sample_next(sampler, setups, [len(tokens)], [2]).row(0, 0) == fresh
+        tokens.append(fresh.token)
+        setups = []

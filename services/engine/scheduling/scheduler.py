@@ -1,0 +1,266 @@
+"""Continuous batching with chunked prefill. Context and generation workers both use this scheduler.
+
+Theory of operation
+-------------------
+
+For each step the engine calls `admit`, which gives blocks to waiting sequences (admission.py), and then `schedule`,
+which picks the tokens to run. After the step, `advance` and `accept` record what has been computed. A running sequence
+is prefilled in chunks. If it samples, it then joins the decode batch (decode_batch.py).
+
+               admit: the KV is computed here
+    add ──▶ WAITING ─────────────────────────────────────▶ RUNNING ──▶ finish
+             ▲ ▲ │ admit: a peer sends the KV               ▲  │
+             │ │ └──────────────▶ RECEIVING ────────────────┘  │
+             │ │                    │    advance: committed    │
+             │ └────────────────────┘                          │
+             │   requeue: the transfer failed                  │
+             └─────────────────────────────────────────────────┘
+                 preempt: an older sequence needs the blocks
+
+A step has a budget of tokens. Every decoding sequence gets one, and prefills share the rest, oldest first. A chunk is
+cut to the budget and to the free blocks. A decode that gets no block preempts younger sequences, youngest first, and
+so does a prefill if the step would otherwise be empty. A preempted sequence goes back to waiting, and later recomputes
+whatever of its KV has been evicted.
+
+This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
+others, and the blocks of a transfer come back by its deadline.
+
+A step can be scheduled *ahead*, while the one before it runs. That is done only if all of its tokens get their blocks
+outright. Otherwise it waits for the running step, and for the blocks that this frees. So no sequence is preempted, and
+no chunk is cut or put in scratch, while a step is in flight.
+
+A block that is freed during a step, as when a client hangs up, can go to another sequence in the very next step. That
+is safe because the device runs steps in order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from transom.services.engine.scheduling.admission import Admission, Admitter
+from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots, last_sample_of
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.queues import Queues
+from transom.services.engine.sequence import Chunk, Sequence, State
+from transom.services.kernels.batch import Indices
+from transom.services.kvcache.manager import CacheManager
+
+# A prefill counts as short if it needs at most this share of a step's budget.
+SHORT_SHARE = 1 / 8
+
+
+class Schedule(NamedTuple):
+    """The tokens of one step: one for each of some slots of the decode batch, and then chunks of prompts."""
+
+    decode_tokens: Indices
+    chunks: list[Chunk]
+    sampled_slots: Slots
+    """The slots of the decodes, and then those of the chunks that end their prompts."""
+    joined: list[Sequence]
+    """The sequences that have got their slots since the last step that sampled."""
+
+
+class _MustWaitError(Exception):
+    """A step that is being scheduled ahead cannot get its blocks outright."""
+
+
+class Scheduler:
+    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+        self.cache = cache
+        self.preemptions = 0
+        self.decoding = DecodeBatch(limits.sequences)
+        self._queues = Queues()
+        self.waiting = self._queues.waiting
+        self.receiving = self._queues.receiving
+        self.running = self._queues.running
+        self.prefilling = self._queues.prefilling
+        self._limits = limits
+        self._admitter = Admitter(cache, self._queues, limits)
+        self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
+        self._short_prefills_had_turn = False
+        self._joined: list[Sequence] = []
+
+    # The life of a sequence
+
+    def add(self, sequence: Sequence) -> None:
+        self._queues.add(sequence)
+        self._admitter.on_arrival()
+
+    def admit(self, now: float) -> list[Admission]:
+        return self._admitter.admit(now)
+
+    def advance(self, sequence: Sequence, computed_tokens: int) -> None:
+        """Record that this many tokens have their KV in place, after a chunk or a committed transfer."""
+        self.cache.advance(sequence.allocated, computed_tokens)
+        if sequence.slot is not None:
+            self.decoding.read_lease(sequence.slot)
+        if sequence.state is State.RECEIVING:
+            self._move(sequence, State.RUNNING)
+        if computed_tokens >= len(sequence.tokens) - 1:
+            self._admitter.reconsider()
+
+    def accept(self, slots: Slots, computed_tokens: Indices) -> None:
+        """As `advance`, for sequences of the decode batch."""
+        self.decoding.accepted[slots] = computed_tokens
+        for slot in slots[self.decoding.is_at_boundary(slots)].tolist():
+            self._report_accepted(slot)
+
+    def uncomputed_tokens(self, sequence: Sequence) -> int:
+        """Of a running sequence, whether or not it has a slot."""
+        if sequence.slot is None:
+            return sequence.uncomputed_tokens
+        return len(sequence.tokens) - int(self.decoding.accepted[sequence.slot])
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks and put it back in its place in line, to be prefilled locally."""
+        self._free(sequence)
+        sequence.remote_prefill = None
+        self._move(sequence, State.WAITING)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self.requeue(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self._move(sequence, State.FINISHED)
+
+    def _free(self, sequence: Sequence) -> None:
+        if sequence.slot is not None:
+            self._report_accepted(sequence.slot)
+            self.decoding.leave(sequence.slot)
+            if sequence in self._joined:
+                self._joined.remove(sequence)
+        if sequence.lease is not None:
+            self.cache.release(sequence.lease)
+            sequence.lease = None
+
+    def _move(self, sequence: Sequence, state: State) -> None:
+        self._queues.move(sequence, state)
+        self._admitter.reconsider()
+
+    def _join_decode_batch(self, sequence: Sequence) -> int:
+        self.prefilling.remove(sequence)
+        self._joined.append(sequence)
+        return self.decoding.join(sequence)
+
+    def _report_accepted(self, slot: int) -> None:
+        lease = self.decoding.leases[slot]
+        accepted = int(self.decoding.accepted[slot])
+        if accepted > lease.written:
+            self.cache.advance(lease, accepted)
+            self.decoding.read_lease(slot)
+
+    # Scheduling a step
+
+    def schedule(self, is_ahead: bool = False) -> Schedule | None:
+        """Choose the next step's tokens, and allocate blocks for them. None if it cannot be scheduled ahead."""
+        # A prompt that is cached or received up to its last token starts with a decode.
+        for sequence in list(self.prefilling):
+            if sequence.sampling is not None and sequence.unscheduled_tokens == 1:
+                self._join_decode_batch(sequence)
+        try:
+            decodes = self._choose_decodes(is_ahead)
+            chunks = self._choose_chunks(len(decodes), is_ahead)
+        except _MustWaitError:
+            return None
+        return self._mark_scheduled(decodes, chunks)
+
+    def _choose_decodes(self, is_ahead: bool) -> Slots:
+        decoding = self.decoding
+        slots = decoding.runnable()[: self._limits.tokens_per_step]
+        for slot in slots[~decoding.has_room(slots)].tolist():
+            sequence = decoding.sequences[slot]
+            if sequence is None:
+                continue  # An older one has just preempted it.
+            self._report_accepted(slot)
+            start = int(decoding.scheduled[slot])
+            if self._grow(sequence, start + 1, is_ahead) == start:
+                self._grow_by_preempting(sequence, start + 1)
+            decoding.read_lease(slot)
+        return slots[decoding.has_room(slots)]
+
+    def _choose_chunks(self, decodes: int, is_ahead: bool) -> list[Chunk]:
+        """Beside long prefills, short ones get every other step, so neither kind waits for the other to finish."""
+        prefills = [sequence for sequence in self.prefilling if sequence.unscheduled_tokens]
+        short_prefills = [sequence for sequence in prefills if sequence.unscheduled_tokens <= self._short_tokens]
+        has_both_kinds = 0 < len(short_prefills) < len(prefills)
+        is_short_prefills_turn = has_both_kinds and not self._short_prefills_had_turn
+
+        chunks = self._fill_step(short_prefills if is_short_prefills_turn else prefills, decodes, is_ahead)
+        if is_short_prefills_turn and not chunks and not decodes:
+            chunks = self._fill_step(prefills, decodes, is_ahead)
+        self._short_prefills_had_turn = is_short_prefills_turn
+        return chunks
+
+    def _fill_step(self, candidates: list[Sequence], decodes: int, is_ahead: bool) -> list[Chunk]:
+        """Give each candidate in turn a chunk, until the step's budget is spent."""
+        chunks: list[Chunk] = []
+        budget = self._limits.tokens_per_step - decodes
+        for sequence in candidates:
+            if budget == 0:
+                break
+            if sequence.lease is None:
+                continue  # An earlier candidate has just preempted it.
+
+            start = sequence.scheduled_tokens
+            wanted_end = min(start + budget, self._furthest_prefill_end(sequence, decodes, chunks))
+            end = self._grow(sequence, wanted_end, is_ahead)
+            # A prefill can wait for the blocks that this step frees, unless there is no step without it.
+            if end == start and not decodes and not chunks:
+                end = self._grow_by_preempting(sequence, wanted_end)
+            if end > start:
+                chunks.append(sequence.chunk(start, end))
+                budget -= end - start
+        return chunks
+
+    def _furthest_prefill_end(self, sequence: Sequence, decodes: int, earlier_chunks: list[Chunk]) -> int:
+        """Where a prefill chunk must end at the latest, however large the budget is."""
+        length = len(sequence.tokens)
+        start = sequence.scheduled_tokens
+
+        # The blocks of a context worker's last chunk are sent with no prefill left to overlap, so keep it short.
+        if sequence.sampling is None and length - start > 2 * self._short_tokens:
+            return length - self._short_tokens
+
+        # Scoring needs logits for every token, which is slow. So beside other work, all scored prompts together get
+        # only a short prefill's worth, though each gets at least a token.
+        if sequence.next_to_score:
+            scoring = [chunk for chunk in earlier_chunks if chunk.sequence.next_to_score]
+            if decodes or len(scoring) < len(earlier_chunks):
+                taken = sum(chunk.end - chunk.start for chunk in scoring)
+                return min(length, start + max(1, self._short_tokens - taken))
+        return length
+
+    def _grow(self, sequence: Sequence, wanted_end: int, is_ahead: bool) -> int:
+        """Allocate blocks for as many of the tokens up to `wanted_end` as fit. Returns the end that was reached."""
+        if is_ahead and not self.cache.can_grow_outright(sequence.allocated, wanted_end):
+            raise _MustWaitError
+        return self.cache.grow(sequence.allocated, wanted_end)
+
+    def _grow_by_preempting(self, sequence: Sequence, wanted_end: int) -> int:
+        """Preempt younger sequences, youngest first, until this one has room for a token. Returns its chunk's end."""
+        lease = sequence.allocated
+        end = lease.written
+        while end == lease.written and self.running[-1] is not sequence:
+            self.preempt(self.running[-1])
+            end = self.cache.grow(lease, wanted_end)
+        return end
+
+    def _mark_scheduled(self, decodes: Slots, chunks: list[Chunk]) -> Schedule:
+        decoding = self.decoding
+        decode_tokens = decoding.inputs[decodes]
+        decoding.scheduled[decodes] += 1
+
+        ended_prompts = []
+        for chunk in chunks:
+            chunk.sequence.scheduled_tokens = chunk.end
+            if chunk.is_sampled:
+                ended_prompts.append(self._join_decode_batch(chunk.sequence))
+        sampled_slots = np.concatenate([decodes, np.array(ended_prompts, np.int64)])
+        decoding.inputs[sampled_slots] = last_sample_of(sampled_slots)
+
+        joined: list[Sequence] = []
+        if len(sampled_slots):
+            joined, self._joined = self._joined, []
+        return Schedule(decode_tokens, chunks, sampled_slots, joined)

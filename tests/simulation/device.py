@@ -1,0 +1,66 @@
+"""A simulated device: it runs steps in order, keeps sampled tokens to itself, and checks what each step reads."""
+
+from collections import deque
+
+import numpy as np
+
+from support.steps import spans_of
+from transom.services.engine.step import Samples, StepResult
+
+VOCAB = 1000
+
+
+def next_token(tokens, seed):
+    return hash((seed, len(tokens), *tokens[-3:])) % VOCAB
+
+
+def samples_of(tokens):
+    return Samples(np.array(tokens, np.int32).reshape(-1, 1), np.full((len(tokens), 1), -1, np.float32))
+
+
+class Device:
+    def __init__(self, scheduler, memory):
+        self.scheduler, self.memory = scheduler, memory
+        self.prefilled_tokens = self.overlapped_steps = self.discarded_tokens = 0
+        self._queued = deque()
+        self._setups = {}
+        """By slot. Each one's tokens grow by what is sampled here, so they owe nothing to the host."""
+
+    def queue(self, step):
+        # The tables as they are now: a sequence may be cancelled while its step is in flight.
+        spans = spans_of(step, self.scheduler)
+        views = [self.memory.view_of(span.sequence.allocated) for span in spans if self.memory]
+        self.overlapped_steps += bool(self._queued)
+        self._queued.append((step, spans, views))
+
+    def run_oldest(self, seconds):
+        step, spans, views = self._queued.popleft()
+        self._setups |= {setup.slot: setup for setup in step.setups}
+        if self.memory:
+            self._check_inputs(step, spans)
+            self.memory.make(step.moves)
+            for view, span in zip(views, spans, strict=True):
+                self.memory.run(view, span.start, span.end)
+        for sequence, start, end in spans:
+            prompt_end = sequence.prompt_length - 1 if sequence.sampling else end
+            self.prefilled_tokens += max(0, min(end, prompt_end) - start)
+            self.discarded_tokens += sequence.lease is None
+
+        sampled = []
+        for slot, position in zip(step.sampled.slots.tolist(), step.sampled.positions.tolist(), strict=True):
+            setup = self._setups[slot]
+            assert position == len(setup.tokens), "a position was skipped or repeated"
+            sampled.append(next_token(setup.tokens, setup.sampling.seed))
+            setup.tokens.append(sampled[-1])
+        return StepResult(samples_of(sampled), samples_of(step.scored_tokens), seconds)
+
+    def _check_inputs(self, step, spans):
+        if step.batch is not None:
+            ran = [token if token >= 0 else self._setups[~token].tokens[-1] for token in step.batch.tokens.tolist()]
+            expected = [
+                sequence.tokens[at] if at < len(sequence.tokens) else None
+                for sequence, start, end in spans
+                for at in range(start, end)
+            ]
+            # The host never learns the last token of a sequence that was cancelled.
+            assert all(token in (None, given) for token, given in zip(expected, ran, strict=True)), "a wrong input"
