@@ -110,8 +110,8 @@ class Link:
     def discard(self, send):
         send.sender.turn_after(self.clock.latency(), send.sender.end_send, send, None)
 
-    def note_transport(self, peer):
-        pass
+    def watch_transport(self, peer, size_bytes, on_end):
+        return on_end
 
     def end_send(self, send, error):
         if send in self.sends:

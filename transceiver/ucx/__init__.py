@@ -7,5 +7,5 @@ staging     lends the staging buffers
 endpoints   the connection to each peer
 driver      starts UCX, posts sends and receives, and sees them end
 framing     tags, addresses and signatures
-transports  which transport UCX has chosen
+transports  which transport UCX has chosen, with the help of tcp_traffic
 """

@@ -14,7 +14,7 @@ from transom.transceiver.link import LinkEvent, PeerLost
 from transom.transceiver.ucx import framing
 from transom.transceiver.ucx.driver import Driver, OnEnd
 from transom.transceiver.ucx.staging import StagingBuffers
-from transom.transceiver.ucx.transports import transport_of
+from transom.transceiver.ucx.transports import Transports
 
 _MOST_ENDPOINTS_SKIPPED = 64
 
@@ -23,8 +23,7 @@ class Endpoints:
     """Sends to peers by their address, and reports a PeerLost for each that cannot be reached."""
 
     def __init__(self, driver: Driver, staging: StagingBuffers, report: Callable[[LinkEvent], None]) -> None:
-        self.transports: dict[bytes, str] = {}
-        """By peer, once pages have moved. The link's thread replaces it whole, so any thread may read it."""
+        self.transports = Transports(driver)
         self._driver = driver
         self._staging = staging
         self._report = report
@@ -62,11 +61,12 @@ class Endpoints:
         """Note that an address is another rank of the peer's worker, and so is to be disconnected with it."""
         self._other_ranks[peer].add(rank_address)
 
-    def note_transport(self, peer: bytes) -> None:
-        """Find out, once for each endpoint, which transport its pages take."""
-        if peer in self._open and peer not in self.transports:
-            transport = transport_of(self._open[peer].handle, self._driver.is_device_memory)
-            self.transports = self.transports | {peer: transport}
+    def watch_transport(self, peer: bytes, size_bytes: int, on_end: OnEnd) -> OnEnd:
+        """Learn the peer's transport from a message of pages. Returns what to call at its end, for `on_end`."""
+        endpoint = self._open.get(peer)
+        if endpoint is None or not endpoint.alive:
+            return on_end
+        return self.transports.watch(peer, endpoint.handle, size_bytes, on_end)
 
     def disconnect(self, peer: bytes, reason: str) -> None:
         """End all that is waiting for the peer or in flight with it, at any of its ranks."""
@@ -95,4 +95,4 @@ class Endpoints:
         endpoint = self._open.pop(peer, None)
         if endpoint is not None:
             endpoint.close_blocking()
-            self.transports = {other: name for other, name in self.transports.items() if other != peer}
+            self.transports.forget(peer)

@@ -67,7 +67,7 @@ class UcxLink:
     @property
     def transports(self) -> dict[bytes, str]:
         """The transport to each peer with which pages have moved."""
-        return self._endpoints.transports
+        return self._endpoints.transports.by_peer
 
     def start(self, deliver: Callable[[list[LinkEvent] | Exception], None]) -> None:
         """Start the link's thread. It calls `deliver` with events, or with the exception that ended it."""

@@ -73,17 +73,15 @@ class PageExchange:
             return
         run = self._memory.in_place(claim.span)
         if run is None:
-            receive = partial(self._receive_staged, arrival, claim.span, on_end)
+            receive = partial(self._receive_staged, reception.route, arrival, claim.span, on_end)
             self._staging.ask(reception.route.peer, Direction.RECEIVE, receive, partial(self._reject, arrival, on_end))
         else:
-            self._driver.receive(arrival, run, on_end)
+            self._driver.receive(arrival, run, self._watched(reception.route, claim.span, on_end))
 
     def report_ended(self, report: Callable[[LinkEvent], None]) -> None:
         """Report the slices that have ended since the last call, and then the transfers that have drained."""
         for (route, error), numbers in self._ended.items():
             report(PagesEnded(route, tuple(numbers), error))
-            if error is None:
-                self._endpoints.note_transport(route.peer)
         self._ended.clear()
         for transfer_id, reception in list(self._receptions.items()):
             if reception.stopping and not reception.in_flight:
@@ -92,7 +90,7 @@ class PageExchange:
 
     def _post(self, route: Route, message: Span, buffer: Any, on_end: OnEnd) -> None:
         tag = framing.page_tag(route.transfer_id, message.numbers[0])
-        self._endpoints.send(message.peer or route.peer, buffer, tag, on_end)
+        self._endpoints.send(message.peer or route.peer, buffer, tag, self._watched(route, message, on_end))
 
     def _pack(self, route: Route, message: Span, on_end: OnEnd, buffer: Any, release: Release) -> None:
         def on_sent(error: str | None) -> None:
@@ -103,7 +101,9 @@ class PageExchange:
         self._memory.gather(message, staged)
         self._post(route, message, staged, on_sent)
 
-    def _receive_staged(self, arrival: Any, message: Span, on_end: OnEnd, buffer: Any, release: Release) -> None:
+    def _receive_staged(
+        self, route: Route, arrival: Any, message: Span, on_end: OnEnd, buffer: Any, release: Release
+    ) -> None:
         staged = buffer[: message.size_bytes]
 
         def on_received(error: str | None) -> None:
@@ -112,7 +112,11 @@ class PageExchange:
             release()
             on_end(error)
 
-        self._driver.receive(arrival, staged, on_received)
+        self._driver.receive(arrival, staged, self._watched(route, message, on_received))
+
+    def _watched(self, route: Route, message: Span, on_end: OnEnd) -> OnEnd:
+        """A worker's transport is that between the first ranks."""
+        return on_end if message.peer else self._endpoints.watch_transport(route.peer, message.size_bytes, on_end)
 
     def _reject(self, arrival: Any, on_end: OnEnd, reason: str) -> None:
         self._driver.discard(arrival)

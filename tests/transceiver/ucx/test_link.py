@@ -199,6 +199,22 @@ def test_two_links_that_pack_for_each_other_do_not_deadlock(make_end):
     eventually(lambda: (set(one.pool[3]), set(other.pool[3])) == ({21}, {11}), "both have received")
 
 
+@pytest.mark.parametrize("scheme", ["auto", "am"])
+def test_the_transport_that_pages_take_is_reported_rather_than_the_best_lane(make_end, monkeypatch, transport, scheme):
+    # With "am", UCX opens the lane for direct copies, and still sends the bytes through its sockets.
+    monkeypatch.setenv("UCX_RNDV_SCHEME", scheme)
+    page_bytes = 2 << 20
+    sender, receiver = make_end(10, page_bytes), make_end(0, page_bytes)
+    spans = whole(0, 1, page_bytes=page_bytes)
+    sender.perform(send(expect(receiver, sender, spans), spans))
+    assert sender.ended_pages(2) == receiver.ended_pages(2)
+    used = "cma" if (transport, scheme) == ("same host", "auto") else "tcp"
+    assert (sender.link.transports, receiver.link.transports) == ({receiver.address: used}, {sender.address: used})
+    sender.perform(link.Disconnect(receiver.address, "gone"))
+    sender.events_until(link.PeerLost)
+    assert not sender.link.transports
+
+
 def test_late_and_unknown_pages_are_dropped_and_their_sends_end(make_end):
     sender, receiver = make_end(10), make_end()
     route = expect(receiver, sender, whole(0))
