@@ -5,6 +5,7 @@ import statistics
 import subprocess
 
 from rig import server, transom_bench
+from simulation.long_prompt import transfer_cost
 from support.checkpoints import GPT_NEO, random_prompt
 from support.servers import ALWAYS_REMOTE, TRANSOM, Service, metrics
 
@@ -21,11 +22,16 @@ GEMMA_1B = {
 }
 
 
+# Against memcpy, by the KiB in a page. Llama-8B's pages have 4 MiB.
+ONE_HOST_GOALS = {256: "0.6", 16: "0.3", 4096: "none"}
+GPU_STEP_SECONDS = 0.012
+
+
 def transfer(setup):
     """Measure the link alone, what a transfer adds to a real prefill, and what windows save on a larger model."""
-    for pages in (256, 16):
-        print(f"64 MiB in {pages} pages")
-        transom_bench(setup, "transfer", f"--pages={pages}", f"--page-bytes={2**26 // pages}")
+    for page_kibibytes, goal in ONE_HOST_GOALS.items():
+        link_speed(setup, page_kibibytes, goal)
+    messages_and_planning()
 
     requests = 3
     with server("serve", GPT_NEO, ALWAYS_REMOTE) as url:
@@ -36,6 +42,30 @@ def transfer(setup):
 
     (setup.folder / "config.json").write_text(json.dumps(GEMMA_1B))
     subprocess.run([*TRANSOM, "plan", setup.folder, "--length=8192"], check=True)
+
+
+def link_speed(setup, page_kibibytes, goal):
+    page_bytes = page_kibibytes << 10
+    ours, baselines = transom_bench(setup, "transfer", f"--pages={2**26 // page_bytes}", f"--page-bytes={page_bytes}")
+    one_host, over_tcp = (ours[measure] / baselines[measure] for measure in ours)
+    print(f"64 MiB from scattered pages of {page_kibibytes} KiB, on one host: {one_host:.2f}x memcpy (goal: {goal})")
+    print(f"The same over TCP: {over_tcp:.2f}x a plain socket (goal: 1.0)")
+
+
+def messages_and_planning():
+    for tokens_per_step in (512, 8192):
+        packed, paged = (transfer_cost(8000, tokens_per_step, can_pack=each).messages for each in (True, False))
+        print(
+            f"Gemma-3-27B, 8,000 tokens in chunks of {tokens_per_step}: {packed} messages (goal: at most 200), "
+            f"{packed / paged:.3f}x the {paged:,} without packing"
+        )
+
+    runs = [transfer_cost(32_000, 8192, ranks=4).longest_seconds for _ in range(5)]
+    print("Gemma-3-27B, 4 ranks, 32,000 tokens: the event loop's longest stretch (goal: within a step of 12 ms)")
+    stages = {"ask_context": "asking", "_on_request": "accepting", "_send_written_blocks": "sending a chunk"}
+    for method, stage in stages.items():
+        seconds = statistics.median(run[method] for run in runs)
+        print(f"  {stage}: {seconds * 1e3:.1f} ms, {seconds / GPU_STEP_SECONDS:.2f}x that step")
 
 
 def transfer_wait_over_prefill(service, prompt):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from simulation.long_prompt import transfer_cost
 from support.spans import whole_pages
 from transom.transceiver.spans import Expected
 
@@ -40,3 +41,14 @@ def test_a_message_of_a_wrong_length_is_a_fault(number, size, fault):
     expected = Expected([SPAN])
     expected.claim(2, 10, 30)
     assert fault in expected.claim(number, size, 30).fault
+
+
+@pytest.mark.parametrize("tokens_per_step", [512, 8192], ids=["a CPU's chunks", "a GPU's chunks"])
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_8000_tokens_of_gemma_3_27b_take_at_most_200_messages(tokens_per_step, ranks):
+    assert transfer_cost(8000, tokens_per_step, ranks).messages <= 200
+
+
+def test_without_packing_they_take_a_message_for_each_page():
+    full_pages, windowed_pages = 250 * 5, 32 * 26
+    assert transfer_cost(8000, 512, can_pack=False).messages == full_pages + windowed_pages

@@ -28,10 +28,10 @@ _ONE_TOKEN_BLOCKS = Sharding(kv_heads=1, ranks=1, tokens_per_block=1)
 
 
 class Workload(NamedTuple):
+    """Each pool has the pages in a random order of its own, which is the worst case: all must be packed."""
+
     pages: int
     page_bytes: int
-    is_scattered: bool = True
-    """Whether each pool has the pages in a random order of its own, rather than in one run."""
 
 
 class LinkResult(NamedTuple):
@@ -45,12 +45,10 @@ class _End:
     def __init__(self, workload: Workload, device: str, is_sender: bool) -> None:
         self._workload = workload
         self._side = Side(is_sender, peer_addresses=())
-        self._block_table = np.arange(workload.pages)
-        if workload.is_scattered:
-            np.random.default_rng(int(is_sender)).shuffle(self._block_table)
+        self._block_table = np.random.default_rng(int(is_sender)).permutation(workload.pages)
         self._pool = torch.zeros(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
         if is_sender:
-            self._pool[self._block_table] = self._content().to(device)
+            self._pool[self._block_table] = self._content()
 
         staging = staging_for(workload.page_bytes, workload.pages)
         self.link = UcxLink(link_memory(self._pool, staging), loopback_only=True)
@@ -59,7 +57,7 @@ class _End:
         self.events = self._read_events()
 
     def has_the_content(self) -> bool:
-        return torch.equal(self._pool[self._block_table].cpu(), self._content())
+        return torch.equal(self._pool[self._block_table], self._content())
 
     def plan_spans(self) -> tuple[Span, ...]:
         blocks = range(self._workload.pages)
@@ -75,9 +73,11 @@ class _End:
                 raise TransomError(f"the transfer failed: {transfer.error}")
 
     def _content(self) -> torch.Tensor:
-        """The same random pages on both sides."""
-        shape = (self._workload.pages, self._workload.page_bytes)
-        return torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+        """The same pages on both sides, no two of them alike."""
+        pages, page_bytes = self._workload
+        # A page of random bytes, shifted by one more for each page, is quicker to make than that many random pages.
+        random_bytes = np.random.default_rng(0).integers(256, size=page_bytes + pages - 1, dtype=np.uint8)
+        return torch.from_numpy(random_bytes).to(self._pool.device).unfold(0, page_bytes, 1)
 
     def _read_events(self) -> Iterator[link.LinkEvent]:
         while True:
