@@ -23,7 +23,8 @@ SOURCE = Path(__file__).resolve().parent.parent / "src"
 PARTS = {
     "kernels": ("gpu_check.kernels:check_kernels", 110),
     "attention": ("gpu_check.kernels:time_attention", 55),
-    "transfer": ("gpu_check.transfer:time_transfer", 35),
+    "transfer": ("gpu_check.transfer:time_transfer", 25),
+    "restart": ("gpu_check.restart:check_restart", 60),
     "weights": ("gpu_check.model:build_model", 45),
     "step": ("gpu_check.model:time_step", 75),
     "request": ("gpu_check.model:time_request", 145),

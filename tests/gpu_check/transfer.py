@@ -1,4 +1,4 @@
-"""Pages from one process's pool to another's, over the real link."""
+"""Scattered pages from one process's pool to another's, as workers move them: planned, packed, sent and unpacked."""
 
 import torch
 
@@ -9,8 +9,10 @@ PAGE_BYTES = 256 << 10
 
 
 def time_transfer(setting):
-    pages, sender = setting.pick(256, 4), "cuda:1" if torch.cuda.device_count() > 1 else str(setting.device)
-    seconds, transport = link.time_transfer(link.Workload(pages, PAGE_BYTES), (sender, str(setting.device)))
-    size = pages * PAGE_BYTES
-    measure = f"Transfer of {size >> 20} MiB in 256 KiB pages over {transport}, against a device copy"
+    # About what 8,000 tokens of Llama-8B take, so that the first and the last message do not decide the figure.
+    workload = link.Workload(setting.pick(4096, 4), PAGE_BYTES)
+    sender = "cuda:1" if torch.cuda.device_count() > 1 else str(setting.device)
+    seconds, transport = link.time_transfer(workload, (sender, str(setting.device)))
+    size = workload.pages * PAGE_BYTES
+    measure = f"Transfer of {size >> 20} MiB in scattered 256 KiB pages over {transport}, against a device copy"
     return [row(measure, size / seconds / 1e9, size / setting.copy_seconds(size) / 1e9, "GB/s")]
