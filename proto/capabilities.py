@@ -14,6 +14,8 @@ class Capability(StrEnum):
     """It answers a RequestInfo by prefilling the prompt and sending its KV."""
     GENERATE = "generate"
     """It serves `POST /generate`."""
+    CHANNEL = "channel"
+    """It serves `POST /channel`, which carries all of a router's streams."""
     PAGED_TRANSFER = "paged-transfer"
     """It can move KV as one UCX message for each page, or slice of a page."""
     PACKED_TRANSFER = "packed-transfer"

@@ -1,10 +1,14 @@
-"""What the router sends to a generation worker's `POST /generate`, and the stream that comes back."""
+"""What the router asks of a generation worker, and the stream of outputs that comes back.
 
+They are the bodies of a `POST /generate`, or travel on a channel with other streams.
+"""
+
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from transom.proto.codec import Message, RequestId, encode
+from transom.proto.codec import MAX_MESSAGE_BYTES, Message, ProtocolError, RequestId, encode
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
@@ -112,13 +116,39 @@ class Failure(Message):
 
 
 class KeepAlive(Message):
-    """The request is queued or in prefill, and the worker lives."""
+    """The worker lives, though it has had nothing to send."""
 
 
 Output = Token | PromptScores | Failure
 
 
-def frame(message: Output | KeepAlive) -> bytes:
-    """A message as it goes into the stream: its length, and then its bytes."""
+def ends_stream(output: Output) -> bool:
+    return isinstance(output, Failure) or (isinstance(output, Token) and output.finish is not None)
+
+
+def frame(message: Message) -> bytes:
+    """A message as it goes into a body: its length, and then its bytes."""
     data = encode(message)
     return len(data).to_bytes(FRAME_HEADER_BYTES, "little") + data
+
+
+class FrameSplitter:
+    """Finds the frames of a body that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def split(self, piece: bytes) -> Iterator[bytes]:
+        """Yield the bytes of each message that `piece` completes. Raises ProtocolError."""
+        buffer = self._buffer
+        buffer += piece
+        while len(buffer) >= FRAME_HEADER_BYTES:
+            size = int.from_bytes(buffer[:FRAME_HEADER_BYTES], "little")
+            if size > MAX_MESSAGE_BYTES:
+                raise ProtocolError(f"a frame has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+            end = FRAME_HEADER_BYTES + size
+            if len(buffer) < end:
+                return
+            data = bytes(buffer[FRAME_HEADER_BYTES:end])
+            del buffer[:end]
+            yield data

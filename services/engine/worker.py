@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
 from transom import TransomError
+from transom.proto.channel import CHANNEL_PATH
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus
@@ -71,7 +72,7 @@ class Worker:
             )
         self._listener = listener
         self._cluster_token = server.cluster_token
-        self._drain = Drain(server.drain_timeout)
+        self.drain = Drain(server.drain_timeout)
         self.checkpoint = find_checkpoint(model_name, server.revision)
 
         secret = server.cluster_token.get_secret_value().encode() if server.cluster_token else b""
@@ -93,10 +94,11 @@ class Worker:
         too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
         keys = [self._cluster_token] if self._cluster_token else []
-        app = Auth(http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large), keys, refusal)
+        guard = http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large, duplex_paths=(CHANNEL_PATH,))
+        app = Auth(guard, keys, refusal)
         log.info("ready at %s", sockets.url_of(self._listener))
         steps = self._runtime.drive(self.loop)
-        uvloop.run(serve(app, self._listener, steps, self._drain, lambda: self.engine.open_transfers > 0))
+        uvloop.run(serve(app, self._listener, steps, self.drain, lambda: self.engine.open_transfers > 0))
 
     def _create_app(self, collector: WorkerCollector) -> FastAPI:
         registry = CollectorRegistry()
@@ -109,7 +111,7 @@ class Worker:
         return app
 
     def _why_unready(self) -> str | None:
-        if self._drain.has_begun:
+        if self.drain.has_begun:
             return "it is draining"
         return None if self.loop.is_live else "a step has stalled"
 
@@ -117,7 +119,7 @@ class Worker:
         if not self.loop.is_live:
             return failure_response(503, "a step has stalled")
         transports = tuple(sorted(set(self._link.transports.values())))
-        info = self.engine.describe(self._drain.has_begun, transports)
+        info = self.engine.describe(self.drain.has_begun, transports)
         return Response(encode(info), media_type=MEDIA_TYPE)
 
     async def _cache_events(self, run: str = "", start: int = 0) -> Response:

@@ -1,4 +1,4 @@
-"""A generation worker's `POST /generate`."""
+"""A generation worker's routes: `POST /channel` for all of a router's streams, and `POST /generate` for one."""
 
 import asyncio
 import time
@@ -6,32 +6,41 @@ from collections.abc import AsyncGenerator
 
 from fastapi import Request, Response
 
+from transom.proto.channel import CHANNEL_PATH
 from transom.proto.codec import MEDIA_TYPE, ProtocolError, decode
-from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, GenerateRequest, KeepAlive, Output, Token, frame
+from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, GenerateRequest, KeepAlive, Output, ends_stream, frame
 from transom.proto.tokens import token_buffer
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.sequence import Constraint
 from transom.services.engine.worker import Worker, failure_response
+from transom.services.generation.channel import Channel
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammar import Grammars
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import RejectedError, check_request
-from transom.services.server.http import GeneratorResponse
+from transom.services.server.http import DuplexResponse, GeneratorResponse
 
 MOST_UNREAD_OUTPUTS = 4096
 
 
-def add_generate_route(worker: Worker, generator: TokenGenerator) -> None:
+def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
     grammars = Grammars(worker.checkpoint.folder, worker.engine.config.vocab_size)
+
+    async def read_request(data: bytes) -> tuple[GenerateRequest, Constraint | None]:
+        request = decode(data, GenerateRequest)
+        check_request(request, worker.engine.config)
+        if request.grammar is None:
+            return request, None
+        return request, await asyncio.to_thread(grammars.compile, request.grammar, token_buffer(request.generated))
+
+    @worker.app.post(CHANNEL_PATH)
+    async def channel() -> Response:
+        return DuplexResponse(Channel(generator, worker.loop, worker.drain, read_request).serve, MEDIA_TYPE)
 
     @worker.app.post("/generate")
     async def generate(http_request: Request) -> Response:
-        grammar = None
         try:
-            request = decode(await http_request.body(), GenerateRequest)
-            check_request(request, worker.engine.config)
-            if request.grammar is not None:
-                grammar = await asyncio.to_thread(grammars.compile, request.grammar, token_buffer(request.generated))
+            request, grammar = await read_request(await http_request.body())
         except (ProtocolError, RejectedError) as error:
             return failure_response(400, str(error))
         return GeneratorResponse(frames(generator, worker.loop, request, grammar), MEDIA_TYPE)
@@ -63,7 +72,7 @@ async def frames(
                     yield frame(KeepAlive())
                 continue
             yield frame(output)
-            if isinstance(output, Failure) or (isinstance(output, Token) and output.finish):
+            if ends_stream(output):
                 return
     finally:
         generator.end(stream)

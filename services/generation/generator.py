@@ -28,7 +28,7 @@ _NOT_FINITE = "the model's logits are not finite; try --dtype bfloat16 or float3
 class TokenGenerator:
     """Runs streams on an engine. Its `receiver` fetches the KV of those that are prefilled remotely."""
 
-    capabilities = (Capability.GENERATE, Capability.PAGED_TRANSFER, Capability.PACKED_TRANSFER)
+    capabilities = (Capability.GENERATE, Capability.CHANNEL, Capability.PAGED_TRANSFER, Capability.PACKED_TRANSFER)
 
     def __init__(self, engine: Engine, first_transfer_id: int = 1) -> None:
         self._engine = engine

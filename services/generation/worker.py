@@ -1,11 +1,11 @@
-"""A generation worker: an engine composed with a TokenGenerator, which serves `POST /generate`."""
+"""A generation worker: an engine composed with a TokenGenerator, whose streams it serves to routers."""
 
 import secrets
 import socket
 
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.worker import Worker
-from transom.services.generation.api import add_generate_route
+from transom.services.generation.api import add_stream_routes
 from transom.services.generation.generator import TokenGenerator
 from transom.services.server.options import ServerOptions
 
@@ -20,5 +20,5 @@ def load_generation_worker(
     # Pages carry no proof of their sender but their tag, so that must not be guessable.
     generator = TokenGenerator(worker.engine, first_transfer_id=secrets.randbits(_FIRST_TRANSFER_ID_BITS))
     worker.engine.add_role(generator)
-    add_generate_route(worker, generator)
+    add_stream_routes(worker, generator)
     return worker

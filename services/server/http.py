@@ -1,8 +1,8 @@
 """The HTTP shell of all three servers: the common routes, and clients that disconnect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from contextlib import AsyncExitStack, aclosing
 
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -41,26 +41,59 @@ def add_probes(
 
 
 class GeneratorResponse(StreamingResponse):
-    """A streaming response that closes its generator however it ends, so that the work behind it stops at once."""
+    """A streaming response that closes its generator however it ends, so that the work behind it stops at once.
 
-    def __init__(self, chunks: AsyncGenerator[bytes], media_type: str) -> None:
+    It then closes `cleanup`, if it is given one.
+    """
+
+    def __init__(self, chunks: AsyncGenerator[bytes], media_type: str, cleanup: AsyncExitStack | None = None) -> None:
         super().__init__(chunks, media_type=media_type)
         self._chunks = chunks
+        self._cleanup = cleanup or AsyncExitStack()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._chunks):
-            await self.stream_response(send)
+        async with self._cleanup, aclosing(self._chunks):
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            async for chunk in self._chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+
+
+class DuplexResponse(Response):
+    """A response that begins while its request's body is still coming. `converse` reads the one and writes the other.
+
+    Its path must be among the `duplex_paths` of the RequestGuard.
+    """
+
+    def __init__(self, converse: Callable[[Receive, Send], Awaitable[None]], media_type: str) -> None:
+        super().__init__(media_type=media_type)
+        self._converse = converse
+        # The request may be unfinished when the response ends, so no other can follow it.
+        self.raw_headers = [(b"content-type", media_type.encode()), (b"connection", b"close")]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await self._converse(receive, send)
 
 
 class RequestGuard:
-    """ASGI middleware that limits the size of a request's body, and cancels its handler if the client disconnects."""
+    """ASGI middleware that limits the size of a request's body, and cancels its handler if the client disconnects.
 
-    def __init__(self, app: ASGIApp, max_body_bytes: int, too_large: Response) -> None:
+    The handlers of `duplex_paths`, whose bodies have no end, must see to both themselves.
+    """
+
+    def __init__(
+        self, app: ASGIApp, max_body_bytes: int, too_large: Response, duplex_paths: Collection[str] = ()
+    ) -> None:
         self._app = app
         self._max_body_bytes = max_body_bytes
         self._too_large = too_large
+        self._duplex_paths = duplex_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in self._duplex_paths:
+            await self._app(scope, receive, send)
+            return
         declared_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
         if declared_bytes > self._max_body_bytes:
             await self._too_large(scope, receive, send)

@@ -137,9 +137,10 @@ class World:
         )
 
     def _take(self, client, output):
-        if isinstance(output := client.failover.on_output(output), PromptScores):
-            client.scored += [token.id for token in output.tokens]
+        if isinstance(output, PromptScores):
+            client.scored += [token.id for token in client.failover.on_scores(output).tokens]
         else:
+            client.failover.on_token(output.id)
             client.tokens.append(output.id)
             if output.finish:
                 self._end(client, "finished")

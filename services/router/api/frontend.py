@@ -30,9 +30,9 @@ class Reply(Protocol):
 
     is_streamed: bool
 
-    async def whole(self, deltas: AsyncIterator[ChoiceDelta]) -> bytes: ...
+    async def whole(self, batches: AsyncIterator[list[ChoiceDelta]]) -> bytes: ...
 
-    def events(self, deltas: AsyncIterator[ChoiceDelta]) -> AsyncGenerator[bytes]: ...
+    def events(self, batches: AsyncIterator[list[ChoiceDelta]]) -> AsyncGenerator[bytes]: ...
 
 
 class Frontend:
@@ -86,17 +86,15 @@ class Frontend:
                 request, body_type, lambda body, model: (body, preprocess(body, model))
             )
             runner = ChoiceRunner(preprocessed, self._client, self.model.tokenizer, request.scope["trace"], leave_queue)
-            progress = await cleanup.enter_async_context(aclosing(runner.deltas()))
+            batches = await cleanup.enter_async_context(aclosing(runner.deltas()))
             # Until a worker has accepted the request, a failure can still be an HTTP status.
-            await anext(progress)
+            await anext(batches)
 
-            deltas = (delta async for delta in progress if delta is not None)
             reply = new_reply(body, preprocessed, self.model)
             if not reply.is_streamed:
-                return Response(await reply.whole(deltas), media_type="application/json")
+                return Response(await reply.whole(batches), media_type="application/json")
             # A stream outlives this call, so it takes the clean-up with it.
-            events = _events_then_clean_up(reply, deltas, cleanup.pop_all())
-            return GeneratorResponse(events, "text/event-stream")
+            return GeneratorResponse(reply.events(batches), "text/event-stream", cleanup.pop_all())
 
     def _join_queue(self, cleanup: AsyncExitStack) -> Callable[[], None]:
         """Count a request as queued until the returned function is called, or `cleanup` runs."""
@@ -107,11 +105,3 @@ class Frontend:
         leave_queue = partial(self._queued.discard, cleanup)
         cleanup.callback(leave_queue)
         return leave_queue
-
-
-async def _events_then_clean_up(
-    reply: Reply, deltas: AsyncIterator[ChoiceDelta], cleanup: AsyncExitStack
-) -> AsyncGenerator[bytes]:
-    async with cleanup:
-        async for event in reply.events(deltas):
-            yield event

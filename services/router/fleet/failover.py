@@ -7,13 +7,13 @@ the next token clears.
 
 from enum import IntEnum
 
-from transom.proto.generate import GenerateRequest, PromptScores, Token
+from transom.proto.generate import GenerateRequest, PromptScores
 from transom.proto.tokens import token_buffer
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.routing import Placement, Routing
 
 MOST_SUSPICION = 4
-MOST_ATTEMPTS = 16
+MOST_LOSSES = 16
 
 
 class Loss(IntEnum):
@@ -34,6 +34,7 @@ class Failover:
         self._preferred = preferred
         self._placement: Placement | None = None
         self._is_prefilling = False
+        self._losses = 0
         self._suspicion = 0
         # What the client has got so far, and the identity of the model that it came from.
         self._generated = token_buffer(())
@@ -55,26 +56,28 @@ class Failover:
             self._begin(placement)
         return placement
 
-    def on_output(self, output: Token | PromptScores) -> Token | PromptScores:
+    def on_scores(self, scores: PromptScores) -> PromptScores:
         """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""
-        if isinstance(output, PromptScores):
-            fresh = output.tokens[self._scores_delivered - self._scores_in_attempt :]
-            self._scores_in_attempt += len(output.tokens)
-            self._scores_delivered += len(fresh)
-            return PromptScores(tokens=fresh)
-        self._end_prefill()
-        self._generated.append(output.id)
+        fresh = scores.tokens[self._scores_delivered - self._scores_in_attempt :]
+        self._scores_in_attempt += len(scores.tokens)
+        self._scores_delivered += len(fresh)
+        return PromptScores(tokens=fresh)
+
+    def on_token(self, token: int) -> None:
+        if self._is_prefilling:
+            self._end_prefill()
+        self._generated.append(token)
         self._suspicion = 0
-        return output
 
     def on_loss(self, loss: Loss) -> bool:
         """Returns whether to try again. A request under which two workers die with no token in between is given up."""
         self.end()
+        self._losses += 1
         self._suspicion += loss
-        return self._suspicion < MOST_SUSPICION and self.attempts < MOST_ATTEMPTS
+        return self._suspicion < MOST_SUSPICION and self._losses < MOST_LOSSES
 
     def end(self) -> None:
-        """End the current attempt, if there is one."""
+        """End the current attempt, if there is one. Another may follow, as after a pause for a slow client."""
         if self._placement is not None:
             self._end_prefill()
             self._placement.generation.requests -= 1

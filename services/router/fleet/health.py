@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 QUICK_POLL_SECONDS = 0.1
 STARTUP_SECONDS = 60.0
-WORKER_FAULTS = (aiohttp.ClientError, TimeoutError, asyncio.IncompleteReadError, ProtocolError)
+WORKER_FAULTS = (aiohttp.ClientError, TimeoutError, ProtocolError)
 """The errors that mean that a worker, or the way to it, has failed."""
 
 

@@ -1,22 +1,29 @@
-"""Generates all choices of a request at once, and merges their deltas into one stream."""
+"""Generates all choices of a request at once, and merges their deltas into one stream.
+
+Each choice has a task, which finds it a worker and then sleeps. The task that reads a worker's connection puts the
+tokens in the request's backlog. All other work on a token is done by the task that writes the reply, so a client that
+reads slowly holds up only that one.
+"""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from transom.proto.generate import GenerateRequest, PromptScores, Token
 from transom.services.router.errors import ApiError
+from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.members import Member
+from transom.services.router.pipeline.backlog import Backlog
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken, Postprocessor, place_prompt_tokens
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Trace
 
 MAX_CONCURRENT_CHOICES = 128
-MAX_BUFFERED_DELTAS = 64
+
+_Backlog = Backlog[tuple["_Choice", AnyToken | Exception]]
 
 
 @dataclass
@@ -31,6 +38,7 @@ class _ChoiceGroup:
     first_request: GenerateRequest
     is_prefilled: asyncio.Event = field(default_factory=asyncio.Event)
     worker: Member | None = None
+    prompt_scores: list[Token] = field(default_factory=list)
     scored_prompt: list[PlacedToken] = field(default_factory=list)
 
     def later_request(self, choice: int) -> GenerateRequest:
@@ -38,8 +46,41 @@ class _ChoiceGroup:
         return self.first_request.model_copy(update={"sampling": sampling, "score_prompt": False})
 
 
+@dataclass(slots=True)
+class _Choice:
+    """One choice of the request, and the `Reader` of its outputs."""
+
+    index: int
+    group: _ChoiceGroup
+    postprocessor: Postprocessor
+    backlog: _Backlog
+    acceptance: asyncio.Future[Exception | None]
+    task: asyncio.Task[None] = field(init=False)
+    last_token_at: float | None = None
+    is_finished: bool = False
+
+    def on_accepted(self, worker: Member) -> None:
+        self.group.worker = worker
+        if not self.acceptance.done():
+            self.acceptance.set_result(None)
+
+    def on_scores(self, scores: PromptScores) -> None:
+        self.group.prompt_scores += scores.tokens
+
+    def on_token(self, token: AnyToken) -> bool:
+        return self.backlog.put((self, token))
+
+    def on_error(self, error: Exception) -> None:
+        self.backlog.put((self, error))
+        if not self.acceptance.done():
+            self.acceptance.set_result(error)
+
+    async def until_caught_up(self) -> None:
+        await self.backlog.until_empty()
+
+
 class ChoiceRunner:
-    """Runs one request. Each choice is a task that puts its deltas in a bounded queue, which `deltas` reads."""
+    """Runs one request."""
 
     def __init__(
         self,
@@ -53,107 +94,110 @@ class ChoiceRunner:
         self._client = client
         self._tokenizer = tokenizer
         self._trace = trace
+        self._metrics = trace.metrics
         self._on_first_token = on_first_token
-        self._queue: asyncio.Queue[ChoiceDelta | Exception | None] = asyncio.Queue(MAX_BUFFERED_DELTAS)
-        self._is_accepted = False
+        self._backlog: _Backlog = Backlog()
+        # It is done when a worker accepts any choice, or has the error of a choice that fails before then.
+        self._acceptance: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        self._unfinished = request.choice_count
         self._has_first_token = False
 
-    async def deltas(self) -> AsyncGenerator[ChoiceDelta | None]:
-        """Yield None once a worker has accepted the request, and then the deltas of all choices as they come.
+    async def deltas(self) -> AsyncGenerator[list[ChoiceDelta]]:
+        """Yield no deltas once a worker has accepted the request, and then, each time, those that have come since.
 
         The first error of any choice is raised here. Closing the generator stops all the request's work.
         """
-        unfinished = self._request.choice_count
         producer = asyncio.create_task(self._run_all())
         try:
-            while unfinished:
-                item = await self._queue.get()
-                if isinstance(item, Exception):
-                    self._trace.error_status = item.status if isinstance(item, ApiError) else 500
-                    raise item
-                if item is not None and item.finish:
-                    unfinished -= 1
-                yield item
+            refusal = await self._acceptance
+            if refusal is not None:
+                raise refusal
+            yield []
+            while self._unfinished:
+                deltas: list[ChoiceDelta] = []
+                for choice, token in await self._backlog.take():
+                    if choice.is_finished:
+                        continue
+                    if isinstance(token, Exception):
+                        yield deltas
+                        raise token
+                    if choice.last_token_at is None:
+                        deltas += await self._first_deltas(choice, token)
+                    else:
+                        now = time.monotonic()
+                        self._metrics.on_later_token(now - choice.last_token_at)
+                        choice.last_token_at = now
+                        deltas.append(choice.postprocessor.add(token))
+                    if deltas[-1].finish:
+                        self._finish(choice, token)
+                yield deltas
             await producer  # so that connections end cleanly, and can be used again
+        except Exception as error:
+            self._trace.error_status = error.status if isinstance(error, ApiError) else 500
+            raise
         finally:
             producer.cancel()
 
     async def _run_all(self) -> None:
         n = self._request.n
         slots = asyncio.Semaphore(MAX_CONCURRENT_CHOICES)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for prompt_index, job in enumerate(self._request.jobs):
-                    group = _ChoiceGroup(job, job.generate_request())
-                    for choice in range(n):
-                        await slots.acquire()
-                        task = tasks.create_task(self._run_choice(group, choice, index=prompt_index * n + choice))
-                        task.add_done_callback(lambda _: slots.release())
-        except ExceptionGroup as errors:
-            await self._queue.put(errors.exceptions[0])
+        async with asyncio.TaskGroup() as tasks:
+            for prompt_index, job in enumerate(self._request.jobs):
+                group = _ChoiceGroup(job, job.generate_request())
+                for number in range(n):
+                    await slots.acquire()
+                    index = prompt_index * n + number
+                    postprocessor = Postprocessor(index, self._request, job, self._tokenizer)
+                    choice = _Choice(index, group, postprocessor, self._backlog, self._acceptance)
+                    choice.task = tasks.create_task(self._run_choice(choice, number))
+                    choice.task.add_done_callback(lambda _: slots.release())
 
-    async def _run_choice(self, group: _ChoiceGroup, choice: int, index: int) -> None:
-        """Stream one choice into the queue. `choice` counts within its prompt, and `index` within the request."""
+    async def _run_choice(self, choice: _Choice, number: int) -> None:
+        """Stream one choice into the backlog. `number` counts within its prompt."""
+        group = choice.group
         request = group.first_request
-        if choice > 0:
+        if number > 0:
             await group.is_prefilled.wait()
-            request = group.later_request(choice)
-        postprocessor = Postprocessor(index, self._request, group.job, self._tokenizer)
-        metrics = self._trace.metrics
-        prompt_scores: list[Token] = []
-        last_token_at = None
+            request = group.later_request(number)
+        try:
+            await self._client.generate(request, group.worker, self._trace, choice)
+        except Exception as error:
+            choice.on_error(error)
 
-        async with aclosing(self._client.generate(request, group.worker, self._trace)) as outputs:
-            async for output in outputs:
-                if isinstance(output, Member):
-                    self._on_accepted(group, output)
-                    continue
-                if isinstance(output, PromptScores):
-                    prompt_scores += output.tokens
-                    continue
-
-                now = time.monotonic()
-                if last_token_at is None:
-                    await self._begin_choice(group, index, prompt_scores, output)
-                    if request.max_tokens == 0:
-                        continue  # only the echo is wanted, but a stream always ends in a token
-                    metrics.completion_tokens.inc()
-                else:
-                    metrics.on_later_token(now - last_token_at)
-                last_token_at = now
-
-                delta = postprocessor.add(output)
-                await self._queue.put(delta)
-                if delta.finish and not output.finish:
-                    return  # the text has ended the choice, and disconnecting is what tells the worker
-
-    def _on_accepted(self, group: _ChoiceGroup, worker: Member) -> None:
-        group.worker = worker
-        if not self._is_accepted:
-            self._is_accepted = True
-            self._queue.put_nowait(None)
-
-    async def _begin_choice(self, group: _ChoiceGroup, index: int, prompt_scores: list[Token], first: Token) -> None:
-        """Do what a choice's first token makes possible: let the prompt's other choices start, and send the echo."""
+    async def _first_deltas(self, choice: _Choice, token: AnyToken) -> list[ChoiceDelta]:
+        """Let the prompt's other choices start, and return the deltas of the echo and of a choice's first token."""
+        choice.last_token_at = time.monotonic()
+        group = choice.group
         job = group.job
         if not group.is_prefilled.is_set():
-            self._record_prefill(job, first)
-            if job.score_prompt:
-                group.scored_prompt = await asyncio.to_thread(place_prompt_tokens, job, prompt_scores, self._tokenizer)
+            self._record_prefill(job, token)
             group.is_prefilled.set()
-        if job.echo is not None:
-            finish = "length" if job.max_tokens == 0 else None
-            echo = ChoiceDelta(
-                index, job.echo, group.scored_prompt, is_echo=True, finish=finish, reused_tokens=first.reused_tokens
-            )
-            await self._queue.put(echo)
+            if job.score_prompt:
+                scores = group.prompt_scores
+                group.scored_prompt = await asyncio.to_thread(place_prompt_tokens, job, scores, self._tokenizer)
 
-    def _record_prefill(self, job: PromptJob, first: Token) -> None:
+        deltas = []
+        if job.echo is not None:
+            echo = ChoiceDelta(choice.index, job.echo, None, group.scored_prompt, token.reused_tokens)
+            echo.finish = "length" if job.max_tokens == 0 else None
+            deltas.append(echo)
+        # With 0 only the echo is wanted, but a stream always ends in a token.
+        if job.max_tokens > 0:
+            self._metrics.completion_tokens.inc()
+            deltas.append(choice.postprocessor.add(token))
+        return deltas
+
+    def _finish(self, choice: _Choice, last_token: AnyToken) -> None:
+        choice.is_finished = True
+        self._unfinished -= 1
+        if not last_token.finish:
+            choice.task.cancel()  # the text has ended the choice, which the worker does not know
+
+    def _record_prefill(self, job: PromptJob, first: AnyToken) -> None:
         """Count each prompt's tokens once, and the request's TTFT once."""
-        metrics = self._trace.metrics
-        metrics.prompt_tokens.inc(len(job.prompt.tokens))
-        metrics.cached_tokens.inc(first.reused_tokens)
+        self._metrics.prompt_tokens.inc(len(job.prompt.tokens))
+        self._metrics.cached_tokens.inc(first.reused_tokens)
         if not self._has_first_token:
             self._has_first_token = True
-            metrics.ttft.observe(time.monotonic() - self._trace.arrived_at)
+            self._metrics.ttft.observe(time.monotonic() - self._trace.arrived_at)
             self._on_first_token()

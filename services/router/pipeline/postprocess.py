@@ -1,13 +1,15 @@
 """Turns a choice's tokens into the deltas from which replies are written."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from transom.proto.generate import Token
+from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
 from transom.services.router.text.parsers import hermes
-from transom.services.router.text.parsers.tool_calls import ToolCallDelta
+from transom.services.router.text.parsers.tool_calls import ToolCallDelta, ToolCallParser
 from transom.services.router.text.stops import StopStrings
 from transom.services.router.text.tokenizer import Tokenizer
 
@@ -19,21 +21,24 @@ class PlacedToken(NamedTuple):
     """A token as logprobs report it: with its score, and where in the choice's text it starts."""
 
     id: int
-    score: Token | None
+    score: AnyToken | None
     """None for a prompt's first token, which nothing predicts."""
     text_offset: int
 
 
-class ChoiceDelta(NamedTuple):
-    """What one generated token adds to a choice or, with `is_echo`, what the whole prompt does."""
+@dataclass(slots=True)
+class ChoiceDelta:
+    """What one generated token adds to a choice, or what the echo of the whole prompt does."""
 
     choice: int
     text: str
+    token_id: int | None
+    """None for an echo."""
     tokens: Sequence[PlacedToken]
-    is_echo: bool = False
-    calls: Sequence[ToolCallDelta] = ()
+    """Empty unless the request wants logprobs."""
+    reused_tokens: int
     finish: str | None = None
-    reused_tokens: int = 0
+    calls: Sequence[ToolCallDelta] = ()
     reasoning: str = ""
 
 
@@ -51,42 +56,44 @@ class Postprocessor:
         self._harmony = request.new_harmony_parser() if request.new_harmony_parser else None
         self._stops = StopStrings(request.stop_strings)
         self._tool_parser = request.new_tool_parser()
+        self._is_parsed = bool(self._harmony or request.stop_strings) or request.new_tool_parser is not ToolCallParser
+        self._has_logprobs = request.has_logprobs
         self._min_tokens = job.sampling.min_tokens
         self._token_count = 0
         self._text_offset = len(job.echo or "")
 
-    def add(self, token: Token) -> ChoiceDelta:
-        is_last = token.finish is not None
+    def add(self, token: AnyToken) -> ChoiceDelta:
+        finish = token.finish
         # A stop token is no part of the text.
-        text = "" if token.finish == "stop" else self._detokenizer.add(token.id)
-        if is_last:
+        text = "" if finish == "stop" else self._detokenizer.add(token.id)
+        if finish:
             text += self._detokenizer.pending_text()
-        placed = PlacedToken(token.id, token, self._text_offset)
-        self._text_offset += len(text)
-        self._token_count += 1
+        delta = ChoiceDelta(self._index, text, token.id, (), token.reused_tokens, finish)
+        if self._has_logprobs:
+            delta.tokens = [PlacedToken(token.id, token, self._text_offset)]
+            self._text_offset += len(text)
+        if self._is_parsed:
+            self._parse(delta, token.id)
+        return delta
 
-        reasoning = ""
-        harmony_calls: Sequence[ToolCallDelta] = ()
+    def _parse(self, delta: ChoiceDelta, token_id: int) -> None:
+        """Move reasoning and calls out of the delta's text, and give it a finish if the text ends the choice."""
+        text = delta.text
+        is_last = delta.finish is not None
         if self._harmony is not None:
-            marker = None if is_last else self._tokenizer.special_name(token.id)
-            text, reasoning, harmony_calls = self._harmony.add(text, marker, is_last)
+            marker = None if is_last else self._tokenizer.special_name(token_id)
+            text, delta.reasoning, delta.calls = self._harmony.add(text, marker, is_last)
 
+        self._token_count += 1
         may_stop = self._token_count > self._min_tokens
         text = self._stops.add(text, may_stop, is_last)
-        finish: str | None = "stop" if self._stops.has_stopped else token.finish
+        if self._stops.has_stopped:
+            delta.finish = "stop"
 
-        text, calls = self._tool_parser.add(text, finish is not None)
-        if self._tool_parser.is_done or (finish == "stop" and self._has_made_calls()):
-            finish = "tool_calls"
-        return ChoiceDelta(
-            self._index,
-            text,
-            [placed],
-            calls=[*harmony_calls, *calls],
-            finish=finish,
-            reused_tokens=token.reused_tokens,
-            reasoning=reasoning,
-        )
+        delta.text, calls = self._tool_parser.add(text, delta.finish is not None)
+        delta.calls = [*delta.calls, *calls]
+        if self._tool_parser.is_done or (delta.finish == "stop" and self._has_made_calls()):
+            delta.finish = "tool_calls"
 
     def _has_made_calls(self) -> bool:
         parser = self._tool_parser if self._harmony is None else self._harmony

@@ -2,10 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from transom.services.router.text.tokenizer import Tokenizer
+from transom.services.router.text.tokenizer import REPLACEMENT, Tokenizer
 
-# What a decoder writes for bytes that are not a whole character.
-_REPLACEMENT = "\ufffd"
 # Enough of the prompt to tell whether the reply starts with a space, or completes a character.
 _CONTEXT_TOKENS = 6
 
@@ -15,18 +13,30 @@ class Detokenizer:
 
     A token's text depends on what precedes it. So pending tokens are decoded behind a few tokens of context, and
     the context's own text is taken off again. Special tokens have no text, but for those named in `kept_special`.
+    Most tokens need no decoding at all, since the tokenizer knows their fixed text.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], kept_special: Collection[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._kept_special = kept_special
         self._pending: list[int] = []
+        self._follows_text = False
+        """The last token gave text, and left none pending."""
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         while self._context and _starts_inside_character(tokenizer.token_bytes(self._context[0])):
             del self._context[0]
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that it completes, which may be none."""
+        if self._follows_text:
+            fixed_text = self._tokenizer.fixed_text(token)
+            if fixed_text is not None:
+                self._context = [token]
+                return fixed_text
+        return self._decode(token)
+
+    def _decode(self, token: int) -> str:
+        self._follows_text = False
         name = self._tokenizer.special_name(token)
         if name is not None and name in self._kept_special:
             text = self.pending_text()
@@ -34,10 +44,11 @@ class Detokenizer:
             return text + name
         self._pending.append(token)
         text = self.pending_text()
-        if not text or text.endswith(_REPLACEMENT):
+        if not text or text.endswith(REPLACEMENT):
             return ""
         self._context = self._pending
         self._pending = []
+        self._follows_text = True
         return text
 
     def pending_text(self) -> str:
@@ -47,10 +58,10 @@ class Detokenizer:
         if whole_text.startswith(context_text):
             return whole_text[len(context_text) :]
         # Some decoders turn a whole run of byte tokens into U+FFFD when its end is not a character.
-        if whole_text.endswith(_REPLACEMENT):
+        if whole_text.endswith(REPLACEMENT):
             return self._tokenizer.decode(self._pending)
         # The context ended inside a character, which the pending tokens have completed.
-        complete_context = context_text.rstrip(_REPLACEMENT)
+        complete_context = context_text.rstrip(REPLACEMENT)
         return whole_text[len(complete_context) :]
 
 

@@ -1,6 +1,8 @@
 """The model's tokenizer: whole texts to tokens and back, and what a single token stands for."""
 
+import json
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # How SentencePiece spells a space, and a byte for which it has no other piece.
 _SPACE_MARKER = "\u2581"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# The steps of the decoders that spell a token the same after any text: byte-level BPE's, and SentencePiece's.
+_CONTEXT_FREE_DECODERS = (
+    ["ByteLevel"],
+    ["Replace", "ByteFallback", "Fuse"],
+    ["Replace", "ByteFallback", "Fuse", "Strip"],
+)
+REPLACEMENT = "\ufffd"
+"""What a decoder writes for bytes that are not a whole character."""
 # Tokenizing takes about a hundred bytes for each character, so a text that cannot fit is refused unread.
 _CHARACTERS_ALWAYS_READ = 1 << 20
 _CHARACTERS_PER_TOKEN = 32
@@ -38,6 +48,8 @@ class Tokenizer:
         decoder = self._backend.decoder
         is_byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._byte_of_character = _byte_level_alphabet() if is_byte_level else None
+        self._is_context_free = decoder is not None and _is_context_free(json.loads(decoder.__getstate__()))
+        self.fixed_text = cache(self._find_fixed_text)
 
         added = self._backend.get_added_tokens_decoder()
         self._added_names: dict[int, str] = {token: each.content for token, each in added.items()}
@@ -54,6 +66,14 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         """Return the text that a reader sees, which has no special tokens."""
         return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def _find_fixed_text(self, token: int) -> str | None:
+        """Return the text that a token adds after any whole characters, or None if that takes decoding to find out."""
+        if not self._is_context_free or _FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or ""):
+            return None
+        # A decoder may strip a space from the first token.
+        text = self.decode([token, token]).removeprefix(self.decode([token]))
+        return text if text and REPLACEMENT not in text else None
 
     def decode_with_special_tokens(self, tokens: list[int]) -> str:
         [text] = self._backend.decode_batch([tokens], skip_special_tokens=False)
@@ -82,6 +102,12 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _is_context_free(decoder: dict[str, Any]) -> bool:
+    steps = decoder.get("decoders", [decoder])
+    strips_the_end = any(step.get("stop") for step in steps)
+    return [step["type"] for step in steps] in _CONTEXT_FREE_DECODERS and not strips_the_end
 
 
 def _byte_level_alphabet() -> dict[str, int]:

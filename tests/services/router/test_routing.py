@@ -3,7 +3,7 @@
 import pytest
 
 from transom.kvcache import Keys
-from transom.proto.generate import GenerateRequest, Sampling, Token
+from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.identity import model_scope
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, WorkerStatus
@@ -116,7 +116,7 @@ def test_a_stream_never_moves_to_other_weights():
     routing = routing_of([], [info("generation", weights="a"), info("generation", weights="b")])
     failover = Failover(routing, request(max_tokens=9))
     routing.fleet.on_failure(failover.next_attempt().generation, "gone")
-    failover.on_output(Token(id=1, logprob=0.0))
+    failover.on_token(1)
     assert failover.on_loss(Loss.WHILE_RUNNING)
     assert failover.next_attempt() is None
 

@@ -1,7 +1,7 @@
 """OpenAI's two shapes for a choice's `logprobs`: lists side by side in completions, and an entry a token in chat."""
 
-from transom.proto.generate import Token
 from transom.services.router.api.bodies import Json
+from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.pipeline.postprocess import PlacedToken
 from transom.services.router.text.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ def completion_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> Json
     }
 
 
-def _top_logprobs_by_text(score: Token, tokenizer: Tokenizer) -> dict[str, float]:
+def _top_logprobs_by_text(score: AnyToken, tokenizer: Tokenizer) -> dict[str, float]:
     """List the likeliest tokens and the chosen one. Of tokens with the same text, the likeliest counts."""
     logprobs: dict[str, float] = {}
     for token, logprob in (*score.top, (score.id, score.logprob)):

@@ -6,6 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from json.encoder import encode_basestring_ascii
 
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.openai.logprobs import chat_logprobs, completion_logprobs
@@ -17,6 +18,8 @@ from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.text.parsers.tool_calls import ToolCallDelta
 
 _MAX_INLINE_LOGPROBS = 64  # those of more tokens are written on a thread, while other streams go on
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_TEXT_PLACEHOLDER = "<text>"
 
 
 class _Usage:
@@ -29,7 +32,7 @@ class _Usage:
         self._cached_by_choice: dict[int, int] = {}
 
     def count(self, delta: ChoiceDelta) -> None:
-        if not delta.is_echo:
+        if delta.token_id is not None:
             self._completion_tokens += 1
         # A prompt counts once, by its first choice. The later ones always find it cached.
         if delta.choice % self._n == 0:
@@ -61,60 +64,86 @@ class ChoicesReply(ABC):
         self._tokenizer = model.tokenizer
         self._usage = _Usage(request)
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
+        self._chunk_header: Json = {**self._header, "object": self.chunk_object}
+        if body.stream_options.include_usage:
+            self._chunk_header["usage"] = None
+        self._has_running_usage = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
+        self._event_opening = _event_opening(self._chunk_header)
+        # Nearly all entries in a stream's `choices` differ only in their text, so the rest is encoded once for each.
+        self._has_templates = not (request.has_logprobs or body.return_token_ids)
+        self._templates: dict[int, tuple[str, str]] = {}
+        self._begun_choices: set[int] = set()
 
-    async def whole(self, deltas: AsyncIterator[ChoiceDelta]) -> bytes:
+    async def whole(self, batches: AsyncIterator[list[ChoiceDelta]]) -> bytes:
         """Wait for all choices to finish, and return the response's body."""
         deltas_by_choice: list[list[ChoiceDelta]] = [[] for _ in range(self._request.choice_count)]
-        async for delta in deltas:
-            deltas_by_choice[delta.choice].append(delta)
-            self._usage.count(delta)
+        async for deltas in batches:
+            for delta in deltas:
+                deltas_by_choice[delta.choice].append(delta)
+                self._usage.count(delta)
         choices = []
         for choice_deltas in deltas_by_choice:
             content = self._whole_content(choice_deltas)
             choices.append(await self._encode_choice(choice_deltas, content))
         header = {**self._header, "object": self.whole_object, "usage": self._usage.to_json()}
-        return _encode_with_choices(header, choices)
+        return (_until_choices(header) + ",".join(choices) + "]}").encode()
 
-    async def events(self, deltas: AsyncIterator[ChoiceDelta]) -> AsyncGenerator[bytes]:
-        """Yield a chunk for each delta. An error is an event too, since the status has already been sent."""
-        header: Json = {**self._header, "object": self.chunk_object}
-        options = self._body.stream_options
-        begun_choices: set[int] = set()
+    async def events(self, batches: AsyncIterator[list[ChoiceDelta]]) -> AsyncGenerator[bytes]:
+        """Yield each batch's events, one for each delta. An error is an event too, since the status has been sent."""
         try:
-            async for delta in deltas:
-                self._usage.count(delta)
-                if options.include_usage:
-                    header["usage"] = self._usage.to_json() if options.continuous_usage_stats else None
-                content = self._chunk_content(delta, is_first=delta.choice not in begun_choices)
-                begun_choices.add(delta.choice)
-                choice = await self._encode_choice([delta], content)
-                yield _event(_encode_with_choices(header, [choice]))
+            async for deltas in batches:
+                events = ""
+                for delta in deltas:
+                    self._usage.count(delta)
+                    opening = self._opening_with_usage() if self._has_running_usage else self._event_opening
+                    choice = self._fill_template(delta) or await self._encode_chunk_choice(delta)
+                    events += f"{opening}{choice}]}}\n\n"
+                yield events.encode()
         except ApiError as error:
-            yield _event(_encode(error.body()))
+            yield f"data: {_ENCODER.encode(error.body())}\n\n".encode()
         else:
-            if options.include_usage:
-                header["usage"] = self._usage.to_json()
-                yield _event(_encode_with_choices(header, []))
-        yield _event(b"[DONE]")
+            if self._body.stream_options.include_usage:
+                yield f"{self._opening_with_usage()}]}}\n\n".encode()
+        yield b"data: [DONE]\n\n"
 
-    async def _encode_choice(self, deltas: list[ChoiceDelta], content: Json) -> bytes:
+    def _opening_with_usage(self) -> str:
+        return _event_opening(self._chunk_header | {"usage": self._usage.to_json()})
+
+    def _fill_template(self, delta: ChoiceDelta) -> str | None:
+        """Encode a chunk's entry of `choices` the quick way, if the delta has nothing but text."""
+        template = self._templates.get(delta.choice)
+        if template is None or delta.finish or delta.calls or delta.reasoning:
+            return None
+        before, after = template
+        return f"{before}{encode_basestring_ascii(delta.text)}{after}"
+
+    async def _encode_chunk_choice(self, delta: ChoiceDelta) -> str:
+        is_first = delta.choice not in self._begun_choices
+        self._begun_choices.add(delta.choice)
+        if is_first and self._has_templates:
+            example = ChoiceDelta(delta.choice, _TEXT_PLACEHOLDER, token_id=0, tokens=(), reused_tokens=0)
+            encoded = await self._encode_choice([example], self._chunk_content(example, is_first=False))
+            before, after = encoded.split(encode_basestring_ascii(_TEXT_PLACEHOLDER))
+            self._templates[delta.choice] = (before, after)
+        return await self._encode_choice([delta], self._chunk_content(delta, is_first))
+
+    async def _encode_choice(self, deltas: list[ChoiceDelta], content: Json) -> str:
         """Encode one entry of `choices`, from all of a choice's deltas or, in a stream, from one."""
         choice = {"index": deltas[0].choice, **content, "logprobs": None, "finish_reason": deltas[-1].finish}
         if self._body.return_token_ids:
-            choice["token_ids"] = [delta.tokens[0].id for delta in deltas if not delta.is_echo]
+            choice["token_ids"] = [delta.token_id for delta in deltas if delta.token_id is not None]
         if not self._request.has_logprobs:
-            return _encode(choice)
+            return _ENCODER.encode(choice)
         tokens = [token for delta in deltas for token in delta.tokens]
         if len(tokens) > _MAX_INLINE_LOGPROBS:
             return await asyncio.to_thread(self._encode_long_choice, choice, tokens)
         choice["logprobs"] = self._logprobs(tokens)
-        return _encode(choice)
+        return _ENCODER.encode(choice)
 
-    def _encode_long_choice(self, choice: Json, tokens: list[PlacedToken]) -> bytes:
+    def _encode_long_choice(self, choice: Json, tokens: list[PlacedToken]) -> str:
         choice["logprobs"] = self._logprobs(tokens)
         # In parts, because the encoder that writes all at once holds the GIL.
-        parts = json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(choice)
-        return "".join(parts).encode()
+        return "".join(_ENCODER.iterencode(choice))
 
     @abstractmethod
     def _whole_content(self, deltas: list[ChoiceDelta]) -> Json:
@@ -198,15 +227,11 @@ def _join_calls(deltas: Iterable[ToolCallDelta]) -> dict[int, Json]:
     return calls
 
 
-def _encode(payload: Json) -> bytes:
-    return json.dumps(payload, separators=(",", ":"), allow_nan=False).encode()
+def _until_choices(header: Json) -> str:
+    """Encode the header's fields, and leave the object open at the start of its list of `choices`."""
+    unclosed_header = _ENCODER.encode(header)[:-1]
+    return f'{unclosed_header},"choices":['
 
 
-def _encode_with_choices(header: Json, choices: list[bytes]) -> bytes:
-    """Encode the header's fields, followed by `choices` that are already encoded."""
-    unclosed_header = _encode(header)[:-1]
-    return b'%b,"choices":[%b]}' % (unclosed_header, b",".join(choices))
-
-
-def _event(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
+def _event_opening(header: Json) -> str:
+    return f"data: {_until_choices(header)}"
