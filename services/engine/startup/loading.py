@@ -30,8 +30,9 @@ from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import Decoder, load_decoder
 from transom.services.models.loading.checkpoint import Checkpoint
+from transom.services.models.loading.fingerprint import fingerprint
 from transom.services.models.loading.shard import Shard
-from transom.services.models.loading.weights import Weights, fingerprint
+from transom.services.models.loading.weights import Weights
 from transom.services.models.ranks import Ranks
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.ucx.link import UcxLink

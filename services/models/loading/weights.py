@@ -1,8 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files."""
 
-import hashlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,15 +83,3 @@ def _entries_in(path: Path) -> Iterator[_Entry]:
                 yield _Entry(path, stored_name, tuple(header.get_shape()), header.get_dtype())
     except (SafetensorError, OSError) as error:
         raise TransomError(f"{path} is not a valid safetensors file: {error}") from None
-
-
-def fingerprint(paths: list[Path]) -> str:
-    """A digest of every byte of the weights. It does not depend on the folder that they are in."""
-
-    def digest(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    with ThreadPoolExecutor() as threads:
-        digests = b"".join(threads.map(digest, paths))
-    return hashlib.sha256(digests).hexdigest()[:32]

@@ -1,0 +1,94 @@
+"""The fingerprint of a model's weights, for which a file is hashed only once as long as it does not change.
+
+A file's digest is remembered in a record, together with a seal: a hash of the digest and of the file's stamp. The stamp
+changes whenever the file does. So a record counts only if it is intact and the file is as it was, and a record that is
+stale, corrupt or half written by another worker just has the file hashed again.
+"""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+# File systems keep times as coarsely as 2 s, so a file that is younger than this could change and keep its times.
+SETTLED_AFTER_SECONDS = 3.0
+
+_DIGEST_BYTES = 32
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
+# A smaller file is hashed in about the time that its stamp takes.
+_WORTH_REMEMBERING_BYTES = 1 << 20
+
+
+def fingerprint(paths: list[Path]) -> str:
+    """A digest of every byte of the weights. It does not depend on the folder that they are in."""
+    with ThreadPoolExecutor() as threads:
+        digests = b"".join(threads.map(_digest_of, paths))
+    return hashlib.sha256(digests).hexdigest()[:32]
+
+
+def _digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        stamp = _stamp(file)
+        digest = _recall(path, stamp)
+        if digest is not None:
+            return digest
+
+        may_remember = _is_large_and_settled(file)
+        if may_remember:
+            # A write through a memory map moves the file's times only if its page is clean.
+            with suppress(OSError):
+                os.fdatasync(file)
+        digest = hashlib.file_digest(file, "sha256").digest()
+        if may_remember and _stamp(file) == stamp:
+            _remember(path, stamp, digest)
+        return digest
+
+
+def _stamp(file: BinaryIO) -> bytes:
+    """Describe a file's present version, without reading more than a little of it.
+
+    Every write moves the ctime, which no program can set back. The samples are for images and object stores, whose
+    inode numbers and times may be made up. The device is left out, since its number changes from mount to mount.
+    """
+    status = os.fstat(file.fileno())
+    metadata = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    offsets = [status.st_size * index // _SAMPLES for index in range(_SAMPLES)]
+    samples = [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
+    return repr(metadata).encode() + b"".join(samples)
+
+
+def _is_large_and_settled(file: BinaryIO) -> bool:
+    status = os.fstat(file.fileno())
+    age_seconds = time.time() - status.st_ctime
+    return status.st_size >= _WORTH_REMEMBERING_BYTES and age_seconds >= SETTLED_AFTER_SECONDS
+
+
+def _recall(path: Path, stamp: bytes) -> bytes | None:
+    try:
+        record = _record_path(path).read_bytes()
+    except (OSError, RuntimeError):  # the latter for a user without a home
+        return None
+    digest = record[:_DIGEST_BYTES]
+    return digest if record == _sealed(digest, stamp) else None
+
+
+def _remember(path: Path, stamp: bytes, digest: bytes) -> None:
+    # Where nothing can be written, each start hashes.
+    with suppress(OSError, RuntimeError):
+        record_path = _record_path(path)
+        record_path.parent.mkdir(parents=True, exist_ok=True)
+        record_path.write_bytes(_sealed(digest, stamp))
+
+
+def _sealed(digest: bytes, stamp: bytes) -> bytes:
+    return digest + hashlib.sha256(digest + stamp).digest()
+
+
+def _record_path(path: Path) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+    return Path(cache, "transom", "fingerprints", name)

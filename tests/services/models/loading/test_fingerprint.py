@@ -1,0 +1,131 @@
+"""The weights' fingerprint is remembered, and is never that of other bytes."""
+
+import hashlib
+import mmap
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from transom.services.models.loading import fingerprint as module
+from transom.services.models.loading.fingerprint import fingerprint
+
+SIZE = 2 << 20
+# No sample of the file covers this byte.
+UNSAMPLED = SIZE - 1
+# Longer than a tick of the clock by which the kernel stamps files.
+TICK_SECONDS = 0.02
+
+
+@pytest.fixture
+def weights(tmp_path, monkeypatch):
+    """A file that counts as settled."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(module, "SETTLED_AFTER_SECONDS", 0)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(bytes(SIZE))
+    time.sleep(TICK_SECONDS)
+    return path
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The files that have been hashed so far."""
+    names = []
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: names.append(file.name) or file_digest(file, kind))
+    return names
+
+
+def expected(*paths):
+    digests = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)
+    return hashlib.sha256(digests).hexdigest()[:32]
+
+
+def write_byte(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), b"\1", offset)
+
+
+def freeze_metadata(monkeypatch, path):
+    """Have the file system report the file's present metadata, whatever happens to it."""
+    status = path.stat()
+    monkeypatch.setattr(module, "os", SimpleNamespace(**vars(os) | {"fstat": lambda _: status}))
+
+
+def test_only_the_files_that_changed_are_hashed_again(weights, hashed):
+    other = weights.with_name("other.safetensors")
+    other.write_bytes(b"\2" * SIZE)
+    paths = [weights, other]
+    assert fingerprint(paths) == fingerprint(paths) == expected(*paths)
+    assert sorted(hashed) == [str(weights), str(other)]
+    write_byte(weights, UNSAMPLED)
+    assert fingerprint(paths) == expected(*paths)
+    assert hashed[2:] == [str(weights)]
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced"])
+def test_a_change_that_keeps_the_size_and_the_mtime_is_seen(weights, how):
+    before = fingerprint([weights])
+    status = weights.stat()
+    edited = weights if how == "in place" else weights.with_name("draft")
+    edited.write_bytes(bytes(UNSAMPLED) + b"\1")
+    os.utime(edited, ns=(status.st_atime_ns, status.st_mtime_ns))
+    edited.rename(weights)
+    assert fingerprint([weights]) == expected(weights) != before
+
+
+def test_a_change_through_an_open_memory_map_is_seen(weights):
+    if subprocess.check_output(["stat", "--file-system", "--format=%T", weights], text=True).strip() == "tmpfs":
+        pytest.skip("tmpfs does not track writes through a memory map")
+    with weights.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        memory[UNSAMPLED] = 1
+        before = fingerprint([weights])
+        time.sleep(TICK_SECONDS)
+        memory[UNSAMPLED] = 2
+    assert fingerprint([weights]) == expected(weights) != before
+
+
+def test_a_change_within_one_tick_of_a_coarse_clock_is_seen(weights, monkeypatch):
+    monkeypatch.setattr(module, "SETTLED_AFTER_SECONDS", 3600)
+    freeze_metadata(monkeypatch, weights)
+    before = fingerprint([weights])
+    write_byte(weights, UNSAMPLED)
+    assert fingerprint([weights]) == expected(weights) != before
+
+
+def test_other_weights_behind_the_same_made_up_metadata_are_seen(weights, monkeypatch):
+    freeze_metadata(monkeypatch, weights)
+    before = fingerprint([weights])
+    write_byte(weights, SIZE // 2)
+    assert fingerprint([weights]) == expected(weights) != before
+
+
+def test_a_damaged_record_is_replaced(weights, hashed, tmp_path):
+    fingerprint([weights])
+    [record] = (tmp_path / "cache/transom/fingerprints").iterdir()
+    intact = record.read_bytes()
+    damaged = [b"", intact[:32], intact[:-1], bytes([intact[0] ^ 1]) + intact[1:], intact * 2]
+    for content in damaged:
+        record.write_bytes(content)
+        assert fingerprint([weights]) == expected(weights)
+        assert record.read_bytes() == intact
+    assert len(hashed) == 1 + len(damaged)
+
+
+def test_without_a_usable_cache_folder_each_start_hashes(weights, hashed, tmp_path):
+    # Unlike a folder's permissions, a file in its place stops root too.
+    (tmp_path / "cache").touch()
+    assert fingerprint([weights]) == fingerprint([weights]) == expected(weights)
+    assert len(hashed) == 2
+
+
+def test_workers_that_start_together_agree_and_leave_a_good_record(weights, hashed):
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(fingerprint, [[weights]] * 8)) == {expected(weights)}
+    hashed.clear()
+    assert fingerprint([weights]) == expected(weights)
+    assert not hashed
