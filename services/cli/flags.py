@@ -21,8 +21,7 @@ from transom.services.server.options import Options
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-ENVIRONMENT_PREFIX = "TRANSOM_"
-# The values of these fields never appear in an error message, or on a child's command line.
+# The values of these fields never appear in an error message.
 SECRET_FIELDS = ("api_key", "cluster_token")
 
 # The commands that have a section in the config file.
@@ -57,7 +56,7 @@ def flag_name(field: str) -> str:
 
 
 def variable_name(field: str) -> str:
-    return ENVIRONMENT_PREFIX + field.upper()
+    return f"TRANSOM_{field.upper()}"
 
 
 def option(field: str, **settings: Any) -> Callable[[Command], Command]:

@@ -12,23 +12,22 @@ import click
 from pydantic import SecretStr
 
 from transom import TransomError, __version__
+from transom.proto.workers import RoleName
 from transom.services.cli.bench.commands import bench
-from transom.services.cli.child_options import WorkerSettings
 from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
+from transom.services.cli.imports import import_transformers_without_torch, without_collections
+from transom.services.cli.roles import WorkerSettings, run_router, run_worker
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 from transom.services.server.cluster_token import with_token_from_file
 from transom.services.server.hard_exit import hard_exit_afterwards
 from transom.services.server.logs import set_up_logging
 from transom.services.server.options import ServerOptions
+from transom.services.server.sockets import listen
 
 DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 
 model_argument = click.argument("model", envvar=variable_name("model"))
-# `serve` opens its children's sockets itself, so that nothing can take their ports in between.
-listen_fd_option = click.option("--listen-fd", type=int, hidden=True)
-# `serve` also tells each worker which other ranks are on the machine.
-share_option = click.option("--share", type=(int, str), default=Share(), hidden=True)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -51,43 +50,32 @@ def transom() -> None:
 @flags_for(ServerOptions, WorkerOptions, RouterOptions)
 def serve(model: str, context: int, generation: int, **flags: Any) -> None:
     """Start a router and its workers as separate processes."""
-    roles = ["context"] * context + ["generation"] * generation
+    counts: dict[RoleName, int] = {"context": context, "generation": generation}
+    roles = [role for role, count in counts.items() for _ in range(count)]
     workers = [
         WorkerSettings(role, _server_options(flags, role), parse_flags(WorkerOptions, flags, role)) for role in roles
     ]
     router_options = parse_flags(RouterOptions, flags, "router")
     server = _server_options(flags, "router")
-    listener = _set_up_process("serve", server)
-    _block_torch_import()
-    from transom.services.cli.serve import serve_all
+    listener = _open_listener(server)
+    set_up_logging("serve", server.log_format, server.log_level)
+    import_transformers_without_torch()
+    with without_collections():
+        from transom.services.cli.serve import serve_all
 
     serve_all(model, workers, server, router_options, listener)
 
 
-def _worker_command(role: str, summary: str) -> click.Command:
+def _worker_command(role: RoleName, summary: str) -> click.Command:
     """Make `transom context` or `transom generation`, which differ only in the worker that they load."""
 
     @click.command(role, help=summary)
     @model_argument
     @flags_for(ServerOptions, WorkerOptions)
-    @listen_fd_option
-    @share_option
-    def command(model: str, listen_fd: int | None, share: tuple[int, str], **flags: Any) -> None:
+    def command(model: str, **flags: Any) -> None:
         options = parse_flags(WorkerOptions, flags)
         server = _server_options(flags)
-        listener = _set_up_process(role, server, listen_fd)
-        from transom.services.server.unavailable import unavailable_while_loading
-
-        with hard_exit_afterwards():
-            # The imports take seconds, so they count as loading.
-            with unavailable_while_loading(listener):
-                if role == "context":
-                    from transom.services.context.worker import load_context_worker as load_worker
-                else:
-                    from transom.services.generation.worker import load_generation_worker as load_worker
-
-                worker = load_worker(model, server, options, Share(*share), listener)
-            worker.serve()
+        run_worker(model, WorkerSettings(role, server, options), Share(), _open_listener(server))
 
     return command
 
@@ -105,9 +93,11 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     set_up_logging("rank", log_format, "warning")
-    from multiprocessing.connection import Connection
+    import_transformers_without_torch()
+    with without_collections():
+        from multiprocessing.connection import Connection
 
-    from transom.services.engine.startup.follower import follow
+        from transom.services.engine.startup.follower import follow
 
     with hard_exit_afterwards():
         follow(*map(Connection, pipes))
@@ -123,18 +113,12 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
 )
 @option("generation_url", type=Url(), multiple=True, required=True, help="The same for generation workers.")
 @flags_for(ServerOptions, RouterOptions)
-@listen_fd_option
-def router(
-    model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], listen_fd: int | None, **flags: Any
-) -> None:
+def router(model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], **flags: Any) -> None:
     """Start the router, which serves the OpenAI API."""
     options = parse_flags(RouterOptions, flags)
     server = _server_options(flags)
-    listener = _set_up_process("router", server, listen_fd)
-    _block_torch_import()
-    from transom.services.router.server import serve_router
-
-    serve_router(model, list(context_url), list(generation_url), server, options, listener)
+    worker_urls: dict[RoleName, list[str]] = {"context": list(context_url), "generation": list(generation_url)}
+    run_router(model, worker_urls, server, options, _open_listener(server))
 
 
 @transom.command()
@@ -148,7 +132,7 @@ def plan(model: str, length: tuple[int, ...], as_json: bool, **flags: Any) -> No
     """Show what a worker's KV cache would hold and a transfer would move, from the model's config alone."""
     server = parse_flags(ServerOptions, flags)
     options = parse_flags(WorkerOptions, flags)
-    _block_torch_import()
+    import_transformers_without_torch()
     from transom.services.cli.plan import print_plan
 
     print_plan(model, server, options, length, as_json)
@@ -198,22 +182,12 @@ def _cluster_token(token_flags: Mapping[str, Any]) -> SecretStr | None:
     return with_token_from_file(server, may_create=False).cluster_token
 
 
-def _set_up_process(name: str, server: ServerOptions, listen_fd: int | None = None) -> socket.socket:
-    """Set up logging and limits for a server's process, and return the socket that it is to serve on."""
-    from transom.services.server.sockets import listen
-
-    set_up_logging(name, server.log_format, server.log_level)
-    # Each choice of each request is a connection, and the usual soft limit is 1,024 open files.
+def _open_listener(server: ServerOptions) -> socket.socket:
+    """Return the socket that this process is to serve on, and let it have as many connections as it may."""
+    # The usual soft limit is 1,024 open files.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    if listen_fd is not None:
-        return socket.socket(fileno=listen_fd)
     return listen(server.host, server.port)
-
-
-def _block_torch_import() -> None:
-    """Keep transformers from importing torch, which costs seconds and hundreds of megabytes, where none is needed."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def main() -> None:

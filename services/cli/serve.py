@@ -1,18 +1,25 @@
-"""`transom serve`: starts a router and its workers, and says how to use them."""
+"""`transom serve`: starts a router and its workers, and says how to use them.
+
+The children are forks of this process, so each library is imported once for all of them, and a worker that dies is
+replaced without any import. The router is forked first, before torch is imported, which it does not need.
+"""
 
 import json
 import logging
 import shlex
 import socket
 import ssl
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
-from transom.services.cli.child_options import WorkerSettings, as_environment, as_flags
+from transom.proto.workers import RoleName
+from transom.services.cli.roles import WorkerSettings, import_worker, run_router, run_worker
 from transom.services.cli.supervisor import Supervisor
+from transom.services.engine.options import Share
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
@@ -33,24 +40,31 @@ def serve_all(
     listener: socket.socket,
 ) -> None:
     """Run the workers, and a router on `listener`, until the router ends or a signal comes."""
-    spec, commit = _fetch_and_check_model(model, server, workers)
+    spec, folder = _fetch_and_check_model(model, server, workers)
+    name = server.served_model_name or model
     url = url_of(listener, has_tls=router_options.ssl_certfile is not None)
     with Supervisor() as supervisor:
-        url_flags = _start_workers(supervisor, model, commit, workers)
-        arguments = [model, *_server_flags(server, commit), *as_flags(router_options), *url_flags]
-        secrets = as_environment(server) | as_environment(router_options)
-        router = supervisor.start("router", arguments, listener, secrets)
-        supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options))
+        worker_urls: dict[RoleName, list[str]] = {"context": [], "generation": []}
+        for worker, share in zip(workers, _shares(workers), strict=True):
+            # Only the router is reachable from other hosts, whatever --host says.
+            worker_listener = listen("127.0.0.1", 0)
+            worker_urls[worker.role].append(url_of(worker_listener))
+            settings = worker._replace(server=_for_folder(worker.server, name))
+            supervisor.add(worker.role, partial(run_worker, folder, settings, share), worker_listener)
+        run = partial(run_router, folder, worker_urls, _for_folder(server, name), router_options)
+        router = supervisor.add("router", run, listener)
 
-        name = server.served_model_name or model
+        router.start()
+        for worker in workers:
+            import_worker(worker.role)
+        supervisor.start_the_rest()
+        supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options))
         click.echo(_welcome(url, name, spec, has_key=bool(router_options.api_key)))
         supervisor.supervise(router)
 
 
-def _fetch_and_check_model(
-    model: str, server: ServerOptions, workers: list[WorkerSettings]
-) -> tuple[ModelSpec, str | None]:
-    """Download the model, and return its spec and its commit on the hub.
+def _fetch_and_check_model(model: str, server: ServerOptions, workers: list[WorkerSettings]) -> tuple[ModelSpec, str]:
+    """Download the model, and return its spec and its folder.
 
     What would fail in every child is checked here, once, and before the weights are downloaded.
     """
@@ -61,30 +75,23 @@ def _fetch_and_check_model(
     for worker in workers:
         spec.check_ranks(worker.options.tensor_parallel_size)
     checkpoint.weight_files()
-    return spec, checkpoint.commit
+    return spec, str(checkpoint.folder)
 
 
-def _start_workers(supervisor: Supervisor, model: str, commit: str | None, workers: list[WorkerSettings]) -> list[str]:
-    """Start each worker on a free port, and return the flags that tell the router where they are."""
-    # From the devices of all ranks and its own place among them, each worker works out its share of the machine.
+def _for_folder(server: ServerOptions, name: str) -> ServerOptions:
+    """Children are given the model's folder. So they never ask the hub, and load one commit even if a branch moves."""
+    return server.model_copy(update={"revision": None, "served_model_name": name})
+
+
+def _shares(workers: list[WorkerSettings]) -> list[Share]:
+    """From the devices of all ranks and its own place among them, each worker works out its share of the machine."""
     all_devices = ",".join(worker.options.rank_devices() for worker in workers)
+    shares = []
     first_rank = 0
-    url_flags = []
-    for role, server, options in workers:
-        # Only the router is reachable from other hosts, whatever --host says.
-        listener = listen("127.0.0.1", 0)
-        url_flags.append(f"--{role}-url={url_of(listener)}")
-        share = ["--share", str(first_rank), all_devices]
-        arguments = [model, *_server_flags(server, commit), *as_flags(options), *share]
-        supervisor.start(role, arguments, listener, as_environment(server))
-        first_rank += options.tensor_parallel_size
-    return url_flags
-
-
-def _server_flags(server: ServerOptions, commit: str | None) -> list[str]:
-    # All children load one commit, even if its branch moves before one of them restarts.
-    pinned = server.model_copy(update={"revision": commit})
-    return as_flags(pinned)
+    for worker in workers:
+        shares.append(Share(first_rank, all_devices))
+        first_rank += worker.options.tensor_parallel_size
+    return shares
 
 
 def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:

@@ -1,18 +1,17 @@
 """Starts, restarts and stops the children of `transom serve`. They end when their parent does, however it ends."""
 
-import ctypes
 import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from typing import NoReturn, Self
 
 from transom import TransomError
-from transom.services.cli.flags import ENVIRONMENT_PREFIX
+from transom.services.server.processes import describe_exit, fork
 from transom.services.server.sockets import listen
 
 log = logging.getLogger(__name__)
@@ -23,30 +22,44 @@ MIN_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30.0
 # A child that has lasted this long is not in a crash loop.
 HEALTHY_AFTER_SECONDS = 60.0
-# The prctl option that has the kernel signal a process when its parent dies.
-_PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+Run = Callable[[socket.socket], None]
+"""A child's main function, which is given the socket to serve on."""
 
 
 class Child:
-    """A `transom ROLE` process, which can be restarted on the same port."""
+    """The process of a router or a worker, which can be restarted on the same port."""
 
-    def __init__(self, role: str, arguments: list[str], listener: socket.socket, environment: dict[str, str]) -> None:
+    def __init__(self, role: str, run: Run, listener: socket.socket) -> None:
+        self.listener = listener
+        """Open in this process only until the child has it, so that the port closes when the child ends."""
+        self.process: BaseProcess | None = None
         self._role = role
-        self._arguments = arguments
-        self._environment = environment
+        self._run = run
         self._address = listener.getsockname()[:2]
+        self._started_at = 0.0
         self._backoff_seconds = 0.0
         self._restart_at: float | None = None
-        self._start(listener)
+
+    def start(self) -> None:
+        self._started_at = time.monotonic()
+        with self.listener:
+            self.process = fork(self._role, lambda: self._run(self.listener))
+        log.info("started the %s process (%d)", self._role, self.process.pid)
 
     def describe_exit(self) -> str | None:
-        """Say how the process ended, or return None while it runs."""
-        status = self.process.poll()
-        if status is None:
-            return None
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"the {self._role} process ({self.process.pid}) {how}"
+        return describe_exit(self.process) if self.process else None
+
+    def send_signal(self, number: int) -> None:
+        if self.process and self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def wait_or_kill(self, seconds: float) -> None:
+        if self.process:
+            self.process.join(seconds)
+            self.process.kill()
+            self.process.join()
 
     def keep_alive(self) -> None:
         """Restart the process if it has ended: at once, and with exponential backoff if it keeps ending."""
@@ -68,28 +81,11 @@ class Child:
     def _restart(self) -> None:
         self._restart_at = None
         try:
-            self._start(listen(*self._address))
+            self.listener = listen(*self._address)
+            self.start()
         except (TransomError, OSError) as error:
             # The process is still the one that ended, so `keep_alive` schedules another attempt.
             log.warning("%s", error)
-
-    def _start(self, listener: socket.socket) -> None:
-        """Start the process and hand the listener over to it, closing this process's copy."""
-        self._started_at = time.monotonic()
-        descriptor = listener.fileno()
-        command = [sys.executable, "-P", "-m", "transom", self._role, *self._arguments, f"--listen-fd={descriptor}"]
-        # A child's options are all worked out already, and a variable would beat those that are at their default.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
-        prctl = ctypes.CDLL(None).prctl
-        with listener:
-            self.process = subprocess.Popen(
-                command,
-                env=inherited | self._environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor],
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-            )
-        log.info("started the %s process (%d)", self._role, self.process.pid)
 
 
 class Supervisor:
@@ -112,20 +108,29 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         for child in self._children:
-            child.process.send_signal(signal.SIGINT)
+            child.send_signal(signal.SIGINT)
         deadline = time.monotonic() + STOP_SECONDS
         for child in self._children:
             seconds_left = max(0, deadline - time.monotonic())
-            try:
-                child.process.wait(seconds_left)
-            except subprocess.TimeoutExpired:
-                child.process.kill()
-                child.process.wait()
+            child.wait_or_kill(seconds_left)
 
-    def start(self, role: str, arguments: list[str], listener: socket.socket, environment: dict[str, str]) -> Child:
-        child = Child(role, arguments, listener, environment)
+    def add(self, role: str, run: Run, listener: socket.socket) -> Child:
+        """Take charge of a child, but do not start it yet."""
+
+        def run_with_own_port_only(own: socket.socket) -> None:
+            for child in self._children:
+                if child.listener is not own:
+                    child.listener.close()
+            run(own)
+
+        child = Child(role, run_with_own_port_only, listener)
         self._children.append(child)
         return child
+
+    def start_the_rest(self) -> None:
+        for child in self._children:
+            if child.process is None:
+                child.start()
 
     def wait_for_startup(self, is_ready: Callable[[], bool]) -> None:
         """Poll until the service is ready. A child that ends before then is an error, and is not restarted."""
@@ -141,11 +146,11 @@ class Supervisor:
 
         def drain(*_: object) -> None:
             self._is_draining = True
-            router.process.terminate()
+            router.send_signal(signal.SIGTERM)
 
         signal.signal(signal.SIGTERM, drain)
         workers = [child for child in self._children if child is not router]
-        while router.process.poll() is None:
+        while router.describe_exit() is None:
             for worker in workers:
                 if not self._is_draining:
                     worker.keep_alive()

@@ -43,8 +43,7 @@ STALLED_CLIENT_SECONDS = 120
 
 def serve_router(
     model_name: str,
-    context_urls: list[str],
-    generation_urls: list[str],
+    worker_urls: dict[RoleName, list[str]],
     server: ServerOptions,
     options: RouterOptions,
     listener: socket.socket,
@@ -62,7 +61,6 @@ def serve_router(
     routing = Routing(Fleet(spec.identity()), spec.windows, options.routing, options.max_local_prefill_length)
     # The kernel then drops a client that takes no bytes, which would keep its request open for ever.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_SECONDS * 1000)
-    worker_urls: dict[RoleName, list[str]] = {"context": context_urls, "generation": generation_urls}
     uvloop.run(_serve(model, routing, worker_urls, server, options, listener))
 
 

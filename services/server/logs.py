@@ -42,6 +42,6 @@ def set_up_logging(role: str, log_format: str, level: str) -> None:
     formatter = JsonFormatter(role) if log_format == "json" else TextFormatter(role)
     handler = logging.StreamHandler()
     handler.setFormatter(formatter)
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[handler], force=True)  # A forked child has its parent's handler.
     logging.captureWarnings(True)
     logging.getLogger("transom").setLevel(level.upper())

@@ -1,5 +1,7 @@
 """Options from flags, the environment and a file."""
 
+from contextlib import nullcontext
+
 import pytest
 from click.testing import CliRunner
 
@@ -31,7 +33,8 @@ router:
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Run `serve` with a config file, and return the arguments with which it would start, or else its error."""
-    monkeypatch.setattr(main, "_block_torch_import", lambda: None)
+    monkeypatch.setattr(main, "import_transformers_without_torch", lambda: None)
+    monkeypatch.setattr(main, "without_collections", nullcontext)
     monkeypatch.setattr(main, "set_up_logging", lambda *_: None)
 
     def invoke(content, *flags, **environment):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -20,12 +21,24 @@ def has_ended(process):
         return True
 
 
+def listening_ports(process):
+    return {each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+
+
 @pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill -9", marks=pytest.mark.wide)])
 def test_serve_says_how_to_use_it_and_takes_its_children_with_it(tiny, how):
     with served(tiny("gpt-neo"), *TINY, "--backend=torch", start_new_session=True) as service:
         assert "Windows: 2 layers with full attention, 2 layers with a 10-token window" in service.process.output
         assert f"curl {service.url}/v1/completions" in service.process.output
         assert set(service.children) == {"router", "context", "generation"}
+        for role, child in service.children.items():
+            assert " ".join(child.cmdline()).split() == ["transom", role]
+            assert ("libtorch" in str(child.memory_maps())) == (role != "router")
+            # A port that a sibling held open too would not refuse connections once its own process had died.
+            url = service.url if role == "router" else service.worker_url(role)
+            assert urlsplit(url).port in listening_ports(child)
+            others = [psutil.Process(service.process.pid), *(set(service.children.values()) - {child})]
+            assert not any(urlsplit(url).port in listening_ports(other) for other in others)
         stream = service.complete("Hi", max_tokens=250, stream=True)
         if how == "Ctrl-C":
             os.killpg(service.process.pid, signal.SIGINT)

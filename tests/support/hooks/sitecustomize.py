@@ -1,4 +1,4 @@
-"""On a worker's PYTHONPATH, this makes its steps slow, hang or crash, as the first token of a sequence says."""
+"""On the PYTHONPATH of `serve`, this makes steps slow, hang or crash, as the first token of a sequence says."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import time
 
 STUCK, SLOW, HANG, POISON = 296, 297, 298, 299
 
-if sys.orig_argv[3:4] == ["transom"] and sys.orig_argv[4] in ("context", "generation"):
+if sys.orig_argv[1:4] == ["-m", "transom", "serve"]:
     from transom.services.engine.engine import Engine
     from transom.services.engine.execution.model_runner import ModelRunner
 

@@ -127,6 +127,12 @@ def test_more_ranks_than_kv_heads_keep_their_blocks_in_every_tier(tiny, tmp_path
         assert values["kv_reused_blocks_total", "host"] and values["kv_reused_blocks_total", "disk"]
 
 
+def heap_bytes(process):
+    """Its resident memory but for mapped libraries, of which a forked process has touched fewer."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 @pytest.mark.wide
 def test_gpt_neo_goes_from_two_ranks_to_one(tmp_path):
     (config := tmp_path / "transom.yaml").write_text("context:\n  tensor_parallel_size: 2\n")
@@ -134,7 +140,7 @@ def test_gpt_neo_goes_from_two_ranks_to_one(tmp_path):
         [rank] = service.children["context"].children()
         assert not service.children["generation"].children()
         weight_bytes = 125_198_592 * 4
-        assert rank.memory_info().rss < service.children["generation"].memory_info().rss - 0.4 * weight_bytes
+        assert heap_bytes(rank) < heap_bytes(service.children["generation"]) - 0.4 * weight_bytes
         # Ids from both halves of the vocabulary.
         prompt = [196 * token for token in random_prompt(400)]
         assert_right(GPT_NEO, prompt, service.answer(prompt, max_tokens=8))

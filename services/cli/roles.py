@@ -1,0 +1,66 @@
+"""What the process of a router or a worker runs, whether it has its own command or is a child of `transom serve`."""
+
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from transom.proto.workers import RoleName
+from transom.services.cli.imports import import_transformers_without_torch, without_collections
+from transom.services.engine.options import Share, WorkerOptions
+from transom.services.router.options import RouterOptions
+from transom.services.server.hard_exit import hard_exit_afterwards
+from transom.services.server.logs import set_up_logging
+from transom.services.server.options import ServerOptions
+from transom.services.server.unavailable import unavailable_while_loading
+
+if TYPE_CHECKING:
+    from transom.services.engine.worker import Worker
+
+WorkerLoader = Callable[[str, ServerOptions, WorkerOptions, Share, socket.socket], "Worker"]
+
+
+class WorkerSettings(NamedTuple):
+    """All that one worker is started with."""
+
+    role: RoleName
+    server: ServerOptions
+    options: WorkerOptions
+
+
+def run_worker(model: str, settings: WorkerSettings, share: Share, listener: socket.socket) -> None:
+    role, server, options = settings
+    set_up_logging(role, server.log_format, server.log_level)
+    with hard_exit_afterwards():
+        # The imports take seconds, so they count as loading.
+        with unavailable_while_loading(listener):
+            load_worker = import_worker(role)
+            worker = load_worker(model, server, options, share, listener)
+        worker.serve()
+
+
+def import_worker(role: RoleName) -> WorkerLoader:
+    """Import a worker's code, and return the function that loads it."""
+    import_transformers_without_torch()
+    with without_collections():
+        if role == "context":
+            from transom.services.context.worker import load_context_worker
+
+            return load_context_worker
+        from transom.services.generation.worker import load_generation_worker
+
+        return load_generation_worker
+
+
+def run_router(
+    model: str,
+    worker_urls: dict[RoleName, list[str]],
+    server: ServerOptions,
+    options: RouterOptions,
+    listener: socket.socket,
+) -> None:
+    set_up_logging("router", server.log_format, server.log_level)
+    import_transformers_without_torch()
+    with without_collections():
+        from transom.services.router.server import serve_router
+
+    serve_router(model, worker_urls, server, options, listener)
