@@ -150,6 +150,7 @@ def _load_weights(
     device = placement.device
     dtype_name = sizing.dtype_name(spec, task.options)
     log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), dtype_name, device, placement.backend_name)
+    advise_on_dtype(device, placement.dtype)
     devices.enter_device(device)
     ranks.join(device)
     cores = devices.choose_cores(task.options.threads, placement.share, ranks.index)
@@ -157,6 +158,11 @@ def _load_weights(
     shard = Shard(weights, backend, placement.dtype, ranks, spec.decoder.hidden_size)
     slots = _with_progress(at_most.layout.slots)
     return load_decoder(shard, spec.decoder, slots, at_most.max_model_len, task.kv_only)
+
+
+def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cuda" and dtype == torch.float32:
+        log.warning("float32 does not use the GPU's tensor cores; --dtype bfloat16 is faster, in half the memory")
 
 
 def _profile_cache_bytes(

@@ -107,6 +107,15 @@ def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypat
     assert operations.inputs_from_host == [torch.ops.aten.copy_.default] * 2
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype", "is_advised"),
+    [("cuda:1", torch.float32, True), ("cuda:1", torch.float16, False), ("cpu", torch.float32, False)],
+)
+def test_float32_on_a_gpu_is_advised_against(caplog, device, dtype, is_advised):
+    loading.advise_on_dtype(torch.device(device), dtype)
+    assert ("--dtype bfloat16 is faster" in caplog.text) == is_advised
+
+
 def test_the_profiling_step_is_the_fullest(tiny):
     side = Pair(tiny("gemma3"), backend="torch").generation
     step = memory.trial_step(memory.fullest_batch(Limits(100, 8, 1, 1), 256), side.engine.layout, kv_only=False)
