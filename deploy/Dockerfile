@@ -34,5 +34,7 @@ FROM runtime AS cuda
 # Triton compiles its launchers with the C compiler.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and unlike NVIDIA's container toolkit it does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=install-cuda /opt/transom /opt/transom
 USER 10001

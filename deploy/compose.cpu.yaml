@@ -1,4 +1,5 @@
 # No GPU: docker compose -f deploy/compose.cpu.yaml up --build
+# Use Docker Compose 2.26 or later: early releases ignore `!reset`, and would still ask for GPUs.
 name: transom
 
 services:

@@ -11,11 +11,12 @@ spec:
     metadata:
       labels: { role: generation }
     spec:
+      tolerations: [{ key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }]
       containers:
         - name: transom
           args: [generation]
           resources:
-            requests: { cpu: "2", memory: 8Gi }
+            requests: { cpu: "2", memory: 8Gi, ephemeral-storage: 10Gi } # the cache volume holds the weights
             limits: { nvidia.com/gpu: 1 }
 ---
 apiVersion: v1

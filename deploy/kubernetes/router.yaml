@@ -16,7 +16,7 @@ spec:
             - --context-url=http://transom-context:8000
             - --generation-url=http://transom-generation:8000
           resources:
-            requests: { cpu: "1", memory: 2Gi }
+            requests: { cpu: "1", memory: 2Gi, ephemeral-storage: 1Gi }
 ---
 apiVersion: v1
 kind: Service

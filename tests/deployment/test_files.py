@@ -1,6 +1,7 @@
 """The deployment files, through the tools that read them."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support.dockerfile import instructions
 from transom import __version__
 from transom.services.cli.flags import parse_flags
 from transom.services.cli.main import transom
@@ -20,12 +22,14 @@ from transom.services.server.options import ServerOptions
 
 HERE = Path(__file__).parent
 DEPLOY = HERE.parent.parent / "deploy"
+OLDEST_COMPOSE = DEPLOY.parent / ".tools/oldest/bin/docker-compose"
+GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
 
 
-def compose_config(names):
+def compose_config(names, program="docker-compose"):
     command = [
-        shutil.which("docker-compose"),
+        shutil.which(program),
         *(f"--file={DEPLOY / name}" for name in names.split()),
         "config",
         "--format=json",
@@ -54,8 +58,9 @@ def parsed(arguments, environment, monkeypatch):
         ("compose.yaml compose.ranks.yaml", ["cuda:0", "cuda:4"]),
     ],
 )
-def test_each_compose_variant_is_valid(monkeypatch, name, devices):
-    services, used = json.loads(compose_config(name))["services"], []
+@pytest.mark.parametrize("program", ["docker-compose", OLDEST_COMPOSE], ids=["newest", "oldest"])
+def test_each_compose_variant_is_valid(monkeypatch, name, devices, program):
+    services, used = json.loads(compose_config(name, program))["services"], []
     assert {name: service["ports"][0]["host_ip"] for name, service in services.items() if "ports" in service} == {
         "router": "127.0.0.1",
         "grafana": "127.0.0.1",
@@ -73,6 +78,26 @@ def test_each_compose_variant_is_valid(monkeypatch, name, devices):
                 assert service["pid"] == service["ipc"] == "service:namespaces"
                 assert ("nvidia" in str(service.get("deploy"))) == (options.device != "cpu")
     assert sorted(used) == devices
+
+
+def test_the_stated_version_of_compose_is_the_oldest_that_is_tested():
+    version = subprocess.check_output([OLDEST_COMPOSE, "version", "--short"], text=True).strip().removesuffix(".0")
+    for file in (DEPLOY / "compose.cpu.yaml", DEPLOY.parent / "docs/deploy.md"):
+        assert f"Docker Compose {version} or later" in file.read_text()
+
+
+def test_triton_finds_a_driver_that_is_mounted_as_on_gke(tmp_path):
+    variables = dict(pair.split("=") for line in instructions("cuda", "ENV") for pair in line.split())
+    (tmp_path / "nvidia/lib64").mkdir(parents=True)
+    (tmp_path / "nvidia/lib64/libcuda.so.1").touch()
+    # The test's own folder stands for /usr/local. Like the image's, the loader's cache lists no driver.
+    library_path = variables["LD_LIBRARY_PATH"].replace("/usr/local", str(tmp_path))
+    script = (
+        "import subprocess; from triton.backends.nvidia import driver; "
+        "subprocess.check_output = lambda _: b''; print(*driver.libcuda_dirs())"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"LD_LIBRARY_PATH": library_path})
+    assert found.decode().strip() == str(tmp_path / "nvidia/lib64")
 
 
 def test_the_cpu_variant_serves_and_prometheus_fills_every_panel(tiny, tmp_path):
@@ -119,6 +144,10 @@ def test_the_kubernetes_manifests_render_validate_and_fit_together(tmp_path, mon
         assert container["image"] == f"transom:{__version__}"
         assert container["envFrom"][0]["configMapRef"]["name"] == config["metadata"]["name"]
         assert all(re.fullmatch(r"\d+(Gi)?", amount) for amount in container["resources"]["requests"].values())
+        # The cache volume is on the node's disk, where a pod that uses more than it requested is evicted first.
+        assert "ephemeral-storage" in container["resources"]["requests"]
+        needs_gpu = "nvidia.com/gpu" in container["resources"].get("limits", {})
+        assert needs_gpu == (role != "router") == (GPU_TOLERATION in pod.get("tolerations", []))
         flags, server, _ = parsed(container["args"], config["data"], monkeypatch)
         assert server.port == container["ports"][0]["containerPort"] == service["ports"][0]["port"]
         assert server.drain_timeout + 10 < pod["terminationGracePeriodSeconds"]
