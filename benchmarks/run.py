@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from against_llama import cores, mixed
+from feeding import feeding
 from growth import scaling
 from link import transfer
 from rig import Setup
@@ -26,7 +27,10 @@ def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-PARTS = {part.__name__: part for part in (transfer, start, streaming, sampling, scaling, cache, routing, cores, mixed)}
+PARTS = {
+    part.__name__: part
+    for part in (transfer, start, streaming, feeding, sampling, scaling, cache, routing, cores, mixed)
+}
 
 
 def main():
