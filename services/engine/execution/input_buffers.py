@@ -18,12 +18,13 @@ class InputBuffers:
     """
 
     def __init__(self, device: torch.device, size: int = BUFFER_BYTES) -> None:
+        self._size = size
         self._device = torch.empty(size, dtype=torch.uint8, device=device)
         self._unsent: list[tuple[int, NDArray[Any]]] = []
         self._used = 0
 
     def has_room(self, arrays: list[NDArray[Any]]) -> bool:
-        return self._used + sum(array.nbytes + _ALIGNMENT for array in arrays) <= len(self._device)
+        return self._used + sum(array.nbytes + _ALIGNMENT for array in arrays) <= self._size
 
     def place(self, array: NDArray[Any]) -> Tensor:
         """A tensor that holds the array from the next `send` until the one after."""
@@ -46,6 +47,8 @@ class InputBuffers:
 
     def send(self) -> None:
         """Queue the copy behind the kernels that read the buffer's present contents."""
+        if not self._unsent:
+            return
         # Earlier copies may still be queued, so each has its own source. torch reuses one once its copy has run.
         source = torch.empty(self._used, dtype=torch.uint8, pin_memory=self._device.is_cuda)
         source_bytes = source.numpy()

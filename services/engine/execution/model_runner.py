@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from transom import TransomError
@@ -135,8 +136,8 @@ class ModelRunner:
             return LaunchedStep(None, None, timer)
 
         sampled_rows = len(step.sampled.slots)
-        inputs = self._sampler.prepare(step.setups, step.sampled, self._inputs.place) if sampled_rows else None
-        scored_tokens = self._inputs.place(step.scored_tokens) if len(step.scored_tokens) else None
+        inputs = self._sampler.prepare(step.setups, step.sampled, self._place) if sampled_rows else None
+        scored_tokens = self._place(step.scored_tokens) if len(step.scored_tokens) else None
         self._inputs.send()
 
         sampled = scored = None
@@ -150,11 +151,16 @@ class ModelRunner:
                 scored = _copy_to_host(self._score(step, hidden[sampled_rows:], scored_tokens))
         return LaunchedStep(sampled, scored, timer)
 
+    def _place(self, array: NDArray[Any]) -> Tensor:
+        # A CPU can read the array where it is.
+        needs_copy = not self.pool.is_cpu or self.graphs is not None
+        return self._inputs.place(array) if needs_copy else torch.from_numpy(array)
+
     def _upload_batch(self, batch: Batch[Indices]) -> Replay:
         """Send the batch to the device, and return what runs it."""
         forward = self.graphs.prepare(batch) if self.graphs else None
         if forward is None:
-            forward = partial(self._forward, batch.converted(self._inputs.place))
+            forward = partial(self._forward, batch.converted(self._place))
         self._inputs.send()
         return forward
 

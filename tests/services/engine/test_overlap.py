@@ -1,6 +1,7 @@
 """A step is scheduled while the one before it runs, and no answer shows it."""
 
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from support.pair import Pair
 from support.reference import assert_right
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
-from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.loop import LONGEST_OVERLAPPED_SECONDS
 
 SAMPLINGS = [
@@ -137,9 +137,9 @@ class Tally:
         self.batches.append(sorted(tokens.stream_ids.tolist()))
 
 
-def decoding_pair(model, streams, prompt_length=3):
+def decoding_pair(model, streams, prompt_length=3, **options):
     """A pair whose streams all sample with every array-borne setting, and are a few steps into their replies."""
-    pair = Pair(model, backend="torch", tokens_per_block=32, kv_cache_size="8MiB")
+    pair = Pair(model, backend="torch", tokens_per_block=32, kv_cache_size="8MiB", **options)
     outlets = Tally(), Tally()
     settings = {"top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.1, "logit_bias": ((3, 1.0),)}
     for number in range(streams):
@@ -179,15 +179,13 @@ def test_a_plain_decode_step_runs_no_python_for_each_stream(model):
         assert outlet.batches == [list(range(first, 40, 2))] * 3
 
 
-def test_what_a_step_uploads_for_penalties_does_not_grow_with_the_history(model, monkeypatch):
+def test_what_a_step_uploads_for_penalties_does_not_grow_with_the_history(model):
     def bytes_for_sampling(prompt_length):
-        pair, _ = decoding_pair(model, 2, prompt_length)
-        sizes = []
-        with monkeypatch.context() as patch:
-            patch.setattr(InputBuffers, "send", lambda inputs: (sizes.append(inputs._used), send(inputs)))
-            pair.generation.step()
-        _, for_sampling = sizes
-        return for_sampling
+        pair, _ = decoding_pair(model, 2, prompt_length, no_async_scheduling=True)
+        runner = pair.generation.runner
+        forward = runner.launch_forward(pair.generation.engine.schedule(pair.now))
+        with patch.object(runner, "_place", wraps=runner._place) as place:
+            runner.launch_sampling(forward)
+        return sum(call.args[0].nbytes for call in place.call_args_list)
 
-    send = InputBuffers.send
-    assert bytes_for_sampling(3) == bytes_for_sampling(200)
+    assert bytes_for_sampling(3) == bytes_for_sampling(200) > 0
