@@ -40,6 +40,7 @@ DASHBOARDS = {
             {f"{{{{role}}}} {each}": f"sum by (role) (transom_requests_{each})" for each in ("running", "waiting")},
         ),
         ("Failovers", "ops", {"failovers": rate("failovers_total")}),
+        ("Device busy", "percentunit", {WORKER: rate("device_busy_seconds_total", "role, instance")}),
     ],
     "cache": [
         ("Pool held by requests", "percentunit", {WORKER: USED.format("active")}),
