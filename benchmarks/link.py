@@ -3,6 +3,7 @@
 import json
 import statistics
 import subprocess
+from itertools import product
 
 from rig import server, transom_bench
 from simulation.long_prompt import transfer_cost
@@ -22,15 +23,14 @@ GEMMA_1B = {
 }
 
 
-# Against memcpy, by the KiB in a page. Llama-8B's pages have 4 MiB.
-ONE_HOST_GOALS = {256: "0.6", 16: "0.3", 4096: "none"}
+ONE_HOST_GOALS = {256: 0.6, 16: 0.3}  # against memcpy, by the KiB in a page
 GPU_STEP_SECONDS = 0.012
 
 
 def transfer(setup):
     """Measure the link alone, what a transfer adds to a real prefill, and what windows save on a larger model."""
-    for page_kibibytes, goal in ONE_HOST_GOALS.items():
-        link_speed(setup, page_kibibytes, goal)
+    for page_kibibytes, into_run in product(ONE_HOST_GOALS, (False, True)):
+        link_speed(setup, page_kibibytes, into_run)
     messages_and_planning()
 
     requests = 3
@@ -44,12 +44,14 @@ def transfer(setup):
     subprocess.run([*TRANSOM, "plan", setup.folder, "--length=8192"], check=True)
 
 
-def link_speed(setup, page_kibibytes, goal):
+def link_speed(setup, page_kibibytes, into_run):
     page_bytes = page_kibibytes << 10
-    ours, baselines = transom_bench(setup, "transfer", f"--pages={2**26 // page_bytes}", f"--page-bytes={page_bytes}")
+    options = [f"--pages={2**26 // page_bytes}", f"--page-bytes={page_bytes}", *["--into-run"] * into_run]
+    ours, baselines = transom_bench(setup, "transfer", *options)
     one_host, over_tcp = (ours[measure] / baselines[measure] for measure in ours)
-    print(f"64 MiB from scattered pages of {page_kibibytes} KiB, on one host: {one_host:.2f}x memcpy (goal: {goal})")
-    print(f"The same over TCP: {over_tcp:.2f}x a plain socket (goal: 1.0)")
+    print(f"64 MiB from scattered pages of {page_kibibytes} KiB into {'a run' if into_run else 'scattered pages'}")
+    print(f"  on one host: {one_host:.2f}x memcpy (goal: {ONE_HOST_GOALS[page_kibibytes]})")
+    print(f"  over TCP: {over_tcp:.2f}x a plain socket (goal: 1.0)")
 
 
 def messages_and_planning():

@@ -135,6 +135,7 @@ def load(
 @bench.command()
 @click.option("--pages", type=Count, default=256, help="KV pages in a transfer.")
 @click.option("--page-bytes", type=Count, default=256 << 10, help="Bytes in each page.")
+@click.option("--into-run", is_flag=True, help="Let the scattered pages land side by side, rather than scattered too.")
 @click.option("--repeats", type=Count, default=3, help="Runs to take the median of.")
 @json_option
 def transfer(json_path: Path | None, **workload: Any) -> None:

@@ -28,10 +28,12 @@ _ONE_TOKEN_BLOCKS = Sharding(kv_heads=1, ranks=1, tokens_per_block=1)
 
 
 class Workload(NamedTuple):
-    """Each pool has the pages in a random order of its own, which is the worst case: all must be packed."""
+    """The sender has the pages in a random order, so it has to pack them all."""
 
     pages: int
     page_bytes: int
+    into_run: bool = False
+    """Whether they land in one run, as they do in a pool with room. Otherwise they are scattered there too."""
 
 
 class LinkResult(NamedTuple):
@@ -45,7 +47,9 @@ class _End:
     def __init__(self, workload: Workload, device: str, is_sender: bool) -> None:
         self._workload = workload
         self._side = Side(is_sender, peer_addresses=())
-        self._block_table = np.random.default_rng(int(is_sender)).permutation(workload.pages)
+        self._block_table = np.arange(workload.pages)
+        if is_sender or not workload.into_run:
+            np.random.default_rng(int(is_sender)).shuffle(self._block_table)
         self._pool = torch.zeros(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
         if is_sender:
             self._pool[self._block_table] = self._content()
@@ -74,7 +78,7 @@ class _End:
 
     def _content(self) -> torch.Tensor:
         """The same pages on both sides, no two of them alike."""
-        pages, page_bytes = self._workload
+        pages, page_bytes, _ = self._workload
         # A page of random bytes, shifted by one more for each page, is quicker to make than that many random pages.
         random_bytes = np.random.default_rng(0).integers(256, size=page_bytes + pages - 1, dtype=np.uint8)
         return torch.from_numpy(random_bytes).to(self._pool.device).unfold(0, page_bytes, 1)

@@ -16,16 +16,17 @@ from transom.services.cli.bench.report import Figures
 _SAMPLES = 7
 
 
-def measure_transfer(pages: int, page_bytes: int, repeats: int) -> list[list[Figures]]:
+def measure_transfer(pages: int, page_bytes: int, into_run: bool, repeats: int) -> list[list[Figures]]:
     """Return Transom's runs and the baselines': UCX's best transport against memcpy, and its TCP against a socket."""
+    workload = Workload(pages, page_bytes, into_run)
     gigabytes = pages * page_bytes / 1e9
     transom_runs = []
     baseline_runs = []
     for _ in range(repeats):
-        best = time_transfer(Workload(pages, page_bytes), repeats=_SAMPLES)
+        best = time_transfer(workload, repeats=_SAMPLES)
         memcpy_seconds = _time_memcpy(pages * page_bytes)
         with _only_tcp():
-            over_tcp = time_transfer(Workload(pages, page_bytes), repeats=_SAMPLES)
+            over_tcp = time_transfer(workload, repeats=_SAMPLES)
         socket_seconds = _time_socket(pages, page_bytes)
 
         best_key = f"on one host ({best.transport}) against memcpy, GB/s"
