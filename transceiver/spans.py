@@ -91,9 +91,6 @@ class Expected:
     def __init__(self, spans: Iterable[Span]) -> None:
         self._spans = [(span, np.ones(len(span.numbers), bool)) for span in spans]
 
-    def __bool__(self) -> bool:
-        return any(is_expected.any() for _, is_expected in self._spans)
-
     def clear(self) -> None:
         self._spans.clear()
 

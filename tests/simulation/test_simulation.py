@@ -11,6 +11,7 @@ from transom.services.generation.receiver import KvReceiver
 from transom.services.router.fleet.failover import Failover
 from transom.transceiver.incoming import IncomingTransfer, Phase
 from transom.transceiver.link import StopExpecting
+from transom.transceiver.ucx.pages import PageExchange
 
 SEEDS = range(200)
 
@@ -63,6 +64,14 @@ def ask_for_pages_while_a_step_still_uses_their_blocks(real):
     return lift_fences
 
 
+def release_a_staging_buffer_before_it_is_sent(real):
+    def pack(self, route, message, on_end, buffer, release):
+        release()
+        real(self, route, message, on_end, buffer, lambda: None)
+
+    return pack
+
+
 def repeat_a_token_after_a_failover(real):
     def on_loss(self, loss):
         del self._generated[-1:]
@@ -86,6 +95,7 @@ def keep_the_blocks_of_a_failed_transfer(real):
         (IncomingTransfer, "on_event", trust_pages_without_a_commit, "wrong or unwritten KV"),
         (KvReceiver, "_settle", free_blocks_that_pages_may_still_land_in, "wrong or unwritten KV"),
         (Engine, "_lift_fences", ask_for_pages_while_a_step_still_uses_their_blocks, "wrong or unwritten KV"),
+        (PageExchange, "_pack", release_a_staging_buffer_before_it_is_sent, "wrong or unwritten KV"),
         (Failover, "on_loss", repeat_a_token_after_a_failover, "lost or repeated"),
         (
             KvReceiver,

@@ -22,9 +22,8 @@ def test_each_slice_is_claimed_once():
     expected = Expected([SPAN])
     assert expected.claim(2, 30, 30).span.offsets.tolist() == [60, 10, 0]
     assert expected.claim(3, 10, 30) is expected.claim(5, 10, 30) is None
-    assert expected
     assert expected.claim(0, 20, 30).fault is None
-    assert not expected
+    assert expected.claim(1, 10, 30) is None
 
 
 @pytest.mark.parametrize(

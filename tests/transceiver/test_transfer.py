@@ -31,6 +31,11 @@ def sent(side, kind):
     return [message for message in side.sent if isinstance(message, kind)]
 
 
+def has_every_page_landed(pair):
+    [reception] = pair.generator.receiver.receptions.values()
+    return reception.transfer.error is None and not reception.transfer._missing
+
+
 def after_turns(count):
     turns = itertools.count()
     return lambda: next(turns) >= count
@@ -108,7 +113,7 @@ def test_pages_are_not_used_without_a_commit(model, pair):
     pair.tamper = lambda item: None if isinstance(item, Commit) else item
     client = pair.submit(PROMPT)
     pair.run()
-    assert not pair.generation.expected[1]
+    assert has_every_page_landed(pair)
     assert client.outputs == []
     pair.wait(TIMEOUT)
     assert_recovered(model, pair, client)
@@ -181,7 +186,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_a_recomputation(mode
     assert not any(pair.context.engine.cache.arena.active_blocks)
     pair.generation.frozen = False
     pair.run()
-    assert not pair.generation.expected[1], "every receive should have succeeded, with the wrong bytes"
+    assert has_every_page_landed(pair), "every receive should have succeeded, with the wrong bytes"
     pair.wait(TIMEOUT)
     assert_recovered(model, pair, client)
 

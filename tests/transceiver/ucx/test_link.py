@@ -256,6 +256,29 @@ def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_e
     assert receiver.events_until(link.Drained)[-1].route == route
 
 
+def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(make_end):
+    sender, receiver = make_end(10), make_end()
+    route = expect(receiver, sender, whole(3, 1, 0))
+    sender.perform(send(route, whole(0)))
+    assert receiver.ended_pages(1) == sender.ended_pages(1) == {0: None}
+    sender.freeze_after(send(route, whole(1, 2, first_number=1)))
+    time.sleep(0.2)  # for the receive to be posted; if it is not, there is merely less to test
+    receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(Route(sender.address, 7)))
+    receiver.events_until(link.Drained)
+    taken_back = (receiver.pool, *receiver.memory.buffers)
+    for memory in taken_back:
+        memory[:] = 99
+    sender.thawed.set()
+    # By the time that a new transfer has come through, the old one has had its chance.
+    again = Route(sender.address, 8)
+    receiver.perform(link.ExpectPages(again, whole(2)), link.SendMessage(again, Cancel()))
+    sender.perform(send(sender.events_until(link.MessageReceived)[-1].route, whole(3)))
+    assert receiver.ended_pages(1) == {0: None}
+    assert set(receiver.pool[2]) == {13}
+    receiver.pool[2] = 99
+    assert all((memory == 99).all() for memory in taken_back)
+
+
 def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
     stranger, friend, end = make_end(), make_end(secret=b"token"), make_end(secret=b"token")
     stranger.perform(link.SendMessage(Route(end.address, 1), Cancel()))
