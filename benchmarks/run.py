@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from against_llama import cores, mixed
+from against_llama import alone, cores, mixed
 from feeding import feeding
 from growth import scaling
 from link import transfer
@@ -29,7 +29,7 @@ def routing(setup):
 
 PARTS = {
     part.__name__: part
-    for part in (transfer, start, streaming, feeding, sampling, scaling, cache, routing, cores, mixed)
+    for part in (transfer, start, streaming, feeding, sampling, scaling, cache, routing, cores, alone, mixed)
 }
 
 
