@@ -20,6 +20,7 @@ from transom.proto.workers import RoleName
 from transom.services.cli.roles import WorkerSettings, import_worker, run_router, run_worker
 from transom.services.cli.supervisor import Supervisor
 from transom.services.engine.options import Share
+from transom.services.kernels.cpu.cores import create_board
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
@@ -86,10 +87,11 @@ def _for_folder(server: ServerOptions, name: str) -> ServerOptions:
 def _shares(workers: list[WorkerSettings]) -> list[Share]:
     """From the devices of all ranks and its own place among them, each worker works out its share of the machine."""
     all_devices = ",".join(worker.options.rank_devices() for worker in workers)
+    board = create_board(sum(worker.options.tensor_parallel_size for worker in workers))
     shares = []
     first_rank = 0
     for worker in workers:
-        shares.append(Share(first_rank, all_devices))
+        shares.append(Share(first_rank, all_devices, board))
         first_rank += worker.options.tensor_parallel_size
     return shares
 

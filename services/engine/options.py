@@ -27,6 +27,8 @@ class Share(NamedTuple):
     place: int = 0
     devices: str = ""
     """The device of each of those ranks, with commas in between."""
+    board: int | None = None
+    """The file descriptor through which those ranks lend each other their idle cores."""
 
 
 class WorkerOptions(Options):
@@ -37,7 +39,9 @@ class WorkerOptions(Options):
     tensor_parallel_size: int = Field(
         1, ge=1, le=MOST_RANKS, description="Tensor-parallel ranks of each worker, each on a GPU of its own."
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads of each rank. Default: its share of cores.")
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads of each rank. Default: its share of cores, and those of idle workers."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the KV cache. auto is the checkpoint's."
     )

@@ -10,7 +10,7 @@ import torch
 from transom import TransomError
 from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
-from transom.services.kernels.cpu.cores import Cores, FixedCores
+from transom.services.kernels.cpu.cores import Cores, FixedCores, SharedCores
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.layers.specs import MlaSpec
 from transom.services.models.ranks import Ranks
@@ -19,13 +19,16 @@ LARGEST_TRITON_HEAD = 256
 LARGEST_TRITON_LATENT = 512
 
 
-def choose_cores(threads: int | None, share: Share, rank: int) -> Cores:
+def choose_cores(threads: int | None, share: Share, ranks: Ranks) -> Cores:
     """Resolve --threads. By default the ranks on the machine split its cores equally, and lend those that are idle."""
     total = len(os.sched_getaffinity(0))
-    ranks = len(share.devices.split(","))
+    all_ranks = len(share.devices.split(","))
     if threads:
         return FixedCores(min(threads, total))
-    return FixedCores(max(1, total // ranks))
+    # A worker's ranks wait for each other in every layer, so more cores for one of them would gain nothing.
+    if share.board is None or ranks.count > 1:
+        return FixedCores(max(1, total // all_ranks))
+    return SharedCores(share.board, share.place, all_ranks, total)
 
 
 def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:

@@ -153,7 +153,7 @@ def _load_weights(
     advise_on_dtype(device, placement.dtype)
     devices.enter_device(device)
     ranks.join(device)
-    cores = devices.choose_cores(task.options.threads, placement.share, ranks.index)
+    cores = devices.choose_cores(task.options.threads, placement.share, ranks)
     backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
     shard = Shard(weights, backend, placement.dtype, ranks, spec.decoder.hidden_size)
     slots = _with_progress(at_most.layout.slots)

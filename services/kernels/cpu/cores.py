@@ -8,9 +8,9 @@ current kernel ends. Nobody waits for anybody, so a rank that dies or freezes at
 
 import math
 import mmap
+import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
 # This bridges the gaps between a busy rank's kernels, in which it samples and schedules.
@@ -19,6 +19,13 @@ _RECOUNT_SECONDS = 0.001
 _TIME_BYTES = 8
 # A new board is all zeros. So a rank that never writes there, as on a GPU or with --threads, keeps its share.
 _NEVER_LENDS = 0.0
+
+
+def create_board(ranks: int) -> int:
+    """Return the file descriptor of a new board, for forked workers to inherit."""
+    board = os.memfd_create("transom-cores")
+    os.ftruncate(board, ranks * _TIME_BYTES)
+    return board
 
 
 class Cores(Protocol):
@@ -50,11 +57,9 @@ class SharedCores:
     """The cores of the rank at `place` among `ranks`, on a machine that has `total`."""
 
     def __init__(
-        self, board_path: str, place: int, ranks: int, total: int, clock: Callable[[], float] = time.monotonic
+        self, board: int, place: int, ranks: int, total: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        with Path(board_path).open("r+b") as board:
-            board.truncate(ranks * _TIME_BYTES)
-            self._busy_until = memoryview(mmap.mmap(board.fileno(), 0)).cast("d")
+        self._busy_until = memoryview(mmap.mmap(board, ranks * _TIME_BYTES)).cast("d")
         self.own = max(1, total // ranks)
         self.most = total
         self._place = place

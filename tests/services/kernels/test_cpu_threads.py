@@ -1,17 +1,24 @@
 """How the cpu backend's threads share kernels, and how ranks lend each other cores."""
 
+import os
 import threading
+from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 import torch
 
+from support.checkpoints import random_prompt
+from support.servers import served
 from support.waiting import eventually
+from transom.services.engine.options import Share
+from transom.services.engine.startup.devices import choose_cores
 from transom.services.kernels.cpu.backend import CpuBackend
-from transom.services.kernels.cpu.cores import LEND_AFTER_SECONDS, FixedCores, SharedCores
+from transom.services.kernels.cpu.cores import LEND_AFTER_SECONDS, FixedCores, SharedCores, create_board
 from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import fetch_add, load, this_call, yield_core
+from transom.services.models.ranks import Ranks
 
 MOST_POLLS = 20_000_000
 
@@ -78,11 +85,11 @@ def test_a_product_has_the_same_bits_on_any_threads_and_for_a_lone_row(outputs):
 class Machine:
     """Ranks on one board, with a clock that moves only when told."""
 
-    def __init__(self, folder, ranks, cores):
+    def __init__(self, ranks, cores):
         self.now = 1.0
-        board = folder / "board"
-        board.touch()
-        self.ranks = [SharedCores(str(board), place, ranks, cores, lambda: self.now) for place in range(ranks)]
+        board = create_board(ranks)
+        self.ranks = [SharedCores(board, place, ranks, cores, lambda: self.now) for place in range(ranks)]
+        os.close(board)
 
     def run_kernel(self, *places):
         for place in places:
@@ -94,8 +101,8 @@ class Machine:
         return self.ranks[place].claim()
 
 
-def test_an_idle_ranks_cores_are_lent_until_it_has_work(tmp_path):
-    machine = Machine(tmp_path, ranks=2, cores=8)
+def test_an_idle_ranks_cores_are_lent_until_it_has_work():
+    machine = Machine(ranks=2, cores=8)
     machine.run_kernel(0, 1)
     assert machine.claim_after(LEND_AFTER_SECONDS / 2, 0) == 4
     assert machine.claim_after(LEND_AFTER_SECONDS, 0) == 8
@@ -104,22 +111,22 @@ def test_an_idle_ranks_cores_are_lent_until_it_has_work(tmp_path):
     assert machine.claim_after(1000, 0) == 4, "a rank is busy for as long as its kernel lasts"
 
 
-def test_busy_ranks_divide_what_is_lent(tmp_path):
-    machine = Machine(tmp_path, ranks=4, cores=12)
+def test_busy_ranks_divide_what_is_lent():
+    machine = Machine(ranks=4, cores=12)
     machine.run_kernel(0, 1, 2)
     assert machine.claim_after(1, 0) == 9, "the last rank has never used the board, and so keeps its three"
     assert machine.claim_after(1, 1) == 4
     assert machine.claim_after(1, 2) == 3
 
 
-def test_a_rank_has_a_thread_even_without_a_core_of_its_own(tmp_path):
-    machine = Machine(tmp_path, ranks=3, cores=2)
+def test_a_rank_has_a_thread_even_without_a_core_of_its_own():
+    machine = Machine(ranks=3, cores=2)
     machine.run_kernel(0, 1, 2)
     assert [machine.claim_after(1, place) for place in range(3)] == [2, 1, 1]
 
 
-def test_a_helper_leaves_when_its_core_is_taken_back(tmp_path):
-    machine = Machine(tmp_path, ranks=2, cores=2)
+def test_a_helper_leaves_when_its_core_is_taken_back():
+    machine = Machine(ranks=2, cores=2)
     machine.run_kernel(1)
     machine.now += 1
     team = Team(machine.ranks[0])
@@ -132,3 +139,32 @@ def test_a_helper_leaves_when_its_core_is_taken_back(tmp_path):
         return team._sleepers == [1]
 
     eventually(sleeps_despite_work, "the helper sleeps")
+
+
+@pytest.mark.parametrize(
+    ("threads", "has_board", "ranks", "own_and_most"),
+    [(None, True, 1, (2, 8)), (3, True, 1, (3, 3)), (None, False, 1, (2, 2)), (None, True, 2, (2, 2))],
+)
+def test_only_a_single_rank_under_serve_without_threads_borrows(monkeypatch, threads, has_board, ranks, own_and_most):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    board = create_board(4)
+    cores = choose_cores(threads, Share(0, "cpu,cpu,cpu,cpu", board if has_board else None), Ranks(0, ranks))
+    os.close(board)
+    assert (cores.own, cores.most) == own_and_most
+
+
+@pytest.mark.wide
+def test_the_workers_of_serve_share_a_board_and_answer_as_without(tiny):
+    def answer_of(service):
+        choice = service.complete(random_prompt(100), max_tokens=20, temperature=0, logprobs=0).choices[0]
+        return choice.logprobs.token_logprobs
+
+    options = ["--dtype=float32", "--kv-cache-size=1MiB"]
+    with served(tiny("gemma3"), *options, "--threads=1") as service:
+        expected = answer_of(service)
+    with served(tiny("gemma3"), *options) as service:
+        descriptors = Path(f"/proc/{service.process.pid}/fd").iterdir()
+        (board,) = (path for path in descriptors if "transom-cores" in str(path.readlink()))
+        before = np.fromfile(board)
+        assert answer_of(service) == expected
+        assert list(np.fromfile(board) > before) == [True, True]
