@@ -24,10 +24,13 @@ import numpy as np
 
 from transom.services.kernels.cpu.cores import Cores
 from transom.services.kernels.cpu.jit import Array, helper, kernel
-from transom.services.kernels.cpu.threading_intrinsics import call_part, fetch_add, load, store, yield_core
+from transom.services.kernels.cpu.threading_intrinsics import call_part, fetch_add, load, now_ns, store, yield_core
 
 UNSPLIT = -1
-_POLLS_BEFORE_SLEEP = 10_000
+# This is longer than the gap between two decode steps.
+_SLEEP_AFTER_NS = 4_000_000
+# A caller that yields may lose its core for milliseconds, so it first gives the last parts a moment to finish.
+_YIELD_AFTER_NS = 50_000
 
 # The words of a team's state.
 _THREADS = 0  # how many may work, counting the caller
@@ -63,19 +66,21 @@ def run_parts(team: Array, call: tuple[int, int], parts: int) -> None:
         call_part(team[_FUNCTION], team[_ARGUMENTS], 0)
         return
     store(team, _UNTAKEN, parts)
+    while _run_a_part(team):
+        pass
+    yield_at = now_ns() + _YIELD_AFTER_NS
     while load(team, _UNFINISHED):
-        if not _run_a_part(team):
+        if now_ns() > yield_at:
             yield_core()
 
 
 @kernel
 def _poll(team: Array, thread: int) -> None:
-    idle_polls = 0
-    while idle_polls < _POLLS_BEFORE_SLEEP and thread < load(team, _THREADS):
+    worked_at = now_ns()
+    while thread < load(team, _THREADS) and now_ns() < worked_at + _SLEEP_AFTER_NS:
         if _run_a_part(team):
-            idle_polls = 0
+            worked_at = now_ns()
         else:
-            idle_polls += 1
             yield_core()
 
 

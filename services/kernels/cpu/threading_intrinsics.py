@@ -1,5 +1,6 @@
 """What threads need to share a kernel and Numba lacks, written in LLVM IR: atomics, and calls that can be handed on."""
 
+import time
 from typing import Any
 
 from llvmlite import ir
@@ -50,6 +51,19 @@ def fetch_add(_: Any, words: Any, index: Any, value: Any) -> Any:
 @intrinsic
 def yield_core(_: Any) -> Any:
     return types.int32(), lambda context, builder, signature, args: call(builder, "sched_yield", I32)
+
+
+@intrinsic
+def now_ns(_: Any) -> Any:
+    """Read the monotonic clock."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        timespec = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
+        call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
+        seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec))
+        return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
+
+    return types.int64(), generate
 
 
 @intrinsic

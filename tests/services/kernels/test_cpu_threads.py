@@ -17,10 +17,10 @@ from transom.services.engine.startup.devices import choose_cores
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import LEND_AFTER_SECONDS, FixedCores, SharedCores, create_board
 from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
-from transom.services.kernels.cpu.threading_intrinsics import fetch_add, load, this_call, yield_core
+from transom.services.kernels.cpu.threading_intrinsics import fetch_add, load, now_ns, this_call, yield_core
 from transom.services.models.ranks import Ranks
 
-MOST_POLLS = 20_000_000
+PATIENCE_NS = 60 * 10**9
 
 
 @numba.njit(nogil=True, _nrt=False)
@@ -30,7 +30,8 @@ def meet(part, team, threads, arrivals, runs):
         return run_parts(team, this_call(), len(runs))
     fetch_add(runs, part, 1)
     fetch_add(arrivals, 0, 1)
-    for _ in range(MOST_POLLS):
+    deadline = now_ns() + PATIENCE_NS
+    while now_ns() < deadline:
         if load(arrivals, 0) >= arrivals[1]:
             return None
         yield_core()
