@@ -6,9 +6,9 @@ from pathlib import Path
 
 import transformers as hf
 
-from light_client import stream_completions
 from rig import server
 from support.checkpoints import save_checkpoint
+from support.light_client import stream_completions
 from support.servers import metrics
 
 STAND_IN = Path(__file__).parent / "stand_in"

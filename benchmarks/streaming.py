@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import transformers as hf
 
-from light_client import stream_completions
 from rig import FIRST_RELEASE, server
 from support.checkpoints import save_checkpoint
+from support.light_client import stream_completions
 from support.servers import metrics
 
 STREAMS = 256
