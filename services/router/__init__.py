@@ -3,6 +3,8 @@
 Imports go down this list only:
 
     server            puts the parts together
+    api_servers/      runs them in several processes
+    app, setup        the routes with their middleware, and what they are built from
     status, api/      the routes, and the shapes of requests and replies
     pipeline/         runs a preprocessed request, whichever API it came through
     text/, fleet/     text on one side, the workers on the other; neither knows the other

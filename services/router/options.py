@@ -13,6 +13,9 @@ from transom.services.server.options import Options, Secret
 class RouterOptions(Options):
     """Each field is a flag of `transom router` and `transom serve`, and its description is the flag's help."""
 
+    api_server_count: int = Field(
+        1, ge=1, le=128, description="Processes that serve the port. They share metrics, limits and routing state."
+    )
     routing: Literal["cache", "least-load", "round-robin"] = Field(
         "cache", description="How workers are chosen. cache weighs what each has cached against its load."
     )

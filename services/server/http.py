@@ -7,18 +7,35 @@ from contextlib import AsyncExitStack, aclosing
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # The buckets of every latency histogram.
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
+GatherMetrics = Callable[[], Awaitable[list[Metric]]]
+
+
+class _Gathered(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
 
 def add_probes(
-    app: FastAPI, registry: CollectorRegistry, is_live: Callable[[], bool], unready: Callable[[], str | None]
+    app: FastAPI,
+    registry: CollectorRegistry,
+    is_live: Callable[[], bool],
+    unready: Callable[[], str | None],
+    gather_metrics: GatherMetrics | None = None,
 ) -> None:
     """Add the liveness probe /live, the readiness probe /health, and /metrics.
 
-    `unready` returns the reason why the server cannot take requests, or None if it can.
+    `unready` returns the reason why the server cannot take requests, or None if it can. A server of several
+    processes gives `gather_metrics`, and /metrics then reports that instead of this process's registry.
     """
     ProcessCollector(registry=registry)
 
@@ -37,7 +54,8 @@ def add_probes(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        collector = _Gathered(await gather_metrics()) if gather_metrics else registry
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 class GeneratorResponse(StreamingResponse):

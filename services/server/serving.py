@@ -21,6 +21,8 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from transom.services.server.handover import ConnectionTaker, Handover
+
 log = logging.getLogger(__name__)
 
 # Long enough for every router to see, at its next poll, that a worker is draining.
@@ -90,9 +92,31 @@ class _DrainingServer(uvicorn.Server):
         await closing
 
 
+class _HandedServer(_DrainingServer):
+    """A server without a port of its own. The process that hands it connections also begins its drain."""
+
+    def __init__(
+        self, config: uvicorn.Config, drain: Drain, has_other_work: Callable[[], bool], handover: Handover
+    ) -> None:
+        super().__init__(config, drain, has_other_work)
+        self._handover = handover
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        ConnectionTaker(self._handover, self).start()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        pass
+
+    async def on_tick(self, counter: int) -> bool:
+        """Return whether to stop, which is only once no more connections can be handed over."""
+        await super().on_tick(counter)
+        return self.should_exit
+
+
 async def serve(
     app: ASGIApp,
-    listener: socket.socket,
+    listener: socket.socket | Handover,
     background: Coroutine[Any, Any, None],
     drain: Drain,
     has_other_work: Callable[[], bool] = lambda: False,
@@ -119,6 +143,8 @@ async def serve(
     )
     async with asyncio.TaskGroup() as tasks:
         background_task = tasks.create_task(background)
-        server = _DrainingServer(config, drain, has_other_work)
-        await server.serve([listener])
+        if isinstance(listener, Handover):
+            await _HandedServer(config, drain, has_other_work, listener).serve()
+        else:
+            await _DrainingServer(config, drain, has_other_work).serve([listener])
         background_task.cancel()

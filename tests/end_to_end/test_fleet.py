@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import httpx
@@ -212,6 +213,16 @@ def test_five_restarts_of_each_side_under_load_change_no_answer_and_leak_nothing
             wait_until_whole(fleet)
     assert counts["answers"] and failovers(fleet) >= before + 3
     assert all(late <= early + 10 for early, late in zip(descriptors[1], descriptors[-1], strict=True)), descriptors
+
+
+@pytest.mark.wide
+def test_streams_of_several_api_servers_survive_a_killed_worker_and_drain(tiny):
+    with served_fleet(tiny("gemma3"), "--api-server-count=2") as fleet:
+        assert_streams_survive(fleet, lambda worker: nullcontext(worker.kill()))
+        assert failovers(fleet) > 0
+        wait_until_whole(fleet)
+        fleet.assert_clean()
+        test_sigterm_drains_the_whole_service(fleet)
 
 
 def test_a_poisonous_request_gets_an_error(fleet):

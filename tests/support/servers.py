@@ -34,6 +34,13 @@ def run_transom(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Logged:
     """A process whose output goes to a file. When its `with` block ends, it is killed and its output is printed."""
 

@@ -5,14 +5,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
-from functools import partial
 from typing import Protocol, TypeVar
-from weakref import WeakSet
 
 from fastapi import Request, Response
 
 from transom.services.router.api.bodies import SomeBody, parse_body
-from transom.services.router.errors import ApiError
+from transom.services.router.api.queue import join_queue
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.pipeline.choices import ChoiceRunner
 from transom.services.router.pipeline.postprocess import ChoiceDelta
@@ -42,14 +40,8 @@ class Frontend:
         self.model = model
         self._client = client
         self._max_queued = max_queued
-        # The requests that wait for their first token, each represented by its clean-up.
-        # Weak, for a response that is dropped before its stream has begun.
-        self._queued: WeakSet[AsyncExitStack] = WeakSet()
         # Their own few threads, so that large bodies neither delay small ones nor use all memory together.
         self._large_body_threads = ThreadPoolExecutor(2, "large-bodies")
-
-    def queued_requests(self) -> int:
-        return len(self._queued)
 
     def current_model(self) -> ServedModel:
         """Return the model with its `max_model_len` lowered to the most that a ready worker can take."""
@@ -81,7 +73,8 @@ class Frontend:
     ) -> Response:
         """Answer a request that generates tokens. However it ends, its work stops and it leaves the queue."""
         async with AsyncExitStack() as cleanup:
-            leave_queue = self._join_queue(cleanup)
+            leave_queue = join_queue(self._client.fleet.counts, self._max_queued).leave
+            cleanup.callback(leave_queue)
             body, preprocessed = await self.run_on_thread(
                 request, body_type, lambda body, model: (body, preprocess(body, model))
             )
@@ -95,13 +88,3 @@ class Frontend:
                 return Response(await reply.whole(batches), media_type="application/json")
             # A stream outlives this call, so it takes the clean-up with it.
             return GeneratorResponse(reply.events(batches), "text/event-stream", cleanup.pop_all())
-
-    def _join_queue(self, cleanup: AsyncExitStack) -> Callable[[], None]:
-        """Count a request as queued until the returned function is called, or `cleanup` runs."""
-        if len(self._queued) >= self._max_queued:
-            message = f"the queue is full: {self._max_queued} requests are waiting for their first token"
-            raise ApiError(429, message, code="queue_full")
-        self._queued.add(cleanup)
-        leave_queue = partial(self._queued.discard, cleanup)
-        cleanup.callback(leave_queue)
-        return leave_queue

@@ -11,7 +11,7 @@ from transom.services.router.errors import ApiError
 from transom.services.router.fleet.attempt import Attempt, Reader
 from transom.services.router.fleet.connections import Connections
 from transom.services.router.fleet.failover import Failover, Loss
-from transom.services.router.fleet.health import QUICK_POLL_SECONDS, HealthChecker
+from transom.services.router.fleet.health import QUICK_POLL_SECONDS, Health, describe_fault
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.routing import Placement, Routing
 from transom.services.router.tracing import Trace
@@ -29,11 +29,12 @@ class FleetClient:
     """
 
     def __init__(
-        self, routing: Routing, health: HealthChecker, session: aiohttp.ClientSession, failover_wait_seconds: float
+        self, routing: Routing, health: Health, session: aiohttp.ClientSession, failover_wait_seconds: float
     ) -> None:
         self.fleet = routing.fleet
         self._routing = routing
         self._health = health
+        self._session = session
         self._connections = Connections(session)
         self._failover_wait_seconds = failover_wait_seconds
 
@@ -58,7 +59,7 @@ class FleetClient:
                     log.info("a stream pauses until its client has caught up", extra=log_fields)
                     continue
 
-                problem = self._health.describe_fault(attempt.fault)
+                problem = describe_fault(attempt.fault, self._session)
                 last_loss = f"the generation worker at {attempt.worker.url} is gone: {problem}; "
                 may_retry = failover.on_loss(_kind_of_loss(attempt))
                 if not may_retry:
@@ -85,7 +86,7 @@ class FleetClient:
         try:
             await self._connections.run(attempt)
             if attempt.fault is not None:
-                self.fleet.on_failure(attempt.worker, self._health.describe_fault(attempt.fault))
+                self.fleet.on_failure(attempt.worker, describe_fault(attempt.fault, self._session))
         finally:
             # The workers' caches have changed, and the next turn may follow at once.
             for member in (placement.generation, placement.prefiller):

@@ -51,10 +51,8 @@ class Failover:
         # A reply that has begun must not continue on other weights.
         has_begun = bool(self._generated or self._scores_delivered)
         required_model = self._model if has_begun else None
-        placement = self._routing.place(self._request.model_copy(update=progress), self._preferred, required_model)
-        if placement is not None:
-            self._begin(placement)
-        return placement
+        request = self._request.model_copy(update=progress)
+        return self._routing.place(request, self._preferred, required_model, add_load=self._begin)
 
     def on_scores(self, scores: PromptScores) -> PromptScores:
         """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""
@@ -80,7 +78,7 @@ class Failover:
         """End the current attempt, if there is one. Another may follow, as after a pause for a slow client."""
         if self._placement is not None:
             self._end_prefill()
-            self._placement.generation.requests -= 1
+            self._placement.generation.counts.requests.add(-1)
             self._placement = None
 
     def _begin(self, placement: Placement) -> None:
@@ -90,7 +88,7 @@ class Failover:
         self._model = placement.generation.info.model
         self._scores_in_attempt = 0
         self._is_prefilling = True
-        placement.generation.requests += 1
+        placement.generation.counts.requests.add(1)
         _count_prefill(placement, +1)
 
     def _end_prefill(self) -> None:
@@ -101,6 +99,6 @@ class Failover:
 
 def _count_prefill(placement: Placement, sign: int) -> None:
     """Add the prefill to the load of the worker that is expected to do it, or take it off again."""
-    placement.prefiller.queued_tokens += sign * placement.prefill_tokens
+    placement.prefiller.counts.queued_tokens.add(sign * placement.prefill_tokens)
     if placement.prefiller is not placement.generation:
-        placement.prefiller.requests += sign
+        placement.prefiller.counts.requests.add(sign)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import aiohttp
 
@@ -12,7 +12,7 @@ from transom.proto.codec import ProtocolError, decode
 from transom.proto.generate import Failure
 from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Discovery
-from transom.services.router.fleet.members import Member
+from transom.services.router.fleet.members import CachePage, Member
 from transom.services.router.fleet.routing import Routing
 from transom.services.server.sockets import os_error_text
 
@@ -23,6 +23,25 @@ QUICK_POLL_SECONDS = 0.1
 STARTUP_SECONDS = 60.0
 WORKER_FAULTS = (aiohttp.ClientError, TimeoutError, ProtocolError)
 """The errors that mean that a worker, or the way to it, has failed."""
+
+
+def describe_fault(error: Exception, session: aiohttp.ClientSession) -> str:
+    """Put one of the `WORKER_FAULTS` in words for users."""
+    if isinstance(error, TimeoutError):
+        return f"it was silent for {session.timeout.sock_read:g} s"
+    if isinstance(error, ProtocolError):
+        return f"its answer is unreadable: {error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot connect: {os_error_text(error.os_error)}"
+    return "the connection broke"
+
+
+class Health(Protocol):
+    """What requests need of the `HealthChecker`, which may be in another of the router's processes."""
+
+    def why_unready(self) -> str | None: ...
+
+    def poll_soon(self, member: Member) -> None: ...
 
 
 class _Poller(NamedTuple):
@@ -68,16 +87,6 @@ class HealthChecker:
                 self._update_pollers(tasks)
                 await asyncio.sleep(RESOLVE_SECONDS)
 
-    def describe_fault(self, error: Exception) -> str:
-        """Put one of the `WORKER_FAULTS` in words for users."""
-        if isinstance(error, TimeoutError):
-            return f"it was silent for {self._session.timeout.sock_read:g} s"
-        if isinstance(error, ProtocolError):
-            return f"its answer is unreadable: {error}"
-        if isinstance(error, aiohttp.ClientConnectorError):
-            return f"cannot connect: {os_error_text(error.os_error)}"
-        return "the connection broke"
-
     def _update_members(self) -> None:
         for role, discovery in self._discoveries.items():
             self._fleet.set_members(role, discovery.workers())
@@ -106,7 +115,7 @@ class HealthChecker:
             try:
                 await self._poll(member)
             except WORKER_FAULTS as error:
-                self._fleet.on_failure(member, self.describe_fault(error))
+                self._fleet.on_failure(member, describe_fault(error, self._session))
 
             if not self._is_awaited(member) and member.problem != logged_problem:
                 logged_problem = member.problem
@@ -138,6 +147,6 @@ class HealthChecker:
             try:
                 page = await response.json()
                 events = [(each["kind"], each["window"], bytes.fromhex(each["key"])) for each in page["events"]]
-                member.on_events(page["run"], page["next"], page["snapshot"], events)
+                self._fleet.on_cache_page(member, CachePage(page["run"], page["next"], page["snapshot"], events))
             except (ValueError, KeyError, TypeError):
                 raise ProtocolError("the cache events are malformed") from None

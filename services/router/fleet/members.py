@@ -3,13 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transom.proto.capabilities import Capability
 from transom.proto.identity import difference
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus, pairing_fault
+from transom.services.router.fleet.counts import Counts, WorkerCounts
 
 DEGRADED_FOR_SECONDS = 30.0
 _NEEDED_FOR_ROLE = {"context": Capability.PREFILL, "generation": Capability.GENERATE}
+
+MemberKey = tuple[RoleName, str]
+"""A worker's role and address."""
+
+
+class CachePage(NamedTuple):
+    """One answer to `GET /cache_events`. Each event is a kind, a window and a block's key."""
+
+    run: str
+    next_event: int
+    is_snapshot: bool
+    events: list[tuple[str, str, bytes]]
 
 
 @dataclass(eq=False)
@@ -21,6 +35,8 @@ class Member:
     """Where the router connects."""
     url: str
     """What users see. It is the host name that they gave, unless that name has several workers."""
+    counts: WorkerCounts
+    """The load that this router has put on it, which is always current."""
     info: WorkerInfo | None = None
     problem: str | None = "it has not answered yet"
     """Why it gets no requests. None when it is ready."""
@@ -28,18 +44,26 @@ class Member:
     fallback_at: float | None = None
     """When it last reported that a remote prefill had failed."""
 
-    # The load that this router has put on it, which is always current, and that of other routers.
-    requests: int = 0
-    queued_tokens: int = 0
+    # The load that other routers have put on it.
     foreign_requests: int = 0
     foreign_tokens: int = 0
-    last_pick: int = 0
-    """Routing's count of picks when it was last picked, so that equal workers take turns."""
 
     blocks: defaultdict[str, set[bytes]] = field(default_factory=lambda: defaultdict(set))
     """By window, the keys in its cache, as of event `next_event` of its run `run`."""
     run: str = ""
     next_event: int = 0
+
+    @property
+    def key(self) -> MemberKey:
+        return self.role, self.address
+
+    @property
+    def requests(self) -> int:
+        return self.counts.requests.total
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.counts.queued_tokens.total
 
     @property
     def load(self) -> int:
@@ -74,9 +98,10 @@ class Member:
 class Fleet:
     """All workers, and which of them are ready for requests."""
 
-    def __init__(self, model_identity: dict[str, str]) -> None:
+    def __init__(self, model_identity: dict[str, str], counts: Counts | None = None) -> None:
         """`model_identity` is what the router can tell from the model's config, so it has no dtype or weights."""
         self._model_identity = model_identity
+        self.counts = counts or Counts()
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
 
@@ -87,12 +112,21 @@ class Fleet:
     def of_role(self, role: RoleName) -> list[Member]:
         return self.contexts if role == "context" else self.generations
 
+    def find(self, key: MemberKey) -> Member | None:
+        role, address = key
+        return next((member for member in self.of_role(role) if member.address == address), None)
+
     def set_members(self, role: RoleName, urls: Mapping[str, str]) -> None:
         """Replace the workers of a role, given their URLs by address. Those that stay keep their state."""
         known = {member.address: member for member in self.of_role(role)}
-        self.of_role(role)[:] = [known.get(address) or Member(role, address, url) for address, url in urls.items()]
-        for member in self.of_role(role):
-            member.url = urls[member.address]
+        members = []
+        for address, url in urls.items():
+            member = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
+            member.url = url
+            members.append(member)
+        self.of_role(role)[:] = members
+        for departed in known.values():
+            self.counts.retire(departed.counts)
         self._update_readiness()
 
     def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
@@ -117,6 +151,9 @@ class Fleet:
         member.problem = problem
         if was_known:
             self._update_readiness()
+
+    def on_cache_page(self, member: Member, page: CachePage) -> None:
+        member.on_events(*page)
 
     def longest_request(self) -> int | None:
         """The highest `max_model_len` of a ready generation worker, or None if none is ready."""

@@ -1,6 +1,6 @@
 """Chooses a request's generation worker, and the context workers that it may ask. No I/O, no clock."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -68,18 +68,22 @@ class Routing:
         self.windows = list(dict.fromkeys(windows))
         self._policy = policy
         self._max_local_prefill = max_local_prefill
-        self._picks = 0
 
     def needs_events(self, member: Member) -> bool:
         """Whether it is worth following a worker's cache events."""
         return self._policy == "cache" and len(self.fleet.of_role(member.role)) > 1
 
     def place(
-        self, request: GenerateRequest, preferred: Member | None, model: dict[str, str] | None
+        self,
+        request: GenerateRequest,
+        preferred: Member | None,
+        model: dict[str, str] | None,
+        add_load: Callable[[Placement], None] = lambda _: None,
     ) -> Placement | None:
         """Choose the request's workers, or return None if no generation worker can take it now.
 
-        `model` is the identity that the generation worker must have, if the stream has begun on another.
+        `model` is the identity that the generation worker must have, if the stream has begun on another. `add_load`
+        is given the placement before any other request can be placed, in whichever of the router's processes.
         """
         needed_length = request.needed_length
         able = [
@@ -93,6 +97,16 @@ class Routing:
             able = [preferred]
 
         estimate = CacheEstimate(request, self.windows)
+        # Hashing the prompt is the slow part, and other processes need not wait for it.
+        contexts = [member for member, _ in ready(self.fleet.contexts)] if can_prefill_remotely(request) else []
+        for member in able + contexts:
+            estimate.uncached_tokens(member)
+        with self.fleet.counts.exclusive():
+            placement = self._choose(request, able, estimate)
+            add_load(placement)
+        return placement
+
+    def _choose(self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate) -> Placement:
         [generation] = self._pick(able, estimate, count=1)
         uncached_tokens = estimate.uncached_tokens(generation)
         if not self.fleet.contexts or not can_prefill_remotely(request):
@@ -131,10 +145,12 @@ class Routing:
 
     def _pick(self, members: list[Member], estimate: CacheEstimate, count: int) -> list[Member]:
         """The `count` cheapest workers, best first. Among equals, the one that was picked longest ago wins."""
-        best = sorted(members, key=lambda member: (self._cost(member, estimate), member.last_pick))[:count]
+        best = sorted(members, key=lambda member: (self._cost(member, estimate), member.counts.last_pick.total))[:count]
         if best:
-            self._picks += 1
-            best[0].last_pick = self._picks
+            picks = self.fleet.counts.picks
+            picks.add(1)
+            last_pick = best[0].counts.last_pick
+            last_pick.add(picks.total - last_pick.total)
         return best
 
     def _cost(self, member: Member, estimate: CacheEstimate) -> int:

@@ -99,6 +99,7 @@ def test_a_bad_variable_is_named(run):
         ("serve --tokens-per-block 24", "--tokens-per-block 24: must be a power of two"),
         ("serve --kv-cache-size lots", "--kv-cache-size lots: "),
         ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
+        ("serve --api-server-count 0", "--api-server-count 0: "),
         ("serve --port 70000", "--port 70000: "),
         ("router m --generation-url localhost:1", "is not a URL"),
     ],

@@ -10,15 +10,8 @@ import psutil
 import pytest
 
 from support.checkpoints import edited_copy
-from support.servers import TINY, run_transom, served
+from support.servers import TINY, has_ended, run_transom, served
 from support.waiting import eventually
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def listening_ports(process):
@@ -31,6 +24,8 @@ def test_serve_says_how_to_use_it_and_takes_its_children_with_it(tiny, how):
         assert "Windows: 2 layers with full attention, 2 layers with a 10-token window" in service.process.output
         assert f"curl {service.url}/v1/completions" in service.process.output
         assert set(service.children) == {"router", "context", "generation"}
+        # A fork would get neither of them in working order.
+        assert not re.search(r"libucp|libcuda\.so", str(psutil.Process(service.process.pid).memory_maps()))
         for role, child in service.children.items():
             assert " ".join(child.cmdline()).split() == ["transom", role]
             assert ("libtorch" in str(child.memory_maps())) == (role != "router")

@@ -72,9 +72,9 @@ def test_a_hit_counts_only_where_every_window_is_present_and_yields_to_load():
     )
     assert picks(routing, 2) == ["g1", "g1"]
     assert routing.place(request(), None, None).prefill_tokens == 2001 - 1200
-    shorter.requests = 3
+    shorter.counts.requests.add(3)
     assert picks(routing, 1) == ["g0"]
-    shorter.requests = 0
+    shorter.counts.requests.add(-3)
     shorter.on_events("", 1, False, [("removed", "10", KEYS[298])])
     assert picks(routing, 2) == ["g1", "g0"]
 

@@ -19,8 +19,8 @@ KEYS = ["old-secret", "new-secret"]
 ORIGIN = "https://chat.example.com"
 
 
-@pytest.fixture(scope="module")
-def guarded(tiny, tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.wide)], ids="{} API servers".format)
+def guarded(request, tiny, tmp_path_factory):
     authority = trustme.CA()
     trusting = ssl.create_default_context()
     authority.configure_trust(trusting)
@@ -30,6 +30,7 @@ def guarded(tiny, tmp_path_factory):
     certificate.private_key_pem.write_to_path(folder / "key.pem")
     options = [f"--ssl-certfile={folder}/chain.pem", f"--ssl-keyfile={folder}/key.pem", f"--allowed-origins={ORIGIN}/"]
     options += [*(f"--api-key={key}" for key in KEYS), "--max-queued-requests=2", "--context=0"]
+    options.append(f"--api-server-count={request.param}")
     with served(tiny("gemma3"), *TINY, *options, access=(KEYS[0], trusting)) as running:
         yield running
 

@@ -1,0 +1,92 @@
+"""Keeps each API server's replica of the fleet equal to the coordinator's fleet. No I/O, no clock.
+
+The coordinator publishes each change that it makes, and a replica makes the same changes in the same order. An API
+server that loses a worker acts on that at once, and reports it. It then comes back to all as a change like any other.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from transom.proto.workers import RoleName, WorkerInfo
+from transom.services.router.fleet.counts import Counts
+from transom.services.router.fleet.members import CachePage, Fleet, Member, MemberKey
+
+
+class Discovered(NamedTuple):
+    role: RoleName
+    urls: Mapping[str, str]
+
+
+class Answered(NamedTuple):
+    worker: MemberKey
+    info: WorkerInfo
+    now: float
+    foreign_requests: int
+    foreign_tokens: int
+
+
+class Lost(NamedTuple):
+    worker: MemberKey
+    problem: str
+
+
+class CacheChanged(NamedTuple):
+    worker: MemberKey
+    page: CachePage
+
+
+Change = Discovered | Answered | Lost | CacheChanged
+
+
+class PublishedFleet(Fleet):
+    """The coordinator's fleet."""
+
+    def __init__(self, model_identity: dict[str, str], counts: Counts, publish: Callable[[Change], None]) -> None:
+        super().__init__(model_identity, counts)
+        self._publish = publish
+
+    def set_members(self, role: RoleName, urls: Mapping[str, str]) -> None:
+        super().set_members(role, urls)
+        self._publish(Discovered(role, urls))
+
+    def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
+        super().on_info(member, info, now)
+        self._publish(Answered(member.key, info, now, member.foreign_requests, member.foreign_tokens))
+
+    def on_failure(self, member: Member, problem: str) -> None:
+        super().on_failure(member, problem)
+        self._publish(Lost(member.key, problem))
+
+    def on_cache_page(self, member: Member, page: CachePage) -> None:
+        super().on_cache_page(member, page)
+        self._publish(CacheChanged(member.key, page))
+
+
+class ReplicaFleet(Fleet):
+    """An API server's fleet."""
+
+    def __init__(self, model_identity: dict[str, str], counts: Counts, report: Callable[[Lost], None]) -> None:
+        super().__init__(model_identity, counts)
+        self._report = report
+
+    def on_failure(self, member: Member, problem: str) -> None:
+        super().on_failure(member, problem)
+        self._report(Lost(member.key, problem))
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Discovered):
+            self.set_members(change.role, change.urls)
+            return
+        member = self.find(change.worker)
+        if member is None:
+            return
+        match change:
+            case Answered():
+                self.on_info(member, change.info, change.now)
+                # These depend on the router's own load, which has moved on since the worker answered.
+                member.foreign_requests = change.foreign_requests
+                member.foreign_tokens = change.foreign_tokens
+            case Lost():
+                super().on_failure(member, change.problem)
+            case CacheChanged():
+                self.on_cache_page(member, change.page)

@@ -1,0 +1,84 @@
+"""The router's routes, and the middleware around them."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from transom import __version__
+from transom.services.router.api.frontend import Frontend
+from transom.services.router.api.limits import MAX_BODY_BYTES
+from transom.services.router.api.openai.routes import OpenAIRoutes
+from transom.services.router.errors import ApiError
+from transom.services.router.fleet.client import FleetClient
+from transom.services.router.fleet.health import Health
+from transom.services.router.fleet.members import Fleet, ready
+from transom.services.router.metrics import RouterMetrics
+from transom.services.router.options import RouterOptions
+from transom.services.router.setup import RouterSetup
+from transom.services.router.status import add_status_routes
+from transom.services.router.tracing import Tracing
+from transom.services.server import http
+from transom.services.server.auth import Auth
+from transom.services.server.serving import Drain
+
+
+def create_app(
+    setup: RouterSetup,
+    client: FleetClient,
+    health: Health,
+    drain: Drain,
+    metrics: RouterMetrics,
+    gather_metrics: http.GatherMetrics | None = None,
+) -> ASGIApp:
+    def why_unready() -> str | None:
+        return "it is draining" if drain.has_begun else health.why_unready()
+
+    app = FastAPI(title="Transom", version=__version__, docs_url=None, redoc_url=None)
+    http.add_probes(app, metrics.registry, lambda: True, why_unready, gather_metrics)
+    add_status_routes(app, setup.model, client.fleet, why_unready)
+    _add_error_handlers(app)
+    OpenAIRoutes(Frontend(setup.model, client, setup.options.max_queued_requests)).add_to(app)
+    return _with_middleware(app, metrics, setup.options)
+
+
+def add_gauges(metrics: RouterMetrics, fleet: Fleet) -> None:
+    """Have the gauges read the fleet. They are of the whole router, so only one of its processes may report them."""
+    metrics.queued.set_function(lambda: fleet.counts.queued_requests.total)
+    metrics.workers_ready.labels("context").set_function(lambda: len(ready(fleet.contexts)))
+    metrics.workers_ready.labels("generation").set_function(lambda: len(ready(fleet.generations)))
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    """Give every error the shape of an ApiError, whoever raised it."""
+
+    @app.exception_handler(ApiError)
+    async def api_error(request: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def unknown_route(request: Request, error: HTTPException) -> Response:
+        return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
+
+    @app.exception_handler(Exception)
+    async def own_fault(request: Request, error: Exception) -> Response:
+        return ApiError(500, f"the router failed with {type(error).__name__}; its log has more").response()
+
+
+def _with_middleware(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions) -> ASGIApp:
+    """Wrap the app in what a request passes on its way in: CORS, tracing, auth, and then the bound on its body."""
+    too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes")
+    no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
+    app = http.RequestGuard(app, MAX_BODY_BYTES, too_large.response())
+    app = Auth(app, options.api_key, no_key.response())
+    app = Tracing(app, metrics)
+    if not options.allowed_origins:
+        return app
+    # Outermost, since a browser's preflight has no key, and its page must be able to read errors.
+    return CORSMiddleware(
+        app,
+        allow_origins=options.allowed_origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=("Retry-After", "X-Request-Id"),
+    )

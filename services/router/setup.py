@@ -1,0 +1,42 @@
+"""What each of a router's processes is built from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from transom.proto.workers import RoleName
+from transom.services.models.spec import ModelSpec
+from transom.services.router.fleet.members import Fleet
+from transom.services.router.fleet.routing import Routing
+from transom.services.router.options import RouterOptions
+from transom.services.router.pipeline.served_model import ServedModel
+from transom.services.server.options import ServerOptions
+
+
+@dataclass(frozen=True)
+class RouterSetup:
+    spec: ModelSpec
+    model: ServedModel
+    worker_urls: dict[RoleName, list[str]]
+    server: ServerOptions
+    options: RouterOptions
+
+    @property
+    def tls_files(self) -> tuple[Path | None, Path | None]:
+        return self.options.ssl_certfile, self.options.ssl_keyfile
+
+    def routing(self, fleet: Fleet) -> Routing:
+        return Routing(fleet, self.spec.windows, self.options.routing, self.options.max_local_prefill_length)
+
+    def worker_session(self) -> aiohttp.ClientSession:
+        """Open the HTTP session for all that a process asks of workers. It has no limit on connections."""
+        headers = {}
+        if self.server.cluster_token:
+            headers["Authorization"] = f"Bearer {self.server.cluster_token.get_secret_value()}"
+        seconds = self.options.worker_timeout
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds),
+            headers=headers,
+        )

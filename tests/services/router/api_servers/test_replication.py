@@ -1,0 +1,115 @@
+"""Seeded runs of a coordinator's fleet and its replicas, over pipes that deliver late."""
+
+import random
+from collections import deque
+from itertools import pairwise
+
+import pytest
+
+from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.tokens import token_buffer
+from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.services.router.api_servers.replication import PublishedFleet, ReplicaFleet
+from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
+from transom.services.router.fleet.failover import Failover
+from transom.services.router.fleet.members import CachePage
+from transom.services.router.fleet.routing import Routing
+
+MODEL = {"model_type": "any"}
+REQUEST = GenerateRequest(prompt=token_buffer(range(50)).tobytes(), max_tokens=1, sampling=Sampling(seed=0))
+API_SERVERS = 3
+
+
+class Router:
+    """Each method whose name begins with `random_` is something that can happen next."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        table = CountTable(API_SERVERS)
+        self.reports = deque()
+        self.inboxes = [deque() for _ in range(API_SERVERS)]
+        self.fleet = PublishedFleet(MODEL, SharedCounts(table, API_SERVERS), self._publish)
+        self.replicas = [
+            ReplicaFleet(MODEL, SharedCounts(table, index), self.reports.append) for index in range(API_SERVERS)
+        ]
+        self.running = []
+        self.random_discovery()
+
+    def _publish(self, change):
+        for inbox in self.inboxes:
+            inbox.append(change)
+
+    def random_discovery(self):
+        for role in ("context", "generation"):
+            addresses = [f"{role}{number}" for number in self.rng.sample(range(4), 3)]
+            self.fleet.set_members(role, {address: address for address in addresses})
+
+    def random_answer(self):
+        member = self.rng.choice(self.fleet.members)
+        status = WorkerStatus(
+            run=self.rng.choice("aaab"), requests=self.rng.randrange(4), is_draining=self.rng.random() < 0.1
+        )
+        info = WorkerInfo(
+            role=member.role,
+            address=b"",
+            max_model_len=99,
+            transfer_all_blocks=False,
+            model=MODEL,
+            transport={},
+            status=status,
+        )
+        self.fleet.on_info(member, info, now=0)
+        event = (self.rng.choice(["stored", "removed"]), "full", bytes([self.rng.randrange(4)]))
+        self.fleet.on_cache_page(member, CachePage(status.run, 1, self.rng.random() < 0.1, [event]))
+
+    def random_loss(self):
+        fleet = self.rng.choice([self.fleet, *self.replicas])
+        if fleet.members:
+            fleet.on_failure(self.rng.choice(fleet.members), f"problem {self.rng.random()}")
+
+    def random_request(self):
+        failover = Failover(Routing(self.rng.choice(self.replicas), [None], "cache", 0), REQUEST)
+        placement = failover.next_attempt()
+        if placement:
+            self.running.append((failover, placement))
+
+    def random_end(self):
+        if self.running:
+            failover, _ = self.running.pop(self.rng.randrange(len(self.running)))
+            failover.end()
+
+    def random_delivery(self):
+        index = self.rng.randrange(API_SERVERS)
+        for _ in range(min(len(self.inboxes[index]), self.rng.randrange(20))):
+            self.replicas[index].apply(self.inboxes[index].popleft())
+        if self.reports:
+            report = self.reports.popleft()
+            member = self.fleet.find(report.worker)
+            if member:
+                self.fleet.on_failure(member, report.problem)
+
+
+def state(fleet):
+    return [
+        (each.key, each.info, each.problem, each.load, each.backlog, set(each.blocks.get("full", ())))
+        for each in fleet.members
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_replicas_agree_once_the_pipes_are_empty_and_no_load_leaks(seed):
+    router = Router(seed)
+    events = [router.random_answer, router.random_request, router.random_delivery] * 4
+    events += [router.random_discovery, router.random_loss, router.random_end]
+    placed = 0
+    for _ in range(10):
+        for _ in range(40):
+            router.rng.choice(events)()
+        while router.reports or any(router.inboxes):
+            router.random_delivery()
+        assert all(a == b for a, b in pairwise(map(state, [router.fleet, *router.replicas])))
+        placed += len(router.running)
+    assert placed
+    while router.running:
+        router.random_end()
+    assert not any(member.requests or member.queued_tokens for member in router.fleet.members)
