@@ -58,10 +58,20 @@ def add_probes(
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
+def with_direct_send(app: ASGIApp) -> ASGIApp:
+    """Let a GeneratorResponse send its chunks past all middleware, each layer of which would cost them a call."""
+
+    async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["direct_send"] = send
+        await app(scope, receive, send)
+
+    return outermost
+
+
 class GeneratorResponse(StreamingResponse):
     """A streaming response that closes its generator however it ends, so that the work behind it stops at once.
 
-    It then closes `cleanup`, if it is given one.
+    It then closes `cleanup`, if it is given one. Middleware sees the start and the end of the response, but no chunk.
     """
 
     def __init__(self, chunks: AsyncGenerator[bytes], media_type: str, cleanup: AsyncExitStack | None = None) -> None:
@@ -70,10 +80,11 @@ class GeneratorResponse(StreamingResponse):
         self._cleanup = cleanup or AsyncExitStack()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        direct_send = scope["direct_send"]
         async with self._cleanup, aclosing(self._chunks):
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             async for chunk in self._chunks:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await direct_send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body"})
 
 

@@ -22,6 +22,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from transom.services.server.handover import ConnectionTaker, Handover
+from transom.services.server.http import with_direct_send
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ NOTICE_SECONDS = 1.5
 # Longer than clients keep an idle connection, so that they never write to one that is being closed.
 IDLE_CONNECTION_SECONDS = 75
 _POLL_SECONDS = 0.1
+# A step's tokens make thousands of objects that die at once. The default, 700, would collect several times a step.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 class Drain:
@@ -129,9 +132,10 @@ async def serve(
     """
     # Otherwise each full collection would go through the libraries' objects, and stall all streams.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     certificate_file, key_file = tls
     config = uvicorn.Config(
-        app,
+        with_direct_send(app),
         log_config=None,
         log_level="warning",
         access_log=False,
