@@ -22,6 +22,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def long_model(tiny, tmp_path_factory):
+    """A tiny model whose replies can be so long that a test is sure to act before one ends."""
+    from support.checkpoints import edited_copy
+
+    return edited_copy(tiny("mistral"), tmp_path_factory.mktemp("long") / "model", max_position_embeddings=1 << 16)
+
+
+@pytest.fixture(scope="session")
 def service(tiny):
     """One `transom serve` on the tiny Gemma 3, for the tests that leave it as they found it."""
     from support.servers import TINY, served

@@ -1,5 +1,7 @@
 """Processes of a release and of today serve together, over UCX, and answer exactly as the release's alone do."""
 
+import json
+
 import pytest
 
 from compat.comparison import assert_kept
@@ -104,3 +106,19 @@ def test_a_chat_that_is_held_to_a_schema(fleet):
 def test_a_scored_prompt(fleet):
     # A generation worker scores a prompt by itself.
     fleet.assert_same_answer(complete, needs_transfer=False, prompt=fleet.prompt(21), echo=True)
+
+
+def streamed(router, **fields):
+    """Gather a stream's events by choice, since choices take turns in any order."""
+    fields |= {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 12, "ignore_eos": True}
+    *lines, done = router.post("/v1/completions", json=fields).text.strip().split("\n\n")
+    assert done == "data: [DONE]"
+    *chunks, last = [json.loads(line.removeprefix("data: ")) for line in lines]
+    entries = sorted((chunk["choices"][0] for chunk in chunks), key=lambda entry: entry["index"])
+    return {"choices": entries, "usage": last["usage"]}
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_streams_whose_tokens_a_channel_would_pack(fleet, logprobs):
+    prompt = fleet.prompt(24 if logprobs is None else 25)
+    fleet.assert_same_answer(streamed, prompt=prompt, logprobs=logprobs, **SAMPLING)

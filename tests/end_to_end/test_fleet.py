@@ -49,7 +49,7 @@ def failovers(fleet):
 
 def test_workers_need_the_token_for_all_but_their_probes(fleet):
     url = fleet.worker_url("generation")
-    expected = {"/health": 200, "/info": 401, "/cache_events": 401, "/generate": 401}
+    expected = {"/health": 200, "/info": 401, "/cache_events": 401, "/generate": 401, "/channel": 401}
     assert {path: httpx.get(url + path).status_code for path in expected} == expected
     assert httpx.get(f"{url}/info", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
     assert TOKEN not in fleet.process.output

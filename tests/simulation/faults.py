@@ -61,7 +61,7 @@ def add_client(world):
         sampling=Sampling(seed=random.randrange(99), stop_tokens=random.choice([(), STOP_TOKENS])),
         score_prompt=random.random() < 0.1,
     )
-    world.ask(client := Client(request))
+    world.ask(client := Client(request, is_slow=random.random() < 0.1))
     if random.random() < 0.25:
         world.clock.after(random.expovariate(random.choice([2, 20])), world.cancel, client)
 
@@ -110,6 +110,7 @@ def simulate(seed):
         error.add_note(f"At {clock.now:.3f} s. To replay it, in tests/: python -m simulation.faults {seed}")
         raise
     counts = Counter(client.endings[0] for client in world.clients)
+    counts["pauses"] = sum(client.pauses for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
     counts["packed messages"] = world.network.packed_messages
     for worker in world.network.workers.values():

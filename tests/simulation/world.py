@@ -30,10 +30,12 @@ class Shape:
 class Client:
     request: GenerateRequest
     on_end: Callable = lambda client: None
+    is_slow: bool = False
     tokens: list = field(default_factory=list)
     scored: list = field(default_factory=list)
     endings: list = field(default_factory=list)
     losses: int = 0
+    pauses: int = 0
     failover: Failover | None = None
     connection: "Connection | None" = None
 
@@ -144,6 +146,15 @@ class World:
             client.tokens.append(output.id)
             if output.finish:
                 self._end(client, "finished")
+            elif client.is_slow and self.clock.random.random() < 0.3:
+                self._pause(client)
+
+    def _pause(self, client):
+        """The client has fallen behind, so its stream is cancelled until it has caught up."""
+        self._hang_up(client)
+        client.failover.end()
+        client.pauses += 1
+        self.clock.after(self.clock.random.uniform(0, 0.1), self._attempt, client)
 
     def _lose(self, connection, loss=None):
         client = connection.client

@@ -1,5 +1,7 @@
 """Replies, whole and streamed, as the openai SDK reads them."""
 
+import re
+
 import openai
 import pytest
 
@@ -56,3 +58,17 @@ def test_a_failure_after_the_stream_began_makes_the_sdk_raise(scripted, monkeypa
     assert next(stream).choices[0].text == "Hello"
     with pytest.raises(openai.APIError, match="broken"):
         list(stream)
+
+
+@pytest.mark.parametrize("options", [{}, {"include_usage": True, "continuous_usage_stats": True}])
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_events_from_a_template_are_those_that_are_encoded_whole(scripted, path, options):
+    def events(**fields):
+        fields |= {"messages": HELLO} if "chat" in path else {"prompt": "Say:"}
+        text = scripted.post(path, max_tokens=50, stream=True, stream_options=options, **fields).text
+        return re.sub(r'"id":"[\w-]+","created":\d+|,"token_ids":\[\d+\]', "", text)
+
+    scripted.worker.script = 'A "<text>" \\ \n\t Łódź 🙂 end'
+    # With token ids, no event comes from a template.
+    assert events() == events(return_token_ids=True)
+    assert events().count("data: ") > 10
