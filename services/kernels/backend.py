@@ -6,7 +6,7 @@ Activations have one row for each token of the step, flat across sequences.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Generic, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -114,3 +114,32 @@ class Backend(Protocol[Array]):
 
     def tensor(self, x: Array) -> Tensor:
         """View an activation or a batch's array as a tensor on the same memory."""
+
+
+@runtime_checkable
+class ExpandingBackend(Protocol):
+    """What a backend has as well if it can run MLA's prefill on expanded heads. Its arrays are tensors.
+
+    Queries are (tokens, query heads, a head's own size), with the part that RoPE rotates last. Its `attend` also
+    takes the queries of a batch's decodes alone.
+    """
+
+    def store_latents(
+        self, queries: Tensor, cached: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
+    ) -> None:
+        """Rotate the queries in place. Rotate `cached`, which has each token's row of the pool, and write it there."""
+
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        absorbed_keys: Stack[Tensor],
+        values: Stack[Tensor],
+        layer: Attention[Tensor],
+        batch: Batch[Tensor],
+        pool: Tensor,
+    ) -> Tensor:
+        """Compute full causal attention for the tokens after the batch's decodes, whose rows alone `queries` has.
+
+        A head's V is its matrix of `values` times the latent, and its K the transpose of its `absorbed_keys` times the
+        latent, followed by the rest of the cached row. Returns (tokens, query heads * a value's size).
+        """

@@ -1,49 +1,106 @@
-"""Compiles, for a chip that is not here, each kernel that the triton backend launches. Prints their shared memory.
+"""Compiles the Triton kernels for a chip that is not here, and prints a line of JSON about each.
 
-A program of its own, since kernels that were defined for the interpreter cannot be compiled.
+Its arguments are the compute capability, the chip's shared memory, the dtype, and some of `GROUPS` or none for all.
+It is a program of its own, since kernels that were defined for the interpreter cannot be compiled.
 """
 
+import io
 import json
+import re
 import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from support import kernel_cases as cases
+from transom.services.kernels.triton import sampling
 from transom.services.kernels.triton.backend import TritonBackend
-from transom.services.kernels.triton.tiles import Chip
+from transom.services.kernels.triton.paging import Geometry
+from transom.services.kernels.triton.tiles import Chip, Tiles
 
-capability, shared_bytes, *head_sizes = map(int, sys.argv[1:])
-target = GPUTarget("cuda", capability, 32)
 launch = JITFunction.run
-used = []
 
 
 def compile_only(kernel, *arguments, **options):
-    compiled = launch(kernel, *arguments, **options | {"warmup": True})
-    assert compiled.asm["cubin"]
-    used.append((compiled.name, compiled.metadata.shared))
+    with redirect_stdout(io.StringIO()) as ptxas_report:
+        compiled = launch(kernel, *arguments, **options | {"warmup": True})
+    if not ptxas_report.getvalue():
+        return  # This process has compiled it before.
+    [spilled_bytes] = re.findall(r"(\d+) bytes spill stores", ptxas_report.getvalue())
+    buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f\d+", compiled.asm["ttgir"])
+    facts = {
+        "name": compiled.name,
+        "constants": [str(argument) for argument in arguments if isinstance(argument, Geometry | Tiles)],
+        "shared_bytes": compiled.metadata.shared,
+        "spilled_bytes": int(spilled_bytes),
+        "buffers": min(map(int, buffers), default=0),
+    }
+    print(json.dumps(facts), flush=True)
 
 
-JITFunction.run = compile_only
-driver.set_active(
-    SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-)
-backend = TritonBackend(torch.device("cpu"), torch.bfloat16, Chip(shared_bytes, 100))
-x = cases.random(backend, 2, 1152)
-backend.norm(x, cases.random_norm(backend, 1152, has_bias=True), x)
-backend.activate(x, "gelu_tanh", gated=True)
-backend.activate(x, "clamped", gated=True)
-stack, runs = cases.stack_inputs(backend, [1] * 32, has_bias=True, outputs=256, inputs=2880)
-backend.stack(*stack).multiply_runs(*runs)
-shapes = [
-    cases.Shape(4, 1, size, 32, 512, soft_cap=50.0 if size == 256 else None, qk_norm=True, has_sinks=size == 64)
-    for size in head_sizes
-]
-for shape in [*shapes, cases.DEEPSEEK]:
-    layer, batch, pool = cases.paged_inputs(shape, cases.RAGGED, backend)
-    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides) * shape.head_size)
+def rows(backend):
+    x = cases.random(backend, 2, 1152)
+    backend.norm(x, cases.random_norm(backend, 1152, has_bias=True), x)
+    backend.activate(x, "gelu_tanh", gated=True)
+    backend.activate(x, "clamped", gated=True)
+    stack, runs = cases.stack_inputs(backend, [1] * 32, has_bias=True, outputs=256, inputs=2880)
+    backend.stack(*stack).multiply_runs(*runs)
+
+
+def sample(_):
+    probabilities = torch.zeros(1, 262_144)
+    sampling.truncate(probabilities, torch.arange(1), torch.zeros(1, 3))
+    sampling.draw(probabilities, torch.ones(1, dtype=torch.float64))
+
+
+def attention(shape, backend):
+    layer, batch, pool = cases.paged_inputs(shape, [(0, 1), (0, 2)], backend)
+    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides * shape.kv_heads) * shape.head_size)
     backend.attend(backend.store(qkv, layer, batch, pool), layer, batch, pool)
-print(json.dumps(used))
+
+
+def mla(backend):
+    """DeepSeek V3 whole, and the decode of one of its eight ranks."""
+    shape = replace(cases.DEEPSEEK, query_heads=128)
+    attention(shape, backend)
+    (queries, cached, *paged), stacks = cases.expanded_inputs(backend, shape, [(0, 2)], key_size=128, value_size=128)
+    backend.store_latents(queries, cached, *paged)
+    backend.attend_expanded(queries, *stacks, *paged)
+    layer, batch, pool = cases.paged_inputs(replace(shape, query_heads=16), [(0, 1)], backend)
+    backend.attend(cases.random(backend, 1, 16 * shape.head_size), layer, batch, pool)
+
+
+# The heads are gpt-oss's, Llama-8B's, and Gemma's with both its norms and its soft cap.
+GROUPS = {
+    "rows": rows,
+    "sampling": sample,
+    "64": partial(attention, cases.Shape(64, 8, 64, 32, 128, has_sinks=True)),
+    "128": partial(attention, cases.Shape(32, 8, 128, 32, None)),
+    "256": partial(attention, cases.Shape(4, 1, 256, 32, 512, soft_cap=50.0, qk_norm=True)),
+    "mla": mla,
+}
+
+
+def main(capability, shared_bytes, dtype, *groups):
+    # A kernel from the disk's cache would come without a report.
+    knobs.compilation.always_compile = True
+    knobs.nvidia.dump_ptxas_log = True
+    JITFunction.run = compile_only
+    target = GPUTarget("cuda", int(capability), 32)
+    driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    chip = Chip(int(shared_bytes), processors=100, has_wgmma=capability == "90")
+    backend = TritonBackend(torch.device("cpu"), getattr(torch, dtype), chip)
+    for group in groups or GROUPS:
+        GROUPS[group](backend)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

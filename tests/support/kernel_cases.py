@@ -43,7 +43,9 @@ SHAPES = {
     "sinks": Shape(2, 1, 64, 16, 128, has_sinks=True),
     "latent": Shape(2, 1, 48, 8, None, latent_size=40),
 }
-DEEPSEEK = Shape(20, 1, 576, 32, None, latent_size=512)
+DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
+# One long context among short ones, all decoding.
+LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 
 
@@ -110,6 +112,34 @@ def check_store_and_attend(backend, shape, spans=RAGGED):
     assert_close(backend.attend(queries, layer, batch, pool), reference.attend(queries, layer, batch, pool))
 
 
+def expanded_inputs(backend, shape, spans, key_size, value_size):
+    """The arguments of `store_latents`, and the two stacks of `attend_expanded`."""
+    layer, batch, pool = paged_inputs(shape, spans, backend)
+    heads, latent_size = shape.query_heads, shape.latent_size
+    queries = random(backend, len(batch.tokens), heads, key_size + shape.head_size - latent_size)
+    cached = random(backend, len(batch.tokens), shape.head_size)
+    keys = random(backend, heads, latent_size, key_size) / key_size**0.5
+    values = random(backend, heads, value_size, latent_size) / latent_size**0.5
+    stacks = [backend.stack(heads, lambda head, each=each: [each[head]], None) for each in (keys, values)]
+    return (queries, cached, layer, batch, pool), stacks
+
+
+def check_expanded(backend, shape, spans=RAGGED, key_size=12, value_size=20):
+    """Compare MLA's expanded form with the torch backend's absorbed one."""
+    reference = reference_for(backend)
+    (queries, cached, layer, batch, pool), (keys, values) = expanded_inputs(backend, shape, spans, key_size, value_size)
+    absorbed = torch.einsum("thk,hlk->thl", queries[..., :key_size].float(), keys.weights.float())
+    qkv = torch.cat([torch.cat([absorbed, queries[..., key_size:]], dim=2).flatten(1), cached], dim=1)
+    expected_pool = pool.clone()
+    latents = reference.attend(reference.store(qkv, layer, batch, expected_pool), layer, batch, expected_pool)
+    expected = torch.einsum("thl,hvl->thv", latents.unflatten(1, (shape.query_heads, -1)), values.weights.float())
+
+    backend.store_latents(queries, cached, layer, batch, pool)
+    assert_close(pool, expected_pool, equal_nan=True)
+    attended = backend.attend_expanded(queries[batch.decodes :], keys, values, layer, batch, pool)
+    assert_close(attended, expected[batch.decodes :].flatten(1).to(backend.dtype))
+
+
 def check_norm(backend, width, has_bias, has_update):
     reference = reference_for(backend)
     x = random(backend, 3, width) + 1
@@ -143,6 +173,6 @@ def stack_inputs(backend, lengths, has_bias, outputs=150, inputs=100):
 
 def check_runs(backend, has_bias):
     reference = reference_for(backend)
-    for lengths in ([0, 1, 0], [64, 0, 130, 1, 63]):
+    for lengths in ([0, 1, 0], [64, 0, 130, 1, 63], [2] * 17 + [70]):
         stack, runs = stack_inputs(backend, lengths, has_bias)
         assert_close(backend.stack(*stack).multiply_runs(*runs), reference.stack(*stack).multiply_runs(*runs))

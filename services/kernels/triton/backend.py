@@ -1,6 +1,7 @@
 """Launches the Triton kernels. Nothing here reads device memory, so a step can be captured in a graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,17 +9,18 @@ from triton import cdiv, next_power_of_2
 from triton.runtime import driver
 
 from transom.services.kernels.activations import Activation
-from transom.services.kernels.backend import Attention, Norm
+from transom.services.kernels.backend import Attention, Norm, Stack
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.torch.backend import TorchBackend, TorchStack
-from transom.services.kernels.triton import attention, rows, runs, tiles
+from transom.services.kernels.triton import attention, decode, expanded, prefill, rows, runs, tiles
 from transom.services.kernels.triton.paging import Geometry, Paging
 from transom.services.kernels.triton.tiles import Chip
 
 _NO_WINDOW = 1 << 30
 _COLUMNS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 8
-_SPLITS_AT_ONCE = 16
+_KEYS_IN_A_SLICE = 2048  # 128 MiB, expanded into DeepSeek V3's 128 heads
+_TILES_IN_A_BAND = 16
 _RUN_ROWS = 64
 _RUN_COLUMNS = 128
 _RUN_DEPTH_BYTES = 128
@@ -30,7 +32,8 @@ def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return _INTERPRETER
     properties = driver.active.utils.get_device_properties(device.index)
-    return Chip(properties["max_shared_mem"], properties["multiprocessor_count"])
+    major, _ = torch.cuda.get_device_capability(device)
+    return Chip(properties["max_shared_mem"], properties["multiprocessor_count"], has_wgmma=major == 9)
 
 
 class TritonStack(TorchStack):
@@ -38,7 +41,8 @@ class TritonStack(TorchStack):
         count, outputs, inputs = self.weights.shape
         out = x.new_empty(len(x), outputs)
         most_tiles = min(len(x), len(x) // _RUN_ROWS + count)
-        runs.multiply_runs[most_tiles, cdiv(outputs, _RUN_COLUMNS)](
+        band = min(most_tiles, _TILES_IN_A_BAND)
+        runs.multiply_runs[band, cdiv(outputs, _RUN_COLUMNS), cdiv(most_tiles, band)](
             x,
             self.weights,
             self.bias,
@@ -103,36 +107,95 @@ class TritonBackend(TorchBackend):
             self._prefill(queries, out, layer, batch, pool)
         return out
 
+    def store_latents(
+        self, queries: Tensor, cached: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
+    ) -> None:
+        self.store(cached, replace(layer, query_heads=0), batch, pool)
+        tokens, heads, width = queries.shape
+        half = (pool.shape[-1] - layer.latent_size) // 2
+        expanded.rotate_tails[tokens, cdiv(heads, _HEADS_AT_ONCE)](
+            queries, layer.rotation, batch.positions, heads, width, half, next_power_of_2(half), _HEADS_AT_ONCE
+        )
+
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        absorbed_keys: Stack[Tensor],
+        values: Stack[Tensor],
+        layer: Attention[Tensor],
+        batch: Batch[Tensor],
+        pool: Tensor,
+    ) -> Tensor:
+        assert isinstance(absorbed_keys, TritonStack) and isinstance(values, TritonStack)
+        value_size = values.weights.shape[1]
+        means = queries.new_zeros(len(queries), layer.query_heads, value_size, dtype=torch.float32)
+        log_totals = queries.new_full(queries.shape[:2], attention.NO_SCORE.value, dtype=torch.float32)
+        sizes = _head_sizes(queries.shape[2], pool.shape[-1] - layer.latent_size, value_size)
+        tile = tiles.expanded_tiles(self._chip, sizes.padded_key + sizes.padded_tail, sizes.padded_value, pool.itemsize)
+        first_row = 0
+        for sequence, (start, end) in enumerate(batch.prefill_spans, start=batch.decodes):
+            tokens = end - start
+            chunk = slice(first_row, first_row + tokens)
+            first_row += tokens
+            for first_key in range(0, end, _KEYS_IN_A_SLICE):
+                keys = min(_KEYS_IN_A_SLICE, end - first_key)
+                latents, tails = _gather(sequence, first_key, keys, layer, batch, pool)
+                latents = latents.expand(layer.query_heads, -1, -1)
+                expanded.attend_slice[cdiv(tokens, tile.rows), layer.query_heads](
+                    means[chunk],
+                    log_totals[chunk],
+                    queries[chunk],
+                    (latents.bmm(absorbed_keys.weights), latents.bmm(values.weights.mT), tails),
+                    tokens,
+                    keys,
+                    start - first_key,
+                    float(layer.scale),
+                    sizes,
+                    tile,
+                    **_options(tile, dependent_loads=1),
+                )
+        return means.to(queries.dtype).flatten(1)
+
     def _decode(
         self, queries: Tensor, out: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
     ) -> None:
         """Attend for the batch's first sequences, which have one token each, by splitting their keys."""
         shape = _geometry(layer, pool)
         heads_sharing = shape.query_heads // shape.kv_heads
-        tile = tiles.decode_tiles(self._chip, shape.padded, pool.itemsize, heads_sharing)
+        tile = tiles.decode_tiles(self._chip, shape, pool.itemsize)
         head_tiles = shape.kv_heads * cdiv(heads_sharing, tile.rows)
-        splits = tiles.decode_splits(self._chip, batch.decodes * head_tiles, layer.window, tile.keys)
-        heads = batch.decodes * shape.query_heads
-        parts = queries.new_empty(heads, splits, shape.size, dtype=torch.float32)
-        log_totals = queries.new_empty(heads, splits, dtype=torch.float32)
-        attention.decode[batch.decodes, head_tiles, splits](
-            *_paging(layer, batch, pool), parts, log_totals, queries, *_scoring(layer), shape, tile, **_options(tile)
+        splits = tiles.decode_splits(self._chip, tile, head_tiles, batch.decodes, layer.window)
+        parts = queries.new_empty(splits.most, shape.query_heads, shape.size, dtype=torch.float32)
+        log_totals = queries.new_empty(splits.most, shape.query_heads, dtype=torch.float32)
+        splits_of = queries.new_empty(batch.decodes, 2, dtype=torch.int32)
+        partial = (parts, log_totals, splits_of)
+        decode.decode[splits.most * head_tiles,](
+            *_paging(layer, batch, pool),
+            out,
+            queries,
+            layer.sinks,
+            partial,
+            batch.decodes,
+            splits.shares,
+            *_scoring(layer),
+            shape,
+            tile,
+            splits.least_tiles,
+            **_options(tile),
         )
-        attention.combine[heads,](
-            parts, log_totals, out, layer.sinks, splits, shape, tiles.MOST_SPLITS, _SPLITS_AT_ONCE
-        )
+        decode.combine[batch.decodes * shape.query_heads,](out, layer.sinks, partial, shape)
 
     def _prefill(
         self, queries: Tensor, out: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
     ) -> None:
         """Attend for the sequences after the decodes."""
         shape = _geometry(layer, pool)
-        tile = tiles.prefill_tiles(self._chip, shape.padded, pool.itemsize)
+        tile = tiles.prefill_tiles(self._chip, shape, pool.itemsize)
         sequences = len(batch.query_starts) - 1
         # The kernel's docstring says how tiles are numbered.
         first_tile = batch.decodes // tile.rows + batch.decodes
         end_tile = len(queries) // tile.rows + sequences
-        attention.prefill[(end_tile - first_tile) * shape.query_heads,](
+        prefill.prefill[(end_tile - first_tile) * shape.query_heads,](
             *_paging(layer, batch, pool),
             out,
             queries,
@@ -145,6 +208,22 @@ class TritonBackend(TorchBackend):
             tile,
             **_options(tile),
         )
+
+
+def _gather(
+    sequence: int, first_key: int, keys: int, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the latents and the tails of some of a sequence's keys."""
+    shape = _geometry(layer, pool)
+    latents = pool.new_empty(keys, shape.size)
+    tails = pool.new_empty(keys, shape.tail)
+    expanded.gather[keys,](*_paging(layer, batch, pool), latents, tails, sequence, first_key, shape)
+    return latents, tails
+
+
+def _head_sizes(query: int, tail: int, value: int) -> expanded.HeadSizes:
+    key = query - tail
+    return expanded.HeadSizes(key, tiles.padded(key), tail, tiles.padded(tail), value, tiles.padded(value))
 
 
 def _geometry(layer: Attention[Tensor], pool: Tensor) -> Geometry:
@@ -171,6 +250,6 @@ def _scoring(layer: Attention[Tensor]) -> tuple[int, tuple[float, float | None]]
     return window, (float(layer.scale), soft_cap)
 
 
-def _options(tile: tiles.Tiles) -> dict[str, int]:
-    # Triton shares its stages between two dependent loads: the pages' numbers, and then the pages.
-    return {"num_warps": tile.warps, "num_stages": 2 * tile.buffers - 1}
+def _options(tile: tiles.Tiles, dependent_loads: int = 2) -> dict[str, int]:
+    # Triton shares its stages between the loads that wait for each other: the pages' numbers, and then the pages.
+    return {"num_warps": tile.warps, "num_stages": dependent_loads * (tile.buffers - 1) + 1}

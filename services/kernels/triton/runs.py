@@ -19,9 +19,13 @@ def multiply_runs(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Multiply, with one program for each `COLUMNS` outputs of each tile of `ROWS` rows. `bias` may be None."""
+    """Multiply, with one program for each `COLUMNS` outputs of each tile of `ROWS` rows. `bias` may be None.
+
+    Programs start in the grid's order: a band of a few tiles, then that band's next columns, and only then the next
+    band. So the programs that run together share both rows and weights through the L2 cache.
+    """
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     # Each run has whole tiles, so this tile's run follows from the runs' lengths. The grid may have tiles to spare.
-    tile = tl.program_id(0)
     every = tl.arange(0, PADDED_RUNS)
     lengths = tl.load(starts + every + 1, every < RUNS, 0) - tl.load(starts + every, every < RUNS, 0)
     tiles = (lengths + ROWS - 1) // ROWS

@@ -1,18 +1,29 @@
-"""Chooses how attention is cut into programs, from the chip's limits alone: nothing is tuned while serving."""
+"""Chooses how attention is cut into programs, from the chip's limits alone: nothing is tuned while serving.
+
+A program's float32 sums must fit in its warps' registers, so larger heads get fewer rows or more warps. Float32
+operands get no tensor cores, and need far more registers. A test reads ptxas's report, and fails if a choice spills.
+"""
 
 import math
 from typing import NamedTuple
 
+from transom.services.kernels.triton.paging import Geometry
+
 MOST_SPLITS = 128
 SMALLEST_TILE = 16  # of tl.dot
 _PROGRAMS_PER_PROCESSOR = 2
-_MOST_DECODE_SUMS = 8192
+_WAVES = 2  # of programs, so that the last to start leave little of the chip idle
+_LEAST_KEYS_FOR_A_ROW = 4
+_MOST_DECODE_ROWS = 64
+_SUMS_IN_FOUR_WARPS = 8192
 
 
 class Chip(NamedTuple):
     shared_bytes: int
     """The most shared memory that one program may have."""
     processors: int
+    has_wgmma: bool = False
+    """Hopper's matrix instruction, which reads its operands from shared memory and so needs fewer registers."""
 
 
 class Tiles(NamedTuple):
@@ -24,7 +35,19 @@ class Tiles(NamedTuple):
     """How many each turn of its loop takes."""
     warps: int
     buffers: int
-    """Tiles of K and V in shared memory: the one in use, and those on their way."""
+    """Tiles of K and V in shared memory: the one in use, and those on their way.
+
+    Triton allocates one fewer unless it uses wgmma, so it takes three to be sure of two.
+    """
+
+
+class Splits(NamedTuple):
+    """How a decode's keys are shared out. The `decode` module has a picture."""
+
+    shares: int
+    least_tiles: int
+    most: int
+    """How many splits the batch can have, whatever its lengths."""
 
 
 def padded(size: int) -> int:
@@ -32,47 +55,70 @@ def padded(size: int) -> int:
     return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
 
 
-def prefill_tiles(chip: Chip, head_size: int, item_bytes: int) -> Tiles:
-    """Choose the largest tiles that fit the chip. `head_size` is padded to a power of two.
-
-    A program's float32 sums must fit in its warps' registers, so larger heads get fewer rows or more warps.
-    """
+def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
+    """Choose the largest tiles that fit the chip."""
     if item_bytes > 2:
-        choices = []
-    elif head_size <= 64:
-        choices = [Tiles(128, 64, 4, 3)]
-    elif head_size <= 128:
-        choices = [Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)]
-    elif head_size <= 256:
-        choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 2)]
+        rows = 32 if shape.padded <= 128 else 16
+        keys = 32 if shape.padded <= 64 else 16
+        choices = [Tiles(rows, keys, 8, 2)]
+    elif shape.padded <= 64 or (shape.padded <= 128 and chip.has_wgmma):
+        choices = [Tiles(128, 64, 8, 3)]
+    elif shape.padded <= 128:
+        choices = [Tiles(128, 32, 8, 3)]
+    elif shape.padded <= 256:
+        choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 2)]
     else:
-        choices = [Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2)]
-    return _first_that_fits([*choices, Tiles(32, 32, 4, 2), Tiles(16, 16, 4, 2)], chip, head_size * item_bytes)
+        choices = [Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 3)]
+    return _first_that_fits(choices, chip.shared_bytes, *_paged_widths(shape), item_bytes)
 
 
-def decode_tiles(chip: Chip, head_size: int, item_bytes: int, heads_sharing: int) -> Tiles:
+def expanded_tiles(chip: Chip, query_width: int, value_width: int, item_bytes: int) -> Tiles:
+    """The same for MLA's expanded heads. The widths are padded."""
+    choices = [Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3)]
+    if item_bytes > 2:
+        choices = [Tiles(16, 16, 8, 2)]
+    return _first_that_fits(choices, chip.shared_bytes, query_width, query_width + value_width, item_bytes)
+
+
+def decode_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     """Choose tiles that have, if registers allow, a row for each of the query heads that share a KV head."""
-    most_rows = max(SMALLEST_TILE, _MOST_DECODE_SUMS // head_size)
-    rows = min(padded(heads_sharing), most_rows)
-    choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 32, 4, 2), Tiles(rows, 16, 4, 2)]
+    rows = min(padded(shape.query_heads // shape.kv_heads), _MOST_DECODE_ROWS)
     # Decode waits on memory, which two resident programs hide better than one large one.
-    room = chip._replace(shared_bytes=chip.shared_bytes // _PROGRAMS_PER_PROCESSOR)
-    return _first_that_fits(choices, room, head_size * item_bytes)
+    room = chip.shared_bytes // _PROGRAMS_PER_PROCESSOR
+    if item_bytes > 2:
+        choices = [Tiles(16, 16, 8, 3), Tiles(16, 16, 8, 2)]
+    elif rows * shape.padded <= _SUMS_IN_FOUR_WARPS:
+        choices = [Tiles(rows, 64, 4, 3), Tiles(rows, 32, 4, 3), Tiles(rows, 16, 4, 3)]
+    else:
+        # With MLA's many heads it is better still to have one program, and so to load each key fewer times.
+        room = chip.shared_bytes
+        choices = [Tiles(rows, 32, 8, 3), Tiles(rows, 16, 8, 4), Tiles(32, 16, 8, 3)]
+    return _first_that_fits(choices, room, *_paged_widths(shape), item_bytes)
 
 
-def decode_splits(chip: Chip, programs: int, window: int | None, keys: int) -> int:
-    """Choose into how many parts to cut each context, so that `programs` unsplit ones would fill the chip."""
-    splits = min(MOST_SPLITS, math.ceil(chip.processors * _PROGRAMS_PER_PROCESSOR / programs))
+def decode_splits(chip: Chip, tile: Tiles, head_tiles: int, decodes: int, window: int | None) -> Splits:
+    """Choose how finely to cut a batch's keys. Each split takes `head_tiles` programs."""
+    shares = math.ceil(chip.processors * _PROGRAMS_PER_PROCESSOR * _WAVES / head_tiles)
+    # A split writes a float32 row for each head, which should be little beside what it reads.
+    least_tiles = math.ceil(_LEAST_KEYS_FOR_A_ROW * tile.rows / tile.keys)
+    most_for_one = MOST_SPLITS
     if window is not None:
-        splits = min(splits, math.ceil(window / keys))
-    return splits
+        window_tiles = math.ceil(window / tile.keys) + 1
+        most_for_one = min(most_for_one, math.ceil(window_tiles / least_tiles))
+    return Splits(shares, least_tiles, most=min(shares + decodes, most_for_one * decodes))
 
 
-def _first_that_fits(choices: list[Tiles], chip: Chip, head_bytes: int) -> Tiles:
-    """Return the first choice that fits in shared memory, or else the last."""
+def _paged_widths(shape: Geometry) -> tuple[int, int]:
+    """Return the elements that a program holds of a query, and of a key with its value."""
+    query_width = shape.padded + (shape.padded_tail if shape.tail else 0)
+    return query_width, query_width * shape.sides
+
+
+def _first_that_fits(choices: list[Tiles], room: int, query_width: int, kv_width: int, item_bytes: int) -> Tiles:
+    """Return the first choice that fits in `room` bytes of shared memory, or else the last."""
     for tiles in choices:
-        vector_bytes = (tiles.rows + 2 * tiles.buffers * tiles.keys) * head_bytes  # Q, K and V
-        weight_bytes = tiles.rows * tiles.keys * 2
-        if vector_bytes + weight_bytes <= chip.shared_bytes:
+        vectors = tiles.rows * query_width + tiles.buffers * tiles.keys * kv_width
+        weights = tiles.rows * tiles.keys
+        if (vectors + weights) * item_bytes <= room:
             return tiles
     return choices[-1]

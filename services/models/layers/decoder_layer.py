@@ -10,7 +10,7 @@ from typing import Generic
 from transom.services.kernels.backend import Backend, Norm
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.models.layers.attention import PagedAttention, load_attention, load_attention_output
-from transom.services.models.layers.mla import load_mla, load_mla_output
+from transom.services.models.layers.mla import Mla, load_mla, load_mla_output
 from transom.services.models.layers.mlp import load_mlp
 from transom.services.models.layers.moe import load_moe
 from transom.services.models.layers.projection import Normalized, Projection, all_reduced, load_norm
@@ -24,7 +24,7 @@ class LayerFront(Generic[Array]):
     """The half of a layer that writes and reads the KV cache, and so mixes tokens."""
 
     norm: Norm[Array]
-    attention: PagedAttention[Array]
+    attention: PagedAttention[Array] | Mla[Array]
 
 
 @dataclass(frozen=True)

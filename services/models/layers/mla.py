@@ -1,80 +1,113 @@
-"""Multi-head latent attention (MLA), without ever making a head's K or V.
+"""Multi-head latent attention (MLA). The cache has one row for all heads: the latent, and then the rotary part.
 
-The matrix that would expand the latent into a head's keys is absorbed into its query instead, and the one for its
-values into its output. That leaves attention with one KV head, whose row is the latent and then the rotary part.
+There are two ways to attend to it. In the absorbed form, the matrix that would expand the latent into a head's keys is
+applied to its query instead, and the one for its values to its output. That leaves attention with one KV head, which
+is the cached row itself. The expanded form makes each head's K and V first. That costs as much for a key as absorbing
+does for a query, but each pair of a query and a key then takes a third of the arithmetic. So it wins for long chunks.
 """
 
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
-from transom.services.kernels.backend import Attention, Backend, Matrix, Stack
-from transom.services.kernels.batch import Array, LayerSlot
-from transom.services.models.layers.attention import PagedAttention
+from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Matrix, Stack
+from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.models.layers.projection import Normalized, Projection, load_norm
 from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.specs import MlaSpec, NormSpec
 from transom.services.models.loading.shard import Shard
 
+# Expanding launches several kernels for each chunk, which shorter chunks would not repay.
+LEAST_MEAN_CHUNK_TO_EXPAND = 256
+
 
 @dataclass(frozen=True)
-class MlaInput(Generic[Array]):
-    """Takes the place of the QKV projection. A row of its result has each query head, and then the row to cache."""
+class Mla(Generic[Array]):
+    """The absorbed form, up to the output projection. It takes two calls, as `PagedAttention` does.
+
+    Its tensors have the axes (token, head, element).
+    """
 
     backend: Backend[Array]
     spec: MlaSpec
+    settings: Attention[Array]
     compress_query: Projection[Array] | None
     query: Matrix[Array]
-    absorbed_keys: Stack[Array]
-    """For each head, the matrix from the unrotated part of its query into the space of the latent."""
     latent: Projection[Array]
     rotary_key: Matrix[Array]
+    absorbed_keys: Stack[Array]
+    """For each head, the matrix from the unrotated part of its query into the space of the latent."""
+    values: Stack[Array]
+    """For each head, the matrix from the latent to its value."""
 
-    def __call__(self, x: Array) -> Array:
-        backend = self.backend
-        nope_size = self.spec.nope_size
+    def store(self, x: Array, batch: Batch[Array], pool: Array) -> Array:
+        heads = self._absorbed(self._queries(x))
+        qkv = torch.cat([heads.flatten(1), *self._cached_parts(x)], dim=1)
+        return self.backend.store(self.backend.array(qkv), self.settings, batch, pool)
+
+    def attend(self, queries: Array, batch: Batch[Array], pool: Array) -> Array:
+        latents = self.backend.tensor(self.backend.attend(queries, self.settings, batch, pool))
+        values = self._multiply_by_head(self.values, latents.view(len(latents), -1, self.spec.latent_size))
+        return self.backend.array(values.flatten(1).contiguous())
+
+    def _queries(self, x: Array) -> Tensor:
         query_input = x if self.compress_query is None else self.compress_query(x)
-        queries = backend.tensor(self.query.multiply(query_input))
-        queries = queries.view(len(queries), -1, nope_size + self.spec.rope_size)
-        absorbed = _multiply_by_head(backend, self.absorbed_keys, queries[..., :nope_size])
-        heads = torch.cat([absorbed, queries[..., nope_size:]], dim=2)
+        queries = self.backend.tensor(self.query.multiply(query_input))
+        return queries.view(len(queries), -1, self.spec.nope_size + self.spec.rope_size)
 
-        latent = backend.tensor(self.latent(x))
-        rotary_key = backend.tensor(self.rotary_key.multiply(x))
-        return backend.array(torch.cat([heads.flatten(1), latent, rotary_key], dim=1))
+    def _absorbed(self, queries: Tensor) -> Tensor:
+        unrotated, rotary = queries.tensor_split([self.spec.nope_size], dim=2)
+        return torch.cat([self._multiply_by_head(self.absorbed_keys, unrotated), rotary], dim=2)
+
+    def _cached_parts(self, x: Array) -> list[Tensor]:
+        return [self.backend.tensor(self.latent(x)), self.backend.tensor(self.rotary_key.multiply(x))]
+
+    def _multiply_by_head(self, matrices: Stack[Array], x: Tensor) -> Tensor:
+        by_head = self.backend.array(x.transpose(0, 1))
+        return self.backend.tensor(matrices.multiply_each(by_head)).transpose(0, 1)
 
 
 @dataclass(frozen=True)
-class MlaOutput(Generic[Array]):
-    """Expands each head's mix of latents into its values, and applies the output projection."""
+class ExpandingMla(Mla[Any]):
+    """Runs a step's prefill in the expanded form where that is cheaper. Decodes are always absorbed."""
 
-    backend: Backend[Array]
-    latent_size: int
-    absorbed_values: Stack[Array]
-    output: Matrix[Array]
+    expanding: ExpandingBackend
+    """The backend again, as one that can."""
 
-    def __call__(self, attended: Array) -> Array:
-        latents = self.backend.tensor(attended)
-        latents = latents.view(len(latents), -1, self.latent_size)
-        values = _multiply_by_head(self.backend, self.absorbed_values, latents)
-        return self.output.multiply(self.backend.array(values.flatten(1).contiguous()))
+    def store(self, x: Tensor, batch: Batch[Tensor], pool: Tensor) -> Any:
+        if not is_cheaper_expanded(self.spec, batch.prefill_spans):
+            return super().store(x, batch, pool)
+        queries = self._queries(x)
+        self.expanding.store_latents(queries, torch.cat(self._cached_parts(x), dim=1), self.settings, batch, pool)
+        return queries
+
+    def attend(self, queries: Tensor, batch: Batch[Tensor], pool: Tensor) -> Any:
+        if not is_cheaper_expanded(self.spec, batch.prefill_spans):
+            return super().attend(queries, batch, pool)
+        decodes, prefill = queries.tensor_split([batch.decodes])
+        attended = self.expanding.attend_expanded(prefill, self.absorbed_keys, self.values, self.settings, batch, pool)
+        if not batch.decodes:
+            return attended
+        decoded = super().attend(self._absorbed(decodes).flatten(1), batch, pool)
+        return torch.cat([decoded, attended])
 
 
-def _multiply_by_head(backend: Backend[Array], matrices: Stack[Array], x: Tensor) -> Tensor:
-    """x has the axes (token, head, element), and so does the result."""
-    by_head = backend.array(x.transpose(0, 1))
-    return backend.tensor(matrices.multiply_each(by_head)).transpose(0, 1)
+def is_cheaper_expanded(spec: MlaSpec, spans: tuple[tuple[int, int], ...]) -> bool:
+    """Compare the two forms' multiplications for one head, in a step whose prefill has these spans of positions."""
+    queries = sum(end - start for start, end in spans)
+    if not spans or queries < LEAST_MEAN_CHUNK_TO_EXPAND * len(spans):
+        return False
+    keys = sum(end for _, end in spans)
+    pairs = sum((end - start) * (start + end + 1) // 2 for start, end in spans)
+    head_size = spec.nope_size + spec.value_size
+    absorbed = queries * spec.latent_size * head_size + pairs * (2 * spec.latent_size + spec.rope_size)
+    expanded = keys * spec.latent_size * head_size + pairs * (head_size + spec.rope_size)
+    return expanded < absorbed
 
 
-def load_mla(
-    shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, ropes: RopeTables[Array]
-) -> PagedAttention[Array]:
-    compress_query, query = _load_query(shard, spec, prefix)
-    latent, rotary_key = _load_cached_row(shard, spec, prefix)
-    keys = _read_expansion(shard, spec, prefix)[:, : spec.nope_size].mT
-    qkv = MlaInput(shard.backend, spec, compress_query, query, _stack(shard, keys), latent, rotary_key)
+def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, ropes: RopeTables[Array]) -> Mla[Array]:
     settings = Attention(
         slot=slot,
         latent_size=spec.latent_size,
@@ -86,13 +119,17 @@ def load_mla(
         query_norm=None,
         key_norm=None,
     )
-    return PagedAttention(shard.backend, qkv, settings)
+    compress_query, query = _load_query(shard, spec, prefix)
+    latent, rotary_key = _load_cached_row(shard, spec, prefix)
+    keys, values = _read_expansion(shard, spec, prefix).tensor_split([spec.nope_size], dim=1)
+    projections = (compress_query, query, latent, rotary_key, _stack(shard, keys.mT), _stack(shard, values))
+    if isinstance(shard.backend, ExpandingBackend) and spec.window is None:
+        return ExpandingMla(shard.backend, spec, settings, *projections, shard.backend)
+    return Mla(shard.backend, spec, settings, *projections)
 
 
 def load_mla_output(shard: Shard[Array], spec: MlaSpec, prefix: str) -> Projection[Array]:
-    output = shard.row_parallel(f"{prefix}.o_proj", spec.query_heads, spec.value_size, spec.has_bias)
-    values = _read_expansion(shard, spec, prefix)[:, spec.nope_size :]
-    return MlaOutput(shard.backend, spec.latent_size, _stack(shard, values), output)
+    return shard.row_parallel(f"{prefix}.o_proj", spec.query_heads, spec.value_size, spec.has_bias).multiply
 
 
 def _load_query(shard: Shard[Array], spec: MlaSpec, prefix: str) -> tuple[Projection[Array] | None, Matrix[Array]]:
