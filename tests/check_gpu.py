@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -18,60 +19,90 @@ from rich.table import Table
 
 from gpu_check.setting import Setting
 
-SOURCE = Path(__file__).resolve().parent.parent / "src"
-# Each runs in a process of its own, since a CUDA error spoils the process.
-PARTS = {
-    "kernels": ("gpu_check.kernels:check_kernels", 110),
-    "attention": ("gpu_check.kernels:time_attention", 55),
-    "transfer": ("gpu_check.transfer:time_transfer", 25),
-    "restart": ("gpu_check.restart:check_restart", 60),
-    "weights": ("gpu_check.model:build_model", 45),
-    "step": ("gpu_check.model:time_step", 75),
-    "request": ("gpu_check.model:time_request", 145),
-    "large": ("gpu_check.large:check_architectures", 90),
-    "ranks": ("gpu_check.large:check_ranks", 90),
+TESTS = Path(__file__).resolve().parent
+SOURCE = TESTS.parent / "src"
+# A group leaves half a minute of a ten-minute job for starting, and for the table.
+SECONDS_FOR_A_GROUP = 570
+SLOWDOWN_ON_A_CPU = 4
+
+
+class Part(NamedTuple):
+    """Each runs in a process of its own, since a CUDA error spoils the process."""
+
+    function: str
+    seconds: int
+    """Its time limit, which allows for an empty cache of compiled kernels."""
+
+
+GROUPS = {
+    "basics": {
+        "kernels": Part("gpu_check.kernels:check_kernels", 150),
+        "attention": Part("gpu_check.kernels:time_attention", 75),
+        "sampling": Part("gpu_check.sampling:check_sampling", 45),
+        "transfer": Part("gpu_check.transfer:time_transfer", 25),
+        "restart": Part("gpu_check.restart:check_restart", 60),
+        "large": Part("gpu_check.large:check_architectures", 95),
+        "ranks": Part("gpu_check.large:check_ranks", 120),
+    },
+    "serving": {
+        "weights": Part("gpu_check.model:build_model", 45),
+        "step": Part("gpu_check.model:time_step", 75),
+        "request": Part("gpu_check.model:time_request", 145),
+        "llama": Part("gpu_check.throughput:time_llama", 135),
+        "gpt-oss": Part("gpu_check.throughput:time_gpt_oss", 170),
+    },
 }
-SECONDS_IN_ALL = 470
+PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 
 
-def run_part(name, folder, is_small, deadline):
+def parts_named(names):
+    """The parts that these groups and parts stand for, in the order in which they run."""
+    wanted = {part for name in names or GROUPS for part in GROUPS.get(name, [name])}
+    if wanted & {"step", "request"}:
+        wanted.add("weights")
+    return [name for name in PARTS if name in wanted]
+
+
+def run_part(name, folder, is_small):
     """Its rows, or None if it failed."""
     environment = os.environ | {"UCX_NET_DEVICES": "lo", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.environ.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), str(TESTS), os.environ.get("PYTHONPATH")]))
     if is_small:
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, __file__, name, f"--inside={folder}", *["--cpu"] * is_small]
+    limit = PARTS[name].seconds * (SLOWDOWN_ON_A_CPU if is_small else 1)
     started = time.monotonic()
     process = subprocess.Popen(command, env=environment, process_group=0)
     try:
-        status = process.wait(4 * PARTS[name][1] if is_small else min(PARTS[name][1], deadline - started))
+        status = process.wait(limit)
     except subprocess.TimeoutExpired:
         status = "out of time"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    print(f"{name}: {f'FAILED ({status})' if status else 'passed'} in {time.monotonic() - started:.0f} s", flush=True)
+    verdict = f"FAILED ({status})" if status else "passed"
+    print(f"{name}: {verdict} in {time.monotonic() - started:.0f} s of {limit}", flush=True)
     return None if status else json.loads((folder / "rows.json").read_text())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {' '.join(PARTS)}; step and request need weights")
+    groups = "; ".join(f"{name} is {' '.join(parts)}" for name, parts in GROUPS.items())
+    parser.add_argument("parts", nargs="*", help=f"parts, or groups that take under ten minutes each: {groups}")
     parser.add_argument("--cpu", action="store_true", help="run a tiny version on Triton's interpreter")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"there is no part {min(unknown)}")
+    if unknown := set(options.parts) - {*PARTS, *GROUPS}:
+        parser.error(f"there is no part or group {min(unknown)}")
     if options.inside:
-        rows = resolve_name(PARTS[options.parts[0]][0])(Setting(options.inside, options.cpu))
+        rows = resolve_name(PARTS[options.parts[0]].function)(Setting(options.inside, options.cpu))
         (options.inside / "rows.json").write_text(json.dumps(rows))
         return
     if not (options.cpu or torch.cuda.is_available()):
         sys.exit("torch sees no GPU. --cpu runs the same checks at a tiny size, where the speeds mean nothing.")
 
-    deadline = time.monotonic() + SECONDS_IN_ALL
     with tempfile.TemporaryDirectory() as folder:
-        results = {name: run_part(name, Path(folder), options.cpu, deadline) for name in options.parts or PARTS}
+        results = {name: run_part(name, Path(folder), options.cpu) for name in parts_named(options.parts)}
     device = "Triton's interpreter: the speeds mean nothing" if options.cpu else torch.cuda.get_device_name()
     table = Table("Measure", "Transom", "Other", "Ratio", "Goal", title=f"{device}; torch {torch.__version__}")
     for rows in filter(None, results.values()):

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,11 @@ def check_kernels(setting):
     for shape in setting.pick(cases.SHAPES.values(), [cases.SHAPES["window-of-one"]]):
         cases.check_store_and_attend(backend, shape)
     cases.check_store_and_attend(backend, cases.DEEPSEEK, setting.pick(cases.RAGGED, [(3, 4)]))
+    split_shape = setting.pick(cases.SHAPES["sinks"], cases.SHAPES["window-of-one"])
+    cases.check_store_and_attend(backend, replace(split_shape, window=None), setting.pick(cases.LOPSIDED, [(200, 201)]))
+    # The longest chunk has more than one slice of keys.
+    spans = setting.pick([*cases.RAGGED, (1900, 2300)], [(3, 6)])
+    cases.check_expanded(backend, setting.pick(cases.DEEPSEEK, cases.SHAPES["latent"]), spans, 128, 128)
     cases.check_runs(backend, has_bias=True)
     for case in cases.ROW_CASES[: setting.pick(None, 1)]:
         cases.check_norm(backend, *case)
@@ -35,24 +41,56 @@ def time_attention(setting):
     length = setting.pick(8192, 40)
     rows = []
     for streams in setting.pick((64, 1), (2,)):
-        seconds = attention_seconds(setting, None, [(length - 1, length)] * streams)
+        seconds = attention_seconds(setting, gemma_heads(setting), [(length - 1, length)] * streams)
         size = streams * length * 2 * setting.head_size * setting.dtype.itemsize
         measure = f"Decode attention, {streams} x {length} tokens, against copy bandwidth"
         goal = ">= 0.8" if streams > 1 else ""
         rows.append(row(measure, size / seconds / 1e9, setting.bandwidth() / 1e9, "GB/s", goal))
+    rows.append(time_lopsided_decode(setting))
+    rows += time_mla(setting)
     for window, name, goal in ((None, "full", ">= 0.8"), (setting.window, "windowed", "> 1")):
-        ours = attention_seconds(setting, window, [(0, length)])
+        ours = attention_seconds(setting, gemma_heads(setting, window), [(0, length)])
         theirs = torch_seconds(setting, window, length)
         measure = f"Prefill attention, {name}, against torch's fastest"
         rows.append(row(measure, length / ours / 1e6, length / theirs / 1e6, "M tokens/s", goal))
     return rows
 
 
-def attention_seconds(setting, window, spans):
+def time_lopsided_decode(setting):
+    streams, short, long = setting.pick((256, 1000, 128_000), (2, 10, 30))
+    even = (short * (streams - 1) + long) // streams
+    lopsided_spans = [(short - 1, short)] * (streams - 1) + [(long - 1, long)]
+    lopsided_seconds = attention_seconds(setting, gemma_heads(setting), lopsided_spans)
+    even_seconds = attention_seconds(setting, gemma_heads(setting), [(even - 1, even)] * streams)
+    measure = f"Decode attention, one stream of {streams} at {long} tokens, against equal lengths"
+    return row(measure, lopsided_seconds * 1e3, even_seconds * 1e3, "ms", "<= 1.5")
+
+
+def time_mla(setting):
+    shape = setting.pick(replace(cases.DEEPSEEK, query_heads=128), cases.SHAPES["latent"])
+    streams, length = setting.pick((64, 4096), (1, 8))
+    decode_seconds = attention_seconds(setting, shape, [(length - 1, length)] * streams)
+    size = streams * length * shape.head_size * setting.dtype.itemsize
+    measure = f"MLA decode, {shape.query_heads} heads, {streams} x {length} tokens, against copy bandwidth"
+    decode_row = row(measure, size / decode_seconds / 1e9, setting.bandwidth() / 1e9, "GB/s")
+
     backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
-    shape = cases.Shape(QUERY_HEADS, 1, setting.head_size, 32, window)
+    (queries, cached, *paged), stacks = cases.expanded_inputs(backend, shape, [(0, length)], 128, 128)
+    backend.store_latents(queries, cached, *paged)
+    expanded = setting.kernel_seconds(partial(backend.attend_expanded, queries, *stacks, *paged))
+    absorbed = attention_seconds(setting, shape, [(0, length)])
+    measure = f"MLA prefill of {length} tokens, expanded against absorbed"
+    return [decode_row, row(measure, expanded * 1e3, absorbed * 1e3, "ms", "< 1")]
+
+
+def gemma_heads(setting, window=None):
+    return cases.Shape(QUERY_HEADS, 1, setting.head_size, 32, window)
+
+
+def attention_seconds(setting, shape, spans):
+    backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
     layer, batch, pool = cases.paged_inputs(shape, spans, backend, LayerSlot(0, 1, 0, 0))
-    qkv = cases.random(backend, len(batch.tokens), (QUERY_HEADS + 2) * setting.head_size)
+    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides) * shape.head_size)
     attend = partial(backend.attend, backend.store(qkv, layer, batch, pool), layer, batch, pool)
     cases.assert_close(attend(), cases.reference_for(backend).attend(*attend.args))
     return setting.kernel_seconds(attend)

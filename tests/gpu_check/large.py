@@ -2,6 +2,7 @@
 
 import torch
 
+from gpu_check.setting import remark
 from support.checkpoints import LARGE, build_checkpoint, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
@@ -34,4 +35,4 @@ def check_ranks(setting):
             assert "could not be captured" not in service.process.output
             (worker := service.children["context" if context > 1 else "generation"]).terminate()
             service.process.wait_for(rf"\({worker.pid}\) exited with status 0")
-    return [] if ranks > 1 else [["Tensor parallelism was not checked, since it needs two GPUs", "", "", "", ""]]
+    return [] if ranks > 1 else [remark("Tensor parallelism was not checked, since it needs two GPUs")]

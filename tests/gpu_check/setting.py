@@ -66,4 +66,9 @@ class Setting:
 
 
 def row(measure, ours, theirs, unit, goal=""):
-    return [measure, f"{ours:.4g} {unit}", f"{theirs:.4g} {unit}", f"{ours / theirs:.3g}", goal]
+    return [measure, f"{ours:.5g} {unit}", f"{theirs:.5g} {unit}", f"{ours / theirs:.3g}", goal]
+
+
+def remark(text, figure=""):
+    """A row that compares with nothing."""
+    return [text, figure, "", "", ""]

@@ -4,11 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpretedFunction
 
+from gpu_check.kernels import check_kernels
+from gpu_check.sampling import check_sampling
+from gpu_check.setting import Setting
 from support import kernel_cases as cases
 from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
@@ -16,12 +21,17 @@ from support.reference import assert_right
 from support.servers import TINY, served
 from transom import TransomError
 from transom.services.engine.startup.devices import choose_backend
+from transom.services.kernels.triton import decode
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
 from transom.services.kernels.triton.tiles import Chip
+from transom.services.models.config import read_spec
+from transom.services.models.layers import mla
 
 CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 KERNELS = {"norm", "activate", "store", "prefill", "decode", "combine", "multiply_runs"}
+KERNELS |= {"rotate_tails", "gather", "attend_slice", "truncate_rows", "sum_blocks", "draw_tokens"}
+BUFFERS = {"bfloat16": 2, "float32": 1}  # the fewest tiles of keys that a decode may have in shared memory
 # Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
 QUICK_SHAPES = ("uneven-sizes", "sinks", "latent")
 
@@ -44,11 +54,64 @@ def test_store_and_attention_match_torch(triton, name):
 @pytest.mark.parametrize("window", [wide(None), 700])
 def test_a_long_context_is_split_across_programs(window):
     backend = TritonBackend(CPU, torch.float32, Chip(227 << 10, processors=20))
-    cases.check_store_and_attend(backend, cases.Shape(20, 1, 32, 16, window), spans=[(2000, 2001), (3, 4)])
+    cases.check_store_and_attend(backend, cases.Shape(20, 1, 32, 16, window, has_sinks=True), cases.LOPSIDED)
+
+
+@pytest.mark.parametrize("short_ones", [20, wide(300)])
+def test_a_long_context_is_split_even_in_a_batch_that_fills_the_chip(monkeypatch, short_ones):
+    splits_of = []
+    monkeypatch.setattr(decode.combine, "pre_run_hooks", [lambda out, sinks, partial, _: splits_of.append(partial[2])])
+    backend = TritonBackend(CPU, torch.float16, Chip(227 << 10, processors=4))
+    spans = [(5, 6)] * short_ones + [(4000, 4001), (70, 71)]
+    cases.check_store_and_attend(backend, cases.Shape(1, 1, 32, 64, None), spans)
+    *short, long, last = splits_of[0][:, 1].tolist()
+    assert {*short, last} == {1} and long > 1
 
 
 def test_deepseeks_mla_is_decoded_in_tiles_of_heads(triton):
     cases.check_store_and_attend(triton, cases.DEEPSEEK, spans=[(40, 41), (3, 4)])
+
+
+@pytest.mark.parametrize("keys_in_a_slice", [100, wide(2048)])
+def test_expanded_mla_matches_the_absorbed_form(triton, monkeypatch, keys_in_a_slice):
+    monkeypatch.setattr("transom.services.kernels.triton.backend._KEYS_IN_A_SLICE", keys_in_a_slice)
+    cases.check_expanded(triton, cases.SHAPES["latent"], spans=[(70, 71), (0, 140), (8, 9), (95, 125)])
+
+
+@pytest.mark.parametrize(
+    ("spans", "is_expanded"),
+    [
+        ([], False),
+        ([(0, 2048)], True),
+        ([(100_000, 100_256)], True),
+        ([(0, 100)], False),
+        ([(0, 600), (100_000, 100_010)], False),
+    ],
+)
+def test_deepseek_expands_long_chunks_only(tiny, spans, is_expanded):
+    spec = replace(read_spec(tiny("deepseek-v3")).mla, latent_size=512, rope_size=64, nope_size=128, value_size=128)
+    assert mla.is_cheaper_expanded(spec, tuple(spans)) == is_expanded
+
+
+@pytest.mark.wide
+def test_a_prompt_is_expanded_beside_a_decode(tiny, monkeypatch):
+    decodes_beside = []
+    attend_expanded = TritonBackend.attend_expanded
+
+    def attend_and_note(*arguments):
+        decodes_beside.append(arguments[-2].decodes)
+        return attend_expanded(*arguments)
+
+    monkeypatch.setattr(mla, "LEAST_MEAN_CHUNK_TO_EXPAND", 8)
+    monkeypatch.setattr(TritonBackend, "attend_expanded", attend_and_note)
+    pair = Pair(tiny("deepseek-v3"), backend="triton", max_batch_size=2)
+    first = pair.submit(random_prompt(12), max_tokens=5)
+    pair.run(until=lambda: first.outputs)
+    second = pair.submit(random_prompt(15), max_tokens=1, remote=False)
+    pair.run()
+    for client in (first, second):
+        assert_right(tiny("deepseek-v3"), client.prompt, client.answer)
+    assert set(decodes_beside) == {0, 1}
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -72,15 +135,41 @@ def test_norms_and_activations_match_torch(triton):
 
 
 @pytest.mark.parametrize(
-    ("capability", "head_sizes"), [(90, [64]), wide(80, [64, 128, 256]), wide(90, [128, 256])], ids=str
+    ("capability", "dtype", "groups"),
+    [
+        (90, "bfloat16", ["rows", "sampling", "64"]),
+        wide(90, "bfloat16", []),
+        wide(80, "bfloat16", []),
+        wide(90, "float32", []),
+        wide(80, "float32", []),
+    ],
+    ids=str,
 )
-def test_every_kernel_compiles_within_the_chips_shared_memory(capability, head_sizes):
+def test_every_kernel_compiles_within_the_chips_shared_memory_and_registers(capability, dtype, groups):
     limit = SHARED_BYTES[capability]
-    command = [sys.executable, "-m", "support.compile_ahead", *map(str, [capability, limit, *head_sizes])]
+    command = [sys.executable, "-m", "support.compile_ahead", str(capability), str(limit), dtype, *groups]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    kernels = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))
-    assert {name for name, _ in kernels} == KERNELS
-    assert 0 < max(shared for _, shared in kernels) <= limit, kernels
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert groups or {kernel["name"] for kernel in kernels} == KERNELS
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= limit, kernels
+    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
+    assert not [kernel for kernel in kernels if kernel["name"] == "decode" and kernel["buffers"] < BUFFERS[dtype]]
+
+
+@pytest.mark.wide
+def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
+    launched = set()
+    run = InterpretedFunction.run
+
+    def run_and_note(kernel, *arguments, **options):
+        launched.add(kernel.fn.__name__)
+        return run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
+    check_kernels(Setting(tmp_path, is_small=True))
+    check_sampling(Setting(tmp_path, is_small=True))
+    assert launched == KERNELS
 
 
 @pytest.mark.wide
