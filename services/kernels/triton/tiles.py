@@ -64,7 +64,7 @@ def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     elif shape.padded <= 64 or (shape.padded <= 128 and chip.has_wgmma):
         choices = [Tiles(128, 64, 8, 3)]
     elif shape.padded <= 128:
-        choices = [Tiles(128, 32, 8, 3)]
+        choices = [Tiles(64, 32, 4, 3)]
     elif shape.padded <= 256:
         choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 2)]
     else:
