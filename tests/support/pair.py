@@ -23,6 +23,7 @@ from transom.services.engine.worker import engine_config
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
+from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.ranks import Ranks
@@ -107,6 +108,9 @@ class Side:
         return result
 
     def _poison(self, pages):
+        # An evicted page is free at once, but is copied out only by the next step that can be scheduled.
+        moves = [move for move in self.engine.cache.tiers.moves if getattr(move, "source", None) is Tier.DEVICE]
+        pages = set(pages).difference(*(move.source_pages for move in moves))
         self.runner.pool[torch.tensor(list(pages), dtype=torch.long)] = torch.nan
 
     def perform(self, actions):
@@ -130,7 +134,7 @@ class Client:
 
     @property
     def answer(self):
-        assert self.outputs and self.outputs[-1].finish, "the request has not finished"
+        assert self.outputs and getattr(self.outputs[-1], "finish", None), f"it has not finished: {self.outputs[-1:]}"
         return Answer([token.id for token in self.outputs], [token.logprob for token in self.outputs])
 
 
