@@ -1,5 +1,6 @@
 """Whether the host keeps a fast device busy."""
 
+import math
 import os
 import time
 from pathlib import Path
@@ -45,4 +46,6 @@ def busy_share_and_rate(model, *options):
         stream_completions(router_url, STREAMS, TOKENS, PROMPT_TOKENS, temperature=1, top_p=0.9, cache_salt="fresh")
         seconds = time.monotonic() - started_at
         busy_seconds = metrics(worker_url)["device_busy_seconds_total",] - busy_before
+    steps = busy_seconds / STEP_SECONDS
+    assert steps >= TOKENS and math.isclose(steps, round(steps)), "the worker did not run on the stand-in"
     return busy_seconds / seconds, STREAMS * TOKENS / seconds

@@ -42,7 +42,7 @@ class Timer:
         return self._seconds
 
 
-if sys.orig_argv[3:5] == ["transom", "generation"]:
+if sys.orig_argv[1:4] == ["-m", "transom", "generation"]:
     from transom.services.engine.execution import model_runner
     from transom.services.models.decoder import Decoder
 
