@@ -6,6 +6,7 @@ from transom.services.router.text.tokenizer import REPLACEMENT, Tokenizer
 
 # Enough of the prompt to tell whether the reply starts with a space, or completes a character.
 _CONTEXT_TOKENS = 6
+_LONGEST_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
@@ -13,7 +14,9 @@ class Detokenizer:
 
     A token's text depends on what precedes it. So pending tokens are decoded behind a few tokens of context, and
     the context's own text is taken off again. Special tokens have no text, but for those named in `kept_special`.
-    Most tokens need no decoding at all, since the tokenizer knows their fixed text.
+
+    Most tokens need no decoding at all, since the tokenizer knows their fixed text. Nor do those that cannot release
+    any text, or a long run of them would be decoded again for each.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], kept_special: Collection[str] = ()) -> None:
@@ -25,6 +28,7 @@ class Detokenizer:
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         while self._context and _starts_inside_character(tokenizer.token_bytes(self._context[0])):
             del self._context[0]
+        self._context = [token for token in self._context if not tokenizer.is_silent(token)]
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that it completes, which may be none."""
@@ -36,13 +40,19 @@ class Detokenizer:
         return self._decode(token)
 
     def _decode(self, token: int) -> str:
-        self._follows_text = False
         name = self._tokenizer.special_name(token)
         if name is not None and name in self._kept_special:
             text = self.pending_text()
             self._pending = []
+            self._follows_text = False
             return text + name
+        if self._tokenizer.is_silent(token):
+            return ""
+
+        self._follows_text = False
         self._pending.append(token)
+        if self._ends_in_broken_character():
+            return ""
         text = self.pending_text()
         if not text or text.endswith(REPLACEMENT):
             return ""
@@ -50,6 +60,12 @@ class Detokenizer:
         self._pending = []
         self._follows_text = True
         return text
+
+    def _ends_in_broken_character(self) -> bool:
+        # Each token has at least a byte, and the character may have begun in the context.
+        last_tokens = self._context[-_LONGEST_CHARACTER_BYTES:] + self._pending[-_LONGEST_CHARACTER_BYTES:]
+        last_bytes = b"".join(map(self._tokenizer.token_bytes, last_tokens))
+        return last_bytes.decode(errors="replace").endswith(REPLACEMENT)
 
     def pending_text(self) -> str:
         """Return the text that is held back, which is the rest of a reply that has ended."""

@@ -50,6 +50,7 @@ class Tokenizer:
         self._byte_of_character = _byte_level_alphabet() if is_byte_level else None
         self._is_context_free = decoder is not None and _is_context_free(json.loads(decoder.__getstate__()))
         self.fixed_text = cache(self._find_fixed_text)
+        self.token_bytes = cache(self._find_bytes)
 
         added = self._backend.get_added_tokens_decoder()
         self._added_names: dict[int, str] = {token: each.content for token, each in added.items()}
@@ -83,7 +84,11 @@ class Tokenizer:
         """Return how a special token is spelled, such as `<s>`, or None for an ordinary token."""
         return self._special_names.get(token)
 
-    def token_bytes(self, token: int) -> bytes:
+    def is_silent(self, token: int) -> bool:
+        """Whether `decode` skips a token: a special one, or one that only pads the model's vocabulary."""
+        return token in self._special_names or not self.token_bytes(token)
+
+    def _find_bytes(self, token: int) -> bytes:
         """Return the bytes that a token stands for, which need not be whole UTF-8 characters."""
         if token in self._added_names:
             return self._added_names[token].encode()

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,3 +38,27 @@ def test_fixed_texts_change_no_piece(tokenizer, prompt, reply):
 def test_a_token_of_whole_characters_has_a_fixed_text(tokenizer):
     assert "".join(map(tokenizer.fixed_text, tokenizer.encode("a b")[1:])).endswith(" b")
     assert tokenizer.fixed_text(tokenizer.encode("𓀀")[-1]) is None
+
+
+@given(token_ids, token_ids)
+def test_looking_at_the_bytes_changes_no_piece(tokenizer, prompt, reply):
+    def pieces():
+        detokenizer = Detokenizer(tokenizer, prompt)
+        return [*map(detokenizer.add, reply), detokenizer.pending_text()]
+
+    with patch.object(Detokenizer, "_ends_in_broken_character", lambda self: False):
+        decoded = pieces()
+    assert pieces() == decoded
+
+
+# The first is a special token in one vocabulary, and unknown in the other.
+@pytest.mark.parametrize("token", [50256, 10**6, "the last byte of a character"])
+def test_a_run_of_tokens_without_text_is_decoded_only_once(tokenizer, token):
+    token = tokenizer.encode("𓀀")[-1] if isinstance(token, str) else token
+    prompt = tokenizer.encode("a")
+    reply = [token] * 1000 + tokenizer.encode("b c", add_special_tokens=False)
+    detokenizer = Detokenizer(tokenizer, prompt)
+    with patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        text = "".join(map(detokenizer.add, reply))
+    assert "a" + text == tokenizer.decode(prompt + reply)
+    assert sum(len(call.args[0]) for call in decode.call_args_list) < 2 * len(reply)
