@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from contextlib import ExitStack
+from functools import partial
 from urllib.parse import urlsplit
 
 from support.checkpoints import random_prompt
@@ -19,13 +20,17 @@ def stream_completions(url, streams, tokens, prompt_tokens=8, **fields):
 
     `fields` are added to each request's body. It fails unless every stream has an event for each token.
     """
+    address = urlsplit(url)
+    body = {"max_tokens": tokens, "temperature": 0, "stream": True, "ignore_eos": True} | fields
+    requests = [_post(address, body | {"prompt": random_prompt(prompt_tokens, seed)}) for seed in range(streams)]
     with ExitStack() as stack:
-        readers = []
-        for index in range(streams):
-            body = {"prompt": random_prompt(prompt_tokens, seed=index), "max_tokens": tokens, "temperature": 0}
-            body |= {"stream": True, "ignore_eos": True} | fields
-            connection = stack.enter_context(_post(url, "/v1/completions", body))
-            readers.append(_EventCounter(connection))
+        # All connect first, as from a pool: a busy server accepts one connection in each turn of its event loop.
+        connect = partial(socket.create_connection, (address.hostname, address.port))
+        connections = [stack.enter_context(connect()) for _ in requests]
+        time.sleep(SWEEP_SECONDS)
+        for connection, request in zip(connections, requests, strict=True):
+            connection.sendall(request)
+        readers = list(map(_EventCounter, connections))
 
         unfinished = readers
         while unfinished:
@@ -39,20 +44,17 @@ def stream_completions(url, streams, tokens, prompt_tokens=8, **fields):
         assert reader.events == tokens + 1, f"{reader.events} events, ending in {reader.last_read[-500:]}"
 
 
-def _post(url, path, body):
-    address = urlsplit(url)
+def _post(address, body):
     content = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(content)}\r\nConnection: close\r\n"
-    connection = socket.create_connection((address.hostname, address.port))
-    connection.sendall(f"{head}\r\n{content}".encode())
-    connection.setblocking(False)
-    return connection
+    headers = f"Host: {address.netloc}\r\nContent-Length: {len(content)}\r\nConnection: close\r\n"
+    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n{content}".encode()
 
 
 class _EventCounter:
     """Counts the events of a response without parsing it. HTTP ends its lines in CR LF, and an event in LF LF."""
 
     def __init__(self, connection):
+        connection.setblocking(False)
         self.has_ended = False
         self.last_read = b""
         self._connection = connection
