@@ -19,7 +19,7 @@ class Capability(StrEnum):
     PAGED_TRANSFER = "paged-transfer"
     """It can move KV as one UCX message for each page, or slice of a page."""
     PACKED_TRANSFER = "packed-transfer"
-    """It can also move many pages or slices in one UCX message."""
+    """It can also move many pages or slices in one UCX message, and answer a ReadOffer."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

@@ -5,14 +5,16 @@ block position, then by page within the block. Between unequal layouts the same 
 order of `transceiver.plan`.
 """
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from transom.proto.codec import Message, RequestId, Seconds
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import TokenBytes, token_buffer
 
+ADDRESS_BYTES = 8
+PROOF_BYTES = 16
 PACKED_MESSAGE_BYTES = 8 << 20
 """What a receiver allows in a message of KV. Its staging buffers hold that much."""
 
@@ -86,4 +88,37 @@ class Aborted(Message):
     reason: str
 
 
+class ReadOffer(Message):
+    """Stands in for packed messages between two processes on one host: the receiver is to read the slices itself."""
+
+    first_number: NonNegativeInt
+    process_id: Annotated[int, Field(gt=0, lt=1 << 31)]
+    proof: bytes = Field(min_length=PROOF_BYTES, max_length=PROOF_BYTES)
+    proof_address: Annotated[int, Field(gt=0, lt=1 << 63)]
+    """The sender has the proof there. In another container, the same process id can be another process."""
+    slice_bytes: PositiveInt
+    addresses: bytes = Field(min_length=ADDRESS_BYTES)
+    """Of each slice in the sender's process, as 64-bit integers."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.addresses) % ADDRESS_BYTES:
+            raise ValueError(f"each address has {ADDRESS_BYTES} bytes")
+        return self
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.addresses) // ADDRESS_BYTES * self.slice_bytes
+
+
+class ReadReply(Message):
+    """The receiver is done with an offer."""
+
+    first_number: NonNegativeInt
+    is_declined: bool
+    """It cannot read the sender's memory, and wants the slices sent."""
+
+
 TransferMessage = RequestInfo | Commit | Refuse | Heartbeat | Cancel | Aborted
+LinkMessage = ReadOffer | ReadReply
+"""These pass between the links of any two ranks, and the state machines never see them."""

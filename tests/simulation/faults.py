@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import Counter
+from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
@@ -37,14 +38,17 @@ def random_world(clock):
 def add_fault(world):
     clock, member = world.clock, world.clock.random.choice(world.fleet.members)
     worker, seconds = world.workers[member], clock.random.choice([0.3, 2.5, 6.0])
-    match (
-        clock.random.choice(["kill", "freeze", "freeze", "cut"]) if not (worker.is_dead or worker.is_frozen) else None
-    ):
+    if worker.is_dead or worker.is_frozen:
+        return
+    match clock.random.choice(["kill", "freeze", "freeze", "cut", "freeze under pages"]):
         case "kill":
             world.kill(member)
             clock.after(seconds, world.start, member)
         case "freeze":
             world.freeze(member, seconds)
+        case "freeze under pages":
+            # A freeze at a random time seldom finds pages on their way, which is when it is most dangerous.
+            world.network.links[worker.address].before_next_pages[:] = [partial(world.freeze, member, seconds)]
         case "cut":
             world.network.cut.add(worker.address)
             clock.after(seconds, world.network.cut.discard, worker.address)
@@ -113,6 +117,7 @@ def simulate(seed):
     counts["pauses"] = sum(client.pauses for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
     counts["packed messages"] = world.network.packed_messages
+    counts["direct reads"] = world.network.direct_reads
     for worker in world.network.workers.values():
         counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
         counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")

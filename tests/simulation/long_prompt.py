@@ -14,6 +14,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.startup.sizing import staging_for
 from transom.transceiver import link
+from transom.transceiver.ucx.direct_reads import Offers
 from transom.transceiver.ucx.pages import PageExchange
 
 WINDOWS, KV_HEADS = [1024] * 52 + [None] * 10, 16
@@ -34,7 +35,9 @@ class CountingNetwork(Network):
         super().__init__(clock, loss_rate=0.0)
         self.messages = 0
         self.buffers = [range(staging_for(layout.page_bytes, PAGES).buffer_bytes)]
-        self._pages = PageExchange(memory=self, driver=None, endpoints=self, staging=None)
+        self._pages = PageExchange(
+            memory=self, driver=None, endpoints=self, staging=None, offers=Offers(), send_message=None
+        )
 
     def perform(self, worker, action):
         if isinstance(action, link.SendPages):
@@ -44,6 +47,9 @@ class CountingNetwork(Network):
 
     def in_place(self, span):
         return span
+
+    def is_on_this_host(self, peer):
+        return False
 
     def watch_transport(self, peer, size_bytes, on_end):
         return on_end

@@ -1,15 +1,19 @@
 """UCX at its worst. Things are delayed, reordered and lost, and a message is read when it lands, not when it is sent.
 
-Only UCX and the memory are replaced. Splitting spans into messages, claiming them and lending staging buffers is the
-real link's code.
+Only UCX and the memory are replaced. Splitting spans into messages, claiming them, lending staging buffers and
+offering direct reads is the real link's code.
 """
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from transom.proto.capabilities import Capability
+from transom.proto.transfer import PROOF_BYTES, ReadOffer
 from transom.transceiver import link
 from transom.transceiver.link import Route
 from transom.transceiver.ucx import framing
+from transom.transceiver.ucx.direct_reads import Offers
 from transom.transceiver.ucx.pages import PageExchange
 from transom.transceiver.ucx.staging import StagingBuffers
 
@@ -41,8 +45,10 @@ class Region:
 class Memory:
     """A worker's pool and buffers. One that is on a GPU moves nothing in place."""
 
-    def __init__(self, device, page_bytes, buffer_count, is_on_gpu):
-        self._device, self._page_bytes, self.is_on_gpu = device, page_bytes, is_on_gpu
+    def __init__(self, network, worker, buffer_count, is_on_gpu):
+        self._network, self._device, self.is_on_gpu = network, worker.memory.device, is_on_gpu
+        self._page_bytes = page_bytes = worker.shape.layout.page_bytes
+        self._process_id = len(network.workers)
         self.buffers = [Region({}, [0, 1, 2], page_bytes) for _ in range(buffer_count)]
 
     def in_place(self, span):
@@ -53,6 +59,24 @@ class Memory:
 
     def scatter(self, buffer, span):
         self._region(span).copy_from(buffer)
+
+    def offer(self, span):
+        if self.is_on_gpu:
+            return None
+        pages = span.rows().tobytes()
+        fields = {"first_number": span.numbers[0], "slice_bytes": self._page_bytes, "addresses": pages}
+        return ReadOffer(process_id=self._process_id, proof=bytes(PROOF_BYTES), proof_address=1, **fields)
+
+    def can_read(self, offer):
+        return not self.is_on_gpu
+
+    def read(self, offer, span):
+        self._network.direct_reads += 1
+        sender = list(self._network.workers.values())[offer.process_id - 1]
+        if sender.is_dead:
+            return "no such process"
+        pages = np.frombuffer(offer.addresses, np.int64).tolist()
+        self._region(span).copy_from(Region(sender.memory.device, pages, self._page_bytes))
 
     def _region(self, span):
         return Region(self._device, span.rows().tolist(), self._page_bytes)
@@ -78,10 +102,14 @@ class Link:
     def __init__(self, network, worker):
         self.network, self.clock, self.worker = network, network.clock, worker
         pick = self.clock.random.choice
-        memory = Memory(worker.memory.device, worker.shape.layout.page_bytes, pick([2, 3, 8]), pick([False, True]))
+        memory = Memory(network, worker, pick([2, 3, 8]), pick([False, True]))
         self.staging = StagingBuffers(memory.buffers)
-        self.pages = PageExchange(memory, self, self, self.staging)
+        self.offers = Offers()
+        self.pages = PageExchange(memory, self, self, self.staging, self.offers, self.send_message)
+        self.host = pick(["one", "another"])
         self.sends = {}
+        self.before_next_pages = []
+        """Called once, when pages are next sent or offered to this worker."""
 
     def turn(self, action, *arguments):
         """Go once round the link's thread, beginning with `action`."""
@@ -101,8 +129,24 @@ class Link:
         self.sends[send] = None
         self.network.packed_messages += len(buffer.pages) > 1
         receiver = self.network.links[peer]
+        receiver.announce_pages()
         if self.network.gets_through(self.worker.address, peer):
             receiver.turn_after(self.clock.latency(), receiver.pages.accept, send, *framing.split_tag(tag))
+
+    def send_message(self, route, message, on_end):
+        peer = self.network.links[route.peer]
+        if isinstance(message, ReadOffer):
+            peer.announce_pages()
+        if self.network.gets_through(self.worker.address, route.peer):
+            back = Route(self.worker.address, route.transfer_id)
+            peer.turn_after(self.clock.latency(), peer.pages.on_message, back, message)
+
+    def announce_pages(self):
+        while self.before_next_pages:
+            self.before_next_pages.pop()()
+
+    def is_on_this_host(self, peer):
+        return self.network.links[peer].host == self.host
 
     def receive(self, send, buffer, on_end):
         self.turn_after(self.clock.latency(), self._land, send, buffer, on_end)
@@ -120,6 +164,7 @@ class Link:
 
     def disconnect(self, peer, reason):
         self.staging.abandon(peer, reason)
+        self.offers.abandon(peer)
         self.report(link.PeerLost(peer, reason))
         for send in self.sends:
             if send.peer == peer:
@@ -140,7 +185,7 @@ class Network:
     def __init__(self, clock, loss_rate):
         self.clock, self.loss_rate = clock, loss_rate
         self.workers, self.links, self.cut = {}, {}, set()
-        self.packed_messages = 0
+        self.packed_messages = self.direct_reads = 0
 
     def join(self, worker):
         self.workers[worker.address] = worker

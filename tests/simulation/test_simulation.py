@@ -20,7 +20,7 @@ SEEDS = range(200)
 def test_every_seed_holds(seeds):
     counts = sum(map(simulate, seeds), Counter())
     happenings = ["finished", "cancelled", "failovers", "failed transfers", "blocks sent", "packed messages"]
-    happenings += ["pauses", "preemptions", "overlapped steps", "discarded tokens"]
+    happenings += ["direct reads", "pauses", "preemptions", "overlapped steps", "discarded tokens"]
     happenings += ["scratch blocks", "device hits", "host hits", "disk hits"]
     assert all(counts[each] for each in happenings), counts
 

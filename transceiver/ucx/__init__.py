@@ -3,7 +3,7 @@
 link        UcxLink, which the rest of Transom uses: its thread, and the messages
 pages       sends slices from the pool, and receives them into it
 memory      the pool and its staging buffers on the host; gpu_memory has those on a GPU
-staging     lends the staging buffers
+staging     lends the staging buffers; direct_reads does without them on one host
 endpoints   the connection to each peer
 driver      starts UCX, posts sends and receives, and sees them end
 framing     tags, addresses and signatures

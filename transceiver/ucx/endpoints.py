@@ -12,9 +12,10 @@ from typing import Any
 from transom.proto.codec import ProtocolError
 from transom.transceiver.link import LinkEvent, PeerLost
 from transom.transceiver.ucx import framing
+from transom.transceiver.ucx.direct_reads import Offers
 from transom.transceiver.ucx.driver import Driver, OnEnd
 from transom.transceiver.ucx.staging import StagingBuffers
-from transom.transceiver.ucx.transports import Transports
+from transom.transceiver.ucx.transports import Transports, fastest_lane
 
 _MOST_ENDPOINTS_SKIPPED = 64
 
@@ -22,10 +23,13 @@ _MOST_ENDPOINTS_SKIPPED = 64
 class Endpoints:
     """Sends to peers by their address, and reports a PeerLost for each that cannot be reached."""
 
-    def __init__(self, driver: Driver, staging: StagingBuffers, report: Callable[[LinkEvent], None]) -> None:
+    def __init__(
+        self, driver: Driver, staging: StagingBuffers, offers: Offers, report: Callable[[LinkEvent], None]
+    ) -> None:
         self.transports = Transports(driver)
         self._driver = driver
         self._staging = staging
+        self._offers = offers
         self._report = report
         self._send_errors: tuple[type[Exception], ...] = (*driver.errors, ProtocolError)
         self._open: dict[bytes, Any] = {}
@@ -60,6 +64,13 @@ class Endpoints:
     def add_rank(self, peer: bytes, rank_address: bytes) -> None:
         """Note that an address is another rank of the peer's worker, and so is to be disconnected with it."""
         self._other_ranks[peer].add(rank_address)
+
+    def is_on_this_host(self, peer: bytes) -> bool:
+        """Whether UCX would copy host memory directly between this process and the peer's."""
+        endpoint = self._open.get(peer)
+        if endpoint is None or not endpoint.alive:
+            return False
+        return fastest_lane(endpoint.handle, is_device_memory=False) == "cma"
 
     def watch_transport(self, peer: bytes, size_bytes: int, on_end: OnEnd) -> OnEnd:
         """Learn the peer's transport from a message of pages. Returns what to call at its end, for `on_end`."""
@@ -96,3 +107,4 @@ class Endpoints:
         if endpoint is not None:
             endpoint.close_blocking()
             self.transports.forget(peer)
+            self._offers.abandon(peer)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transom.proto.transfer import ReadOffer
 from transom.transceiver.spans import Span
 
 _HIGH_PRIORITY = -1  # so that a short copy does not queue behind a step's kernels
@@ -51,6 +52,15 @@ class GpuMemory:
         with torch.cuda.stream(self._stream):
             _as_rows(self._pool, span).index_copy_(0, self._indices(span), _as_rows(buffer, span))
         self._stream.synchronize()
+
+    def offer(self, span: Span) -> None:
+        return None
+
+    def can_read(self, offer: ReadOffer) -> bool:
+        return False
+
+    def read(self, offer: ReadOffer, span: Span) -> str:
+        return "a GPU's pool cannot be read into directly"
 
     def _indices(self, span: Span) -> Tensor:
         return torch.from_numpy(span.rows()).to(self._pool.device)

@@ -11,12 +11,13 @@ from typing import Any, get_args
 import numpy as np
 
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from transom.proto.transfer import Heartbeat, TransferMessage
+from transom.proto.transfer import Heartbeat, LinkMessage, TransferMessage
 from transom.transceiver import link
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 from transom.transceiver.spans import Span
 from transom.transceiver.ucx import framing
-from transom.transceiver.ucx.driver import Driver, ignore_end, transports_of
+from transom.transceiver.ucx.direct_reads import Offers
+from transom.transceiver.ucx.driver import Driver, OnEnd, ignore_end, transports_of
 from transom.transceiver.ucx.endpoints import Endpoints
 from transom.transceiver.ucx.memory import Memory
 from transom.transceiver.ucx.pages import PageExchange
@@ -54,8 +55,9 @@ class UcxLink:
         self._events: list[LinkEvent] = []
         self._staging = StagingBuffers(memory.buffers)
         self._driver = Driver(memory.is_on_gpu, loopback_only)
-        self._endpoints = Endpoints(self._driver, self._staging, report=self._events.append)
-        self._pages = PageExchange(memory, self._driver, self._endpoints, self._staging)
+        offers = Offers()
+        self._endpoints = Endpoints(self._driver, self._staging, offers, report=self._events.append)
+        self._pages = PageExchange(memory, self._driver, self._endpoints, self._staging, offers, self._send_message)
         self._actions: SimpleQueue[LinkAction | None] = SimpleQueue()  # None ends the thread
         self._wake_up = os.eventfd(0, os.EFD_NONBLOCK)
 
@@ -152,11 +154,11 @@ class UcxLink:
             self._send_message(Route(rank_address, route.transfer_id), Heartbeat(is_reply=True))
         return own
 
-    def _send_message(self, route: Route, message: TransferMessage) -> None:
+    def _send_message(self, route: Route, message: TransferMessage | LinkMessage, on_end: OnEnd = ignore_end) -> None:
         connection = self._endpoints.connection_number(route.peer)
         signed = framing.join_message(self.address, connection, encode(message), route.transfer_id, self._secret)
         tag = framing.message_tag(route.transfer_id)
-        self._endpoints.send(route.peer, np.frombuffer(signed, np.uint8), tag, ignore_end)
+        self._endpoints.send(route.peer, np.frombuffer(signed, np.uint8), tag, on_end)
 
     def _accept_arrivals(self) -> bool:
         """Post a receive for each message and page that has announced itself. Returns whether there was any."""
@@ -193,9 +195,12 @@ class UcxLink:
         self._endpoints.catch_up(peer, connection)
         route = Route(peer, transfer_id)
         try:
-            message = decode(payload, *get_args(TransferMessage))
+            message = decode(payload, *get_args(TransferMessage | LinkMessage))
         except ProtocolError as error:
             log.warning("unreadable peer message: %s", error)
             self._events.append(link.MessageUnreadable(route, str(error)))
+            return
+        if isinstance(message, LinkMessage):
+            self._pages.on_message(route, message)
         else:
             self._events.append(link.MessageReceived(route, message))

@@ -1,14 +1,21 @@
 """A rank's pool as the link sees it, with its staging buffers and the copies between the two."""
 
+import ctypes
 import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from transom.proto.transfer import PROOF_BYTES, ReadOffer
 from transom.transceiver.spans import Span
+from transom.transceiver.ucx.direct_reads import read_process
 
 Bytes = NDArray[np.uint8]
+
+_SMALLEST_OFFER_BYTES = 1 << 20  # below this, two more copies cost about as much as the offer
 
 
 class Memory(Protocol):
@@ -29,9 +36,18 @@ class Memory(Protocol):
     def scatter(self, buffer: Any, span: Span) -> None:
         """Copy a buffer of the span's size into the pool."""
 
+    def offer(self, span: Span) -> ReadOffer | None:
+        """Say where another process on this host would find the span, if it should read it from there."""
+
+    def can_read(self, offer: ReadOffer) -> bool:
+        """Whether the process that an offer names can be read, and is the one that made it."""
+
+    def read(self, offer: ReadOffer, span: Span) -> str | None:
+        """Copy an offer's slices, which have the span's size, into the pool. Returns any error."""
+
 
 class HostMemory:
-    """A pool in host memory. Slices that form a run move in place, and all others are packed."""
+    """A pool in host memory. Unless the peer reads it, slices that form a run move in place, and others are packed."""
 
     is_on_gpu = False
 
@@ -39,6 +55,9 @@ class HostMemory:
         if not pool.flags.c_contiguous:
             raise ValueError("the pool must be contiguous: UCX would send the wrong bytes of a strided one")
         self._pool = pool.reshape(-1)
+        _ask_for_huge_pages(self._pool)
+        self._proof = np.frombuffer(os.urandom(PROOF_BYTES), np.uint8)
+        self._second_reader = ThreadPoolExecutor(1, "reads")
         self.buffers = list(_page_aligned(buffer_count * buffer_bytes).reshape(buffer_count, buffer_bytes))
 
     def enter(self) -> None:
@@ -56,6 +75,41 @@ class HostMemory:
     def scatter(self, buffer: Bytes, span: Span) -> None:
         row_bytes = span.cut.row_bytes
         self._pool.reshape(-1, row_bytes)[span.rows()] = buffer.reshape(-1, row_bytes)
+
+    def offer(self, span: Span) -> ReadOffer | None:
+        if span.cut.rows > 1 or span.size_bytes < _SMALLEST_OFFER_BYTES:
+            return None
+        addresses = self._pool.ctypes.data + span.offsets
+        return ReadOffer(
+            first_number=span.numbers[0],
+            process_id=os.getpid(),
+            proof=self._proof.tobytes(),
+            proof_address=self._proof.ctypes.data,
+            slice_bytes=span.cut.slice_bytes,
+            addresses=addresses.tobytes(),
+        )
+
+    def can_read(self, offer: ReadOffer) -> bool:
+        found = np.zeros(PROOF_BYTES, np.uint8)
+        source, target = np.array([[offer.proof_address], [found.ctypes.data]])
+        return read_process(offer.process_id, source, target, PROOF_BYTES) is None and found.tobytes() == offer.proof
+
+    def read(self, offer: ReadOffer, span: Span) -> str | None:
+        row_bytes = span.cut.row_bytes
+        sources = np.frombuffer(offer.addresses, np.int64)[:, None] + np.arange(0, offer.slice_bytes, row_bytes)
+        targets = self._pool.ctypes.data + span.rows() * row_bytes
+        # The kernel's copy is slower than memcpy, and one core cannot use all of the memory's bandwidth.
+        first, second = np.array_split(np.stack([sources.ravel(), targets]), 2, axis=1)
+        second_half = self._second_reader.submit(read_process, offer.process_id, *second, row_bytes)
+        errors = read_process(offer.process_id, *first, row_bytes), second_half.result()
+        return errors[0] or errors[1]
+
+
+def _ask_for_huge_pages(memory: Bytes) -> None:
+    """A peer's read pins each memory page that it touches. With small ones, that takes as long as the copy."""
+    start = memory.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+    # It is only advice, so a system that declines it is no error.
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(memory.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def _page_aligned(size_bytes: int) -> Bytes:

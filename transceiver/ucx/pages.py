@@ -1,7 +1,8 @@
 """Sends slices from the pool and receives them into it.
 
 Each side decides by itself how a message touches its pool: in place if its memory allows that, and otherwise through a
-staging buffer. While one buffer travels, the next is packed or unpacked.
+staging buffer. While one buffer travels, the next is packed or unpacked. Between two pools in one host's memory, an
+offer takes the place of messages: see `direct_reads`.
 """
 
 from collections import defaultdict
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from transom.proto.transfer import LinkMessage, ReadOffer, ReadReply
 from transom.transceiver.link import Drained, LinkEvent, PagesEnded, Route
 from transom.transceiver.spans import Expected, Span
 from transom.transceiver.ucx import framing
-from transom.transceiver.ucx.driver import Driver, OnEnd
+from transom.transceiver.ucx.direct_reads import MOST_OFFERED_BYTES, Offers
+from transom.transceiver.ucx.driver import Driver, OnEnd, ignore_end
 from transom.transceiver.ucx.endpoints import Endpoints
 from transom.transceiver.ucx.memory import Memory
 from transom.transceiver.ucx.staging import Direction, Release, StagingBuffers
@@ -32,24 +35,40 @@ class _Reception:
 class PageExchange:
     """Moves the slices of one rank's pool, and keeps track of which are still being touched."""
 
-    def __init__(self, memory: Memory, driver: Driver, endpoints: Endpoints, staging: StagingBuffers) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        driver: Driver,
+        endpoints: Endpoints,
+        staging: StagingBuffers,
+        offers: Offers,
+        send_message: Callable[[Route, LinkMessage, OnEnd], None],
+    ) -> None:
         self._memory = memory
         self._buffer_bytes = len(memory.buffers[0])
         self._driver = driver
         self._endpoints = endpoints
         self._staging = staging
+        self._offers = offers
+        self._send_message = send_message
         self._receptions: dict[int, _Reception] = {}
         # Numbers of slices, by transfer and error, so that one event reports many.
         self._ended: defaultdict[tuple[Route, str | None], list[int]] = defaultdict(list)
 
     def send(self, route: Route, span: Span, message_bytes: int) -> None:
-        for message in span.messages(min(message_bytes, self._buffer_bytes)):
-            on_end = partial(self._end_send, route, message)
-            run = self._memory.in_place(message)
-            if run is None:
-                self._staging.ask(route.peer, Direction.SEND, partial(self._pack, route, message, on_end), on_end)
+        peer = span.peer or route.peer
+        # A peer that cannot pack does not know offers either.
+        may_offer = message_bytes > 0 and not self._offers.has_declined(peer) and self._endpoints.is_on_this_host(peer)
+        if not may_offer:
+            self._send_messages(route, span, message_bytes)
+            return
+        for part in span.messages(MOST_OFFERED_BYTES):
+            send_instead = partial(self._send_messages, route, part, message_bytes)
+            offer = self._memory.offer(part)
+            if offer is None:
+                send_instead()
             else:
-                self._post(route, message, run, on_end)
+                self._offer(route, part, offer, send_instead)
 
     def expect(self, route: Route, spans: Iterable[Span]) -> None:
         self._receptions[route.transfer_id] = _Reception(route, Expected(spans))
@@ -78,6 +97,19 @@ class PageExchange:
         else:
             self._driver.receive(arrival, run, self._watched(reception.route, claim.span, on_end))
 
+    def on_message(self, route: Route, message: LinkMessage) -> None:
+        """Take an offer or its reply. The route's peer is the rank that sent it."""
+        if isinstance(message, ReadOffer):
+            can_read = self._endpoints.is_on_this_host(route.peer) and self._memory.can_read(message)
+            if can_read:
+                self._read(route.transfer_id, message)
+            reply = ReadReply(first_number=message.first_number, is_declined=not can_read)
+            self._send_message(route, reply, ignore_end)
+        elif message.is_declined:
+            self._offers.decline(route, message.first_number)
+        else:
+            self._offers.end(route, message.first_number, error=None)
+
     def report_ended(self, report: Callable[[LinkEvent], None]) -> None:
         """Report the slices that have ended since the last call, and then the transfers that have drained."""
         for (route, error), numbers in self._ended.items():
@@ -87,6 +119,42 @@ class PageExchange:
             if reception.stopping and not reception.in_flight:
                 del self._receptions[transfer_id]
                 report(Drained(reception.route))
+
+    def _offer(self, route: Route, span: Span, offer: ReadOffer, send_instead: Callable[[], None]) -> None:
+        route_to_rank = Route(span.peer or route.peer, route.transfer_id)
+
+        def on_offer_sent(error: str | None) -> None:
+            if error is not None:
+                self._offers.end(route_to_rank, offer.first_number, error)
+
+        def on_end(error: str | None) -> None:
+            self._watched(route, span, partial(self._end_send, route, span))(error)
+
+        self._offers.add(route_to_rank, offer.first_number, on_end, send_instead)
+        self._send_message(route_to_rank, offer, on_offer_sent)
+
+    def _read(self, transfer_id: int, offer: ReadOffer) -> None:
+        reception = self._receptions.get(transfer_id)
+        if reception is None:
+            return
+        claim = reception.expected.claim(offer.first_number, offer.size_bytes, MOST_OFFERED_BYTES)
+        if claim is None:
+            return
+        fault = claim.fault
+        if offer.slice_bytes != claim.span.cut.slice_bytes:
+            fault = f"an offer has slices of {offer.slice_bytes} bytes, not {claim.span.cut.slice_bytes}"
+        reception.in_flight += 1
+        on_end = self._watched(reception.route, claim.span, partial(self._end_receive, reception, claim.span))
+        on_end(fault or self._memory.read(offer, claim.span))
+
+    def _send_messages(self, route: Route, span: Span, message_bytes: int) -> None:
+        for message in span.messages(min(message_bytes, self._buffer_bytes)):
+            on_end = partial(self._end_send, route, message)
+            run = self._memory.in_place(message)
+            if run is None:
+                self._staging.ask(route.peer, Direction.SEND, partial(self._pack, route, message, on_end), on_end)
+            else:
+                self._post(route, message, run, on_end)
 
     def _post(self, route: Route, message: Span, buffer: Any, on_end: OnEnd) -> None:
         tag = framing.page_tag(route.transfer_id, message.numbers[0])

@@ -42,7 +42,7 @@ class Transports:
     def watch(self, address: bytes, endpoint_handle: int, size_bytes: int, on_end: OnEnd) -> OnEnd:
         """Take note of a message of pages that is about to move. Returns what to call at its end, for `on_end`."""
         if address not in self._peers:
-            lane = _fastest_lane(endpoint_handle, self._driver.is_device_memory)
+            lane = fastest_lane(endpoint_handle, self._driver.is_device_memory)
             self._peers[address] = _Peer(lane, is_settled=lane == "tcp")
             self.by_peer = self.by_peer | {address: lane}
         peer = self._peers[address]
@@ -78,7 +78,7 @@ class _Attributes(ctypes.Structure):
     )
 
 
-def _fastest_lane(endpoint_handle: int, is_device_memory: bool) -> str:
+def fastest_lane(endpoint_handle: int, is_device_memory: bool) -> str:
     """Return which of `TRANSPORTS` is an endpoint's best for pages in that kind of memory."""
     names = (ctypes.c_char_p * (2 * _MOST_LANES))()
     attributes = _Attributes(

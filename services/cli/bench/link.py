@@ -28,7 +28,7 @@ _ONE_TOKEN_BLOCKS = Sharding(kv_heads=1, ranks=1, tokens_per_block=1)
 
 
 class Workload(NamedTuple):
-    """The sender has the pages in a random order, so it has to pack them all."""
+    """The sender has the pages in a random order."""
 
     pages: int
     page_bytes: int
@@ -50,12 +50,17 @@ class _End:
         self._block_table = np.arange(workload.pages)
         if is_sender or not workload.into_run:
             np.random.default_rng(int(is_sender)).shuffle(self._block_table)
-        self._pool = torch.zeros(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
-        if is_sender:
-            self._pool[self._block_table] = self._content()
 
+        # As in a worker, the link has the pool before anything is written to it.
+        self._pool = torch.empty(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
         staging = staging_for(workload.page_bytes, workload.pages)
         self.link = UcxLink(link_memory(self._pool, staging), loopback_only=True)
+        self._pool.zero_()
+        if is_sender:
+            self._pool[self._block_table] = self._content()
+        if self._pool.is_cuda:
+            torch.cuda.synchronize(device)  # The link does not wait for this stream.
+
         self._batches: SimpleQueue[list[link.LinkEvent] | Exception] = SimpleQueue()
         self.link.start(self._batches.put)
         self.events = self._read_events()

@@ -1,5 +1,6 @@
-"""The link on real UCX, over shared memory and over TCP."""
+"""The link on real UCX: on one host, with and without direct reads, and over TCP."""
 
+import math
 import multiprocessing
 import os
 import queue
@@ -25,6 +26,7 @@ from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import Route
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
 from transom.transceiver.spans import Cut, Span
+from transom.transceiver.ucx import memory
 from transom.transceiver.ucx.driver import Driver
 from transom.transceiver.ucx.gpu_memory import GpuMemory
 from transom.transceiver.ucx.link import UcxLink
@@ -81,9 +83,10 @@ class End:
         return errors
 
 
-@pytest.fixture(params=["same host", "tcp"])
+@pytest.fixture(params=["direct reads", "same host", "tcp"])
 def transport(request, monkeypatch):
-    monkeypatch.setenv("UCX_CMA_MEMORY_INVALIDATE", "y" if request.param == "same host" else "n")
+    monkeypatch.setenv("UCX_CMA_MEMORY_INVALIDATE", "n" if request.param == "tcp" else "y")
+    monkeypatch.setattr(memory, "_SMALLEST_OFFER_BYTES", math.inf if request.param == "same host" else 0)
     return request.param
 
 
@@ -130,7 +133,9 @@ def test_pages_go_from_pool_to_pool_whichever_side_has_them_in_a_run(make_end, p
     ("page_bytes", "fault"),
     [(PAGE_BYTES // 2, "which is not some slices of 262144"), (PAGE_BYTES * 2, "not all of them are expected")],
 )
-def test_a_message_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, page_bytes, fault):
+def test_a_message_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, transport, page_bytes, fault):
+    if transport == "direct reads":
+        fault = f"an offer has slices of {page_bytes} bytes, not {PAGE_BYTES}"
     sender, receiver = make_end(10, page_bytes), make_end()
     sender.perform(send(expect(receiver, sender, whole(0)), whole(0, page_bytes=page_bytes)))
     assert fault in receiver.ended_pages(1)[0]
@@ -149,6 +154,57 @@ def test_strided_slices_go_in_turn_through_few_buffers_and_only_to_their_rank(ma
     assert len(sender.ended_pages(4)) == 4
     assert receiver.ended_pages(3) == {0: None, 1: None, 2: None}
     assert (receiver.pool.reshape(4, -1, 2) == np.array([[10, 11], [1, 12], [2, 2], [3, 3]])[:, None]).all()
+
+
+def spy_on(monkeypatch, owner, name):
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, mock.create_autospec(method, side_effect=method))
+    return getattr(owner, name)
+
+
+def test_pages_are_read_directly_on_one_host_alone(make_end, transport, monkeypatch):
+    reads, gathers = spy_on(monkeypatch, HostMemory, "read"), spy_on(monkeypatch, HostMemory, "gather")
+    sender, receiver = make_end(10), make_end()
+    halves = Span(range(2), np.array([0, 2 * PAGE_BYTES]), Cut(PAGE_BYTES // 2, rows=2, stride_bytes=PAGE_BYTES))
+    sender.perform(send(expect(receiver, sender, (halves,)), whole(3, 1)))
+    assert sender.ended_pages(2) == receiver.ended_pages(2) == {0: None, 1: None}
+    assert (receiver.pool.reshape(4, 2, -1) == np.array([[13, 0], [13, 1], [11, 2], [11, 3]])[:, :, None]).all()
+    assert (reads.call_count, gathers.call_count) == ((1, 0) if transport == "direct reads" else (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("transport", "change"),
+    [("direct reads", {"proof": bytes(16)}), ("direct reads", {"proof_address": 1}), ("tcp", {})],
+    ids=["another process", "an unreadable process", "another host"],
+    indirect=["transport"],
+)
+def test_an_offer_that_cannot_be_trusted_is_declined_once_and_the_pages_are_sent(make_end, monkeypatch, change):
+    reads = spy_on(monkeypatch, HostMemory, "read")
+    sender, receiver = make_end(10), make_end()
+    honest_offer = sender.memory.offer
+    sender.memory.offer = mock.Mock(side_effect=lambda span: honest_offer(span).model_copy(update=change))
+    sender.link._endpoints.is_on_this_host = lambda peer: True
+    route = expect(receiver, sender, whole(0, 1, 2, 3))
+    for first_number, pages in ((0, (3, 2)), (2, (1, 0))):
+        sender.perform(send(route, whole(*pages, first_number=first_number)))
+        assert set(sender.ended_pages(2).values()) == set(receiver.ended_pages(2).values()) == {None}
+    assert [set(page) for page in receiver.pool] == [{13}, {12}, {11}, {10}]
+    assert (sender.memory.offer.call_count, reads.call_count) == (1, 0)
+
+
+@pytest.mark.parametrize("transport", ["direct reads"], indirect=True)
+@pytest.mark.parametrize("bad_slice", [0, 3])
+def test_a_read_that_fails_halfway_is_an_error(make_end, bad_slice):
+    def offer(span):
+        honest = HostMemory.offer(sender.memory, span)
+        addresses = np.frombuffer(honest.addresses, np.int64).copy()
+        addresses[bad_slice] = 0
+        return honest.model_copy(update={"addresses": addresses.tobytes()})
+
+    sender, receiver = make_end(10), make_end()
+    sender.memory.offer = offer
+    sender.perform(send(expect(receiver, sender, whole(0, 1, 2, 3)), whole(3, 2, 1, 0)))
+    assert all("the sender's memory" in error for error in receiver.ended_pages(4).values())
 
 
 class PretendedGpuMemory(GpuMemory):
@@ -171,8 +227,7 @@ class PretendedGpuMemory(GpuMemory):
 @pytest.mark.parametrize("message_bytes", [0, 2 * PAGE_BYTES])
 def test_a_gpu_pairs_with_a_cpu_and_shows_ucx_only_its_buffers(make_end, monkeypatch, gpu_side, message_bytes):
     monkeypatch.setattr(torch, "cuda", mock.MagicMock())
-    monkeypatch.setattr(Driver, "send", mock.create_autospec(Driver.send, side_effect=Driver.send))
-    monkeypatch.setattr(Driver, "receive", mock.create_autospec(Driver.receive, side_effect=Driver.receive))
+    sends, receives = spy_on(monkeypatch, Driver, "send"), spy_on(monkeypatch, Driver, "receive")
     kinds = {"sender": HostMemory, "receiver": HostMemory, gpu_side: PretendedGpuMemory}
     ends = {"sender": make_end(10, kind=kinds["sender"]), "receiver": make_end(kind=kinds["receiver"])}
     sender, receiver = ends.values()
@@ -180,7 +235,7 @@ def test_a_gpu_pairs_with_a_cpu_and_shows_ucx_only_its_buffers(make_end, monkeyp
     assert sender.ended_pages(4) == receiver.ended_pages(4) == dict.fromkeys(range(4))
     assert [set(page) for page in receiver.pool] == [{10}, {11}, {13}, {12}]
 
-    shown = [call.args[2] for call in Driver.send.call_args_list + Driver.receive.call_args_list]
+    shown = [call.args[2] for call in sends.call_args_list + receives.call_args_list]
     is_shown = {name: any(np.shares_memory(end.pool, buffer) for buffer in shown) for name, end in ends.items()}
     assert is_shown == {"sender": True, "receiver": True, gpu_side: False}
 
@@ -199,16 +254,17 @@ def test_two_links_that_pack_for_each_other_do_not_deadlock(make_end):
     eventually(lambda: (set(one.pool[3]), set(other.pool[3])) == ({21}, {11}), "both have received")
 
 
-@pytest.mark.parametrize("scheme", ["auto", "am"])
-def test_the_transport_that_pages_take_is_reported_rather_than_the_best_lane(make_end, monkeypatch, transport, scheme):
-    # With "am", UCX opens the lane for direct copies, and still sends the bytes through its sockets.
-    monkeypatch.setenv("UCX_RNDV_SCHEME", scheme)
+@pytest.mark.parametrize("speed", ["10GBps", "1MBps"])
+def test_the_transport_that_pages_take_is_reported_rather_than_the_best_lane(make_end, monkeypatch, transport, speed):
+    # If UCX thinks direct copies slow, it opens their lane, and still sends the bytes through its sockets.
+    monkeypatch.setenv("UCX_CMA_BW", speed)
     page_bytes = 2 << 20
     sender, receiver = make_end(10, page_bytes), make_end(0, page_bytes)
     spans = whole(0, 1, page_bytes=page_bytes)
     sender.perform(send(expect(receiver, sender, spans), spans))
     assert sender.ended_pages(2) == receiver.ended_pages(2)
-    used = "cma" if (transport, scheme) == ("same host", "auto") else "tcp"
+    assert sender.link._endpoints.is_on_this_host(receiver.address) == (transport != "tcp")
+    used = "cma" if transport == "direct reads" or (transport, speed) == ("same host", "10GBps") else "tcp"
     assert (sender.link.transports, receiver.link.transports) == ({receiver.address: used}, {sender.address: used})
     sender.perform(link.Disconnect(receiver.address, "gone"))
     sender.events_until(link.PeerLost)
@@ -266,8 +322,8 @@ def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(ma
     receiver.perform(link.Disconnect(sender.address, "silent"), link.StopExpecting(Route(sender.address, 7)))
     receiver.events_until(link.Drained)
     taken_back = (receiver.pool, *receiver.memory.buffers)
-    for memory in taken_back:
-        memory[:] = 99
+    for each in taken_back:
+        each[:] = 99
     sender.thawed.set()
     # By the time that a new transfer has come through, the old one has had its chance.
     again = Route(sender.address, 8)
@@ -276,7 +332,7 @@ def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(ma
     assert receiver.ended_pages(1) == {0: None}
     assert set(receiver.pool[2]) == {13}
     receiver.pool[2] = 99
-    assert all((memory == 99).all() for memory in taken_back)
+    assert all((each == 99).all() for each in taken_back)
 
 
 def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
