@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -98,10 +99,11 @@ class HostMemory:
         row_bytes = span.cut.row_bytes
         sources = np.frombuffer(offer.addresses, np.int64)[:, None] + np.arange(0, offer.slice_bytes, row_bytes)
         targets = self._pool.ctypes.data + span.rows() * row_bytes
+        read = partial(read_process, offer.process_id, size_bytes=row_bytes)
         # The kernel's copy is slower than memcpy, and one core cannot use all of the memory's bandwidth.
-        first, second = np.array_split(np.stack([sources.ravel(), targets]), 2, axis=1)
-        second_half = self._second_reader.submit(read_process, offer.process_id, *second, row_bytes)
-        errors = read_process(offer.process_id, *first, row_bytes), second_half.result()
+        sources, half = sources.ravel(), len(targets) // 2
+        first_half = self._second_reader.submit(read, sources[:half], targets[:half])
+        errors = read(sources[half:], targets[half:]), first_half.result()
         return errors[0] or errors[1]
 
 
