@@ -42,9 +42,9 @@ def placement_seconds(workers):
     times = []
     place = Routing.place
 
-    def timed_place(*arguments):
+    def timed_place(*arguments, **options):
         started_at = time.perf_counter()
-        placement = place(*arguments)
+        placement = place(*arguments, **options)
         times.append(time.perf_counter() - started_at)
         return placement
 
