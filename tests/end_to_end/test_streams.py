@@ -32,22 +32,25 @@ def generated_tokens(fleet):
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(fleet):
-    body = {"prompt": "Hi", "n": CHOICES, "max_tokens": TOKENS, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    body = {"n": CHOICES, "max_tokens": TOKENS, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    body |= {"prompt": "A prompt that no cache has"}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
     before = generated_tokens(fleet)
     transport = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)])
     client = httpx.Client(transport=transport, timeout=PATIENCE_SECONDS)
-    with client, client.stream("POST", f"{fleet.url}/v1/completions", json=body | {"stream": True}) as slow:
+    with client, client.stream("POST", f"{fleet.url}/v1/completions", json=body | streaming) as slow:
         fleet.processes["router"].wait_for("a stream pauses until its client has caught up")
         fleet.assert_clean()
         assert generated_tokens(fleet) - before < CHOICES * TOKENS
         expected = [choice["token_ids"] for choice in fleet.post("/v1/completions", **body).json()["choices"]]
 
         streamed = [[] for _ in range(CHOICES)]
-        for line in slow.iter_lines():
-            if line.startswith("data: {"):
-                [choice] = json.loads(line.removeprefix("data: "))["choices"]
-                streamed[choice["index"]] += choice["token_ids"]
+        events = [json.loads(line.removeprefix("data: ")) for line in slow.iter_lines() if line.startswith("data: {")]
+    for event in events[:-1]:
+        [choice] = event["choices"]
+        streamed[choice["index"]] += choice["token_ids"]
     assert streamed == expected
+    assert events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert metrics(fleet.url)["failovers_total",] == 0
 
 
@@ -72,6 +75,20 @@ def test_a_stop_string_ends_the_stream_on_the_worker(fleet):
     eventually(lambda: not any(worker["requests"] for worker in fleet.workers()), "no worker has a request")
     fleet.assert_clean()
     assert generated_tokens(fleet) - before < ENDLESS
+
+
+def test_a_request_that_outgrows_a_frame_fails_alone(fleet):
+    # The body has one byte for each of these, and the schema that goes to the worker has six.
+    schema = {"type": "string", "description": "\x7f" * (12 << 20)}
+    body = {"prompt": "Hi", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    with fleet.complete("Hi", ENDLESS, stream=True) as bystander:
+        next(bystander)
+        content = json.dumps(body, ensure_ascii=False)
+        response = httpx.post(f"{fleet.url}/v1/completions", content=content, timeout=PATIENCE_SECONDS)
+    assert response.status_code == 400
+    assert "too large for a worker" in response.json()["error"]["message"]
+    assert metrics(fleet.url)["failovers_total",] == 0
+    fleet.assert_clean()
 
 
 async def test_a_router_closes_a_channel_that_it_has_not_used_for_long(fleet, monkeypatch):

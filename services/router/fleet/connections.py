@@ -9,7 +9,7 @@ import aiohttp
 
 from transom.proto.capabilities import Capability
 from transom.proto.channel import CHANNEL_PATH, CancelStream, OpenStream, PackedTokens, StepOutputs, StreamOutput
-from transom.proto.codec import ProtocolError, decode, encode
+from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 from transom.proto.generate import Failure, FrameSplitter, KeepAlive, PromptScores, Token, frame
 from transom.services.router.fleet.attempt import Attempt
 from transom.services.router.fleet.health import WORKER_FAULTS
@@ -58,7 +58,11 @@ class Channel:
 
     async def run(self, attempt: Attempt) -> None:
         stream_id = next(self._stream_ids)
-        self._send(OpenStream(stream_id=stream_id, request=encode(attempt.request)))
+        try:
+            self._send(OpenStream(stream_id=stream_id, request=encode(attempt.request)))
+        except ProtocolError as error:
+            attempt.on_output(Failure(reason=f"the request is too large for a worker: {error}", is_requests_fault=True))
+            return
         self._attempts[stream_id] = attempt
         try:
             await attempt.is_over.wait()
@@ -69,7 +73,11 @@ class Channel:
                 self._send(CancelStream(stream_id=stream_id))
 
     def _send(self, message: OpenStream | CancelStream) -> None:
-        self._unsent += frame(message)
+        data = frame(message)
+        # The worker would close the channel over it, under all the other streams.
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ProtocolError(f"its message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+        self._unsent += data
         self._has_unsent.set()
 
     async def _request_body(self) -> AsyncGenerator[bytes]:

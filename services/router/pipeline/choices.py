@@ -23,7 +23,8 @@ from transom.services.router.tracing import Trace
 
 MAX_CONCURRENT_CHOICES = 128
 
-_Backlog = Backlog[tuple["_Choice", AnyToken | Exception]]
+# A token with its choice and its time of arrival, or an error with the choice that it ends, if there is one.
+_Backlog = Backlog[tuple["_Choice | None", AnyToken | Exception, float]]
 
 
 @dataclass
@@ -68,12 +69,7 @@ class _Choice:
         self.group.prompt_scores += scores.tokens
 
     def on_token(self, token: AnyToken) -> bool:
-        return self.backlog.put((self, token))
-
-    def on_error(self, error: Exception) -> None:
-        self.backlog.put((self, error))
-        if not self.acceptance.done():
-            self.acceptance.set_result(error)
+        return self.backlog.put((self, token, time.monotonic()))
 
     async def until_caught_up(self) -> None:
         await self.backlog.until_empty()
@@ -115,19 +111,19 @@ class ChoiceRunner:
             yield []
             while self._unfinished:
                 deltas: list[ChoiceDelta] = []
-                for choice, token in await self._backlog.take():
-                    if choice.is_finished:
+                for choice, token, arrived_at in await self._backlog.take():
+                    if choice is not None and choice.is_finished:
                         continue
                     if isinstance(token, Exception):
                         yield deltas
                         raise token
+                    assert choice is not None
                     if choice.last_token_at is None:
                         deltas += await self._first_deltas(choice, token)
                     else:
-                        now = time.monotonic()
-                        self._metrics.on_later_token(now - choice.last_token_at)
-                        choice.last_token_at = now
+                        self._metrics.on_later_token(arrived_at - choice.last_token_at)
                         deltas.append(choice.postprocessor.add(token))
+                    choice.last_token_at = arrived_at
                     if deltas[-1].finish:
                         self._finish(choice, token)
                 yield deltas
@@ -139,6 +135,17 @@ class ChoiceRunner:
             producer.cancel()
 
     async def _run_all(self) -> None:
+        try:
+            await self._run_choices()
+        except ExceptionGroup as errors:
+            self._on_error(None, errors.exceptions[0])
+
+    def _on_error(self, choice: _Choice | None, error: Exception) -> None:
+        self._backlog.put((choice, error, time.monotonic()))
+        if not self._acceptance.done():
+            self._acceptance.set_result(error)
+
+    async def _run_choices(self) -> None:
         n = self._request.n
         slots = asyncio.Semaphore(MAX_CONCURRENT_CHOICES)
         async with asyncio.TaskGroup() as tasks:
@@ -162,11 +169,10 @@ class ChoiceRunner:
         try:
             await self._client.generate(request, group.worker, self._trace, choice)
         except Exception as error:
-            choice.on_error(error)
+            self._on_error(choice, error)
 
     async def _first_deltas(self, choice: _Choice, token: AnyToken) -> list[ChoiceDelta]:
         """Let the prompt's other choices start, and return the deltas of the echo and of a choice's first token."""
-        choice.last_token_at = time.monotonic()
         group = choice.group
         job = group.job
         if not group.is_prefilled.is_set():

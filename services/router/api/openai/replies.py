@@ -34,9 +34,9 @@ class _Usage:
     def count(self, delta: ChoiceDelta) -> None:
         if delta.token_id is not None:
             self._completion_tokens += 1
-        # A prompt counts once, by its first choice. The later ones always find it cached.
+        # A prompt counts once, by its first choice. The later ones always find it cached, and so may a resumed stream.
         if delta.choice % self._n == 0:
-            self._cached_by_choice[delta.choice] = delta.reused_tokens
+            self._cached_by_choice.setdefault(delta.choice, delta.reused_tokens)
 
     def to_json(self) -> Json:
         return {

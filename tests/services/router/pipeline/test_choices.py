@@ -1,8 +1,13 @@
 """Batches of prompts, and several choices for each."""
 
+import asyncio
+from unittest import mock
+
 import pytest
 
 from support.checkpoints import byte_tokenizer
+from support.waiting import PATIENCE_SECONDS
+from transom.services.router.pipeline.choices import ChoiceRunner
 
 
 @pytest.mark.parametrize("as_ids", [False, pytest.param(True, marks=pytest.mark.wide)])
@@ -25,3 +30,12 @@ def test_a_batch_with_several_choices_is_in_order_and_counts_each_prompt_once(se
 def test_more_choices_than_run_at_once_all_finish(service):
     assert len(service.complete([[1], [2], [3]], 1, n=50).choices) == 150
     service.assert_clean()
+
+
+async def test_a_fault_in_starting_a_choice_fails_the_request():
+    job = mock.Mock(**{"generate_request.side_effect": KeyError("our own fault")})
+    request, trace = mock.Mock(jobs=[job], n=1, choice_count=1), mock.Mock()
+    runner = ChoiceRunner(request, client=None, tokenizer=None, trace=trace, on_first_token=None)
+    with pytest.raises(KeyError, match="our own fault"):
+        await asyncio.wait_for(anext(runner.deltas()), PATIENCE_SECONDS)
+    assert trace.error_status == 500
