@@ -16,5 +16,5 @@ A token passes through one API server and touches nothing shared. A request touc
 queue, and is placed, under a lock. So limits are exact, and requests that arrive together see each other's load. No
 request waits for the coordinator, since each API server routes by its own replica of the fleet.
 
-If an API server dies, the others drain, and the router exits with the cause.
+If an API server dies, the others drain, and the router exits with the cause. One that stays frozen is killed.
 """

@@ -1,5 +1,6 @@
 """One API server: it serves the connections that the coordinator hands it, by its replica of the fleet."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -14,11 +15,14 @@ from transom.services.router.api_servers.replication import Change, ReplicaFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
 from transom.services.router.app import create_app
 from transom.services.router.fleet.client import FleetClient
+from transom.services.router.fleet.counts import Count
 from transom.services.router.fleet.members import Member
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.setup import RouterSetup
 from transom.services.server.handover import Handover
 from transom.services.server.serving import Drain, serve
+
+_HEARTBEAT_SECONDS = 0.25
 
 
 def run_api_server(
@@ -30,9 +34,15 @@ def run_api_server(
     handover = Handover(taking, on_closed=partial(counts.connections[index].add, -1))
 
     async def run() -> None:
+        _beat(counts.heartbeats[index])
         await ApiServer(setup, counts, await Pipe.open(pipe_end)).serve(handover)
 
     uvloop.run(run())
+
+
+def _beat(heartbeats: Count) -> None:
+    heartbeats.add(1)
+    asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, _beat, heartbeats)
 
 
 class ApiServer:

@@ -36,6 +36,10 @@ log = logging.getLogger(__name__)
 METRICS_WAIT_SECONDS = 3.0
 # How long after the drain's timeout an API server may take to exit.
 EXIT_SECONDS = 5.0
+# An API server that misses this many polls in a row gets no more connections, and after the second number is killed.
+# Polls are counted, rather than time, so that a freeze of the whole router counts against none of them.
+SILENT_POLLS = 40
+FROZEN_POLLS = 1200
 _POLL_SECONDS = 0.05
 
 
@@ -47,7 +51,18 @@ class _Child:
     pipe_end: socket.socket
     giving: socket.socket
     connections: Count
+    heartbeats: Count
     last_metrics: list[Metric] = field(default_factory=list)
+    last_heartbeat: int = 0
+    missed_polls: int = 0
+
+    def check_pulse(self) -> None:
+        heartbeat = self.heartbeats.total
+        self.missed_polls = self.missed_polls + 1 if heartbeat == self.last_heartbeat else 0
+        self.last_heartbeat = heartbeat
+        if self.missed_polls == FROZEN_POLLS:
+            log.error("the api-server process (%s) is frozen", self.process.pid)
+            self.process.kill()
 
 
 def serve_with_api_servers(setup: RouterSetup, listener: socket.socket) -> None:
@@ -71,7 +86,7 @@ def serve_with_api_servers(setup: RouterSetup, listener: socket.socket) -> None:
             own_sockets += [our_end, giving]
             with its_end, taking:
                 process = fork("api-server", partial(run_child, index, its_end, taking, own_sockets))
-            children.append(_Child(process, our_end, giving, counts.connections[index]))
+            children.append(_Child(process, our_end, giving, counts.connections[index], counts.heartbeats[index]))
             log.info("started the api-server process (%d)", process.pid)
         uvloop.run(Coordinator(setup, counts, children).run(listener))
     finally:
@@ -134,6 +149,8 @@ class Coordinator:
         death = None
         while not self._drain.has_given_notice:
             await asyncio.sleep(_POLL_SECONDS)
+            for child in self._children:
+                child.check_pulse()
             exits = [describe_exit(child.process) for child in self._children]
             if death is None and any(exits):
                 death = next(filter(None, exits))
@@ -206,7 +223,7 @@ class Coordinator:
 def _give_to_least_busy(connection: socket.socket, turns: list[_Child]) -> bool:
     """Hand a connection to the child that has the fewest. Among equals, the first in `turns` gets it, and goes last."""
     for child in sorted(turns, key=lambda child: child.connections.total):
-        if hand_over(connection, child.giving):
+        if child.missed_polls < SILENT_POLLS and hand_over(connection, child.giving):
             child.connections.add(1)
             turns.remove(child)
             turns.append(child)

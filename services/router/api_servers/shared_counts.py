@@ -24,7 +24,7 @@ class CountTable:
 
     def __init__(self, api_servers: int) -> None:
         self.api_servers = api_servers
-        rows = 2 + api_servers + MAX_WORKERS * _ROWS_PER_WORKER
+        rows = 2 + 2 * api_servers + MAX_WORKERS * _ROWS_PER_WORKER
         size_bytes = rows * (api_servers + 1) * _PART_BYTES
         self.file = os.memfd_create("transom-counts")
         os.ftruncate(self.file, size_bytes)
@@ -51,6 +51,8 @@ class SharedCounts(Counts):
         self.picks = next(self._unused)
         self.connections = [next(self._unused) for _ in range(table.api_servers)]
         """How many each API server has open."""
+        self.heartbeats = [next(self._unused) for _ in range(table.api_servers)]
+        """Each API server's event loop keeps adding to its own."""
 
     def for_new_worker(self) -> WorkerCounts:
         if self._workers_so_far < MAX_WORKERS:

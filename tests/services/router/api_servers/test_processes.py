@@ -10,8 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +29,7 @@ from transom.proto.identity import model_scope
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.config import read_spec
+from transom.services.router.api_servers import coordinator
 
 API_SERVERS = 3
 MAX_QUEUED = 12
@@ -260,7 +264,25 @@ def test_a_frozen_api_server_stalls_only_its_own_clients(router):
         with frozen(router.api_servers[0]):
             assert [client.complete([1, 2]) for client in others] == [200, 200]
             page = others[0].get("/metrics")[1]
+
+            def new_connections_are_served():
+                with suppress(httpx.TimeoutException), ExitStack() as stack:
+                    pools = [stack.enter_context(httpx.Client(timeout=2)) for _ in range(2 * API_SERVERS)]
+                    return all(pool.get(f"{router.url}/live").is_success for pool in pools)
+
+            eventually(new_connections_are_served, "the frozen one gets no more connections")
     assert f'transom_requests_total{{route="completions",status="200"}} {before + 2}' in page
+
+
+def test_an_api_server_is_killed_only_once_it_has_missed_many_polls_in_a_row():
+    child = coordinator._Child(mock.Mock(pid=1), None, None, None, heartbeats=SimpleNamespace(total=0))
+    for heartbeat in (1, 2):
+        child.heartbeats.total = heartbeat
+        for _ in range(coordinator.FROZEN_POLLS):
+            child.check_pulse()
+    child.process.kill.assert_not_called()
+    child.check_pulse()
+    child.process.kill.assert_called_once()
 
 
 def test_sigterm_to_all_of_them_drains_all_of_them(router):
