@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from gpu_check.setting import row
+from gpu_check.setting import remark, row
 from support.checkpoints import build_checkpoint, random_prompt
 from support.fleet import kill, wait_until_whole
 from support.reference import assert_right
@@ -22,6 +22,7 @@ def check_restart(setting):
     with served(model, *options, "--backend=torch", "--dtype=float32") as service:
         assert_prefilled_remotely(model, service, random_prompt(200, seed=1))
         before = memory_in_use(setting, service)
+        [[transport]] = (worker["transports"] for worker in service.workers() if worker["role"] == "generation")
 
         context_url = service.worker_url("context")
         kill(service, context_url)
@@ -32,7 +33,9 @@ def check_restart(setting):
         eventually(lambda: memory_in_use(setting, service) - before < allowed, "the dead worker's memory is back")
         after = memory_in_use(setting, service)
         service.assert_clean()
-    return [row("Memory in use after a worker's restart, against before", after / GIB, before / GIB, "GiB", "about 1")]
+    measure = f"Memory in use after a worker's restart, with KV over {transport}, against before"
+    rows = [row(measure, after / GIB, before / GIB, "GiB", "about 1")]
+    return rows if transport == "cuda_ipc" else [*rows, remark("No GPU memory was mapped, so that proves little")]
 
 
 def assert_prefilled_remotely(model, service, prompt):

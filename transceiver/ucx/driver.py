@@ -24,10 +24,11 @@ _ENVIRONMENT_DEFAULTS = {
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     # Selects direct copies between processes of one host. Safe only because pages wait for a Commit.
     "UCX_CMA_MEMORY_INVALIDATE": "y",
-    # Between GPUs without NVLink, UCX would have the sender write. Nothing stops such a write once it is allowed, so
-    # a sender that thaws could overwrite a staging buffer that another transfer has by then.
-    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
 }
+# Between GPUs, UCX may have the sender write. Nothing stops such a write once it is allowed, so a sender that thaws
+# could overwrite a staging buffer that another transfer has by then. The first of these lets the receiver read even
+# without NVLink, and the second has it do so wherever it can.
+_GPU_ENVIRONMENT_DEFAULTS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_SCHEME": "get_zcopy"}
 
 
 @dataclass
@@ -54,7 +55,8 @@ class Driver:
 
     def __init__(self, is_device_memory: bool, loopback_only: bool) -> None:
         # UCX reads its environment when it is first imported.
-        for name, value in _ENVIRONMENT_DEFAULTS.items():
+        defaults = _ENVIRONMENT_DEFAULTS | (_GPU_ENVIRONMENT_DEFAULTS if is_device_memory else {})
+        for name, value in defaults.items():
             os.environ.setdefault(name, value)
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")

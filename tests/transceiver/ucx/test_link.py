@@ -242,8 +242,10 @@ def test_a_gpu_pairs_with_a_cpu_and_shows_ucx_only_its_buffers(make_end, monkeyp
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="UCX has cuda_copy here")
 def test_a_gpus_pool_is_refused_when_ucx_cannot_reach_it():
-    with pytest.raises(TransomError, match="UCX has no CUDA transport"):
-        Driver(is_device_memory=True, loopback_only=True)
+    with mock.patch.dict(os.environ):
+        with pytest.raises(TransomError, match="UCX has no CUDA transport"):
+            Driver(is_device_memory=True, loopback_only=True)
+        assert (os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"], os.environ["UCX_RNDV_SCHEME"]) == ("on", "get_zcopy")
 
 
 def test_two_links_that_pack_for_each_other_do_not_deadlock(make_end):
