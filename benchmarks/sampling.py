@@ -1,12 +1,15 @@
 """Sampling by radix selection, against sorting the vocabulary as the first release does."""
 
 import time
+from functools import partial
 from math import inf
 
 import torch
 
 from support import sampling_cases as cases
 from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.kernels.cpu import sampling as cpu_kernels
+from transom.services.kernels.torch import sampling as by_sorting
 
 ROWS = 8
 VOCABULARY = 262_144
@@ -23,8 +26,8 @@ def sampling(setup):
         for name, limits in [*LIMITS.items(), ("no limits", None)]:
             truncation = (torch.arange(ROWS), torch.tensor([limits] * ROWS)) if limits else (None, None)
             settings = (torch.ones(ROWS, 1, dtype=torch.float64), cases.random_uniforms(ROWS), *truncation)
-            ours, tokens = least_seconds(sample_randomly, logits, settings)
-            theirs, expected = least_seconds(cases.sample_by_sorting, logits, settings)
+            ours, tokens = least_seconds(partial(sample_randomly, cpu_kernels), logits, settings)
+            theirs, expected = least_seconds(partial(sample_randomly, by_sorting), logits, settings)
             assert tokens.equal(expected), "the two ways drew different tokens"
             print(
                 f"Sampling {VOCABULARY:,} {distribution} logits, {name}: {ours / ROWS * 1e3:.2f} ms a row, "

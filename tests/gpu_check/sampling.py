@@ -30,7 +30,7 @@ def time_sampling(setting, rows, name):
     temperatures = torch.ones(rows, 1, dtype=torch.float64)
     settings = [temperatures, cases.random_uniforms(rows), torch.arange(rows), torch.tensor([LIMITS[name]] * rows)]
     arguments = [logits, *(each.to(setting.device) for each in settings)]
-    ours = setting.kernel_seconds(partial(sample_randomly, *arguments))
+    ours = setting.kernel_seconds(partial(sample_randomly, sampling, *arguments))
     theirs = setting.kernel_seconds(partial(cases.sample_by_sorting, *arguments))
     measure = f"Sampling with {name}, {rows} x {vocabulary} logits, against sorting"
     return row(measure, ours * 1e3, theirs * 1e3, "ms", "< 1" if rows > 1 else "")

@@ -1,9 +1,12 @@
-"""Sampling by sorting, as the first release does it, and inputs on which the kernels are compared with that."""
+"""Inputs on which the sampling kernels are compared with sorting, which is what the first release does."""
 
 from itertools import product
 from math import inf
 
 import torch
+
+from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.kernels.torch import sampling as by_sorting
 
 # top_k, top_p and min_p. The largest top_p that is not off rounds to 1 in float32.
 LIMITS = [
@@ -34,28 +37,8 @@ DISTRIBUTIONS = {
 }
 
 
-def truncate_by_sorting(probabilities, limits):
-    top_k, top_p, min_p = limits.chunk(3, dim=1)
-    descending, order = probabilities.sort(dim=-1, descending=True, stable=True)
-    descending *= torch.arange(descending.shape[1], device=descending.device) < top_k
-    cumulative = descending.cumsum(dim=-1)
-    within_top_p = cumulative[:, :-1] < top_p * cumulative[:, -1:]
-    above_min_p = descending[:, 1:] >= min_p * descending[:, :1]
-    descending[:, 1:] *= within_top_p & above_min_p
-    return probabilities.scatter(1, order, descending)
-
-
-def draw_by_searching(probabilities, uniforms):
-    cumulative = probabilities.cumsum(dim=-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, cumulative[:, -1:] * uniforms)[:, 0]
-    return tokens.clamp(max=probabilities.shape[1] - 1)
-
-
-def sample_by_sorting(logits, temperatures, uniforms, truncated_rows, limits):
-    probabilities = (logits / temperatures.float()).softmax(dim=-1)
-    if truncated_rows is not None:
-        probabilities[truncated_rows] = truncate_by_sorting(probabilities[truncated_rows], limits)
-    return draw_by_searching(probabilities, uniforms)
+def sample_by_sorting(logits, *settings):
+    return sample_randomly(by_sorting, logits.clone(), *settings)
 
 
 def random_uniforms(rows):
@@ -72,14 +55,14 @@ def check_sampling(kernels, distribution, vocabulary, limits=LIMITS, device="cpu
     rows = 1 + torch.randperm(len(limits))
     expected = DISTRIBUTIONS[distribution](torch.randn(1 + len(limits), vocabulary)).softmax(dim=-1)
     actual = expected.to(device, copy=True)
-    expected[rows] = truncate_by_sorting(expected[rows], limits)
+    by_sorting.truncate(expected, rows, limits)
     kernels.truncate(actual, rows.to(device), limits.to(device))
     is_wrong = (actual.cpu() != expected).any(dim=1)
     assert not is_wrong.any(), f"{distribution}: other tokens are kept with {limits[is_wrong[rows]].tolist()}"
 
     uniforms = random_uniforms(len(expected))
     tokens = kernels.draw(actual, uniforms[:, 0].to(device))
-    assert tokens.tolist() == draw_by_searching(expected, uniforms).tolist()
+    assert tokens.tolist() == by_sorting.draw(expected, uniforms[:, 0]).tolist()
 
 
 def check_extreme_draws(kernels, vocabulary, device="cpu"):

@@ -16,36 +16,51 @@ digit the budget runs out. Only the tokens with that digit go on to the next pas
 Weights are added in float64, where the order of a sum is all but invisible, and compared in float32.
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Truncate = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes probabilities, rows and limits. Zeroes what top_k, then top_p, then min_p rule out, but never the likeliest."""
-Draw = Callable[[Tensor, Tensor], Tensor]
-"""Takes probabilities, whose sum may be below 1, and a uniform number for each row. Returns the rows' tokens."""
+
+class SamplingKernels(Protocol):
+    """What each backend's `sampling` module has. The `torch` backend's does sort."""
+
+    def truncate(self, probabilities: Tensor, rows: Tensor, limits: Tensor, /) -> None:
+        """Zero what top_k, then top_p, then min_p rule out in those rows, but never the likeliest token."""
+
+    def draw(self, probabilities: Tensor, uniforms: Tensor, /) -> Tensor:
+        """Return each row's token, for its uniform number. A row's sum may be below 1."""
+
+
+def sampling_kernels(backend_name: str, device: torch.device) -> SamplingKernels:
+    """Only the chosen ones are imported, since Triton and Numba are slow to import and Triton may be absent."""
+    if backend_name == "torch":
+        from transom.services.kernels.torch import sampling as by_sorting
+
+        return by_sorting
+    if device.type == "cpu":
+        from transom.services.kernels.cpu import sampling as in_numba
+
+        return in_numba
+    from transom.services.kernels.triton import sampling as in_triton
+
+    return in_triton
 
 
 def sample_randomly(
-    logits: Tensor, temperatures: Tensor, uniforms: Tensor, truncated_rows: Tensor | None, limits: Tensor | None
+    kernels: SamplingKernels,
+    logits: Tensor,
+    temperatures: Tensor,
+    uniforms: Tensor,
+    truncated_rows: Tensor | None,
+    limits: Tensor | None,
 ) -> Tensor:
     """Find each row's uniform number in its cumulative distribution. May overwrite `logits`.
 
     `temperatures` and `uniforms` are float64 columns. `limits` has top_k, top_p and min_p for each of
     `truncated_rows`, with infinity for a top_k or a top_p that is off.
     """
-    truncate, draw = _kernels_for(logits.device)
     probabilities = logits.div_(temperatures.float()).softmax(dim=-1)
     if truncated_rows is not None and limits is not None:
-        truncate(probabilities, truncated_rows.contiguous(), limits.contiguous())
-    return draw(probabilities, uniforms[:, 0].contiguous())
-
-
-def _kernels_for(device: torch.device) -> tuple[Truncate, Draw]:
-    """Only one of Triton and Numba is imported, since both are slow to import and Triton may be absent."""
-    if device.type == "cpu":
-        from transom.services.kernels.cpu.sampling import draw, truncate
-    else:
-        from transom.services.kernels.triton.sampling import draw, truncate
-    return truncate, draw
+        kernels.truncate(probabilities, truncated_rows.contiguous(), limits.contiguous())
+    return kernels.draw(probabilities, uniforms[:, 0].contiguous())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
 from transom.services.engine.execution.penalties import History, Penalties, upload_histories
-from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.engine.execution.random_sampling import SamplingKernels, sample_randomly
 from transom.services.engine.execution.sampling_metadata import SamplingMetadata, SlotSettings, Upload
 from transom.services.engine.step import SampledRows, Samples, SlotSetup
 
@@ -25,7 +25,8 @@ class SamplerInputs(NamedTuple):
 class Sampler:
     """Samples for the slots of the decode batch. It must see every step, in order."""
 
-    def __init__(self, capacity: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, capacity: int, vocab_size: int, device: torch.device, kernels: SamplingKernels) -> None:
+        self._kernels = kernels
         self._settings = SlotSettings(capacity)
         self._penalties = Penalties(capacity, vocab_size, device)
 
@@ -50,7 +51,7 @@ class Sampler:
             is_allowed = _unpack_bits(metadata.allowed.settings)[:, : logits.shape[1]]
             logits[rows] = logits[rows].masked_fill(is_allowed == 0, -torch.inf)
 
-        tokens = _pick_tokens(logits, metadata)
+        tokens = _pick_tokens(self._kernels, logits, metadata)
         self._penalties.count(tokens, metadata)
         return tokens, _table(logprobs, tokens, metadata.wants_alternatives)
 
@@ -66,7 +67,7 @@ def read_table(table: Tensor | None) -> Samples:
     return Samples(pairs[:, :, 0].astype(np.int32), pairs[:, :, 1].copy())
 
 
-def _pick_tokens(logits: Tensor, metadata: SamplingMetadata[Tensor]) -> Tensor:
+def _pick_tokens(kernels: SamplingKernels, logits: Tensor, metadata: SamplingMetadata[Tensor]) -> Tensor:
     random = metadata.random
     if random is None:
         return logits.argmax(dim=-1)
@@ -75,9 +76,9 @@ def _pick_tokens(logits: Tensor, metadata: SamplingMetadata[Tensor]) -> Tensor:
     truncated = metadata.truncated
     truncation = (None, None) if truncated is None else (truncated.places, truncated.settings)
     if len(random.places) == len(logits):
-        return sample_randomly(logits, temperatures, uniforms, *truncation)
+        return sample_randomly(kernels, logits, temperatures, uniforms, *truncation)
     tokens = logits.argmax(dim=-1)
-    tokens[random.places] = sample_randomly(logits[random.places], temperatures, uniforms, *truncation)
+    tokens[random.places] = sample_randomly(kernels, logits[random.places], temperatures, uniforms, *truncation)
     return tokens
 
 

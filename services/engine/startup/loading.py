@@ -16,6 +16,7 @@ from transom.proto.workers import RoleName
 from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
+from transom.services.engine.execution.random_sampling import sampling_kernels
 from transom.services.engine.execution.sampler import Sampler
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
@@ -114,12 +115,16 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     with _reporting_lack_of_memory(device):
         decoder = _load_weights(task, spec, placement, ranks, at_most)
         input_buffers = InputBuffers(device)
-        samples = ranks.index == 0 and not task.kv_only
-        sampler = Sampler(limits.sequences, spec.vocab_size, device) if samples else None
+        sampler = None
+        if ranks.index == 0 and not task.kv_only:
+            kernels = sampling_kernels(placement.backend_name, device)
+            sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
         log.info("warming up; kernels are compiled on the first start, and cached")
         trial_pool = allocate_pool(layout, 1, placement.dtype, device)
         trial = ModelRunner(decoder, trial_pool, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
+        if placement.on_gpu:
+            trial.run(memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
             cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
@@ -168,9 +173,9 @@ def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
 def _profile_cache_bytes(
     task: Task, placement: _Placement, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity
 ) -> int:
-    """Run the fullest step that the limits allow, and return what that leaves of the GPU for this rank's KV cache."""
-    lengths = memory.fullest_batch(limits, at_most.max_model_len)
-    used = memory.measure(trial, memory.trial_step(lengths, at_most.layout, task.kv_only))
+    """Run the largest steps that the limits allow, and return what they leave of the GPU for this rank's KV cache."""
+    batches = memory.fullest_batch(limits, at_most.max_model_len), memory.longest_chunk(limits, at_most.max_model_len)
+    used = memory.measure(trial, [memory.trial_step(lengths, at_most.layout, task.kv_only) for lengths in batches])
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
     # The link is opened after the pool, so its buffers are not in the measurement.
     staging_bytes = at_most.staging.size_bytes

@@ -45,11 +45,17 @@ def fullest_batch(limits: Limits, longest: int) -> list[int]:
     return [min(length, longest)] * limits.sequences
 
 
-def measure(runner: ModelRunner, step: Step) -> GpuMemory:
-    """Run the profiling step, and see what it leaves."""
+def longest_chunk(limits: Limits, longest: int) -> list[int]:
+    """The same for a step of one prompt. That takes other kernels, and more memory, where MLA expands K and V."""
+    return [min(limits.tokens_per_step, longest)]
+
+
+def measure(runner: ModelRunner, steps: list[Step]) -> GpuMemory:
+    """Run the profiling steps, and see what they leave."""
     torch.cuda.empty_cache()
-    runner.run(step)
-    # The allocator keeps what the step needed, so that counts as taken.
+    for step in steps:
+        runner.run(step)
+    # The allocator keeps what the steps needed, so that counts as taken.
     free, total = torch.cuda.mem_get_info(runner.pool.device)
     return GpuMemory(total, free, torch.cuda.memory_reserved(runner.pool.device))
 

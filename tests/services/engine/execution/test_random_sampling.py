@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from support import sampling_cases as cases
-from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.engine.execution.random_sampling import sample_randomly, sampling_kernels
 from transom.services.kernels.cpu import sampling as cpu
+from transom.services.kernels.torch import sampling as by_sorting
 from transom.services.kernels.triton import sampling as triton
 
 # The interpreter is slow, so the quick tests give it each limit once.
@@ -63,4 +64,10 @@ def test_a_seed_gives_the_token_that_sorting_gives(threads, count):
     settings = torch.cat([2 * cases.random_uniforms(rows), cases.random_uniforms(rows)], dim=1)
     arguments = (*settings.chunk(2, dim=1), torch.randperm(rows)[: len(limits)], limits)
     expected = cases.sample_by_sorting(logits, *arguments)
-    assert sample_randomly(logits, *arguments).tolist() == expected.tolist()
+    assert sample_randomly(cpu, logits, *arguments).tolist() == expected.tolist()
+
+
+def test_a_gpu_needs_triton_only_with_its_backend():
+    gpu = torch.device("cuda")
+    assert (sampling_kernels("torch", gpu), sampling_kernels("triton", gpu)) == (by_sorting, triton)
+    assert sampling_kernels("cpu", torch.device("cpu")) is cpu

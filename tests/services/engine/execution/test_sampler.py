@@ -7,6 +7,7 @@ from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution.sampler import Sampler, read_table
 from transom.services.engine.step import SampledRows, SlotSetup
+from transom.services.kernels.cpu import sampling as cpu_kernels
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
 PROMPT, GENERATED = [1, 2], [3, 5, 3]
@@ -21,7 +22,7 @@ def sample_next(sampler, setups, positions, slots):
 
 def sample(draws):
     setups = [each._replace(slot=slot) for slot, each in enumerate(draws)]
-    sampler = Sampler(len(draws), len(LOGITS), torch.device("cpu"))
+    sampler = Sampler(len(draws), len(LOGITS), torch.device("cpu"), cpu_kernels)
     samples = sample_next(sampler, setups, [len(each.tokens) for each in draws], range(len(draws)))
     return [samples.row(row, each.sampling.top_logprobs) for row, each in enumerate(draws)]
 
@@ -96,7 +97,7 @@ def test_logprobs_are_the_models_own():
 @pytest.mark.parametrize("sampling", [sampling for sampling, _ in CASES] + [{"min_tokens": 40, "stop_tokens": (1,)}])
 def test_a_slot_that_samples_on_gives_what_a_new_one_would(sampling):
     """So the penalties that stay on the device, and the runs of random numbers, keep up with the reply."""
-    sampler = Sampler(3, len(LOGITS), torch.device("cpu"))
+    sampler = Sampler(3, len(LOGITS), torch.device("cpu"), cpu_kernels)
     earlier = draw(repetition_penalty=9.0, presence_penalty=2.0, logit_bias=((0, 5.0),))._replace(slot=2)
     sample_next(sampler, [earlier], [len(HISTORY)], [2])
     setups, tokens = [draw(**sampling)._replace(slot=2)], HISTORY[:]
