@@ -123,6 +123,14 @@ def test_the_profiling_step_is_the_fullest(tiny):
     assert len(side.runner.run(step).sampled.ids) == 8
 
 
+def test_the_trial_of_a_long_chunk_takes_a_whole_step_or_a_whole_prompt(tiny):
+    side = Pair(tiny("deepseek-v3"), backend="torch").generation
+    for longest, tokens in ((256, 100), (60, 60)):
+        step = memory.trial_step(memory.longest_chunk(Limits(100, 8, 1, 1), longest), side.engine.layout, kv_only=False)
+        assert step.batch.prefill_spans == ((0, tokens),)
+        assert len(side.runner.run(step).sampled.ids) == 1
+
+
 def test_the_cache_takes_what_is_left_of_a_workers_share():
     def gibibytes(free, workers):
         return memory.cache_bytes_left(memory.GpuMemory(80 * GIB, free * GIB, 5 * GIB), 0.9, workers) / GIB
