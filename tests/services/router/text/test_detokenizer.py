@@ -25,12 +25,15 @@ token_ids = st.lists(st.integers(0, 259) | st.integers(256, 262) | st.just(50256
 
 
 @given(token_ids, token_ids)
-def test_fixed_texts_change_no_piece(tokenizer, prompt, reply):
+def test_the_shortcuts_change_no_piece(tokenizer, prompt, reply):
     def pieces():
         detokenizer = Detokenizer(tokenizer, prompt)
         return [*map(detokenizer.add, reply), detokenizer.pending_text()]
 
-    with patch.object(tokenizer, "fixed_text", lambda token: None):
+    with (
+        patch.object(tokenizer, "fixed_text", lambda token: None),
+        patch.object(Detokenizer, "_ends_in_broken_character", lambda self: False),
+    ):
         decoded = pieces()
     assert pieces() == decoded
 
@@ -38,17 +41,6 @@ def test_fixed_texts_change_no_piece(tokenizer, prompt, reply):
 def test_a_token_of_whole_characters_has_a_fixed_text(tokenizer):
     assert "".join(map(tokenizer.fixed_text, tokenizer.encode("a b")[1:])).endswith(" b")
     assert tokenizer.fixed_text(tokenizer.encode("𓀀")[-1]) is None
-
-
-@given(token_ids, token_ids)
-def test_looking_at_the_bytes_changes_no_piece(tokenizer, prompt, reply):
-    def pieces():
-        detokenizer = Detokenizer(tokenizer, prompt)
-        return [*map(detokenizer.add, reply), detokenizer.pending_text()]
-
-    with patch.object(Detokenizer, "_ends_in_broken_character", lambda self: False):
-        decoded = pieces()
-    assert pieces() == decoded
 
 
 # The first is a special token in one vocabulary, and unknown in the other.
