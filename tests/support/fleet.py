@@ -49,8 +49,12 @@ def kill(service, url):
         worker = next(worker for worker in service.workers() if worker["url"] == url)
         return not worker["ready"]
 
-    process_at(service, url).kill()
-    eventually(is_missed, "it is missed")
+    process = process_at(service, url)
+    # `serve` can replace a worker between two of the router's polls, so it is held back meanwhile.
+    supervisors = [parent for parent in process.parents()[:1] if parent.pid == service.process.pid]
+    with frozen(*supervisors):
+        process.kill()
+        eventually(is_missed, "it is missed")
 
 
 def wait_until_whole(service):
