@@ -51,8 +51,7 @@ def kill(service, url):
 
     process = process_at(service, url)
     # `serve` can replace a worker between two of the router's polls, so it is held back meanwhile.
-    supervisors = [parent for parent in process.parents()[:1] if parent.pid == service.process.pid]
-    with frozen(*supervisors):
+    with frozen(psutil.Process(service.process.pid)):
         process.kill()
         eventually(is_missed, "it is missed")
 
