@@ -67,6 +67,12 @@ class Span:
         row_offsets = self.offsets[:, None] + np.arange(self.cut.rows) * self.cut.stride_bytes
         return row_offsets.ravel() // self.cut.row_bytes
 
+    def runs(self) -> tuple[Integers, Integers]:
+        """The offset and the length, in bytes, of each stretch of the span that has no gap in the pool."""
+        rows = self.rows()
+        bounds = np.concatenate([[0], np.flatnonzero(np.diff(rows) != 1) + 1, [len(rows)]])
+        return rows[bounds[:-1]] * self.cut.row_bytes, np.diff(bounds) * self.cut.row_bytes
+
     def as_run(self) -> slice | None:
         """The span's bytes in the pool, if they follow each other there without a gap."""
         if self.cut.rows > 1:

@@ -45,7 +45,7 @@ class CountingNetwork(Network):
                 self._pages.send(action.route, span, action.message_bytes)
         super().perform(worker, action)
 
-    def in_place(self, span):
+    def as_run(self, span):
         return span
 
     def is_on_this_host(self, peer):

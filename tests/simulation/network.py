@@ -51,8 +51,12 @@ class Memory:
         self._process_id = len(network.workers)
         self.buffers = [Region({}, [0, 1, 2], page_bytes) for _ in range(buffer_count)]
 
-    def in_place(self, span):
+    def as_run(self, span):
         return None if self.is_on_gpu or span.as_run() is None else self._region(span)
+
+    def as_pieces(self, span):
+        # As with real memory, only some scattered messages are worth moving in place.
+        return None if self.is_on_gpu or span.numbers[0] % 2 else self._region(span)
 
     def gather(self, span, buffer):
         buffer.copy_from(self._region(span))
@@ -147,6 +151,9 @@ class Link:
 
     def is_on_this_host(self, peer):
         return self.network.links[peer].host == self.host
+
+    def is_over_tcp(self, peer):
+        return not self.is_on_this_host(peer)
 
     def receive(self, send, buffer, on_end):
         self.turn_after(self.clock.latency(), self._land, send, buffer, on_end)

@@ -1,10 +1,11 @@
 """Which slices share a message, and what a receiver takes a message for."""
 
+import numpy as np
 import pytest
 
 from simulation.long_prompt import transfer_cost
 from support.spans import whole_pages
-from transom.transceiver.spans import Expected
+from transom.transceiver.spans import Cut, Expected, Span
 
 SPAN = whole_pages([4, 5, 6, 1, 0], page_bytes=10)
 
@@ -16,6 +17,18 @@ def test_a_message_has_as_many_slices_as_fit_and_at_least_one(limit, counts):
 
 def test_only_ascending_neighbours_are_a_run():
     assert [message.as_run() for message in SPAN.messages(30)] == [slice(40, 70), None]
+
+
+@pytest.mark.parametrize(
+    ("span", "runs"),
+    [
+        (SPAN, [(40, 30), (10, 10), (0, 10)]),
+        (SPAN.part(1, 2), [(50, 10)]),
+        (Span(range(2), np.array([0, 25]), Cut(5, rows=2, stride_bytes=20)), [(0, 5), (20, 10), (45, 5)]),
+    ],
+)
+def test_neighbouring_rows_join_into_runs_and_keep_their_order(span, runs):
+    assert list(zip(*span.runs(), strict=True)) == runs
 
 
 def test_each_slice_is_claimed_once():

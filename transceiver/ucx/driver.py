@@ -1,7 +1,7 @@
 """Starts UCX, posts sends and receives, and calls back when they end.
 
 Receives are posted only for messages that have already announced themselves. That lets each length
-be checked before it touches memory, and leaves no unmatched receive, which UCXX could not cancel.
+be checked before it touches memory, and leaves no unmatched receive that would need cancelling.
 UCXX's public progress modes spin a core, so this package uses its private module.
 """
 
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from transom import TransomError
+from transom.transceiver.ucx.ucp import Arrival, Ucp
 
 OnEnd = Callable[[str | None], None]
 """Called once when a send or receive has let go of its buffer, with the error if it failed."""
@@ -35,7 +36,7 @@ _GPU_ENVIRONMENT_DEFAULTS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_SC
 class _Operation:
     """A posted request, and what to do when it ends. It keeps UCX's buffer alive until then."""
 
-    request: Any
+    request: int
     buffer: Any
     on_end: OnEnd
 
@@ -63,7 +64,6 @@ class Driver:
         from ucxx._lib import arr, libucxx
 
         self._ucx = libucxx
-        self._as_array = arr.Array
         self.errors: tuple[type[Exception], ...] = (libucxx.UCXError, RuntimeError)
         """What UCXX raises when UCX fails."""
         try:
@@ -76,6 +76,7 @@ class Driver:
         if is_device_memory and "cuda_copy" not in transports_of(context):
             raise TransomError("UCX has no CUDA transport; add cuda_copy and cuda_ipc to UCX_TLS, or unset it")
         self._worker.init_blocking_progress_mode()
+        self._ucp = Ucp(self._worker.handle, arr.Array)
         self.address: bytes = self._worker.address.tobytes()
         self.file_descriptor: int = self._worker.epoll_file_descriptor
         """After `arm`, it becomes readable when UCX has work."""
@@ -87,24 +88,16 @@ class Driver:
         return self._worker.create_endpoint_from_worker_address(address, True)
 
     def send(self, endpoint: Any, buffer: Any, tag: int, on_end: OnEnd) -> None:
-        request = endpoint.tag_send(self._as_array(buffer), self._ucx.UCXXTag(tag))
-        self._operations.append(_Operation(request, buffer, on_end))
+        self._operations.append(_Operation(self._ucp.send(endpoint.handle, buffer, tag), buffer, on_end))
 
-    def arrivals(self) -> Iterator[Any]:
-        """Yield what has announced itself, with its `sender_tag` and `length`. Each must be received or discarded."""
-        tag = self._ucx.UCXXTag(0)
-        match_any = self._ucx.UCXXTagMask(0)
-        while True:
-            arrival = self._worker.tag_probe(tag, match_any, remove=True)
-            if not arrival.matched:
-                return
-            yield arrival
+    def arrivals(self) -> Iterator[Arrival]:
+        """Yield what has announced itself. Each must be received or discarded."""
+        return iter(self._ucp.next_arrival, None)
 
-    def receive(self, arrival: Any, buffer: Any, on_end: OnEnd) -> None:
-        request = self._worker.tag_recv_with_handle(self._as_array(buffer), arrival)
-        self._operations.append(_Operation(request, buffer, on_end))
+    def receive(self, arrival: Arrival, buffer: Any, on_end: OnEnd) -> None:
+        self._operations.append(_Operation(self._ucp.receive(arrival, buffer), buffer, on_end))
 
-    def discard(self, arrival: Any) -> None:
+    def discard(self, arrival: Arrival) -> None:
         # Too small a buffer ends the message on both sides without moving its bytes.
         self.receive(arrival, np.empty(1, np.uint8), ignore_end)
 
@@ -116,10 +109,17 @@ class Driver:
         operations = self._operations
         self._operations = []
         for operation in operations:
-            if operation.request.completed:
-                operation.on_end(self.error_of(operation.request.check_error))
+            if self._ucp.has_ended(operation.request):
+                error = self._ucp.error_of(operation.request)
+                self._ucp.free(operation.request)
+                operation.on_end(error)
             else:
                 self._operations.append(operation)
+
+    def close(self) -> None:
+        """Give all requests back to UCX, which would otherwise warn of them at its end."""
+        for operation in self._operations:
+            self._ucp.free(operation.request)
 
     def arm(self) -> bool:
         """Prepare to sleep on `file_descriptor`. Returns False if UCX has work left, and so forbids it."""

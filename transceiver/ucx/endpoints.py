@@ -67,10 +67,11 @@ class Endpoints:
 
     def is_on_this_host(self, peer: bytes) -> bool:
         """Whether UCX would copy host memory directly between this process and the peer's."""
-        endpoint = self._open.get(peer)
-        if endpoint is None or not endpoint.alive:
-            return False
-        return fastest_lane(endpoint.handle, is_device_memory=False) == "cma"
+        return self._lane_for_host_memory(peer) == "cma"
+
+    def is_over_tcp(self, peer: bytes) -> bool:
+        """Whether UCX has nothing better than TCP for host memory."""
+        return self._lane_for_host_memory(peer) == "tcp"
 
     def watch_transport(self, peer: bytes, size_bytes: int, on_end: OnEnd) -> OnEnd:
         """Learn the peer's transport from a message of pages. Returns what to call at its end, for `on_end`."""
@@ -96,6 +97,12 @@ class Endpoints:
     def disconnect_all(self, reason: str) -> None:
         for peer in list(self._open):
             self.disconnect(peer, reason)
+
+    def _lane_for_host_memory(self, peer: bytes) -> str | None:
+        endpoint = self._open.get(peer)
+        if endpoint is None or not endpoint.alive:
+            return None
+        return fastest_lane(endpoint.handle, is_device_memory=False)
 
     def _reopen(self, peer: bytes) -> None:
         self._close(peer)

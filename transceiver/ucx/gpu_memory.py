@@ -40,7 +40,10 @@ class GpuMemory:
         torch.cuda.set_device(self._pool.device)
         torch.cuda.synchronize(self._pool.device)  # set_device does nothing for a new thread's default GPU
 
-    def in_place(self, span: Span) -> None:
+    def as_run(self, span: Span) -> None:
+        return None
+
+    def as_pieces(self, span: Span) -> None:
         return None
 
     def gather(self, span: Span, buffer: Tensor) -> None:

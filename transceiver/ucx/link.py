@@ -6,7 +6,7 @@ import select
 import threading
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from transom.transceiver.ucx.endpoints import Endpoints
 from transom.transceiver.ucx.memory import Memory
 from transom.transceiver.ucx.pages import PageExchange
 from transom.transceiver.ucx.staging import StagingBuffers
+from transom.transceiver.ucx.ucp import Arrival
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,7 @@ class UcxLink:
                 action = self._actions.get()
                 if action is None:
                     self._endpoints.disconnect_all("the link was closed")
+                    self._driver.close()
                     return
                 self._perform(action)
 
@@ -165,14 +167,14 @@ class UcxLink:
         has_accepted = False
         for arrival in self._driver.arrivals():
             has_accepted = True
-            transfer_id, number = framing.split_tag(arrival.sender_tag.value)
+            transfer_id, number = framing.split_tag(arrival.tag)
             if number is None:
                 self._accept_message(arrival, transfer_id)
             else:
                 self._pages.accept(arrival, transfer_id, number)
         return has_accepted
 
-    def _accept_message(self, arrival: Any, transfer_id: int) -> None:
+    def _accept_message(self, arrival: Arrival, transfer_id: int) -> None:
         if arrival.length > MAX_MESSAGE_BYTES:
             log.warning("dropped a peer message of %d bytes: the limit is %d", arrival.length, MAX_MESSAGE_BYTES)
             self._driver.discard(arrival)

@@ -13,14 +13,18 @@ from numpy.typing import NDArray
 from transom.proto.transfer import PROOF_BYTES, ReadOffer
 from transom.transceiver.spans import Span
 from transom.transceiver.ucx.direct_reads import read_process
+from transom.transceiver.ucx.ucp import Pieces
 
 Bytes = NDArray[np.uint8]
 
 _SMALLEST_OFFER_BYTES = 1 << 20  # below this, two more copies cost about as much as the offer
+_SMALLEST_PIECE_BYTES = (
+    8 << 10
+)  # UCX makes a system call for every few pieces, which costs more than packing small ones
 
 
 class Memory(Protocol):
-    """Buffers are vectors of bytes that UCXX accepts. A copy has ended when its method returns."""
+    """Buffers are vectors of bytes that UCX accepts. A copy has ended when its method returns."""
 
     is_on_gpu: bool
     buffers: list[Any]
@@ -28,8 +32,11 @@ class Memory(Protocol):
     def enter(self) -> None:
         """Make the memory usable on the calling thread."""
 
-    def in_place(self, span: Span) -> Any | None:
-        """The span's own bytes in the pool, if UCX may move them without a staging buffer."""
+    def as_run(self, span: Span) -> Any | None:
+        """The span's own bytes in the pool, if they are contiguous and UCX may see them."""
+
+    def as_pieces(self, span: Span) -> Pieces | None:
+        """The span's runs in the pool, if UCX may see them, and they are too long to be worth packing."""
 
     def gather(self, span: Span, buffer: Any) -> None:
         """Copy the span from the pool into a buffer of its size."""
@@ -48,7 +55,7 @@ class Memory(Protocol):
 
 
 class HostMemory:
-    """A pool in host memory. Unless the peer reads it, slices that form a run move in place, and others are packed."""
+    """A pool in host memory, which UCX and a peer on this host may touch directly."""
 
     is_on_gpu = False
 
@@ -64,9 +71,15 @@ class HostMemory:
     def enter(self) -> None:
         """Every thread can use host memory."""
 
-    def in_place(self, span: Span) -> Bytes | None:
+    def as_run(self, span: Span) -> Bytes | None:
         run = span.as_run()
         return None if run is None else self._pool[run]
+
+    def as_pieces(self, span: Span) -> Pieces | None:
+        offsets, lengths = span.runs()
+        if lengths.mean() < _SMALLEST_PIECE_BYTES:
+            return None
+        return Pieces(np.stack([self._pool.ctypes.data + offsets, lengths], axis=1))
 
     def gather(self, span: Span, buffer: Bytes) -> None:
         row_bytes = span.cut.row_bytes

@@ -1,8 +1,8 @@
 """Sends slices from the pool and receives them into it.
 
-Each side decides by itself how a message touches its pool: in place if its memory allows that, and otherwise through a
-staging buffer. While one buffer travels, the next is packed or unpacked. Between two pools in one host's memory, an
-offer takes the place of messages: see `direct_reads`.
+Each side decides by itself how a message touches its pool: in place if its memory and the transport allow that, and
+otherwise through a staging buffer. While one buffer travels, the next is packed or unpacked. Between two pools in one
+host's memory, an offer takes the place of messages: see `direct_reads`.
 """
 
 from collections import defaultdict
@@ -20,6 +20,7 @@ from transom.transceiver.ucx.driver import Driver, OnEnd, ignore_end
 from transom.transceiver.ucx.endpoints import Endpoints
 from transom.transceiver.ucx.memory import Memory
 from transom.transceiver.ucx.staging import Direction, Release, StagingBuffers
+from transom.transceiver.ucx.ucp import Arrival
 
 
 @dataclass
@@ -78,7 +79,7 @@ class PageExchange:
         reception.expected.clear()
         reception.stopping = True
 
-    def accept(self, arrival: Any, transfer_id: int, number: int) -> None:
+    def accept(self, arrival: Arrival, transfer_id: int, number: int) -> None:
         """Receive a message that has announced itself. One that is late, unknown or repeated is dropped."""
         reception = self._receptions.get(transfer_id)
         claim = reception.expected.claim(number, arrival.length, self._buffer_bytes) if reception else None
@@ -90,12 +91,12 @@ class PageExchange:
         if claim.fault:
             self._reject(arrival, on_end, claim.fault)
             return
-        run = self._memory.in_place(claim.span)
-        if run is None:
+        place = self._in_place(reception.route, claim.span)
+        if place is None:
             receive = partial(self._receive_staged, reception.route, arrival, claim.span, on_end)
             self._staging.ask(reception.route.peer, Direction.RECEIVE, receive, partial(self._reject, arrival, on_end))
         else:
-            self._driver.receive(arrival, run, self._watched(reception.route, claim.span, on_end))
+            self._driver.receive(arrival, place, self._watched(reception.route, claim.span, on_end))
 
     def on_message(self, route: Route, message: LinkMessage) -> None:
         """Take an offer or its reply. The route's peer is the rank that sent it."""
@@ -150,11 +151,19 @@ class PageExchange:
     def _send_messages(self, route: Route, span: Span, message_bytes: int) -> None:
         for message in span.messages(min(message_bytes, self._buffer_bytes)):
             on_end = partial(self._end_send, route, message)
-            run = self._memory.in_place(message)
-            if run is None:
+            place = self._in_place(route, message)
+            if place is None:
                 self._staging.ask(route.peer, Direction.SEND, partial(self._pack, route, message, on_end), on_end)
             else:
-                self._post(route, message, run, on_end)
+                self._post(route, message, place, on_end)
+
+    def _in_place(self, route: Route, message: Span) -> Any | None:
+        """The message's own bytes in the pool, if it needs no staging buffer."""
+        run = self._memory.as_run(message)
+        # UCX's direct copies and RDMA need a contiguous buffer. With pieces it would give them up.
+        if run is None and self._endpoints.is_over_tcp(message.peer or route.peer):
+            return self._memory.as_pieces(message)
+        return run
 
     def _post(self, route: Route, message: Span, buffer: Any, on_end: OnEnd) -> None:
         tag = framing.page_tag(route.transfer_id, message.numbers[0])
@@ -170,7 +179,7 @@ class PageExchange:
         self._post(route, message, staged, on_sent)
 
     def _receive_staged(
-        self, route: Route, arrival: Any, message: Span, on_end: OnEnd, buffer: Any, release: Release
+        self, route: Route, arrival: Arrival, message: Span, on_end: OnEnd, buffer: Any, release: Release
     ) -> None:
         staged = buffer[: message.size_bytes]
 
@@ -186,7 +195,7 @@ class PageExchange:
         """A worker's transport is that between the first ranks."""
         return on_end if message.peer else self._endpoints.watch_transport(route.peer, message.size_bytes, on_end)
 
-    def _reject(self, arrival: Any, on_end: OnEnd, reason: str) -> None:
+    def _reject(self, arrival: Arrival, on_end: OnEnd, reason: str) -> None:
         self._driver.discard(arrival)
         on_end(reason)
 

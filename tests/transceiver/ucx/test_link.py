@@ -1,4 +1,4 @@
-"""The link on real UCX: on one host, with and without direct reads, and over TCP."""
+"""The link on real UCX: on one host, with and without direct reads, and over TCP, packed and in pieces."""
 
 import math
 import multiprocessing
@@ -31,6 +31,7 @@ from transom.transceiver.ucx.driver import Driver
 from transom.transceiver.ucx.gpu_memory import GpuMemory
 from transom.transceiver.ucx.link import UcxLink
 from transom.transceiver.ucx.memory import HostMemory
+from transom.transceiver.ucx.ucp import Pieces
 
 PAGE_BYTES = 256 << 10
 
@@ -83,9 +84,11 @@ class End:
         return errors
 
 
-@pytest.fixture(params=["direct reads", "same host", "tcp"])
+@pytest.fixture(params=["direct reads", "same host", "tcp", "tcp in pieces"])
 def transport(request, monkeypatch):
-    monkeypatch.setenv("UCX_CMA_MEMORY_INVALIDATE", "n" if request.param == "tcp" else "y")
+    monkeypatch.setenv("UCX_CMA_MEMORY_INVALIDATE", "n" if request.param.startswith("tcp") else "y")
+    if request.param == "tcp":
+        monkeypatch.setattr(memory, "_SMALLEST_PIECE_BYTES", math.inf)
     monkeypatch.setattr(memory, "_SMALLEST_OFFER_BYTES", math.inf if request.param == "same host" else 0)
     return request.param
 
@@ -162,14 +165,40 @@ def spy_on(monkeypatch, owner, name):
     return getattr(owner, name)
 
 
-def test_pages_are_read_directly_on_one_host_alone(make_end, transport, monkeypatch):
-    reads, gathers = spy_on(monkeypatch, HostMemory, "read"), spy_on(monkeypatch, HostMemory, "gather")
+def test_scattered_pages_are_read_on_one_host_and_move_in_pieces_over_tcp(make_end, transport, monkeypatch):
+    copies = {name: spy_on(monkeypatch, HostMemory, name) for name in ("read", "gather", "scatter")}
     sender, receiver = make_end(10), make_end()
     halves = Span(range(2), np.array([0, 2 * PAGE_BYTES]), Cut(PAGE_BYTES // 2, rows=2, stride_bytes=PAGE_BYTES))
     sender.perform(send(expect(receiver, sender, (halves,)), whole(3, 1)))
     assert sender.ended_pages(2) == receiver.ended_pages(2) == {0: None, 1: None}
     assert (receiver.pool.reshape(4, 2, -1) == np.array([[13, 0], [13, 1], [11, 2], [11, 3]])[:, :, None]).all()
-    assert (reads.call_count, gathers.call_count) == ((1, 0) if transport == "direct reads" else (0, 1))
+    expected = {"direct reads": ["read"], "tcp in pieces": []}.get(transport, ["gather", "scatter"])
+    assert [name for name, copy in copies.items() for _ in copy.call_args_list] == expected
+
+
+@pytest.mark.parametrize("transport", ["tcp in pieces"], indirect=True)
+@pytest.mark.parametrize(
+    ("sent_run", "received_run", "packing"), [(2, 3, []), (1, 2, ["gather"]), (3, 1, ["scatter"])], ids=str
+)
+def test_each_side_packs_only_short_pieces_and_every_byte_finds_its_place(
+    make_end, monkeypatch, sent_run, received_run, packing
+):
+    copies = {name: spy_on(monkeypatch, HostMemory, name) for name in ("gather", "scatter")}
+    slice_bytes, slices, random = 4 << 10, 1500, np.random.default_rng(0)
+    sender, receiver = make_end(page_bytes=4 << 20), make_end(page_bytes=4 << 20)
+    sender.pool[:] = random.integers(256, size=sender.pool.shape, dtype=np.uint8)
+    source, target = sender.pool.reshape(-1, slice_bytes), receiver.pool.reshape(-1, slice_bytes)
+
+    def shuffled_runs(length):
+        return random.permutation(np.arange(4092).reshape(-1, length)).ravel()[:slices]
+
+    sent, received, expected = shuffled_runs(sent_run), shuffled_runs(received_run), target.copy()
+    expected[received] = source[sent]
+    route = expect(receiver, sender, whole(*received, page_bytes=slice_bytes))
+    sender.perform(link.SendPages(route, whole(*sent, page_bytes=slice_bytes), message_bytes=8 << 20))
+    assert sender.ended_pages(slices) == receiver.ended_pages(slices) == dict.fromkeys(range(slices))
+    assert np.array_equal(target, expected)
+    assert [name for name, copy in copies.items() if copy.called] == packing
 
 
 @pytest.mark.parametrize(
@@ -208,7 +237,7 @@ def test_a_read_that_fails_halfway_is_an_error(make_end, bad_slice):
 
 
 class PretendedGpuMemory(GpuMemory):
-    """The GPU's code on CPU tensors, which UCXX takes only as NumPy arrays."""
+    """The GPU's code on CPU tensors, which UCXX describes only as NumPy arrays."""
 
     is_on_gpu = False
 
@@ -221,6 +250,11 @@ class PretendedGpuMemory(GpuMemory):
 
     def scatter(self, buffer, span):
         super().scatter(torch.from_numpy(buffer), span)
+
+
+def lies_in(pool, buffer):
+    address = buffer.vectors[0, 0] if isinstance(buffer, Pieces) else buffer.ctypes.data
+    return 0 <= address - pool.ctypes.data < pool.nbytes
 
 
 @pytest.mark.parametrize("gpu_side", ["sender", "receiver"])
@@ -236,7 +270,7 @@ def test_a_gpu_pairs_with_a_cpu_and_shows_ucx_only_its_buffers(make_end, monkeyp
     assert [set(page) for page in receiver.pool] == [{10}, {11}, {13}, {12}]
 
     shown = [call.args[2] for call in sends.call_args_list + receives.call_args_list]
-    is_shown = {name: any(np.shares_memory(end.pool, buffer) for buffer in shown) for name, end in ends.items()}
+    is_shown = {name: any(lies_in(end.pool, buffer) for buffer in shown) for name, end in ends.items()}
     assert is_shown == {"sender": True, "receiver": True, gpu_side: False}
 
 
@@ -265,7 +299,7 @@ def test_the_transport_that_pages_take_is_reported_rather_than_the_best_lane(mak
     spans = whole(0, 1, page_bytes=page_bytes)
     sender.perform(send(expect(receiver, sender, spans), spans))
     assert sender.ended_pages(2) == receiver.ended_pages(2)
-    assert sender.link._endpoints.is_on_this_host(receiver.address) == (transport != "tcp")
+    assert sender.link._endpoints.is_on_this_host(receiver.address) != transport.startswith("tcp")
     used = "cma" if transport == "direct reads" or (transport, speed) == ("same host", "10GBps") else "tcp"
     assert (sender.link.transports, receiver.link.transports) == ({receiver.address: used}, {sender.address: used})
     sender.perform(link.Disconnect(receiver.address, "gone"))
@@ -392,7 +426,7 @@ def paused_receiver(sender):
         child.join()
 
 
-@pytest.mark.parametrize("pages", [(0, 1), (0, 2)], ids=["in place", "packed"])
+@pytest.mark.parametrize("pages", [(0, 1), (0, 2)], ids=["a run", "scattered"])
 def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_end, pages):
     sender = make_end(10)
     with paused_receiver(sender) as (child, pipe, route):
