@@ -13,7 +13,7 @@ import numpy as np
 from transom.services.cli.bench.link import Workload, time_transfer
 from transom.services.cli.bench.report import Figures
 
-_SAMPLES = 7
+_SAMPLES = 25  # One transfer over loopback TCP can take twice as long as the next.
 
 
 def measure_transfer(pages: int, page_bytes: int, into_run: bool, repeats: int) -> list[list[Figures]]:
