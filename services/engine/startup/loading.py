@@ -123,11 +123,11 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
         trial_pool = allocate_pool(layout, 1, placement.dtype, device)
         trial = ModelRunner(decoder, trial_pool, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
-        if placement.on_gpu:
-            trial.run(memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
             cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
+        elif placement.on_gpu:  # Long chunks have kernels of their own, which profiling would have compiled.
+            trial.run(memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), layout, task.kv_only))
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
     pool = allocate_pool(layout, capacity.pages, placement.dtype, device)
