@@ -234,6 +234,9 @@ class Network:
                 own.turn(own.pages.stop_expecting, route)
             case link.Disconnect(peer, reason):
                 own.turn(own.disconnect, peer, reason)
+                address, other = own.worker.address, self.links[peer]
+                if self.gets_through(address, peer):
+                    other.turn_after(self.clock.latency(), other.disconnect, address, "the connection broke")
 
     def _pretend(self, worker, action):
         """Where contents are not tracked, pages just arrive, together."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from transom import TransomError
+from transom.transceiver.ucx.sockets import shut_down_sockets
 from transom.transceiver.ucx.ucp import Arrival, Ucp
 
 OnEnd = Callable[[str | None], None]
@@ -86,6 +87,12 @@ class Driver:
         """Open an endpoint that reports its errors."""
         address = self._ucx.UCXAddress.create_from_buffer(ucx_address)
         return self._worker.create_endpoint_from_worker_address(address, True)
+
+    def disconnect(self, endpoint: Any) -> None:
+        """Close an endpoint, which ends all that is in flight on it."""
+        if endpoint.alive:
+            shut_down_sockets(endpoint.handle, self.file_descriptor)
+        endpoint.close_blocking()
 
     def send(self, endpoint: Any, buffer: Any, tag: int, on_end: OnEnd) -> None:
         self._operations.append(_Operation(self._ucp.send(endpoint.handle, buffer, tag), buffer, on_end))

@@ -112,6 +112,6 @@ class Endpoints:
     def _close(self, peer: bytes) -> None:
         endpoint = self._open.pop(peer, None)
         if endpoint is not None:
-            endpoint.close_blocking()
+            self._driver.disconnect(endpoint)
             self.transports.forget(peer)
             self._offers.abandon(peer)

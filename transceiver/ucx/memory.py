@@ -18,9 +18,8 @@ from transom.transceiver.ucx.ucp import Pieces
 Bytes = NDArray[np.uint8]
 
 _SMALLEST_OFFER_BYTES = 1 << 20  # below this, two more copies cost about as much as the offer
-_SMALLEST_PIECE_BYTES = (
-    8 << 10
-)  # UCX makes a system call for every few pieces, which costs more than packing small ones
+# UCX makes a system call for every few pieces, which costs more than packing small ones.
+_SMALLEST_PIECE_BYTES = 8 << 10
 
 
 class Memory(Protocol):

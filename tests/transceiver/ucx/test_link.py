@@ -371,6 +371,45 @@ def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(ma
     assert all((each == 99).all() for each in taken_back)
 
 
+@pytest.mark.parametrize("transport", ["tcp", "tcp in pieces"], indirect=True)
+@pytest.mark.parametrize("pages", [(0, 1), (1, 0)], ids=["a run", "scattered"])
+def test_giving_up_in_the_middle_of_a_message_breaks_that_connection_and_no_other(make_end, pages):
+    page_bytes, count = 4 << 20, 16
+    sender, receiver, other = make_end(10, page_bytes), make_end(0, page_bytes), make_end(0, page_bytes)
+    spans = whole(*pages * (count // 2), page_bytes=page_bytes)
+
+    def transfer_to(end):
+        end.pool[:] = 0
+        sender.perform(link.SendPages(expect(end, sender, spans), spans, 2 * page_bytes))
+        assert sender.ended_pages(count) == end.ended_pages(count) == dict.fromkeys(range(count))
+        assert (end.pool[:2] == sender.pool[:2]).all()
+
+    transfer_to(receiver)
+    transfer_to(other)
+    route = expect(receiver, sender, spans)
+    receiver.freeze_after(link.SendMessage(Route(sender.address, 7), Commit()))
+    sender.perform(link.SendPages(route, spans, 2 * page_bytes))
+    time.sleep(0.2)  # for the pages to be announced
+    # The receiver gets one turn, in which it asks for the pages, and freezes again on the message behind them.
+    sender.perform(link.SendMessage(route, Cancel()))
+    time.sleep(0.1)
+    receiver.thawed.set()
+    receiver.thawed.clear()
+    receiver.events_until(link.MessageReceived)
+    time.sleep(0.2)  # for the socket to fill; if it does not, there is merely less to test
+    sender.perform(link.Disconnect(receiver.address, "silent"))
+    assert any(sender.ended_pages(count).values())
+
+    receiver.thawed.set()
+    assert "the connection broke" in receiver.events_until(link.PeerLost)[-1].reason
+    receiver.perform(link.StopExpecting(Route(sender.address, 7)))
+    receiver.events_until(link.Drained)
+
+    assert not other.take_events()
+    transfer_to(other)
+    transfer_to(receiver)
+
+
 def test_a_message_without_the_cluster_token_is_dropped(make_end, caplog):
     stranger, friend, end = make_end(), make_end(secret=b"token"), make_end(secret=b"token")
     stranger.perform(link.SendMessage(Route(end.address, 1), Cancel()))
