@@ -235,7 +235,8 @@ class Network:
             case link.Disconnect(peer, reason):
                 own.turn(own.disconnect, peer, reason)
                 address, other = own.worker.address, self.links[peer]
-                if self.gets_through(address, peer):
+                # The peer notices only if the socket was busy.
+                if self.clock.random.random() < 0.5 and self.gets_through(address, peer):
                     other.turn_after(self.clock.latency(), other.disconnect, address, "the connection broke")
 
     def _pretend(self, worker, action):

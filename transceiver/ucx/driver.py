@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from transom import TransomError
-from transom.transceiver.ucx.sockets import shut_down_sockets
+from transom.transceiver.ucx.busy_sockets import shut_down_busy_sockets
 from transom.transceiver.ucx.ucp import Arrival, Ucp
 
 OnEnd = Callable[[str | None], None]
@@ -91,7 +91,7 @@ class Driver:
     def disconnect(self, endpoint: Any) -> None:
         """Close an endpoint, which ends all that is in flight on it."""
         if endpoint.alive:
-            shut_down_sockets(endpoint.handle, self.file_descriptor)
+            shut_down_busy_sockets(endpoint.handle, self.file_descriptor)
         endpoint.close_blocking()
 
     def send(self, endpoint: Any, buffer: Any, tag: int, on_end: OnEnd) -> None:

@@ -1,15 +1,22 @@
 """Asks the kernel how many bytes a UCX worker's TCP sockets have carried."""
 
 import os
-import re
 import socket
 import struct
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
+
+from transom.transceiver.ucx.epoll_sets import watched_by
 
 # The fields bytes_received, notsent_bytes and bytes_sent of Linux's struct tcp_info.
 _TCP_INFO = struct.Struct("=128xQ8xI52xQ")
+
+
+class Carried(NamedTuple):
+    """The bytes that have gone through one socket. What is written may not have been sent yet."""
+
+    received: int
+    written: int
 
 
 class TcpTraffic:
@@ -25,28 +32,20 @@ class TcpTraffic:
 
     def _bytes_by_socket(self) -> dict[int, int]:
         sizes = {}
-        for descriptor in _watched_by(self._epoll_descriptor):
-            # Some are not TCP sockets, and UCX's own thread may close one meanwhile.
-            with suppress(OSError, struct.error):
-                sizes[os.fstat(descriptor).st_ino] = _bytes_carried_by(descriptor)
+        for watch in watched_by(self._epoll_descriptor):
+            with suppress(OSError):  # UCX's own thread may close one meanwhile.
+                sizes[os.fstat(watch.descriptor).st_ino] = sum(carried_by(watch.descriptor))
         return sizes
 
 
-def _bytes_carried_by(descriptor: int) -> int:
-    borrowed = socket.socket(fileno=descriptor)
-    try:
-        tcp_info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    finally:
-        borrowed.detach()
-    return sum(_TCP_INFO.unpack(tcp_info))
-
-
-def _watched_by(descriptor: int) -> Iterator[int]:
-    """Yield what an epoll descriptor watches, also through other epoll descriptors. Any other kind watches nothing."""
-    try:
-        description = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
-    except OSError:
-        return
-    for watched in map(int, re.findall(r"^tfd: +(\d+)", description, re.MULTILINE)):
-        yield watched
-        yield from _watched_by(watched)
+def carried_by(descriptor: int) -> Carried:
+    """Anything but an open TCP socket has carried nothing."""
+    with suppress(OSError, struct.error):
+        borrowed = socket.socket(fileno=descriptor)
+        try:
+            tcp_info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        finally:
+            borrowed.detach()
+        received, unsent, sent = _TCP_INFO.unpack(tcp_info)
+        return Carried(received, unsent + sent)
+    return Carried(0, 0)

@@ -348,6 +348,25 @@ def test_after_one_sided_reconnections_a_stuck_receive_can_still_be_ended(make_e
     assert receiver.events_until(link.Drained)[-1].route == route
 
 
+@pytest.mark.parametrize("transport", ["tcp"], indirect=True)
+def test_reconnections_from_both_sides_at_once_leave_no_sockets_behind(make_end):
+    def sockets():
+        return {(each.laddr, each.raddr): each.status for each in psutil.Process().net_connections()}
+
+    def half_closed():
+        return [key for key, status in sockets().items() if status == psutil.CONN_CLOSE_WAIT and key not in earlier]
+
+    earlier = sockets()
+    ends, random = (make_end(), make_end()), np.random.default_rng(0)
+    for _ in range(1500):
+        end, peer = random.permutation(ends)
+        gives_up = random.random() < 0.3
+        message = link.SendMessage(Route(peer.address, 1), Cancel())
+        end.perform(link.Disconnect(peer.address, "silent") if gives_up else message)
+        time.sleep(random.random() / 1000)
+    eventually(lambda: not half_closed(), "no socket is left half closed")
+
+
 def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(make_end):
     sender, receiver = make_end(10), make_end()
     route = expect(receiver, sender, whole(3, 1, 0))
