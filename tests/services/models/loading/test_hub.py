@@ -1,0 +1,110 @@
+"""Downloading a checkpoint, by the hub's own client from a small mirror on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from transom import TransomError
+from transom.services.models.loading.checkpoint import find_checkpoint
+
+MODEL = "maker/model"
+COMMIT, OTHER_COMMIT = "a" * 40, "b" * 40
+
+
+class Mirror(ThreadingHTTPServer):
+    """Holds one commit of one model."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Routes)
+        self.files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
+        self.described_commit = COMMIT
+
+
+class Routes(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        folder, _, name = path.rpartition("/")
+        if MODEL not in path:
+            return self.refuse("RepoNotFound")
+        if path == f"/api/models/{MODEL}/revision/main":
+            return self.answer(json.dumps({"id": MODEL, "sha": self.server.described_commit}).encode())
+        if path == f"/api/models/{MODEL}/tree/{COMMIT}":
+            tree = [{"type": "file", "path": at, "size": len(data), "oid": digest(data)} for at, data in files.items()]
+            return self.answer(json.dumps(tree).encode())
+        if folder not in (f"/{MODEL}/resolve/main", f"/{MODEL}/resolve/{COMMIT}"):
+            return self.refuse("RevisionNotFound")
+        return self.answer(files[name]) if name in files else self.refuse("EntryNotFound")
+
+    def answer(self, body):
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", digest(body))
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return body
+
+    def refuse(self, code):
+        self.send_response(404)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+        return b""
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path):
+    with Mirror() as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        # The client reads HF_ENDPOINT and its like only when it is imported.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("described_commit", [COMMIT, OTHER_COMMIT])
+def test_every_file_is_of_the_configs_commit_and_weights_come_when_asked_for(mirror, described_commit):
+    mirror.described_commit = described_commit
+    checkpoint = find_checkpoint(MODEL, None)
+    assert checkpoint.commit == COMMIT
+    assert {path.name for path in checkpoint.folder.iterdir()} == {"config.json", "tokenizer.json"}
+    assert [path.read_bytes() for path in checkpoint.weight_files()] == [b"weights"]
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_downloaded_model_opens_offline(mirror, monkeypatch, revision):
+    weights = find_checkpoint(MODEL, None).weight_files()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    mirror.files.clear()
+    assert find_checkpoint(MODEL, revision).weight_files() == weights
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "missing", "message"),
+    [
+        ("maker/other", None, None, "maker/other is neither a folder nor a model on the Hugging Face hub"),
+        ("./no/such/folder", None, None, "is neither a folder nor a model"),
+        (MODEL, "v2", None, "the hub did not give it at revision v2"),
+        (MODEL, None, "config.json", "maker/model has no config.json"),
+        (MODEL, None, "model.safetensors", "maker/model has no model.safetensors"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(mirror, model, revision, missing, message):
+    mirror.files.pop(missing, None)
+    with pytest.raises(TransomError, match=message):
+        find_checkpoint(model, revision).weight_files()
