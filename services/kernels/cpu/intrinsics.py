@@ -23,8 +23,8 @@ QUAD = 4
 TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f") else (6, 1)
 PANEL = TILE_VECTORS * LANES
 PREFETCH_BYTES = 4096
-# A core reads memory fastest at several places at once.
-STREAMS = 4
+# Most cores read memory fastest at several places at once. On Zen 5, four places took 4% to 12% longer than one.
+STREAMS = 1 if binding.get_host_cpu_name() == "znver5" else 4
 
 F32 = ir.FloatType()
 I16 = ir.IntType(16)
