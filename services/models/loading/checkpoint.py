@@ -1,14 +1,12 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub at one commit."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from transom import TransomError
@@ -32,8 +30,7 @@ class Checkpoint:
         names = self._weight_file_names()
         paths = [self.folder / name for name in names]
         if self.commit is not None and not all(path.exists() for path in paths):
-            with _hub_errors(self.name, self.commit):
-                snapshot_download(self.name, revision=self.commit, allow_patterns=names)
+            _download(self.name, self.commit, names, quiet=False)
         for name in names:
             if not (self.folder / name).exists():
                 raise TransomError(f"{self.name} has no {name}; weights must be in safetensors files")
@@ -54,7 +51,7 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
     folder = Path(model).expanduser()
     commit = None
     if not folder.is_dir():
-        folder = _download_small_files(model, revision)
+        folder = _download(model, revision, _SMALL_FILES, quiet=True)
         commit = folder.name
     elif revision is not None:
         raise TransomError(f"--revision is for models on the hub, and {model} is a folder")
@@ -78,21 +75,10 @@ class _NoProgress(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
-def _download_small_files(model: str, revision: str | None) -> Path:
-    """Return the folder that they are in, which is named after the commit."""
-    with _hub_errors(model, revision):
-        # The config's download settles the commit: a mirror's description of a model can name one that it lacks.
-        folder = Path(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgress)).parent
-        snapshot_download(model, revision=folder.name, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress)
-    return folder
-
-
-@contextmanager
-def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+def _download(model: str, revision: str | None, patterns: list[str], quiet: bool) -> Path:
+    progress = _NoProgress if quiet else None
     try:
-        yield
-    except RemoteEntryNotFoundError as error:
-        raise TransomError(f"{model} has no {Path(error.response.url.path).name}") from None
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=progress))
     except GatedRepoError:
         raise TransomError(f"{model} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except (HFValidationError, RepositoryNotFoundError):

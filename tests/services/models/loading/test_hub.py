@@ -22,7 +22,8 @@ class Mirror(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Routes)
         self.files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
-        self.described_commit = COMMIT
+        self.commit = COMMIT
+        self.lists_files = True
 
 
 class Routes(BaseHTTPRequestHandler):
@@ -30,29 +31,31 @@ class Routes(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        path, files = urlsplit(self.path).path, self.server.files
+        path, files, commit = urlsplit(self.path).path, self.server.files, self.server.commit
         folder, _, name = path.rpartition("/")
         if MODEL not in path:
             return self.refuse("RepoNotFound")
         if path == f"/api/models/{MODEL}/revision/main":
-            return self.answer(json.dumps({"id": MODEL, "sha": self.server.described_commit}).encode())
-        if path == f"/api/models/{MODEL}/tree/{COMMIT}":
+            return self.answer(json.dumps({"id": MODEL, "sha": commit}).encode())
+        if path == f"/api/models/{MODEL}/tree/{commit}":
+            if not self.server.lists_files:
+                return self.refuse("Forbidden", 403)
             tree = [{"type": "file", "path": at, "size": len(data), "oid": digest(data)} for at, data in files.items()]
             return self.answer(json.dumps(tree).encode())
-        if folder not in (f"/{MODEL}/resolve/main", f"/{MODEL}/resolve/{COMMIT}"):
+        if folder not in (f"/{MODEL}/resolve/main", f"/{MODEL}/resolve/{commit}"):
             return self.refuse("RevisionNotFound")
         return self.answer(files[name]) if name in files else self.refuse("EntryNotFound")
 
     def answer(self, body):
         self.send_response(200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", digest(body))
         self.send_header("Content-Length", len(body))
         self.end_headers()
         return body
 
-    def refuse(self, code):
-        self.send_response(404)
+    def refuse(self, code, status=404):
+        self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.end_headers()
         return b""
@@ -77,9 +80,7 @@ def mirror(monkeypatch, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("described_commit", [COMMIT, OTHER_COMMIT])
-def test_every_file_is_of_the_configs_commit_and_weights_come_when_asked_for(mirror, described_commit):
-    mirror.described_commit = described_commit
+def test_weights_come_only_when_asked_for(mirror):
     checkpoint = find_checkpoint(MODEL, None)
     assert checkpoint.commit == COMMIT
     assert {path.name for path in checkpoint.folder.iterdir()} == {"config.json", "tokenizer.json"}
@@ -92,6 +93,16 @@ def test_a_downloaded_model_opens_offline(mirror, monkeypatch, revision):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     mirror.files.clear()
     assert find_checkpoint(MODEL, revision).weight_files() == weights
+
+
+def test_a_failure_to_list_a_newer_commit_is_named_and_spoils_no_download(mirror, monkeypatch):
+    weights = find_checkpoint(MODEL, None).weight_files()
+    mirror.commit, mirror.lists_files = OTHER_COMMIT, False
+    assert find_checkpoint(MODEL, COMMIT).weight_files() == weights
+    with pytest.raises(TransomError, match="403"):
+        find_checkpoint(MODEL, None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_checkpoint(MODEL, None).weight_files() == weights
 
 
 @pytest.mark.parametrize(
