@@ -1,6 +1,8 @@
 """How the cpu backend's threads share kernels, and how ranks lend each other cores."""
 
 import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -81,6 +83,18 @@ def test_a_product_has_the_same_bits_on_any_threads_and_for_a_lone_row(outputs):
         matrix = CpuBackend(torch.bfloat16, FixedCores(threads)).matrix([weight], bias)
         for rows in (1, 2, 31, 33):
             np.testing.assert_array_equal(matrix.multiply(x[:rows])[:32], expected[:rows])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("streams", [1, 4])
+def test_a_lone_row_has_the_same_bits_as_other_processors_read_it(tmp_path, streams):
+    # The count is compiled into the kernel, so it takes a process and a kernel cache of its own.
+    test = f"{__file__}::{test_a_product_has_the_same_bits_on_any_threads_and_for_a_lone_row.__name__}"
+    program = (
+        "import pytest; from transom.services.kernels.cpu import intrinsics;"
+        f"intrinsics.STREAMS = {streams}; raise SystemExit(pytest.main([{test!r}]))"
+    )
+    subprocess.run([sys.executable, "-c", program], env={**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
 
 
 class Machine:
