@@ -16,6 +16,10 @@ MEDIA_TYPE = "application/msgpack"
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 RequestId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,64}$")]
 """A request's name in log lines. Nothing else depends on it."""
+Priority = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]
+"""As in vLLM, a request with a lower number is served sooner."""
+ParentId = Annotated[bytes, Field(max_length=16)]
+"""The same for all choices of one client's request, which share one request's turn. Empty for an only choice."""
 
 
 class ProtocolError(TransomError):

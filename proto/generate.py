@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from transom.proto.codec import MAX_MESSAGE_BYTES, Message, ProtocolError, RequestId, encode
+from transom.proto.codec import MAX_MESSAGE_BYTES, Message, ParentId, Priority, ProtocolError, RequestId, encode
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
@@ -63,6 +63,8 @@ class GenerateRequest(Message):
     """The context workers to ask, in turn. It is empty if the router knows of none that is ready."""
     is_open_ended: bool = False
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""
+    priority: Priority = 0
+    parent_id: ParentId = b""
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""

@@ -9,7 +9,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from transom.proto.codec import Message, RequestId, Seconds
+from transom.proto.codec import Message, ParentId, Priority, RequestId, Seconds
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import TokenBytes, token_buffer
 
@@ -50,6 +50,8 @@ class RequestInfo(Message):
     """By the label of each window: its size, or `full`."""
     message_bytes: NonNegativeInt = 0
     """The most KV that may be packed into one message. With 0, each page or slice is a message."""
+    priority: Priority = 0
+    parent_id: ParentId = b""
 
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""
