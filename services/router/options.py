@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, FilePath, field_validator, model_validator
 
+from transom.proto.codec import Seconds
 from transom.services.server.options import Options, Secret
 
 
@@ -29,6 +30,9 @@ class RouterOptions(Options):
     )
     max_queued_requests: int = Field(
         1024, ge=1, description="Most requests that wait for their first token. Further ones get a 429."
+    )
+    sse_keep_alive: Seconds = Field(
+        15.0, description="Seconds of silence after which a stream gets a comment line. 0 sends none."
     )
     api_key: tuple[Secret, ...] = Field((), description="A key that clients must send. Can be repeated.")
     chat_template: FilePath | None = Field(None, description="A Jinja file to use instead of the model's template.")

@@ -36,10 +36,11 @@ class Reply(Protocol):
 class Frontend:
     """Admits requests, preprocesses them off the event loop, and runs them. An API's routes supply the shapes."""
 
-    def __init__(self, model: ServedModel, client: FleetClient, max_queued: int) -> None:
+    def __init__(self, model: ServedModel, client: FleetClient, max_queued: int, sse_keep_alive: float = 15.0) -> None:
         self.model = model
         self._client = client
         self._max_queued = max_queued
+        self._sse_keep_alive = sse_keep_alive
         # Their own few threads, so that large bodies neither delay small ones nor use all memory together.
         self._large_body_threads = ThreadPoolExecutor(2, "large-bodies")
 

@@ -6,6 +6,7 @@ reads slowly holds up only that one.
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Trace
 
 MAX_CONCURRENT_CHOICES = 128
+_PARENT_ID_BYTES = 8
 
 # A token with its choice and its time of arrival, or an error with the choice that it ends, if there is one.
 _Backlog = Backlog[tuple["_Choice | None", AnyToken | Exception, float]]
@@ -147,10 +149,11 @@ class ChoiceRunner:
 
     async def _run_choices(self) -> None:
         n = self._request.n
+        parent_id = secrets.token_bytes(_PARENT_ID_BYTES) if self._request.choice_count > 1 else b""
         slots = asyncio.Semaphore(MAX_CONCURRENT_CHOICES)
         async with asyncio.TaskGroup() as tasks:
             for prompt_index, job in enumerate(self._request.jobs):
-                group = _ChoiceGroup(job, job.generate_request())
+                group = _ChoiceGroup(job, job.generate_request(self._request.priority, parent_id))
                 for number in range(n):
                     await slots.acquire()
                     index = prompt_index * n + number

@@ -25,7 +25,7 @@ class PromptJob:
     score_prompt: bool = False
     """The echo is to have logprobs too."""
 
-    def generate_request(self) -> GenerateRequest:
+    def generate_request(self, priority: int, parent_id: bytes) -> GenerateRequest:
         """Write the message that asks a worker for this prompt's first choice."""
         return GenerateRequest(
             prompt=self.prompt.tokens.tobytes(),
@@ -35,6 +35,8 @@ class PromptJob:
             is_open_ended=self.is_open_ended,
             grammar=self.grammar,
             score_prompt=self.score_prompt,
+            priority=priority,
+            parent_id=parent_id,
         )
 
 
@@ -50,6 +52,8 @@ class PreprocessedRequest:
     """How many choices each prompt gets."""
     stop_strings: Sequence[str]
     has_logprobs: bool
+    priority: int
+    """A request with a lower number is served sooner."""
     new_tool_parser: Callable[[], ToolCallParser] = ToolCallParser
     """Parsers have state, so each choice makes its own."""
     new_harmony_parser: Callable[[], HarmonyParser] | None = None

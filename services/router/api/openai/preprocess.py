@@ -32,6 +32,7 @@ def preprocess_completion(body: CompletionBody, model: ServedModel) -> Preproces
         n=body.n,
         stop_strings=body.stop,
         has_logprobs=body.logprobs is not None,
+        priority=body.priority,
     )
 
 
@@ -83,6 +84,7 @@ def preprocess_chat(body: ChatBody, model: ServedModel) -> PreprocessedRequest:
         # The text of forced calls is in a format of our own, which is not the client's to cut.
         stop_strings=[] if output_format.forces_calls else body.stop,
         has_logprobs=body.logprobs,
+        priority=body.priority,
         new_tool_parser=output_format.new_tool_parser,
         new_harmony_parser=new_harmony_parser,
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from transom.proto.codec import Priority
 from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from transom.services.router.api.bodies import Closed, Json, Strict
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
@@ -65,7 +66,6 @@ class Body(Closed):
         "functions": ([],),
         "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
-        "priority": (0,),
         "length_penalty": (1,),
         "use_beam_search": (False,),
         "skip_special_tokens": (True,),
@@ -93,6 +93,7 @@ class Body(Closed):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str = Field("", max_length=1024)
+    priority: Priority = 0
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod

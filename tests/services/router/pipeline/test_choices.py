@@ -39,3 +39,22 @@ async def test_a_fault_in_starting_a_choice_fails_the_request():
     with pytest.raises(KeyError, match="our own fault"):
         await asyncio.wait_for(anext(runner.deltas()), PATIENCE_SECONDS)
     assert trace.error_status == 500
+
+
+def test_all_choices_of_a_request_have_its_priority_and_one_parent(scripted):
+    def sent(path, **fields):
+        scripted.worker.requests.clear()
+        assert scripted.post(path, **fields).is_success
+        [(priority, parent_id)] = {(request.priority, request.parent_id) for request in scripted.worker.requests}
+        return priority, parent_id
+
+    scripted.worker.script = "Hello"
+    assert sent("/v1/completions", prompt="a") == (0, b"")
+    priorities, parent_ids = zip(
+        sent("/v1/completions", prompt=["a", "b"], priority=-(2**63)),
+        sent("/v1/completions", prompt=["a", "b"], n=2),
+        sent("/v1/chat/completions", messages=[{"role": "user", "content": "a"}], n=2, priority=7),
+        strict=True,
+    )
+    assert priorities == (-(2**63), 0, 7)
+    assert [len(parent_id) for parent_id in set(parent_ids)] == [8, 8, 8]

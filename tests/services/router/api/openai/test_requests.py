@@ -53,6 +53,7 @@ def test_null_is_accepted_for_every_optional_field(service, path, kind, required
         ({"extra_body": {"stop_token_ids": [2**70]}}, "stop_token_ids: token id"),
         ({"extra_body": {"min_tokens": 5}}, "min_tokens is more than the 4"),
         ({"extra_body": {"min_tokens": 1, "stop_token_ids": list(range(VOCAB))}}, "has every token"),
+        ({"extra_body": {"priority": 2**63}}, "priority: "),
         ({"best_of": 2}, "best_of is not supported"),
         ({"max_tokens": 0}, "max_tokens: "),
         ({"temperature": -1}, "temperature: "),
