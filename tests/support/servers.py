@@ -88,6 +88,9 @@ class Forked(Logged):
     def kill(self):
         self._process.kill()
 
+    def terminate(self):
+        self._process.terminate()
+
     def send_signal(self, number):
         os.kill(self.pid, number)
 

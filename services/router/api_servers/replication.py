@@ -2,6 +2,7 @@
 
 The coordinator publishes each change that it makes, and a replica makes the same changes in the same order. An API
 server that loses a worker acts on that at once, and reports it. It then comes back to all as a change like any other.
+Only the coordinator chooses the model identity to serve, since that choice depends on the order of the changes.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +36,13 @@ class CacheChanged(NamedTuple):
     page: CachePage
 
 
-Change = Discovered | Answered | Lost | CacheChanged
+class ModelSwitched(NamedTuple):
+    """It is published just before the change that causes it."""
+
+    model: dict[str, str]
+
+
+Change = Discovered | Answered | Lost | CacheChanged | ModelSwitched
 
 
 class PublishedFleet(Fleet):
@@ -61,6 +68,10 @@ class PublishedFleet(Fleet):
         super().on_cache_page(member, page)
         self._publish(CacheChanged(member.key, page))
 
+    def switch_model(self, model: dict[str, str]) -> None:
+        super().switch_model(model)
+        self._publish(ModelSwitched(model))
+
 
 class ReplicaFleet(Fleet):
     """An API server's fleet."""
@@ -77,6 +88,9 @@ class ReplicaFleet(Fleet):
         if isinstance(change, Discovered):
             self.set_members(change.role, change.urls)
             return
+        if isinstance(change, ModelSwitched):
+            self.switch_model(change.model)
+            return
         member = self.find(change.worker)
         if member is None:
             return
@@ -90,3 +104,6 @@ class ReplicaFleet(Fleet):
                 super().on_failure(member, change.problem)
             case CacheChanged():
                 self.on_cache_page(member, change.page)
+
+    def _update_readiness(self) -> None:
+        self._judge_members()

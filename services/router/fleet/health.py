@@ -10,6 +10,7 @@ import aiohttp
 
 from transom.proto.codec import ProtocolError, decode
 from transom.proto.generate import Failure
+from transom.proto.identity import difference
 from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Discovery
 from transom.services.router.fleet.members import CachePage, Member
@@ -62,6 +63,7 @@ class HealthChecker:
         self._pollers: dict[Member, _Poller] = {}
         self._started_at = time.monotonic()
         self._has_been_ready = False
+        self._logged_model: dict[str, str] | None = None
         self._update_members()
 
     def why_unready(self) -> str | None:
@@ -117,6 +119,7 @@ class HealthChecker:
             except WORKER_FAULTS as error:
                 self._fleet.on_failure(member, describe_fault(error, self._session))
 
+            self._log_switch_of_model()
             if not self._is_awaited(member) and member.problem != logged_problem:
                 logged_problem = member.problem
                 level = logging.WARNING if member.problem else logging.INFO
@@ -126,6 +129,12 @@ class HealthChecker:
             if not self._is_awaited(member):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(is_due.wait(), POLL_SECONDS - QUICK_POLL_SECONDS)
+
+    def _log_switch_of_model(self) -> None:
+        before, now = self._logged_model, self._fleet.served_model
+        self._logged_model = now
+        if before and now and before != now:
+            log.warning("no usable generation worker has the model served so far; now its %s", difference(before, now))
 
     async def _poll(self, member: Member) -> None:
         async with self._session.get(f"{member.address}/info") as response:

@@ -96,11 +96,17 @@ class Member:
 
 
 class Fleet:
-    """All workers, and which of them are ready for requests."""
+    """All workers, and which of them are ready for requests.
+
+    It serves one model identity at a time, so that a greedy prompt has one answer. That stays the same for as long as
+    a usable generation worker has it, and then becomes the one that most of the usable ones have.
+    """
 
     def __init__(self, model_identity: dict[str, str], counts: Counts | None = None) -> None:
         """`model_identity` is what the router can tell from the model's config, so it has no dtype or weights."""
         self._model_identity = model_identity
+        self.served_model: dict[str, str] | None = None
+        """The whole identity, with dtype and weights. None until a generation worker has been usable."""
         self.counts = counts or Counts()
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
@@ -155,6 +161,11 @@ class Fleet:
     def on_cache_page(self, member: Member, page: CachePage) -> None:
         member.on_events(*page)
 
+    def switch_model(self, model: dict[str, str]) -> None:
+        """From now on, only generation workers with this identity are ready."""
+        self.served_model = model
+        self._judge_members()
+
     def longest_request(self) -> int | None:
         """The highest `max_model_len` of a ready generation worker, or None if none is ready."""
         return max((info.max_model_len for _, info in ready(self.generations)), default=None)
@@ -172,19 +183,29 @@ class Fleet:
             for each in self.members
             if each.problem
         ]
-        generations = ready(self.generations)
         if self.contexts and not ready(self.contexts):
             found.append("no context worker is ready, so generation workers prefill")
-        for member, info in generations:
+        for member, _ in ready(self.generations):
             if member.fallback_at is not None and now - member.fallback_at < DEGRADED_FOR_SECONDS:
                 found.append(f"remote prefills for {member.url} have failed in the last {DEGRADED_FOR_SECONDS:g} s")
-            first_member, first_info = generations[0]
-            fault = difference(first_info.model, info.model)
-            if fault:
-                found.append(f"streams cannot move between {first_member.url} and {member.url}, whose {fault}")
         return found
 
     def _update_readiness(self) -> None:
+        models = [info.model for _, info in self._usable_generations()]
+        if models and self.served_model not in models:
+            self.switch_model(max(models, key=models.count))
+        else:
+            self._judge_members()
+
+    def _usable_generations(self) -> list[tuple[Member, WorkerInfo]]:
+        """Those that would be ready if theirs were the identity that is served."""
+        return [
+            (member, info)
+            for member in self.generations
+            if (info := member.info) and not info.status.is_draining and not self._own_fault("generation", info)
+        ]
+
+    def _judge_members(self) -> None:
         # Generation workers first: a context worker is compared with those that are ready.
         for member in self.generations + self.contexts:
             if member.info is None:
@@ -197,16 +218,31 @@ class Fleet:
 
     def _mismatch(self, role: RoleName, info: WorkerInfo) -> str | None:
         """Why a worker cannot serve in this fleet in that role, if it cannot."""
+        fault = self._own_fault(role, info)
+        if fault:
+            return fault
+        return self._served_model_fault(info) if role == "generation" else self._pairing_fault(info)
+
+    def _own_fault(self, role: RoleName, info: WorkerInfo) -> str | None:
+        """Why a worker cannot serve in that role, whatever the other workers are."""
         needed = _NEEDED_FOR_ROLE[role]
         if not info.can(needed):
             return f"role is {info.role}, not {role}" if info.role != role else f"capabilities do not include {needed}"
         from_config = {name: value for name, value in info.model.items() if name not in ("dtype", "weights")}
-        fault = difference(self._model_identity, from_config)
-        if fault or role == "generation":
-            return fault
-        # A context worker is of use as long as one generation worker can pair with it.
+        return difference(self._model_identity, from_config)
+
+    def _served_model_fault(self, generation: WorkerInfo) -> str | None:
+        fault = difference(self.served_model or {}, generation.model)
+        if fault is None:
+            return None
+        serving = (member.url for member, info in self._usable_generations() if info.model == self.served_model)
+        return f"{fault}, which {next(serving, 'this router')} serves"
+
+    def _pairing_fault(self, context: WorkerInfo) -> str | None:
+        """A context worker is of use as long as one generation worker can pair with it."""
+        fault = None
         for _, generation in ready(self.generations):
-            fault = pairing_fault(generation, info)
+            fault = pairing_fault(generation, context)
             if fault is None:
                 break
         return fault

@@ -112,6 +112,38 @@ def test_a_worker_that_does_not_match_is_refused_with_both_values():
     assert routing.place(request(), None, None).prefiller.url == "c2"
 
 
+def test_one_model_serves_while_a_usable_worker_has_it_and_then_the_commonest():
+    contexts = [info("context", weights="a"), info("context", weights="c")]
+    routing = routing_of(contexts, [info("generation", weights=each) for each in "abcca"])
+    fleet = routing.fleet
+    first, *_, last = fleet.generations
+
+    def ready_urls():
+        return [member.url for member in fleet.members if member.problem is None]
+
+    assert ready_urls() == ["c0", "g0", "g4"]
+    assert set(picks(routing, 5)) == {"g0", "g4"}
+    assert fleet.generations[1].problem == "refused: its weights is b, not a, which g0 serves"
+    fleet.on_failure(first, "gone")
+    assert ready_urls() == ["c0", "g4"]
+    assert fleet.generations[1].problem == "refused: its weights is b, not a, which g4 serves"
+    fleet.on_info(last, info("generation", weights="a", status={"is_draining": True}), 0)
+    assert ready_urls() == ["c1", "g2", "g3"]
+    fleet.on_info(first, info("generation", weights="a"), 0)
+    assert ready_urls() == ["c1", "g2", "g3"]
+    fleet.set_members("generation", {"g1": "g1"})
+    assert ready_urls() == ["g1"]
+
+
+def test_a_dtype_counts_as_other_weights_and_a_worker_of_another_config_never_sets_the_model():
+    generations = [info("generation", vocab_size="9"), info("generation", dtype="x"), info("generation", dtype="y")]
+    assert [member.problem for member in routing_of([], generations).fleet.members] == [
+        "refused: its vocab_size is 9, not 300",
+        None,
+        "refused: its dtype is y, not x, which g1 serves",
+    ]
+
+
 def test_a_stream_never_moves_to_other_weights():
     routing = routing_of([], [info("generation", weights="a"), info("generation", weights="b")])
     failover = Failover(routing, request(max_tokens=9))

@@ -54,7 +54,7 @@ class Router:
             address=b"",
             max_model_len=99,
             transfer_all_blocks=False,
-            model=MODEL,
+            model=MODEL | {"weights": status.run},
             transport={},
             status=status,
         )
@@ -90,10 +90,32 @@ class Router:
 
 
 def state(fleet):
-    return [
+    return fleet.served_model, [
         (each.key, each.info, each.problem, each.load, each.backlog, set(each.blocks.get("full", ())))
         for each in fleet.members
     ]
+
+
+def test_a_replica_that_loses_the_serving_worker_waits_for_the_coordinator_to_choose_another_model():
+    router = Router(0)
+    replica = router.replicas[0]
+
+    def readiness():
+        while router.inboxes[0]:
+            replica.apply(router.inboxes[0].popleft())
+        return [member.problem is None for member in replica.generations]
+
+    for member, weights in zip(router.fleet.generations, "abb", strict=True):
+        model = MODEL | {"weights": weights}
+        info = WorkerInfo(
+            role="generation", address=b"", max_model_len=99, transfer_all_blocks=False, model=model, transport={}
+        )
+        router.fleet.on_info(member, info, now=0)
+    assert readiness() == [True, False, False]
+    replica.on_failure(replica.generations[0], "gone")
+    assert readiness() == [False, False, False]
+    router.fleet.on_failure(router.fleet.generations[0], "gone")
+    assert readiness() == [False, True, True]
 
 
 @pytest.mark.parametrize("seed", range(20))
