@@ -151,6 +151,7 @@ class RequestGuard:
         # The handler reads the body from a queue. All that `receive` can still bring is the disconnect.
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": bytes(body)})
+        scope["release_body"] = body.clear
         handler = asyncio.ensure_future(self._app(scope, replay.get, send))
         disconnect = asyncio.ensure_future(receive())
         try:
