@@ -1,66 +1,68 @@
 """A generation worker's routes: `POST /channel` for all of a router's streams, and `POST /generate` for one."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from fastapi import Request, Response
 
 from transom.proto.channel import CHANNEL_PATH
-from transom.proto.codec import MEDIA_TYPE, ProtocolError, decode
-from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, GenerateRequest, KeepAlive, Output, ends_stream, frame
-from transom.proto.tokens import token_buffer
+from transom.proto.codec import MEDIA_TYPE, ProtocolError
+from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, KeepAlive, Output, ends_stream, frame
 from transom.services.engine.loop import StepLoop
-from transom.services.engine.sequence import Constraint
 from transom.services.engine.worker import Worker, failure_response
 from transom.services.generation.channel import Channel
 from transom.services.generation.generator import TokenGenerator
-from transom.services.generation.grammar import Grammars
+from transom.services.generation.grammars.launcher import Launcher
+from transom.services.generation.grammars.pool import GrammarPool
+from transom.services.generation.opening import Opening, read_request
 from transom.services.generation.outlet import SingleStreamOutlet
-from transom.services.generation.validation import RejectedError, check_request
+from transom.services.generation.validation import RejectedError
+from transom.services.models.config import read_stop_tokens
 from transom.services.server.http import DuplexResponse, GeneratorResponse
 
 MOST_UNREAD_OUTPUTS = 4096
+# A router takes a few seconds of silence for a dead worker. So a slower grammar is refused in the response's body.
+SECONDS_TO_REFUSE_BY_STATUS = 1.0
 
 
 def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
-    grammars = Grammars(worker.checkpoint.folder, worker.engine.config.vocab_size)
-
-    async def read_request(data: bytes) -> tuple[GenerateRequest, Constraint | None]:
-        request = decode(data, GenerateRequest)
-        check_request(request, worker.engine.config)
-        if request.grammar is None:
-            return request, None
-        return request, await asyncio.to_thread(grammars.compile, request.grammar, token_buffer(request.generated))
+    config = worker.engine.config
+    folder = worker.checkpoint.folder
+    grammars = GrammarPool(Launcher(folder, read_stop_tokens(folder)), config.vocab_size)
+    read = partial(read_request, config, grammars)
 
     @worker.app.post(CHANNEL_PATH)
     async def channel() -> Response:
-        return DuplexResponse(Channel(generator, worker.loop, worker.drain, read_request).serve, MEDIA_TYPE)
+        return DuplexResponse(Channel(generator, worker.loop, worker.drain, read).serve, MEDIA_TYPE)
 
     @worker.app.post("/generate")
     async def generate(http_request: Request) -> Response:
-        try:
-            request, grammar = await read_request(await http_request.body())
-        except (ProtocolError, RejectedError) as error:
-            return failure_response(400, str(error))
-        return GeneratorResponse(frames(generator, worker.loop, request, grammar), MEDIA_TYPE)
+        async with AsyncExitStack() as cleanup:
+            try:
+                opening = read(await http_request.body())
+                cleanup.callback(opening.abandon)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(SECONDS_TO_REFUSE_BY_STATUS):
+                        await opening.until_ready()
+            except (ProtocolError, RejectedError) as error:
+                return failure_response(400, str(error))
+            return GeneratorResponse(frames(generator, worker.loop, opening), MEDIA_TYPE, cleanup.pop_all())
 
 
-async def frames(
-    generator: TokenGenerator, loop: StepLoop, request: GenerateRequest, grammar: Constraint | None
-) -> AsyncGenerator[bytes]:
+async def frames(generator: TokenGenerator, loop: StepLoop, opening: Opening) -> AsyncGenerator[bytes]:
     """Submit the request, and yield the body of its response. Closing this cancels the request."""
     outputs: asyncio.Queue[Output] = asyncio.Queue()
 
     def emit(output: Output) -> None:
         # Pausing the stream instead would keep its blocks from others.
         if outputs.qsize() >= MOST_UNREAD_OUTPUTS:
-            generator.end(stream)
+            end_stream()
             output = Failure(reason=f"the client reads too slowly: it is {MOST_UNREAD_OUTPUTS} tokens behind")
         outputs.put_nowait(output)
 
-    stream = generator.submit(request, SingleStreamOutlet(emit), 0, time.monotonic(), grammar)
-    loop.notify()
+    end_stream = opening.submit(generator, loop, SingleStreamOutlet(emit), 0)
     try:
         while True:
             try:
@@ -75,5 +77,5 @@ async def frames(
             if ends_stream(output):
                 return
     finally:
-        generator.end(stream)
+        end_stream()
         loop.notify()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from starlette.types import Receive, Send
 
@@ -13,17 +13,15 @@ from transom.proto.generate import (
     KEEP_ALIVE_SECONDS,
     Failure,
     FrameSplitter,
-    GenerateRequest,
     KeepAlive,
     Output,
     ends_stream,
     frame,
 )
 from transom.services.engine.loop import StepLoop
-from transom.services.engine.sequence import Constraint
 from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.opening import EndStream, Opening
 from transom.services.generation.outlet import PlainTokens
-from transom.services.generation.stream import Stream
 from transom.services.generation.validation import RejectedError
 from transom.services.server.serving import Drain
 
@@ -32,8 +30,8 @@ log = logging.getLogger(__name__)
 MAX_UNSENT_BYTES = 32 << 20
 _TICK_SECONDS = 0.1
 
-ReadRequest = Callable[[bytes], Awaitable[tuple[GenerateRequest, Constraint | None]]]
-"""Decodes and checks a request, and compiles its grammar. It raises ProtocolError or RejectedError."""
+ReadRequest = Callable[[bytes], Opening]
+"""Decodes and checks a request, and starts to compile its grammar. It raises ProtocolError or RejectedError."""
 
 
 class Channel:
@@ -49,7 +47,7 @@ class Channel:
         self._read_request = read_request
         # A stream is in the first while its request is being read, and then in the second.
         self._openings: dict[int, asyncio.Task[None]] = {}
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, EndStream] = {}
         self._parts: list[PackedTokens | StreamOutput] = []
         self._unsent = bytearray()
         self._has_unsent = asyncio.Event()
@@ -103,26 +101,35 @@ class Channel:
     async def _open(self, stream_id: int, data: bytes) -> None:
         """Submit a request, or refuse it. This is a task, since a grammar can take long to compile."""
         try:
-            request, grammar = await self._read_request(data)
+            opening = self._read_request(data)
+            del data  # It has a copy of the grammar's text.
+            await self._accept(stream_id, opening)
         except (ProtocolError, RejectedError) as error:
             self.send(stream_id, Failure(reason=str(error), is_requests_fault=True))
         except Exception as error:  # one request must not take the channel's others with it
             log.exception("a request could not be read")
             self.send(stream_id, Failure(reason=f"the worker failed with {type(error).__name__}; its log has more"))
         else:
+            self._streams[stream_id] = opening.submit(self._generator, self._loop, self, stream_id)
+        del self._openings[stream_id]
+
+    async def _accept(self, stream_id: int, opening: Opening) -> None:
+        try:
+            await opening.until_ready()
             self._add_part(StreamOutput(stream_id=stream_id, output=None))
             # The acceptance leaves first. Should the request kill this worker, the router then knows that it ran.
             await asyncio.sleep(0)
-            self._streams[stream_id] = self._generator.submit(request, self, stream_id, time.monotonic(), grammar)
-            self._loop.notify()
-        del self._openings[stream_id]
+        except BaseException:
+            opening.abandon()
+            raise
 
     def _cancel(self, stream_id: int) -> None:
         """Stop a stream, unless it has just ended by itself."""
         if stream_id in self._openings:
             self._openings.pop(stream_id).cancel()
         elif stream_id in self._streams:
-            self._generator.end(self._streams.pop(stream_id))
+            end_stream = self._streams.pop(stream_id)
+            end_stream()
             self._loop.notify()
 
     def _add_part(self, part: PackedTokens | StreamOutput) -> None:

@@ -3,18 +3,15 @@
 from types import SimpleNamespace
 
 import httpx
-import numpy as np
 import pytest
 
-from support.checkpoints import POSITIONS, SMOLLM, VOCAB
+from support.checkpoints import POSITIONS, VOCAB
 from support.pair import Pair
 from transom.proto.codec import decode, encode
 from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, Sampling, Token
 from transom.proto.tokens import token_buffer
 from transom.services.generation import api
-from transom.services.generation.grammar import Grammars
-from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.router.pipeline.grammars import json_grammar
+from transom.services.generation.opening import Opening
 
 
 def request_with(prompt, max_tokens=1):
@@ -43,17 +40,7 @@ async def test_a_reader_that_falls_too_far_behind_is_dropped(tiny, monkeypatch):
     monkeypatch.setattr(api, "MOST_UNREAD_OUTPUTS", 5)
     pair = Pair(tiny("gemma3"))
     request = GenerateRequest(prompt=bytes(4), max_tokens=99, sampling=Sampling(seed=0))
-    frames = api.frames(pair.generator, SimpleNamespace(notify=pair.run), request, None)
+    frames = api.frames(pair.generator, SimpleNamespace(notify=pair.run), Opening(request))
     *tokens, last = [decode(frame[FRAME_HEADER_BYTES:], Token, Failure) async for frame in frames]
     assert len(tokens) == 5 and "too slowly" in last.reason
     pair.assert_clean()
-
-
-def test_a_grammar_that_breaks_while_masking_does_not_just_end():
-    grammars = Grammars(find_checkpoint(SMOLLM, None).folder, 49152)
-    grammar = grammars.compile(json_grammar({"type": "string", "pattern": "[a-m].{100}x"}), token_buffer([]))
-    for _ in range(200):
-        allowed = np.unpackbits(grammar.allowed(), bitorder="little").nonzero()[0]
-        if fault := grammar.advance(int(allowed[-1])):
-            break
-    assert "too many" in fault

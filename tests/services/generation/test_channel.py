@@ -18,6 +18,7 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, FrameSplitter, GenerateRequest, KeepAlive, Sampling, Token, frame
 from transom.proto.tokens import token_buffer
 from transom.services.generation import channel as worker_end
+from transom.services.generation.opening import Opening
 from transom.services.server.serving import Drain
 
 ENDLESS = 60_000
@@ -176,8 +177,8 @@ def test_a_drain_waits_for_streams_but_not_for_an_idle_channel(tiny):
             idle.read_until(lambda: idle.is_closed)
 
 
-async def read_request(data):
-    return decode(data, GenerateRequest), None
+def read_request(data):
+    return Opening(decode(data, GenerateRequest))
 
 
 async def turns(count, step=lambda: None):

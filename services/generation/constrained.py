@@ -1,0 +1,73 @@
+"""Runs a stream that has a grammar, and takes it out of the batch for as long as a mask of its own is late."""
+
+import asyncio
+import logging
+import time
+
+from transom.proto.generate import Failure, GenerateRequest, Output, ends_stream
+from transom.services.engine.loop import StepLoop
+from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.grammars.matcher import Matcher
+from transom.services.generation.outlet import Outlet, PlainTokens
+from transom.services.generation.stream import Stream
+from transom.services.generation.validation import RejectedError
+
+log = logging.getLogger(__name__)
+
+
+class ConstrainedStream:
+    """Stands between a stream and its outlet, and owns its matcher.
+
+    The generator ends a stream whose step had no mask. When the mask has come, this submits the request again with
+    the tokens so far, as a router does after a failover. So a slow grammar holds up only its own replies.
+    """
+
+    def __init__(
+        self,
+        generator: TokenGenerator,
+        loop: StepLoop,
+        request: GenerateRequest,
+        matcher: Matcher,
+        outlet: Outlet,
+        stream_id: int,
+    ) -> None:
+        self._generator = generator
+        self._loop = loop
+        self._request = request
+        self._matcher = matcher
+        self._outlet = outlet
+        self._stream_id = stream_id
+        self._stream: Stream | None = None
+        self._waiting = asyncio.create_task(self._submit_when_ready(request))
+
+    def end(self) -> None:
+        self._waiting.cancel()
+        if self._stream is not None:
+            self._generator.end(self._stream)
+        self._matcher.close()
+
+    def send(self, stream_id: int, output: Output) -> None:
+        if self._matcher.has_missed_step:
+            log.debug("a stream waits for a late mask", extra={"request_id": self._request.request_id})
+            # Its KV is in this worker's cache, so no context worker is asked again.
+            progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False}
+            self._waiting = asyncio.create_task(self._submit_when_ready(self._request.model_copy(update=progress)))
+            return
+        if ends_stream(output):
+            self._matcher.close()
+        self._outlet.send(stream_id, output)
+
+    def send_plain(self, tokens: PlainTokens) -> None:
+        self._outlet.send_plain(tokens)
+
+    async def _submit_when_ready(self, request: GenerateRequest) -> None:
+        try:
+            await self._matcher.until_ready()
+        except RejectedError as error:
+            self._matcher.close()
+            self._outlet.send(self._stream_id, Failure(reason=str(error), is_requests_fault=True))
+            return
+        is_resumed = self._stream is not None
+        self._stream = self._generator.submit(request, self, self._stream_id, time.monotonic(), self._matcher)
+        self._stream.has_sampled = is_resumed  # so that its TTFT is reported only once
+        self._loop.notify()

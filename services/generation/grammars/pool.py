@@ -1,0 +1,42 @@
+"""A worker's grammars. Each is compiled once for all the replies that have it at the same time, or soon after."""
+
+from functools import partial
+from hashlib import sha256
+
+from transom.proto.tokens import Tokens
+from transom.services.generation.grammars.compiler import Compiler
+from transom.services.generation.grammars.grammar import Grammar
+from transom.services.generation.grammars.launcher import Launcher
+from transom.services.generation.grammars.matcher import Matcher
+
+MAX_IDLE_GRAMMARS = 16
+
+
+class GrammarPool:
+    def __init__(self, launcher: Launcher, vocab_size: int) -> None:
+        self._compiler = Compiler(launcher)
+        self._vocab_size = vocab_size
+        # By the hash of their text. The idle ones are in the order in which they were last used.
+        self._in_use: dict[bytes, Grammar] = {}
+        self._idle: dict[bytes, Grammar] = {}
+
+    def open(self, lark: str, generated: Tokens) -> Matcher:
+        """Return at once a matcher for a reply that has the tokens `generated`. The caller must close it."""
+        key = sha256(lark.encode()).digest()
+        if key in self._idle:
+            self._in_use[key] = self._idle.pop(key)
+        elif key not in self._in_use:
+            self._in_use[key] = Grammar(lark, self._compiler, self._vocab_size, partial(self._put_away, key))
+        return self._in_use[key].open(generated)
+
+    def _put_away(self, key: bytes, grammar: Grammar) -> None:
+        for grammars in (self._in_use, self._idle):
+            if grammars.get(key) is grammar:
+                del grammars[key]
+        if not grammar.is_worth_keeping:
+            grammar.end()
+            return
+        self._idle[key] = grammar
+        if len(self._idle) > MAX_IDLE_GRAMMARS:
+            least_recent = next(iter(self._idle))
+            self._idle.pop(least_recent).end()

@@ -1,0 +1,56 @@
+"""Takes a router's request from its bytes to a running stream, whichever route it came by."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from transom.proto.codec import decode
+from transom.proto.generate import GenerateRequest
+from transom.proto.tokens import token_buffer
+from transom.services.engine.engine import EngineConfig
+from transom.services.engine.loop import StepLoop
+from transom.services.generation.constrained import ConstrainedStream
+from transom.services.generation.generator import TokenGenerator
+from transom.services.generation.grammars.matcher import Matcher
+from transom.services.generation.grammars.pool import GrammarPool
+from transom.services.generation.outlet import Outlet
+from transom.services.generation.validation import check_request
+
+EndStream = Callable[[], None]
+"""Stops a stream at whatever stage it is in. Calling it again does nothing."""
+
+
+class Opening(NamedTuple):
+    """A request that has been checked. It must be either submitted or abandoned."""
+
+    request: GenerateRequest
+    matcher: Matcher | None = None
+
+    async def until_ready(self) -> None:
+        """Wait for its grammar, if it has one. Raises RejectedError."""
+        if self.matcher is not None:
+            await self.matcher.until_ready()
+
+    def submit(self, generator: TokenGenerator, loop: StepLoop, outlet: Outlet, stream_id: int) -> EndStream:
+        """Start the stream. If its grammar is not ready, it waits for that, and a refusal goes to `outlet`."""
+        if self.matcher is not None:
+            return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id).end
+        stream = generator.submit(self.request, outlet, stream_id, time.monotonic())
+        loop.notify()
+        return partial(generator.end, stream)
+
+    def abandon(self) -> None:
+        if self.matcher is not None:
+            self.matcher.close()
+
+
+def read_request(config: EngineConfig, grammars: GrammarPool, data: bytes) -> Opening:
+    """Decode and check a request, and start to compile its grammar. Raises ProtocolError or RejectedError."""
+    request = decode(data, GenerateRequest)
+    check_request(request, config)
+    if request.grammar is None:
+        return Opening(request)
+    matcher = grammars.open(request.grammar, token_buffer(request.generated))
+    # Each choice brings a copy of the text, which is no longer needed.
+    return Opening(request.model_copy(update={"grammar": None}), matcher)
