@@ -3,12 +3,17 @@
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
 
 from transom.proto.codec import first_fault
-from transom.services.router.api.limits import MAX_COMMAS, MAX_OPENING_BRACKETS
-from transom.services.router.errors import ApiError
+from transom.services.router.api.limits import MAX_COMMAS, MAX_FIELDS, MAX_OPENING_BRACKETS
+from transom.services.router.errors import ApiError, LimitError
 
 Json = dict[str, Any]
+
+# pydantic's names for too many items or characters, and the numbers whose upper bound is a limit of ours.
+_TOO_LONG = ("too_long", "string_too_long")
+_LIMITED_NUMBERS = ("n", "logprobs", "top_logprobs")
 
 
 class Strict(BaseModel):
@@ -24,6 +29,8 @@ class Strict(BaseModel):
     def _null_means_default(cls, data: Any) -> Any:
         if type(data) is not dict:
             return data
+        if len(data) > MAX_FIELDS:
+            raise LimitError(f"an object in the body has {len(data)} fields; the limit is {MAX_FIELDS}")
         return {name: value for name, value in data.items() if value is not None}
 
 
@@ -53,13 +60,31 @@ SomeBody = TypeVar("SomeBody", bound=Strict)
 
 def parse_body(body_type: type[SomeBody], data: bytes) -> SomeBody:
     """Parse and validate a JSON body. The parser itself refuses nesting deeper than 200, and lone surrogates."""
-    # Parsing holds the GIL for a time that grows with the number of values, and these counts bound that.
-    opening_brackets = data.count(b"[") + data.count(b"{")
-    if opening_brackets > MAX_OPENING_BRACKETS or data.count(b",") > MAX_COMMAS:
-        raise ApiError(413, f"the body has over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas")
+    # Parsing takes time and memory for each value, and these counts bound their number.
+    if count_opening_brackets(data) > MAX_OPENING_BRACKETS or data.count(b",") > MAX_COMMAS:
+        raise LimitError(
+            f"the body has over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas", status=413
+        )
+    # Validating the JSON itself would build a second tree of it, and take over twice the memory.
     try:
-        return body_type.model_validate_json(data)
+        parsed = from_json(data)
+    except ValueError as error:
+        raise ApiError(400, f"Invalid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ApiError(400, "Input should be an object")
+    try:
+        return body_type.model_validate(parsed)
     except ValidationError as error:
-        location = error.errors(include_input=False)[0]["loc"]
-        field = str(location[0]) if location else None
-        raise ApiError(400, first_fault(error), field) from None
+        raise _refusal(error) from None
+
+
+def count_opening_brackets(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{")
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    fault = error.errors(include_input=False)[0]
+    field = str(fault["loc"][0]) if fault["loc"] else None
+    if fault["type"] in _TOO_LONG or (fault["type"] == "less_than_equal" and field in _LIMITED_NUMBERS):
+        return LimitError(first_fault(error), field)
+    return ApiError(400, first_fault(error), field)

@@ -10,3 +10,23 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_FIELDS = 1024
+"""Of an object that the API defines, such as the body or a message. Those that it does not know count too."""
+MAX_PROMPT_TOKENS = 1 << 22
+"""Of all prompts together."""
+MAX_TOKENIZED_TOKENS = 1 << 20
+"""In a reply of `/tokenize`, unless `max_model_len` is more."""
+MAX_DETOKENIZED_BYTES = MAX_BODY_BYTES
+"""The text of the token ids that `/detokenize` is given, or that `echo` returns."""
+
+# Of a reply that is not streamed, which the router has to hold.
+MAX_REPLY_BYTES = 192 << 20
+MAX_REPLY_TOKENS = 1 << 25
+MAX_REPLY_LOGPROBS = 1 << 22
+"""A token's own counts, and each of its alternatives. A stream is held to this for its echoed prompts."""
+
+# A chat template is a program, whose cost no limit on its input can bound.
+PREPROCESSING_SECONDS = 10
+PREPROCESSING_SECONDS_PER_MIB = 2
+PREPROCESSING_BYTES = 208 << 20
+PREPROCESSING_BYTES_PER_TOKEN = 256

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 
 MAX_UNREAD_TOKENS = 16384
+MAX_UNREAD_LOGPROBS = 5 * MAX_UNREAD_TOKENS
+"""A token with many alternatives takes kilobytes."""
 MAX_TOKENS_PER_TURN = 512
 
 
@@ -15,7 +17,8 @@ class Backlog(Generic[Item]):
     The reader takes all that has gathered, so that the further behind it is, the fewer writes its tokens need.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, logprobs_per_token: int) -> None:
+        self._capacity = min(MAX_UNREAD_TOKENS, MAX_UNREAD_LOGPROBS // max(1, logprobs_per_token))
         self._items: list[Item] = []
         self._arrival: asyncio.Future[None] | None = None
         self._emptied: asyncio.Event | None = None
@@ -26,7 +29,12 @@ class Backlog(Generic[Item]):
         self._items.append(item)
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
-        return len(self._items) < MAX_UNREAD_TOKENS
+        return len(self._items) < self._capacity
+
+    def wake(self) -> None:
+        """Let a `take` that is waiting return without items."""
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
 
     async def take(self) -> list[Item]:
         """Wait for items, and return the oldest. Other requests get their turn before each call returns."""

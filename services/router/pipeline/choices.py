@@ -11,19 +11,22 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
-from transom.proto.generate import GenerateRequest, PromptScores, Token
+from transom.proto.generate import GenerateRequest, PromptScores
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.attempt import AnyToken
-from transom.services.router.fleet.client import FleetClient
+from transom.services.router.fleet.client import NEW_REQUEST_WAIT_SECONDS, FleetClient
 from transom.services.router.fleet.members import Member
 from transom.services.router.pipeline.backlog import Backlog
-from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken, Postprocessor, place_prompt_tokens
+from transom.services.router.pipeline.postprocess import ChoiceDelta, Postprocessor
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
+from transom.services.router.pipeline.scored_prompt import ScoredPrompt
+from transom.services.router.pipeline.silence import SilenceTimer
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Trace
 
 MAX_CONCURRENT_CHOICES = 128
 _PARENT_ID_BYTES = 8
+_UNAVAILABLE_WITHIN_SECONDS = NEW_REQUEST_WAIT_SECONDS + 1
 
 # A token with its choice and its time of arrival, or an error with the choice that it ends, if there is one.
 _Backlog = Backlog[tuple["_Choice | None", AnyToken | Exception, float]]
@@ -39,10 +42,9 @@ class _ChoiceGroup:
 
     job: PromptJob
     first_request: GenerateRequest
+    scored_prompt: ScoredPrompt | None
     is_prefilled: asyncio.Event = field(default_factory=asyncio.Event)
     worker: Member | None = None
-    prompt_scores: list[Token] = field(default_factory=list)
-    scored_prompt: list[PlacedToken] = field(default_factory=list)
 
     def later_request(self, choice: int) -> GenerateRequest:
         sampling = self.first_request.sampling.model_copy(update={"choice": choice})
@@ -68,7 +70,8 @@ class _Choice:
             self.acceptance.set_result(None)
 
     def on_scores(self, scores: PromptScores) -> None:
-        self.group.prompt_scores += scores.tokens
+        if self.group.scored_prompt is not None:
+            self.group.scored_prompt.add(scores.tokens)
 
     def on_token(self, token: AnyToken) -> bool:
         return self.backlog.put((self, token, time.monotonic()))
@@ -94,47 +97,74 @@ class ChoiceRunner:
         self._trace = trace
         self._metrics = trace.metrics
         self._on_first_token = on_first_token
-        self._backlog: _Backlog = Backlog()
+        self._backlog: _Backlog = Backlog(request.logprobs_per_token)
         # It is done when a worker accepts any choice, or has the error of a choice that fails before then.
         self._acceptance: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
         self._unfinished = request.choice_count
         self._has_first_token = False
+        self._start_lock = asyncio.Lock()
 
-    async def deltas(self) -> AsyncGenerator[list[ChoiceDelta]]:
+    async def deltas(self, keep_alive_seconds: float) -> AsyncGenerator[list[ChoiceDelta]]:
         """Yield no deltas once a worker has accepted the request, and then, each time, those that have come since.
+
+        Unless `keep_alive_seconds` is 0, the first yield comes after that time even if no worker has answered, and
+        there is one without deltas after each silence of that length.
 
         The first error of any choice is raised here. Closing the generator stops all the request's work.
         """
         producer = asyncio.create_task(self._run_all())
+        silence = SilenceTimer(keep_alive_seconds, on_expiry=self._backlog.wake)
         try:
-            refusal = await self._acceptance
-            if refusal is not None:
-                raise refusal
+            is_accepted = await self._wait_for_acceptance(keep_alive_seconds)
             yield []
+            if not is_accepted:
+                yield []
+            silence.reset()
             while self._unfinished:
                 deltas: list[ChoiceDelta] = []
                 for choice, token, arrived_at in await self._backlog.take():
                     if choice is not None and choice.is_finished:
                         continue
                     if isinstance(token, Exception):
-                        yield deltas
+                        if deltas:
+                            yield deltas
                         raise token
                     assert choice is not None
                     if choice.last_token_at is None:
-                        deltas += await self._first_deltas(choice, token)
+                        deltas += self._first_deltas(choice, token)
                     else:
                         self._metrics.on_later_token(arrived_at - choice.last_token_at)
                         deltas.append(choice.postprocessor.add(token))
                     choice.last_token_at = arrived_at
                     if deltas[-1].finish:
                         self._finish(choice, token)
-                yield deltas
+                if deltas or silence.has_expired:
+                    yield deltas
+                    silence.reset()
             await producer  # so that connections end cleanly, and can be used again
         except Exception as error:
             self._trace.error_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
+            silence.stop()
             producer.cancel()
+
+    async def _wait_for_acceptance(self, keep_alive_seconds: float) -> bool:
+        """Return whether a worker has accepted the request in time, or raise the error that came instead."""
+        if not keep_alive_seconds:
+            await self._acceptance
+        else:
+            await asyncio.wait([self._acceptance], timeout=keep_alive_seconds)
+            # Without a ready worker a 503 is on its way, which clients retry only if it is the response's status.
+            rest = _UNAVAILABLE_WITHIN_SECONDS - keep_alive_seconds
+            if not self._acceptance.done() and rest > 0 and self._client.fleet.longest_request() is None:
+                await asyncio.wait([self._acceptance], timeout=rest)
+        if not self._acceptance.done():
+            return False
+        refusal = self._acceptance.result()
+        if refusal is not None:
+            raise refusal
+        return True
 
     async def _run_all(self) -> None:
         try:
@@ -153,7 +183,9 @@ class ChoiceRunner:
         slots = asyncio.Semaphore(MAX_CONCURRENT_CHOICES)
         async with asyncio.TaskGroup() as tasks:
             for prompt_index, job in enumerate(self._request.jobs):
-                group = _ChoiceGroup(job, job.generate_request(self._request.priority, parent_id))
+                first_request = job.generate_request(self._request.priority, parent_id)
+                scored_prompt = ScoredPrompt(job, self._tokenizer) if job.score_prompt else None
+                group = _ChoiceGroup(job, first_request, scored_prompt)
                 for number in range(n):
                     await slots.acquire()
                     index = prompt_index * n + number
@@ -169,25 +201,26 @@ class ChoiceRunner:
         if number > 0:
             await group.is_prefilled.wait()
             request = group.later_request(number)
+        if choice.index > 0:
+            # Routing and sending a choice take time for each token of its prompt, so one starts in a turn of the loop.
+            async with self._start_lock:
+                await asyncio.sleep(0)
         try:
             await self._client.generate(request, group.worker, self._trace, choice)
         except Exception as error:
             self._on_error(choice, error)
 
-    async def _first_deltas(self, choice: _Choice, token: AnyToken) -> list[ChoiceDelta]:
+    def _first_deltas(self, choice: _Choice, token: AnyToken) -> list[ChoiceDelta]:
         """Let the prompt's other choices start, and return the deltas of the echo and of a choice's first token."""
         group = choice.group
         job = group.job
         if not group.is_prefilled.is_set():
             self._record_prefill(job, token)
             group.is_prefilled.set()
-            if job.score_prompt:
-                scores = group.prompt_scores
-                group.scored_prompt = await asyncio.to_thread(place_prompt_tokens, job, scores, self._tokenizer)
 
         deltas = []
         if job.echo is not None:
-            echo = ChoiceDelta(choice.index, job.echo, None, group.scored_prompt, token.reused_tokens)
+            echo = ChoiceDelta(choice.index, job.echo, None, group.scored_prompt or (), token.reused_tokens)
             echo.finish = "length" if job.max_tokens == 0 else None
             deltas.append(echo)
         # With 0 only the echo is wanted, but a stream always ends in a token.

@@ -1,10 +1,9 @@
 """Turns a choice's tokens into the deltas from which replies are written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from transom.proto.generate import Token
 from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
@@ -14,15 +13,16 @@ from transom.services.router.text.stops import StopStrings
 from transom.services.router.text.tokenizer import Tokenizer
 
 # Some vocabularies have these as special tokens, and the parser must still find them in the text.
-_KEPT_SPECIAL_TOKENS = hermes.TAGS
+KEPT_SPECIAL_TOKENS = hermes.TAGS
 
 
 class PlacedToken(NamedTuple):
     """A token as logprobs report it: with its score, and where in the choice's text it starts."""
 
     id: int
-    score: AnyToken | None
+    logprob: float | None
     """None for a prompt's first token, which nothing predicts."""
+    top: Sequence[tuple[int, float]]
     text_offset: int
 
 
@@ -34,8 +34,8 @@ class ChoiceDelta:
     text: str
     token_id: int | None
     """None for an echo."""
-    tokens: Sequence[PlacedToken]
-    """Empty unless the request wants logprobs."""
+    tokens: Iterable[PlacedToken]
+    """Empty unless the request wants logprobs. Those of an echo are made as they are read."""
     reused_tokens: int
     finish: str | None = None
     calls: Sequence[ToolCallDelta] = ()
@@ -52,7 +52,7 @@ class Postprocessor:
     def __init__(self, index: int, request: PreprocessedRequest, job: PromptJob, tokenizer: Tokenizer) -> None:
         self._index = index
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, _KEPT_SPECIAL_TOKENS)
+        self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, KEPT_SPECIAL_TOKENS)
         self._harmony = request.new_harmony_parser() if request.new_harmony_parser else None
         self._stops = StopStrings(request.stop_strings)
         self._tool_parser = request.new_tool_parser()
@@ -70,7 +70,7 @@ class Postprocessor:
             text += self._detokenizer.pending_text()
         delta = ChoiceDelta(self._index, text, token.id, (), token.reused_tokens, finish)
         if self._has_logprobs:
-            delta.tokens = [PlacedToken(token.id, token, self._text_offset)]
+            delta.tokens = [PlacedToken(token.id, token.logprob, token.top, self._text_offset)]
             self._text_offset += len(text)
         if self._is_parsed:
             self._parse(delta, token.id)
@@ -98,20 +98,3 @@ class Postprocessor:
     def _has_made_calls(self) -> bool:
         parser = self._tool_parser if self._harmony is None else self._harmony
         return parser.call_count > 0
-
-
-def place_prompt_tokens(job: PromptJob, scores: list[Token], tokenizer: Tokenizer) -> list[PlacedToken]:
-    """Find where each token of a scored prompt starts in its echo. `scores` are from the second token on."""
-    detokenizer = Detokenizer(tokenizer, [], _KEPT_SPECIAL_TOKENS)
-    echo = job.echo or ""
-    offset = 0
-    placed = []
-    for token, score in zip(job.prompt.tokens, [None, *scores], strict=True):
-        placed.append(PlacedToken(token, score, offset))
-        # A special token has no text, unless the prompt spelled it out.
-        name = tokenizer.special_name(token)
-        if name and echo.startswith(name, offset):
-            offset += len(name)
-        else:
-            offset += len(detokenizer.add(token))
-    return placed

@@ -41,6 +41,18 @@ class PromptJob:
 
 
 @dataclass(frozen=True)
+class ReplyOptions:
+    """How the client wants the reply written."""
+
+    is_streamed: bool
+    has_token_ids: bool
+    has_final_usage: bool
+    """A stream ends with an event that has the token counts."""
+    has_running_usage: bool
+    """Every event has them."""
+
+
+@dataclass(frozen=True)
 class PreprocessedRequest:
     """A request that is ready to run: its prompts, and how to read the text of each choice.
 
@@ -54,6 +66,7 @@ class PreprocessedRequest:
     has_logprobs: bool
     priority: int
     """A request with a lower number is served sooner."""
+    reply: ReplyOptions
     new_tool_parser: Callable[[], ToolCallParser] = ToolCallParser
     """Parsers have state, so each choice makes its own."""
     new_harmony_parser: Callable[[], HarmonyParser] | None = None
@@ -61,3 +74,8 @@ class PreprocessedRequest:
     @property
     def choice_count(self) -> int:
         return len(self.jobs) * self.n
+
+    @property
+    def logprobs_per_token(self) -> int:
+        """The token's own, and those of its alternatives."""
+        return 1 + self.jobs[0].sampling.top_logprobs if self.has_logprobs else 0

@@ -1,11 +1,16 @@
 """The model as the router knows it, and the checks that a request fits it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transom.services.router.errors import ApiError
 from transom.services.router.text.chat_template import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
+
+# Tokenizing takes some 200 bytes of memory for each token, and a text can have as many tokens as bytes.
+_BYTES_TOKENIZED_UNCOUNTED = 512 << 10
+_PIECE_CHARACTERS = 32 << 10
+_MOST_TOKENS_ADDED_BY_A_CUT = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,32 @@ class ServedModel:
         if name and name != self.name:
             message = f"the model {name[:200]!r} is not served here; {self.name!r} is"
             raise ApiError(404, message, "model", "model_not_found")
+
+    def encode_prompt(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        """Tokenize a prompt, unless it is far too long. `check_prompt` has the last word."""
+        if self.is_surely_longer(text, self.max_model_len):
+            message = (
+                f"the text has {len(text)} characters, and too many tokens: "
+                f"the maximum context length is {self.max_model_len} tokens"
+            )
+            raise ApiError(400, message, field, "context_length_exceeded")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def is_surely_longer(self, text: str, most_tokens: int) -> bool:
+        """Count a long text's tokens piece by piece, which takes little memory and can stop early."""
+        if len(text.encode()) <= max(most_tokens, _BYTES_TOKENIZED_UNCOUNTED):
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            count += len(self.tokenizer.encode(piece, add_special_tokens=False)) - _MOST_TOKENS_ADDED_BY_A_CUT
+            if count > most_tokens:
+                return True
+        return False
+
+    def text_bytes(self, tokens: Iterable[int]) -> int:
+        """Tell how large the text of some tokens is, without making it."""
+        return sum(map(len, map(self.tokenizer.token_bytes, tokens)))
 
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
         """Refuse token ids that are outside the vocabulary."""

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,11 @@ class ChatTemplates:
         except Exception as error:  # a template is a program, and fails in any way on data that it did not expect
             raise ApiError(400, f"the model's chat template refused the messages: {error}", "messages") from None
         return text
+
+    def warm_up(self) -> None:
+        """Have the template compiled, which otherwise happens for the first chat."""
+        with suppress(ApiError):
+            self.render(Chat([{"role": "user", "content": "Hello"}], [], {}, None, True, False))
 
 
 def uses_harmony(template: str) -> bool:

@@ -1,7 +1,6 @@
 """OpenAI's two shapes for a choice's `logprobs`: lists side by side in completions, and an entry a token in chat."""
 
 from transom.services.router.api.bodies import Json
-from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.pipeline.postprocess import PlacedToken
 from transom.services.router.text.tokenizer import Tokenizer
 
@@ -11,30 +10,31 @@ LOWEST_LOGPROB = -9999.0
 
 def completion_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> Json:
     """Write a completion's logprobs. The first token of an echoed prompt has no score, and gets nulls."""
-    scores = [token.score for token in tokens]
     return {
         "tokens": [tokenizer.token_text(token.id) for token in tokens],
-        "token_logprobs": [None if score is None else max(score.logprob, LOWEST_LOGPROB) for score in scores],
-        "top_logprobs": [None if score is None else _top_logprobs_by_text(score, tokenizer) for score in scores],
+        "token_logprobs": [None if token.logprob is None else max(token.logprob, LOWEST_LOGPROB) for token in tokens],
+        "top_logprobs": [_top_logprobs_by_text(token, tokenizer) for token in tokens],
         "text_offset": [token.text_offset for token in tokens],
     }
 
 
-def _top_logprobs_by_text(score: AnyToken, tokenizer: Tokenizer) -> dict[str, float]:
+def _top_logprobs_by_text(chosen: PlacedToken, tokenizer: Tokenizer) -> dict[str, float] | None:
     """List the likeliest tokens and the chosen one. Of tokens with the same text, the likeliest counts."""
+    if chosen.logprob is None:
+        return None
     logprobs: dict[str, float] = {}
-    for token, logprob in (*score.top, (score.id, score.logprob)):
+    for token, logprob in (*chosen.top, (chosen.id, chosen.logprob)):
         logprobs.setdefault(tokenizer.token_text(token), max(logprob, LOWEST_LOGPROB))
     return logprobs
 
 
 def chat_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> Json:
     entries = []
-    for _, score, _ in tokens:
-        if score is None:
+    for chosen in tokens:
+        if chosen.logprob is None:
             continue
-        entry = _chat_entry(score.id, score.logprob, tokenizer)
-        entry["top_logprobs"] = [_chat_entry(token, logprob, tokenizer) for token, logprob in score.top]
+        entry = _chat_entry(chosen.id, chosen.logprob, tokenizer)
+        entry["top_logprobs"] = [_chat_entry(token, logprob, tokenizer) for token, logprob in chosen.top]
         entries.append(entry)
     return {"content": entries}
 

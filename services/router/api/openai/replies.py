@@ -1,24 +1,33 @@
 """OpenAI's shapes for replies, whole or as server-sent events."""
 
-import asyncio
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from itertools import islice
 from json.encoder import encode_basestring_ascii
 
 from transom.services.router.api.bodies import Json
+from transom.services.router.api.encoding import (
+    VALUES_PER_TURN,
+    EncodedColumns,
+    EncodedList,
+    Turns,
+    encode_json,
+    in_chunks,
+)
 from transom.services.router.api.openai.logprobs import chat_logprobs, completion_logprobs
-from transom.services.router.api.openai.requests import Body
+from transom.services.router.api.reply_size import check_gathered_bytes
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken
 from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.served_model import ServedModel
-from transom.services.router.text.parsers.tool_calls import ToolCallDelta
+from transom.services.router.text.parsers.tool_calls import ToolCallDelta, merge_call_deltas
 
-_MAX_INLINE_LOGPROBS = 64  # those of more tokens are written on a thread, while other streams go on
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_KEEP_ALIVE = b": keep-alive\n\n"
+_DELTAS_PER_FOLD = 32
+_CHARACTERS_PER_VALUE = 1000  # Encoding this much text takes about as long as one log-probability.
 _TEXT_PLACEHOLDER = "<text>"
 
 
@@ -47,6 +56,30 @@ class _Usage:
         }
 
 
+class _GatheredChoice:
+    """A choice's deltas so far. Every few are folded into one, and their logprobs and token ids are encoded."""
+
+    def __init__(self) -> None:
+        self.recent: list[ChoiceDelta] = []
+        self.folded: list[ChoiceDelta] = []
+        self.logprobs = EncodedColumns()
+        self.token_ids = EncodedList()
+        self._characters = 0
+
+    @property
+    def size(self) -> int:
+        return self._characters + self.logprobs.size + self.token_ids.size
+
+    def fold_text(self) -> None:
+        deltas, self.recent = self.recent, []
+        text = "".join(delta.text for delta in deltas)
+        reasoning = "".join(delta.reasoning for delta in deltas)
+        calls = merge_call_deltas(call for delta in deltas for call in delta.calls)
+        last = deltas[-1]
+        self.folded.append(ChoiceDelta(last.choice, text, None, (), last.reused_tokens, last.finish, calls, reasoning))
+        self._characters += len(text) + len(reasoning) + sum(len(call.arguments) for call in calls)
+
+
 class ChoicesReply(ABC):
     """Writes a reply that has a list of `choices`, as completions and chat completions do.
 
@@ -57,52 +90,76 @@ class ChoicesReply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, request: PreprocessedRequest, model: ServedModel) -> None:
-        self.is_streamed = body.stream
-        self._body = body
+    def __init__(self, request: PreprocessedRequest, model: ServedModel) -> None:
+        self._options = request.reply
+        self._turns = Turns()
         self._request = request
         self._tokenizer = model.tokenizer
         self._usage = _Usage(request)
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self._chunk_header: Json = {**self._header, "object": self.chunk_object}
-        if body.stream_options.include_usage:
+        if self._options.has_final_usage:
             self._chunk_header["usage"] = None
-        self._has_running_usage = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
         self._event_opening = _event_opening(self._chunk_header)
         # Nearly all entries in a stream's `choices` differ only in their text, so the rest is encoded once for each.
-        self._has_templates = not (request.has_logprobs or body.return_token_ids)
+        self._has_templates = not (request.has_logprobs or self._options.has_token_ids)
         self._templates: dict[int, tuple[str, str]] = {}
         self._begun_choices: set[int] = set()
 
-    async def whole(self, batches: AsyncIterator[list[ChoiceDelta]]) -> bytes:
-        """Wait for all choices to finish, and return the response's body."""
-        deltas_by_choice: list[list[ChoiceDelta]] = [[] for _ in range(self._request.choice_count)]
+    async def whole(self, batches: AsyncIterator[list[ChoiceDelta]]) -> list[bytes]:
+        """Wait for all choices to finish, and return the parts of the response's body."""
+        running: defaultdict[int, _GatheredChoice] = defaultdict(_GatheredChoice)
+        finished: dict[int, list[bytes]] = {}
+        size = 0
         async for deltas in batches:
             for delta in deltas:
-                deltas_by_choice[delta.choice].append(delta)
                 self._usage.count(delta)
-        choices = []
-        for choice_deltas in deltas_by_choice:
-            content = self._whole_content(choice_deltas)
-            choices.append(await self._encode_choice(choice_deltas, content))
+                gathered = running[delta.choice]
+                gathered.recent.append(delta)
+                if len(gathered.recent) < _DELTAS_PER_FOLD and not delta.finish:
+                    continue
+                size -= gathered.size
+                await self._fold(gathered)
+                if delta.finish:
+                    del running[delta.choice]
+                    finished[delta.choice] = self._choice_parts(gathered, self._whole_content(gathered.folded))
+                    size += sum(map(len, finished[delta.choice]))
+                else:
+                    size += gathered.size
+                check_gathered_bytes(size)
+
         header = {**self._header, "object": self.whole_object, "usage": self._usage.to_json()}
-        return (_until_choices(header) + ",".join(choices) + "]}").encode()
+        parts = [_until_choices(header).encode(), *finished[0]]
+        for index in range(1, self._request.choice_count):
+            parts += [b",", *finished[index]]
+        return [*parts, b"]}"]
 
     async def events(self, batches: AsyncIterator[list[ChoiceDelta]]) -> AsyncGenerator[bytes]:
         """Yield each batch's events, one for each delta. An error is an event too, since the status has been sent."""
+        has_running_usage = self._options.has_running_usage
         try:
             async for deltas in batches:
+                if not deltas:
+                    yield _KEEP_ALIVE
                 events = ""
                 for delta in deltas:
                     self._usage.count(delta)
-                    opening = self._opening_with_usage() if self._has_running_usage else self._event_opening
-                    choice = self._fill_template(delta) or await self._encode_chunk_choice(delta)
-                    events += f"{opening}{choice}]}}\n\n"
-                yield events.encode()
+                    opening = self._opening_with_usage() if has_running_usage else self._event_opening
+                    if delta.token_id is not None:
+                        choice = self._fill_template(delta) or await self._encode_token(delta)
+                        events += f"{opening}{choice}]}}\n\n"
+                        continue
+                    # An echo can have megabytes, and a batch can have one for each choice.
+                    parts = [f"{events}{opening}".encode(), *await self._echo_parts(delta), b"]}\n\n"]
+                    events = ""
+                    async for chunk in in_chunks(parts):
+                        yield chunk
+                if events:
+                    yield events.encode()
         except ApiError as error:
-            yield f"data: {_ENCODER.encode(error.body())}\n\n".encode()
+            yield f"data: {encode_json(error.body())}\n\n".encode()
         else:
-            if self._body.stream_options.include_usage:
+            if self._options.has_final_usage:
                 yield f"{self._opening_with_usage()}]}}\n\n".encode()
         yield b"data: [DONE]\n\n"
 
@@ -117,33 +174,55 @@ class ChoicesReply(ABC):
         before, after = template
         return f"{before}{encode_basestring_ascii(delta.text)}{after}"
 
-    async def _encode_chunk_choice(self, delta: ChoiceDelta) -> str:
+    async def _encode_token(self, delta: ChoiceDelta) -> str:
+        """Encode a chunk's entry of `choices` in full, and make the choice's template if this is its first."""
         is_first = delta.choice not in self._begun_choices
         self._begun_choices.add(delta.choice)
         if is_first and self._has_templates:
             example = ChoiceDelta(delta.choice, _TEXT_PLACEHOLDER, token_id=0, tokens=(), reused_tokens=0)
-            encoded = await self._encode_choice([example], self._chunk_content(example, is_first=False))
+            encoded = self._encode_chunk_choice(example, is_first=False)
             before, after = encoded.split(encode_basestring_ascii(_TEXT_PLACEHOLDER))
             self._templates[delta.choice] = (before, after)
-        return await self._encode_choice([delta], self._chunk_content(delta, is_first))
+        await self._turns.count(self._request.logprobs_per_token)
+        return self._encode_chunk_choice(delta, is_first)
 
-    async def _encode_choice(self, deltas: list[ChoiceDelta], content: Json) -> str:
-        """Encode one entry of `choices`, from all of a choice's deltas or, in a stream, from one."""
-        choice = {"index": deltas[0].choice, **content, "logprobs": None, "finish_reason": deltas[-1].finish}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [delta.token_id for delta in deltas if delta.token_id is not None]
-        if not self._request.has_logprobs:
-            return _ENCODER.encode(choice)
-        tokens = [token for delta in deltas for token in delta.tokens]
-        if len(tokens) > _MAX_INLINE_LOGPROBS:
-            return await asyncio.to_thread(self._encode_long_choice, choice, tokens)
-        choice["logprobs"] = self._logprobs(tokens)
-        return _ENCODER.encode(choice)
+    def _encode_chunk_choice(self, delta: ChoiceDelta, is_first: bool) -> str:
+        logprobs = self._logprobs(list(delta.tokens)) if self._request.has_logprobs else None
+        content = self._chunk_content(delta, is_first)
+        choice = {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": delta.finish}
+        if self._options.has_token_ids:
+            choice["token_ids"] = [delta.token_id]
+        return encode_json(choice)
 
-    def _encode_long_choice(self, choice: Json, tokens: list[PlacedToken]) -> str:
-        choice["logprobs"] = self._logprobs(tokens)
-        # In parts, because the encoder that writes all at once holds the GIL.
-        return "".join(_ENCODER.iterencode(choice))
+    async def _echo_parts(self, echo: ChoiceDelta) -> list[bytes]:
+        gathered = _GatheredChoice()
+        gathered.recent.append(echo)
+        await self._fold(gathered)
+        return self._choice_parts(gathered, self._chunk_content(echo, is_first=True))
+
+    async def _fold(self, gathered: _GatheredChoice) -> None:
+        deltas = gathered.recent
+        gathered.fold_text()
+        if self._options.has_token_ids:
+            gathered.token_ids.extend([delta.token_id for delta in deltas if delta.token_id is not None])
+        if self._request.has_logprobs:
+            per_token = self._request.logprobs_per_token
+            tokens = (token for delta in deltas for token in delta.tokens)
+            while some_tokens := list(islice(tokens, VALUES_PER_TURN // per_token)):
+                gathered.logprobs.extend(self._logprobs(some_tokens))
+                await self._turns.count(len(some_tokens) * per_token)
+        await self._turns.count(len(gathered.folded[-1].text) // _CHARACTERS_PER_VALUE)
+
+    def _choice_parts(self, gathered: _GatheredChoice, content: Json) -> list[bytes]:
+        """Encode one entry of `choices`, from deltas that are all folded."""
+        last = gathered.folded[-1]
+        unclosed_choice = encode_json({"index": last.choice, **content})[:-1]
+        parts = [f'{unclosed_choice},"logprobs":'.encode()]
+        parts += gathered.logprobs.parts() if self._request.has_logprobs else [b"null"]
+        parts.append(f',"finish_reason":{encode_json(last.finish)}'.encode())
+        if self._options.has_token_ids:
+            parts += [b',"token_ids":', *gathered.token_ids.parts()]
+        return [*parts, b"}"]
 
     @abstractmethod
     def _whole_content(self, deltas: list[ChoiceDelta]) -> Json:
@@ -216,20 +295,19 @@ def _reasoning_fields(reasoning: str) -> Json:
 def _join_calls(deltas: Iterable[ToolCallDelta]) -> dict[int, Json]:
     """Join deltas into tool calls, by number. A call that began in an earlier chunk has only its further arguments."""
     calls: dict[int, Json] = {}
-    for number, name, arguments in deltas:
+    for number, name, arguments in merge_call_deltas(deltas):
         if name is not None:
             # Nine letters or digits, which is all that Mistral's templates accept back.
             call_id = uuid.uuid4().hex[:9]
-            calls[number] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
-        elif number not in calls:
-            calls[number] = {"function": {"arguments": ""}}
-        calls[number]["function"]["arguments"] += arguments
+            calls[number] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        else:
+            calls[number] = {"function": {"arguments": arguments}}
     return calls
 
 
 def _until_choices(header: Json) -> str:
     """Encode the header's fields, and leave the object open at the start of its list of `choices`."""
-    unclosed_header = _ENCODER.encode(header)[:-1]
+    unclosed_header = encode_json(header)[:-1]
     return f'{unclosed_header},"choices":['
 
 

@@ -9,6 +9,7 @@ from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from transom.services.router.api.bodies import Closed, Json, Strict
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from transom.services.router.api.openai.messages import ChatMessage, Conversation
+from transom.services.router.errors import LimitError
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")]
@@ -99,6 +100,15 @@ class Body(Closed):
     @classmethod
     def _one_or_several(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_first(cls, biases: Any) -> Any:
+        """pydantic counts a dict's entries only after it has collected an error for each faulty one."""
+        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
+            message = f"logit_bias: should have at most {MAX_LISTED_TOKENS} items, not {len(biases)}"
+            raise LimitError(message, "logit_bias")
+        return biases
 
 
 class CompletionBody(Body):

@@ -62,10 +62,10 @@ class OpenAIRoutes:
         return await self._frontend.generate(request, ChatBody, preprocess_chat, ChatReply)
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._frontend.run_on_thread(request, TokenizeBody, answer_tokenize)
+        return await self._frontend.preprocess(request, TokenizeBody, answer_tokenize)
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._frontend.run_on_thread(request, DetokenizeBody, answer_detokenize)
+        return await self._frontend.preprocess(request, DetokenizeBody, answer_detokenize)
 
 
 def _openapi_request_body(body_type: type[Strict]) -> Json:

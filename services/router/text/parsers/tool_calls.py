@@ -1,5 +1,7 @@
 """What all parsers of tool calls have in common."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -11,6 +13,15 @@ class ToolCallDelta(NamedTuple):
     name: str | None
     """Only a call's first delta has its name."""
     arguments: str
+
+
+def merge_call_deltas(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """Return one delta for each call. A call's deltas all come before those of the next."""
+    merged = []
+    for number, group in groupby(deltas, key=lambda delta: delta.number):
+        parts = list(group)
+        merged.append(ToolCallDelta(number, parts[0].name, "".join(part.arguments for part in parts)))
+    return merged
 
 
 class ToolCallParser:

@@ -1,0 +1,127 @@
+"""Chooses where a body is preprocessed: on a thread, in the quick lane of processes, or in the slow one."""
+
+import asyncio
+import pickle
+import socket
+from contextlib import suppress
+from typing import Any, cast
+
+from transom.services.router.api import limits
+from transom.services.router.api.bodies import count_opening_brackets
+from transom.services.router.api.preprocessors.fork_server import ForkServer
+from transom.services.router.api.preprocessors.process import (
+    HEADER_BYTES,
+    Job,
+    OverBudgetError,
+    Result,
+    Work,
+    header_of,
+)
+from transom.services.router.errors import ApiError
+from transom.services.router.pipeline.served_model import ServedModel
+
+# Brackets bound the number of messages, in which some templates are quadratic, and commas that of all other values.
+_THREAD_BYTES = 64 << 10
+_THREAD_OPENING_BRACKETS = 64
+_THREAD_COMMAS = 1024
+# The quick lane is for long prompts and conversations. A body that takes longer there starts again in the slow lane,
+# where it keeps none of those waiting, and yields the processor to the workers.
+QUICK_LANE_BYTES = 512 << 10
+_QUICK_LANE_SECONDS = 0.5
+_SLOW_LANE_NICENESS = 10
+_PROCESSES_PER_LANE = 2
+
+
+class Preprocessors:
+    """Runs the work on each body. Create it before the router has started any thread."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._memory_bytes = limits.PREPROCESSING_BYTES + limits.PREPROCESSING_BYTES_PER_TOKEN * model.max_model_len
+        forks = ForkServer(model)
+        self._quick_lane = _Lane(forks, reuses_processes=True)
+        # Only the end of a process gives all of a large body's memory back.
+        self._slow_lane = _Lane(forks, reuses_processes=False)
+
+    async def run(self, work: Work[Result], data: bytes, model: ServedModel) -> Result | ApiError:
+        """Return the result, or why the body is refused. Cancelling this stops the work.
+
+        A refusal is not raised, since its traceback would keep the body in memory.
+        """
+        if _is_surely_cheap(data):
+            return await asyncio.to_thread(work.run, data, model)
+        outcome = await self._run_in_process(work, data, model.max_model_len)
+        if isinstance(outcome, Exception) and not isinstance(outcome, ApiError):
+            raise outcome
+        return cast(Result | ApiError, outcome)
+
+    async def _run_in_process(self, work: Work[Any], data: bytes, max_model_len: int) -> object:
+        if len(data) <= QUICK_LANE_BYTES:
+            job = Job(work, max_model_len, _QUICK_LANE_SECONDS, self._memory_bytes, niceness=0)
+            with suppress(ConnectionError):
+                outcome = await self._quick_lane.run(job, data)
+                if not isinstance(outcome, OverBudgetError):
+                    return outcome
+
+        seconds = limits.PREPROCESSING_SECONDS + limits.PREPROCESSING_SECONDS_PER_MIB * (len(data) >> 20)
+        job = Job(work, max_model_len, seconds, self._memory_bytes, _SLOW_LANE_NICENESS)
+        try:
+            return await self._slow_lane.run(job, data)
+        except ConnectionError:
+            return ApiError(500, "the process that was preprocessing the body has died")
+
+
+def _is_surely_cheap(data: bytes) -> bool:
+    if len(data) > _THREAD_BYTES:
+        return False
+    return count_opening_brackets(data) <= _THREAD_OPENING_BRACKETS and data.count(b",") <= _THREAD_COMMAS
+
+
+class _Lane:
+    """A few processes, and the jobs that wait for one."""
+
+    def __init__(self, forks: ForkServer, reuses_processes: bool) -> None:
+        self._forks = forks
+        self._reuses_processes = reuses_processes
+        self._places = asyncio.Semaphore(_PROCESSES_PER_LANE)
+        self._idle: list[socket.socket] = []
+
+    async def run(self, job: Job, data: bytes) -> object:
+        """Return the process's answer. Raises ConnectionError if it dies."""
+        async with self._places:
+            connection = self._idle.pop() if self._idle else self._forks.start_process()
+            is_reusable = False
+            try:
+                outcome = await _ask(connection, job, data)
+                is_reusable = self._reuses_processes and not isinstance(outcome, OverBudgetError)
+                return outcome
+            finally:
+                if is_reusable:
+                    self._idle.append(connection)
+                else:
+                    _hang_up(connection)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    # The event loop may hold on to the descriptor of a cancelled call, which would put off a plain close.
+    connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+async def _ask(connection: socket.socket, job: Job, data: bytes) -> object:
+    loop = asyncio.get_running_loop()
+    pickled_job = pickle.dumps(job)
+    await loop.sock_sendall(connection, header_of(pickled_job) + pickled_job + header_of(data))
+    await loop.sock_sendall(connection, data)
+    size = int.from_bytes(await _receive(connection, HEADER_BYTES), "little")
+    return pickle.loads(await _receive(connection, size))
+
+
+async def _receive(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    unfilled = memoryview(data)
+    while unfilled:
+        count = await asyncio.get_running_loop().sock_recv_into(connection, unfilled)
+        if not count:
+            raise ConnectionResetError
+        unfilled = unfilled[count:]
+    return data

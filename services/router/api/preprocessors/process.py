@@ -1,0 +1,125 @@
+"""What runs in a preprocessor process. Both ends of its socket are ours, so that carries pickles.
+
+The router sends a `Job` and then the body, and gets back the result or an exception. Each is preceded by its length.
+"""
+
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, TypeVar
+
+from transom.services.router.api.bodies import Strict, parse_body
+from transom.services.router.errors import ApiError, LimitError
+from transom.services.router.pipeline.served_model import ServedModel
+
+Result = TypeVar("Result")
+
+HEADER_BYTES = 4
+_BUDGET_CHECK_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Work(Generic[Result]):
+    """What to make of a body. `function` must be defined at the top of a module, so that it can be pickled."""
+
+    body_type: type[Strict]
+    function: Callable[[Any, ServedModel], Result]
+
+    def run(self, data: bytes, model: ServedModel) -> Result:
+        return self.function(parse_body(self.body_type, data), model)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One body's work, and its budget."""
+
+    work: Work[Any]
+    max_model_len: int
+    cpu_seconds: float
+    memory_bytes: int
+    niceness: int
+
+
+class OverBudgetError(LimitError):
+    """The process has given a job up, and has ended."""
+
+
+def header_of(data: bytes) -> bytes:
+    return len(data).to_bytes(HEADER_BYTES, "little")
+
+
+def serve_jobs(connection: socket.socket, model: ServedModel) -> None:
+    """Answer one job after another, until the router closes the connection."""
+    stream = connection.makefile("rb")
+    job = pickle.loads(_read(stream))
+    # On Linux a thread has the niceness of the one that started it, so this comes before any other.
+    os.nice(job.niceness)
+    threading.Thread(target=_exit_on_hang_up, args=(connection,), daemon=True).start()
+    while True:
+        _answer(connection, _run(job, _read(stream), model, connection))
+        job = pickle.loads(_read(stream))
+
+
+def _read(stream: BinaryIO) -> bytes:
+    size = int.from_bytes(stream.read(HEADER_BYTES), "little")
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+def _answer(connection: socket.socket, outcome: object) -> None:
+    data = pickle.dumps(outcome)
+    connection.sendall(header_of(data) + data)
+
+
+def _exit_on_hang_up(connection: socket.socket) -> None:
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    poll.poll()
+    os._exit(0)
+
+
+def _run(job: Job, data: bytes, model: ServedModel, connection: socket.socket) -> object:
+    """Return a job's result or its error. If it exceeds its budget, answer with that and end the process."""
+    last_cpu_second = time.process_time() + job.cpu_seconds
+    most_bytes = _resident_bytes() + job.memory_bytes
+
+    def check_budget(*_: object) -> None:
+        if time.process_time() > last_cpu_second:
+            give_up(f"{job.cpu_seconds:.0f} s of processor time")
+        if _resident_bytes() > most_bytes:
+            give_up(f"{job.memory_bytes >> 20} MiB of memory")
+
+    def give_up(cost: str) -> None:
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)
+        message = f"parsing the body, applying the chat template and tokenizing take more than the limit of {cost}"
+        try:
+            _answer(connection, OverBudgetError(message))
+        finally:
+            os._exit(0)
+
+    signal.signal(signal.SIGPROF, check_budget)
+    signal.setitimer(signal.ITIMER_PROF, _BUDGET_CHECK_SECONDS, _BUDGET_CHECK_SECONDS)
+    try:
+        return job.work.run(data, replace(model, max_model_len=job.max_model_len))
+    except ApiError as error:
+        return error
+    except Exception:  # our own fault, which the router logs
+        return RuntimeError(f"a preprocessor process failed:\n{traceback.format_exc()}")
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _resident_bytes() -> int:
+    _, resident_pages, *_ = Path("/proc/self/statm").read_text().split()
+    return int(resident_pages) * resource.getpagesize()
