@@ -71,7 +71,7 @@ class OutputHead(Generic[Array]):
 
 
 def load_embedding(shard: Shard[Array], spec: DecoderSpec) -> Embedding[Array]:
-    tokens = shard.column_parallel({"embed_tokens": spec.vocab_size})
+    tokens = shard.column_parallel({_embedding_name(shard, spec): spec.vocab_size})
     positions = shard.replicated("embed_positions", spec.max_positions) if spec.learned_positions else None
     # Models are trained with this factor rounded to the weights' type.
     scale = torch.tensor(spec.embedding_scale, dtype=shard.dtype).item()
@@ -84,11 +84,17 @@ def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: Embeddin
     return OutputHead(shard.backend, shard.ranks, spec, norm, matrix)
 
 
+def _embedding_name(shard: Shard[Array], spec: DecoderSpec) -> str:
+    """Tied weights are usually stored once, and some trainers keep the head's name for them."""
+    is_stored_as_head = "embed_tokens.weight" not in shard.weights and "lm_head.weight" in shard.weights
+    return "lm_head" if spec.tied_embeddings and is_stored_as_head else "embed_tokens"
+
+
 def _is_tied(shard: Shard[Array], spec: DecoderSpec) -> bool:
     """As in transformers, a stored head that differs from the embedding overrides the config's tie."""
     if not spec.tied_embeddings:
         return False
-    if "lm_head.weight" not in shard.weights:
+    if "lm_head.weight" not in shard.weights or "embed_tokens.weight" not in shard.weights:
         return True
     head = shard.weights.read("lm_head.weight", spec.vocab_size, spec.hidden_size)
     return head.equal(shard.weights.read("embed_tokens.weight", spec.vocab_size, spec.hidden_size))

@@ -1,19 +1,28 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub at one commit."""
 
 import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+)
 from huggingface_hub.utils.tqdm import tqdm
+from safetensors import SafetensorError, safe_open
 
 from transom import TransomError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -26,24 +35,68 @@ class Checkpoint:
     """None for a model that was given as a folder."""
 
     def weight_files(self) -> list[Path]:
-        """Return the paths of the safetensors files, after downloading them if need be."""
-        names = self._weight_file_names()
-        paths = [self.folder / name for name in names]
-        if self.commit is not None and not all(path.exists() for path in paths):
-            _download(self.name, self.commit, names, quiet=False)
-        for name in names:
-            if not (self.folder / name).exists():
-                raise TransomError(f"{self.name} has no {name}; weights must be in safetensors files")
-        return paths
-
-    def _weight_file_names(self) -> list[str]:
+        """Return the safetensors files that transformers would load, after downloading them if need be."""
+        chosen = read_json(self.folder / "config.json").get("transformers_weights")
+        if chosen is not None:
+            return self._chosen_files(str(chosen))
+        single = self.folder / _SINGLE_FILE
         index = self.folder / _INDEX_FILE
-        if not index.exists():
-            return [_SINGLE_FILE]
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise TransomError(f"{_INDEX_FILE} of {self.name} has no weight_map")
-        return sorted({str(name) for name in weight_map.values()})
+        # Saving a model whole leaves the index of an earlier, sharded save in place. So the single file comes first.
+        self._download_missing([_SINGLE_FILE])
+        if single.is_file() and not _is_a_shard(single, index):
+            return [single]
+        if not index.is_file():
+            raise TransomError(f"{self.name} has no {_SINGLE_FILE}; weights must be in safetensors files")
+        return self._shards(index)
+
+    def _chosen_files(self, name: str) -> list[Path]:
+        field = "the config's transformers_weights"
+        if not name.endswith((".safetensors", ".safetensors.index.json")):
+            raise TransomError(f"{field} is {name!r}; weights must be in safetensors files")
+        [path] = self._fetch([name], named_by=field)
+        return self._shards(path) if name.endswith(".json") else [path]
+
+    def _shards(self, index: Path) -> list[Path]:
+        return self._fetch(sorted(set(_read_weight_map(index).values())), named_by=index.name)
+
+    def _fetch(self, names: list[str], named_by: str) -> list[Path]:
+        for name in names:
+            # Links are not followed, since every file in the hub's cache is one.
+            if Path(name).is_absolute() or os.pardir in Path(os.path.normpath(name)).parts:
+                raise TransomError(f"{named_by} names {name!r}, which is outside the folder of {self.name}")
+        self._download_missing(names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise TransomError(f"{self.name} has no {name}, which {named_by} names")
+        return [self.folder / name for name in names]
+
+    def _download_missing(self, names: list[str]) -> None:
+        if self.commit is None:
+            return
+        missing = {name for name in names if not (self.folder / name).exists()}
+        # Where the client has kept the commit's listing, do not ask for what the hub lacks.
+        with suppress(CachedRepoTreeNotFoundError):
+            missing &= {file.path for file in get_cached_repo_tree(self.name, revision=self.commit)}
+        if missing:
+            _download(self.name, self.commit, sorted(missing), quiet=False)
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
+    """Return the name of the file that holds each tensor."""
+    weight_map = read_json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise TransomError(f"{index} has no weight_map")
+    return {tensor: str(file) for tensor, file in weight_map.items()}
+
+
+def _is_a_shard(path: Path, index: Path) -> bool:
+    """Whether the index lists a file with just the tensors that it holds, which an outdated index does not."""
+    try:
+        listed = {tensor for tensor, file in _read_weight_map(index).items() if file == path.name}
+        with safe_open(path, "numpy") as file:
+            return listed == set(file.keys())
+    except (TransomError, SafetensorError, OSError):
+        return False
 
 
 def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
@@ -55,9 +108,19 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
         commit = folder.name
     elif revision is not None:
         raise TransomError(f"--revision is for models on the hub, and {model} is a folder")
+    if (folder / _ADAPTER_CONFIG).exists():
+        raise _adapter_refusal(model, folder)
     if not (folder / "config.json").exists():
         raise TransomError(f"{model} has no config.json")
     return Checkpoint(model, folder, commit)
+
+
+def _adapter_refusal(model: str, folder: Path) -> TransomError:
+    problem = f"{model} has an {_ADAPTER_CONFIG}, and adapters such as LoRA are not supported"
+    advice = "merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result"
+    if (folder / "config.json").exists():
+        advice += f"; or, to serve the weights without the adapter, use a folder that has no {_ADAPTER_CONFIG}"
+    return TransomError(f"{problem}: {advice}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import _tree_cache, constants
 
 from transom import TransomError
 from transom.services.models.loading.checkpoint import find_checkpoint
@@ -119,3 +119,64 @@ def test_what_the_hub_lacks_is_named(mirror, model, revision, missing, message):
     mirror.files.pop(missing, None)
     with pytest.raises(TransomError, match=message):
         find_checkpoint(model, revision).weight_files()
+
+
+INDEX = {"model.safetensors.index.json": b'{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}'}
+SHARDS = {"a.safetensors": b"a", "b.safetensors": b"b"}
+SINGLE = {"model.safetensors": b"whole"}
+STRAY = {"consolidated.safetensors": b"stray", "original/model.safetensors": b"stray", "pytorch_model.bin": b"stray"}
+
+
+@pytest.mark.parametrize("keeps_listings", [True, False])
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (INDEX | SHARDS, SHARDS),
+        (INDEX | SHARDS | SINGLE, SINGLE),
+        (INDEX | SINGLE, SINGLE),
+        (
+            INDEX | SHARDS | SINGLE | {"config.json": b'{"transformers_weights": "b.safetensors"}'},
+            {"b.safetensors": b"b"},
+        ),
+    ],
+)
+def test_only_the_weights_that_transformers_would_load_are_fetched(
+    mirror, monkeypatch, files, expected, keeps_listings
+):
+    if not keeps_listings:
+        monkeypatch.setattr(_tree_cache, "is_valid_tree_entries", lambda entries: False)
+    mirror.files = {"config.json": b"{}"} | STRAY | files
+    checkpoint = find_checkpoint(MODEL, None)
+    weights = checkpoint.weight_files()
+    assert {path.name: path.read_bytes() for path in weights} == expected
+    assert {path for path in checkpoint.folder.rglob("*") if path.suffix != ".json"} == set(weights)
+    # `serve` gives its children the folder.
+    assert find_checkpoint(str(checkpoint.folder), None).weight_files() == weights
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_checkpoint(MODEL, None).weight_files() == weights
+
+
+def test_outdated_shards_in_the_cache_are_not_served(mirror, monkeypatch):
+    mirror.files = {"config.json": b"{}"} | INDEX | SHARDS | SINGLE
+    checkpoint = find_checkpoint(MODEL, None)
+    for name, data in SHARDS.items():
+        (checkpoint.folder / name).write_bytes(data)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(TransomError, match="the hub did not give it"):
+            checkpoint.weight_files()
+    assert [path.read_bytes() for path in checkpoint.weight_files()] == [b"whole"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (INDEX | {"config.json": b"{}", "a.safetensors": b"a"}, "maker/model has no b.safetensors, which model"),
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"a"}, "maker/model has an adapter_config.json"),
+        (SINGLE | {"config.json": b"{}", "adapter_config.json": b"{}"}, "maker/model has an adapter_config.json"),
+    ],
+)
+def test_a_repository_that_cannot_be_served_is_refused_by_name(mirror, files, message):
+    mirror.files = files
+    with pytest.raises(TransomError, match=message):
+        find_checkpoint(MODEL, None).weight_files()
