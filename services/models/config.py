@@ -1,5 +1,6 @@
 """Reads config.json into a ModelSpec, by way of the family that its `model_type` names."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from transom.services.models.families import find_family
 from transom.services.models.family import unsupported
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 # Fields that no family implements. They must be absent, null or false.
 _UNSUPPORTED = (
@@ -40,6 +43,7 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
     if not by_type_alone:
         _check_architectures(raw, family.architectures[model_type])
     _check_features(raw)
+    _warn_of_a_lost_rope_theta(raw)
 
     try:
         return _compose(folder, default_dtype="bfloat16" if quant_method == "mxfp4" else "float32")
@@ -63,6 +67,19 @@ def _check_features(raw: dict[str, Any]) -> None:
                 raise TransomError(f"the config's {name} is not supported")
         if section.get("is_causal") is False:
             raise unsupported("is_causal", False)
+
+
+def _warn_of_a_lost_rope_theta(raw: dict[str, Any]) -> None:
+    """Model cards say to add `rope_scaling`, which in a newer config replaces the section that has the base."""
+    scaling = raw.get("rope_scaling")
+    parameters = raw.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return
+    if "rope_theta" in parameters and "rope_theta" not in scaling and "rope_theta" not in raw:
+        log.warning(
+            "as in transformers, the config's rope_scaling replaces its rope_parameters, and so their rope_theta is "
+            "not used; to keep it, move the fields of rope_scaling into rope_parameters"
+        )
 
 
 def _sections(raw: dict[str, Any]) -> list[dict[str, Any]]:

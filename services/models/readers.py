@@ -1,5 +1,6 @@
 """Readers for the config fields that most families spell alike. Each refuses by name what the layers cannot do."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,7 +86,18 @@ def read_rope(config: Config, is_windowed: bool) -> RopeParameters:
             rope[name] = float(value) if type(value) is int else value
         elif not changes_nothing:
             raise unsupported(f"RoPE field {name}", value)
+    if rope_type == "yarn":
+        _check_yarn(rope)
     return rope
+
+
+def _check_yarn(rope: RopeParameters) -> None:
+    """People add these fields by hand, and they decide the model's length. A null factor is left to be derived."""
+    for name in ("factor", "original_max_position_embeddings"):
+        value = rope[name]
+        is_positive = isinstance(value, float) and 0 < value < math.inf
+        if not is_positive and (name, value) != ("factor", None):
+            raise unsupported(f"RoPE field {name}", value)
 
 
 def read_attention(config: Config, window: Window, **changes: Any) -> AttentionSpec:

@@ -1,7 +1,9 @@
 """All that Transom knows of a model before it reads the weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import gcd
+from typing import Any
 
 from transom import TransomError
 from transom.services.models.identity import write_identity
@@ -26,7 +28,11 @@ class ModelSpec:
 
     @property
     def max_positions(self) -> int:
-        return self.decoder.max_positions
+        """The config's `max_position_embeddings`, or the length that YaRN scales to if that is more.
+
+        The identity keeps the config's value: the KV of a position does not depend on how many may follow it.
+        """
+        return max(self.decoder.max_positions, _yarn_positions(self.decoder))
 
     @property
     def windows(self) -> tuple[Window, ...]:
@@ -87,3 +93,17 @@ class ModelSpec:
             kind = "full attention" if window is None else f"a {window}-token window"
             phrases.append(f"{windows.count(window)} layers with {kind}")
         return ", ".join(phrases)
+
+
+def _yarn_positions(decoder: DecoderSpec) -> int:
+    """Return how many positions YaRN gives the whole model, or 0 if a layer cannot go past the config's length."""
+    lengths = []
+    for layer in decoder.layers:
+        rope: Mapping[str, Any] = layer.attention.rope or {}
+        rope_type = rope.get("rope_type")
+        if rope_type == "yarn" and rope["factor"]:
+            lengths.append(int(rope["original_max_position_embeddings"] * rope["factor"]))
+        # A windowed layer sees the same distances at any length, unless its angles change with the length.
+        elif layer.attention.window is None or rope_type == "dynamic":
+            return 0
+    return min(lengths, default=0)

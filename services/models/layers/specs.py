@@ -180,6 +180,7 @@ class DecoderSpec:
     vocab_size: int
     hidden_size: int
     max_positions: int
+    """As the config has it. `ModelSpec.max_positions` also counts what YaRN adds."""
     final_norm: NormSpec
     tied_embeddings: bool
     embedding_scale: float = 1.0
