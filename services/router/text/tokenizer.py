@@ -6,12 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from transom import TransomError
+from transom.services.models.loading.tokenizer import load_tokenizer
 from transom.services.router.errors import ApiError
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # How SentencePiece spells a space, and a byte for which it has no other piece.
 _SPACE_MARKER = "\u2581"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -33,21 +30,15 @@ class Tokenizer:
 
     def __init__(self, folder: Path, max_model_len: int = 0) -> None:
         self._max_characters = max(_CHARACTERS_ALWAYS_READ, _CHARACTERS_PER_TOKEN * max_model_len)
-        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-            raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}")
-        try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            """The transformers object, which also has the chat templates."""
-            self._backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # transformers and tokenizers raise many types for a bad file
-            raise TransomError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.pretrained: Any = load_tokenizer(folder)
+        """The transformers object, which also has the chat templates."""
+        self._backend = self.pretrained.backend_tokenizer
         self.eos_token: int | None = self.pretrained.eos_token_id
 
         decoder = self._backend.decoder
         is_byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._byte_of_character = _byte_level_alphabet() if is_byte_level else None
+        self._has_byte_fallback = decoder is not None and b'"ByteFallback"' in decoder.__getstate__()
         self._is_context_free = decoder is not None and _is_context_free(json.loads(decoder.__getstate__()))
         self.fixed_text = cache(self._find_fixed_text)
         self.token_bytes = cache(self._find_bytes)
@@ -70,7 +61,7 @@ class Tokenizer:
 
     def _find_fixed_text(self, token: int) -> str | None:
         """Return the text that a token adds after any whole characters, or None if that takes decoding to find out."""
-        if not self._is_context_free or _FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or ""):
+        if not self._is_context_free or self.is_fallback_byte(token):
             return None
         # A decoder may strip a space from the first token.
         text = self.decode([token, token]).removeprefix(self.decode([token]))
@@ -88,15 +79,20 @@ class Tokenizer:
         """Whether `decode` skips a token: a special one, or one that only pads the model's vocabulary."""
         return token in self._special_names or not self.token_bytes(token)
 
+    def is_fallback_byte(self, token: int) -> bool:
+        """Whether a token is one of those, such as `<0xE6>`, with which SentencePiece spells a rare character."""
+        return self._has_byte_fallback and _FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or "") is not None
+
     def _find_bytes(self, token: int) -> bytes:
         """Return the bytes that a token stands for, which need not be whole UTF-8 characters."""
-        if token in self._added_names:
+        # Gemma has runs of spaces among its added tokens, spelled with the marker.
+        if token in self._added_names and self._added_names[token].strip(_SPACE_MARKER):
             return self._added_names[token].encode()
         piece: str = self._backend.id_to_token(token) or ""
         if self._byte_of_character is not None and set(piece) <= self._byte_of_character.keys():
             return bytes(self._byte_of_character[character] for character in piece)
         fallback_byte = _FALLBACK_BYTE.fullmatch(piece)
-        if fallback_byte:
+        if fallback_byte and self._has_byte_fallback:
             return bytes.fromhex(fallback_byte[1])
         return piece.replace(_SPACE_MARKER, " ").encode()
 
