@@ -65,6 +65,10 @@ class GenerateRequest(Message):
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""
     priority: Priority = 0
     parent_id: ParentId = b""
+    reports_lost_context: bool = False
+    """If a context worker is lost under it, end the stream with `Failure.lost_context` rather than try another."""
+    is_on_trial: bool = False
+    """Other requests wait in quarantine until it has run, so it goes first whatever its priority."""
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""
@@ -115,6 +119,8 @@ class Failure(Message):
 
     reason: str
     is_requests_fault: bool = False
+    lost_context: bytes | None = None
+    """The address of the context worker that was lost under the request, which may be sent again."""
 
 
 class KeepAlive(Message):

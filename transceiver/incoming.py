@@ -57,6 +57,8 @@ class IncomingTransfer:
         self.route = route
         self.error: str | None = None
         """The first thing that went wrong."""
+        self.was_refused = False
+        """The sender never began."""
         self.commit = Commit()
         """The sender's report, once it has come."""
         self._spans = spans
@@ -131,6 +133,7 @@ class IncomingTransfer:
                 self.commit = message
                 self._deadline.extend(now)
             case Refuse(reason=reason):
+                self.was_refused = True
                 self._fail(f"the context worker refused: {reason}", still_coming=())
             case Aborted(posted=posted, reason=reason):
                 self._deadline.extend(now)

@@ -39,7 +39,14 @@ DASHBOARDS = {
             "short",
             {f"{{{{role}}}} {each}": f"sum by (role) (transom_requests_{each})" for each in ("running", "waiting")},
         ),
-        ("Failovers", "ops", {"failovers": rate("failovers_total")}),
+        ("Longest wait", "s", {"{{role}}": "max by (role) (transom_longest_wait_seconds)"}),
+        ("Refusals", "reqps", {"{{reason}}": rate("refusals_total", "reason")}),
+        (
+            "Failovers and quarantine",
+            "ops",
+            {"failovers": rate("failovers_total")}
+            | {each: rate(f"quarantine_{each}_total") for each in ("trials", "convictions")},
+        ),
         ("Device busy", "percentunit", {WORKER: rate("device_busy_seconds_total", "role, instance")}),
     ],
     "cache": [

@@ -36,6 +36,22 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "Context workers keep failing {{ $labels.instance }}. Its log says why." }
+      - alert: TransomRequestKillsWorkers
+        expr: increase(transom_quarantine_convictions_total[15m]) > 0
+        labels: { severity: critical }
+        annotations: { summary: "A request has cost two workers. The log of {{ $labels.instance }} has its id." }
+      - alert: TransomRefusals
+        expr: >-
+          sum by (reason) (rate(transom_refusals_total[5m]))
+          / scalar(sum(rate(transom_requests_total[5m]))) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Over 5% of requests are refused, for the reason {{ $labels.reason }}." }
+      - alert: TransomLongWait
+        expr: transom_longest_wait_seconds > 60
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "A request has waited over a minute for a token on {{ $labels.instance }}." }
       - alert: TransomSlowFirstToken
         expr: histogram_quantile(0.95, sum by (le) (rate(transom_time_to_first_token_seconds_bucket[5m]))) > 5
         for: 10m

@@ -139,7 +139,13 @@ class KvSender:
         wanted = [request.windows[group.label].positions for group in engine.layout.groups]
         plan = plan_of(engine.layout, engine.sharding, receiver, wanted, len(keys.tokens))
         unsent = [range(len(stretches)) for stretches in plan.stretches]
-        sequence = Sequence(keys, needed_from=self._last_length_with(wanted, receiver))
+        sequence = Sequence(
+            keys,
+            needed_from=self._last_length_with(wanted, receiver),
+            priority=request.priority,
+            parent_id=request.parent_id,
+            waiting_since=now,
+        )
         timeout_seconds = engine.config.transfer_timeout_seconds
         transfer = OutgoingTransfer(route, plan.slice_count, request.message_bytes, timeout_seconds, now)
 

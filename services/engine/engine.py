@@ -19,9 +19,10 @@ from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.scheduling.scheduler import Scheduler
-from transom.services.engine.sequence import Chunk, Sequence, State
+from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.stats import Stats
 from transom.services.engine.step import Sample, Samples, Step, StepResult, build_step
+from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 from transom.transceiver.slices import Sharding
 
@@ -74,6 +75,7 @@ class _Fence(NamedTuple):
     """
 
     admission: Admission
+    lease: Lease
     steps: int
     """How many steps must have been applied."""
 
@@ -123,7 +125,8 @@ class Engine:
             self._owners[admission.sequence].on_admitted(admission)
             if any(admission.missing):
                 # What admission has evicted from the blocks is copied out by the step that comes next.
-                self._fences.append(_Fence(admission, self._scheduled_steps + bool(self.cache.tiers.moves)))
+                steps = self._scheduled_steps + bool(self.cache.tiers.moves)
+                self._fences.append(_Fence(admission, admission.sequence.allocated, steps))
         self._lift_fences(now)
 
         schedule = self.scheduler.schedule(is_ahead=self._scheduled_steps > self._applied_steps)
@@ -181,8 +184,8 @@ class Engine:
 
     def _lift_fences(self, now: float) -> None:
         while self._fences and self._fences[0].steps <= self._applied_steps:
-            admission = self._fences.popleft().admission
-            if admission.sequence.state is State.RECEIVING:
+            admission, lease, _ = self._fences.popleft()
+            if admission.sequence.lease is lease:
                 self._owners[admission.sequence].on_blocks_quiet(admission, now)
 
     # For observers

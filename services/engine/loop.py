@@ -107,5 +107,9 @@ class StepLoop:
         return 0.0 if self._step_started_at is None else self._runtime.now() - self._step_started_at
 
     @property
+    def longest_wait_seconds(self) -> float:
+        return self.engine.scheduler.longest_wait(self._runtime.now())
+
+    @property
     def is_live(self) -> bool:
         return self.step_seconds < self.step_timeout_seconds

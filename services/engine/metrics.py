@@ -50,8 +50,13 @@ class WorkerCollector(Collector):
         )
         yield GaugeMetricFamily("transom_requests_running", "Requests in the batch.", len(scheduler.running))
         yield GaugeMetricFamily("transom_requests_waiting", "Requests that wait for room or for KV.", waiting)
+        yield GaugeMetricFamily(
+            "transom_longest_wait_seconds",
+            "The longest that any request here has now been waiting for a token.",
+            self._loop.longest_wait_seconds,
+        )
         yield CounterMetricFamily(
-            "transom_preemptions", "Times that a request lost its blocks to an older one.", scheduler.preemptions
+            "transom_preemptions", "Times that a request lost its blocks to another one.", scheduler.preemptions
         )
         yield CounterMetricFamily("transom_generated_tokens", "Tokens sampled.", self._engine.stats.generated_tokens)
 

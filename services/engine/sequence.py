@@ -1,7 +1,7 @@
 """A sequence, which is the scheduler's unit of work, and the chunks in which it is computed."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -59,10 +59,21 @@ class Sequence:
     So a prefix hit must not be longer than this, and those blocks must not go into scratch.
     """
     remote_prefill: RemotePrefill | None = None
+    priority: int = 0
+    """A lower number is served sooner."""
+    parent_id: bytes = b""
+    waiting_since: float = 0.0
+    """When it arrived, or was last preempted in the middle of its reply."""
 
     state: State = State.WAITING
     arrival: int = 0
-    """Its place in line, which it keeps when it is preempted."""
+    """Its number in the order of arrival, which it keeps when it is preempted."""
+    times_passed: int = 0
+    """How many were admitted while it was the oldest to wait."""
+    uncached_tokens: int | None = None
+    """How many it would have to prefill, when the cache was last looked at. None until then."""
+    pages_to_start: int = 0
+    """The fewest available pages with which it might be admitted."""
     lease: Lease | None = None
     scheduled_tokens: int = 0
     """How many have their KV, or are in a step or a transfer that will give it. With a slot, it stands still."""
@@ -75,6 +86,13 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = self.keys.tokens
+        self.parent: Hashable = self.parent_id or object()
+        """The same for all choices of a client's request."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its reply has a token."""
+        return self.sampling is not None and len(self.tokens) > self.prompt_length
 
     @property
     def allocated(self) -> Lease:

@@ -22,7 +22,9 @@ from transom.transceiver.link import LinkAction, LinkEvent, Route
 
 log = logging.getLogger(__name__)
 
-_NOT_FINITE = "the model's logits are not finite; try --dtype bfloat16 or float32"
+_NOT_FINITE = Failure(reason="the model's logits are not finite; try --dtype bfloat16 or float32")
+# A request in quarantine has this until its first token.
+_TRIAL_PRIORITY = -(1 << 63)
 
 
 class TokenGenerator:
@@ -32,8 +34,8 @@ class TokenGenerator:
 
     def __init__(self, engine: Engine, first_transfer_id: int = 1) -> None:
         self._engine = engine
-        self.receiver = KvReceiver(engine, first_transfer_id)
         self._streams: dict[Sequence, Stream] = {}
+        self.receiver = KvReceiver(engine, first_transfer_id, self._streams.values(), self._fail)
         self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
     def submit(
@@ -43,7 +45,15 @@ class TokenGenerator:
         engine = self._engine
         prompt = request.prompt_so_far()
         keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block)
-        sequence = Sequence(keys, request.sampling, request.prompt_length, constraint)
+        sequence = Sequence(
+            keys,
+            request.sampling,
+            request.prompt_length,
+            constraint,
+            priority=_TRIAL_PRIORITY if request.is_on_trial else request.priority,
+            parent_id=request.parent_id,
+            waiting_since=now,
+        )
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.
         sequence.final_length = min(request.prompt_length + request.max_tokens, engine.info.max_model_len)
@@ -116,6 +126,7 @@ class TokenGenerator:
         if not stream.has_sampled:
             stream.has_sampled = True
             stream.sequence.next_to_score = None
+            stream.sequence.priority = stream.request.priority
             self._report_ttft(stream, now)
         self._plain.enrol(stream)
         self._append_token(stream, sample)
@@ -125,7 +136,8 @@ class TokenGenerator:
         if sequence.constraint is not None:
             fault = sequence.constraint.advance(sample.token)
             if fault:
-                self._fail(stream, f"the JSON schema is too complex to enforce: {fault}", is_requests_fault=True)
+                reason = f"the JSON schema is too complex to enforce: {fault}"
+                self._fail(stream, Failure(reason=reason, is_requests_fault=True))
                 return
         sequence.tokens.append(sample.token)
         self._engine.stats.generated_tokens += 1
@@ -141,9 +153,9 @@ class TokenGenerator:
         reused = min(sequence.reused_tokens or 0, sequence.prompt_length)
         stream.emit(Token(id=sample.token, logprob=sample.logprob, top=sample.top, finish=finish, reused_tokens=reused))
 
-    def _fail(self, stream: Stream, reason: str, is_requests_fault: bool = False) -> None:
+    def _fail(self, stream: Stream, failure: Failure) -> None:
         self.end(stream)
-        stream.emit(Failure(reason=reason, is_requests_fault=is_requests_fault))
+        stream.emit(failure)
 
     def _report_ttft(self, stream: Stream, now: float) -> None:
         local_prefill = now - (stream.sequence.first_step_at or now)

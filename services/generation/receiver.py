@@ -4,15 +4,20 @@
 2. The scheduler allocates them, takes those that it can from the local cache, and reports the rest as missing.
 3. `ask_context` sends a RequestInfo for the missing ones.
 4. On a commit the sequence starts to run. On a failure it goes back in line, for the next context worker or for a
-   local prefill, so that the client notices nothing but the delay.
+   local prefill, so that the client notices nothing but the delay. If the context worker may have died of it, the
+   router is asked to do the retrying, in quarantine.
+
+When a context worker is lost, the streams that have yet to ask it go elsewhere at once.
 """
 
 import logging
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 from transom.proto.capabilities import Capability
+from transom.proto.generate import Failure
 from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo, WantedBlocks
 from transom.proto.workers import WorkerInfo, both_can, pairing_fault
 from transom.services.engine.engine import Engine
@@ -21,7 +26,7 @@ from transom.services.engine.transfers import concerned_by, plan_of, spans_in
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
 from transom.services.generation.stream import Stream
 from transom.transceiver.incoming import IncomingTransfer
-from transom.transceiver.link import LinkEvent, Route
+from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.spans import Span
 
@@ -42,8 +47,17 @@ class Reception:
 
 
 class KvReceiver:
-    def __init__(self, engine: Engine, first_transfer_id: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        first_transfer_id: int,
+        streams: Collection[Stream],
+        fail: Callable[[Stream, Failure], None],
+    ) -> None:
+        """`streams` is a live view of all the worker's streams, and `fail` ends one."""
         self._engine = engine
+        self._streams = streams
+        self._fail = fail
         self.receptions: dict[Route, Reception] = {}
         self._transfer_ids = count(first_transfer_id)
 
@@ -75,6 +89,9 @@ class KvReceiver:
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         """Returns whether the event concerned a transfer of this receiver's."""
         receptions = concerned_by(event, self.receptions)
+        if receptions and isinstance(event, PeerLost):
+            for stream in self._streams:
+                self._avoid_context(stream, event.peer)
         for reception in receptions:
             self._engine.link_actions += reception.transfer.on_event(event, now)
             self._settle(reception, now)
@@ -83,6 +100,16 @@ class KvReceiver:
     def on_tick(self, now: float) -> None:
         for reception in self.receptions.values():
             self._engine.link_actions += reception.transfer.on_tick(now)
+
+    def _avoid_context(self, stream: Stream, address: bytes) -> None:
+        """Keep a stream from asking a context worker that is lost, and so from waiting for a timeout of its own."""
+        sequence = stream.sequence
+        is_next = bool(stream.contexts_left) and stream.contexts_left[0].address == address
+        stream.contexts_left = [context for context in stream.contexts_left if context.address != address]
+        has_yet_to_ask = sequence.remote_prefill and stream.transfer is None and sequence.state is not State.RUNNING
+        if is_next and has_yet_to_ask:
+            self._engine.scheduler.requeue(sequence)
+            stream.obstacle = self._offer_next_context(stream)
 
     def _offer_next_context(self, stream: Stream) -> str | None:
         """Let the stream's next context worker prefill it, or return why that cannot be."""
@@ -144,6 +171,8 @@ class KvReceiver:
             other_ranks=self._engine.info.other_ranks,
             windows=windows,
             message_bytes=PACKED_MESSAGE_BYTES if can_pack else 0,
+            priority=stream.sequence.priority,
+            parent_id=stream.request.parent_id,
         )
 
     def _settle(self, reception: Reception, now: float) -> None:
@@ -155,7 +184,7 @@ class KvReceiver:
         if is_awaited and transfer.succeeded:
             self._on_committed(reception, now)
         elif is_awaited and transfer.error is not None:
-            self._on_failed(stream, transfer.error)
+            self._on_failed(stream, transfer, transfer.error)
 
         if transfer.closed:
             del self.receptions[transfer.route]
@@ -174,11 +203,13 @@ class KvReceiver:
         stream.remote_prefill_seconds = commit.prefill_seconds
         stream.transfer_seconds = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
 
-    def _on_failed(self, stream: Stream, reason: str) -> None:
+    def _on_failed(self, stream: Stream, transfer: IncomingTransfer, reason: str) -> None:
         stream.transfer = None
         self._engine.scheduler.requeue(stream.sequence)
         obstacle = self._offer_next_context(stream)
         self._count_failure(stream, reason, "prefilling locally" if obstacle else "asking another context worker")
+        if stream.request.reports_lost_context and not transfer.was_refused:
+            self._fail(stream, Failure(reason=reason, lost_context=transfer.route.peer))
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1

@@ -13,6 +13,14 @@ ROUTE_LABELS = {"/v1/completions": "completions", "/v1/chat/completions": "chat"
 CLIENT_DISCONNECTED = 499
 """The status under which a request counts if its client left before the end."""
 _STATUSES = (200, 400, 401, 404, 413, 429, CLIENT_DISCONNECTED, 500, 502, 503)
+_REFUSALS_BY_CODE = {
+    "limit_exceeded": "limit_exceeded",
+    "context_length_exceeded": "limit_exceeded",
+    "queue_full": "queue_full",
+    "retries_exhausted": "quarantined",
+}
+"""The `reason` under which an ApiError with each code counts as a refusal."""
+_REFUSALS_OF_THE_SERVER = ("read_timeout", "head_too_large", "body_too_large", "bodies_full")
 
 
 class RouterMetrics:
@@ -27,6 +35,9 @@ class RouterMetrics:
         for route in ROUTE_LABELS.values():
             for status in _STATUSES:
                 self.requests.labels(route, status)
+        self.refusals = self._counter("refusals", "Requests that were refused to protect the others.", "reason")
+        for reason in (*_REFUSALS_BY_CODE.values(), *_REFUSALS_OF_THE_SERVER):
+            self.refusals.labels(reason)
         self.duration = self._seconds("request_duration", "From arrival to the end, of requests that succeeded.")
         self.ttft = self._seconds("time_to_first_token", "From arrival to the first token.")
         self.itl = self._seconds("inter_token", "Between two tokens of one choice.")
@@ -34,9 +45,16 @@ class RouterMetrics:
         self.cached_tokens = self._counter("cached_prompt_tokens", "Those of them that no worker computed.")
         self.completion_tokens = self._counter("completion_tokens", "Tokens that workers gave.")
         self.failovers = self._counter("failovers", "Times that a choice lost its generation worker.")
+        self.trials = self._counter("quarantine_trials", "Times that a choice was retried apart from other suspects.")
+        self.convictions = self._counter("quarantine_convictions", "Requests under which a second worker died.")
         self.queued = self._gauge("requests_queued", "Requests that wait for their first token.")
         self.workers_ready = self._gauge("workers_ready", "Workers that can get requests.", "role")
         self._unrecorded_itls: list[float] = []
+
+    def on_error(self, code: str | None) -> None:
+        """Count an ApiError with this code, if it is a refusal."""
+        if code in _REFUSALS_BY_CODE:
+            self.refusals.labels(_REFUSALS_BY_CODE[code]).inc()
 
     def on_later_token(self, itl_seconds: float) -> None:
         """Count a token that is not its choice's first.

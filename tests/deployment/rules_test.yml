@@ -20,6 +20,10 @@ tests:
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="tcp"}', values: 0x20 1x19 }
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="cma"}', values: 1x40 }
       - { series: 'transom_remote_prefill_failures_total{instance="a"}', values: 0x8 1x11 2+1x19 }
+      - { series: 'transom_quarantine_convictions_total{instance="r"}', values: 0x29 1x10 }
+      - { series: 'transom_refusals_total{reason="limit_exceeded"}', values: 0+2x20 70+30x19 }
+      - { series: 'transom_refusals_total{reason="queue_full"}', values: 0+1x40 }
+      - { series: 'transom_longest_wait_seconds{instance="a"}', values: 9x20 30+60x19 }
       - { series: 'transom_time_to_first_token_seconds_bucket{le="5"}', values: 0+99x20 2060+80x19 }
       - { series: 'transom_time_to_first_token_seconds_bucket{le="10"}', values: 0+100x40 }
       - { series: 'transom_time_to_first_token_seconds_bucket{le="+Inf"}', values: 0+100x40 }
@@ -37,5 +41,8 @@ tests:
           - { labels: '{alertname="TransomBlocksLeak"}', value: 1 }
           - { labels: '{alertname="TransomSlowTransport"}', value: 1 }
           - { labels: '{alertname="TransomTransfersFail"}', value: 1 }
+          - { labels: '{alertname="TransomRequestKillsWorkers"}', value: 1 }
+          - { labels: '{alertname="TransomRefusals"}', value: 1 }
+          - { labels: '{alertname="TransomLongWait"}', value: 1 }
           - { labels: '{alertname="TransomSlowFirstToken"}', value: 1 }
           - { labels: '{alertname="TransomSlowTokens"}', value: 1 }

@@ -7,7 +7,8 @@ from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
-from simulation.world import Client, Shape, World
+from simulation.worker import TIMEOUT
+from simulation.world import WORKER_TIMEOUT, Client, Shape, World
 from transom.kvcache import Layout
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
@@ -28,7 +29,7 @@ def random_world(clock):
     options = {"reuse": pick([True] * 4 + [False]), "scratch": pick([True, False])}
     options |= {"host_pages": pick([0, 30]), "disk_bytes": pick([0, 0, 9000])}
     pages = int(layout.peak_pages(LONGEST) * pick([1, 1.3, 2, 5]))
-    shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), step_seconds, options)
+    shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), step_seconds, options, sequences=pick([3, 16]))
     policy = pick(["cache", "cache", "least-load", "round-robin"])
     return World(
         clock, shape, pick([1, 2, 2]), pick([1, 2, 3]), policy, pick([0, 0, 9, "auto"]), pick([0, 0.003, 0.03])
@@ -48,6 +49,8 @@ def add_fault(world):
             world.freeze(member, seconds)
         case "freeze under pages":
             # A freeze at a random time seldom finds pages on their way, which is when it is most dangerous.
+            # It is long enough for the sender to give up, and too short for the router to.
+            seconds = (TIMEOUT + WORKER_TIMEOUT) / 2
             world.network.links[worker.address].before_next_pages[:] = [partial(world.freeze, member, seconds)]
         case "cut":
             world.network.cut.add(worker.address)
@@ -64,6 +67,8 @@ def add_client(world):
         max_tokens=random.randint(1, min(12, LONGEST - len(prompt))),
         sampling=Sampling(seed=random.randrange(99), stop_tokens=random.choice([(), STOP_TOKENS])),
         score_prompt=random.random() < 0.1,
+        priority=random.choice([0, 0, 0, -1, 1]),
+        parent_id=random.choice([b"", b"a", b"a", b"b"]),
     )
     world.ask(client := Client(request, is_slow=random.random() < 0.1))
     if random.random() < 0.25:
@@ -109,12 +114,15 @@ def simulate(seed):
                 or worker.engine.scheduler.waiting
                 or member.requests
                 or member.queued_tokens
+                or member.has_trial
             )
+        assert not world.fleet.fingerprints_on_trial
     except Exception as error:
         error.add_note(f"At {clock.now:.3f} s. To replay it, in tests/: python -m simulation.faults {seed}")
         raise
     counts = Counter(client.endings[0] for client in world.clients)
     counts["pauses"] = sum(client.pauses for client in world.clients)
+    counts["trials"] = sum(client.trials for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
     counts["packed messages"] = world.network.packed_messages
     counts["direct reads"] = world.network.direct_reads

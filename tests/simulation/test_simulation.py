@@ -21,7 +21,7 @@ def test_every_seed_holds(seeds):
     counts = sum(map(simulate, seeds), Counter())
     happenings = ["finished", "cancelled", "failovers", "failed transfers", "blocks sent", "packed messages"]
     happenings += ["direct reads", "pauses", "preemptions", "overlapped steps", "discarded tokens"]
-    happenings += ["scratch blocks", "device hits", "host hits", "disk hits"]
+    happenings += ["scratch blocks", "device hits", "host hits", "disk hits", "trials"]
     assert all(counts[each] for each in happenings), counts
 
 
@@ -73,9 +73,9 @@ def release_a_staging_buffer_before_it_is_sent(real):
 
 
 def repeat_a_token_after_a_failover(real):
-    def on_loss(self, loss):
+    def on_loss(self, *arguments):
         del self._generated[-1:]
-        return real(self, loss)
+        return real(self, *arguments)
 
     return on_loss
 

@@ -36,7 +36,7 @@ class Worker:
             tokens_per_block=shape.layout.tokens_per_block,
             status=WorkerStatus(run=name),
         )
-        scheduler = Scheduler(cache, Limits(shape.tokens_per_step, 16, 4, TIMEOUT))
+        scheduler = Scheduler(cache, Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT))
         self.engine = Engine(scheduler, EngineConfig(info, VOCAB, shape.layout.page_shape[0], TIMEOUT))
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
@@ -46,6 +46,7 @@ class Worker:
         self.device = Device(scheduler, self.memory)
         self._is_woken = self._is_stepping = False
         self._postponed = []
+        self.before_step = lambda step: None
         self._running_loop = start(self.loop)
         network.join(self)
         clock.every(self.loop.tick_seconds, self._tick)
@@ -110,6 +111,7 @@ class Worker:
 
     def launch_forward(self, step):
         self.device.queue(step)
+        self.before_step(step)
 
     async def launch_sampling(self, step):
         seconds = self.shape.step_seconds(step.tokens)

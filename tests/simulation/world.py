@@ -7,7 +7,8 @@ from itertools import count
 from simulation.network import Network
 from simulation.worker import MODEL, Worker
 from transom.kvcache import Layout
-from transom.proto.generate import GenerateRequest, PromptScores
+from transom.proto.generate import Failure, GenerateRequest, PromptScores
+from transom.services.router.fleet.client import VERDICT_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
@@ -24,6 +25,8 @@ class Shape:
     step_seconds: Callable[[int], float]
     cache_options: dict
     is_tracked: bool = True
+    sequences: int = 16
+    transfers: int = 4
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class Client:
     scored: list = field(default_factory=list)
     endings: list = field(default_factory=list)
     losses: int = 0
+    trials: int = 0
     pauses: int = 0
     failover: Failover | None = None
     connection: "Connection | None" = None
@@ -44,7 +48,7 @@ class Client:
 class Connection:
     client: Client
     worker: Worker
-    member: object
+    placement: object
     is_accepted: bool = False
     stream: object = None
     busy_until: float = 0.0
@@ -56,6 +60,8 @@ class World:
         self.fleet = Fleet(MODEL)
         self.routing = Routing(self.fleet, [group.window for group in shape.layout.groups], policy, max_local_prefill)
         self.workers, self.clients, self._runs = {}, [], count()
+        self.before_step = lambda member, step: None
+        self.request_overrides = {}
         for role, number in (("context", contexts), ("generation", generations)):
             self.fleet.set_members(role, {f"{role}-{index}": "" for index in range(number)})
         for member in self.fleet.members:
@@ -66,6 +72,7 @@ class World:
     def start(self, member):
         name = f"{member.address}-{next(self._runs)}"
         self.workers[member] = Worker(self.clock, self.network, name, member.role, self.shape)
+        self.workers[member].before_step = lambda step: self.before_step(member, step)
 
     def kill(self, member):
         worker = self.workers[member]
@@ -100,9 +107,9 @@ class World:
             ]
             member.on_events(info.status.run, directory.next_event, events is None, listed)
 
-    def ask(self, client):
+    def ask(self, client, preferred=None):
         self.clients.append(client)
-        client.failover = Failover(self.routing, client.request)
+        client.failover = Failover(self.routing, client.request, preferred)
         self._attempt(client)
 
     def cancel(self, client):
@@ -115,17 +122,21 @@ class World:
     def _attempt(self, client):
         if client.endings:
             return
+        if client.failover.is_refused(self.clock.now):
+            return self._end(client, "refused")
         if (placement := client.failover.next_attempt()) is None:
             return self.clock.after(0.1, self._attempt, client)
-        member = placement.generation
-        client.connection = connection = Connection(client, self.workers[member], member)
+        client.trials += placement.request.is_on_trial
+        assert all(member.counts.trials.total <= 1 for member in (placement.generation, *placement.contexts))
+        client.connection = connection = Connection(client, self.workers[placement.generation], placement)
         if connection.worker.is_dead:
             return self._lose(connection, Loss.NOT_SENT)
 
         def accept():
+            request = placement.request.model_copy(update=self.request_overrides)
             self._deliver(connection, setattr, connection, "is_accepted", True)
             connection.stream = connection.worker.submit(
-                placement.request, lambda output: self._deliver(connection, self._take, client, output)
+                request, lambda output: self._deliver(connection, self._take, client, output)
             )
 
         self.clock.after(0.001, connection.worker.do, accept)
@@ -141,6 +152,8 @@ class World:
     def _take(self, client, output):
         if isinstance(output, PromptScores):
             client.scored += [token.id for token in client.failover.on_scores(output).tokens]
+        elif isinstance(output, Failure):
+            self._lose(client.connection, Loss.CONTEXT, client.connection.placement.context_at(output.lost_context))
         else:
             client.failover.on_token(output.id)
             client.tokens.append(output.id)
@@ -156,15 +169,28 @@ class World:
         client.pauses += 1
         self.clock.after(self.clock.random.uniform(0, 0.1), self._attempt, client)
 
-    def _lose(self, connection, loss=None):
+    def _lose(self, connection, loss=None, member=None):
         client = connection.client
         loss = (Loss.WHILE_RUNNING if connection.is_accepted else Loss.UNANSWERED) if loss is None else loss
         self._hang_up(client)
-        self.fleet.on_failure(connection.member, "gone")
+        member = member or connection.placement.generation
+        self.fleet.on_failure(member, "gone")
+        self.clock.after(0.01, self.poll, member)
         client.losses += loss is not Loss.NOT_SENT
-        if client.failover.on_loss(loss):
+        client.failover.on_loss(loss, member)
+        self._judge(client, self.clock.now + VERDICT_SECONDS)
+
+    def _judge(self, client, deadline):
+        failover = client.failover
+        if client.endings:
+            return
+        if failover.awaits_verdict and self.clock.now < deadline:
+            self.clock.after(0.1, self._judge, client, deadline)
+        elif failover.may_retry:
             self._attempt(client)
         else:
+            if failover.is_accused:
+                self.fleet.on_conviction(failover.fingerprint, self.clock.now)
             self._end(client, "failed")
 
     def _hang_up(self, client):

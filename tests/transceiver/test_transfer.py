@@ -219,7 +219,8 @@ def test_one_failed_page_fails_only_its_own_transfer(model, pair, side):
         on_event(event, now)
 
     engine.on_link_event = fail_a_page
-    client, neighbour = pair.submit(PROMPT), pair.submit(random_prompt(21))
+    # With its priority, the longer prompt has the first transfer.
+    client, neighbour = pair.submit(PROMPT, priority=-1), pair.submit(random_prompt(21))
     pair.run()
     assert_right(model, neighbour.prompt, neighbour.answer)
     assert pair.generation.engine.stats.transfers.blocks == [3, 5]

@@ -1,20 +1,38 @@
-"""Gives waiting sequences their first blocks.
+"""Gives waiting sequences their first blocks, in the order of fairness.py.
 
-Admission is first come, first served. A sequence gets blocks chunk by chunk, but the pages that the rest of its
-prompt will need are reserved from the start: admitting others into them would only lead to preemptions.
+A sequence needs a place in the batch, pages, and for a remote prefill a transfer slot. One that lacks any of these is
+passed by those that do not. For a place or for pages, it may preempt the choices of a request that has many.
 
-Planning a long prompt takes milliseconds. So after a round that admits nobody, there is no other until something has
-happened that could change its outcome: more pages are available, a disk read has ended, or `reconsider` is called.
+A sequence gets blocks chunk by chunk, but the pages that the rest of its prompt will need are reserved from the start:
+admitting others into them would only lead to preemptions.
+
+Planning a long prompt takes milliseconds, so one that did not fit is planned again only once it might. And after a
+round that admits nobody, there is no other until something has happened that could change its outcome: more pages are
+available, a disk read has ended, or `reconsider` is called.
 """
 
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from transom.services.engine.offload.prefetch import DiskPrefetcher
+from transom.services.engine.scheduling.fairness import (
+    Places,
+    admission_order,
+    is_overdue,
+    next_to_give_way,
+    should_give_way,
+)
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.sequence import Sequence, State
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.planning import Plan
+
+# Looking for choices to preempt takes a pass over the batch, so a round gives that up after this many failures.
+MOST_FAILED_DISPLACEMENTS = 4
+# This share of the transfer slots is kept for prompts that fit in one step.
+SHORT_TRANSFERS_SHARE = 1 / 8
 
 
 class Admission(NamedTuple):
@@ -34,67 +52,171 @@ class _Conditions(NamedTuple):
 
 
 class Admitter:
-    def __init__(self, cache: CacheManager, queues: Queues, limits: Limits) -> None:
+    def __init__(
+        self, cache: CacheManager, queues: Queues, limits: Limits, preempt: Callable[[Sequence], None]
+    ) -> None:
         self._cache = cache
         self._queues = queues
         self._limits = limits
+        self._preempt = preempt
         self._prefetcher = DiskPrefetcher(cache.tiers, limits.disk_wait_seconds)
         self._fruitless_under: _Conditions | None = None
-        self._waits_for_memory = False
+        # These are counted anew for each round.
+        self._places: Places = Counter()
+        self._reserved_pages = 0
+        self._failed_displacements = 0
+        self._admissions: list[Admission] = []
 
     def reconsider(self) -> None:
-        """Call this when a sequence has changed its state, or has put a whole prompt in the cache."""
+        """Call this when a sequence has arrived, or has changed its state."""
         self._fruitless_under = None
 
-    def on_arrival(self) -> None:
-        # A newcomer cannot pass a sequence that waits for memory, so it changes nothing.
-        if not self._waits_for_memory:
-            self.reconsider()
+    def on_prompt_cached(self, sequence: Sequence) -> None:
+        """Waiting sequences that begin as this one does may now share its blocks, and need that many pages fewer."""
+        first_block = slice(self._cache.layout.tokens_per_block)
+        for each in self._queues.waiting:
+            if each.pages_to_start > 0 and each.tokens[first_block] == sequence.tokens[first_block]:
+                each.pages_to_start -= _allocated_pages(sequence)
+        self.reconsider()
 
     def admit(self, now: float) -> list[Admission]:
-        """Give blocks to as many waiting sequences as fit, oldest first."""
+        """Give blocks to as many waiting sequences as fit."""
         conditions = _Conditions(self._cache.arena.available_pages, self._prefetcher.is_reading(now))
         self._prefetcher.settle()
-        if not self._queues.waiting or self._is_batch_full():
+        if not self._queues.waiting:
             return []
         if self._fruitless_under is not None and conditions.are_no_better_than(self._fruitless_under):
             return []
 
         self._fruitless_under = conditions
-        admissions = self._admit_in_order(now)
-        if admissions:
+        self._admissions = []
+        self._run_round(now)
+        if self._admissions:
             self.reconsider()
-        return admissions
+        return self._admissions
 
-    def _admit_in_order(self, now: float) -> list[Admission]:
-        queues = self._queues
-        admissions = []
-        self._waits_for_memory = False
-        reserved_pages = sum(map(self._pages_reserved_for, queues.running + queues.receiving))
-        for sequence in list(queues.waiting):
-            if self._is_batch_full():
-                break
-            # A sequence that waits for a transfer slot or for the disk lets younger ones pass.
-            if sequence.remote_prefill and len(queues.receiving) >= self._limits.transfers:
-                continue
+    def _run_round(self, now: float) -> None:
+        admitted = self._queues.running + self._queues.receiving
+        self._places = Counter(sequence.parent for sequence in admitted)
+        self._failed_displacements = 0
+        if self._is_closed():
+            return
+        self._reserved_pages = sum(map(self._pages_reserved_for, admitted))
+
+        for sequence in admission_order(self._queues.waiting, self._places, self._uncached_tokens):
+            if self._is_closed():
+                return
+            if self._may_start(sequence):
+                self._try_to_admit(sequence, now)
+                if self._is_starved_of_pages(sequence):
+                    return
+
+    def _try_to_admit(self, sequence: Sequence, now: float) -> None:
+        plan = None
+        if self._pages_short(sequence) <= 0:
             plan = self._plan(sequence, now)
             if plan is None:
-                continue
-            # One that waits for memory does not, or small requests would starve it.
-            pages_to_reserve = self._pages_still_needed(sequence, self._cache.layout.pages_in(plan.positions))
-            if not self._can_allocate(plan, pages_to_reserve, reserved_pages):
-                self._waits_for_memory = True
-                break
-            reserved_pages += pages_to_reserve
-            admissions.append(self._allocate(sequence, plan))
-            self._prefetcher.settle()
-        return admissions
+                return
+        if not self._fits(sequence) and self._displace_others_for(sequence):
+            plan = self._plan(sequence, now)
+        if plan is not None and self._fits(sequence):
+            self._allocate(sequence, plan)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        return self._pages_short(sequence) <= 0 and not self._is_batch_full()
+
+    def _is_starved_of_pages(self, sequence: Sequence) -> bool:
+        """Whether it is overdue, and kept out only by those that have passed it. Then no more of them may."""
+        if sequence.state is not State.WAITING or not is_overdue(sequence):
+            return False
+        admitted = self._queues.running + self._queues.receiving
+        younger = [each for each in admitted if each.arrival > sequence.arrival]
+        their_pages = sum(_allocated_pages(each) + self._pages_reserved_for(each) for each in younger)
+        return 0 < self._pages_short(sequence) <= their_pages
+
+    # Places and transfer slots
 
     def _is_batch_full(self) -> bool:
         return len(self._queues.running) + len(self._queues.receiving) >= self._limits.sequences
 
+    def _has_one_place_each(self) -> bool:
+        return len(self._places) == len(self._queues.running) + len(self._queues.receiving)
+
+    def _is_closed(self) -> bool:
+        return self._is_batch_full() and self._has_one_place_each()
+
+    def _may_start(self, sequence: Sequence) -> bool:
+        """The checks that are quicker than planning."""
+        if self._is_batch_full() and not self._could_displace(sequence):
+            return False
+        remote = sequence.remote_prefill
+        if remote is None or self._has_transfer_slot(sequence):
+            return True
+        return not remote.is_wanted(self._uncached_tokens(sequence))
+
+    def _could_displace(self, sequence: Sequence) -> bool:
+        if self._failed_displacements == MOST_FAILED_DISPLACEMENTS or self._has_one_place_each():
+            return False
+        return should_give_way(max(self._places.values()), self._places[sequence.parent])
+
+    def _has_transfer_slot(self, sequence: Sequence) -> bool:
+        free_slots = self._limits.transfers - len(self._queues.receiving)
+        if free_slots > int(self._limits.transfers * SHORT_TRANSFERS_SHARE):
+            return True
+        is_short = self._uncached_tokens(sequence) <= self._limits.tokens_per_step
+        return free_slots > 0 and (is_short or is_overdue(sequence))
+
+    def _uncached_tokens(self, sequence: Sequence) -> int:
+        """An estimate, since the cache is looked at only once."""
+        if sequence.uncached_tokens is None:
+            length = len(sequence.tokens)
+            hit = self._cache.planner.match(sequence.keys, (sequence.next_to_score or length) - 1, fetched=None)
+            sequence.uncached_tokens = length - hit.tokens
+        return sequence.uncached_tokens
+
+    # Making room
+
+    def _displace_others_for(self, sequence: Sequence) -> bool:
+        """Preempt choices of requests that have many, if that makes the sequence fit. Returns whether it did."""
+        if not self._could_displace(sequence):
+            return False
+        victims = self._victims_for(sequence)
+        self._failed_displacements += not victims
+        for victim in victims:
+            self._reserved_pages -= self._pages_reserved_for(victim)
+            self._places[victim.parent] -= 1
+            self._preempt(victim)
+        return bool(victims)
+
+    def _victims_for(self, sequence: Sequence) -> list[Sequence]:
+        pages_short = self._pages_short(sequence)
+        # One that has just been admitted has not been announced to its role yet.
+        just_admitted = {admission.sequence for admission in self._admissions}
+        running = [each for each in self._queues.running if each not in just_admitted]
+        places = self._places.copy()
+        victims: list[Sequence] = []
+        while pages_short > 0 or not victims:
+            victim = next_to_give_way(sequence, running, places)
+            if victim is None:
+                return []
+            victims.append(victim)
+            running.remove(victim)
+            places[victim.parent] -= 1
+            pages_short -= self._unshared_pages(victim) + self._pages_reserved_for(victim)
+        return victims
+
+    # Blocks
+
     def _plan(self, sequence: Sequence, now: float) -> Plan | None:
-        """Work out where the sequence's KV is to come from. None means that it must wait for the disk."""
+        """Make a plan, and note how many pages the sequence would need to get through its prompt by it."""
+        plan = self._choose_sources(sequence, now)
+        if plan is not None:
+            pages_to_reserve = self._pages_still_needed(sequence, self._cache.layout.pages_in(plan.positions))
+            sequence.pages_to_start = max(plan.pages, plan.pages - plan.borrowed_pages + pages_to_reserve)
+        return plan
+
+    def _choose_sources(self, sequence: Sequence, now: float) -> Plan | None:
+        """Work out where the sequence's KV is to come from. None means that it must wait for the disk, or a slot."""
         from_disk = self._prefetcher.blocks_read_for(sequence, now)
         if from_disk is None and sequence.awaits_disk and self._prefetcher.is_busy:
             return None
@@ -104,9 +226,12 @@ class Admitter:
         longest_hit = (sequence.next_to_score or length) - 1
         needed_from = length if sequence.needed_from is None else sequence.needed_from
         local_plan = self._cache.planner.plan_resume(sequence.keys, longest_hit, from_disk, needed_from)
+        sequence.uncached_tokens = length - local_plan.tokens
 
         remote = sequence.remote_prefill
-        if remote is not None and remote.is_wanted(length - local_plan.tokens):
+        if remote is not None and remote.is_wanted(sequence.uncached_tokens):
+            if not self._has_transfer_slot(sequence):
+                return None
             return self._cache.planner.plan_receive(sequence.keys, remote.blocks)
 
         sequence.awaits_disk = from_disk is None and bool(local_plan.on_disk)
@@ -117,29 +242,46 @@ class Admitter:
             self.reconsider()
         return None
 
-    def _can_allocate(self, plan: Plan, pages_to_reserve: int, reserved_for_others: int) -> bool:
-        pages_now = plan.pages
-        pages_later = plan.pages - plan.borrowed_pages + pages_to_reserve
-        return max(pages_now, pages_later) <= self._cache.arena.available_pages - reserved_for_others
+    def _pages_short(self, sequence: Sequence) -> int:
+        """How many more pages would have to be available, going by the sequence's last plan."""
+        return sequence.pages_to_start - (self._cache.arena.available_pages - self._reserved_pages)
 
-    def _allocate(self, sequence: Sequence, plan: Plan) -> Admission:
+    def _allocate(self, sequence: Sequence, plan: Plan) -> None:
+        oldest = self._queues.waiting[0]
+        if oldest is not sequence:
+            oldest.times_passed += 1
         sequence.lease = self._cache.start(plan)
         sequence.scheduled_tokens = plan.tokens
         missing = plan.missing
         if any(missing):
             self._queues.move(sequence, State.RECEIVING)
-            return Admission(sequence, missing)
+        else:
+            # After a preemption a sequence finds its own blocks, which do not count as reused.
+            if sequence.reused_tokens is None or plan.tokens < sequence.reused_tokens:
+                sequence.reused_tokens = plan.tokens
+            self._queues.move(sequence, State.RUNNING)
 
-        # After a preemption a sequence finds its own blocks, which do not count as reused.
-        if sequence.reused_tokens is None or plan.tokens < sequence.reused_tokens:
-            sequence.reused_tokens = plan.tokens
-        self._queues.move(sequence, State.RUNNING)
-        return Admission(sequence, missing)
+        self._admissions.append(Admission(sequence, missing))
+        self._places[sequence.parent] += 1
+        self._reserved_pages += self._pages_reserved_for(sequence)
+        self._prefetcher.settle()
+
+    def _unshared_pages(self, sequence: Sequence) -> int:
+        ref_counts = self._cache.arena.ref_counts
+        return sum(
+            group.pages_per_block
+            for group, table in zip(self._cache.layout.groups, sequence.allocated.tables, strict=True)
+            for block in table.blocks
+            if block >= 0 and ref_counts[block] == 1
+        )
 
     def _pages_reserved_for(self, sequence: Sequence) -> int:
-        allocated_pages = sum(len(table.pages) for table in sequence.allocated.tables)
-        return self._pages_still_needed(sequence, allocated_pages)
+        return self._pages_still_needed(sequence, _allocated_pages(sequence))
 
     def _pages_still_needed(self, sequence: Sequence, allocated_pages: int) -> int:
         """How many more pages the sequence needs to get through the tokens that it has now."""
         return max(0, self._cache.layout.peak_pages(len(sequence.tokens)) - allocated_pages)
+
+
+def _allocated_pages(sequence: Sequence) -> int:
+    return sum(len(table.pages) for table in sequence.allocated.tables)

@@ -15,30 +15,32 @@ is prefilled in chunks. If it samples, it then joins the decode batch (decode_ba
              │ └────────────────────┘                          │
              │   requeue: the transfer failed                  │
              └─────────────────────────────────────────────────┘
-                 preempt: an older sequence needs the blocks
+                 preempt: another sequence needs its blocks or its place
 
-A step has a budget of tokens. Every decoding sequence gets one, and prefills share the rest, oldest first. A chunk is
-cut to the budget and to the free blocks. A decode that gets no block preempts younger sequences, youngest first, and
-so does a prefill if the step would otherwise be empty. A preempted sequence goes back to waiting, and later recomputes
-whatever of its KV has been evicted.
+A step has a budget of tokens. Every decoding sequence gets one, and prefills share the rest. A chunk is cut to the
+budget and to the free blocks. A decode that gets no block preempts other sequences, and so does a prefill if the step
+would otherwise be empty. A preempted sequence goes back to waiting, and later recomputes whatever of its KV has been
+evicted. fairness.py says whose turn it is for each of these.
 
 This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
 others, and the blocks of a transfer come back by its deadline.
 
 A step can be scheduled *ahead*, while the one before it runs. That is done only if all of its tokens get their blocks
-outright. Otherwise it waits for the running step, and for the blocks that this frees. So no sequence is preempted, and
-no chunk is cut or put in scratch, while a step is in flight.
+outright. Otherwise it waits for the running step, and for the blocks that this frees. So no chunk is cut or put in
+scratch while a step is in flight, and only admission preempts then.
 
 A block that is freed during a step, as when a client hangs up, can go to another sequence in the very next step. That
-is safe because the device runs steps in order.
+is safe because the device runs steps in order. What the step computes for the block's last owner is dropped.
 """
 
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
 from transom.services.engine.scheduling.admission import Admission, Admitter
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots, last_sample_of
+from transom.services.engine.scheduling.fairness import OLDEST_SHARE, first_to_lose_blocks, prefill_order
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.sequence import Chunk, Sequence, State
@@ -75,19 +77,26 @@ class Scheduler:
         self.running = self._queues.running
         self.prefilling = self._queues.prefilling
         self._limits = limits
-        self._admitter = Admitter(cache, self._queues, limits)
+        self._admitter = Admitter(cache, self._queues, limits, self.preempt)
         self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
         self._short_prefills_had_turn = False
         self._joined: list[Sequence] = []
+        self._now = 0.0
 
     # The life of a sequence
 
     def add(self, sequence: Sequence) -> None:
         self._queues.add(sequence)
-        self._admitter.on_arrival()
+        self._admitter.reconsider()
 
     def admit(self, now: float) -> list[Admission]:
+        self._now = now
         return self._admitter.admit(now)
+
+    def longest_wait(self, now: float) -> float:
+        """For how long the sequence has been waiting that has waited longest, of those that are not decoding."""
+        not_decoding = self.waiting + self.receiving + self.prefilling
+        return now - min((sequence.waiting_since for sequence in not_decoding), default=now)
 
     def advance(self, sequence: Sequence, computed_tokens: int) -> None:
         """Record that this many tokens have their KV in place, after a chunk or a committed transfer."""
@@ -97,7 +106,7 @@ class Scheduler:
         if sequence.state is State.RECEIVING:
             self._move(sequence, State.RUNNING)
         if computed_tokens >= len(sequence.tokens) - 1:
-            self._admitter.reconsider()
+            self._admitter.on_prompt_cached(sequence)
 
     def accept(self, slots: Slots, computed_tokens: Indices) -> None:
         """As `advance`, for sequences of the decode batch."""
@@ -115,10 +124,14 @@ class Scheduler:
         """Free a sequence's blocks and put it back in its place in line, to be prefilled locally."""
         self._free(sequence)
         sequence.remote_prefill = None
+        sequence.uncached_tokens = None
+        sequence.pages_to_start = 0
         self._move(sequence, State.WAITING)
 
     def preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
+        if sequence.slot is not None:
+            sequence.waiting_since = self._now
         self.requeue(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -172,7 +185,7 @@ class Scheduler:
         for slot in slots[~decoding.has_room(slots)].tolist():
             sequence = decoding.sequences[slot]
             if sequence is None:
-                continue  # An older one has just preempted it.
+                continue  # Another one has just preempted it.
             self._report_accepted(slot)
             start = int(decoding.scheduled[slot])
             if self._grow(sequence, start + 1, is_ahead) == start:
@@ -194,17 +207,22 @@ class Scheduler:
         return chunks
 
     def _fill_step(self, candidates: list[Sequence], decodes: int, is_ahead: bool) -> list[Chunk]:
-        """Give each candidate in turn a chunk, until the step's budget is spent."""
+        """Give each candidate in turn a chunk, until the step's budget is spent. They are given oldest first."""
+        if not candidates:
+            return []
         chunks: list[Chunk] = []
         budget = self._limits.tokens_per_step - decodes
-        for sequence in candidates:
-            if budget == 0:
-                break
-            if sequence.lease is None:
-                continue  # An earlier candidate has just preempted it.
+        oldest = candidates[0]
+        kept_for_oldest = min(oldest.unscheduled_tokens, ceil(budget * OLDEST_SHARE))
+        for sequence in prefill_order(candidates):
+            if sequence is oldest:
+                kept_for_oldest = 0
+            # An earlier candidate may have just preempted it.
+            if budget == kept_for_oldest or sequence.lease is None:
+                continue
 
             start = sequence.scheduled_tokens
-            wanted_end = min(start + budget, self._furthest_prefill_end(sequence, decodes, chunks))
+            wanted_end = min(start + budget - kept_for_oldest, self._furthest_prefill_end(sequence, decodes, chunks))
             end = self._grow(sequence, wanted_end, is_ahead)
             # A prefill can wait for the blocks that this step frees, unless there is no step without it.
             if end == start and not decodes and not chunks:
@@ -239,11 +257,14 @@ class Scheduler:
         return self.cache.grow(sequence.allocated, wanted_end)
 
     def _grow_by_preempting(self, sequence: Sequence, wanted_end: int) -> int:
-        """Preempt younger sequences, youngest first, until this one has room for a token. Returns its chunk's end."""
+        """Preempt others until this sequence has room for a token, or is next itself. Returns its chunk's end."""
         lease = sequence.allocated
         end = lease.written
-        while end == lease.written and self.running[-1] is not sequence:
-            self.preempt(self.running[-1])
+        while end == lease.written:
+            victim = first_to_lose_blocks(self.running)
+            if victim is None or victim is sequence:
+                break
+            self.preempt(victim)
             end = self.cache.grow(lease, wanted_end)
         return end
 

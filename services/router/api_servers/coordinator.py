@@ -19,7 +19,7 @@ from transom.services.router.api_servers.api_server import run_api_server
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
 from transom.services.router.api_servers.metric_sums import sum_metrics
 from transom.services.router.api_servers.pipe import Pipe
-from transom.services.router.api_servers.replication import Change, Lost, PublishedFleet
+from transom.services.router.api_servers.replication import Change, Convicted, Lost, PublishedFleet
 from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
 from transom.services.router.app import add_gauges
 from transom.services.router.fleet.counts import Count
@@ -197,7 +197,10 @@ class Coordinator:
         for pipe in self._pipes.values():
             pipe.send(message)
 
-    def _on_message(self, message: Lost | PollSoon) -> None:
+    def _on_message(self, message: Lost | PollSoon | Convicted) -> None:
+        if isinstance(message, Convicted):
+            self._fleet.on_conviction(*message)
+            return
         member = self._fleet.find(message.worker)
         if member is None:
             return

@@ -1,8 +1,9 @@
 """Keeps each API server's replica of the fleet equal to the coordinator's fleet. No I/O, no clock.
 
 The coordinator publishes each change that it makes, and a replica makes the same changes in the same order. An API
-server that loses a worker acts on that at once, and reports it. It then comes back to all as a change like any other.
-Only the coordinator chooses the model identity to serve, since that choice depends on the order of the changes.
+server that loses a worker, or convicts a request, acts on that at once, and reports it. It then comes back to all as a
+change like any other. Only the coordinator chooses the model identity to serve, since that choice depends on the order
+of the changes.
 """
 
 from collections.abc import Callable, Mapping
@@ -42,7 +43,12 @@ class ModelSwitched(NamedTuple):
     model: dict[str, str]
 
 
-Change = Discovered | Answered | Lost | CacheChanged | ModelSwitched
+class Convicted(NamedTuple):
+    fingerprint: bytes
+    now: float
+
+
+Change = Discovered | Answered | Lost | CacheChanged | ModelSwitched | Convicted
 
 
 class PublishedFleet(Fleet):
@@ -68,6 +74,10 @@ class PublishedFleet(Fleet):
         super().on_cache_page(member, page)
         self._publish(CacheChanged(member.key, page))
 
+    def on_conviction(self, fingerprint: bytes, now: float) -> None:
+        super().on_conviction(fingerprint, now)
+        self._publish(Convicted(fingerprint, now))
+
     def switch_model(self, model: dict[str, str]) -> None:
         super().switch_model(model)
         self._publish(ModelSwitched(model))
@@ -76,7 +86,9 @@ class PublishedFleet(Fleet):
 class ReplicaFleet(Fleet):
     """An API server's fleet."""
 
-    def __init__(self, model_identity: dict[str, str], counts: Counts, report: Callable[[Lost], None]) -> None:
+    def __init__(
+        self, model_identity: dict[str, str], counts: Counts, report: Callable[[Lost | Convicted], None]
+    ) -> None:
         super().__init__(model_identity, counts)
         self._report = report
 
@@ -84,12 +96,19 @@ class ReplicaFleet(Fleet):
         super().on_failure(member, problem)
         self._report(Lost(member.key, problem))
 
+    def on_conviction(self, fingerprint: bytes, now: float) -> None:
+        super().on_conviction(fingerprint, now)
+        self._report(Convicted(fingerprint, now))
+
     def apply(self, change: Change) -> None:
         if isinstance(change, Discovered):
             self.set_members(change.role, change.urls)
             return
         if isinstance(change, ModelSwitched):
             self.switch_model(change.model)
+            return
+        if isinstance(change, Convicted):
+            super().on_conviction(*change)
             return
         member = self.find(change.worker)
         if member is None:

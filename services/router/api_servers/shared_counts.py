@@ -57,7 +57,7 @@ class SharedCounts(Counts):
     def for_new_worker(self) -> WorkerCounts:
         if self._workers_so_far < MAX_WORKERS:
             self._workers_so_far += 1
-            return WorkerCounts(next(self._unused), next(self._unused), next(self._unused))
+            return WorkerCounts._make(next(self._unused) for _ in WorkerCounts._fields)
         # Rows are used again as late as can be, since a worker that has left may still be finishing requests.
         if not self._retired:
             raise TransomError(f"a router with several API servers can have at most {MAX_WORKERS} workers")

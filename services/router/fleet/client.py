@@ -6,10 +6,11 @@ import time
 
 import aiohttp
 
-from transom.proto.generate import GenerateRequest
+from transom.proto.generate import Failure, GenerateRequest
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.attempt import Attempt, Reader
 from transom.services.router.fleet.connections import Connections
+from transom.services.router.fleet.convictions import REFUSED_FOR_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.health import QUICK_POLL_SECONDS, Health, describe_fault
 from transom.services.router.fleet.members import Member
@@ -19,6 +20,11 @@ from transom.services.router.tracing import Trace
 log = logging.getLogger(__name__)
 
 NEW_REQUEST_WAIT_SECONDS = 1.5  # a little over one poll, so that a worker that has just come back is seen
+# How long a worker that a trial has lost gets to show, by answering a poll, that only its connection failed.
+VERDICT_SECONDS = 2.0
+TRIAL_POLL_SECONDS = 0.004
+# How often a suspect looks whether the trial of another with its fingerprint has ended.
+TWIN_POLL_SECONDS = 0.02
 
 
 class FleetClient:
@@ -37,49 +43,97 @@ class FleetClient:
         self._session = session
         self._connections = Connections(session)
         self._failover_wait_seconds = failover_wait_seconds
+        self._line_of_suspects = asyncio.Lock()
 
     async def generate(self, request: GenerateRequest, preferred: Member | None, trace: Trace, reader: Reader) -> None:
         """Generate one choice, and give `reader` each output once, however many workers it takes. Raises ApiError."""
         request = request.model_copy(update={"request_id": trace.request_id})
-        log_fields = {"request_id": trace.request_id}
         failover = Failover(self._routing, request, preferred)
         last_loss = ""  # once a worker is lost, every message about the request begins with that
         try:
             while True:
                 await reader.until_caught_up()
                 placement = await self._wait_for_placement(failover, last_loss)
+                if failover.suspect is not None:
+                    trace.metrics.trials.inc()
                 attempt = Attempt(placement, failover, reader)
                 await self._run(attempt, placement)
                 if attempt.is_finished:
                     return
                 if attempt.failure is not None:
-                    raise ApiError(400 if attempt.failure.is_requests_fault else 500, attempt.failure.reason)
-                if attempt.fault is None:
+                    last_loss = self._on_failure(attempt.failure, placement, failover)
+                elif attempt.fault is not None:
+                    problem = describe_fault(attempt.fault, self._session)
+                    last_loss = f"the generation worker at {attempt.worker.url} is gone: {problem}; "
+                    failover.on_loss(_kind_of_loss(attempt), attempt.worker)
+                else:
                     failover.end()
-                    log.info("a stream pauses until its client has caught up", extra=log_fields)
+                    log.info("a stream pauses until its client has caught up", extra={"request_id": trace.request_id})
                     continue
-
-                problem = describe_fault(attempt.fault, self._session)
-                last_loss = f"the generation worker at {attempt.worker.url} is gone: {problem}; "
-                may_retry = failover.on_loss(_kind_of_loss(attempt))
-                if not may_retry:
-                    reason = "other workers were lost under this request too, so it may be the cause"
-                    raise ApiError(502, last_loss + reason, code="retries_exhausted")
-                trace.metrics.failovers.inc()
-                log.warning("%sa request moves on", last_loss, extra=log_fields)
+                await self._judge(failover, trace, last_loss)
+                if attempt.fault is not None:
+                    trace.metrics.failovers.inc()
+                log.warning("%sa request moves on", last_loss, extra={"request_id": trace.request_id})
         finally:
             failover.end()
 
+    def _on_failure(self, failure: Failure, placement: Placement, failover: Failover) -> str:
+        """Raise the worker's failure, unless it is the loss of a context worker. Then describe that."""
+        context = None if failure.lost_context is None else placement.context_at(failure.lost_context)
+        if context is None:
+            raise ApiError(400 if failure.is_requests_fault else 500, failure.reason)
+        # Until it answers a poll, no other request need wait for it.
+        self.fleet.on_failure(context, f"a transfer from it failed: {failure.reason}")
+        self._health.poll_soon(context)
+        failover.on_loss(Loss.CONTEXT, context)
+        return f"the context worker at {context.url} is gone: {failure.reason}; "
+
+    async def _judge(self, failover: Failover, trace: Trace, last_loss: str) -> None:
+        """After a loss, raise the error that ends the request, unless it may be tried again."""
+        deadline = time.monotonic() + VERDICT_SECONDS
+        while failover.awaits_verdict and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(TRIAL_POLL_SECONDS)
+        if failover.may_retry:
+            return
+        if failover.is_accused:
+            self.fleet.on_conviction(failover.fingerprint, time.monotonic())
+            trace.metrics.convictions.inc()
+            log.error("%sthis request has cost two workers", last_loss, extra={"request_id": trace.request_id})
+        reason = "other workers were lost under this request too, so it may be the cause"
+        raise ApiError(502, last_loss + reason, code="retries_exhausted")
+
     async def _wait_for_placement(self, failover: Failover, last_loss: str) -> Placement:
         wait_seconds = self._failover_wait_seconds if failover.attempts else NEW_REQUEST_WAIT_SECONDS
-        deadline = time.monotonic() + wait_seconds
+        deadline = None
         while True:
-            placement = failover.next_attempt()
+            placement = await self._place_trial(failover) if failover.suspect else self._place(failover)
             if placement is not None:
                 return placement
+            if failover.has_a_worker():
+                deadline = None
+                await asyncio.sleep(TWIN_POLL_SECONDS)
+                continue
+            deadline = deadline or time.monotonic() + wait_seconds
             if time.monotonic() > deadline:
                 raise ApiError(503, last_loss + self.fleet.why_unavailable())
             await asyncio.sleep(QUICK_POLL_SECONDS)
+
+    async def _place_trial(self, failover: Failover) -> Placement | None:
+        """Wait in line for a worker that has no trial. The first polls, since other processes end trials too."""
+        assert failover.suspect is not None
+        async with self._line_of_suspects:
+            for member in self.fleet.members:
+                if member.problem is None and not failover.suspect.is_known_alive(member):
+                    self._health.poll_soon(member)
+            while failover.awaits_free_worker():  # noqa: ASYNC110
+                await asyncio.sleep(TRIAL_POLL_SECONDS)
+            return self._place(failover)
+
+    def _place(self, failover: Failover) -> Placement | None:
+        if failover.is_refused(time.monotonic()):
+            reason = "two workers were lost under a request like this one, so it may be the cause"
+            raise ApiError(502, f"{reason}; it is refused for {REFUSED_FOR_SECONDS:g} s", code="retries_exhausted")
+        return failover.next_attempt()
 
     async def _run(self, attempt: Attempt, placement: Placement) -> None:
         """Run an attempt until it is over, and bring the fleet up to date with what that shows."""

@@ -29,6 +29,8 @@ class WorkerCounts(NamedTuple):
     requests: Count
     queued_tokens: Count
     last_pick: Count
+    trials: Count
+    """Of requests in quarantine, of which it has one at most."""
 
 
 class Counts:
@@ -40,7 +42,7 @@ class Counts:
         """How often routing has picked a worker."""
 
     def for_new_worker(self) -> WorkerCounts:
-        return WorkerCounts(Count([0], 0), Count([0], 0), Count([0], 0))
+        return WorkerCounts._make(Count([0], 0) for _ in WorkerCounts._fields)
 
     def retire(self, counts: WorkerCounts) -> None:
         """Take back the counts of a worker that has left."""

@@ -1,27 +1,28 @@
-"""Carries one choice of a reply on to another generation worker when its own is lost. No I/O, no clock.
+"""Carries one choice of a reply on to another worker when its own is lost. No I/O, no clock.
 
 Each attempt sends the prompt, the tokens that the client already has, and the seed, which is all that a worker needs
-to continue. A request might itself be what kills workers, so retries are bounded: each loss adds to a suspicion, which
-the next token clears.
+to continue. A request might itself be what kills workers, so the attempt after a loss is a trial: see quarantine.py.
 """
 
-from enum import IntEnum
+from enum import Enum, auto
+from functools import cached_property
 
 from transom.proto.generate import GenerateRequest, PromptScores
 from transom.proto.tokens import token_buffer
 from transom.services.router.fleet.members import Member
+from transom.services.router.fleet.quarantine import TRIAL_TOKENS, Casualty, Stage, Suspect, fingerprint
 from transom.services.router.fleet.routing import Placement, Routing
 
-MOST_SUSPICION = 4
 MOST_LOSSES = 16
 
 
-class Loss(IntEnum):
-    """How an attempt ended. The value is how much that suggests that the request itself is to blame."""
+class Loss(Enum):
+    """How an attempt ended."""
 
-    NOT_SENT = 0
-    UNANSWERED = 1
-    WHILE_RUNNING = 2
+    NOT_SENT = auto()
+    UNANSWERED = auto()
+    WHILE_RUNNING = auto()
+    CONTEXT = auto()  # the generation worker lives, and has handed the request back
 
 
 class Failover:
@@ -29,30 +30,87 @@ class Failover:
 
     def __init__(self, routing: Routing, request: GenerateRequest, preferred: Member | None = None) -> None:
         self.attempts = 0
+        self.suspect: Suspect | None = None
         self._routing = routing
-        self._request = request
+        self._fleet = routing.fleet
+        self._request = request.model_copy(update={"reports_lost_context": True})
         self._preferred = preferred
         self._placement: Placement | None = None
         self._is_prefilling = False
         self._losses = 0
-        self._suspicion = 0
+        self._runs: dict[Member, str] = {}
+        # What the current trial keeps other suspects from.
+        self._trial_workers: list[Member] = []
+        self._holds_fingerprint = False
         # What the client has got so far, and the identity of the model that it came from.
         self._generated = token_buffer(())
         self._scores_delivered = 0
         self._model: dict[str, str] | None = None
         self._scores_in_attempt = 0
 
+    @cached_property
+    def fingerprint(self) -> bytes:
+        return fingerprint(self._request)
+
+    # Before an attempt
+
+    def is_refused(self, now: float) -> bool:
+        """Whether this request, or one like it, has lately been convicted."""
+        convictions = self._fleet.convictions
+        return convictions.has_any(now) and convictions.has(self.fingerprint, now)
+
+    def has_a_worker(self) -> bool:
+        """Whether a generation worker could take it, though perhaps not before another trial has ended."""
+        return bool(self._routing.able_workers(self._next_request(), self._required_model()))
+
+    def awaits_free_worker(self) -> bool:
+        if self.suspect is None:
+            return False
+        return self._routing.is_every_worker_taken(self._next_request(), self._required_model(), self.suspect)
+
     def next_attempt(self) -> Placement | None:
         """Place a request that goes on from the tokens so far. None if no worker can take it now."""
+        self._end_trial()
+        if self.suspect is not None and self.fingerprint in self._fleet.fingerprints_on_trial:
+            return None
+        request = self._next_request()
+        return self._routing.place(request, self._preferred, self._required_model(), self._begin, self.suspect)
+
+    def _next_request(self) -> GenerateRequest:
         progress = {
             "generated": self._generated.tobytes(),
             "score_prompt": self._request.score_prompt and not self._generated,
         }
-        # A reply that has begun must not continue on other weights.
+        return self._request.model_copy(update=progress)
+
+    def _required_model(self) -> dict[str, str] | None:
+        """A reply that has begun must not continue on other weights."""
         has_begun = bool(self._generated or self._scores_delivered)
-        required_model = self._model if has_begun else None
-        request = self._request.model_copy(update=progress)
-        return self._routing.place(request, self._preferred, required_model, add_load=self._begin)
+        return self._model if has_begun else None
+
+    def _begin(self, placement: Placement) -> None:
+        assert placement.generation.info is not None
+        self.attempts += 1
+        self._placement = placement
+        self._model = placement.generation.info.model
+        self._scores_in_attempt = 0
+        self._is_prefilling = True
+        placement.generation.counts.requests.add(1)
+        _count_prefill(placement, +1)
+        workers = [placement.generation, *placement.contexts]
+        self._runs = {worker: worker.status.run for worker in workers}
+        if self.suspect is not None:
+            self._keep_twins_waiting()
+            self._trial_workers = workers
+            for worker in workers:
+                worker.counts.trials.add(1)
+
+    def _keep_twins_waiting(self) -> None:
+        """If this one is to blame, its other choices and copies need not each prove that."""
+        self._holds_fingerprint = True
+        self._fleet.fingerprints_on_trial.add(self.fingerprint)
+
+    # During an attempt
 
     def on_scores(self, scores: PromptScores) -> PromptScores:
         """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""
@@ -65,31 +123,71 @@ class Failover:
         if self._is_prefilling:
             self._end_prefill()
         self._generated.append(token)
-        self._suspicion = 0
+        if self.suspect is not None:
+            self._on_token_on_trial(self.suspect)
 
-    def on_loss(self, loss: Loss) -> bool:
-        """Returns whether to try again. A request under which two workers die with no token in between is given up."""
+    def _on_token_on_trial(self, suspect: Suspect) -> None:
+        self._free_trial_workers(keep=1)  # A context worker's part is over.
+        suspect.tokens_to_clear -= 1
+        if suspect.tokens_to_clear == 0:
+            self._end_trial()
+            self.suspect = None
+
+    # After an attempt
+
+    def on_loss(self, loss: Loss, worker: Member) -> None:
+        """The attempt has lost this worker. `may_retry` says what follows."""
+        was_on_trial = bool(self._trial_workers)
+        stages = Stage.PREFILL if loss is Loss.CONTEXT else self._stages_on_generation_worker()
         self.end()
         self._losses += 1
-        self._suspicion += loss
-        return self._suspicion < MOST_SUSPICION and self._losses < MOST_LOSSES
+        if loss is Loss.NOT_SENT:
+            return
+        if was_on_trial:
+            self._keep_twins_waiting()  # until the verdict
+
+        suspect = self.suspect = self.suspect or Suspect()
+        may_live = loss is not Loss.WHILE_RUNNING
+        suspect.casualties.append(Casualty(worker, self._runs[worker], self._fleet.answers, stages, may_live))
+        suspect.tokens_to_clear = max(suspect.tokens_to_clear, 1) if loss is Loss.CONTEXT else TRIAL_TOKENS
+
+    def _stages_on_generation_worker(self) -> Stage:
+        assert self._placement is not None
+        request = self._placement.request
+        is_surely_remote = bool(request.contexts) and request.max_local_prefill == 0
+        return Stage.DECODE | Stage.PREFILL if self._is_prefilling and not is_surely_remote else Stage.DECODE
+
+    @property
+    def is_accused(self) -> bool:
+        return self.suspect is not None and self.suspect.has_cost_two_workers()
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """Whether it is accused, but a poll of a lost worker could still clear it."""
+        return self.suspect is not None and self.is_accused and any(each.may_live for each in self.suspect.casualties)
+
+    @property
+    def may_retry(self) -> bool:
+        is_hopeless = self.suspect is not None and self.suspect.is_hopeless
+        return not (self.is_accused or is_hopeless or self._losses >= MOST_LOSSES)
 
     def end(self) -> None:
         """End the current attempt, if there is one. Another may follow, as after a pause for a slow client."""
+        self._end_trial()
         if self._placement is not None:
             self._end_prefill()
             self._placement.generation.counts.requests.add(-1)
             self._placement = None
 
-    def _begin(self, placement: Placement) -> None:
-        assert placement.generation.info is not None
-        self.attempts += 1
-        self._placement = placement
-        self._model = placement.generation.info.model
-        self._scores_in_attempt = 0
-        self._is_prefilling = True
-        placement.generation.counts.requests.add(1)
-        _count_prefill(placement, +1)
+    def _end_trial(self) -> None:
+        self._free_trial_workers(keep=0)
+        if self._holds_fingerprint:
+            self._holds_fingerprint = False
+            self._fleet.fingerprints_on_trial.remove(self.fingerprint)
+
+    def _free_trial_workers(self, keep: int) -> None:
+        while len(self._trial_workers) > keep:
+            self._trial_workers.pop().counts.trials.add(-1)
 
     def _end_prefill(self) -> None:
         if self._is_prefilling and self._placement is not None:

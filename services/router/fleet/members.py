@@ -8,6 +8,7 @@ from typing import NamedTuple
 from transom.proto.capabilities import Capability
 from transom.proto.identity import difference
 from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus, pairing_fault
+from transom.services.router.fleet.convictions import Convictions
 from transom.services.router.fleet.counts import Counts, WorkerCounts
 
 DEGRADED_FOR_SECONDS = 30.0
@@ -41,6 +42,8 @@ class Member:
     problem: str | None = "it has not answered yet"
     """Why it gets no requests. None when it is ready."""
     has_answered: bool = False
+    last_answer: int = 0
+    """The number of its last answer to a poll, among those of all workers."""
     fallback_at: float | None = None
     """When it last reported that a remote prefill had failed."""
 
@@ -64,6 +67,10 @@ class Member:
     @property
     def queued_tokens(self) -> int:
         return self.counts.queued_tokens.total
+
+    @property
+    def has_trial(self) -> bool:
+        return self.counts.trials.total > 0
 
     @property
     def load(self) -> int:
@@ -110,6 +117,10 @@ class Fleet:
         self.counts = counts or Counts()
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
+        self.answers = 0
+        """How many polls have been answered."""
+        self.convictions = Convictions()
+        self.fingerprints_on_trial: set[bytes] = set()
 
     @property
     def members(self) -> list[Member]:
@@ -145,6 +156,8 @@ class Fleet:
             member.forget_cache()
         member.info = info
         member.has_answered = True
+        self.answers += 1
+        member.last_answer = self.answers
         member.foreign_requests = max(0, status.requests - member.requests)
         member.foreign_tokens = max(0, status.queued_tokens - member.queued_tokens)
         if before is None or (before.status.run, before.status.is_draining) != (status.run, status.is_draining):
@@ -160,6 +173,9 @@ class Fleet:
 
     def on_cache_page(self, member: Member, page: CachePage) -> None:
         member.on_events(*page)
+
+    def on_conviction(self, fingerprint: bytes, now: float) -> None:
+        self.convictions.add(fingerprint, now)
 
     def switch_model(self, model: dict[str, str]) -> None:
         """From now on, only generation workers with this identity are ready."""

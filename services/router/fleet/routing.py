@@ -11,11 +11,11 @@ from transom.services.generation.prefill_policy import auto_threshold, can_prefi
 from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.services.kvcache.matching import longest_hit, partial_matches_by_key
 from transom.services.router.fleet.members import Fleet, Member, ready
+from transom.services.router.fleet.quarantine import CONTEXTS_TRIED, Suspect
 from transom.transceiver.windows import Window, window_label
 
 Policy = Literal["cache", "least-load", "round-robin"]
 
-CONTEXTS_TRIED = 2
 # A generation worker with one more stream must have this many more tokens cached to be chosen.
 TOKENS_PER_STREAM = 512
 
@@ -27,6 +27,12 @@ class Placement(NamedTuple):
     prefiller: Member
     prefill_tokens: int
     """This and `prefiller` are a forecast: the generation worker decides by what it really has cached."""
+    contexts: tuple[Member, ...] = ()
+    """Those of `request.contexts`."""
+
+    def context_at(self, address: bytes) -> Member | None:
+        by_address = {info.address: member for info, member in zip(self.request.contexts, self.contexts, strict=True)}
+        return by_address.get(address)
 
 
 class CacheEstimate:
@@ -79,21 +85,17 @@ class Routing:
         preferred: Member | None,
         model: dict[str, str] | None,
         add_load: Callable[[Placement], None] = lambda _: None,
+        suspect: Suspect | None = None,
     ) -> Placement | None:
         """Choose the request's workers, or return None if no generation worker can take it now.
 
         `model` is the identity that the generation worker must have, if the stream has begun on another. `add_load`
         is given the placement before any other request can be placed, in whichever of the router's processes.
         """
-        needed_length = request.needed_length
-        able = [
-            member
-            for member, info in ready(self.fleet.generations)
-            if needed_length <= info.max_model_len and model in (None, info.model)
-        ]
+        able = self.able_workers(request, model)
         if not able:
             return None
-        if preferred is not None and preferred in able:
+        if suspect is None and preferred is not None and preferred in able:
             able = [preferred]
 
         estimate = CacheEstimate(request, self.windows)
@@ -102,26 +104,81 @@ class Routing:
         for member in able + contexts:
             estimate.uncached_tokens(member)
         with self.fleet.counts.exclusive():
-            placement = self._choose(request, able, estimate)
-            add_load(placement)
+            if suspect is None:
+                placement: Placement | None = self._choose(request, able, estimate)
+            else:
+                placement = self._choose_for_trial(request, able, estimate, suspect)
+            if placement is not None:
+                add_load(placement)
         return placement
+
+    def able_workers(self, request: GenerateRequest, model: dict[str, str] | None) -> list[Member]:
+        needed_length = request.needed_length
+        return [
+            member
+            for member, info in ready(self.fleet.generations)
+            if needed_length <= info.max_model_len and model in (None, info.model)
+        ]
+
+    def is_every_worker_taken(self, request: GenerateRequest, model: dict[str, str] | None, suspect: Suspect) -> bool:
+        """Whether a suspect has workers to go to, but must wait for another's trial to end or for a poll."""
+        able = self.able_workers(request, model)
+        return bool(able) and not self._free_for_trial(request, able, suspect)
+
+    def _free_for_trial(
+        self, request: GenerateRequest, able: list[Member], suspect: Suspect
+    ) -> dict[Member, list[Member]]:
+        """The generation workers that could begin a trial now, each with the context workers that it could ask."""
+        free = {}
+        for generation in suspect.free_among(able):
+            contexts = self._contexts_for(generation, request) if can_prefill_remotely(request) else []
+            untried = suspect.untried_among(contexts)
+            free_contexts = suspect.free_among(untried)
+            if free_contexts or not untried:
+                free[generation] = free_contexts
+        return free
+
+    def _choose_for_trial(
+        self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate, suspect: Suspect
+    ) -> Placement | None:
+        free = self._free_for_trial(request, able, suspect)
+        if not free:
+            return None
+        [generation] = self._pick(list(free), estimate, count=1)
+        request = request.model_copy(update={"is_on_trial": True})
+        contexts = self._pick(free[generation], estimate, count=1)
+        if not contexts:
+            return Placement(generation, request, generation, estimate.uncached_tokens(generation))
+        # However short a suspect prompt is, a context worker runs it: the loss of one of those ends no stream.
+        return self._offer(request, generation, contexts, estimate, max_local_prefill=0)
 
     def _choose(self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate) -> Placement:
         [generation] = self._pick(able, estimate, count=1)
-        uncached_tokens = estimate.uncached_tokens(generation)
         if not self.fleet.contexts or not can_prefill_remotely(request):
-            return Placement(generation, request, generation, uncached_tokens)
+            return Placement(generation, request, generation, estimate.uncached_tokens(generation))
 
         contexts = self._pick(self._contexts_for(generation, request), estimate, count=CONTEXTS_TRIED)
+        max_local_prefill = self._local_prefill_threshold(generation, contexts, estimate)
+        return self._offer(request, generation, contexts, estimate, max_local_prefill)
+
+    def _offer(
+        self,
+        request: GenerateRequest,
+        generation: Member,
+        contexts: list[Member],
+        estimate: CacheEstimate,
+        max_local_prefill: int,
+    ) -> Placement:
+        """Let the generation worker ask these context workers."""
         offer = {
             "remote_prefill": True,
-            "max_local_prefill": self._local_prefill_threshold(generation, contexts, estimate),
+            "max_local_prefill": max_local_prefill,
             "contexts": tuple(context.info for context in contexts),
         }
         request = request.model_copy(update=offer)
-        is_remote = bool(contexts) and should_prefill_remotely(request, uncached_tokens)
+        is_remote = bool(contexts) and should_prefill_remotely(request, estimate.uncached_tokens(generation))
         prefiller = contexts[0] if is_remote else generation
-        return Placement(generation, request, prefiller, estimate.uncached_tokens(prefiller))
+        return Placement(generation, request, prefiller, estimate.uncached_tokens(prefiller), tuple(contexts))
 
     def _contexts_for(self, generation: Member, request: GenerateRequest) -> list[Member]:
         assert generation.info is not None
@@ -144,8 +201,15 @@ class Routing:
         return auto_threshold(generation.status, context.status, generation.load > 0, tokens_ahead)
 
     def _pick(self, members: list[Member], estimate: CacheEstimate, count: int) -> list[Member]:
-        """The `count` cheapest workers, best first. Among equals, the one that was picked longest ago wins."""
-        best = sorted(members, key=lambda member: (self._cost(member, estimate), member.counts.last_pick.total))[:count]
+        """The `count` cheapest workers, best first. Among equals, the one that was picked longest ago wins.
+
+        One that has a trial comes last, since it may be about to die.
+        """
+
+        def rank(member: Member) -> tuple[bool, int, int]:
+            return member.has_trial, self._cost(member, estimate), member.counts.last_pick.total
+
+        best = sorted(members, key=rank)[:count]
         if best:
             picks = self.fleet.counts.picks
             picks.add(1)

@@ -145,10 +145,9 @@ def test_a_request_that_does_not_fit_is_not_planned_again_until_it_might(tiny):
     with patch.object(planner, "plan_resume", wraps=planner.plan_resume) as plan:
         large = pair.submit(random_prompt(80), remote=False)
         pair.run(until=lambda: len(chat.outputs) == 10)
-        plans_at_first = plan.call_count
         later = [pair.submit(random_prompt(5, seed), remote=False) for seed in range(3)]
         pair.run(until=lambda: len(chat.outputs) == 59)
-        assert plan.call_count == plans_at_first > 0
+        assert [call.args[0] for call in plan.call_args_list].count(large.stream.sequence.keys) == 1
     assert not large.outputs
     pair.run()
     for client in (chat, large, *later):

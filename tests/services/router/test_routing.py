@@ -147,15 +147,23 @@ def test_a_dtype_counts_as_other_weights_and_a_worker_of_another_config_never_se
 def test_a_stream_never_moves_to_other_weights():
     routing = routing_of([], [info("generation", weights="a"), info("generation", weights="b")])
     failover = Failover(routing, request(max_tokens=9))
-    routing.fleet.on_failure(failover.next_attempt().generation, "gone")
+    lost, other = routing.fleet.generations
+    assert failover.next_attempt().generation is lost
     failover.on_token(1)
-    assert failover.on_loss(Loss.WHILE_RUNNING)
-    assert failover.next_attempt() is None
+    routing.fleet.on_failure(lost, "gone")
+    failover.on_loss(Loss.WHILE_RUNNING, lost)
+    routing.fleet.on_info(other, other.info, 0)
+    assert other.problem is None and failover.may_retry
+    assert not failover.has_a_worker() and failover.next_attempt() is None
 
 
 @pytest.mark.parametrize(("loss", "attempts"), [(Loss.WHILE_RUNNING, 2), (Loss.UNANSWERED, 4), (Loss.NOT_SENT, 16)])
 def test_retries_are_bounded(loss, attempts):
-    failover = Failover(routing_of([], [info("generation")]), request())
-    assert [bool(failover.next_attempt()) and failover.on_loss(loss) for _ in range(attempts)] == [True] * (
-        attempts - 1
-    ) + [False]
+    routing = routing_of([], [info("generation")])
+    failover = Failover(routing, request())
+    for _ in range(attempts):
+        assert failover.may_retry
+        worker = failover.next_attempt().generation
+        failover.on_loss(loss, worker)
+        routing.fleet.on_info(worker, worker.info, 0)
+    assert not failover.may_retry

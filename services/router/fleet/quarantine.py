@@ -1,0 +1,98 @@
+"""Finds a request that kills workers, at the cost of two of them at most. No I/O, no clock.
+
+When a worker is lost, every request that it had becomes a *suspect*. A suspect is retried as a *trial*, and a worker
+has one trial at a time, so a second death has only one request to blame:
+
+                 its worker is lost             a worker is free               that worker dies too
+    innocent  ---------------------->  suspect  ---------------->  on trial  ---------------------->  convicted
+        ^                                                             |
+        +------------------------- TRIAL_TOKENS tokens ---------------+
+
+A trial goes only to workers that have answered a poll since the loss. So workers that die together, as when their host
+does, convict nobody. Nor does a broken link, if the worker behind it still answers polls. Nor do a death in prefill
+and one in decode, which cannot have one cause.
+
+Clients retry errors, so a convicted request is refused for a while, whoever sends it.
+"""
+
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from hashlib import sha256
+from typing import NamedTuple
+
+from transom.proto.codec import encode
+from transom.proto.generate import GenerateRequest
+from transom.proto.workers import RoleName
+from transom.services.router.fleet.members import Member
+
+# A worker can die a few tokens further on than the router has heard of, so one token would not clear a request.
+TRIAL_TOKENS = 4
+CONTEXTS_TRIED = 2
+MOST_GENERATIONS_TRIED = 4
+
+
+def fingerprint(request: GenerateRequest) -> bytes:
+    """What a request has in common with its other choices, and with a client's retry of it."""
+    essentials = GenerateRequest(
+        prompt=request.prompt,
+        salt=request.salt,
+        grammar=request.grammar,
+        sampling=request.sampling.model_copy(update={"seed": 0, "choice": 0}),
+        max_tokens=0,
+    )
+    return sha256(encode(essentials)).digest()
+
+
+class Stage(Flag):
+    PREFILL = auto()
+    DECODE = auto()
+
+
+class Casualty(NamedTuple):
+    """A worker that was lost while it had the request."""
+
+    worker: Member
+    run: str
+    answers: int
+    """The fleet's count of answered polls at that time."""
+    stages: Stage
+    """What it may have been doing for the request."""
+    may_live: bool
+    """It may be only a connection that has failed."""
+
+    def has_survived(self) -> bool:
+        has_answered = self.worker.info is not None and self.worker.last_answer > self.answers
+        return self.may_live and has_answered and self.worker.status.run == self.run
+
+
+@dataclass
+class Suspect:
+    """A request that has lost a worker, and has not been cleared since."""
+
+    casualties: list[Casualty] = field(default_factory=list)
+    tokens_to_clear: int = 0
+
+    def has_cost_two_workers(self) -> bool:
+        dead = [casualty for casualty in self.casualties if not casualty.has_survived()]
+        return any(sum(stage in casualty.stages for casualty in dead) >= 2 for stage in Stage)
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Its connections keep breaking, however well the workers turn out to be."""
+        return len(self._lost("generation")) >= MOST_GENERATIONS_TRIED
+
+    def is_known_alive(self, worker: Member) -> bool:
+        return worker.last_answer > self.casualties[-1].answers
+
+    def free_among(self, workers: list[Member]) -> list[Member]:
+        """Those that could take its trial now."""
+        return [worker for worker in workers if self.is_known_alive(worker) and not worker.has_trial]
+
+    def untried_among(self, contexts: list[Member]) -> list[Member]:
+        lost = self._lost("context")
+        if len(lost) >= CONTEXTS_TRIED:
+            return []
+        return [context for context in contexts if context not in lost]
+
+    def _lost(self, role: RoleName) -> list[Member]:
+        return [each.worker for each in self.casualties if each.worker.role == role]

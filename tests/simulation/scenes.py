@@ -1,0 +1,47 @@
+"""A small fleet on a network that loses nothing, for scenarios that are written out."""
+
+from simulation.clock import Clock
+from simulation.world import Client, Shape, World
+from transom.kvcache import Layout
+from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.tokens import token_buffer
+
+STEP_SECONDS = 0.1
+"""Too long for steps to be overlapped, as on a CPU with a real model."""
+TOKENS_PER_BLOCK = 16
+
+
+def calm_world(contexts, generations, seed=0, pool_tokens=1 << 18, step_seconds=STEP_SECONDS, **limits):
+    clock = Clock(seed)
+    clock.latency = lambda: 0.001
+    layout = Layout([None], 1, 1, 1, TOKENS_PER_BLOCK)
+    limits = {"tokens_per_step": 512, "sequences": 64, "transfers": 32} | limits
+    pages = pool_tokens // TOKENS_PER_BLOCK
+    shape = Shape(layout, pages, pool_tokens, step_seconds=lambda _: step_seconds, cache_options={}, **limits)
+    shape.is_tracked = False
+    return World(clock, shape, contexts, generations, "cache", 0)
+
+
+def ask(world, prompt, max_tokens=1, on_end=lambda client: None, preferred=None, **fields):
+    """Send a request. `prompt` is its tokens, or how many random ones it has."""
+    if isinstance(prompt, int):
+        prompt = world.clock.random.choices(range(1, 1000), k=prompt)
+    fields = {"sampling": Sampling(seed=0)} | fields
+    client = Client(GenerateRequest(prompt=token_buffer(prompt).tobytes(), max_tokens=max_tokens, **fields), on_end)
+    world.ask(client, preferred)
+    return client
+
+
+def seconds_until(world, condition, limit=3600):
+    began_at = world.clock.now
+    world.clock.run(limit, until=condition)
+    assert condition(), f"it has not happened in {limit} s"
+    return world.clock.now - began_at
+
+
+def steps_until(world, condition):
+    return seconds_until(world, condition) / STEP_SECONDS
+
+
+def have_ended(clients):
+    return lambda: all(client.endings for client in clients)
