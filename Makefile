@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test test-all compat-check check wheel-check gpu-check chaos deploy-check image-check bench
+.PHONY: install serve test test-all compat-check check wheel-check gpu-check chaos fuzz deploy-check image-check bench
 
 install: .venv/installed
 
@@ -36,6 +36,9 @@ gpu-check: install
 
 chaos: install
 	$(BIN)/python tests/chaos.py $(OPTIONS)
+
+fuzz: install
+	$(BIN)/python tests/fuzz.py $(OPTIONS)
 
 deploy-check: install
 	.ci/tools

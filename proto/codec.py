@@ -1,9 +1,10 @@
 """The versioned msgpack envelope around every message, and its bounded decoding."""
 
-from typing import Annotated, TypeVar
+from collections.abc import Sized
+from typing import Annotated, Any, TypeVar, get_origin
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 from transom import TransomError
 
@@ -11,6 +12,13 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_MAP_ITEMS = 1 << 12
+MAX_VALUES = 1 << 23
+"""In all arrays and maps of a message together. Each of those also counts as a few, for the memory that it takes."""
+_VALUES_PER_CONTAINER = 4
+# A shorter message cannot take much memory: whatever it claims, or if it is well-formed.
+_UNCHECKED_BYTES = 1 << 10
+_UNCOUNTED_BYTES = 1 << 20
+_MAX_QUOTED_CHARACTERS = 100
 MEDIA_TYPE = "application/msgpack"
 
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
@@ -31,6 +39,15 @@ class Message(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, extra="ignore")
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Have every array stop at its first faulty item. pydantic would collect an error for each."""
+        arrays = [field for field in cls.model_fields.values() if get_origin(field.annotation) is tuple]
+        for field in arrays:
+            field.metadata.append(FailFast())
+        if arrays:
+            cls.model_rebuild(force=True)
+
 
 M = TypeVar("M", bound=Message)
 
@@ -45,9 +62,7 @@ def decode(data: bytes, *kinds: type[M]) -> M:
     if len(data) > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"the message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
     try:
-        envelope = msgpack.unpackb(
-            data, use_list=False, max_array_len=min(MAX_ARRAY_ITEMS, len(data)), max_map_len=MAX_MAP_ITEMS
-        )
+        envelope = _unpack(data)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from None
     version = envelope.get("version") if isinstance(envelope, dict) else None
@@ -64,8 +79,46 @@ def decode(data: bytes, *kinds: type[M]) -> M:
     raise ProtocolError(f"the message is not of kind {' or '.join(kind.__name__ for kind in kinds)}")
 
 
+def _unpack(data: bytes) -> Any:
+    if len(data) > _UNCHECKED_BYTES:
+        # An array is allocated as soon as its length is read, so this first checks that all their items are there.
+        skipper = msgpack.Unpacker(max_buffer_size=len(data))
+        skipper.feed(data)
+        skipper.skip()
+    counter = _ValueCounter() if len(data) > _UNCOUNTED_BYTES else None
+    return msgpack.unpackb(
+        data,
+        use_list=False,
+        max_array_len=min(MAX_ARRAY_ITEMS, len(data)),
+        max_map_len=MAX_MAP_ITEMS,
+        list_hook=counter,
+        object_hook=counter,
+        ext_hook=_skip_extension,
+    )
+
+
+class _ValueCounter:
+    """Sees each array and map that msgpack has built, and stops it once there are too many values."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def __call__(self, container: Sized) -> Sized:
+        self._count += _VALUES_PER_CONTAINER + len(container)
+        if self._count > MAX_VALUES:
+            raise ProtocolError(f"the message has more than the limit of {MAX_VALUES} values")
+        return container
+
+
+def _skip_extension(code: int, data: bytes) -> object:
+    """No field has an extension type. This stands for all of them, takes no memory, and is valid nowhere."""
+    return NotImplemented
+
+
 def first_fault(error: ValidationError) -> str:
     """The field and what is wrong with it. Never the value, which may be a prompt."""
     fault = error.errors(include_input=False)[0]
     reason = fault["msg"].removeprefix("Value error, ")
-    return f"{'.'.join(map(str, fault['loc']))}: {reason}" if fault["loc"] else reason
+    # A key of a map is part of the place, and is as long as the sender likes.
+    place = ".".join(str(step)[:_MAX_QUOTED_CHARACTERS] for step in fault["loc"])
+    return f"{place}: {reason}" if place else reason

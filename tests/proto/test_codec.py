@@ -1,13 +1,15 @@
 import contextlib
 import json
+import tracemalloc
 from pathlib import Path
 
 import msgpack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
-from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from transom.proto.codec import MAX_ARRAY_ITEMS, MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 from transom.proto.generate import Failure, GenerateRequest, KeepAlive, PromptScores, Sampling, Token
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, WantedBlocks
 from transom.proto.workers import WorkerInfo
@@ -92,6 +94,47 @@ def test_golden_framing_is_unchanged_and_needs_the_secret():
 def test_a_huge_message_is_refused_unread():
     with pytest.raises(ProtocolError, match="the limit is"):
         decode(bytes(MAX_MESSAGE_BYTES + 1), RequestInfo)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "others"),
+    [
+        (Sampling, "logit_bias", {"seed": 1}),
+        (Sampling, "stop_tokens", {"seed": 1}),
+        (PromptScores, "tokens", {}),
+        (Aborted, "posted", {"reason": ""}),
+        (WantedBlocks, "hashes", {"positions": ()}),
+    ],
+)
+def test_an_array_of_faulty_items_gives_one_error(kind, field, others):
+    with pytest.raises(ValidationError) as caught:
+        kind.model_validate({field: (None,) * 1000, **others})
+    assert caught.value.error_count() == 1
+
+
+def test_arrays_that_only_claim_to_be_long_take_no_memory():
+    claim = b"\xdd" + (50_000).to_bytes(4, "big")
+    data = claim * 200 + bytes(50_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match="not valid msgpack"):
+            decode(data, RequestInfo)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * len(data)
+
+
+def test_the_values_of_all_arrays_together_have_a_limit():
+    longest = (0,) * MAX_ARRAY_ITEMS
+    assert decode(packed(later=longest), RequestInfo) == REQUEST
+    with pytest.raises(ProtocolError, match="limit of 8388608 values"):
+        decode(packed(later=[longest, longest]), RequestInfo)
+
+
+def test_an_error_quotes_only_the_start_of_a_key():
+    with pytest.raises(ProtocolError, match=r"^malformed RequestInfo: windows\.k{100}: "):
+        decode(packed(windows={"k" * 100_000: 1}), RequestInfo)
 
 
 @settings(max_examples=1000)

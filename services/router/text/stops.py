@@ -1,18 +1,20 @@
 """Finds stop strings in text that comes in pieces."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 
 
-def partial_match_start(text: str, needles: tuple[str, ...]) -> int:
+def partial_match_start(text: str, sorted_needles: Sequence[str], longest_needle: int) -> int:
     """Find how much of a stream's text is safe to pass on, because more text cannot make it part of a needle.
 
-    This is where the longest suffix starts with which some needle begins, or `len(text)` if there is none.
+    This is where the longest suffix starts with which some needle begins, or `len(text)` if there is none. What comes
+    before it is passed on, so each character of a stream is ruled out only once.
     """
-    longest_needle = max(map(len, needles), default=0)
-    earliest = max(0, len(text) - longest_needle)
-    for start in range(earliest, len(text)):
+    for start in range(max(0, len(text) - longest_needle), len(text)):
         suffix = text[start:]
-        if any(needle.startswith(suffix) for needle in needles):
+        # If any needle begins with the suffix, the first that is not less than it does.
+        index = bisect_left(sorted_needles, suffix)
+        if index < len(sorted_needles) and sorted_needles[index].startswith(suffix):
             return start
     return len(text)
 
@@ -22,7 +24,8 @@ class StopStrings:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self.has_stopped = False
-        self._stops = tuple(stop for stop in stops if stop)
+        self._stops = tuple(sorted(stop for stop in stops if stop))
+        self._longest_stop = max(map(len, self._stops), default=0)
         self._pending = ""
 
     def add(self, text: str, may_stop: bool, is_last: bool) -> str:
@@ -35,7 +38,7 @@ class StopStrings:
         if stop_start is not None:
             self.has_stopped = True
             return text[:stop_start]
-        end = len(text) if is_last else partial_match_start(text, self._stops)
+        end = len(text) if is_last else partial_match_start(text, self._stops, self._longest_stop)
         self._pending = text[end:]
         return text[:end]
 
@@ -44,13 +47,7 @@ class StopStrings:
 
         A match that ends within the first `searched` characters came while stopping was not allowed, and is ignored.
         """
-        matches = []
-        for stop in self._stops:
-            earliest = max(0, searched + 1 - len(stop))
-            start = text.find(stop, earliest)
-            if start >= 0:
-                matches.append((start + len(stop), start))
-        if not matches:
-            return None
-        _, start = min(matches)
-        return start
+        for end in range(searched + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                return end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+        return None

@@ -41,9 +41,10 @@ class HarmonyParser:
     def __init__(self, allows_calls: bool) -> None:
         self.call_count = 0
         self._allows_calls = allows_calls
-        self._header = ""
+        self._header: list[str] = []
         self._is_in_header = True
         self._is_call = False
+        self._is_reasoning = False
 
     def add(self, text: str, marker: str | None, is_last: bool) -> HarmonyDelta:
         """Take what one token brought: its `text`, and then the `marker`, if it is a special token with that name."""
@@ -56,23 +57,26 @@ class HarmonyParser:
 
         # A model may also start the next header without having ended its message.
         if marker in _END_MARKERS or (marker in _HEADER_MARKERS and not self._is_in_header):
-            self._header = ""
+            self._header = []
             self._is_in_header = True
         if self._is_in_header:
-            self._header += marker
+            self._header.append(marker)
             if marker == _MESSAGE:
                 return self._begin_message()
         return delta
 
     def _add_to_header(self, text: str, is_end_of_reply: bool) -> HarmonyDelta:
-        self._header += text
+        self._header.append(text)
+        if not is_end_of_reply:
+            return HarmonyDelta()
         # A model that never began the format has simply answered.
-        if is_end_of_reply and "<|" not in self._header:
-            return HarmonyDelta(content=self._header)
-        return HarmonyDelta()
+        header = "".join(self._header)
+        return HarmonyDelta() if "<|" in header else HarmonyDelta(content=header)
 
     def _begin_message(self) -> HarmonyDelta:
-        recipient = _RECIPIENT.search(self._header) if self._allows_calls else None
+        header = "".join(self._header)
+        recipient = _RECIPIENT.search(header) if self._allows_calls else None
+        self._is_reasoning = _REASONING_CHANNEL in header
         self._is_in_header = False
         self._is_call = recipient is not None
         if recipient is None:
@@ -87,6 +91,6 @@ class HarmonyParser:
         if self._is_call:
             call = ToolCallDelta(self.call_count - 1, None, text)
             return HarmonyDelta(calls=(call,))
-        if _REASONING_CHANNEL in self._header:
+        if self._is_reasoning:
             return HarmonyDelta(reasoning=text)
         return HarmonyDelta(content=text)

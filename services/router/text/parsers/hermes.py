@@ -18,6 +18,8 @@ from transom.services.router.text.stops import partial_match_start
 OPENING_TAG = "<tool_call>"
 CLOSING_TAG = "</tool_call>"
 TAGS = (OPENING_TAG, CLOSING_TAG)
+# The closing tag may also occur in a string, so finding a call's end takes its quotes and its escapes too.
+_LANDMARK = re.compile(rf'\\.|"|{CLOSING_TAG}', re.DOTALL)
 
 
 def uses_hermes(template: str) -> bool:
@@ -28,63 +30,115 @@ def uses_hermes(template: str) -> bool:
 class _Call(NamedTuple):
     name: str
     arguments: str
-    text_after: str
 
 
 class HermesParser(ToolCallParser):
-    """Passes a call on only once it is whole, because nothing enforces the format. A malformed call is content."""
+    """Passes a call on only once it is whole, because nothing enforces the format.
+
+    A malformed call is content, and so is all that follows it. Each character is scanned once, and parsed once.
+    """
 
     def __init__(self, allows_several: bool) -> None:
         super().__init__()
         self._allows_several = allows_several
-        self._pending = ""
+        self._space: list[str] = []
+        """Space before a call belongs to the call, so it waits until it is clear what follows."""
+        self._call_text: list[str] | None = None
+        """What has been scanned since the opening tag, or None outside a call."""
+        self._unscanned = ""
+        """May be the start of a tag or of an escape."""
+        self._is_in_string = False
+        self._has_failed = False
 
     def add(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
-        self._pending += text
+        self._unscanned += text
         content = ""
         deltas = []
         while not self.is_done:
-            before_tag, tag, after_tag = self._pending.partition(OPENING_TAG)
-            if not tag:
-                before_tag = before_tag[: partial_match_start(before_tag, (OPENING_TAG,))]
-            # Space before a call belongs to the call, so it waits until it is clear what follows.
-            certain_content = before_tag.rstrip()
-            content += certain_content
-            self._pending = self._pending[len(certain_content) :]
-
-            call = _leading_call(after_tag, is_last) if tag else None
-            if call is None:
+            if self._has_failed:
+                content += self._take_all()
                 break
+            if self._call_text is None:
+                content += self._scan_content()
+            if self._call_text is None:
+                break
+            call_text = self._scan_call(self._call_text, is_last)
+            if call_text is None:
+                break
+            call = _parse_call(call_text)
+            if call is None:
+                self._has_failed = True
+                continue
             deltas.append(ToolCallDelta(self.call_count, call.name, call.arguments))
-            self._pending = call.text_after
-            self.call_count += 1
-            self.is_done = not self._allows_several
+            self._end_call()
         if is_last and not self.is_done:
-            content += self._leftover_content()
+            leftover = self._take_all()
+            is_space_after_call = self.call_count > 0 and leftover.isspace()
+            content += "" if is_space_after_call else leftover
         return content, deltas
 
-    def _leftover_content(self) -> str:
-        """What is pending at the end was no call after all. Only space that trails a call is dropped."""
-        if self.call_count and not self._pending.strip():
+    def _scan_content(self) -> str:
+        """Return the text that is surely content, and begin a call if an opening tag follows it."""
+        before, tag, after = self._unscanned.partition(OPENING_TAG)
+        if tag:
+            self._call_text = []
+            self._unscanned = after
+        else:
+            end = partial_match_start(before, (OPENING_TAG,), len(OPENING_TAG))
+            before, self._unscanned = before[:end], before[end:]
+        words = before.rstrip()
+        if not words:
+            self._space.append(before)
             return ""
-        return self._pending
+        content = "".join(self._space) + words
+        self._space = [before[len(words) :]]
+        return content
+
+    def _scan_call(self, scanned: list[str], is_last: bool) -> str | None:
+        """Return the call's text if it has ended. A reply's last call may lack its closing tag."""
+        text = self._unscanned
+        last_landmark_end = 0
+        end = len(text) if is_last else None
+        for landmark in _LANDMARK.finditer(text):
+            if landmark[0] == CLOSING_TAG and not self._is_in_string:
+                end = landmark.start()
+                break
+            if landmark[0] == '"':
+                self._is_in_string = not self._is_in_string
+            last_landmark_end = landmark.end()
+        has_ended = end is not None
+        if end is None:
+            rest = text[last_landmark_end:]
+            end = last_landmark_end + partial_match_start(rest, (CLOSING_TAG, "\\"), len(CLOSING_TAG))
+        scanned.append(text[:end])
+        self._unscanned = text[end:]
+        return "".join(scanned) if has_ended else None
+
+    def _end_call(self) -> None:
+        self._space = []
+        self._call_text = None
+        self._unscanned = self._unscanned.removeprefix(CLOSING_TAG)
+        self.call_count += 1
+        self.is_done = not self._allows_several
+
+    def _take_all(self) -> str:
+        """Give up what is held back, which was no call after all."""
+        call_text = [] if self._call_text is None else [OPENING_TAG, *self._call_text]
+        text = "".join([*self._space, *call_text, self._unscanned])
+        self._space = []
+        self._call_text = None
+        self._unscanned = ""
+        return text
 
 
-def _leading_call(text: str, is_last: bool) -> _Call | None:
-    """Parse the call with which `text`, the text after an opening tag, starts. Return None unless it is whole."""
-    # The closing tag may also occur in a string, so each is tried. A reply's last call may lack it.
-    ends = [tag.start() for tag in re.finditer(CLOSING_TAG, text)]
-    if is_last:
-        ends.append(len(text))
-    for end in ends:
-        try:
-            call = from_json(text[:end], allow_inf_nan=False)
-        except ValueError:
-            continue
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            continue
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        return _Call(call["name"], arguments, text_after=text[end + len(CLOSING_TAG) :])
-    return None
+def _parse_call(text: str) -> _Call | None:
+    try:
+        call = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return _Call(call["name"], arguments)

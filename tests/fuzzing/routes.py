@@ -1,0 +1,59 @@
+"""Cases for the router's routes. Each function yields its input, and then checks what that brings about."""
+
+import json
+from urllib.parse import quote
+
+from fuzzing.bodies import WELL_FORMED, random_body
+from fuzzing.mutations import TEXTS, odd_size
+
+GET_PATHS = ["/", "/health", "/live", "/metrics", "/cluster_info", "/openapi.json", "/v1/models", "/v1/models/"]
+MOST_ERROR_BYTES = 16 << 10
+
+
+def post_to_router(rng, service):
+    [path] = rng.choices(list(WELL_FORMED), weights=[4, 4, 1, 1])
+    data = random_body(rng, path)
+    hangs_up = rng.random() < 0.05
+    yield path, data
+    with service.http.stream("POST", path, content=data) as response:
+        if hangs_up and response.is_success:
+            return
+        response.read()
+    if not response.is_success:
+        _check_refusal(response)
+    elif response.headers["content-type"].startswith("text/event-stream"):
+        _check_events(response.text)
+    else:
+        _strict_json(response.text)
+
+
+def odd_path_to_router(rng, service):
+    method = rng.choice(["GET", "GET", "POST", "PUT", "DELETE", "OPTIONS"])
+    tail = quote(rng.choice(TEXTS) * min(odd_size(rng), 1000), safe="")
+    path = rng.choice([*GET_PATHS, *WELL_FORMED]) + rng.choice(["", tail, f"?{tail}"])
+    headers = {"X-Request-Id": tail}
+    yield method, path, headers
+    response = service.http.request(method, path, headers=headers)
+    if response.is_error:
+        _check_refusal(response)
+
+
+def _check_refusal(response):
+    assert response.is_client_error, f"{response.status_code}: {response.text}"
+    assert len(response.content) <= MOST_ERROR_BYTES, f"the error has {len(response.content)} bytes"
+    assert _strict_json(response.text)["error"]["message"]
+
+
+def _check_events(text):
+    *events, last = [event for event in text.split("\n\n") if event and not event.startswith(":")]
+    assert last == "data: [DONE]", f"the stream ends in {last}"
+    for event in events:
+        error = _strict_json(event.removeprefix("data: ")).get("error")
+        assert error is None or error["type"] != "server_error", error
+
+
+def _strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"the reply has {constant}, which is not JSON")
+
+    return json.loads(text, parse_constant=refuse)

@@ -1,0 +1,127 @@
+"""Cases for the wire decoder, by itself and behind a worker's routes."""
+
+from contextlib import suppress
+from urllib.parse import quote
+
+import msgpack
+
+from fuzzing.mutations import NUMBERS, TEXTS, damaged, in_pieces, mutated
+from support.checkpoints import random_prompt
+from transom.proto import channel, generate, transfer
+from transom.proto.codec import ProtocolError, decode, encode
+from transom.proto.tokens import token_buffer
+from transom.proto.workers import WorkerInfo
+
+WIRE_SCALARS = [b"", b"\xff" * 4, bytes(3), bytes(4096), msgpack.ExtType(1, b"a"), msgpack.Timestamp(1)]
+MOST_ERROR_CHARACTERS = 2000
+
+_INFO = WorkerInfo(
+    role="context", address=b"a", max_model_len=9, transfer_all_blocks=False, model={"m": "1"}, transport={"t": "1"}
+)
+_TOKEN = generate.Token(id=1, logprob=-0.5, top=((1, -0.5),), finish="stop")
+_SAMPLING = generate.Sampling(seed=1, logit_bias=((1, 2.0),), stop_tokens=(2,), top_logprobs=1)
+_REQUEST = generate.GenerateRequest(prompt=token_buffer(random_prompt(9)).tobytes(), max_tokens=4, sampling=_SAMPLING)
+_WANTED = transfer.WantedBlocks(positions=(0,), hashes=(b"h",))
+_PACKED = channel.PackedTokens.pack([1], [2], [-0.5])
+MESSAGES = [
+    _INFO,
+    _TOKEN,
+    _REQUEST.model_copy(update={"contexts": (_INFO,)}),
+    generate.PromptScores(tokens=(_TOKEN,)),
+    generate.Failure(reason="r"),
+    generate.KeepAlive(),
+    channel.OpenStream(stream_id=1, request=encode(_REQUEST)),
+    channel.CancelStream(stream_id=1),
+    channel.StepOutputs(parts=(_PACKED, channel.StreamOutput(stream_id=1, output=_TOKEN))),
+    transfer.RequestInfo(tokens=bytes(8), scope=b"s", tokens_per_block=4, page_bytes=64, windows={"full": _WANTED}),
+    transfer.Commit(),
+    transfer.Refuse(reason="r"),
+    transfer.Heartbeat(is_reply=True),
+    transfer.Cancel(),
+    transfer.Aborted(posted=(1,), reason="r"),
+    transfer.ReadOffer(
+        first_number=0, process_id=1, proof=bytes(16), proof_address=1, slice_bytes=8, addresses=bytes(8)
+    ),
+    transfer.ReadReply(first_number=0, is_declined=False),
+]
+KINDS = [type(message) for message in MESSAGES]
+
+
+def _odd_encoding(rng, message):
+    data = encode(message)
+    if rng.random() < 0.3:
+        return damaged(rng, data)
+    envelope = msgpack.unpackb(data)
+    if rng.random() < 0.1:
+        return msgpack.packb(mutated(rng, envelope, WIRE_SCALARS))
+    return msgpack.packb(envelope | {"body": mutated(rng, envelope["body"], WIRE_SCALARS)})
+
+
+def _framed(data):
+    return len(data).to_bytes(generate.FRAME_HEADER_BYTES, "little") + data
+
+
+def _odd_request(rng):
+    """It names no context worker, so that a worker that accepts it connects to nothing."""
+    options = [{}, {"score_prompt": True}, {"generated": bytes(4)}, {"grammar": 'start: "a" /[0-9]+/'}]
+    return _odd_encoding(rng, _REQUEST.model_copy(update=rng.choice(options)))
+
+
+def decode_message(rng, _):
+    data = _odd_encoding(rng, rng.choice(MESSAGES))
+    yield data
+    try:
+        message = decode(data, *KINDS)
+    except ProtocolError as error:
+        assert len(str(error)) <= MOST_ERROR_CHARACTERS
+    else:
+        assert encode(decode(encode(message), *KINDS)) == encode(message)
+
+
+def split_frames(rng, _):
+    messages = [encode(message) for message in rng.choices(MESSAGES, k=3)]
+    body = b"".join(map(_framed, messages))
+    is_damaged = rng.random() < 0.7
+    pieces = in_pieces(rng, damaged(rng, body) if is_damaged else body)
+    yield pieces
+    splitter = generate.FrameSplitter()
+    found = []
+    with suppress(ProtocolError):
+        for piece in pieces:
+            found += splitter.split(piece)
+    assert b"".join(pieces).startswith(b"".join(map(_framed, found)))
+    assert is_damaged or found == messages
+
+
+def post_to_generate(rng, service):
+    data = _odd_request(rng)
+    yield data
+    response = service.http.post(f"{service.worker_urls['generation']}/generate", content=data)
+    assert not response.is_server_error, f"{response.status_code}: {response.content}"
+    if response.is_success:
+        *_, last = generate.FrameSplitter().split(response.content)
+        output = decode(last, generate.Token, generate.Failure)
+        assert generate.ends_stream(output)
+        assert isinstance(output, generate.Token) or output.is_requests_fault, output
+
+
+def post_to_channel(rng, service):
+    opened = channel.OpenStream(stream_id=rng.randrange(2), request=_odd_request(rng))
+    cancelled = channel.CancelStream(stream_id=rng.randrange(2))
+    messages = [encode(opened), encode(cancelled), _odd_encoding(rng, opened), _odd_encoding(rng, cancelled)]
+    data = b"".join(map(_framed, rng.choices(messages, k=rng.randint(1, 3))))
+    yield data
+    url = service.worker_urls["generation"] + channel.CHANNEL_PATH
+    # A channel has no end of its own.
+    with service.http.stream("POST", url, content=data) as response:
+        assert not response.is_server_error, response.status_code
+
+
+def get_from_worker(rng, service):
+    path = rng.choice(["/info", "/health", "/live", "/metrics", "/cache_events", "/cache_events", "/generate"])
+    names = rng.sample(["run", "start"], rng.randrange(3))
+    query = "&".join(f"{name}={quote(str(rng.choice([*NUMBERS, *TEXTS])), safe='')}" for name in names)
+    role = rng.choice(["context", "generation"])
+    yield role, path, query
+    response = service.http.get(f"{service.worker_urls[role]}{path}?{query}")
+    assert not response.is_server_error, f"{response.status_code}: {response.content}"

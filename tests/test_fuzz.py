@@ -1,0 +1,26 @@
+"""A few seconds of `make fuzz`."""
+
+import subprocess
+import sys
+
+import pytest
+
+import fuzz
+from fuzzing import wire
+from transom.proto import channel, generate, transfer, workers
+from transom.proto.codec import Message
+
+
+@pytest.mark.wide
+def test_a_short_run_tries_every_kind_of_case_and_finds_no_fault():
+    command = [sys.executable, fuzz.__file__, "--seed=1", "--minutes=0.1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(kind.__name__ in result.stdout for kind in fuzz.WEIGHTS)
+
+
+def test_the_fuzzer_knows_every_kind_of_message():
+    modules = [module.__name__ for module in (channel, generate, transfer, workers)]
+    kinds = {kind for kind in Message.__subclasses__() if kind.__module__ in modules}
+    parts = {generate.Sampling, channel.PackedTokens, channel.StreamOutput, transfer.WantedBlocks, workers.WorkerStatus}
+    assert kinds - parts == set(wire.KINDS)
