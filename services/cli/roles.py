@@ -32,7 +32,7 @@ def run_worker(model: str, settings: WorkerSettings, share: Share, listener: soc
     set_up_logging(role, server.log_format, server.log_level)
     with hard_exit_afterwards():
         # The imports take seconds, so they count as loading.
-        with unavailable_while_loading(listener):
+        with unavailable_while_loading(listener, server.request_read_timeout):
             load_worker = import_worker(role)
             worker = load_worker(model, server, options, share, listener)
         worker.serve()

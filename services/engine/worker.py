@@ -26,6 +26,8 @@ from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
 from transom.services.server.options import ServerOptions
+from transom.services.server.reading.guard import RequestGuard
+from transom.services.server.reading.limits import ReadLimits
 from transom.services.server.serving import Drain, serve
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,7 @@ class Worker:
             )
         self._listener = listener
         self._cluster_token = server.cluster_token
+        self._limits = ReadLimits(server.request_read_timeout, MAX_MESSAGE_BYTES, failure_response)
         self.drain = Drain(server.drain_timeout)
         self.checkpoint = find_checkpoint(model_name, server.revision)
 
@@ -91,14 +94,13 @@ class Worker:
         self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner.block_copier.disk))
 
     def serve(self) -> None:
-        too_large = failure_response(413, f"the message is over {MAX_MESSAGE_BYTES} bytes")
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
         keys = [self._cluster_token] if self._cluster_token else []
-        guard = http.RequestGuard(self.app, MAX_MESSAGE_BYTES, too_large, duplex_paths=(CHANNEL_PATH,))
+        guard = RequestGuard(self.app, self._limits, duplex_paths=(CHANNEL_PATH,))
         app = Auth(guard, keys, refusal)
         log.info("ready at %s", sockets.url_of(self._listener))
         steps = self._runtime.drive(self.loop)
-        uvloop.run(serve(app, self._listener, steps, self.drain, lambda: self.engine.open_transfers > 0))
+        uvloop.run(serve(app, self._listener, self._limits, steps, self.drain, lambda: self.engine.open_transfers > 0))
 
     def _create_app(self, collector: WorkerCollector) -> FastAPI:
         registry = CollectorRegistry()

@@ -20,7 +20,11 @@ from transom.services.router.status import add_status_routes
 from transom.services.router.tracing import Tracing
 from transom.services.server import http
 from transom.services.server.auth import Auth
+from transom.services.server.reading.guard import RequestGuard
+from transom.services.server.reading.limits import ReadLimits
 from transom.services.server.serving import Drain
+
+_MOST_QUOTED_CHARACTERS = 200
 
 
 def create_app(
@@ -38,8 +42,18 @@ def create_app(
     http.add_probes(app, metrics.registry, lambda: True, why_unready, gather_metrics)
     add_status_routes(app, setup.model, client.fleet, why_unready)
     _add_error_handlers(app)
-    OpenAIRoutes(Frontend(setup.model, client, setup.options.max_queued_requests)).add_to(app)
-    return _with_middleware(app, metrics, setup.options)
+    frontend = Frontend(setup.model, client, setup.options.max_queued_requests, setup.options.sse_keep_alive)
+    OpenAIRoutes(frontend).add_to(app)
+    return _with_middleware(app, metrics, setup.options, read_limits(setup, metrics))
+
+
+def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:
+    return ReadLimits(
+        setup.server.request_read_timeout,
+        MAX_BODY_BYTES,
+        error_response=lambda status, message: ApiError(status, message).response(),
+        on_refusal=lambda reason: metrics.refusals.labels(reason).inc(),
+    )
 
 
 def add_gauges(metrics: RouterMetrics, fleet: Fleet) -> None:
@@ -58,18 +72,18 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unknown_route(request: Request, error: HTTPException) -> Response:
-        return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
+        path = request.scope["path"][:_MOST_QUOTED_CHARACTERS]
+        return ApiError(error.status_code, f"{error.detail}: {request.method} {path}").response()
 
     @app.exception_handler(Exception)
     async def own_fault(request: Request, error: Exception) -> Response:
         return ApiError(500, f"the router failed with {type(error).__name__}; its log has more").response()
 
 
-def _with_middleware(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions) -> ASGIApp:
+def _with_middleware(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions, limits: ReadLimits) -> ASGIApp:
     """Wrap the app in what a request passes on its way in: CORS, tracing, auth, and then the bound on its body."""
-    too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes")
     no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
-    app = http.RequestGuard(app, MAX_BODY_BYTES, too_large.response())
+    app = RequestGuard(app, limits)
     app = Auth(app, options.api_key, no_key.response())
     app = Tracing(app, metrics)
     if not options.allowed_origins:

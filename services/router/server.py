@@ -10,7 +10,7 @@ from transom.proto.workers import RoleName
 from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.router.api_servers.coordinator import serve_with_api_servers
-from transom.services.router.app import add_gauges, create_app
+from transom.services.router.app import add_gauges, create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
@@ -82,4 +82,4 @@ async def _serve_alone(setup: RouterSetup, listener: socket.socket) -> None:
         health = HealthChecker(routing, session, setup.worker_urls)
         client = FleetClient(routing, health, session, setup.options.worker_timeout)
         app = create_app(setup, client, health, drain, metrics)
-        await serve(app, listener, health.run(), drain, tls=setup.tls_files)
+        await serve(app, listener, read_limits(setup, metrics), health.run(), drain, tls=setup.tls_files)

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import uvicorn
 
+from transom.services.server.reading.connection import LimitedConnection
+from transom.services.server.reading.limits import ReadLimits
+
 log = logging.getLogger(__name__)
 
 
@@ -40,10 +43,13 @@ class Handover(NamedTuple):
 class ConnectionTaker:
     """Has a uvicorn server serve each connection that is handed over, and stop when the giving end is closed."""
 
-    def __init__(self, handover: Handover, server: uvicorn.Server) -> None:
+    def __init__(
+        self, handover: Handover, server: uvicorn.Server, limits: ReadLimits, tls_arguments: dict[str, Any]
+    ) -> None:
         self._handover = handover
         self._server = server
-        self._protocol_class = _reporting_its_end(server.config.http_protocol_class)
+        self._limits = limits
+        self._tls_arguments = tls_arguments
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -75,23 +81,19 @@ class ConnectionTaker:
         # Closing it again does nothing, so the connection is reported once, however it ends.
         ending = ExitStack()
         ending.callback(self._handover.on_closed)
-        config = self._server.config
-        protocol = self._protocol_class(ending, config=config, server_state=self._server.server_state, app_state={})
+        protocol = _ReportingConnection(ending, self._server, self._limits)
         try:
-            await self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=config.ssl)
-        except OSError:  # The client has left already, or its TLS handshake has failed.
+            await self._loop.connect_accepted_socket(lambda: protocol, connection, **self._tls_arguments)
+        except OSError:  # The client has left already, or its TLS handshake has failed or timed out.
             connection.close()
             ending.close()
 
 
-def _reporting_its_end(protocol_class: Any) -> Any:
-    class Protocol(protocol_class):  # type: ignore[misc]
-        def __init__(self, ending: ExitStack, **arguments: Any) -> None:
-            super().__init__(**arguments)
-            self._ending = ending
+class _ReportingConnection(LimitedConnection):
+    def __init__(self, ending: ExitStack, server: uvicorn.Server, limits: ReadLimits) -> None:
+        super().__init__(server, limits)
+        self._ending = ending
 
-        def connection_lost(self, error: Exception | None) -> None:
-            with self._ending:
-                super().connection_lost(error)
-
-    return Protocol
+    def connection_lost(self, exc: Exception | None) -> None:
+        with self._ending:
+            super().connection_lost(exc)

@@ -1,7 +1,6 @@
-"""The HTTP shell of all three servers: the common routes, and clients that disconnect."""
+"""The HTTP shell of all three servers: the common routes, and responses that stream."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
 
 from fastapi import FastAPI, Response
@@ -9,7 +8,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 # The buckets of every latency histogram.
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -103,63 +102,3 @@ class DuplexResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await self._converse(receive, send)
-
-
-class RequestGuard:
-    """ASGI middleware that limits the size of a request's body, and cancels its handler if the client disconnects.
-
-    The handlers of `duplex_paths`, whose bodies have no end, must see to both themselves.
-    """
-
-    def __init__(
-        self, app: ASGIApp, max_body_bytes: int, too_large: Response, duplex_paths: Collection[str] = ()
-    ) -> None:
-        self._app = app
-        self._max_body_bytes = max_body_bytes
-        self._too_large = too_large
-        self._duplex_paths = duplex_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in self._duplex_paths:
-            await self._app(scope, receive, send)
-            return
-        declared_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
-        if declared_bytes > self._max_body_bytes:
-            await self._too_large(scope, receive, send)
-            return
-        body = await self._read_body(receive)
-        if body is None:
-            return
-        if len(body) > self._max_body_bytes:
-            await self._too_large(scope, receive, send)
-        else:
-            await self._handle_until_disconnect(scope, body, receive, send)
-
-    async def _read_body(self, receive: Receive) -> bytearray | None:
-        """Read until the body ends or passes the limit. Return None if the client disconnects first."""
-        body = bytearray()
-        has_more = True
-        while has_more and len(body) <= self._max_body_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            has_more = message.get("more_body", False)
-        return body
-
-    async def _handle_until_disconnect(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
-        # The handler reads the body from a queue. All that `receive` can still bring is the disconnect.
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": bytes(body)})
-        scope["release_body"] = body.clear
-        handler = asyncio.ensure_future(self._app(scope, replay.get, send))
-        disconnect = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([handler, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            pass  # The server is stopping, and would log a traceback for each open request.
-        finally:
-            disconnect.cancel()
-            handler.cancel()
-        if handler.done():
-            handler.result()  # Raises the handler's exception, if it had one.

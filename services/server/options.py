@@ -69,3 +69,6 @@ class ServerOptions(Options):
         "info", description="The lowest level that is logged. info logs a line for each request."
     )
     drain_timeout: float = Field(30.0, ge=0, description="Seconds that requests in flight get to finish after SIGTERM.")
+    request_read_timeout: float = Field(
+        30.0, gt=0, le=86_400, description="Seconds that a client gets to send a request's headers and body."
+    )

@@ -23,6 +23,8 @@ from starlette.types import ASGIApp
 
 from transom.services.server.handover import ConnectionTaker, Handover
 from transom.services.server.http import with_direct_send
+from transom.services.server.reading.connection import LimitedConnection
+from transom.services.server.reading.limits import ReadLimits
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +66,30 @@ class Drain:
 class _DrainingServer(uvicorn.Server):
     """A uvicorn server whose shutdown follows the picture above."""
 
-    def __init__(self, config: uvicorn.Config, drain: Drain, has_other_work: Callable[[], bool]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, limits: ReadLimits, drain: Drain, has_other_work: Callable[[], bool]
+    ) -> None:
         super().__init__(config)
+        self._limits = limits
         self._drain = drain
         self._has_other_work = has_other_work
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn has no setting for the time that a TLS handshake may take, so it is given no socket to listen on.
+        await super().startup(sockets=[])
+        for listener in sockets or ():
+            server = await asyncio.get_running_loop().create_server(
+                lambda: LimitedConnection(self, self._limits),
+                sock=listener,
+                backlog=self.config.backlog,
+                **self._tls_arguments(),
+            )
+            self.servers.append(server)
+
+    def _tls_arguments(self) -> dict[str, Any]:
+        if self.config.ssl is None:
+            return {}
+        return {"ssl": self.config.ssl, "ssl_handshake_timeout": self._limits.timeout_seconds}
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and not self._drain.has_begun:
@@ -75,6 +97,7 @@ class _DrainingServer(uvicorn.Server):
             log.info("draining")
         else:
             signal.signal(sig, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {sig})  # The children of `serve` have SIGTERM blocked.
             signal.raise_signal(sig)
 
     async def on_tick(self, counter: int) -> bool:
@@ -99,14 +122,19 @@ class _HandedServer(_DrainingServer):
     """A server without a port of its own. The process that hands it connections also begins its drain."""
 
     def __init__(
-        self, config: uvicorn.Config, drain: Drain, has_other_work: Callable[[], bool], handover: Handover
+        self,
+        config: uvicorn.Config,
+        limits: ReadLimits,
+        drain: Drain,
+        has_other_work: Callable[[], bool],
+        handover: Handover,
     ) -> None:
-        super().__init__(config, drain, has_other_work)
+        super().__init__(config, limits, drain, has_other_work)
         self._handover = handover
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets=[])
-        ConnectionTaker(self._handover, self).start()
+        await super().startup()
+        ConnectionTaker(self._handover, self, self._limits, self._tls_arguments()).start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         pass
@@ -120,6 +148,7 @@ class _HandedServer(_DrainingServer):
 async def serve(
     app: ASGIApp,
     listener: socket.socket | Handover,
+    limits: ReadLimits,
     background: Coroutine[Any, Any, None],
     drain: Drain,
     has_other_work: Callable[[], bool] = lambda: False,
@@ -148,7 +177,7 @@ async def serve(
     async with asyncio.TaskGroup() as tasks:
         background_task = tasks.create_task(background)
         if isinstance(listener, Handover):
-            await _HandedServer(config, drain, has_other_work, listener).serve()
+            await _HandedServer(config, limits, drain, has_other_work, listener).serve()
         else:
-            await _DrainingServer(config, drain, has_other_work).serve([listener])
+            await _DrainingServer(config, limits, drain, has_other_work).serve([listener])
         background_task.cancel()

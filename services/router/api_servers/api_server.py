@@ -13,7 +13,7 @@ from transom.services.router.api_servers.messages import BeginDrain, PollSoon, R
 from transom.services.router.api_servers.pipe import Pipe
 from transom.services.router.api_servers.replication import Change, ReplicaFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
-from transom.services.router.app import create_app
+from transom.services.router.app import create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.counts import Count
 from transom.services.router.fleet.members import Member
@@ -67,7 +67,8 @@ class ApiServer:
         async with setup.worker_session() as session:
             client = FleetClient(setup.routing(self._fleet), self, session, setup.options.worker_timeout)
             app = create_app(setup, client, self, self._drain, self._metrics, gather_metrics=self._pipe.ask)
-            await serve(app, handover, self._follow_coordinator(), self._drain, tls=setup.tls_files)
+            limits = read_limits(setup, self._metrics)
+            await serve(app, handover, limits, self._follow_coordinator(), self._drain, tls=setup.tls_files)
 
     async def _follow_coordinator(self) -> None:
         await self._pipe.listen(self._on_message, answer=self._own_metrics)

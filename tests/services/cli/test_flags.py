@@ -101,6 +101,7 @@ def test_a_bad_variable_is_named(run):
         ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
         ("serve --api-server-count 0", "--api-server-count 0: "),
         ("serve --port 70000", "--port 70000: "),
+        ("generation m --request-read-timeout 0", "--request-read-timeout 0: "),
         ("router m --generation-url localhost:1", "is not a URL"),
     ],
 )

@@ -12,6 +12,8 @@ import trustme
 
 from support.servers import TINY, metrics, served
 from support.waiting import eventually
+from transom.proto.codec import decode
+from transom.proto.generate import Failure
 
 KEYS = ["old-secret", "new-secret"]
 
@@ -30,8 +32,9 @@ def guarded(request, tiny, tmp_path_factory):
     certificate.private_key_pem.write_to_path(folder / "key.pem")
     options = [f"--ssl-certfile={folder}/chain.pem", f"--ssl-keyfile={folder}/key.pem", f"--allowed-origins={ORIGIN}/"]
     options += [*(f"--api-key={key}" for key in KEYS), "--max-queued-requests=2", "--context=0"]
-    options.append(f"--api-server-count={request.param}")
+    options += [f"--api-server-count={request.param}", "--request-read-timeout=2"]
     with served(tiny("gemma3"), *TINY, *options, access=(KEYS[0], trusting)) as running:
+        running.trusting = trusting
         yield running
 
 
@@ -81,6 +84,31 @@ def test_prompts_and_keys_stay_out_of_logs_metrics_and_command_lines(guarded):
     seen = [guarded.process.output, guarded.http.get("/metrics").text, str(metrics(guarded.worker_url("generation")))]
     seen += [" ".join(child.cmdline()) for child in guarded.children.values()]
     assert not any(word in text for text in seen for word in ("private", "secret"))
+
+
+def test_the_read_timeout_covers_tls_handshakes_refused_requests_and_workers(guarded):
+    def connect(url, has_tls=False):
+        # Left to itself, asyncio would end a handshake after a minute.
+        connection = socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=50)
+        return guarded.trusting.wrap_socket(connection, server_hostname="127.0.0.1") if has_tls else connection
+
+    worker_url = guarded.worker_url("generation")
+    half_a_body = b"POST /generate HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"
+    cases = [
+        (connect(guarded.url), b"", b""),
+        (connect(guarded.url), b"\x16\x03\x01", b""),
+        (connect(guarded.url, has_tls=True), b"", b""),
+        (connect(guarded.url, has_tls=True), b"GET /", b"HTTP/1.1 408"),
+        (connect(guarded.url, has_tls=True), half_a_body, b"HTTP/1.1 401"),
+        (connect(worker_url), half_a_body, b"HTTP/1.1 408"),
+    ]
+    for connection, request, _ in cases:
+        connection.sendall(request)
+    for connection, _, status in cases:
+        with connection, connection.makefile("rb") as file:
+            answer = file.read()
+        assert answer[:12] == status
+    assert "--request-read-timeout" in decode(answer.partition(b"\r\n\r\n")[2], Failure).reason
 
 
 def test_a_huge_body_is_refused_before_it_is_sent(service):
