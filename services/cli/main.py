@@ -17,6 +17,7 @@ from transom.services.cli.bench.commands import bench
 from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
 from transom.services.cli.imports import import_transformers_without_torch, without_collections
 from transom.services.cli.roles import WorkerSettings, run_router, run_worker
+from transom.services.cli.sigterm import exit_on_sigterm
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 from transom.services.server.cluster_token import with_token_from_file
@@ -50,6 +51,7 @@ def transom() -> None:
 @flags_for(ServerOptions, WorkerOptions, RouterOptions)
 def serve(model: str, context: int, generation: int, **flags: Any) -> None:
     """Start a router and its workers as separate processes."""
+    exit_on_sigterm()
     counts: dict[RoleName, int] = {"context": context, "generation": generation}
     roles = [role for role, count in counts.items() for _ in range(count)]
     workers = [
@@ -73,6 +75,7 @@ def _worker_command(role: RoleName, summary: str) -> click.Command:
     @model_argument
     @flags_for(ServerOptions, WorkerOptions)
     def command(model: str, **flags: Any) -> None:
+        exit_on_sigterm()
         options = parse_flags(WorkerOptions, flags)
         server = _server_options(flags)
         run_worker(model, WorkerSettings(role, server, options), Share(), _open_listener(server))
@@ -89,9 +92,8 @@ transom.add_command(_worker_command("generation", "Start a generation worker, wh
 @click.argument("pipes", type=int, nargs=2)
 def rank(log_format: str, pipes: tuple[int, int]) -> None:
     """Run one tensor-parallel rank. A worker starts this for each of its ranks after the first."""
-    # The first rank decides when to stop, also where a signal goes to the whole process group.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    # The first rank decides when to stop, also where Ctrl-C goes to the whole process group.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     set_up_logging("rank", log_format, "warning")
     import_transformers_without_torch()
     with without_collections():
@@ -115,6 +117,7 @@ def rank(log_format: str, pipes: tuple[int, int]) -> None:
 @flags_for(ServerOptions, RouterOptions)
 def router(model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], **flags: Any) -> None:
     """Start the router, which serves the OpenAI API."""
+    exit_on_sigterm()
     options = parse_flags(RouterOptions, flags)
     server = _server_options(flags)
     worker_urls: dict[RoleName, list[str]] = {"context": list(context_url), "generation": list(generation_url)}

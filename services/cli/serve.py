@@ -16,10 +16,13 @@ from urllib.parse import urlsplit
 
 import click
 
+from transom import TransomError
+from transom.proto.identity import difference
 from transom.proto.workers import RoleName
 from transom.services.cli.roles import WorkerSettings, import_worker, run_router, run_worker
 from transom.services.cli.supervisor import Supervisor
 from transom.services.engine.options import Share
+from transom.services.engine.startup.sizing import dtype_name
 from transom.services.kernels.cpu.cores import create_board
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
@@ -59,8 +62,9 @@ def serve_all(
         for worker in workers:
             import_worker(worker.role)
         supervisor.start_the_rest()
-        supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options))
-        click.echo(_welcome(url, name, spec, has_key=bool(router_options.api_key)))
+        supervisor.drain_on_sigterm(router)
+        if supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options)):
+            click.echo(_welcome(url, name, spec, has_key=bool(router_options.api_key)))
         supervisor.supervise(router)
 
 
@@ -75,8 +79,25 @@ def _fetch_and_check_model(model: str, server: ServerOptions, workers: list[Work
     spec.length_limit(server.max_model_len)
     for worker in workers:
         spec.check_ranks(worker.options.tensor_parallel_size)
+    _check_pairing(spec, server, workers)
     checkpoint.weight_files()
     return spec, str(checkpoint.folder)
+
+
+def _check_pairing(spec: ModelSpec, router: ServerOptions, workers: list[WorkerSettings]) -> None:
+    """Refuse options, from the sections of a config file, with which the router would never take all the workers."""
+    generation = next(worker for worker in workers if worker.role == "generation")
+    for worker in workers:
+        if worker.server.cluster_token not in (None, router.cluster_token):
+            raise TransomError(f"the {worker.role} workers' cluster_token is not the router's; give all the same")
+        fault = difference(_paired_options(spec, generation), _paired_options(spec, worker))
+        if fault:
+            raise TransomError(f"the context workers cannot pair with the generation workers: their {fault}")
+
+
+def _paired_options(spec: ModelSpec, worker: WorkerSettings) -> dict[str, str]:
+    has_token = worker.server.cluster_token is not None
+    return {"dtype": dtype_name(spec, worker.options), "cluster_token": "set" if has_token else "unset"}
 
 
 def _for_folder(server: ServerOptions, name: str) -> ServerOptions:
@@ -97,7 +118,10 @@ def _shares(workers: list[WorkerSettings]) -> list[Share]:
 
 
 def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:
-    """Ask the router whether all workers are ready. A router that does not answer yet counts as no."""
+    """Ask the router whether all workers are ready. A router that does not answer yet counts as no.
+
+    A worker that it refuses is an error, since it would be refused for ever.
+    """
     headers = {}
     if router_options.api_key:
         headers["Authorization"] = f"Bearer {router_options.api_key[0].get_secret_value()}"
@@ -109,6 +133,9 @@ def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:
         return False
     finally:
         connection.close()
+    for worker in cluster["workers"]:
+        if (worker["problem"] or "").startswith("refused: "):
+            raise TransomError(f"the {worker['role']} worker at {worker['url']} is {worker['problem']}")
     return all(worker["ready"] for worker in cluster["workers"])
 
 

@@ -11,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import NoReturn, Self
 
 from transom import TransomError
+from transom.services.cli.sigterm import ServiceStop, sigterm_blocked
 from transom.services.server.processes import describe_exit, fork
 from transom.services.server.sockets import listen
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 STOP_SECONDS = 5.0
 POLL_SECONDS = 0.2
+# A wrapper such as make passes on the SIGTERM that its whole group got. Two that come this close count as one.
+REPEAT_SECONDS = 0.1
 MIN_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30.0
 # A child that has lasted this long is not in a crash loop.
@@ -44,12 +47,16 @@ class Child:
 
     def start(self) -> None:
         self._started_at = time.monotonic()
-        with self.listener:
+        with self.listener, sigterm_blocked():
             self.process = fork(self._role, lambda: self._run(self.listener))
         log.info("started the %s process (%d)", self._role, self.process.pid)
 
     def describe_exit(self) -> str | None:
         return describe_exit(self.process) if self.process else None
+
+    @property
+    def has_exited_cleanly(self) -> bool:
+        return self.process is not None and self.process.exitcode == 0
 
     def send_signal(self, number: int) -> None:
         if self.process and self.process.pid and self.process.is_alive():
@@ -91,19 +98,18 @@ class Child:
 class Supervisor:
     """Owns the children, and stops them when its `with` block ends.
 
-    Inside the block, Ctrl-C stops the children and exits. So does SIGTERM, but during `supervise` it lets the router
-    drain first.
+    Inside the block, Ctrl-C stops the children and exits. So does SIGTERM, until `drain_on_sigterm`.
     """
 
     def __init__(self) -> None:
         self._children: list[Child] = []
-        self._is_draining = False
+        self._stop = ServiceStop()
 
     def __enter__(self) -> Self:
         for number in _STOP_SIGNALS:
             # Whoever ignores a signal, as nohup does, means it for the children too.
             if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda *_: sys.exit(0))
+                signal.signal(number, _exit)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -118,6 +124,7 @@ class Supervisor:
         """Take charge of a child, but do not start it yet."""
 
         def run_with_own_port_only(own: socket.socket) -> None:
+            self._stop.screen_sigterm(role)
             for child in self._children:
                 if child.listener is not own:
                     child.listener.close()
@@ -132,29 +139,43 @@ class Supervisor:
             if child.process is None:
                 child.start()
 
-    def wait_for_startup(self, is_ready: Callable[[], bool]) -> None:
-        """Poll until the service is ready. A child that ends before then is an error, and is not restarted."""
-        while not is_ready():
-            time.sleep(POLL_SECONDS)
-            for child in self._children:
-                how_it_ended = child.describe_exit()
-                if how_it_ended:
-                    raise TransomError(f"{how_it_ended} while starting")
-
-    def supervise(self, router: Child) -> NoReturn:
-        """Keep the workers alive for as long as the router is."""
+    def drain_on_sigterm(self, router: Child) -> None:
+        """From now on SIGTERM drains the router, while the workers stay as they are. A second one still exits."""
 
         def drain(*_: object) -> None:
-            self._is_draining = True
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            self._stop.begin()
+            time.sleep(REPEAT_SECONDS)
+            signal.signal(signal.SIGTERM, _exit)
             router.send_signal(signal.SIGTERM)
 
         signal.signal(signal.SIGTERM, drain)
+
+    def wait_for_startup(self, is_ready: Callable[[], bool]) -> bool:
+        """Poll until the service is ready, or return False if it is told to stop first.
+
+        A child that ends before then is an error, and is not restarted.
+        """
+        while True:
+            exits = [child.describe_exit() for child in self._children]
+            if self._stop.has_begun:
+                return False
+            if any(exits):
+                raise TransomError(f"{next(filter(None, exits))} while starting")
+            if is_ready():
+                return True
+            time.sleep(POLL_SECONDS)
+
+    def supervise(self, router: Child) -> None:
+        """Keep the workers alive for as long as the router is. One that drains needs them for failovers too."""
         workers = [child for child in self._children if child is not router]
         while router.describe_exit() is None:
             for worker in workers:
-                if not self._is_draining:
-                    worker.keep_alive()
+                worker.keep_alive()
             time.sleep(POLL_SECONDS)
-        if self._is_draining:
-            sys.exit(0)
-        raise TransomError(router.describe_exit())
+        if not router.has_exited_cleanly:
+            raise TransomError(router.describe_exit())
+
+
+def _exit(*_: object) -> NoReturn:
+    sys.exit(0)

@@ -1,11 +1,15 @@
-"""Child processes. They are forked, so they start with all that their parent has imported, and they end with it."""
+"""Child processes. The kernel kills each when its parent ends, even one that is frozen or stuck.
+
+To the kernel the parent is the thread that started the child, so call these functions on the main thread.
+"""
 
 import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 
 from setproctitle import setproctitle
@@ -14,10 +18,11 @@ from transom import TransomError
 
 # The prctl option that has the kernel signal a process when its parent dies.
 _PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 def fork(name: str, run: Callable[[], None]) -> BaseProcess:
-    """Call `run` in a new process, which `ps` shows as `transom NAME`.
+    """Call `run` in a new process, which `ps` shows as `transom NAME`. It starts with all that its parent has imported.
 
     The child has a copy of each open socket, and must close those that are not its own. It has none of the parent's
     other threads, so the parent must not have used a GPU, UCX or a pool of compute threads.
@@ -25,6 +30,17 @@ def fork(name: str, run: Callable[[], None]) -> BaseProcess:
     process = multiprocessing.get_context("fork").Process(target=_run_child, args=(name, run, os.getpid()), name=name)
     process.start()
     return process
+
+
+def spawn(command: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+    """Run a helper program. It ignores SIGTERM, since its parent needs it while draining."""
+    parent_pid = os.getpid()
+
+    def before_exec() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _end_with_parent(parent_pid)
+
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=pass_fds, preexec_fn=before_exec)
 
 
 def describe_exit(process: BaseProcess) -> str | None:
@@ -36,10 +52,14 @@ def describe_exit(process: BaseProcess) -> str | None:
     return f"the {process.name} process ({process.pid}) {how}"
 
 
-def _run_child(name: str, run: Callable[[], None], parent_pid: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def _end_with_parent(parent_pid: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
-        return  # The parent died before the kernel was asked to tell us.
+        os._exit(0)  # The parent died before the kernel was asked to tell us.
+
+
+def _run_child(name: str, run: Callable[[], None], parent_pid: int) -> None:
+    _end_with_parent(parent_pid)
     for number in signal.valid_signals():
         is_parents_handler = callable(signal.getsignal(number))
         if is_parents_handler:

@@ -1,7 +1,8 @@
 """A worker's tensor-parallel ranks, made to look like one model runner and one link.
 
 The first rank is the worker's own process, and has the scheduler. The others are its child processes, the followers.
-Each follower has two pipes to the first rank: one for steps, and one for its link. Either side exits when they close.
+Each follower has two pipes to the first rank: one for steps, and one for its link. The first rank exits when they
+close, and the kernel kills the followers when it does.
 """
 
 import logging
@@ -130,5 +131,4 @@ class RankGroup:
             while True:
                 self._inbox.put(follower.link_pipe.recv())
         log.error("rank %d has ended with status %d, so this worker exits", index, follower.process.wait())
-        self.ranks.disband()
         os._exit(1)  # A step may be waiting for that rank, where nothing can interrupt it.

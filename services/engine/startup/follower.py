@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -11,7 +10,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from tempfile import mkdtemp
 
 from transom.services.engine.execution.model_runner import LaunchedStep
 from transom.services.engine.execution.rank_group import SECONDS_TO_NOTICE_A_DEATH, Follower, RankGroup
@@ -19,6 +17,7 @@ from transom.services.engine.startup.devices import choose_device
 from transom.services.engine.startup.loading import Task, load_rank, open_link
 from transom.services.models.config import read_spec
 from transom.services.models.ranks import Ranks
+from transom.services.server.processes import spawn
 from transom.transceiver.link import Drained, Expecting, LinkEvent, PagesEnded
 from transom.transceiver.ucx.link import UcxLink
 
@@ -35,22 +34,24 @@ def start_rank_group(task: Task, log_format: str) -> RankGroup:
     read_spec(task.checkpoint.folder).check_ranks(count)
     choose_device(task.options.device, task.share, Ranks(0, count))
 
-    rendezvous_file = Path(mkdtemp(prefix="transom-ranks-"), "rendezvous")
+    # A file without a name, since ranks are often killed, and could then not remove it.
+    rendezvous = os.memfd_create("transom-ranks")
+    rendezvous_file = Path(f"/proc/self/fd/{rendezvous}")
     followers = []
     for index in range(1, count):
-        follower = _start_follower(log_format)
+        follower = _start_follower(log_format, rendezvous)
         follower.step_pipe.send((task, Ranks(index, count, rendezvous_file)))
         followers.append(follower)
     return RankGroup(Ranks(0, count, rendezvous_file), followers)
 
 
-def _start_follower(log_format: str) -> Follower:
+def _start_follower(log_format: str, rendezvous: int) -> Follower:
     our_steps, their_steps = socket.socketpair()
     our_link, their_link = socket.socketpair()
     with their_steps, their_link:
         inherited = [their_steps.fileno(), their_link.fileno()]
         command = [sys.executable, "-P", "-m", "transom", "rank", log_format, *map(str, inherited)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited)
+        process = spawn(command, pass_fds=[*inherited, rendezvous])
     return Follower(process, Connection(our_steps.detach()), Connection(our_link.detach()))
 
 
@@ -58,8 +59,7 @@ def follow(step_pipe: Connection, link_pipe: Connection) -> None:
     """A follower's main function: load, and then run each step that the first rank sends."""
     task, ranks = step_pipe.recv()
     opened_link: SimpleQueue[UcxLink] = SimpleQueue()
-    # Started before loading, so that this process also ends if the first rank does so meanwhile.
-    relay = threading.Thread(target=_relay_actions, args=(link_pipe, opened_link, ranks), daemon=True)
+    relay = threading.Thread(target=_relay_actions, args=(link_pipe, opened_link), daemon=True)
     relay.start()
     try:
         loaded = load_rank(task, ranks)
@@ -91,7 +91,7 @@ def _report_steps(launched: SimpleQueue[LaunchedStep], step_pipe: Connection) ->
         os._exit(1)
 
 
-def _relay_actions(link_pipe: Connection, opened_link: SimpleQueue[UcxLink], ranks: Ranks) -> None:
+def _relay_actions(link_pipe: Connection, opened_link: SimpleQueue[UcxLink]) -> None:
     """Pass the first rank's actions to this rank's link, and exit once the first rank has gone."""
     with suppress(EOFError, OSError):
         actions = link_pipe.recv()
@@ -99,7 +99,6 @@ def _relay_actions(link_pipe: Connection, opened_link: SimpleQueue[UcxLink], ran
         while True:
             link.perform(actions)
             actions = link_pipe.recv()
-    ranks.disband()
     os._exit(0)
 
 

@@ -64,6 +64,39 @@ def test_an_unknown_or_unsupported_model_is_named(tiny, tmp_path):
     assert_fails_with(run_transom("serve", folder, "--port=0"), "model_type 'mamba' is not supported")
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("context:\n  dtype: float16", "their dtype is float16, not float32"),
+        pytest.param("context:\n  cluster-token: a", "context workers' cluster_token is not", marks=pytest.mark.wide),
+        pytest.param(
+            "router:\n  cluster-token: a\ncontext:\n  cluster-token: a",
+            "their cluster_token is set, not unset",
+            marks=pytest.mark.wide,
+        ),
+    ],
+)
+def test_options_that_cannot_pair_are_named_before_anything_starts(tiny, tmp_path, config, cause):
+    (tmp_path / "transom.yaml").write_text(config)
+    result = run_transom("serve", tiny("llama"), "--port=0", f"--config={tmp_path}/transom.yaml")
+    assert_fails_with(result, cause)
+    assert "started the" not in result.stderr
+
+
+OTHER_TRANSPORT_FOR_CONTEXT = """
+import os, setproctitle
+setproctitle.setproctitle = lambda title: "context" in title and os.environ.update(UCX_TCP_TX_SEG_SIZE="16K")
+"""
+
+
+@pytest.mark.wide
+def test_serve_stops_when_the_router_refuses_a_worker(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(OTHER_TRANSPORT_FOR_CONTEXT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    result = run_transom("serve", tiny("llama"), "--port=0", *TINY)
+    assert_fails_with(result, "the context worker at .* is refused: its UCX_TCP_TX_SEG_SIZE is 16K, not")
+
+
 def test_serve_stops_when_a_worker_cannot_start(tiny):
     result = run_transom("serve", tiny("llama"), "--port=0", "--context=0", "--kv-cache-size=1KB")
     assert_fails_with(result, "raise --kv-cache-size")

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from support.checkpoints import GPT_NEO, LATENT, ROTARY_PART, random_prompt
+from support.fleet import frozen
 from support.reference import Answer, assert_right
-from support.servers import TINY, Forked, active_blocks, metrics, run_transom, served
+from support.servers import TINY, Forked, active_blocks, has_ended, metrics, run_transom, served
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import FRAME_HEADER_BYTES, GenerateRequest, KeepAlive, Sampling, Token
@@ -110,8 +111,41 @@ def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks
         assert metrics(double.url)["remote_prefill_failures_total",] == 1
 
         [rank] = psutil.Process(double.pid).children()
+        rank.suspend()
         double.kill()
-        eventually(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, "the rank has ended")
+        eventually(lambda: has_ended(rank), "the frozen rank has ended")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("end", ["step timeout", "drain"])
+def test_a_frozen_rank_ends_with_a_worker_that_waits_for_it(tiny, end):
+    timeout = "--step-timeout=0.5" if end == "step timeout" else "--drain-timeout=0.5"
+    with workers(tiny("gemma3"), ("generation", 2, 8, timeout)) as [worker], ThreadPoolExecutor(1) as threads:
+        [rank] = psutil.Process(worker.pid).children()
+        rank.suspend()
+        threads.submit(generate, worker, None, [1, 2])
+        if end == "drain":
+            eventually(lambda: active_blocks(worker.url), "the step has begun")
+            worker.terminate()
+        assert worker.wait() == (0 if end == "drain" else 1)
+        eventually(lambda: has_ended(rank), "the frozen rank has ended")
+
+
+@pytest.mark.wide
+def test_sigterm_to_all_ranks_lets_a_request_finish(tiny):
+    with workers(tiny("gemma3"), ("generation", 2, 8)) as [worker], ThreadPoolExecutor(1) as threads:
+        [rank] = psutil.Process(worker.pid).children()
+        with frozen(rank):
+            result = threads.submit(generate, worker, None, [1, 2])
+            eventually(lambda: active_blocks(worker.url), "the step has begun")
+            rank.terminate()
+            worker.terminate()
+            worker.wait_for("draining")
+        answer, _ = result.result()
+        assert len(answer.tokens) == 4
+        assert_right(tiny("gemma3"), [1, 2], answer)
+        assert worker.wait() == 0
+        eventually(lambda: has_ended(rank), "the rank has ended")
 
 
 @pytest.mark.wide
@@ -125,6 +159,13 @@ def test_more_ranks_than_kv_heads_keep_their_blocks_in_every_tier(tiny, tmp_path
             assert generate(worker, None, prompt, 1)[0] == answer
         values = metrics(worker.url)
         assert values["kv_reused_blocks_total", "host"] and values["kv_reused_blocks_total", "disk"]
+
+        dead, *others = psutil.Process(worker.pid).children()
+        for rank in others:
+            rank.suspend()
+        dead.kill()
+        assert worker.wait() == 1
+        eventually(lambda: all(map(has_ended, others)), "the frozen ranks have ended")
 
 
 def heap_bytes(process):
