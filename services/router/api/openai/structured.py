@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from transom.services.router.api.openai.requests import Body, ChatBody, NamedTool
+from transom.services.router.api.openai.requests import Body, ChatBody, CompletionBody, NamedTool
 from transom.services.router.errors import ApiError
+from transom.services.router.pipeline.choices import MAX_CONCURRENT_CHOICES
 from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
+from transom.services.router.pipeline.schema_limits import check_grammar, check_schemas
 from transom.services.router.text.chat_template import uses_harmony
 from transom.services.router.text.parsers.forced import ForcedCallParser
 from transom.services.router.text.parsers.hermes import OPENING_TAG, HermesParser, uses_hermes
@@ -23,7 +25,12 @@ class OutputFormat(NamedTuple):
 
 def response_format_grammar(body: Body) -> str | None:
     schema = body.response_format.required_schema()
-    return None if schema is None else json_grammar(schema)
+    if schema is None:
+        return None
+    check_schemas([schema], "response_format")
+    grammar = json_grammar(schema)
+    check_grammar(grammar, _running_choices(body), "response_format")
+    return grammar
 
 
 def chat_output_format(body: ChatBody, template: str) -> OutputFormat:
@@ -60,4 +67,12 @@ def _forced_calls(body: ChatBody) -> OutputFormat:
     if not functions:
         raise ApiError(400, "tool_choice asks for a function that is not in tools", "tool_choice")
     allows_several = body.tool_choice == "required" and body.parallel_tool_calls
-    return OutputFormat(calls_grammar(functions, allows_several), ForcedCallParser, forces_calls=True)
+    check_schemas([function.parameters for function in functions if function.parameters], "tools")
+    grammar = calls_grammar(functions, allows_several)
+    check_grammar(grammar, _running_choices(body), "tools")
+    return OutputFormat(grammar, ForcedCallParser, forces_calls=True)
+
+
+def _running_choices(body: Body) -> int:
+    prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
+    return min(prompts * body.n, MAX_CONCURRENT_CHOICES)
