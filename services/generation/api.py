@@ -63,6 +63,7 @@ async def frames(generator: TokenGenerator, loop: StepLoop, opening: Opening) ->
         outputs.put_nowait(output)
 
     end_stream = opening.submit(generator, loop, SingleStreamOutlet(emit), 0)
+    loop.notify()
     try:
         while True:
             try:

@@ -111,6 +111,7 @@ class Channel:
             self.send(stream_id, Failure(reason=f"the worker failed with {type(error).__name__}; its log has more"))
         else:
             self._streams[stream_id] = opening.submit(self._generator, self._loop, self, stream_id)
+            self._loop.notify()
         del self._openings[stream_id]
 
     async def _accept(self, stream_id: int, opening: Opening) -> None:

@@ -38,6 +38,7 @@ class ConstrainedStream:
         self._outlet = outlet
         self._stream_id = stream_id
         self._stream: Stream | None = None
+        self._has_been_late = False
         self._waiting = asyncio.create_task(self._submit_when_ready(request))
 
     def end(self) -> None:
@@ -48,10 +49,7 @@ class ConstrainedStream:
 
     def send(self, stream_id: int, output: Output) -> None:
         if self._matcher.has_missed_step:
-            log.debug("a stream waits for a late mask", extra={"request_id": self._request.request_id})
-            # Its KV is in this worker's cache, so no context worker is asked again.
-            progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False}
-            self._waiting = asyncio.create_task(self._submit_when_ready(self._request.model_copy(update=progress)))
+            self._wait_for_late_mask()
             return
         if ends_stream(output):
             self._matcher.close()
@@ -60,6 +58,16 @@ class ConstrainedStream:
     def send_plain(self, tokens: PlainTokens) -> None:
         self._outlet.send_plain(tokens)
 
+    def _wait_for_late_mask(self) -> None:
+        if not self._has_been_late:
+            log.info(
+                "a stream leaves the batch to wait for a late mask", extra={"request_id": self._request.request_id}
+            )
+        self._has_been_late = True
+        # Its KV is in this worker's cache, so no context worker is asked again.
+        progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False}
+        self._waiting = asyncio.create_task(self._submit_when_ready(self._request.model_copy(update=progress)))
+
     async def _submit_when_ready(self, request: GenerateRequest) -> None:
         try:
             await self._matcher.until_ready()
@@ -67,7 +75,6 @@ class ConstrainedStream:
             self._matcher.close()
             self._outlet.send(self._stream_id, Failure(reason=str(error), is_requests_fault=True))
             return
-        is_resumed = self._stream is not None
         self._stream = self._generator.submit(request, self, self._stream_id, time.monotonic(), self._matcher)
-        self._stream.has_sampled = is_resumed  # so that its TTFT is reported only once
+        self._stream.has_sampled = self._has_been_late  # so that its TTFT is reported only once
         self._loop.notify()

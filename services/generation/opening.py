@@ -33,11 +33,10 @@ class Opening(NamedTuple):
             await self.matcher.until_ready()
 
     def submit(self, generator: TokenGenerator, loop: StepLoop, outlet: Outlet, stream_id: int) -> EndStream:
-        """Start the stream. If its grammar is not ready, it waits for that, and a refusal goes to `outlet`."""
+        """Start the stream; the caller then notifies the loop. If its grammar is refused only now, `outlet` is told."""
         if self.matcher is not None:
             return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id).end
         stream = generator.submit(self.request, outlet, stream_id, time.monotonic())
-        loop.notify()
         return partial(generator.end, stream)
 
     def abandon(self) -> None:

@@ -4,7 +4,6 @@ from transom import TransomError
 from transom.proto.generate import GenerateRequest
 from transom.proto.tokens import token_outside
 from transom.services.engine.engine import EngineConfig
-from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
 
 
 class RejectedError(TransomError):
@@ -22,9 +21,6 @@ def check_request(request: GenerateRequest, config: EngineConfig) -> None:
             f"{request.prompt_length} prompt tokens and max_tokens of {request.max_tokens} exceed "
             f"this worker's limit of {config.info.max_model_len} tokens"
         )
-    # Routers write grammars in ASCII.
-    if request.grammar is not None and len(request.grammar) > MAX_GRAMMAR_BYTES:
-        raise RejectedError(f"the JSON schema in response_format or tools is over {MAX_GRAMMAR_BYTES} bytes")
 
     unknown_token = _first_unknown_token(request, config.vocab_size)
     if unknown_token is not None:

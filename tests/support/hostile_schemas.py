@@ -32,6 +32,11 @@ def optional_properties(count=10_000, label="p"):
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
+def exclusive_enums(count=8, values=10_000, label="p"):
+    """The compiler compares each value with all those of the other enums. That takes long, but little memory."""
+    return {"oneOf": [{"enum": [f"{label}{enum}_{value}" for value in range(values)]} for enum in range(count)]}
+
+
 def long_description(characters=15_000_000):
     """Large to carry, though it compiles to nearly nothing."""
     return {"type": "object", "properties": {"a": STRING}, "description": "x" * characters}

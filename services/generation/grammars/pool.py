@@ -7,7 +7,9 @@ from transom.proto.tokens import Tokens
 from transom.services.generation.grammars.compiler import Compiler
 from transom.services.generation.grammars.grammar import Grammar
 from transom.services.generation.grammars.launcher import Launcher
+from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
 from transom.services.generation.grammars.matcher import Matcher
+from transom.services.generation.validation import RejectedError
 
 MAX_IDLE_GRAMMARS = 16
 
@@ -22,7 +24,10 @@ class GrammarPool:
 
     def open(self, lark: str, generated: Tokens) -> Matcher:
         """Return at once a matcher for a reply that has the tokens `generated`. The caller must close it."""
-        key = sha256(lark.encode()).digest()
+        text = lark.encode()
+        if len(text) > MAX_GRAMMAR_BYTES:
+            raise RejectedError(f"the JSON schema in response_format or tools is over {MAX_GRAMMAR_BYTES} bytes")
+        key = sha256(text).digest()
         if key in self._idle:
             self._in_use[key] = self._idle.pop(key)
         elif key not in self._in_use:
