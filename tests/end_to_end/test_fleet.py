@@ -145,6 +145,16 @@ def test_a_frozen_context_worker_is_replaced_by_the_other(tiny, fleet):
     fleet.assert_clean()
 
 
+def test_a_request_is_served_while_anothers_choices_fill_the_batches(tiny, fleet):
+    prompt = random_prompt(30, "beside many")
+    preemptions = total(fleet, "generation", "preemptions_total")
+    with fleet.complete([[SLOW, 1], [SLOW, 2]], 250, n=64, stream=True):
+        eventually(lambda: total(fleet, "generation", "requests_running") == 2 * 16, "both batches are full")
+        assert_right(tiny("gemma3"), prompt, fleet.answer(prompt))
+        assert total(fleet, "generation", "preemptions_total") > preemptions
+        assert total(fleet, "generation", "longest_wait_seconds") > 0
+
+
 def test_a_hung_step_fails_live_and_a_busy_worker_does_not(fleet):
     def statuses():
         return {httpx.get(f"{url}/live").status_code for url in urls_of(fleet, "generation")}

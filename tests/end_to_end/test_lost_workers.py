@@ -11,6 +11,7 @@ from support.fleet import wait_until_whole
 from support.reference import assert_right
 from support.servers import TINY, active_blocks, started_apart
 from support.waiting import eventually
+from transom.services.engine.options import WorkerOptions
 
 PROMPT = random_prompt(40)
 
@@ -47,6 +48,22 @@ def test_a_frozen_context_worker_is_given_up_and_used_again_when_it_wakes(model,
         fleet.assert_clean()
     assert "prefilling locally, because the peer was silent for 2 s" in fleet.processes["generation"].output
     assert_served(model, fleet, remotely=True)
+
+
+def test_only_the_first_transfers_of_a_long_queue_wait_for_a_frozen_context_worker(fleet):
+    def timeouts():
+        return fleet.processes["generation"].output.count("the peer was silent")
+
+    before = timeouts()
+    prompts = [random_prompt(9, seed) for seed in range(100)]
+    fleet.processes["context"].send_signal(signal.SIGSTOP)
+    try:
+        assert len(fleet.complete(prompts, max_tokens=1).choices) == len(prompts)
+    finally:
+        fleet.processes["context"].send_signal(signal.SIGCONT)
+    assert 0 < timeouts() - before <= WorkerOptions().max_concurrent_transfers
+    wait_until_whole(fleet)
+    fleet.assert_clean()
 
 
 def test_a_context_worker_is_killed_then_replaced_by_a_wrong_one_then_by_a_right_one(model, fleet):
