@@ -33,6 +33,7 @@ def create_app(
     health: Health,
     drain: Drain,
     metrics: RouterMetrics,
+    limits: ReadLimits,
     gather_metrics: http.GatherMetrics | None = None,
 ) -> ASGIApp:
     def why_unready() -> str | None:
@@ -44,7 +45,7 @@ def create_app(
     _add_error_handlers(app)
     frontend = Frontend(setup.model, client, setup.options.max_queued_requests, setup.options.sse_keep_alive)
     OpenAIRoutes(frontend).add_to(app)
-    return _with_middleware(app, metrics, setup.options, read_limits(setup, metrics))
+    return _with_middleware(app, metrics, setup.options, limits)
 
 
 def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:

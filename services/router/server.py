@@ -81,5 +81,6 @@ async def _serve_alone(setup: RouterSetup, listener: socket.socket) -> None:
     async with setup.worker_session() as session:
         health = HealthChecker(routing, session, setup.worker_urls)
         client = FleetClient(routing, health, session, setup.options.worker_timeout)
-        app = create_app(setup, client, health, drain, metrics)
-        await serve(app, listener, read_limits(setup, metrics), health.run(), drain, tls=setup.tls_files)
+        limits = read_limits(setup, metrics)
+        app = create_app(setup, client, health, drain, metrics, limits)
+        await serve(app, listener, limits, health.run(), drain, tls=setup.tls_files)

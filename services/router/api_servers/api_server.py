@@ -66,8 +66,8 @@ class ApiServer:
         setup = self._setup
         async with setup.worker_session() as session:
             client = FleetClient(setup.routing(self._fleet), self, session, setup.options.worker_timeout)
-            app = create_app(setup, client, self, self._drain, self._metrics, gather_metrics=self._pipe.ask)
             limits = read_limits(setup, self._metrics)
+            app = create_app(setup, client, self, self._drain, self._metrics, limits, gather_metrics=self._pipe.ask)
             await serve(app, handover, limits, self._follow_coordinator(), self._drain, tls=setup.tls_files)
 
     async def _follow_coordinator(self) -> None:

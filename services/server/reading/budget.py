@@ -6,6 +6,7 @@ all gets too large, the oldest unfinished bodies are given up, so that those whi
 """
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 from io import BytesIO
 
@@ -18,6 +19,7 @@ MAX_LARGE_BYTES = 80 << 20
 # What an unfinished request takes besides its body, and what uvicorn reads ahead of one that waits.
 REQUEST_BYTES = 16 << 10
 READ_AHEAD_BYTES = 320 << 10
+_BYTES_BETWEEN_TRIMS = 16 << 20
 
 
 class BodiesFullError(Exception):
@@ -32,6 +34,34 @@ class BodyBudget:
         self.unfinished: dict[HeldBody, None] = {}
         """Oldest first."""
         self.has_more_room = asyncio.Event()
+        self._unclaimed_bytes = 0
+        self._untrimmed_bytes = 0
+
+    def make_room_for_read(self, size: int) -> bool:
+        """Count bytes that have just come, until their handler's next turn. Return whether they fit.
+
+        One turn of the event loop may read from thousands of connections before any handler runs.
+        """
+        if self._unclaimed_bytes == 0:
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        while self.held_bytes + self._unclaimed_bytes + size > MAX_HELD_BYTES:
+            if not self.unfinished:
+                return False
+            self.give_up_oldest()
+        self._unclaimed_bytes += size
+        return True
+
+    def give_up_oldest(self) -> None:
+        oldest = next(iter(self.unfinished))
+        self._untrimmed_bytes += oldest.size
+        oldest.give_up()
+        if self._untrimmed_bytes > _BYTES_BETWEEN_TRIMS:
+            # The holes that thousands of growing bodies leave in the heap would take over half as much again.
+            ctypes.CDLL(None).malloc_trim(0)
+            self._untrimmed_bytes = 0
+
+    def _end_turn(self) -> None:
+        self._unclaimed_bytes = 0
 
     def has_room_for_large(self, size: int) -> bool:
         """Each must leave as much room as it takes, so that the largest cannot keep out the less large."""
@@ -90,6 +120,11 @@ class HeldBody:
         self._held_bytes = self._reserved_bytes = 0
         self._buffer.close()
 
+    def give_up(self) -> None:
+        self.is_given_up = True
+        self.release()
+        self._interrupt()
+
     def _hold(self, size: int) -> None:
         budget = self._budget
         if not self.is_given_up:
@@ -98,11 +133,6 @@ class HeldBody:
             self._held_bytes = REQUEST_BYTES + size
         limit = MAX_HELD_BYTES if size <= SMALL_BODY_BYTES else MAX_HELD_BYTES - KEPT_FOR_SMALL_BYTES
         while budget.held_bytes > limit and not self.is_given_up:
-            next(iter(budget.unfinished))._give_up()
+            budget.give_up_oldest()
         if self.is_given_up:
             raise BodiesFullError
-
-    def _give_up(self) -> None:
-        self.is_given_up = True
-        self.release()
-        self._interrupt()

@@ -16,6 +16,7 @@ from fastapi import Response
 from uvicorn import Server
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from transom.services.server.reading.budget import REQUEST_BYTES
 from transom.services.server.reading.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_REQUESTS, ReadLimits
 
 
@@ -92,7 +93,13 @@ class LimitedConnection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._unreported_bytes = 0
-        if self._reading is _Reading.BODY:
+        if self._reading is not _Reading.BODY:
+            return
+        is_for_guard = not (self.cycle.response_started or self.pipeline)
+        is_more_than_tiny = len(self.cycle.body) + len(body) > REQUEST_BYTES
+        if is_for_guard and is_more_than_tiny and not self._limits.budget.make_room_for_read(len(body)):
+            self._refuse_body()
+        else:
             super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -109,6 +116,8 @@ class LimitedConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if self.cycle.response_complete:
+            self.cycle.body.clear()  # What was read ahead of a refusal would stay until the connection ends.
         if self._reading is not _Reading.NOTHING:
             self._unset_keepalive_if_required()
             self._time_if_waiting()
@@ -145,7 +154,7 @@ class LimitedConnection(HttpToolsProtocol):
             self.cycle.keep_alive = False
             return
         if self._reading is _Reading.HEAD:
-            self._write(self._limits.refuse("read_timeout"))
+            self._write_last(self._limits.refuse("read_timeout"))
         self.transport.close()
 
     # Size
@@ -161,17 +170,29 @@ class LimitedConnection(HttpToolsProtocol):
             self.transport.close()
             return
         if not self._is_response_due:
-            # Closing with bytes unread would reset the connection, and the client might never see this.
-            self._write(refusal)
-            if self.transport.can_write_eof():
-                self.transport.write_eof()
+            self._write_last(refusal)
         self._read_no_more()
+
+    def _refuse_body(self) -> None:
+        """Answer in place of the handler, to which it looks as if the client had left."""
+        cycle = self.cycle
+        cycle.body.clear()
+        cycle.disconnected = cycle.response_complete = True
+        cycle.waiting_for_100_continue = False
+        cycle.message_event.set()
+        self._write_last(self._limits.refuse("bodies_full"))
+        self._read_no_more()
+        self.flow.resume_reading()
 
     def _read_no_more(self) -> None:
         self._reading = _Reading.NO_MORE
         if self._is_response_due:
             self.cycle.keep_alive = False
 
-    def _write(self, response: Response) -> None:
+    def _write_last(self, response: Response) -> None:
+        """The timer or the client then closes. To close with bytes unread would reset, and could lose the response."""
+        response.headers["Connection"] = "close"
         headers = [b"%s: %s\r\n" % header for header in (*self.server_state.default_headers, *response.raw_headers)]
         self.transport.write(b"".join([STATUS_LINE[response.status_code], *headers, b"\r\n", response.body]))
+        if self.transport.can_write_eof():
+            self.transport.write_eof()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.services.server.reading.budget import LARGE_BODY_BYTES, BodiesFullError, BodyBudget, HeldBody
+from transom.services.server.reading.budget import LARGE_BODY_BYTES, BodiesFullError, HeldBody
 from transom.services.server.reading.limits import ReadLimits, Reason
 
 
@@ -24,7 +24,6 @@ class RequestGuard:
         self._app = app
         self._limits = limits
         self._duplex_paths = duplex_paths
-        self._budget = BodyBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in self._duplex_paths:
@@ -32,7 +31,7 @@ class RequestGuard:
             return
         # A request without a deadline has arrived whole, behind another on its connection.
         timer = asyncio.timeout_at(scope.get("read_deadline"))
-        body = HeldBody(self._budget, interrupt=lambda: None if timer.expired() else timer.reschedule(0))
+        body = HeldBody(self._limits.budget, interrupt=lambda: None if timer.expired() else timer.reschedule(0))
         try:
             reason = await self._read(scope, receive, body, timer)
             if reason is None:

@@ -1,10 +1,12 @@
 """What a server allows a request that it reads, and how it refuses one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fastapi import Response
+
+from transom.services.server.reading.budget import BodyBudget
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
@@ -15,11 +17,14 @@ Reason = Literal["read_timeout", "head_too_large", "body_too_large", "bodies_ful
 
 @dataclass(frozen=True)
 class ReadLimits:
+    """A process has one, which its connections and its RequestGuard share."""
+
     timeout_seconds: float
     max_body_bytes: int
     error_response: Callable[[int, str], Response]
     """Puts a status and a message in the shape of this server's errors."""
     on_refusal: Callable[[Reason], None] = lambda _: None
+    budget: BodyBudget = field(default_factory=BodyBudget)
 
     def refuse(self, reason: Reason) -> Response:
         """Report a refusal, and return the response that tells the client."""
@@ -32,7 +37,6 @@ class ReadLimits:
             case "head_too_large":
                 message = f"the URL and the headers are over {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} fields"
                 response = self.error_response(431, message)
-                response.headers["Connection"] = "close"
             case "body_too_large":
                 response = self.error_response(413, f"the body is over {self.max_body_bytes} bytes")
             case "bodies_full":

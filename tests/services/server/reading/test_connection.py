@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from support.fleet import frozen
 from support.servers import Forked, free_port, metrics
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.services.server.reading.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED_REQUESTS
@@ -26,6 +28,8 @@ CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
 @contextmanager
 def started(model, timeout_seconds):
     """A router without workers, which can still tokenize."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     options = [f"--generation-url=http://127.0.0.1:{free_port()}", f"--request-read-timeout={timeout_seconds}"]
     with Forked("router", model, "--port=0", *options) as router:
         router.url = router.wait_for(r"listening at (\S+)")[1]
@@ -156,7 +160,7 @@ def test_unfinished_bodies_take_bounded_memory_and_keep_nobody_out(tiny):
     floods = [
         (100, POST + b"Content-Length: 15000001\r\n\r\n" + large, 200),
         (100, CHUNKED + b"%x\r\n" % len(large) + large, 200),
-        (800, POST + b"Content-Length: 500001\r\n\r\n" + bytes(500_000), 256),
+        (3000, POST + b"Content-Length: 400001\r\n\r\n" + bytes(400_000), 300),
     ]
     with started(tiny("llama"), PATIENCE_SECONDS) as router:
         process = psutil.Process(router.pid)
@@ -169,13 +173,23 @@ def test_unfinished_bodies_take_bounded_memory_and_keep_nobody_out(tiny):
         for count, request, most_mebibytes in floods:
             with ExitStack() as stack:
                 unsent = {stack.enter_context(connect(router)): memoryview(request) for _ in range(count)}
+                with frozen(process):  # It then finds bytes on all of them at once.
+                    send_some(unsent)
                 while send_some(unsent):
                     assert tokenize(100) == 200
                 assert [tokenize(size) for size in (100, 200_000, 2_000_000)] == [200] * 3
                 assert process.memory_info().rss - before < most_mebibytes << 20
+                answers = set(map(status_so_far, unsent))
+                assert answers == ({b""} if count == 100 else {b"", b"HTTP/1.1 503"})
             eventually(lambda: process.num_fds() < 50, "the connections are closed")
             assert tokenize(15_000_000) == 200
         assert refusals(router, "bodies_full")
+
+
+def status_so_far(connection):
+    with suppress(BlockingIOError):
+        return connection.recv(12)
+    return b""
 
 
 def send_some(unsent):
