@@ -8,7 +8,7 @@ from typing import Any
 encode_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 CHUNK_BYTES = 256 << 10
-VALUES_PER_TURN = 256
+VALUES_PER_TURN = 64
 """A reply encodes about this many log-probabilities, or tokens, before other requests get their turn."""
 
 

@@ -33,7 +33,7 @@ class Reply(Protocol):
 class Frontend:
     """Admits requests, preprocesses them off the event loop, and runs them. An API's routes supply the shapes."""
 
-    def __init__(self, model: ServedModel, client: FleetClient, max_queued: int, sse_keep_alive: float = 15.0) -> None:
+    def __init__(self, model: ServedModel, client: FleetClient, max_queued: int, sse_keep_alive: float) -> None:
         self.model = model
         self._client = client
         self._max_queued = max_queued

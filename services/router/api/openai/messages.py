@@ -1,13 +1,16 @@
 """The parts of a body that a chat template sees: messages and tools."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 from pydantic_core import from_json
 
 from transom.services.router.api.bodies import Json, Strict
-from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
+from transom.services.router.api.limits import MAX_COMMAS, MAX_MESSAGES, MAX_OPENING_BRACKETS, MAX_PAST_CALLS, MAX_TOOLS
+from transom.services.router.errors import LimitError
 from transom.services.router.text.chat_template import Chat
+
+Member = TypeVar("Member")
 
 
 class Function(Strict):
@@ -80,6 +83,24 @@ def _text_of(part: Any) -> str:
     raise ValueError("only text parts are supported")
 
 
+def _check_past_calls(messages: list[Any]) -> None:
+    """Hold all messages' calls to their limits before any is validated. What is malformed is refused later."""
+    calls = [call for message in messages for call in _member(message, "tool_calls", list)]
+    if len(calls) > MAX_PAST_CALLS:
+        raise LimitError(f"the messages have {len(calls)} tool calls; the limit is {MAX_PAST_CALLS}", "messages")
+    # Arguments are parsed in their turn, and escapes can hide their brackets and commas from the body's own count.
+    arguments = "".join(_member(_member(call, "function", dict), "arguments", str) for call in calls)
+    if arguments.count("[") + arguments.count("{") > MAX_OPENING_BRACKETS or arguments.count(",") > MAX_COMMAS:
+        message = f"the tool calls' arguments have over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas"
+        raise LimitError(message, "messages")
+
+
+def _member(parent: Any, name: str, kind: type[Member]) -> Member:
+    """Return a field of unvalidated JSON, or an empty value if there is none of that kind."""
+    value = parent.get(name) if isinstance(parent, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
 class Conversation(Strict):
     """The fields of a body that decide what the chat template writes."""
 
@@ -89,6 +110,13 @@ class Conversation(Strict):
     reasoning_effort: Literal["low", "medium", "high"] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_calls_first(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            _check_past_calls(messages)
+        return messages
 
     def to_chat(self) -> Chat:
         return Chat(

@@ -72,8 +72,6 @@ def _fork(name: str, run: Callable[[], None]) -> int:
 def _serve_forks(requests: socket.socket, model: ServedModel) -> None:
     _leave_the_router(kept_descriptor=requests.fileno())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
-    # Otherwise each child would compile the template, which is slow for a long one.
-    model.chat_templates.warm_up()
 
     def serve(connection: socket.socket) -> None:
         requests.close()

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, cast
 
@@ -20,10 +21,14 @@ from transom.services.router.api.preprocessors.process import (
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.served_model import ServedModel
 
-# Brackets bound the number of messages, in which some templates are quadratic, and commas that of all other values.
+# Brackets bound the number of messages, in which some templates are quadratic. Quotes bound that of prompts, and
+# commas that of all other values.
 _THREAD_BYTES = 64 << 10
-_THREAD_OPENING_BRACKETS = 64
+_THREAD_OPENING_BRACKETS = 24
+_THREAD_QUOTES = 256
 _THREAD_COMMAS = 1024
+# Tokenizing releases the GIL, so with this many a short prompt need not wait for longer ones.
+_THREADS = 32
 # The quick lane is for long prompts and conversations. A body that takes longer there starts again in the slow lane,
 # where it keeps none of those waiting, and yields the processor to the workers.
 QUICK_LANE_BYTES = 512 << 10
@@ -37,6 +42,9 @@ class Preprocessors:
 
     def __init__(self, model: ServedModel) -> None:
         self._memory_bytes = limits.PREPROCESSING_BYTES + limits.PREPROCESSING_BYTES_PER_TOKEN * model.max_model_len
+        self._threads = ThreadPoolExecutor(_THREADS, "preprocessor")
+        # Otherwise each process would compile the template, and so would each of the first threads.
+        model.chat_templates.warm_up()
         forks = ForkServer(model)
         self._quick_lane = _Lane(forks, reuses_processes=True)
         # Only the end of a process gives all of a large body's memory back.
@@ -48,7 +56,7 @@ class Preprocessors:
         A refusal is not raised, since its traceback would keep the body in memory.
         """
         if _is_surely_cheap(data):
-            return await asyncio.to_thread(work.run, data, model)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work.run, data, model)
         outcome = await self._run_in_process(work, data, model.max_model_len)
         if isinstance(outcome, Exception) and not isinstance(outcome, ApiError):
             raise outcome
@@ -71,9 +79,12 @@ class Preprocessors:
 
 
 def _is_surely_cheap(data: bytes) -> bool:
-    if len(data) > _THREAD_BYTES:
-        return False
-    return count_opening_brackets(data) <= _THREAD_OPENING_BRACKETS and data.count(b",") <= _THREAD_COMMAS
+    return (
+        len(data) <= _THREAD_BYTES
+        and count_opening_brackets(data) <= _THREAD_OPENING_BRACKETS
+        and data.count(b'"') <= _THREAD_QUOTES
+        and data.count(b",") <= _THREAD_COMMAS
+    )
 
 
 class _Lane:

@@ -3,6 +3,7 @@
 The router sends a `Job` and then the body, and gets back the result or an exception. Each is preceded by its length.
 """
 
+import ctypes
 import os
 import pickle
 import resource
@@ -24,7 +25,7 @@ from transom.services.router.pipeline.served_model import ServedModel
 Result = TypeVar("Result")
 
 HEADER_BYTES = 4
-_BUDGET_CHECK_SECONDS = 0.05
+_BUDGET_CHECK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _run(job: Job, data: bytes, model: ServedModel, connection: socket.socket) -
     def check_budget(*_: object) -> None:
         if time.process_time() > last_cpu_second:
             give_up(f"{job.cpu_seconds:.0f} s of processor time")
-        if _resident_bytes() > most_bytes:
+        if _holds_more_than(most_bytes):
             give_up(f"{job.memory_bytes >> 20} MiB of memory")
 
     def give_up(cost: str) -> None:
@@ -118,6 +119,14 @@ def _run(job: Job, data: bytes, model: ServedModel, connection: socket.socket) -
         return RuntimeError(f"a preprocessor process failed:\n{traceback.format_exc()}")
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _holds_more_than(most_bytes: int) -> bool:
+    if _resident_bytes() <= most_bytes:
+        return False
+    # Tokenizing a long text leaves hundreds of megabytes that are free, but that malloc has not given back.
+    ctypes.CDLL(None).malloc_trim(0)
+    return _resident_bytes() > most_bytes
 
 
 def _resident_bytes() -> int:

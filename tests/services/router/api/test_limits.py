@@ -139,6 +139,16 @@ def test_the_longest_conversations_are_served(model):
     assert len(prepare(model, "completion", prompt=" hello" * 130_000).jobs[0].prompt.tokens) == 130_000
 
 
+@pytest.mark.parametrize("route", ["chat", "tokenize"])
+def test_the_calls_of_all_messages_together_have_limits(model, route):
+    with pytest.raises(LimitError, match="32770 tool calls"):
+        prepare(model, route, messages=[{"role": "assistant", "tool_calls": [0] * 16385}] * 2)
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "ARGUMENTS"}}]}
+    escaped = json.dumps({"messages": [message] * 2}).replace("ARGUMENTS", r"\u005b" * 125_001)
+    with pytest.raises(LimitError, match="arguments have over 250000 opening brackets"):
+        parse_body(ROUTES[route][0], escaped.encode())
+
+
 def test_all_prompts_together_have_a_limit(model, monkeypatch):
     monkeypatch.setattr("transom.services.router.api.openai.preprocess.MAX_PROMPT_TOKENS", 10)
     prepare(model, "completion", prompt=[[1] * 5] * 2)

@@ -121,6 +121,11 @@ def test_a_template_that_runs_away_is_stopped(router, cost, limit):
     assert limit in error["message"]
 
 
+@pytest.mark.wide
+def test_a_text_of_a_million_tokens_is_within_the_budget(scripted):
+    assert scripted.post("/tokenize", prompt="1 " * 520_000, return_token_strs=True).json()["count"] == 1_040_000
+
+
 def test_the_death_of_a_process_costs_only_its_own_request(router):
     assert count_tokens(router) == len(LONG_CHAT)
     with endless_request(router, QUICK_LANE_BYTES) as connection:
