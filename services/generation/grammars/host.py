@@ -31,7 +31,8 @@ from transom.services.generation.grammars.messages import WHOLE_GRAMMAR, Kind
 
 # Not the lowest, at which a large schema would take minutes on a machine whose cores are all busy.
 _ADDED_NICENESS = 10
-# Masks go on at low priority once this much CPU time has given fewer than this many.
+# The priority of masks falls whenever this much CPU time has given fewer than this many. It can fall to the lowest,
+# since no lane bounds how many grammars compute masks at once.
 _WINDOW_SECONDS = 0.1
 _FEWEST_MASKS_IN_WINDOW = 25
 _MAX_CAUSE_CHARACTERS = 500
@@ -55,7 +56,7 @@ class GrammarHost:
         self._masks_in_window = 0
         self._job_began_at = time.process_time()
         self._inherited_bytes = _data_bytes()
-        self._low_priority = os.getpriority(os.PRIO_PROCESS, 0) + _ADDED_NICENESS
+        self._low_priority = _niceness(threading.get_native_id()) + _ADDED_NICENESS
 
     def run(self, tokenizer: LLTokenizer | str) -> NoReturn:
         """Serve until the worker closes the connection. In place of a tokenizer, there may be why there is none."""
@@ -130,7 +131,7 @@ class GrammarHost:
                 self._send(Kind.STILL_COMPILING, WHOLE_GRAMMAR, now - self._job_began_at)
             elif now - window_began_at >= _WINDOW_SECONDS:
                 if self._masks_in_window < _FEWEST_MASKS_IN_WINDOW:
-                    self._lower_priority(server_id)
+                    os.setpriority(os.PRIO_PROCESS, server_id, _niceness(server_id) + _ADDED_NICENESS)
                 window_began_at = now
                 self._masks_in_window = 0
 
@@ -166,6 +167,10 @@ def _start_thread(run: Callable[[], None]) -> int:
     thread.start()
     assert thread.native_id is not None
     return thread.native_id
+
+
+def _niceness(thread_id: int) -> int:
+    return os.getpriority(os.PRIO_PROCESS, thread_id)
 
 
 def _cause(matcher: LLMatcher) -> str:
