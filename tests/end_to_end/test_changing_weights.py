@@ -21,7 +21,7 @@ def test_one_set_of_weights_serves_at_a_time_through_a_rolling_change(tiny):
     with ExitStack() as stack:
 
         def start_worker(index, model):
-            return stack.enter_context(Forked(ROLES[index], model, f"--port={ports[index]}", *TINY))
+            return stack.enter_context(Forked(ROLES[index], model, f"--port={ports[index]}", *TINY, "--backend=torch"))
 
         def problems():
             by_port = {int(each["url"].rpartition(":")[2]): each["problem"] for each in service.workers()}
