@@ -96,10 +96,11 @@ def main():
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--case", type=int, help="run only the case with this number")
+    parser.add_argument("--max-cases", type=int, help="stop after this many cases, even if time is left")
     options = parser.parse_args()
     os.environ["UCX_NET_DEVICES"] = "lo"
     print(f"Seed {options.seed}", flush=True)
-    numbers = itertools.count() if options.case is None else [options.case]
+    numbers = itertools.islice(itertools.count(), options.max_cases) if options.case is None else [options.case]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Room for a prompt with tools, at a token for each byte.

@@ -13,7 +13,7 @@ from transom.proto.codec import Message
 
 @pytest.mark.wide
 def test_a_short_run_tries_every_kind_of_case_and_finds_no_fault():
-    command = [sys.executable, fuzz.__file__, "--seed=1", "--minutes=0.1"]
+    command = [sys.executable, fuzz.__file__, "--seed=1", "--max-cases=400"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(kind.__name__ in result.stdout for kind in fuzz.WEIGHTS)
