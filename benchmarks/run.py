@@ -10,6 +10,7 @@ from pathlib import Path
 from against_llama import alone, cores, mixed
 from feeding import feeding
 from growth import scaling
+from isolation import isolation, waiting
 from link import transfer
 from rig import Setup
 from sampling import sampling
@@ -27,10 +28,8 @@ def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (transfer, start, streaming, feeding, sampling, scaling, cache, routing, cores, alone, mixed)
-}
+OUR_OWN = (transfer, start, streaming, feeding, sampling, scaling, cache, routing, isolation, waiting)
+PARTS = {part.__name__: part for part in (*OUR_OWN, cores, alone, mixed)}
 
 
 def main():

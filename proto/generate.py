@@ -15,10 +15,12 @@ from transom.proto.workers import WorkerInfo
 
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
+MAX_CONTEXTS = 16
 FRAME_HEADER_BYTES = 4
 KEEP_ALIVE_SECONDS = 2.0
 
 FinishReason = Literal["stop", "length"]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Sampling(Message):
@@ -33,8 +35,9 @@ class Sampling(Message):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    logit_bias: tuple[tuple[int, Annotated[float, Field(ge=-100, le=100)]], ...] = ()
-    stop_tokens: tuple[int, ...] = ()
+    logit_bias: tuple[tuple[int, Bias], ...] = Field((), max_length=MAX_LISTED_TOKENS)
+    stop_tokens: tuple[int, ...] = Field((), max_length=2 * MAX_LISTED_TOKENS)
+    """The client's, and then the model's."""
     min_tokens: NonNegativeInt = 0
     """No stop token is sampled until this many tokens have been."""
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
@@ -59,7 +62,7 @@ class GenerateRequest(Message):
     """The fleet has context workers, so the worker should consider asking one."""
     max_local_prefill: NonNegativeInt = 0
     """With at most this many uncached tokens, the worker prefills by itself even so."""
-    contexts: tuple[WorkerInfo, ...] = ()
+    contexts: tuple[WorkerInfo, ...] = Field((), max_length=MAX_CONTEXTS)
     """The context workers to ask, in turn. It is empty if the router knows of none that is ready."""
     is_open_ended: bool = False
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""

@@ -1,7 +1,6 @@
 """The collectives of tensor parallelism, on torch.distributed."""
 
 import os
-import shutil
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
@@ -21,7 +20,7 @@ class Ranks:
     index: int = 0
     count: int = 1
     rendezvous_file: Path | None = None
-    """Where the ranks find each other. It is in a folder of its own."""
+    """Where the ranks find each other."""
 
     def join(self, device: torch.device) -> None:
         """Set up the process group, and wait for the other ranks."""
@@ -39,11 +38,6 @@ class Ranks:
             rank=self.index,
             device_id=device if on_gpu else None,
         )
-
-    def disband(self) -> None:
-        """Remove the rendezvous file. Call it only as the worker ends, since NCCL keeps reading the file."""
-        if self.rendezvous_file is not None:
-            shutil.rmtree(self.rendezvous_file.parent, ignore_errors=True)
 
     def share(self, size: int, unit: int = 1) -> slice:
         """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""

@@ -42,7 +42,7 @@ def create_app(
     app = FastAPI(title="Transom", version=__version__, docs_url=None, redoc_url=None)
     http.add_probes(app, metrics.registry, lambda: True, why_unready, gather_metrics)
     add_status_routes(app, setup.model, client.fleet, why_unready)
-    _add_error_handlers(app)
+    _add_error_handlers(app, metrics)
     frontend = Frontend(setup.model, client, setup.options.max_queued_requests, setup.options.sse_keep_alive)
     OpenAIRoutes(frontend).add_to(app)
     return _with_middleware(app, metrics, setup.options, limits)
@@ -64,11 +64,12 @@ def add_gauges(metrics: RouterMetrics, fleet: Fleet) -> None:
     metrics.workers_ready.labels("generation").set_function(lambda: len(ready(fleet.generations)))
 
 
-def _add_error_handlers(app: FastAPI) -> None:
+def _add_error_handlers(app: FastAPI, metrics: RouterMetrics) -> None:
     """Give every error the shape of an ApiError, whoever raised it."""
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
+        metrics.on_error(error.code)
         return error.response()
 
     @app.exception_handler(HTTPException)

@@ -12,7 +12,7 @@ ROUTE_LABELS = {"/v1/completions": "completions", "/v1/chat/completions": "chat"
 """The routes that generate, which are those that are traced and counted."""
 CLIENT_DISCONNECTED = 499
 """The status under which a request counts if its client left before the end."""
-_STATUSES = (200, 400, 401, 404, 413, 429, CLIENT_DISCONNECTED, 500, 502, 503)
+_STATUSES = (200, 400, 401, 404, 408, 413, 429, CLIENT_DISCONNECTED, 500, 502, 503)
 _REFUSALS_BY_CODE = {
     "limit_exceeded": "limit_exceeded",
     "context_length_exceeded": "limit_exceeded",

@@ -24,8 +24,8 @@ class Trace:
     request_id: str
     metrics: RouterMetrics
     arrived_at: float = field(default_factory=time.monotonic)
-    error_status: int | None = None
-    """The status of an error that came after the stream had begun, when the response's was already 200."""
+    error: tuple[int, str | None] | None = None
+    """The status and code of its error, which may have come after its stream had begun with the status 200."""
 
 
 class Tracing:
@@ -58,8 +58,10 @@ class Tracing:
             await self._app({**scope, "trace": trace}, receive, send_traced)
         finally:
             status = sent_status if is_complete else CLIENT_DISCONNECTED
-            if trace.error_status is not None:
-                status = trace.error_status
+            if trace.error is not None:
+                status, code = trace.error
+                if sent_status == 200:  # Otherwise the app's error handler has counted it.
+                    self._metrics.on_error(code)
             self._record(route, trace, status)
 
     def _record(self, route: str, trace: Trace, status: int) -> None:

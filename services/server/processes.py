@@ -38,7 +38,7 @@ def spawn(command: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[b
 
     def before_exec() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_with_parent(parent_pid)
+        end_with_parent(parent_pid)
 
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=pass_fds, preexec_fn=before_exec)
 
@@ -52,14 +52,14 @@ def describe_exit(process: BaseProcess) -> str | None:
     return f"the {process.name} process ({process.pid}) {how}"
 
 
-def _end_with_parent(parent_pid: int) -> None:
+def end_with_parent(parent_pid: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(0)  # The parent died before the kernel was asked to tell us.
 
 
 def _run_child(name: str, run: Callable[[], None], parent_pid: int) -> None:
-    _end_with_parent(parent_pid)
+    end_with_parent(parent_pid)
     for number in signal.valid_signals():
         is_parents_handler = callable(signal.getsignal(number))
         if is_parents_handler:

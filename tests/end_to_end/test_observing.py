@@ -27,7 +27,9 @@ def test_requests_tokens_and_stages_are_counted(service):
     for _ in range(2):
         service.complete(prompt, 5)
     service.post("/v1/chat/completions")
+    service.post("/v1/completions", prompt="a", n=129)
     expected = {
+        ("refusals_total", "limit_exceeded"): 1,
         ("requests_total", "completions", "200"): 2,
         ("requests_total", "chat", "400"): 1,
         ("request_duration_seconds_count",): 2,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from unittest.mock import Mock
 
 import aiohttp
 import httpx
@@ -12,7 +13,11 @@ import pytest
 from support.servers import TINY, metrics, started_apart
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.channel import CancelStream
+from transom.proto.codec import MAX_MESSAGE_BYTES
+from transom.proto.generate import GenerateRequest, Sampling
 from transom.services.router.fleet import connections
+from transom.services.router.fleet.attempt import Attempt
+from transom.services.router.fleet.routing import Placement
 
 CHOICES, TOKENS = 128, 250
 ENDLESS = 60_000
@@ -77,17 +82,18 @@ def test_a_stop_string_ends_the_stream_on_the_worker(fleet):
     assert generated_tokens(fleet) - before < ENDLESS
 
 
-def test_a_request_that_outgrows_a_frame_fails_alone(fleet):
-    # The body has one byte for each of these, and the schema that goes to the worker has six.
-    schema = {"type": "string", "description": "\x7f" * (12 << 20)}
-    body = {"prompt": "Hi", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    with fleet.complete("Hi", ENDLESS, stream=True) as bystander:
-        next(bystander)
-        content = json.dumps(body, ensure_ascii=False)
-        response = httpx.post(f"{fleet.url}/v1/completions", content=content, timeout=PATIENCE_SECONDS)
-    assert response.status_code == 400
-    assert "too large for a worker" in response.json()["error"]["message"]
-    assert metrics(fleet.url)["failovers_total",] == 0
+async def test_a_request_that_outgrows_a_frame_fails_alone(fleet):
+    def attempt_at(prompt):
+        request = GenerateRequest(prompt=prompt, max_tokens=4, sampling=Sampling(seed=0))
+        return Attempt(Placement(None, request, None, 0), failover=Mock(), reader=Mock())
+
+    # No body that the router accepts comes to this much, so these go straight to its channel.
+    bystander, too_large = attempt_at(bytes(8)), attempt_at(bytes(MAX_MESSAGE_BYTES))
+    async with aiohttp.ClientSession() as session, asyncio.timeout(PATIENCE_SECONDS):
+        channel = connections.Channel(session, fleet.worker_url("generation"))
+        await asyncio.gather(channel.run(bystander), channel.run(too_large))
+    assert bystander.is_finished
+    assert "too large for a worker" in too_large.failure.reason and too_large.failure.is_requests_fault
     fleet.assert_clean()
 
 

@@ -3,7 +3,6 @@
 The worker cannot fork them itself, since it has torch, UCX and threads.
 """
 
-import ctypes
 import gc
 import os
 import signal
@@ -19,9 +18,7 @@ from setproctitle import setproctitle
 from transom import TransomError
 from transom.services.generation.grammars.host import GrammarHost, compile_grammar
 from transom.services.generation.grammars.tokenizer import index_vocabulary
-
-# The prctl option that has the kernel signal a process when its parent dies.
-_PR_SET_PDEATHSIG = 1
+from transom.services.server.processes import end_with_parent
 
 
 def main(worker_pid: str, control_fd: str, folder: str, *end_tokens: str) -> None:
@@ -65,10 +62,7 @@ def _run_child(connection: socket.socket, tokenizer: LLTokenizer | str, parent_p
 
 
 def _begin(name: str, parent_pid: int) -> None:
-    """Name this process, and have the kernel kill it with its parent, which works even while it is frozen."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:
-        os._exit(0)
+    end_with_parent(parent_pid)
     setproctitle(f"transom {name}")
 
 

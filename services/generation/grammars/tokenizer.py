@@ -4,14 +4,9 @@ from pathlib import Path
 
 from llguidance import LLTokenizer
 
+from transom.services.models.loading.tokenizer import load_tokenizer, tokenizer_json_for_grammars
+
 
 def index_vocabulary(folder: Path, end_tokens: list[int]) -> LLTokenizer:
-    file = folder / "tokenizer.json"
-    if file.exists() and end_tokens:
-        return LLTokenizer(file.read_text(encoding="utf-8"), eos_token=end_tokens)
-    # Only if need be, since importing transformers takes seconds.
-    from llguidance.hf import from_tokenizer
-
-    from transom.services.models.loading.tokenizer import load_tokenizer
-
-    return from_tokenizer(load_tokenizer(folder), eos_token=end_tokens or None)
+    eos_token = end_tokens or load_tokenizer(folder).eos_token_id
+    return LLTokenizer(tokenizer_json_for_grammars(folder), eos_token=eos_token)

@@ -143,7 +143,7 @@ class ChoiceRunner:
                     silence.reset()
             await producer  # so that connections end cleanly, and can be used again
         except Exception as error:
-            self._trace.error_status = error.status if isinstance(error, ApiError) else 500
+            self._trace.error = (error.status, error.code) if isinstance(error, ApiError) else (500, None)
             raise
         finally:
             silence.stop()
