@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 from itertools import pairwise
 from pathlib import Path
@@ -140,8 +140,10 @@ def watching_growth(root):
 
 def isolation(setup):
     # The pool is small, since a large one would grow its workers as it is first used.
-    options = ["--port=0", "--kv-cache-size=200MiB", "--request-read-timeout=3", "--log-level=warning"]
-    with Process("serve", SMOLLM, *options) as process:
+    options = ["--port=0", "--kv-cache-size=200MiB", "--request-read-timeout=15", "--log-level=warning"]
+    process = Process("serve", SMOLLM, *options)
+    with ExitStack() as stack:
+        stack.callback(process.kill)
         url = process.wait_for(r"Transom serves .* at (\S+)/v1")[1]
         # These start the helper processes.
         with ThreadPoolExecutor(1) as threads:

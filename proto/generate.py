@@ -35,8 +35,8 @@ class Sampling(Message):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    logit_bias: tuple[tuple[int, Bias], ...] = Field((), max_length=MAX_LISTED_TOKENS)
-    stop_tokens: tuple[int, ...] = Field((), max_length=2 * MAX_LISTED_TOKENS)
+    logit_bias: tuple[tuple[int, Bias], ...] = Field(default=(), max_length=MAX_LISTED_TOKENS)
+    stop_tokens: tuple[int, ...] = Field(default=(), max_length=2 * MAX_LISTED_TOKENS)
     """The client's, and then the model's."""
     min_tokens: NonNegativeInt = 0
     """No stop token is sampled until this many tokens have been."""
@@ -62,7 +62,7 @@ class GenerateRequest(Message):
     """The fleet has context workers, so the worker should consider asking one."""
     max_local_prefill: NonNegativeInt = 0
     """With at most this many uncached tokens, the worker prefills by itself even so."""
-    contexts: tuple[WorkerInfo, ...] = Field((), max_length=MAX_CONTEXTS)
+    contexts: tuple[WorkerInfo, ...] = Field(default=(), max_length=MAX_CONTEXTS)
     """The context workers to ask, in turn. It is empty if the router knows of none that is ready."""
     is_open_ended: bool = False
     """The client gave no `max_tokens`, so the reply may also end at the worker's own limit."""

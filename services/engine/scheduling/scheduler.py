@@ -49,6 +49,7 @@ from transom.services.kvcache.manager import CacheManager
 
 # A prefill counts as short if it needs at most this share of a step's budget.
 SHORT_SHARE = 1 / 8
+SCORING_CUT_BESIDE_OTHERS = 4
 
 
 class Schedule(NamedTuple):
@@ -222,7 +223,10 @@ class Scheduler:
                 continue
 
             start = sequence.scheduled_tokens
-            wanted_end = min(start + budget - kept_for_oldest, self._furthest_prefill_end(sequence, decodes, chunks))
+            furthest_end = self._furthest_prefill_end(sequence, sequence is oldest, decodes, chunks)
+            wanted_end = min(start + budget - kept_for_oldest, furthest_end)
+            if wanted_end == start:
+                continue
             end = self._grow(sequence, wanted_end, is_ahead)
             # A prefill can wait for the blocks that this step frees, unless there is no step without it.
             if end == start and not decodes and not chunks:
@@ -232,7 +236,9 @@ class Scheduler:
                 budget -= end - start
         return chunks
 
-    def _furthest_prefill_end(self, sequence: Sequence, decodes: int, earlier_chunks: list[Chunk]) -> int:
+    def _furthest_prefill_end(
+        self, sequence: Sequence, is_oldest: bool, decodes: int, earlier_chunks: list[Chunk]
+    ) -> int:
         """Where a prefill chunk must end at the latest, however large the budget is."""
         length = len(sequence.tokens)
         start = sequence.scheduled_tokens
@@ -241,13 +247,14 @@ class Scheduler:
         if sequence.sampling is None and length - start > 2 * self._short_tokens:
             return length - self._short_tokens
 
-        # Scoring needs logits for every token, which is slow. So beside other work, all scored prompts together get
-        # only a short prefill's worth, though each gets at least a token.
+        # Scoring needs logits for every token, which is slow, and no context worker can take it over. So all scored
+        # prompts together get only a short prefill's worth of a step, and less while other requests wait for its end.
         if sequence.next_to_score:
-            scoring = [chunk for chunk in earlier_chunks if chunk.sequence.next_to_score]
-            if decodes or len(scoring) < len(earlier_chunks):
-                taken = sum(chunk.end - chunk.start for chunk in scoring)
-                return min(length, start + max(1, self._short_tokens - taken))
+            cut = SCORING_CUT_BESIDE_OTHERS if decodes or self.receiving else 1
+            allowed = max(1, self._short_tokens // cut)
+            taken = sum(chunk.end - chunk.start for chunk in earlier_chunks if chunk.sequence.next_to_score)
+            assured = ceil(allowed * OLDEST_SHARE) if is_oldest else 0
+            return min(length, start + max(assured, allowed - taken))
         return length
 
     def _grow(self, sequence: Sequence, wanted_end: int, is_ahead: bool) -> int:

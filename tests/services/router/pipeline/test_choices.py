@@ -38,7 +38,7 @@ async def test_a_fault_in_starting_a_choice_fails_the_request():
     runner = ChoiceRunner(request, client=None, tokenizer=None, trace=trace, on_first_token=None)
     with pytest.raises(KeyError, match="our own fault"):
         await asyncio.wait_for(anext(runner.deltas(keep_alive_seconds=0)), PATIENCE_SECONDS)
-    assert trace.error_status == 500
+    assert trace.error == (500, None)
 
 
 def test_all_choices_of_a_request_have_its_priority_and_one_parent(scripted):

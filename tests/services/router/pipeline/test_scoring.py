@@ -52,18 +52,20 @@ def test_scoring_holds_few_logits_and_yields_to_streams_and_to_preemption(tiny, 
     def scores(client):
         return [token.logprob for each in client.outputs if isinstance(each, PromptScores) for token in each.tokens]
 
-    pair = Pair(tiny("gemma3"), max_batch_size=4, max_num_tokens=160)
+    pair = Pair(tiny("gemma3"), max_batch_size=4, max_num_tokens=320)
     alone = pair.submit(prompt, 1, score_prompt=True)
     pair.run()
     assert scores(alone) == pytest.approx(reference_scores(tiny("gemma3"), prompt), abs=1e-3)
     assert max(rows) == 32
+    assert max(step.tokens for step in pair.generation.steps) == 320 // 8
 
     pair.generation.steps.clear()
-    pair.submit([1], 50)
+    chat = pair.submit([1], 50)
+    pair.run(until=lambda: chat.outputs)
     beside = pair.submit(prompt, 1, score_prompt=True)
     pair.run(until=lambda: len(beside.outputs) == 3)
     pair.generation.engine.scheduler.preempt(beside.stream.sequence)
     pair.run()
     assert scores(beside) == scores(alone)
-    assert max(len(step.batch.tokens) for step in pair.generation.steps) == 1 + 160 // 8
+    assert max(len(step.batch.tokens) for step in pair.generation.steps) == 1 + 320 // 32
     pair.assert_clean()
