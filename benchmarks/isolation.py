@@ -46,10 +46,12 @@ class Bystander:
         self.itls = []
 
     def ask(self, on_first_token=lambda: None):
+        # The brackets of a long conversation, which send a body through the router's preprocessor processes.
+        labels = {"metadata": {str(number): [] for number in range(50)}}
         body = {"prompt": new_prompt(PROMPT_TOKENS), "max_tokens": REPLY_TOKENS, "stream": True, "ignore_eos": True}
         connection = HTTPConnection(self._address, timeout=600)
         times = [time.perf_counter()]
-        connection.request("POST", "/v1/completions", json.dumps(body))
+        connection.request("POST", "/v1/completions", json.dumps(body | labels))
         for line in connection.getresponse():
             if line.startswith(b"data: {"):
                 times.append(time.perf_counter())

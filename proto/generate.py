@@ -70,8 +70,8 @@ class GenerateRequest(Message):
     parent_id: ParentId = b""
     reports_lost_context: bool = False
     """If a context worker is lost under it, end the stream with `Failure.lost_context` rather than try another."""
-    is_on_trial: bool = False
-    """Other requests wait in quarantine until it has run, so it goes first whatever its priority."""
+    trial_tokens: NonNegativeInt = 0
+    """Other requests wait in quarantine until it has this many more tokens. So it goes first, and may preempt."""
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""

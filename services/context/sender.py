@@ -142,7 +142,7 @@ class KvSender:
         sequence = Sequence(
             keys,
             needed_from=self._last_length_with(wanted, receiver),
-            priority=request.priority,
+            requested_priority=request.priority,
             parent_id=request.parent_id,
             waiting_since=now,
         )

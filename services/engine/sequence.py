@@ -13,6 +13,8 @@ from transom.proto.generate import Sampling
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.lease import Lease
 
+_TRIAL_PRIORITY = -(1 << 63)
+
 
 class State(Enum):
     WAITING = auto()  # has no blocks
@@ -59,8 +61,9 @@ class Sequence:
     So a prefix hit must not be longer than this, and those blocks must not go into scratch.
     """
     remote_prefill: RemotePrefill | None = None
-    priority: int = 0
-    """A lower number is served sooner."""
+    requested_priority: int = 0
+    trial_length: int = 0
+    """Until it has this many tokens, other requests wait for it in a router's quarantine."""
     parent_id: bytes = b""
     waiting_since: float = 0.0
     """When it arrived, or was last preempted in the middle of its reply."""
@@ -88,6 +91,15 @@ class Sequence:
         self.tokens = self.keys.tokens
         self.parent: Hashable = self.parent_id or object()
         """The same for all choices of a client's request."""
+
+    @property
+    def is_on_trial(self) -> bool:
+        return len(self.tokens) < self.trial_length
+
+    @property
+    def priority(self) -> int:
+        """A lower number is served sooner."""
+        return _TRIAL_PRIORITY if self.is_on_trial else self.requested_priority
 
     @property
     def has_begun(self) -> bool:

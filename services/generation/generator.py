@@ -23,8 +23,6 @@ from transom.transceiver.link import LinkAction, LinkEvent, Route
 log = logging.getLogger(__name__)
 
 _NOT_FINITE = Failure(reason="the model's logits are not finite; try --dtype bfloat16 or float32")
-# A request in quarantine has this until its first token.
-_TRIAL_PRIORITY = -(1 << 63)
 
 
 class TokenGenerator:
@@ -50,7 +48,8 @@ class TokenGenerator:
             request.sampling,
             request.prompt_length,
             constraint,
-            priority=_TRIAL_PRIORITY if request.is_on_trial else request.priority,
+            requested_priority=request.priority,
+            trial_length=request.length_so_far + request.trial_tokens,
             parent_id=request.parent_id,
             waiting_since=now,
         )
@@ -126,7 +125,6 @@ class TokenGenerator:
         if not stream.has_sampled:
             stream.has_sampled = True
             stream.sequence.next_to_score = None
-            stream.sequence.priority = stream.request.priority
             self._report_ttft(stream, now)
         self._plain.enrol(stream)
         self._append_token(stream, sample)

@@ -1,5 +1,7 @@
 """Nobody waits long behind others, and nobody starves. Time is the simulator's, so these count steps."""
 
+from unittest.mock import patch
+
 import pytest
 
 from simulation.faults import check_answer
@@ -91,6 +93,35 @@ def test_a_prompt_that_fits_only_by_sharing_starts_once_the_shared_part_is_cache
     first = ask(world, [*document, 1], max_tokens=300)
     assert steps_until(world, have_ended([ask(world, [*document, 2, 3])])) < 5
     assert not first.endings
+
+
+def test_a_shared_system_prompt_does_not_have_the_queue_planned_again_and_again():
+    world = calm_world(0, 1, pool_tokens=1600)
+    system = list(range(1, 41))
+    seconds_until(world, have_ended([ask(world, system)]))
+    planner = scheduler_of(world, "generation").cache.planner
+    with patch.object(planner, "plan_resume", wraps=planner.plan_resume) as plan:
+        clients = [ask(world, system + world.clock.random.choices(range(1000), k=500), 5) for _ in range(60)]
+        seconds_until(world, have_ended(clients))
+    assert plan.call_count <= 3 * len(clients)
+
+
+def test_a_read_from_disk_for_a_request_that_keeps_being_passed_does_not_starve_an_older_one():
+    world = calm_world(0, 1, pool_tokens=640, tokens_per_step=64, sequences=2, cache_options={"disk_bytes": 10**7})
+    world.shape.is_tracked = True
+    world.start(world.fleet.generations[0])
+    one, other = list(range(1, 100)), list(range(200, 300))
+    for prompt in (one, other, 600, 600):
+        seconds_until(world, have_ended([ask(world, prompt)]))
+    for max_tokens in (10, 30):
+        ask(world, 5, max_tokens)
+    world.clock.run(0.3)
+    older = ask(world, other + [7] * 40)
+    shorter = ask(world, one + [7] * 20)
+    prefetcher = scheduler_of(world, "generation")._admitter._prefetcher
+    seconds_until(world, lambda: prefetcher.is_busy)
+    keep_asking(world, 12, 5, 8)
+    seconds_until(world, have_ended([older, shorter]), limit=60)
 
 
 @pytest.mark.parametrize("step_seconds", [0.1, 0.01], ids=["one step at a time", "overlapped"])

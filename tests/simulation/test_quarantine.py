@@ -4,6 +4,7 @@ import pytest
 
 from simulation.faults import check_answer
 from simulation.scenes import ask, calm_world, have_ended, seconds_until
+from simulation.worker import TIMEOUT
 from support.steps import spans_of
 from transom.proto.generate import Sampling
 from transom.services.router.fleet.convictions import REFUSED_FOR_SECONDS
@@ -80,26 +81,63 @@ def test_a_convicted_request_is_refused_for_a_while_whatever_its_seed():
     assert not ask(world, POISON).endings
 
 
-def busy_world(contexts, generations):
-    world = calm_world(contexts, generations)
+def test_workers_that_die_together_convict_nobody():
+    world = calm_world(2, 3)
     for _ in range(12):
         ask(world, 3000, 40)
     world.clock.run(1)
-    return world
-
-
-def test_workers_that_die_together_convict_nobody():
-    world = busy_world(2, 3)
     for member in [*world.fleet.contexts, *world.fleet.generations[:2]]:
         world.kill(member)
     assert_only_poison_failed(world)
 
 
 def test_workers_that_are_cut_off_but_answer_polls_convict_nobody():
-    world = busy_world(2, 1)
+    world = calm_world(2, 1)
     world.network.cut.update(world.workers[member].address for member in world.fleet.contexts)
+    client = ask(world, 100)
     assert_only_poison_failed(world)
-    assert max(client.losses for client in world.clients) == 2
+    assert client.losses == 2
+
+
+@pytest.mark.parametrize("first", ["cut off", "dead"])
+def test_a_context_worker_that_is_cut_off_costs_the_suspects_one_timeout_together(first):
+    world = calm_world(2, 1, step_seconds=0.002)
+    world.network.cut.update(world.workers[member].address for member in world.fleet.contexts)
+    clients = [ask(world, 100) for _ in range(32)]
+    if first == "dead":
+        world.kill(world.fleet.contexts[0])
+    assert seconds_until(world, have_ended(clients)) < 4 * TIMEOUT
+    assert_only_poison_failed(world)
+
+
+@pytest.mark.parametrize("role", ["context", "generation"])
+def test_workers_that_end_their_drain_one_after_another_need_no_trials(role):
+    world = calm_world(3, 3)
+    client = ask(world, 30_000, 40)
+    for _ in range(2):
+        world.clock.run(0.5)
+        placement = client.connection.placement
+        member = placement.contexts[0] if role == "context" else placement.generation
+        world.workers[member].is_draining = True
+        world.poll(member)
+        world.kill(member)
+        seconds_until(world, lambda placement=placement: client.connection and client.connection.placement != placement)
+    assert_only_poison_failed(world)
+    assert (client.losses, client.trials) == (2, 0)
+
+
+@pytest.mark.parametrize("limits", [{"pool_tokens": 4096}, {"sequences": 1}], ids=str)
+def test_a_trial_that_does_not_fit_preempts_rather_than_hold_up_the_other_suspects(limits):
+    world = calm_world(0, 2, **limits)
+    lost, survivor = world.fleet.generations
+    running = ask(world, 2000, 2000, preferred=survivor)
+    large = ask(world, 3000, 20, preferred=lost)
+    small = [ask(world, 20, 20, preferred=lost) for _ in range(5)]
+    world.clock.run(0.3)
+    world.kill(lost)
+    assert seconds_until(world, lambda: all(client.trials for client in [large, *small])) < 10
+    assert not running.endings
+    assert_only_poison_failed(world)
 
 
 def test_a_death_in_decode_and_then_one_in_prefill_convict_nobody():

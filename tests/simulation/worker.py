@@ -42,7 +42,7 @@ class Worker:
         self.engine.add_role(self.role)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)
         self.memory = MemoryModel(shape.layout) if shape.is_tracked else None
-        self.is_dead = self.is_frozen = False
+        self.is_dead = self.is_frozen = self.is_draining = False
         self.device = Device(scheduler, self.memory)
         self._is_woken = self._is_stepping = False
         self._postponed = []

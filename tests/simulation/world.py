@@ -99,7 +99,7 @@ class World:
         if worker.is_dead:
             self.fleet.on_failure(member, "cannot connect")
         elif not worker.is_frozen:
-            self.fleet.on_info(member, info := worker.engine.describe(), self.clock.now)
+            self.fleet.on_info(member, info := worker.engine.describe(worker.is_draining), self.clock.now)
             directory, groups = worker.engine.cache.directory, self.shape.layout.groups
             events = directory.events_from(member.next_event) if member.run == info.status.run else None
             listed = [
@@ -126,7 +126,7 @@ class World:
             return self._end(client, "refused")
         if (placement := client.failover.next_attempt()) is None:
             return self.clock.after(0.1, self._attempt, client)
-        client.trials += placement.request.is_on_trial
+        client.trials += placement.request.trial_tokens > 0
         assert all(member.counts.trials.total <= 1 for member in (placement.generation, *placement.contexts))
         client.connection = connection = Connection(client, self.workers[placement.generation], placement)
         if connection.worker.is_dead:
@@ -187,6 +187,7 @@ class World:
         if failover.awaits_verdict and self.clock.now < deadline:
             self.clock.after(0.1, self._judge, client, deadline)
         elif failover.may_retry:
+            failover.end()
             self._attempt(client)
         else:
             if failover.is_accused:

@@ -1,7 +1,8 @@
 """Gives waiting sequences their first blocks, in the order of fairness.py.
 
 A sequence needs a place in the batch, pages, and for a remote prefill a transfer slot. One that lacks any of these is
-passed by those that do not. For a place or for pages, it may preempt the choices of a request that has many.
+passed by those that do not. For a place or for pages, it may preempt the choices of a request that has many,
+and a trial may preempt any.
 
 A sequence gets blocks chunk by chunk, but the pages that the rest of its prompt will need are reserved from the start:
 admitting others into them would only lead to preemptions.
@@ -72,10 +73,13 @@ class Admitter:
         self._fruitless_under = None
 
     def on_prompt_cached(self, sequence: Sequence) -> None:
-        """Waiting sequences that begin as this one does may now share its blocks, and need that many pages fewer."""
-        first_block = slice(self._cache.layout.tokens_per_block)
+        """Waiting sequences that have this one's first new block may now share its blocks, and need fewer pages."""
+        block_size = self._cache.layout.tokens_per_block
+        cached_before = len(sequence.tokens) - (sequence.uncached_tokens or 0)
+        start = cached_before - cached_before % block_size
+        new_block = slice(start, start + block_size)
         for each in self._queues.waiting:
-            if each.pages_to_start > 0 and each.tokens[first_block] == sequence.tokens[first_block]:
+            if each.pages_to_start > 0 and each.tokens[new_block] == sequence.tokens[new_block]:
                 each.pages_to_start -= _allocated_pages(sequence)
         self.reconsider()
 
@@ -99,14 +103,17 @@ class Admitter:
         admitted = self._queues.running + self._queues.receiving
         self._places = Counter(sequence.parent for sequence in admitted)
         self._failed_displacements = 0
-        if self._is_closed():
+        trials = [sequence for sequence in self._queues.waiting if sequence.is_on_trial]
+        if self._is_closed() and not trials:
             return
         self._reserved_pages = sum(map(self._pages_reserved_for, admitted))
 
+        for sequence in filter(self._may_start, trials):
+            self._try_to_admit(sequence, now)
         for sequence in admission_order(self._queues.waiting, self._places, self._uncached_tokens):
             if self._is_closed():
                 return
-            if self._may_start(sequence):
+            if not sequence.is_on_trial and self._may_start(sequence):
                 self._try_to_admit(sequence, now)
                 if self._is_starved_of_pages(sequence):
                     return
@@ -155,7 +162,9 @@ class Admitter:
         return not remote.is_wanted(self._uncached_tokens(sequence))
 
     def _could_displace(self, sequence: Sequence) -> bool:
-        if self._failed_displacements == MOST_FAILED_DISPLACEMENTS or self._has_one_place_each():
+        if sequence.is_on_trial:
+            return True
+        if self._failed_displacements >= MOST_FAILED_DISPLACEMENTS or self._has_one_place_each():
             return False
         return should_give_way(max(self._places.values()), self._places[sequence.parent])
 
@@ -177,7 +186,7 @@ class Admitter:
     # Making room
 
     def _displace_others_for(self, sequence: Sequence) -> bool:
-        """Preempt choices of requests that have many, if that makes the sequence fit. Returns whether it did."""
+        """Preempt the sequences that should give way, if that makes the sequence fit. Returns whether it did."""
         if not self._could_displace(sequence):
             return False
         victims = self._victims_for(sequence)
@@ -219,7 +228,11 @@ class Admitter:
         """Work out where the sequence's KV is to come from. None means that it must wait for the disk, or a slot."""
         from_disk = self._prefetcher.blocks_read_for(sequence, now)
         if from_disk is None and sequence.awaits_disk and self._prefetcher.is_busy:
-            return None
+            # A read that has ended keeps the disk until its sequence fits, which may be never while others pass.
+            is_urgent = is_overdue(sequence) or sequence.is_on_trial
+            if not is_urgent or self._prefetcher.is_reading(now):
+                return None
+            from_disk = {}
 
         length = len(sequence.tokens)
         # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.

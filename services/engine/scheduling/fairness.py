@@ -6,7 +6,8 @@
     a step's budget       priority, fewest tokens left                 gets OLDEST_SHARE of it
     keeping its blocks    priority, age                                is never preempted
 
-So the oldest always gets on, and every sequence becomes the oldest in time.
+So the oldest always gets on, and every sequence becomes the oldest in time. Only a trial from a router's quarantine
+comes before it, and there are none of those until a worker has died.
 
 A client's request can be many sequences: its choices, which have one `parent`. Each takes a *place* in the batch, and
 places and tokens are counted for the parent, so that many choices get no more than one request's turn.
@@ -30,7 +31,7 @@ def is_overdue(sequence: Sequence) -> bool:
 
 def admission_order(waiting: list[Sequence], places: Places, work_of: Callable[[Sequence], int]) -> list[Sequence]:
     """Order the waiting sequences, which are given oldest first. `work_of` says how many tokens one has to prefill."""
-    if len(waiting) == 1:
+    if len(waiting) <= 1:
         return list(waiting)
     places = places.copy()
     ranks = {}
@@ -68,6 +69,9 @@ def should_give_way(places: int, newcomers_places: int) -> bool:
 
 def next_to_give_way(newcomer: Sequence, running: list[Sequence], places: Places) -> Sequence | None:
     """The youngest choice of the parent that has the most places, if it should give its own to a waiting sequence."""
+    if newcomer.is_on_trial:
+        others = [sequence for sequence in running if not sequence.is_on_trial]
+        return first_to_lose_blocks(others) or next(iter(others), None)
     candidates = [
         sequence
         for sequence in running[1:]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from weakref import WeakValueDictionary
 
 import aiohttp
 
@@ -23,8 +24,6 @@ NEW_REQUEST_WAIT_SECONDS = 1.5  # a little over one poll, so that a worker that 
 # How long a worker that a trial has lost gets to show, by answering a poll, that only its connection failed.
 VERDICT_SECONDS = 2.0
 TRIAL_POLL_SECONDS = 0.004
-# How often a suspect looks whether the trial of another with its fingerprint has ended.
-TWIN_POLL_SECONDS = 0.02
 
 
 class FleetClient:
@@ -44,6 +43,7 @@ class FleetClient:
         self._connections = Connections(session)
         self._failover_wait_seconds = failover_wait_seconds
         self._line_of_suspects = asyncio.Lock()
+        self._lines_of_twins: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def generate(self, request: GenerateRequest, preferred: Member | None, trace: Trace, reader: Reader) -> None:
         """Generate one choice, and give `reader` each output once, however many workers it takes. Raises ApiError."""
@@ -54,7 +54,7 @@ class FleetClient:
             while True:
                 await reader.until_caught_up()
                 placement = await self._wait_for_placement(failover, last_loss)
-                if failover.suspect is not None:
+                if placement.request.trial_tokens:
                     trace.metrics.trials.inc()
                 attempt = Attempt(placement, failover, reader)
                 await self._run(attempt, placement)
@@ -94,6 +94,7 @@ class FleetClient:
         while failover.awaits_verdict and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(TRIAL_POLL_SECONDS)
         if failover.may_retry:
+            failover.end()
             return
         if failover.is_accused:
             self.fleet.on_conviction(failover.fingerprint, time.monotonic())
@@ -111,7 +112,7 @@ class FleetClient:
                 return placement
             if failover.has_a_worker():
                 deadline = None
-                await asyncio.sleep(TWIN_POLL_SECONDS)
+                await asyncio.sleep(TRIAL_POLL_SECONDS)
                 continue
             deadline = deadline or time.monotonic() + wait_seconds
             if time.monotonic() > deadline:
@@ -119,6 +120,14 @@ class FleetClient:
             await asyncio.sleep(QUICK_POLL_SECONDS)
 
     async def _place_trial(self, failover: Failover) -> Placement | None:
+        """Wait for the trials of requests with the same fingerprint, of which only one at a time joins the line."""
+        line_of_twins = self._lines_of_twins.setdefault(failover.fingerprint, asyncio.Lock())
+        async with line_of_twins:
+            while failover.awaits_twin():  # noqa: ASYNC110
+                await asyncio.sleep(TRIAL_POLL_SECONDS)
+            return await self._place_in_turn(failover)
+
+    async def _place_in_turn(self, failover: Failover) -> Placement | None:
         """Wait in line for a worker that has no trial. The first polls, since other processes end trials too."""
         assert failover.suspect is not None
         async with self._line_of_suspects:

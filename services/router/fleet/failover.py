@@ -63,18 +63,24 @@ class Failover:
         """Whether a generation worker could take it, though perhaps not before another trial has ended."""
         return bool(self._routing.able_workers(self._next_request(), self._required_model()))
 
+    def awaits_twin(self) -> bool:
+        """Whether another choice or a copy of this request is on trial."""
+        return self._needs_trial() and self.fingerprint in self._fleet.fingerprints_on_trial
+
     def awaits_free_worker(self) -> bool:
-        if self.suspect is None:
+        if self.suspect is None or not self._needs_trial():
             return False
         return self._routing.is_every_worker_taken(self._next_request(), self._required_model(), self.suspect)
 
     def next_attempt(self) -> Placement | None:
         """Place a request that goes on from the tokens so far. None if no worker can take it now."""
-        self._end_trial()
-        if self.suspect is not None and self.fingerprint in self._fleet.fingerprints_on_trial:
+        if self.awaits_twin():
             return None
         request = self._next_request()
         return self._routing.place(request, self._preferred, self._required_model(), self._begin, self.suspect)
+
+    def _needs_trial(self) -> bool:
+        return self.suspect is not None and self.suspect.needs_trial()
 
     def _next_request(self) -> GenerateRequest:
         progress = {
@@ -99,7 +105,7 @@ class Failover:
         _count_prefill(placement, +1)
         workers = [placement.generation, *placement.contexts]
         self._runs = {worker: worker.status.run for worker in workers}
-        if self.suspect is not None:
+        if placement.request.trial_tokens:
             self._keep_twins_waiting()
             self._trial_workers = workers
             for worker in workers:
@@ -144,8 +150,10 @@ class Failover:
         if loss is Loss.NOT_SENT:
             return
         if was_on_trial:
-            self._keep_twins_waiting()  # until the verdict
+            self._keep_twins_waiting()  # until the verdict, and the `end` after it
 
+        if loss is Loss.CONTEXT:
+            worker.last_failed_transfer = self._fleet.answers
         suspect = self.suspect = self.suspect or Suspect()
         may_live = loss is not Loss.WHILE_RUNNING
         suspect.casualties.append(Casualty(worker, self._runs[worker], self._fleet.answers, stages, may_live))

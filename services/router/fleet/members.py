@@ -44,6 +44,10 @@ class Member:
     has_answered: bool = False
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
+    last_failed_transfer: int = -1
+    """How many polls had been answered when a transfer from it was last reported lost."""
+    drained_run: str | None = None
+    """The last of its runs that was seen draining."""
     fallback_at: float | None = None
     """When it last reported that a remote prefill had failed."""
 
@@ -158,6 +162,8 @@ class Fleet:
         member.has_answered = True
         self.answers += 1
         member.last_answer = self.answers
+        if status.is_draining:
+            member.drained_run = status.run
         member.foreign_requests = max(0, status.requests - member.requests)
         member.foreign_tokens = max(0, status.queued_tokens - member.queued_tokens)
         if before is None or (before.status.run, before.status.is_draining) != (status.run, status.is_draining):

@@ -9,8 +9,8 @@ has one trial at a time, so a second death has only one request to blame:
         +------------------------- TRIAL_TOKENS tokens ---------------+
 
 A trial goes only to workers that have answered a poll since the loss. So workers that die together, as when their host
-does, convict nobody. Nor does a broken link, if the worker behind it still answers polls. Nor do a death in prefill
-and one in decode, which cannot have one cause.
+does, convict nobody. Nor do a death in prefill and one in decode, which cannot have one cause. The loss of a worker
+that was draining, or that still answers polls behind a broken KV link, is *explained*, and needs no trial.
 
 Clients retry errors, so a convicted request is refused for a while, whoever sends it.
 """
@@ -18,7 +18,6 @@ Clients retry errors, so a convicted request is refused for a while, whoever sen
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from hashlib import sha256
-from typing import NamedTuple
 
 from transom.proto.codec import encode
 from transom.proto.generate import GenerateRequest
@@ -48,7 +47,8 @@ class Stage(Flag):
     DECODE = auto()
 
 
-class Casualty(NamedTuple):
+@dataclass
+class Casualty:
     """A worker that was lost while it had the request."""
 
     worker: Member
@@ -59,10 +59,15 @@ class Casualty(NamedTuple):
     """What it may have been doing for the request."""
     may_live: bool
     """It may be only a connection that has failed."""
+    _is_explained: bool = False
 
-    def has_survived(self) -> bool:
-        has_answered = self.worker.info is not None and self.worker.last_answer > self.answers
-        return self.may_live and has_answered and self.worker.status.run == self.run
+    def is_explained(self) -> bool:
+        """Whether the worker is known not to have died of a request: it was draining, or it still answers."""
+        worker = self.worker
+        has_answered = worker.info is not None and worker.last_answer > self.answers
+        has_survived = self.may_live and has_answered and worker.status.run == self.run
+        self._is_explained |= has_survived or worker.drained_run == self.run
+        return self._is_explained
 
 
 @dataclass
@@ -72,8 +77,11 @@ class Suspect:
     casualties: list[Casualty] = field(default_factory=list)
     tokens_to_clear: int = 0
 
+    def needs_trial(self) -> bool:
+        return not all(casualty.is_explained() for casualty in self.casualties)
+
     def has_cost_two_workers(self) -> bool:
-        dead = [casualty for casualty in self.casualties if not casualty.has_survived()]
+        dead = [casualty for casualty in self.casualties if not casualty.is_explained()]
         return any(sum(stage in casualty.stages for casualty in dead) >= 2 for stage in Stage)
 
     @property
@@ -89,10 +97,10 @@ class Suspect:
         return [worker for worker in workers if self.is_known_alive(worker) and not worker.has_trial]
 
     def untried_among(self, contexts: list[Member]) -> list[Member]:
-        lost = self._lost("context")
-        if len(lost) >= CONTEXTS_TRIED:
+        """Those that have failed neither this request, nor any other since it became a suspect."""
+        if len(self._lost("context")) >= CONTEXTS_TRIED:
             return []
-        return [context for context in contexts if context not in lost]
+        return [context for context in contexts if context.last_failed_transfer < self.casualties[0].answers]
 
     def _lost(self, role: RoleName) -> list[Member]:
         return [each.worker for each in self.casualties if each.worker.role == role]

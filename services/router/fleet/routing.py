@@ -95,7 +95,8 @@ class Routing:
         able = self.able_workers(request, model)
         if not able:
             return None
-        if suspect is None and preferred is not None and preferred in able:
+        is_trial = suspect is not None and suspect.needs_trial()
+        if not is_trial and preferred is not None and preferred in able:
             able = [preferred]
 
         estimate = CacheEstimate(request, self.windows)
@@ -104,10 +105,10 @@ class Routing:
         for member in able + contexts:
             estimate.uncached_tokens(member)
         with self.fleet.counts.exclusive():
-            if suspect is None:
-                placement: Placement | None = self._choose(request, able, estimate)
-            else:
+            if suspect is not None and is_trial:
                 placement = self._choose_for_trial(request, able, estimate, suspect)
+            else:
+                placement = self._choose(request, able, estimate, suspect)
             if placement is not None:
                 add_load(placement)
         return placement
@@ -145,19 +146,27 @@ class Routing:
         if not free:
             return None
         [generation] = self._pick(list(free), estimate, count=1)
-        request = request.model_copy(update={"is_on_trial": True})
+        request = request.model_copy(update={"trial_tokens": suspect.tokens_to_clear})
         contexts = self._pick(free[generation], estimate, count=1)
         if not contexts:
             return Placement(generation, request, generation, estimate.uncached_tokens(generation))
         # However short a suspect prompt is, a context worker runs it: the loss of one of those ends no stream.
         return self._offer(request, generation, contexts, estimate, max_local_prefill=0)
 
-    def _choose(self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate) -> Placement:
+    def _choose(
+        self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate, suspect: Suspect | None
+    ) -> Placement:
         [generation] = self._pick(able, estimate, count=1)
+        local = Placement(generation, request, generation, estimate.uncached_tokens(generation))
         if not self.fleet.contexts or not can_prefill_remotely(request):
-            return Placement(generation, request, generation, estimate.uncached_tokens(generation))
+            return local
+        candidates = self._contexts_for(generation, request)
+        if suspect is not None:
+            candidates = suspect.untried_among(candidates)
+            if not candidates:
+                return local
 
-        contexts = self._pick(self._contexts_for(generation, request), estimate, count=CONTEXTS_TRIED)
+        contexts = self._pick(candidates, estimate, count=CONTEXTS_TRIED)
         max_local_prefill = self._local_prefill_threshold(generation, contexts, estimate)
         return self._offer(request, generation, contexts, estimate, max_local_prefill)
 

@@ -24,7 +24,6 @@ from transom.services.router.pipeline.silence import SilenceTimer
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Trace
 
-MAX_CONCURRENT_CHOICES = 128
 _PARENT_ID_BYTES = 8
 _UNAVAILABLE_WITHIN_SECONDS = NEW_REQUEST_WAIT_SECONDS + 1
 
@@ -180,8 +179,8 @@ class ChoiceRunner:
     async def _run_choices(self) -> None:
         n = self._request.n
         parent_id = secrets.token_bytes(_PARENT_ID_BYTES) if self._request.choice_count > 1 else b""
-        slots = asyncio.Semaphore(MAX_CONCURRENT_CHOICES)
         async with asyncio.TaskGroup() as tasks:
+            slots = asyncio.Semaphore(self._request.concurrent_choices)
             for prompt_index, job in enumerate(self._request.jobs):
                 first_request = job.generate_request(self._request.priority, parent_id)
                 scored_prompt = ScoredPrompt(job, self._tokenizer) if job.score_prompt else None

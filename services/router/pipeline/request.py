@@ -8,6 +8,10 @@ from transom.proto.prompt import Prompt
 from transom.services.router.text.parsers.harmony import HarmonyParser
 from transom.services.router.text.parsers.tool_calls import ToolCallParser
 
+MAX_CONCURRENT_CHOICES = 128
+# Each running choice carries the grammar to its worker.
+MAX_GRAMMAR_BYTES_IN_FLIGHT = 16 << 20
+
 
 @dataclass(frozen=True)
 class PromptJob:
@@ -70,6 +74,12 @@ class PreprocessedRequest:
     new_tool_parser: Callable[[], ToolCallParser] = ToolCallParser
     """Parsers have state, so each choice makes its own."""
     new_harmony_parser: Callable[[], HarmonyParser] | None = None
+
+    @property
+    def concurrent_choices(self) -> int:
+        """How many of its choices may run at once."""
+        grammar_bytes = max(len(job.grammar or "") for job in self.jobs)
+        return min(MAX_CONCURRENT_CHOICES, MAX_GRAMMAR_BYTES_IN_FLIGHT // max(1, grammar_bytes))
 
     @property
     def choice_count(self) -> int:

@@ -1,4 +1,4 @@
-"""Refuses JSON schemas that are too large or too deep, before a worker sees them. docs/grammars.md states the limits.
+"""Refuses JSON schemas that are too large or too deep, before a worker sees them. docs/api.md states the limits.
 
 The checks take linear time, and do not recurse.
 """
@@ -11,11 +11,9 @@ from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
 from transom.services.router.errors import ApiError
 
 MAX_VALUES = 131_072
-MAX_DEPTH = 1024
+MAX_DEPTH = 2048
 MAX_URIS = 8192
 MAX_URI_CHARACTERS = 1024
-# Each running choice carries the grammar to its worker.
-MAX_BYTES_OF_ALL_CHOICES = 16 << 20
 
 Schema = dict[str, Any]
 _CONTAINERS = (dict, list)
@@ -38,13 +36,10 @@ def check_schemas(schemas: Sequence[Schema], field: str) -> None:
         _check_depth(schema, _References(schema, uris), field)
 
 
-def check_grammar(grammar: str, running_choices: int, field: str) -> None:
-    """Raise ApiError if the grammar's text, which is ASCII, is too large to send for each of so many choices."""
+def check_grammar(grammar: str, field: str) -> None:
+    """Raise ApiError if the grammar's text, which is ASCII, is too large."""
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise _too_large(field)
-    if len(grammar) * running_choices > MAX_BYTES_OF_ALL_CHOICES:
-        problem = f"a schema of {len(grammar)} bytes times {running_choices} choices at once"
-        raise _refusal(field, f"{problem} is over the limit of {MAX_BYTES_OF_ALL_CHOICES} bytes; ask for fewer choices")
 
 
 def _check_size(schemas: Sequence[Schema], field: str) -> bool:
@@ -77,7 +72,7 @@ def _check_depth(root: Schema, references: "_References", field: str) -> None:
     """Search depth first, where a subschema and the target of a `$ref` are each one level down.
 
     Each schema is entered once, and its height is kept. A reference back into the current path adds nothing, so
-    recursion is no depth.
+    a recursive definition counts once.
     """
     heights = {id(root): 0}
     path = [(root, _below(root, references))]

@@ -47,7 +47,7 @@ from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
-from transom.services.router.pipeline.schema_limits import MAX_DEPTH, check_schemas
+from transom.services.router.pipeline.schema_limits import check_schemas
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": 0, "return_token_ids": True}
 CARRIERS = [as_response_format, as_forced_tool]
@@ -401,7 +401,7 @@ async def test_large_honest_schemas_compile(pool):
         properties | {"required": list(properties["properties"])},
         optional_properties(450),
         {"enum": [f"value number {index}" for index in range(10_000)]},
-        *(chained_definitions((MAX_DEPTH - 2) // 2, keyword) for keyword in LINKS),
+        *(chained_definitions(511, keyword) for keyword in LINKS),
     ]
     check_schemas(schemas[:3], "response_format")
     for lark in (calls_grammar(tools, allows_several=True), *map(json_grammar, schemas)):

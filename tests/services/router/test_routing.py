@@ -165,5 +165,6 @@ def test_retries_are_bounded(loss, attempts):
         assert failover.may_retry
         worker = failover.next_attempt().generation
         failover.on_loss(loss, worker)
+        failover.end()
         routing.fleet.on_info(worker, worker.info, 0)
     assert not failover.may_retry

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from transom.services.router.api.openai.requests import Body, ChatBody, CompletionBody, NamedTool
+from transom.services.router.api.openai.requests import Body, ChatBody, NamedTool
 from transom.services.router.errors import ApiError
-from transom.services.router.pipeline.choices import MAX_CONCURRENT_CHOICES
 from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
 from transom.services.router.pipeline.schema_limits import check_grammar, check_schemas
 from transom.services.router.text.chat_template import uses_harmony
@@ -29,7 +28,7 @@ def response_format_grammar(body: Body) -> str | None:
         return None
     check_schemas([schema], "response_format")
     grammar = json_grammar(schema)
-    check_grammar(grammar, _running_choices(body), "response_format")
+    check_grammar(grammar, "response_format")
     return grammar
 
 
@@ -69,10 +68,5 @@ def _forced_calls(body: ChatBody) -> OutputFormat:
     allows_several = body.tool_choice == "required" and body.parallel_tool_calls
     check_schemas([function.parameters for function in functions if function.parameters], "tools")
     grammar = calls_grammar(functions, allows_several)
-    check_grammar(grammar, _running_choices(body), "tools")
+    check_grammar(grammar, "tools")
     return OutputFormat(grammar, ForcedCallParser, forces_calls=True)
-
-
-def _running_choices(body: Body) -> int:
-    prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
-    return min(prompts * body.n, MAX_CONCURRENT_CHOICES)

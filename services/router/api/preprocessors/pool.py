@@ -1,4 +1,4 @@
-"""Chooses where a body is preprocessed: on a thread, in the quick lane of processes, or in the slow one."""
+"""Chooses where a body is preprocessed: on a thread, in a quick lane of processes, or in the slow one."""
 
 import asyncio
 import pickle
@@ -10,6 +10,7 @@ from typing import Any, cast
 from transom.services.router.api import limits
 from transom.services.router.api.bodies import count_opening_brackets
 from transom.services.router.api.preprocessors.fork_server import ForkServer
+from transom.services.router.api.preprocessors.line import Line
 from transom.services.router.api.preprocessors.process import (
     HEADER_BYTES,
     Job,
@@ -29,8 +30,9 @@ _THREAD_QUOTES = 256
 _THREAD_COMMAS = 1024
 # Tokenizing releases the GIL, so with this many a short prompt need not wait for longer ones.
 _THREADS = 32
-# The quick lane is for long prompts and conversations. A body that takes longer there starts again in the slow lane,
-# where it keeps none of those waiting, and yields the processor to the workers.
+# One quick lane is for ordinary conversations, and one for long ones and long prompts. A body that takes longer there
+# starts again in the slow lane, where it keeps none of those waiting, and yields the processor to the workers.
+_SMALL_LANE_BYTES = 64 << 10
 QUICK_LANE_BYTES = 512 << 10
 _QUICK_LANE_SECONDS = 0.5
 _SLOW_LANE_NICENESS = 10
@@ -46,6 +48,7 @@ class Preprocessors:
         # Otherwise each process would compile the template, and so would each of the first threads.
         model.chat_templates.warm_up()
         forks = ForkServer(model)
+        self._small_lane = _Lane(forks, reuses_processes=True)
         self._quick_lane = _Lane(forks, reuses_processes=True)
         # Only the end of a process gives all of a large body's memory back.
         self._slow_lane = _Lane(forks, reuses_processes=False)
@@ -65,8 +68,9 @@ class Preprocessors:
     async def _run_in_process(self, work: Work[Any], data: bytes, max_model_len: int) -> object:
         if len(data) <= QUICK_LANE_BYTES:
             job = Job(work, max_model_len, _QUICK_LANE_SECONDS, self._memory_bytes, niceness=0)
+            lane = self._small_lane if len(data) <= _SMALL_LANE_BYTES else self._quick_lane
             with suppress(ConnectionError):
-                outcome = await self._quick_lane.run(job, data)
+                outcome = await lane.run(job, data)
                 if not isinstance(outcome, OverBudgetError):
                     return outcome
 
@@ -93,12 +97,12 @@ class _Lane:
     def __init__(self, forks: ForkServer, reuses_processes: bool) -> None:
         self._forks = forks
         self._reuses_processes = reuses_processes
-        self._places = asyncio.Semaphore(_PROCESSES_PER_LANE)
+        self._line = Line(_PROCESSES_PER_LANE)
         self._idle: list[socket.socket] = []
 
     async def run(self, job: Job, data: bytes) -> object:
         """Return the process's answer. Raises ConnectionError if it dies."""
-        async with self._places:
+        async with self._line.place(len(data)):
             connection = self._idle.pop() if self._idle else self._forks.start_process()
             is_reusable = False
             try:

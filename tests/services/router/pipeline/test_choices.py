@@ -34,7 +34,7 @@ def test_more_choices_than_run_at_once_all_finish(service):
 
 async def test_a_fault_in_starting_a_choice_fails_the_request():
     job = mock.Mock(**{"generate_request.side_effect": KeyError("our own fault")})
-    request, trace = mock.Mock(jobs=[job], n=1, choice_count=1, logprobs_per_token=0), mock.Mock()
+    request, trace = mock.Mock(jobs=[job], n=1, choice_count=1, concurrent_choices=1, logprobs_per_token=0), mock.Mock()
     runner = ChoiceRunner(request, client=None, tokenizer=None, trace=trace, on_first_token=None)
     with pytest.raises(KeyError, match="our own fault"):
         await asyncio.wait_for(anext(runner.deltas(keep_alive_seconds=0)), PATIENCE_SECONDS)

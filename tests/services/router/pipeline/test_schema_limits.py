@@ -1,6 +1,7 @@
 """The router's limits on a schema. They are checked without a worker."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from llguidance import LLMatcher
@@ -14,10 +15,11 @@ from support.hostile_schemas import (
     long_description,
 )
 from transom.services.router.api.bodies import parse_body
-from transom.services.router.api.openai.requests import ChatBody, CompletionBody
-from transom.services.router.api.openai.structured import chat_output_format, response_format_grammar
+from transom.services.router.api.openai.requests import ChatBody
+from transom.services.router.api.openai.structured import chat_output_format
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.grammars import json_grammar
+from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.schema_limits import MAX_DEPTH, MAX_URIS, MAX_VALUES, check_schemas
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -38,13 +40,12 @@ def assert_refused(schema, cause):
 @pytest.mark.parametrize(
     ("make_schema", "n", "cause"),
     [
-        (chained_definitions, 1, "1024 levels deep"),
+        (chained_definitions, 1, "2048 levels deep"),
         (long_description, 128, "4194304 bytes"),
         (lambda: {"description": "é" * 800_000}, 1, "4194304 bytes"),
-        (lambda: long_description(200_000), 128, "times 128 choices at once is over the limit of 16777216 bytes"),
         (lambda: {"enum": list(range(MAX_VALUES))}, 1, "131072 JSON values"),
     ],
-    ids=["depth", "size", "size once escaped", "size times choices", "values"],
+    ids=["depth", "size", "size once escaped", "values"],
 )
 def test_a_refusal_names_the_field_and_the_limit(carry, field, make_schema, n, cause):
     with pytest.raises(ApiError, match=f"{field}: .*{cause}") as refusal:
@@ -52,15 +53,11 @@ def test_a_refusal_names_the_field_and_the_limit(carry, field, make_schema, n, c
     assert (refusal.value.status, refusal.value.param, refusal.value.code) == (400, field, "limit_exceeded")
 
 
-def test_only_the_choices_that_run_at_once_count():
-    def grammar(characters, prompts, n):
-        fields = {"prompt": ["Hi"] * prompts, "n": n} | as_response_format(long_description(characters))
-        return response_format_grammar(parse_body(CompletionBody, json.dumps(fields).encode()))
-
-    assert grammar(100_000, prompts=64, n=128)
-    assert grammar(200_000, prompts=8, n=8)
-    with pytest.raises(ApiError, match="times 128 choices"):
-        grammar(200_000, prompts=16, n=8)
+@pytest.mark.parametrize(("characters", "at_once"), [(100_000, 128), (200_000, 83), (4_000_000, 4)])
+def test_with_a_large_schema_fewer_choices_run_at_once(characters, at_once):
+    grammar = chat_grammar(n=128, **as_response_format(long_description(characters)))
+    request = Mock(jobs=[Mock(grammar=grammar)])
+    assert PreprocessedRequest.concurrent_choices.fget(request) == at_once
 
 
 @pytest.mark.parametrize("keyword", LINKS)
@@ -104,8 +101,8 @@ SPELLINGS = {
 def test_depth_counts_through_every_reference_that_llguidance_follows(spelling):
     make_schema = SPELLINGS[spelling]
     assert LLMatcher.validate_grammar(json_grammar(make_schema(3))) == ""
-    check_schemas([make_schema(500)], "response_format")
-    assert_refused(make_schema(520), "levels deep")
+    check_schemas([make_schema(1000)], "response_format")
+    assert_refused(make_schema(1040), "levels deep")
 
 
 def test_depth_counts_when_the_end_of_a_chain_is_met_first():
