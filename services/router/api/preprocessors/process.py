@@ -8,14 +8,15 @@ import os
 import pickle
 import resource
 import select
-import signal
 import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, BinaryIO, Generic, TypeVar
 
 from transom.services.router.api.bodies import Strict, parse_body
@@ -25,7 +26,7 @@ from transom.services.router.pipeline.served_model import ServedModel
 Result = TypeVar("Result")
 
 HEADER_BYTES = 4
-_BUDGET_CHECK_SECONDS = 0.02
+_BUDGET_CHECK_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,12 @@ def serve_jobs(connection: socket.socket, model: ServedModel) -> None:
     # On Linux a thread has the niceness of the one that started it, so this comes before any other.
     os.nice(job.niceness)
     threading.Thread(target=_exit_on_hang_up, args=(connection,), daemon=True).start()
+    watcher = _BudgetWatcher(connection)
     while True:
-        _answer(connection, _run(job, _read(stream), model, connection))
+        data = _read(stream)
+        with watcher.watching(job):
+            outcome = _run(job, data, model)
+        _answer(connection, outcome)
         job = pickle.loads(_read(stream))
 
 
@@ -90,35 +95,54 @@ def _exit_on_hang_up(connection: socket.socket) -> None:
     os._exit(0)
 
 
-def _run(job: Job, data: bytes, model: ServedModel, connection: socket.socket) -> object:
-    """Return a job's result or its error. If it exceeds its budget, answer with that and end the process."""
-    last_cpu_second = time.process_time() + job.cpu_seconds
-    most_bytes = _resident_bytes() + job.memory_bytes
-
-    def check_budget(*_: object) -> None:
-        if time.process_time() > last_cpu_second:
-            give_up(f"{job.cpu_seconds:.0f} s of processor time")
-        if _holds_more_than(most_bytes):
-            give_up(f"{job.memory_bytes >> 20} MiB of memory")
-
-    def give_up(cost: str) -> None:
-        signal.signal(signal.SIGPROF, signal.SIG_IGN)
-        message = f"parsing the body, applying the chat template and tokenizing take more than the limit of {cost}"
-        try:
-            _answer(connection, OverBudgetError(message))
-        finally:
-            os._exit(0)
-
-    signal.signal(signal.SIGPROF, check_budget)
-    signal.setitimer(signal.ITIMER_PROF, _BUDGET_CHECK_SECONDS, _BUDGET_CHECK_SECONDS)
+def _run(job: Job, data: bytes, model: ServedModel) -> object:
+    """Return a job's result or its error."""
     try:
         return job.work.run(data, replace(model, max_model_len=job.max_model_len))
     except ApiError as error:
         return error
     except Exception:  # our own fault, which the router logs
         return RuntimeError(f"a preprocessor process failed:\n{traceback.format_exc()}")
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+class _BudgetWatcher:
+    """Answers for a job that exceeds its budget, and ends the process.
+
+    It is a thread, since a signal's handler would not run until the tokenizer had returned.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._budgets: SimpleQueue[tuple[Job, float, int, threading.Event]] = SimpleQueue()
+        self._answering = threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextmanager
+    def watching(self, job: Job) -> Iterator[None]:
+        is_done = threading.Event()
+        self._budgets.put((job, time.process_time() + job.cpu_seconds, _resident_bytes() + job.memory_bytes, is_done))
+        yield
+        with self._answering:
+            is_done.set()
+
+    def _watch(self) -> None:
+        while True:
+            job, last_cpu_second, most_bytes, is_done = self._budgets.get()
+            while not is_done.wait(_BUDGET_CHECK_SECONDS):
+                if time.process_time() > last_cpu_second:
+                    self._give_up(f"{job.cpu_seconds:.0f} s of processor time", is_done)
+                if _holds_more_than(most_bytes):
+                    self._give_up(f"{job.memory_bytes >> 20} MiB of memory", is_done)
+
+    def _give_up(self, cost: str, is_done: threading.Event) -> None:
+        message = f"parsing the body, applying the chat template and tokenizing take more than the limit of {cost}"
+        with self._answering:
+            if is_done.is_set():
+                return
+            try:
+                _answer(self._connection, OverBudgetError(message))
+            finally:
+                os._exit(0)
 
 
 def _holds_more_than(most_bytes: int) -> bool:

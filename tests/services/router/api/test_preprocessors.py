@@ -158,3 +158,10 @@ def test_streams_do_not_keep_their_bodies(long_model):
         for _ in range(12):
             assert streams.enter_context(service.http.stream("POST", "/v1/completions", json=body)).is_success
         assert router.memory_info().rss - before < 100 << 20
+
+
+def test_the_limit_on_memory_holds_while_the_tokenizer_runs(router):
+    assert router.post("/tokenize", prompt="a " * 150_000).json()["count"] >= 300_000
+    refusal = router.post("/tokenize", prompt="a " * 520_000)
+    assert refusal.status_code == 400
+    assert "MiB of memory" in refusal.json()["error"]["message"]
