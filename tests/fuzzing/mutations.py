@@ -6,6 +6,8 @@ NUMBERS = [0, 1, -1, 2, 20, 21, 128, 129, 255, 256, 257, 299, 300, 2**31, 2**63 
 NUMBERS += [0.0, -0.0, 0.5, 2.0, -2.0, 100.0, 5e-324, 1e-40, 1e39, 1.7e308, float("inf"), float("nan")]
 TEXTS = ["", " ", "a", "0", "-1", "\0", "\n", '"', "\\", "é", "𓀀", "\ufffd", "<s>", "</s>", "<tool_call>", "<text>"]
 TEXTS += ["{{ 1 }}", "%s {0}", "{}", "[", '{"a": [1]}', "user", "assistant", "tool", "function", "auto", "required"]
+# Twice the limit of a body. Copies of a large value would otherwise take gigabytes of the fuzzer's own memory.
+MOST_REPEATED_CHARACTERS = 32 << 20
 
 
 def odd_value(rng, scalars, depth=0):
@@ -53,7 +55,8 @@ def mutated(rng, original, scalars):
         if action < 0.1:
             del parent[key]
         elif action < 0.3 and isinstance(value, list | str | bytes):
-            parent[key] = value[:8] * odd_size(rng)
+            head = value[:8]
+            parent[key] = head * min(odd_size(rng), MOST_REPEATED_CHARACTERS // len(repr(head)))
             break  # A list's copies are one object, so a further change would be multiplied.
         elif action < 0.7 and type(value) in (int, float):
             parent[key] = rng.choice(NUMBERS)
