@@ -22,7 +22,7 @@ from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import fetch_add, load, now_ns, this_call, yield_core
 from transom.services.models.ranks import Ranks
 
-PATIENCE_NS = 60 * 10**9
+PATIENCE_NS = 10**9
 
 
 @numba.njit(nogil=True, _nrt=False)
@@ -41,11 +41,15 @@ def meet(part, team, threads, arrivals, runs):
     return None
 
 
-def have_met(team, count):
-    """Whether `count` threads were in one kernel at once."""
-    arrivals = np.array([0, count, 0])
-    team.launch(meet, arrivals, np.zeros(count, np.int64))
-    return arrivals[2] == 0
+def assert_threads_meet(team, count):
+    """A helper may miss a launch: it goes back to sleep if the caller loses its core before posting the call."""
+
+    def have_met():
+        arrivals = np.array([0, count, 0])
+        team.launch(meet, arrivals, np.zeros(count, np.int64))
+        return arrivals[2] == 0
+
+    eventually(have_met, f"{count} threads are in one kernel at once")
 
 
 def test_each_part_runs_once_and_before_the_launch_returns():
@@ -59,7 +63,7 @@ def test_each_part_runs_once_and_before_the_launch_returns():
 def test_helpers_sleep_without_work_and_come_back():
     team = Team(FixedCores(3))
     for _ in range(2):
-        assert have_met(team, 3)
+        assert_threads_meet(team, 3)
         eventually(lambda: len(team._sleepers) == 2, "both helpers sleep")
 
 
@@ -145,7 +149,7 @@ def test_a_helper_leaves_when_its_core_is_taken_back():
     machine.run_kernel(1)
     machine.now += 1
     team = Team(machine.ranks[0])
-    assert have_met(team, 2)
+    assert_threads_meet(team, 2)
     machine.claim_after(1, 1)
     machine.now += 1
 
