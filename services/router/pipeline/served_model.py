@@ -7,7 +7,7 @@ from transom.services.router.errors import ApiError
 from transom.services.router.text.chat_template import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
 
-# Tokenizing takes some 200 bytes of memory for each token, and a text can have as many tokens as bytes.
+# A text can have as many tokens as bytes. Up to this many cost little, even if they are far too many.
 _BYTES_TOKENIZED_UNCOUNTED = 512 << 10
 _PIECE_CHARACTERS = 32 << 10
 _MOST_TOKENS_ADDED_BY_A_CUT = 64

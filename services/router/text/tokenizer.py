@@ -8,6 +8,7 @@ from typing import Any
 
 from transom.services.models.loading.tokenizer import load_tokenizer
 from transom.services.router.errors import ApiError
+from transom.services.router.text.long_texts import encode_in_pieces
 
 # How SentencePiece spells a space, and a byte for which it has no other piece.
 _SPACE_MARKER = "\u2581"
@@ -20,9 +21,11 @@ _CONTEXT_FREE_DECODERS = (
 )
 REPLACEMENT = "\ufffd"
 """What a decoder writes for bytes that are not a whole character."""
-# Tokenizing takes about a hundred bytes for each character, so a text that cannot fit is refused unread.
+# A text that cannot fit is refused unread.
 _CHARACTERS_ALWAYS_READ = 1 << 20
 _CHARACTERS_PER_TOKEN = 32
+# At once is about twice as fast, and up to this size it fits a preprocessor's memory.
+_BYTES_TOKENIZED_AT_ONCE = 448 << 10
 
 
 class Tokenizer:
@@ -51,6 +54,8 @@ class Tokenizer:
         if len(text) > self._max_characters:
             message = f"the text has {len(text)} characters; the maximum context length allows {self._max_characters}"
             raise ApiError(400, message, code="context_length_exceeded")
+        if len(text.encode()) > _BYTES_TOKENIZED_AT_ONCE:
+            return encode_in_pieces(self._backend, text, add_special_tokens)
         # The batch form releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

@@ -126,6 +126,11 @@ def test_a_text_of_a_million_tokens_is_within_the_budget(scripted):
     assert scripted.post("/tokenize", prompt="1 " * 520_000, return_token_strs=True).json()["count"] == 1_040_000
 
 
+@pytest.mark.wide
+def test_the_longest_text_that_is_tokenized_at_once_is_within_the_budget(scripted):
+    assert scripted.post("/tokenize", prompt="1 " * (224 << 10)).json()["count"] == 448 << 10
+
+
 def test_the_death_of_a_process_costs_only_its_own_request(router):
     assert count_tokens(router) == len(LONG_CHAT)
     with endless_request(router, QUICK_LANE_BYTES) as connection:
@@ -160,8 +165,10 @@ def test_streams_do_not_keep_their_bodies(long_model):
         assert router.memory_info().rss - before < 100 << 20
 
 
+@pytest.mark.wide
 def test_the_limit_on_memory_holds_while_the_tokenizer_runs(router):
-    assert router.post("/tokenize", prompt="a " * 150_000).json()["count"] >= 300_000
-    refusal = router.post("/tokenize", prompt="a " * 520_000)
+    assert router.post("/tokenize", prompt="a " * 520_000).json()["count"] >= 1_040_000
+    # No pieces are joined within white space, so this is tokenized at once.
+    refusal = router.post("/tokenize", prompt=" " * 530_000 + "a1" * 255_000)
     assert refusal.status_code == 400
     assert "MiB of memory" in refusal.json()["error"]["message"]

@@ -1,0 +1,49 @@
+"""Tokenizes a long text piece by piece, since at once that takes some 500 bytes of memory for each token.
+
+A cut changes the tokens near it, so pieces overlap. Two are joined at a seam in the middle of their overlap, and only
+if both have the same tokens at the same places there. Otherwise the first grows, at worst to the end of the text.
+"""
+
+from typing import Any
+
+_PIECE_CHARACTERS = 64 << 10
+_OVERLAP_CHARACTERS = 2048
+
+
+class _Piece:
+    """A part of the text, and its tokens. Places count characters from the start of the whole text."""
+
+    def __init__(self, backend: Any, text: str, start: int, length: int, add_special_tokens: bool) -> None:
+        self.start = start
+        self.length = length
+        self.end = start + length
+        [encoding] = backend.encode_batch([text[start : self.end]], add_special_tokens=add_special_tokens)
+        self.tokens: list[int] = encoding.ids
+        # The special tokens that are added on either side have the place `start`, so no seam has one.
+        self.places: list[int] = [start + offset for offset, _ in encoding.offsets]
+
+    def tokens_in(self, seam: range) -> list[tuple[int, int]]:
+        return [(place, token) for place, token in zip(self.places, self.tokens, strict=True) if place in seam]
+
+
+def encode_in_pieces(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """Return the tokens that `backend`, a tokenizer of the `tokenizers` library, has for the whole text."""
+    tokens: list[int] = []
+    piece = _Piece(backend, text, 0, _PIECE_CHARACTERS, add_special_tokens)
+    first_untaken = 0
+    while piece.end < len(text):
+        overlap_start = piece.end - _OVERLAP_CHARACTERS
+        seam = range(overlap_start + _OVERLAP_CHARACTERS // 4, piece.end - _OVERLAP_CHARACTERS // 4)
+        # Starting at a token keeps the two in step within a run, such as one of digits that are taken in threes.
+        start = max((place for place in piece.places if place <= overlap_start), default=piece.start)
+        following = _Piece(backend, text, start, _PIECE_CHARACTERS, add_special_tokens)
+        shared = piece.tokens_in(seam)
+        # How a run of white space begins can depend on how it ends, which the first piece may not have seen.
+        is_blank = text[seam.start : seam.stop].isspace()
+        if start > piece.start and shared and shared == following.tokens_in(seam) and not is_blank:
+            place, _ = shared[0]
+            tokens += piece.tokens[first_untaken : piece.places.index(place)]
+            piece, first_untaken = following, following.places.index(place)
+        else:
+            piece = _Piece(backend, text, piece.start, 2 * piece.length, add_special_tokens)
+    return tokens + piece.tokens[first_untaken:]
