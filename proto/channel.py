@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 
-from transom.proto.codec import Message
+from transom.proto.codec import MAX_REQUEST_VALUES, Message
 from transom.proto.generate import Output
 
 CHANNEL_PATH = "/channel"
@@ -37,12 +37,16 @@ _LOGPROB = np.dtype("<f4")
 
 
 class OpenStream(Message):
+    max_values = MAX_REQUEST_VALUES
+
     stream_id: StreamId
     request: bytes
     """An encoded GenerateRequest. It is decoded by itself, so that a malformed one fails only its own stream."""
 
 
 class CancelStream(Message):
+    max_values = MAX_REQUEST_VALUES
+
     stream_id: StreamId
 
 

@@ -1,7 +1,7 @@
 """The versioned msgpack envelope around every message, and its bounded decoding."""
 
-from collections.abc import Sized
-from typing import Annotated, Any, TypeVar, get_origin
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, TypeVar, get_origin
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
@@ -14,7 +14,12 @@ MAX_ARRAY_ITEMS = 1 << 22
 MAX_MAP_ITEMS = 1 << 12
 MAX_VALUES = 1 << 23
 """In all arrays and maps of a message together. Each of those also counts as a few, for the memory that it takes."""
+MAX_REQUEST_VALUES = 1 << 16
+"""The same for what a worker takes over HTTP, in which tokens are packed and every array is short."""
 _VALUES_PER_CONTAINER = 4
+# The first bytes of msgpack's formats.
+_ARRAY_BYTES = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAP_BYTES = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 # A shorter message cannot take much memory: whatever it claims, or if it is well-formed.
 _UNCHECKED_BYTES = 1 << 10
 _UNCOUNTED_BYTES = 1 << 20
@@ -38,6 +43,7 @@ class Message(BaseModel):
     """A class's name is its kind on the wire. Unknown fields are skipped, so releases can add some."""
 
     model_config = ConfigDict(frozen=True, strict=True, extra="ignore")
+    max_values: ClassVar[int] = MAX_VALUES
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -62,7 +68,7 @@ def decode(data: bytes, *kinds: type[M]) -> M:
     if len(data) > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"the message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
     try:
-        envelope = _unpack(data)
+        envelope = _unpack(data, kinds)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from None
     version = envelope.get("version") if isinstance(envelope, dict) else None
@@ -79,35 +85,47 @@ def decode(data: bytes, *kinds: type[M]) -> M:
     raise ProtocolError(f"the message is not of kind {' or '.join(kind.__name__ for kind in kinds)}")
 
 
-def _unpack(data: bytes) -> Any:
+def _unpack(data: bytes, kinds: Iterable[type[Message]]) -> Any:
     if len(data) > _UNCHECKED_BYTES:
         # An array is allocated as soon as its length is read, so this first checks that all their items are there.
-        skipper = msgpack.Unpacker(max_buffer_size=len(data))
-        skipper.feed(data)
-        skipper.skip()
-    counter = _ValueCounter() if len(data) > _UNCOUNTED_BYTES else None
+        _reader_of(data).skip()
+    if len(data) > _UNCOUNTED_BYTES:
+        _check_value_count(data, max(kind.max_values for kind in kinds))
     return msgpack.unpackb(
         data,
         use_list=False,
         max_array_len=min(MAX_ARRAY_ITEMS, len(data)),
         max_map_len=MAX_MAP_ITEMS,
-        list_hook=counter,
-        object_hook=counter,
         ext_hook=_skip_extension,
     )
 
 
-class _ValueCounter:
-    """Sees each array and map that msgpack has built, and stops it once there are too many values."""
+def _check_value_count(data: bytes, max_values: int) -> None:
+    """Count the values of well-formed msgpack from its headers, without building any."""
+    reader = _reader_of(data)
+    count = 0
+    unread = 1
+    while unread:
+        unread -= 1
+        first_byte = data[reader.tell()]
+        if first_byte in _ARRAY_BYTES:
+            items = reader.read_array_header()
+            unread += items
+        elif first_byte in _MAP_BYTES:
+            items = reader.read_map_header()
+            unread += 2 * items
+        else:
+            reader.skip()
+            continue
+        count += _VALUES_PER_CONTAINER + items
+        if count > max_values:
+            raise ProtocolError(f"the message has more than the limit of {max_values} values")
 
-    def __init__(self) -> None:
-        self._count = 0
 
-    def __call__(self, container: Sized) -> Sized:
-        self._count += _VALUES_PER_CONTAINER + len(container)
-        if self._count > MAX_VALUES:
-            raise ProtocolError(f"the message has more than the limit of {MAX_VALUES} values")
-        return container
+def _reader_of(data: bytes) -> Any:
+    reader = msgpack.Unpacker(max_buffer_size=len(data))
+    reader.feed(data)
+    return reader
 
 
 def _skip_extension(code: int, data: bytes) -> object:

@@ -8,7 +8,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from transom.proto.codec import MAX_MESSAGE_BYTES, Message, ParentId, Priority, ProtocolError, RequestId, encode
+from transom.proto.codec import (
+    MAX_MESSAGE_BYTES,
+    MAX_REQUEST_VALUES,
+    Message,
+    ParentId,
+    Priority,
+    ProtocolError,
+    RequestId,
+    encode,
+)
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
@@ -45,6 +54,8 @@ class Sampling(Message):
 
 class GenerateRequest(Message):
     """Asks for one choice of a reply. It holds all that is needed to continue the reply on any worker."""
+
+    max_values = MAX_REQUEST_VALUES
 
     prompt: TokenBytes
     generated: TokenBytes = b""

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from transom.proto.channel import CancelStream, OpenStream
 from transom.proto.codec import MAX_ARRAY_ITEMS, MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 from transom.proto.generate import Failure, GenerateRequest, KeepAlive, PromptScores, Sampling, Token
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, WantedBlocks
@@ -130,6 +131,30 @@ def test_the_values_of_all_arrays_together_have_a_limit():
     assert decode(packed(later=longest), RequestInfo) == REQUEST
     with pytest.raises(ProtocolError, match="limit of 8388608 values"):
         decode(packed(later=[longest, longest]), RequestInfo)
+
+
+@pytest.mark.parametrize("kinds", [(GenerateRequest,), (OpenStream, CancelStream)])
+@pytest.mark.parametrize("item", [{"a": [[]]}, "abc"])
+def test_a_request_of_too_many_values_is_refused_before_any_is_built(kinds, item):
+    data = msgpack.packb({"version": 1, "kind": kinds[0].__name__, "body": {"later": [item] * 500_000}})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match="limit of 65536 values"):
+            decode(data, *kinds)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * len(data)
+
+
+def test_a_long_request_with_full_arrays_is_within_the_limit_on_values():
+    facts = {str(number): "a" for number in range(100)}
+    worker = WorkerInfo(
+        role="context", address=b"a", max_model_len=9, transfer_all_blocks=False, model=facts, transport=facts
+    )
+    sampling = Sampling(seed=1, logit_bias=((1, 2.0),) * 1024, stop_tokens=(2,) * 2048)
+    request = GenerateRequest(prompt=bytes(4 << 20), max_tokens=1, sampling=sampling, contexts=(worker,) * 16)
+    assert decode(encode(request), GenerateRequest) == request
 
 
 def test_an_error_quotes_only_the_start_of_a_key():
