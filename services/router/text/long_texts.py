@@ -1,13 +1,17 @@
 """Tokenizes a long text piece by piece, since at once that takes some 500 bytes of memory for each token.
 
 A cut changes the tokens near it, so pieces overlap. Two are joined at a seam in the middle of their overlap, and only
-if both have the same tokens at the same places there. Otherwise the first grows, at worst to the end of the text.
+if a word ends there and both have the same tokens at the same places. Otherwise the first grows, at worst to the end
+of the text.
 """
 
+import re
 from typing import Any
 
 _PIECE_CHARACTERS = 64 << 10
 _OVERLAP_CHARACTERS = 2048
+# Within a run of letters, digits, marks or white space, tokens can depend on an end of it that neither piece has seen.
+_WORD_END = re.compile(r'[^\W_][\s.,;:"()/+\-\u3001\u3002\uff0c]')
 
 
 class _Piece:
@@ -34,13 +38,12 @@ def encode_in_pieces(backend: Any, text: str, add_special_tokens: bool) -> list[
     while piece.end < len(text):
         overlap_start = piece.end - _OVERLAP_CHARACTERS
         seam = range(overlap_start + _OVERLAP_CHARACTERS // 4, piece.end - _OVERLAP_CHARACTERS // 4)
-        # Starting at a token keeps the two in step within a run, such as one of digits that are taken in threes.
+        # Starting at a token makes it likely that the two agree, even in a text that repeats itself.
         start = max((place for place in piece.places if place <= overlap_start), default=piece.start)
         following = _Piece(backend, text, start, _PIECE_CHARACTERS, add_special_tokens)
         shared = piece.tokens_in(seam)
-        # How a run of white space begins can depend on how it ends, which the first piece may not have seen.
-        is_blank = text[seam.start : seam.stop].isspace()
-        if start > piece.start and shared and shared == following.tokens_in(seam) and not is_blank:
+        ends_a_word = _WORD_END.search(text, seam.start, seam.stop)
+        if ends_a_word and start > piece.start and shared and shared == following.tokens_in(seam):
             place, _ = shared[0]
             tokens += piece.tokens[first_untaken : piece.places.index(place)]
             piece, first_untaken = following, following.places.index(place)

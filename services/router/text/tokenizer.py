@@ -24,7 +24,7 @@ REPLACEMENT = "\ufffd"
 # A text that cannot fit is refused unread.
 _CHARACTERS_ALWAYS_READ = 1 << 20
 _CHARACTERS_PER_TOKEN = 32
-# At once is about twice as fast, and up to this size it fits a preprocessor's memory.
+# At once is faster, and up to this size it fits a preprocessor's memory.
 _BYTES_TOKENIZED_AT_ONCE = 448 << 10
 
 

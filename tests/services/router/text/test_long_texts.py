@@ -64,19 +64,28 @@ def test_a_run_has_the_tokens_of_the_whole_for_linear_work(backend, unit):
     assert sum(len(call.args[0][0]) for call in watched.encode_batch.call_args_list) < 4 * len(text)
 
 
-def test_white_space_is_tokenized_with_its_end_in_sight():
-    backend = Tokenizer(models.BPE({"a": 0, "\n": 1, " ": 2, "\n ": 3}, [("\n", " ")]))
+@pytest.mark.parametrize("lead", range(3))
+@pytest.mark.parametrize(
+    "run",
+    [f"\n{' ' * 5000}\n", "2" * 5000 + "1" * 7, "a" + "\u0301" * 5000 + "\u0323"],
+    ids=["white space", "digits", "marks"],
+)
+def test_a_run_is_tokenized_with_both_its_ends_in_sight(run, lead):
+    pieces = ["a", "\n", " ", "\n ", "1", "11", "2", "\u0301", "\u00e1", "\u1ea1"]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("\n", " "), ("1", "1")]))
+    backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(WORDS), "isolated")
-    text = f"a\n{' ' * 5000}\n"
+    text = "a" * lead + run
     assert encode_in_pieces(backend, text, add_special_tokens=True) == backend.encode(text).ids
 
 
-@pytest.mark.parametrize("lead", range(3))
-def test_pieces_that_are_out_of_step_are_not_joined(lead):
-    """Three digits are two tokens here, so a piece may start within them, and then groups all the rest wrongly."""
-    backend = Tokenizer(models.BPE({"a": 0, "1": 1, "11": 2}, [("1", "1")]))
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex(WORDS), "isolated")
-    text = "a" * lead + "1" * 5000
+def test_pieces_that_are_out_of_step_are_not_joined():
+    """Tokens span two words here, and the space that is put before a piece shifts them all."""
+    pieces = ["a", " ", " a", " a a", "  "]
+    merges = [(" ", " "), (" ", "a"), (" a", " a")]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    backend.normalizer = normalizers.Prepend(" ")
+    text = "a" + " a" * 5000
     assert encode_in_pieces(backend, text, add_special_tokens=True) == backend.encode(text).ids
 
 
