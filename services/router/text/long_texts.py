@@ -11,7 +11,8 @@ from typing import Any
 _PIECE_CHARACTERS = 64 << 10
 _OVERLAP_CHARACTERS = 2048
 # Within a run of letters, digits, marks or white space, tokens can depend on an end of it that neither piece has seen.
-_WORD_END = re.compile(r'[^\W_][\s.,;:"()/+\-\u3001\u3002\uff0c]')
+# A word ends at white space, at ASCII punctuation other than an apostrophe, or at a CJK comma or full stop.
+_WORD_END = re.compile(r"[^\W_][\s\x00-&(-/:-@\u3001\u3002\uff0c]")
 
 
 class _Piece:
@@ -23,8 +24,10 @@ class _Piece:
         self.end = start + length
         [encoding] = backend.encode_batch([text[start : self.end]], add_special_tokens=add_special_tokens)
         self.tokens: list[int] = encoding.ids
-        # The special tokens that are added on either side have the place `start`, so no seam has one.
-        self.places: list[int] = [start + offset for offset, _ in encoding.offsets]
+        # `encoding.offsets` would hold the GIL while it takes 120 bytes a token, unseen by the watcher of memory.
+        spans = map(encoding.token_to_chars, range(len(encoding)))
+        # The special tokens that are added on either side have no span. They get a place that is in no seam.
+        self.places: list[int] = [start + span[0] if span else start for span in spans]
 
     def tokens_in(self, seam: range) -> list[tuple[int, int]]:
         return [(place, token) for place, token in zip(self.places, self.tokens, strict=True) if place in seam]

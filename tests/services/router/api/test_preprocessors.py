@@ -168,6 +168,7 @@ def test_streams_do_not_keep_their_bodies(long_model):
 @pytest.mark.wide
 def test_the_limit_on_memory_holds_while_the_tokenizer_runs(router):
     assert router.post("/tokenize", prompt="a " * 520_000).json()["count"] >= 1_040_000
+    assert router.post("/tokenize", prompt='\0"auto0' * 70_000).json()["count"] >= 490_000
     # No word ends in it, so this is tokenized at once.
     refusal = router.post("/tokenize", prompt=" " * 530_000 + "a1" * 255_000)
     assert refusal.status_code == 400
