@@ -2,16 +2,19 @@
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
     HFValidationError,
+    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
@@ -78,7 +81,8 @@ class Checkpoint:
         with suppress(CachedRepoTreeNotFoundError):
             missing &= {file.path for file in get_cached_repo_tree(self.name, revision=self.commit)}
         if missing:
-            _download(self.name, self.commit, sorted(missing), quiet=False)
+            with _hub_errors(self.name, self.commit):
+                snapshot_download(self.name, revision=self.commit, allow_patterns=sorted(missing))
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:
@@ -104,7 +108,8 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
     folder = Path(model).expanduser()
     commit = None
     if not folder.is_dir():
-        folder = _download(model, revision, _SMALL_FILES, quiet=True)
+        with _hub_errors(model, revision):
+            folder = _download_small_files(model, revision)
         commit = folder.name
     elif revision is not None:
         raise TransomError(f"--revision is for models on the hub, and {model} is a folder")
@@ -138,10 +143,25 @@ class _NoProgress(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
-def _download(model: str, revision: str | None, patterns: list[str], quiet: bool) -> Path:
-    progress = _NoProgress if quiet else None
+def _download_small_files(model: str, revision: str | None) -> Path:
+    """Return the folder that they are in, which is named after the commit."""
+    download = partial(snapshot_download, model, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress)
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=progress))
+        # The config settles the commit, since a mirror's description of a model can name one that it cannot list.
+        config = hf_hub_download(model, "config.json", revision=revision, dry_run=True)
+    except RemoteEntryNotFoundError:
+        # The other files may tell what it is instead, such as an adapter.
+        return Path(download(revision=revision))
+    folder = download(revision=config.commit_hash)
+    # This moves the cache's branch to the commit. Any sooner, a failure would hide a download that opens offline.
+    hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgress)
+    return Path(folder)
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except GatedRepoError:
         raise TransomError(f"{model} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except (HFValidationError, RepositoryNotFoundError):

@@ -23,6 +23,7 @@ class Mirror(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Routes)
         self.files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
         self.commit = COMMIT
+        self.described_commit = None
         self.lists_files = True
 
 
@@ -36,7 +37,7 @@ class Routes(BaseHTTPRequestHandler):
         if MODEL not in path:
             return self.refuse("RepoNotFound")
         if path == f"/api/models/{MODEL}/revision/main":
-            return self.answer(json.dumps({"id": MODEL, "sha": commit}).encode())
+            return self.answer(json.dumps({"id": MODEL, "sha": self.server.described_commit or commit}).encode())
         if path == f"/api/models/{MODEL}/tree/{commit}":
             if not self.server.lists_files:
                 return self.refuse("Forbidden", 403)
@@ -80,15 +81,19 @@ def mirror(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def test_weights_come_only_when_asked_for(mirror):
+@pytest.mark.parametrize("described_commit", [COMMIT, OTHER_COMMIT])
+def test_every_file_is_of_the_configs_commit_and_weights_come_only_when_asked_for(mirror, described_commit):
+    mirror.described_commit = described_commit
     checkpoint = find_checkpoint(MODEL, None)
     assert checkpoint.commit == COMMIT
     assert {path.name for path in checkpoint.folder.iterdir()} == {"config.json", "tokenizer.json"}
     assert [path.read_bytes() for path in checkpoint.weight_files()] == [b"weights"]
 
 
+@pytest.mark.parametrize("described_commit", [COMMIT, OTHER_COMMIT])
 @pytest.mark.parametrize("revision", [None, COMMIT])
-def test_a_downloaded_model_opens_offline(mirror, monkeypatch, revision):
+def test_a_downloaded_model_opens_offline(mirror, monkeypatch, revision, described_commit):
+    mirror.described_commit = described_commit
     weights = find_checkpoint(MODEL, None).weight_files()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     mirror.files.clear()
