@@ -43,13 +43,13 @@ def encode_in_pieces(backend: Any, text: str, add_special_tokens: bool) -> list[
         seam = range(overlap_start + _OVERLAP_CHARACTERS // 4, piece.end - _OVERLAP_CHARACTERS // 4)
         # Starting at a token makes it likely that the two agree, even in a text that repeats itself.
         start = max((place for place in piece.places if place <= overlap_start), default=piece.start)
-        following = _Piece(backend, text, start, _PIECE_CHARACTERS, add_special_tokens)
         shared = piece.tokens_in(seam)
-        ends_a_word = _WORD_END.search(text, seam.start, seam.stop)
-        if ends_a_word and start > piece.start and shared and shared == following.tokens_in(seam):
-            place, _ = shared[0]
-            tokens += piece.tokens[first_untaken : piece.places.index(place)]
-            piece, first_untaken = following, following.places.index(place)
-        else:
-            piece = _Piece(backend, text, piece.start, 2 * piece.length, add_special_tokens)
+        if shared and start > piece.start and _WORD_END.search(text, seam.start, seam.stop):
+            following = _Piece(backend, text, start, _PIECE_CHARACTERS, add_special_tokens)
+            if shared == following.tokens_in(seam):
+                place, _ = shared[0]
+                tokens += piece.tokens[first_untaken : piece.places.index(place)]
+                piece, first_untaken = following, following.places.index(place)
+                continue
+        piece = _Piece(backend, text, piece.start, 2 * piece.length, add_special_tokens)
     return tokens + piece.tokens[first_untaken:]
