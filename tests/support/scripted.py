@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
     """Plays a generation worker: any GET is its /info, and any POST its /generate."""
 
     def do_GET(self):
-        self._answer(encode(self.server.info))
+        self._answer(self.server.encoded_info)
 
     def do_POST(self):
         request = decode(self.rfile.read(int(self.headers["Content-Length"])), GenerateRequest)
@@ -67,9 +67,11 @@ def scripted_service(model, *options):
     """
     identity = read_spec(find_checkpoint(model, None).folder).identity()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as worker:
-        worker.info = WorkerInfo(
+        info = WorkerInfo(
             role="generation", address=b"", max_model_len=999, transfer_all_blocks=False, model=identity, transport={}
         )
+        # The router probes all the time, and msgpack's buffer of 256 KiB would count in other tests' peaks of memory.
+        worker.encoded_info = encode(info)
         worker.tokenizer = AutoTokenizer.from_pretrained(model)
         worker.requests = []
         worker.fails = False
