@@ -12,9 +12,9 @@ from typing import Any
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
+    EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
-    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
@@ -149,11 +149,11 @@ def _download_small_files(model: str, revision: str | None) -> Path:
     try:
         # The config settles the commit, since a mirror's description of a model can name one that it cannot list.
         config = hf_hub_download(model, "config.json", revision=revision, dry_run=True)
-    except RemoteEntryNotFoundError:
+    except EntryNotFoundError:
         # The other files may tell what it is instead, such as an adapter.
         return Path(download(revision=revision))
     folder = download(revision=config.commit_hash)
-    # This moves the cache's branch to the commit. Any sooner, a failure would hide a download that opens offline.
+    # This moves the cache's branch, which offline use follows, and so it waits until the commit's listing has come.
     hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgress)
     return Path(folder)
 

@@ -185,3 +185,19 @@ def test_a_repository_that_cannot_be_served_is_refused_by_name(mirror, files, me
     mirror.files = files
     with pytest.raises(TransomError, match=message):
         find_checkpoint(MODEL, None).weight_files()
+
+
+def test_an_adapter_is_refused_by_name_offline_too(mirror, monkeypatch):
+    mirror.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"a"}
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        with pytest.raises(TransomError, match="maker/model has an adapter_config"):
+            find_checkpoint(MODEL, None)
+
+
+def test_a_pinned_commit_opens_offline_once_the_branch_has_moved(mirror, monkeypatch):
+    weights = find_checkpoint(MODEL, None).weight_files()
+    mirror.commit = OTHER_COMMIT
+    assert find_checkpoint(MODEL, None).commit == OTHER_COMMIT
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_checkpoint(MODEL, COMMIT).weight_files() == weights
