@@ -6,7 +6,14 @@ from pydantic import Field, field_validator
 from pydantic_core import from_json
 
 from transom.services.router.api.bodies import Json, Strict
-from transom.services.router.api.limits import MAX_COMMAS, MAX_MESSAGES, MAX_OPENING_BRACKETS, MAX_PAST_CALLS, MAX_TOOLS
+from transom.services.router.api.limits import (
+    MAX_COMMAS,
+    MAX_MESSAGES,
+    MAX_OPENING_BRACKETS,
+    MAX_PAST_CALLS,
+    MAX_TOOL_NAME_CHARACTERS,
+    MAX_TOOLS,
+)
 from transom.services.router.errors import LimitError
 from transom.services.router.text.chat_template import Chat
 
@@ -16,7 +23,7 @@ Member = TypeVar("Member")
 class Function(Strict):
     """A function that the model may call. `parameters` is the JSON schema of its arguments."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=r"^[A-Za-z0-9_.:/-]+$")
     description: str | None = None
     parameters: Json | None = None
 

@@ -79,6 +79,16 @@ def test_a_refusal_over_a_limit_has_its_code(service, fields):
     assert service.post("/v1/completions", **{"prompt": "Hi"} | fields).json()["error"]["code"] == "limit_exceeded"
 
 
+def test_a_tools_name_has_a_limit(service):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tool_choice": "none", "max_tokens": 1}
+    longest, too_long = (
+        service.post("/v1/chat/completions", **chat, tools=[{"function": {"name": "f" * length}}])
+        for length in (128, 129)
+    )
+    assert longest.status_code == 200
+    assert too_long.json()["error"]["code"] == "limit_exceeded"
+
+
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
