@@ -49,7 +49,8 @@ from transom.services.kvcache.manager import CacheManager
 
 # A prefill counts as short if it needs at most this share of a step's budget.
 SHORT_SHARE = 1 / 8
-SCORING_CUT_BESIDE_OTHERS = 4
+SCORING_SHARE = 1 / 16
+SCORING_SHARE_BESIDE_OTHERS = 1 / 64
 
 
 class Schedule(NamedTuple):
@@ -248,10 +249,10 @@ class Scheduler:
             return length - self._short_tokens
 
         # Scoring needs logits for every token, which is slow, and no context worker can take it over. So all scored
-        # prompts together get only a short prefill's worth of a step, and less while other requests wait for its end.
+        # prompts together get only a small share of a step, and less while other requests wait for its end.
         if sequence.next_to_score:
-            cut = SCORING_CUT_BESIDE_OTHERS if decodes or self.receiving else 1
-            allowed = max(1, self._short_tokens // cut)
+            share = SCORING_SHARE_BESIDE_OTHERS if decodes or self.receiving else SCORING_SHARE
+            allowed = max(1, int(self._limits.tokens_per_step * share))
             taken = sum(chunk.end - chunk.start for chunk in earlier_chunks if chunk.sequence.next_to_score)
             assured = ceil(allowed * OLDEST_SHARE) if is_oldest else 0
             return min(length, start + max(assured, allowed - taken))

@@ -52,12 +52,12 @@ def test_scoring_holds_few_logits_and_yields_to_streams_and_to_preemption(tiny, 
     def scores(client):
         return [token.logprob for each in client.outputs if isinstance(each, PromptScores) for token in each.tokens]
 
-    pair = Pair(tiny("gemma3"), max_batch_size=4, max_num_tokens=320)
+    pair = Pair(tiny("gemma3"), max_batch_size=4, max_num_tokens=640)
     alone = pair.submit(prompt, 1, score_prompt=True)
     pair.run()
     assert scores(alone) == pytest.approx(reference_scores(tiny("gemma3"), prompt), abs=1e-3)
     assert max(rows) == 32
-    assert max(step.tokens for step in pair.generation.steps) == 320 // 8
+    assert max(step.tokens for step in pair.generation.steps) == 640 // 16
 
     pair.generation.steps.clear()
     chat = pair.submit([1], 50)
@@ -67,5 +67,5 @@ def test_scoring_holds_few_logits_and_yields_to_streams_and_to_preemption(tiny, 
     pair.generation.engine.scheduler.preempt(beside.stream.sequence)
     pair.run()
     assert scores(beside) == scores(alone)
-    assert max(len(step.batch.tokens) for step in pair.generation.steps) == 1 + 320 // 32
+    assert max(len(step.batch.tokens) for step in pair.generation.steps) == 1 + 640 // 64
     pair.assert_clean()
