@@ -271,6 +271,13 @@ def test_a_frozen_api_server_stalls_only_its_own_clients(router):
                     return all(pool.get(f"{router.url}/live").is_success for pool in pools)
 
             eventually(new_connections_are_served, "the frozen one gets no more connections")
+
+        def the_thawed_one_gets_a_connection():
+            with ExitStack() as stack:
+                ports = {stack.enter_context(closing(Client(router.url))).port for _ in range(API_SERVERS)}
+                return ports & router.client_ports()[0]
+
+        eventually(the_thawed_one_gets_a_connection, "the thawed one gets connections again")
     assert f'transom_requests_total{{route="completions",status="200"}} {before + 2}' in page
 
 
