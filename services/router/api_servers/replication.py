@@ -25,6 +25,7 @@ class Answered(NamedTuple):
     now: float
     foreign_requests: int
     foreign_tokens: int
+    losses: int
 
 
 class Lost(NamedTuple):
@@ -64,7 +65,11 @@ class PublishedFleet(Fleet):
 
     def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
         super().on_info(member, info, now)
-        self._publish(Answered(member.key, info, now, member.foreign_requests, member.foreign_tokens))
+        self._publish(
+            Answered(
+                member.key, info, now, member.foreign_requests, member.foreign_tokens, member.losses_at_last_answer
+            )
+        )
 
     def on_failure(self, member: Member, problem: str) -> None:
         super().on_failure(member, problem)
@@ -116,9 +121,10 @@ class ReplicaFleet(Fleet):
         match change:
             case Answered():
                 self.on_info(member, change.info, change.now)
-                # These depend on the router's own load, which has moved on since the worker answered.
+                # These depend on the router's own counts, which have moved on since the worker answered.
                 member.foreign_requests = change.foreign_requests
                 member.foreign_tokens = change.foreign_tokens
+                member.losses_at_last_answer = change.losses
             case Lost():
                 super().on_failure(member, change.problem)
             case CacheChanged():

@@ -24,13 +24,15 @@ class Count:
 
 
 class WorkerCounts(NamedTuple):
-    """The load that this router has put on one worker, and when it last picked it."""
+    """The load that this router has put on one worker, when it last picked it, and what quarantine needs."""
 
     requests: Count
     queued_tokens: Count
     last_pick: Count
     trials: Count
     """Of requests in quarantine, of which it has one at most."""
+    losses: Count
+    """How often a request has lost it."""
 
 
 class Counts:

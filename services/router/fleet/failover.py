@@ -145,6 +145,8 @@ class Failover:
         """The attempt has lost this worker. `may_retry` says what follows."""
         was_on_trial = bool(self._trial_workers)
         stages = Stage.PREFILL if loss is Loss.CONTEXT else self._stages_on_generation_worker()
+        # First, since `end` frees the worker for the trials of other processes.
+        worker.counts.losses.add(1)
         self.end()
         self._losses += 1
         if loss is Loss.NOT_SENT:

@@ -137,6 +137,7 @@ class HealthChecker:
             log.warning("no usable generation worker has the model served so far; now its %s", difference(before, now))
 
     async def _poll(self, member: Member) -> None:
+        losses = member.counts.losses.total
         async with self._session.get(f"{member.address}/info") as response:
             if response.status != 503:  # with a 503 it may still be loading, and is worth waiting for
                 member.has_answered = True
@@ -144,6 +145,8 @@ class HealthChecker:
         if isinstance(answer, Failure):
             self._fleet.on_failure(member, answer.reason)
             return
+        if member.counts.losses.total != losses:
+            return  # It may have answered just before it died.
         assert isinstance(answer, WorkerInfo)
         self._fleet.on_info(member, answer, time.monotonic())
         if self._routing.needs_events(member) and answer.status.next_event != member.next_event:

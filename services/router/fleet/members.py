@@ -44,6 +44,7 @@ class Member:
     has_answered: bool = False
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
+    losses_at_last_answer: int = 0
     last_failed_transfer: int = -1
     """How many polls had been answered when a transfer from it was last reported lost."""
     drained_run: str | None = None
@@ -75,6 +76,11 @@ class Member:
     @property
     def has_trial(self) -> bool:
         return self.counts.trials.total > 0
+
+    @property
+    def is_lost_since_last_answer(self) -> bool:
+        """Another of the router's processes may know this before `problem` says so here."""
+        return self.counts.losses.total != self.losses_at_last_answer
 
     @property
     def load(self) -> int:
@@ -162,6 +168,7 @@ class Fleet:
         member.has_answered = True
         self.answers += 1
         member.last_answer = self.answers
+        member.losses_at_last_answer = member.counts.losses.total
         if status.is_draining:
             member.drained_run = status.run
         member.foreign_requests = max(0, status.requests - member.requests)

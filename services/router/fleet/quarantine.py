@@ -90,11 +90,12 @@ class Suspect:
         return len(self._lost("generation")) >= MOST_GENERATIONS_TRIED
 
     def is_known_alive(self, worker: Member) -> bool:
-        return worker.last_answer > self.casualties[-1].answers
+        return worker.last_answer > self.casualties[-1].answers and not worker.is_lost_since_last_answer
 
     def free_among(self, workers: list[Member]) -> list[Member]:
         """Those that could take its trial now."""
-        return [worker for worker in workers if self.is_known_alive(worker) and not worker.has_trial]
+        # In this order, since another process counts a loss before it ends the trial.
+        return [worker for worker in workers if not worker.has_trial and self.is_known_alive(worker)]
 
     def untried_among(self, contexts: list[Member]) -> list[Member]:
         """Those that have failed neither this request, nor any other since it became a suspect."""

@@ -11,7 +11,7 @@ from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.router.api_servers.replication import PublishedFleet, ReplicaFleet
 from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
-from transom.services.router.fleet.failover import Failover
+from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import CachePage
 from transom.services.router.fleet.routing import Routing
 
@@ -116,6 +116,51 @@ def test_a_replica_that_loses_the_serving_worker_waits_for_the_coordinator_to_ch
     assert readiness() == [False, False, False]
     router.fleet.on_failure(router.fleet.generations[0], "gone")
     assert readiness() == [False, True, True]
+
+
+@pytest.mark.parametrize(("role", "loss"), [("context", Loss.CONTEXT), ("generation", Loss.WHILE_RUNNING)])
+def test_no_trial_goes_to_a_worker_whose_loss_is_still_in_the_pipes(role, loss):
+    router = Router(0)
+    for each in ("context", "generation"):
+        router.fleet.set_members(each, {f"{each}{n}": "url" for n in range(2 if each == role else 1)})
+
+    def answer(member):
+        info = WorkerInfo(
+            role=member.role, address=b"", max_model_len=99, transfer_all_blocks=False, model=MODEL, transport={}
+        )
+        router.fleet.on_info(member, info, now=0)
+        for replica, inbox in zip(router.replicas, router.inboxes, strict=True):
+            while inbox:
+                replica.apply(inbox.popleft())
+
+    def worker_of(placement):
+        return placement.contexts[0] if role == "context" else placement.generation
+
+    def lose(replica, failover, worker):
+        replica.on_failure(worker, "gone")
+        failover.on_loss(loss, worker)
+
+    # Two API servers each have a request on the only worker of its role that has answered yet.
+    first, second = router.fleet.of_role(role)
+    others = [member for member in router.fleet.members if member.role != role]
+    for member in [first, *others]:
+        answer(member)
+    guilty, innocent = failovers = [
+        Failover(Routing(each, [None], "cache", 0), REQUEST) for each in router.replicas[:2]
+    ]
+    workers = [worker_of(failover.next_attempt()) for failover in failovers]
+    for each in zip(router.replicas, failovers, workers, strict=False):
+        lose(*each)
+    for member in [second, *others]:
+        answer(member)
+
+    on_trial = worker_of(guilty.next_attempt())
+    assert on_trial.key == second.key
+    lose(router.replicas[0], guilty, on_trial)
+    assert innocent.next_attempt() is None
+    # Only its connection had failed.
+    answer(second)
+    assert worker_of(innocent.next_attempt()).key == second.key
 
 
 @pytest.mark.parametrize("seed", range(20))
