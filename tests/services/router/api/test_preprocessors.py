@@ -133,6 +133,7 @@ def test_the_longest_text_that_is_tokenized_at_once_is_within_the_budget(scripte
 
 def test_the_death_of_a_process_costs_only_its_own_request(router):
     assert count_tokens(router) == len(LONG_CHAT)
+    eventually(lambda: not slow_lane(router), "the processes of earlier requests have ended")
     with endless_request(router, QUICK_LANE_BYTES) as connection:
         eventually(lambda: slow_lane(router), "the request runs")
         victims = router.process.children(recursive=True)
