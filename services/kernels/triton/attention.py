@@ -172,8 +172,8 @@ def _fold_narrow(
         key_tails = tl.load(tails_of(rows, SHAPE)[:, None] + tail_dims, tail_dims < SHAPE.tail, 0.0)
         scores = tl.dot(tails, tl.trans(key_tails.to(tails.dtype)), scores, input_precision="ieee")
         if vectors.shape[0] < _WGMMA_ROWS:
-            # Triton would not prefetch one load for two operands' layouts. Another policy keeps the two apart.
-            codes, _ = load_codes(rows, vectors.dtype, SHAPE, EVICTION="evict_first")
+            # Triton would not prefetch one load for two operands' layouts. An eviction policy keeps the two apart.
+            codes, _ = load_codes(rows, vectors.dtype, SHAPE, IS_LAST_USE=True)
     else:
         codes, factors = load_codes(rows + BLOCK * SHAPE.row_items, vectors.dtype, SHAPE)
     scores = scaled(scores, scoring[0], scoring[1])

@@ -25,8 +25,9 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def load_codes(rows: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr, EVICTION: tl.constexpr = "") -> tl.tuple:
+def load_codes(rows: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr, IS_LAST_USE: tl.constexpr = False) -> tl.tuple:
     """Return the rows' codes as finite floats, and for each row the factor that makes them its values."""
+    EVICTION: tl.constexpr = "evict_first" if IS_LAST_USE else ""
     dims = tl.arange(0, SHAPE.padded)[None, :]
     codes = tl.load(rows[:, None] + dims, dims < SHAPE.size, 0, eviction_policy=EVICTION).to(tl.int8, bitcast=True)
     scales = tl.load((rows + (SHAPE.row_items - _SCALE_BYTES)).to(tl.pointer_type(tl.float32)))
@@ -71,17 +72,18 @@ def store_codes(
     """
     PARTS: tl.constexpr = len(parts)
     SHARE: tl.constexpr = SHAPE.size // PARTS
+    ELEMENT: tl.constexpr = SHAPE.element  # Triton 3.6 cannot pass on a string straight from a tuple
     # As integers, magnitudes keep their order, and NaN is above them all.
     peak_bits = tl.zeros(parts[0].shape, tl.int32)
     for part in tl.static_range(PARTS):
         peak_bits = tl.maximum(peak_bits, _bits(tl.abs(parts[part])))
     peak_bits = tl.max(peak_bits, 1, keep_dims=True)
     is_finite = peak_bits < _EXPONENT
-    scales = _own_scales(parts, _from_bits(peak_bits), SHAPE.element) if static_scales is None else static_scales
+    scales = _own_scales(parts, _from_bits(peak_bits), ELEMENT) if static_scales is None else static_scales
 
     dims = tl.arange(0, parts[0].shape[1])[None, :]
     for part in tl.static_range(PARTS):
-        codes = _to_codes(tl.where(is_finite, tl.div_rn(parts[part], scales), 0.0), SHAPE.element)
+        codes = _to_codes(tl.where(is_finite, tl.div_rn(parts[part], scales), 0.0), ELEMENT)
         tl.store(rows + part * SHARE + dims, codes, is_row & (dims < SHARE))
     if SHAPE.size < SHAPE.tail_offset:
         padding = SHAPE.size + tl.arange(0, 4)[None, :]

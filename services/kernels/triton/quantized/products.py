@@ -172,7 +172,7 @@ def _add_fp8_product(
         group = matrix * packed.groups + step * DEPTH // CODING.group
         rows = first_row + tl.arange(0, total.shape[0])
         stored = tl.load(packed.scales + group * packed.padded_rows + rows, rows < packed.padded_rows, 0)
-        scales = scale_values(stored, CODING.scale_type, tl.float32).to(tl.float32)
+        scales = scale_values(stored, CODING, tl.float32).to(tl.float32)
         total += tl.dot(codes, activations) * scales[:, None]
     return total
 

@@ -96,7 +96,7 @@ def unpack(
     elif CODING.element == "fp8":
         values = _e4m3_values(codes, EXACT)
     else:
-        values = _spread(codes, CODING.element, EXACT)
+        values = _spread(codes, CODING, EXACT)
 
     DEPTH: tl.constexpr = values.shape[1]
     IS_INTEGER: tl.constexpr = CODING.element == "int4" or CODING.element == "int8"
@@ -110,7 +110,7 @@ def unpack(
         values *= 1 / UNIT
     else:
         stored = _load_by_group(packed.scales, packed, matrix, rows, step, DEPTH, CODING)
-        values = _scaled(values, scale_values(stored, CODING.scale_type, DTYPE), UNIT, DTYPE)
+        values = _scaled(values, scale_values(stored, CODING, DTYPE), UNIT, DTYPE)
     if values.dtype != DTYPE:
         values = values.to(tl.float32).to(DTYPE)
     return values
@@ -142,12 +142,12 @@ def _load_by_group(
 
 
 @triton.jit
-def scale_values(stored: tl.tensor, SCALE_TYPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def scale_values(stored: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Return stored scales in a type that holds them."""
-    if SCALE_TYPE == "e8m0":
+    if CODING.scale_type == "e8m0":
         # The smallest, 2^-127, becomes zero.
         scales = (stored.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
-    elif SCALE_TYPE == "e4m3":
+    elif CODING.scale_type == "e4m3":
         scales = _e4m3_values(stored, tl.bfloat16 if DTYPE.is_bf16() else tl.float16)
     else:
         scales = stored
@@ -168,21 +168,21 @@ def _e4m3_values(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _spread(words: tl.tensor, ELEMENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _spread(words: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Give each 4-bit code 16 bits, in the order of the columns."""
-    even = tl.join(_pair(words, 0, ELEMENT, DTYPE), _pair(words >> 8, 0, ELEMENT, DTYPE))
-    odd = tl.join(_pair(words, 4, ELEMENT, DTYPE), _pair(words >> 8, 4, ELEMENT, DTYPE))
+    even = tl.join(_pair(words, 0, CODING, DTYPE), _pair(words >> 8, 0, CODING, DTYPE))
+    odd = tl.join(_pair(words, 4, CODING, DTYPE), _pair(words >> 8, 4, CODING, DTYPE))
     values = tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1] // 4, 4, 2, 4))
     return tl.reshape(tl.permute(values, (0, 1, 4, 2, 3)), (words.shape[0], words.shape[1] * 8))
 
 
 @triton.jit
-def _pair(words: tl.tensor, PLACE: tl.constexpr, ELEMENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _pair(words: tl.tensor, PLACE: tl.constexpr, CODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Return the codes that are `PLACE` bits into both halves of each word, on a new last axis."""
     codes = words.to(tl.uint32, bitcast=True) & (15 * _BOTH_HALVES << PLACE)
-    if ELEMENT == "int4" and DTYPE.is_bf16():
+    if CODING.element == "int4" and DTYPE.is_bf16():
         values = _integers(_halves(codes), PLACE, DTYPE)
-    elif ELEMENT == "int4":
+    elif CODING.element == "int4":
         values = _halves(codes >> PLACE | _FLOAT16_BASE_BITS * _BOTH_HALVES).to(DTYPE, bitcast=True)
     else:
         # As for e4m3. One copy of the code has its magnitude in place, and another its sign.
