@@ -13,6 +13,7 @@ from torch import Tensor
 
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.batch import Array, Batch, LayerSlot
+from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
 
@@ -90,6 +91,8 @@ class Layers(Protocol[Array]):
 
 class Backend(Protocol[Array]):
     """Holds a model's weights, and computes with them on one device."""
+
+    moe: MoeKernels
 
     def array(self, tensor: Tensor) -> Array:
         """Convert a tensor to this backend's array. One that is on the right device already is not copied."""

@@ -29,6 +29,8 @@ def check_kernels(setting):
     spans = setting.pick([*cases.RAGGED, (1900, 2300)], [(3, 6)])
     cases.check_expanded(backend, setting.pick(cases.DEEPSEEK, cases.SHAPES["latent"]), spans, 128, 128)
     cases.check_runs(backend, has_bias=True)
+    for name in setting.pick(cases.ROUTINGS, ["gpt-oss"]):
+        cases.check_moe(backend, *cases.ROUTINGS[name], tokens=setting.pick(700, 2))
     for case in cases.ROW_CASES[: setting.pick(None, 1)]:
         cases.check_norm(backend, *case)
         cases.check_activation(backend, *case)

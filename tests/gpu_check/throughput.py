@@ -15,8 +15,9 @@ from support.servers import metrics, served
 
 WITH_RANDOM_WEIGHTS = [sys.executable, "-m", "gpu_check.random_weights"]
 LEAST_GPU_BYTES = 75 << 30
-# TensorRT-LLM's figure for one H100, at 1,000 tokens in and 1,000 out. Its weights are quantized, and ours are not.
+# TensorRT-LLM's figure for one H100, at 1,000 tokens in and 1,000 out.
 PUBLISHED_GPT_OSS_RATE = 11_557
+EXPERT_PARTS = ("gate_up", "down")
 TINY = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -39,6 +40,7 @@ def time_gpt_oss(setting):
     shape = {"vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24}
     shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_local_experts": 32}
     config = hf.GptOssConfig(**setting.pick(shape, TINY | {"num_local_experts": 4}), sliding_window=128)
+    config.quantization_config = {"quant_method": "mxfp4"}
     return time_streams(setting, "gpt-oss-20b", config, Load(256, 1000, 1000), PUBLISHED_GPT_OSS_RATE)
 
 
@@ -77,7 +79,10 @@ def time_streams(setting, name, config, load, published_rate=None):
 def save_without_weights(config, folder):
     """Every token has a text, so that the router has as much to do as for a real model."""
     config.save_pretrained(folder)
-    save_file({}, folder / "model.safetensors")
+    # The loader tells MXFP4 by these names.
+    packed_layers = range(config.num_hidden_layers) if hasattr(config, "quantization_config") else []
+    names = [f"model.layers.{layer}.mlp.experts.{name}_proj_blocks" for layer in packed_layers for name in EXPERT_PARTS]
+    save_file({name: torch.empty(0) for name in names}, folder / "model.safetensors")
     words = {f"t{token}": token for token in range(config.vocab_size)}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="t0"))
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

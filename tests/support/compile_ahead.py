@@ -73,6 +73,15 @@ def rows(backend):
     backend.stack(*stack).multiply_runs(*runs)
 
 
+def moe(backend):
+    x = cases.random(backend, 2, 2880)
+    for experts, routing in cases.ROUTINGS.values():
+        bias = None if routing.is_softmax else torch.zeros(experts)
+        expert_ids, weights = backend.moe.choose(torch.zeros(2, experts), bias, routing)
+    inputs, _, places = backend.moe.dispatch(x, expert_ids, experts)
+    backend.moe.combine(inputs, places, weights, x)
+
+
 def sample(_):
     probabilities = torch.zeros(1, 262_144)
     sampling.truncate(probabilities, torch.arange(1), torch.zeros(1, 3))
@@ -135,6 +144,7 @@ def refusing_to_compile():
 
 GROUPS = {
     "rows": rows,
+    "moe": moe,
     "sampling": sample,
     "64": partial(attention, GPT_OSS),
     "128": partial(attention, LLAMA),

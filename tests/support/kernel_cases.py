@@ -8,6 +8,7 @@ import torch
 
 from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import LayerSlot, flat_batch
+from transom.services.kernels.moe import Routing
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.torch.backend import TorchBackend
@@ -56,6 +57,12 @@ SHAPES = {
 DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
 # One long context among short ones, all decoding.
 LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))
+# Each with its number of experts. Between them they have sizes that are no power of two.
+ROUTINGS = {
+    "gpt-oss": (32, Routing(4, True, groups=1, top_groups=1, renormalize=True, scale=1.0)),
+    "deepseek-v2": (60, Routing(6, True, groups=3, top_groups=2, renormalize=False, scale=16.0)),
+    "deepseek-v3": (256, Routing(8, False, groups=8, top_groups=4, renormalize=True, scale=2.5)),
+}
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 
 
@@ -213,3 +220,28 @@ def check_runs(backend, has_bias):
     for lengths in ([0, 1, 0], [64, 0, 130, 1, 63], [2] * 17 + [70]):
         stack, runs = stack_inputs(backend, lengths, has_bias)
         assert_close(backend.stack(*stack).multiply_runs(*runs), reference.stack(*stack).multiply_runs(*runs))
+
+
+def check_moe(backend, experts, routing, tokens, width=1100):
+    """Each expert multiplies by its own number, so a row that is in the wrong run shows in the result."""
+    reference = reference_for(backend)
+    logits = torch.randn(tokens, experts, device=backend.device)
+    bias = None if routing.is_softmax else 0.1 * torch.randn(experts, device=backend.device)
+    x = random(backend, tokens, width)
+    shared = random(backend, tokens, width) if routing.groups > 1 else None
+
+    def run(moe):
+        expert_ids, weights = moe.choose(logits, bias, routing)
+        inputs, starts, places = moe.dispatch(x, expert_ids, experts)
+        factors = torch.linspace(-1, 1, experts, device=backend.device).repeat_interleave(starts.diff())
+        sums = moe.combine((inputs * factors[:, None]).to(x.dtype), places, weights, shared)
+        return expert_ids, starts, weights, sums
+
+    ours, theirs = run(backend.moe), run(reference.moe)
+    assert ours[0].tolist() == theirs[0].tolist() and ours[1].tolist() == theirs[1].tolist()
+    assert_close(ours[2], theirs[2])
+    assert_close(ours[3], theirs[3])
+
+    logits[0] = torch.nan
+    expert_ids, weights = backend.moe.choose(logits[:1], bias, routing)
+    assert len(set(expert_ids[0].tolist()) & set(range(experts))) == routing.top_k and weights.isnan().all()

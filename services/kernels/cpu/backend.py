@@ -22,7 +22,9 @@ from transom.services.kernels.cpu.quantized.instruction_sets import host_instruc
 from transom.services.kernels.cpu.quantized.matrices import QuantizedMatrices
 from transom.services.kernels.cpu.replay import ReplayedLayers
 from transom.services.kernels.cpu.team import Team
+from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
+from transom.services.kernels.torch import moe
 
 Array = NDArray[Any]
 
@@ -109,6 +111,8 @@ class PackedStack:
 
 class CpuBackend:
     """Runs the Numba kernels, with a thread for each of `cores`. `dtype` is that of the weights."""
+
+    moe: MoeKernels = moe
 
     def __init__(self, dtype: torch.dtype, cores: Cores) -> None:
         self._dtype = dtype

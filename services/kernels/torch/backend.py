@@ -11,8 +11,10 @@ from torch.nn import functional
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
 from transom.services.kernels.backend import Attention, Experts, Matrix, Norm
 from transom.services.kernels.batch import Batch
+from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
+from transom.services.kernels.torch import moe
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
 
 QUERIES_AT_ONCE = 256  # bounds the matrix of scores
@@ -48,6 +50,8 @@ class TorchStack:
 
 
 class TorchBackend:
+    moe: MoeKernels = moe
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype

@@ -11,9 +11,10 @@ from triton.runtime import driver
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Norm, Stack
 from transom.services.kernels.batch import Batch
+from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.torch.backend import TorchBackend, TorchStack, head_size_of
-from transom.services.kernels.triton import attention, decode, expanded, prefill, rows, runs, tiles
+from transom.services.kernels.triton import attention, decode, expanded, moe, prefill, rows, runs, tiles
 from transom.services.kernels.triton.paging import Geometry, Paging
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.tiles import Chip
@@ -60,6 +61,8 @@ class TritonStack(TorchStack):
 
 class TritonBackend(TorchBackend):
     """Plain matrix products stay with torch, and so with cuBLAS. All arrays are contiguous."""
+
+    moe: MoeKernels = moe
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
         super().__init__(device, dtype)

@@ -25,7 +25,9 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def load_codes(rows: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr, IS_LAST_USE: tl.constexpr = False) -> tl.tuple:
+def load_codes(
+    rows: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr, IS_LAST_USE: tl.constexpr = False
+) -> tl.tuple:
     """Return the rows' codes as finite floats, and for each row the factor that makes them its values."""
     EVICTION: tl.constexpr = "evict_first" if IS_LAST_USE else ""
     dims = tl.arange(0, SHAPE.padded)[None, :]

@@ -1,10 +1,6 @@
-"""The mixture of experts (MoE). Each rank has the whole router, and a share of the width of every expert.
-
-Nothing here reads a value back from the device, and each token's arithmetic is the same in any batch.
-"""
+"""The mixture of experts (MoE). Each rank has the whole router, and a share of the width of every expert."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Generic
 
 import torch
@@ -12,6 +8,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Backend, Matrix
 from transom.services.kernels.batch import Array
+from transom.services.kernels.moe import Routing
 from transom.services.models.layers.mlp import Mlp, load_mlp, open_mlp, share_mlp
 from transom.services.models.layers.specs import MoeSpec
 from transom.services.models.loading.projections import ExpertProjection, load_experts
@@ -24,41 +21,14 @@ class TopKRouter(Generic[Array]):
     """Picks each token's experts."""
 
     backend: Backend[Array]
-    spec: MoeSpec
+    routing: Routing
     matrix: Matrix[Array]
     selection_bias: Tensor | None
-    """Added to the scores to select experts, and not to weight them."""
 
     def __call__(self, x: Array) -> tuple[Tensor, Tensor]:
         """Return the ids of each token's `top_k` experts, and their weights."""
-        spec = self.spec
-        scores = self._scores(self.backend.tensor(self.matrix.multiply(x)))
-        biased = scores if self.selection_bias is None else scores + self.selection_bias
-        if spec.top_groups < spec.groups:
-            biased = self._mask_losing_groups(biased)
-        expert_ids = biased.topk(spec.top_k).indices
-        weights = scores.gather(1, expert_ids)
-        if spec.renormalize:
-            total = weights.cumsum(dim=1)[:, -1:]  # unlike sum, it adds in one order in any batch
-            weights = weights / (total + torch.finfo(weights.dtype).tiny)
-        return expert_ids, weights * spec.routed_scale
-
-    def _scores(self, logits: Tensor) -> Tensor:
-        if self.spec.scoring == "softmax":
-            return logits.softmax(dim=1)
-        # A sigmoid, but torch.sigmoid rounds the last few elements of a tensor in another way than the rest.
-        against_zero = torch.stack([logits, torch.zeros_like(logits)], dim=2)
-        return against_zero.softmax(dim=2)[..., 0]
-
-    def _mask_losing_groups(self, scores: Tensor) -> Tensor:
-        """Rule out the experts outside the best groups. A group scores as its best expert, or its best two."""
-        spec = self.spec
-        grouped = scores.reshape(len(scores), spec.groups, -1)
-        counted = 1 if spec.scoring == "softmax" else 2
-        group_scores = grouped.topk(counted).values.sum(dim=2)
-        losing_groups = group_scores.topk(spec.groups - spec.top_groups, largest=False).indices
-        losing_experts = losing_groups[..., None].expand(-1, -1, grouped.shape[2])
-        return grouped.scatter(1, losing_experts, -torch.inf).flatten(1)
+        logits = self.backend.tensor(self.matrix.multiply(x))
+        return self.backend.moe.choose(logits, self.selection_bias, self.routing)
 
 
 @dataclass(frozen=True)
@@ -74,28 +44,15 @@ class Moe(Generic[Array]):
 
     def __call__(self, x: Array) -> Array:
         backend = self.backend
-        tokens = backend.tensor(x)
         expert_ids, weights = self.router(x)
-        outputs = self._run_experts(tokens, expert_ids)
-        terms = list((outputs * weights[..., None]).unbind(1))
-        if self.shared_expert is not None:
-            terms.append(backend.tensor(self.shared_expert(x)))
-        return backend.array(reduce(torch.add, terms).to(tokens.dtype))
+        dispatch = backend.moe.dispatch(backend.tensor(x), expert_ids, self.spec.experts)
+        outputs = self._run_experts(backend.array(dispatch.inputs), backend.array(dispatch.starts))
+        shared = None if self.shared_expert is None else backend.tensor(self.shared_expert(x))
+        return backend.array(backend.moe.combine(backend.tensor(outputs), dispatch.places, weights, shared))
 
-    def _run_experts(self, tokens: Tensor, expert_ids: Tensor) -> Tensor:
-        """The result has the axes (token, which of its experts, element)."""
-        backend = self.backend
-        spec = self.spec
-        # Once the pairs of token and expert are sorted by expert, each expert's inputs are one run of rows.
-        sorted_ids, order = expert_ids.flatten().sort()
-        boundaries = torch.arange(spec.experts + 1, device=tokens.device)
-        run_starts = backend.array(torch.searchsorted(sorted_ids, boundaries, out_int32=True))
-        inputs = backend.array(tokens[order // spec.top_k])
-
-        hidden = backend.activate(self.gate_up(inputs, run_starts), spec.activation, True)
-        outputs = backend.tensor(self.down(hidden, run_starts))
-        unsorted = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        return unsorted.view(len(tokens), spec.top_k, -1)
+    def _run_experts(self, inputs: Array, run_starts: Array) -> Array:
+        hidden = self.backend.activate(self.gate_up(inputs, run_starts), self.spec.activation, True)
+        return self.down(hidden, run_starts)
 
 
 def load_moe(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Moe[Array]:
@@ -117,7 +74,9 @@ def _load_router(shard: Shard[Array], spec: MoeSpec, name: str) -> TopKRouter[Ar
     if spec.scoring == "sigmoid":
         stored = shard.weights.read(f"{name}.selection_bias", spec.experts).to(torch.float32, copy=True)
         selection_bias = backend.tensor(backend.array(stored))  # which moves it to the device
-    return TopKRouter(backend, spec, backend.matrix([weight], bias, torch.float32), selection_bias)
+    is_softmax = spec.scoring == "softmax"
+    routing = Routing(spec.top_k, is_softmax, spec.groups, spec.top_groups, spec.renormalize, spec.routed_scale)
+    return TopKRouter(backend, routing, backend.matrix([weight], bias, torch.float32), selection_bias)
 
 
 def _load_separate_experts(

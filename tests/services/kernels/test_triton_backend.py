@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 KERNELS = {"norm", "activate", "store", "prefill", "decode", "combine", "multiply_runs"}
 KERNELS |= {"rotate_tails", "gather", "attend_slice", "truncate_rows", "sum_blocks", "draw_tokens"}
-KERNELS |= {"multiply_packed", "unpack_rows"}
+KERNELS |= {"multiply_packed", "unpack_rows", "choose_experts", "sort_pairs", "spread_tokens", "sum_outputs"}
 FP8_KERNELS = {"multiply_fp8", "round_tokens"}
 BUFFERS = {"bfloat16": 2, "float32": 1}  # the fewest tiles of keys that a decode may have in shared memory
 # Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
@@ -120,6 +120,13 @@ def test_a_prompt_is_expanded_beside_a_decode(tiny, monkeypatch):
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_runs_of_rows_meet_their_own_matrices(triton, has_bias):
     cases.check_runs(triton, has_bias)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # for the token of NaN
+@pytest.mark.parametrize("name", [wide("gpt-oss"), "deepseek-v2", wide("deepseek-v3")])
+def test_tokens_reach_their_experts_and_come_back(triton, monkeypatch, name):
+    monkeypatch.setattr("transom.services.kernels.triton.moe._PAIRS_AT_ONCE", 16)
+    cases.check_moe(triton, *cases.ROUTINGS[name], tokens=5)
 
 
 @pytest.mark.wide

@@ -1,0 +1,51 @@
+"""The `MoeKernels` in plain torch, which the `cpu` backend uses too."""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from transom.services.kernels.moe import Dispatch, Routing
+
+
+def choose(logits: Tensor, selection_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    scores = logits.softmax(dim=1) if routing.is_softmax else _sigmoid(logits)
+    biased = scores if selection_bias is None else scores + selection_bias
+    if routing.top_groups < routing.groups:
+        biased = _mask_losing_groups(biased, routing)
+    expert_ids = biased.topk(routing.top_k).indices
+    weights = scores.gather(1, expert_ids)
+    if routing.renormalize:
+        total = weights.cumsum(dim=1)[:, -1:]  # unlike sum, it adds in one order in any batch
+        weights = weights / (total + torch.finfo(weights.dtype).tiny)
+    return expert_ids, weights * routing.scale
+
+
+def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int) -> Dispatch:
+    sorted_ids, order = expert_ids.flatten().sort()
+    boundaries = torch.arange(experts + 1, device=tokens.device)
+    starts = torch.searchsorted(sorted_ids, boundaries, out_int32=True)
+    top_k = expert_ids.shape[1]
+    return Dispatch(tokens[order // top_k], starts, places=order.argsort().view(expert_ids.shape))
+
+
+def combine(outputs: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+    terms = list((outputs[places] * weights[..., None]).unbind(1))
+    if shared is not None:
+        terms.append(shared)
+    return reduce(torch.add, terms).to(outputs.dtype)
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    """torch.sigmoid rounds the last few elements of a tensor in another way than the rest."""
+    against_zero = torch.stack([logits, torch.zeros_like(logits)], dim=2)
+    return against_zero.softmax(dim=2)[..., 0]
+
+
+def _mask_losing_groups(scores: Tensor, routing: Routing) -> Tensor:
+    grouped = scores.reshape(len(scores), routing.groups, -1)
+    counted = 1 if routing.is_softmax else 2
+    group_scores = grouped.topk(counted).values.sum(dim=2)
+    losing_groups = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+    losing_experts = losing_groups[..., None].expand(-1, -1, grouped.shape[2])
+    return grouped.scatter(1, losing_experts, -torch.inf).flatten(1)
