@@ -1,0 +1,30 @@
+"""Small chat templates of our own, each with the markers and the quirks of one family's. A file's head lists them."""
+
+import re
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+FAMILIES = sorted(file.stem for file in FOLDER.glob("*.jinja"))
+
+_MARKER = re.compile(
+    r"""
+      <[|｜][^\s<>]+> | <[^\s<>|]+\|>
+    | </?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|start_of_turn|end_of_turn|sop)>
+    | \[/?[A-Z][A-Z_]{3,}\] | \[gMASK\]
+    | \]~!b\[ | \]~b\] | \[e~\[
+    """,
+    re.VERBOSE,
+)
+
+
+def template_file(family):
+    return FOLDER / f"{family}.jinja"
+
+
+def template_of(family):
+    return template_file(family).read_text()
+
+
+def markers_in(template):
+    """List the markers that a model with this template may have as single tokens."""
+    return sorted(set(_MARKER.findall(template)))
