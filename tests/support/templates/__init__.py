@@ -8,7 +8,7 @@ FAMILIES = sorted(file.stem for file in FOLDER.glob("*.jinja"))
 
 _MARKER = re.compile(
     r"""
-      <[|｜][^\s<>]+> | <[^\s<>|]+\|>
+      <[|\uff5c][^\s<>]+> | <[^\s<>|]+\|>
     | </?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|start_of_turn|end_of_turn|sop)>
     | \[/?[A-Z][A-Z_]{3,}\] | \[gMASK\]
     | \]~!b\[ | \]~b\] | \[e~\[
