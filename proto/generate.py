@@ -65,6 +65,8 @@ class GenerateRequest(Message):
     sampling: Sampling
     grammar: str | None = None
     """In llguidance's Lark dialect."""
+    is_grammar_optional: bool = False
+    """The client was promised no grammar. If it cannot be enforced, the reply goes on without it."""
     score_prompt: bool = False
     request_id: RequestId = ""
     salt: bytes = b""

@@ -47,7 +47,7 @@ from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
-from transom.services.router.pipeline.schema_limits import check_schemas
+from transom.services.router.pipeline.schemas.limits import check_schemas
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": 0, "return_token_ids": True}
 CARRIERS = [as_response_format, as_forced_tool]

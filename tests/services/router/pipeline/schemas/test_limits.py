@@ -20,7 +20,7 @@ from transom.services.router.api.openai.structured import chat_output_format
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.grammars import json_grammar
 from transom.services.router.pipeline.request import PreprocessedRequest
-from transom.services.router.pipeline.schema_limits import MAX_DEPTH, MAX_URIS, MAX_VALUES, check_schemas
+from transom.services.router.pipeline.schemas.limits import MAX_DEPTH, MAX_URIS, MAX_VALUES, check_schemas
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
