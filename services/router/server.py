@@ -18,7 +18,7 @@ from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.setup import RouterSetup
-from transom.services.router.text.chat_template import ChatTemplates, read_template
+from transom.services.router.text.templates import ChatTemplates, read_template
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.server import sockets
 from transom.services.server.options import ServerOptions

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transom.services.router.errors import ApiError
-from transom.services.router.text.chat_template import ChatTemplates
+from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
 
 # A text can have as many tokens as bytes. Up to this many cost little, even if they are far too many.

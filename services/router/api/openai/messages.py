@@ -15,7 +15,7 @@ from transom.services.router.api.limits import (
     MAX_TOOLS,
 )
 from transom.services.router.errors import LimitError
-from transom.services.router.text.chat_template import Chat
+from transom.services.router.text.templates import Chat
 
 Member = TypeVar("Member")
 

@@ -14,8 +14,8 @@ from transom.services.router.api.reply_size import check_reply_size
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob, ReplyOptions
 from transom.services.router.pipeline.served_model import ServedModel
-from transom.services.router.text.chat_template import uses_harmony
 from transom.services.router.text.parsers.harmony import FINAL_HEADER, HarmonyParser
+from transom.services.router.text.templates import uses_harmony
 
 DEFAULT_COMPLETION_TOKENS = 16
 

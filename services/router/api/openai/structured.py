@@ -8,10 +8,10 @@ from transom.services.router.api.openai.requests import Body, ChatBody, NamedToo
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
 from transom.services.router.pipeline.schemas.limits import check_grammar, check_schemas
-from transom.services.router.text.chat_template import uses_harmony
 from transom.services.router.text.parsers.forced import ForcedCallParser
 from transom.services.router.text.parsers.hermes import OPENING_TAG, HermesParser, uses_hermes
 from transom.services.router.text.parsers.tool_calls import ToolCallParser
+from transom.services.router.text.templates import uses_harmony
 
 
 class OutputFormat(NamedTuple):

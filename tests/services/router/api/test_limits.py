@@ -20,7 +20,7 @@ from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.backlog import Backlog
 from transom.services.router.pipeline.postprocess import Postprocessor
 from transom.services.router.pipeline.served_model import ServedModel
-from transom.services.router.text.chat_template import ChatTemplates
+from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -4,7 +4,7 @@ import pytest
 
 from transom import TransomError
 from transom.services.router.errors import ApiError
-from transom.services.router.text.chat_template import ChatTemplates, read_template
+from transom.services.router.text.templates import ChatTemplates, read_template
 
 
 def test_a_model_without_a_template_says_so(tokenizer):

@@ -20,7 +20,7 @@ from transom.services.router.api.openai.tokenization import answer_detokenize, a
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.served_model import ServedModel
-from transom.services.router.text.chat_template import ChatTemplates
+from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]

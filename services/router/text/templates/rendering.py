@@ -3,7 +3,6 @@
 import inspect
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,11 @@ from jinja2 import Environment, TemplateSyntaxError
 
 from transom import TransomError
 from transom.services.router.errors import ApiError
+from transom.services.router.text.templates.chat import Chat
 from transom.services.router.text.tokenizer import Tokenizer
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 _DEVELOPER_ROLE = re.compile("""["']developer["']""")
-
-
-@dataclass(frozen=True)
-class Chat:
-    """All that a template is given. Messages and tools have the shape that Hugging Face templates expect."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]
-    template_kwargs: dict[str, Any]
-    reasoning_effort: str | None
-    add_generation_prompt: bool
-    continue_final_message: bool
 
 
 class ChatTemplates:
@@ -79,7 +67,7 @@ class ChatTemplates:
     def warm_up(self) -> None:
         """Have the template compiled, which otherwise happens for the first chat."""
         with suppress(ApiError):
-            self.render(Chat([{"role": "user", "content": "Hello"}], [], {}, None, True, False))
+            self.render(Chat([{"role": "user", "content": "Hello"}]))
 
 
 def uses_harmony(template: str) -> bool:
