@@ -1,0 +1,58 @@
+"""The three ways in which models write the arguments of a call."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    """A JSON object."""
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        return _to_json(arguments)
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each argument between tags. A string is written as it is, so only the schema tells `7` from `"7"`."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+    padding: str = ""
+    """What stands on either side of a value, and is no part of it."""
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        entries = []
+        for key, value in arguments.items():
+            text = value if isinstance(value, str) else _to_json(value)
+            padded = f"{self.padding}{text}{self.padding}"
+            entries.append(f"{self.before_key}{key}{self.before_value}{padded}{self.after_value}\n")
+        return "".join(entries)
+
+
+@dataclass(frozen=True)
+class QuotedArguments:
+    """Like JSON without spaces, but keys are bare, and a string stands unescaped between two of `quote`."""
+
+    quote: str
+
+    def write(self, value: Any) -> str:
+        if isinstance(value, str):
+            return f"{self.quote}{value}{self.quote}"
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self.write(value[key])}" for key in sorted(value, key=str.lower)) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self.write, value)) + "]"
+        return _to_json(value)
+
+
+ArgumentFormat = JsonArguments | TaggedArguments | QuotedArguments
+
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+"""Outside JSON, some templates write these as Python does, and so their models do too."""
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
