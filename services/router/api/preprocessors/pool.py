@@ -45,8 +45,6 @@ class Preprocessors:
     def __init__(self, model: ServedModel) -> None:
         self._memory_bytes = limits.PREPROCESSING_BYTES + limits.PREPROCESSING_BYTES_PER_TOKEN * model.max_model_len
         self._threads = ThreadPoolExecutor(_THREADS, "preprocessor")
-        # Otherwise each process would compile the template, and so would each of the first threads.
-        model.chat_templates.warm_up()
         forks = ForkServer(model)
         self._small_lane = _Lane(forks, reuses_processes=True)
         self._quick_lane = _Lane(forks, reuses_processes=True)

@@ -25,3 +25,16 @@ class Chat:
     verbosity: Verbosity | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+def join_messages(messages: list[Message]) -> Message:
+    """Make one message of several that have the same role."""
+    joined = dict(messages[0])
+    for key in ("content", "reasoning_content"):
+        texts = [message[key] for message in messages if message.get(key)]
+        if texts:
+            joined[key] = "\n\n".join(texts)
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if calls:
+        joined["tool_calls"] = calls
+    return joined

@@ -1,113 +1,129 @@
-"""Chat templates: the Jinja programs that write a conversation out as a prompt."""
+"""Writes a chat out as a prompt, with nothing of it lost on the way through the model's template."""
 
 import inspect
-import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateSyntaxError
-
-from transom import TransomError
 from transom.services.router.errors import ApiError
-from transom.services.router.text.templates.chat import Chat
+from transom.services.router.text.formats import ReplyFormat, detect_format
+from transom.services.router.text.templates.call_habits import CallHabits, learn_call_habits, speaks
+from transom.services.router.text.templates.calls import CallWriter
+from transom.services.router.text.templates.chat import Chat, Message, join_messages
+from transom.services.router.text.templates.probe import ANSWER, FOLLOW_UP, QUESTION, Probe, sample_tool
+from transom.services.router.text.templates.reasoning import ReasoningHabits
+from transom.services.router.text.templates.splices import Splices
+from transom.services.router.text.templates.template import Template
+from transom.services.router.text.templates.tools import ToolHabits, shows_tool
+from transom.services.router.text.templates.turns import SYSTEM_ROLES, TurnHabits
 from transom.services.router.text.tokenizer import Tokenizer
-
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
-_DEVELOPER_ROLE = re.compile("""["']developer["']""")
 
 
 class ChatTemplates:
     """Renders chats with the templates that came with the tokenizer, or with `override` in their place."""
 
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
-        self._pretrained = tokenizer.pretrained
-        if override is not None:
-            self._pretrained.chat_template = override
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        reasoning_parser: str = "auto",
+        tool_call_parser: str = "auto",
+    ) -> None:
+        pretrained = tokenizer.pretrained
         # A client must not reach these, above all `chat_template`, which is code.
-        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved_kwargs = {*parameters, "messages", "self"}
+
+        self._renderers: dict[bool, _Renderer] = {}
+        for has_tools in (False, True):
+            source = _choose_source(override or pretrained.chat_template, has_tools)
+            if source:
+                template = Template(source, pretrained.special_tokens_map)
+                reply_format = detect_format(template.render, reasoning_parser, tool_call_parser)
+                self._renderers[has_tools] = _Renderer(template, reply_format, has_tools)
 
     @property
     def has_template(self) -> bool:
-        return bool(self._pretrained.chat_template)
+        return bool(self._renderers)
+
+    def reply_format(self, has_tools: bool) -> ReplyFormat:
+        """Return how the model marks its thoughts and writes its calls."""
+        return self._renderer(has_tools).reply_format
 
     def source(self, has_tools: bool) -> str:
-        """Return the text of the template that applies. Some models have a separate one for chats with tools."""
-        template = self._pretrained.chat_template
-        if isinstance(template, dict):
-            name = "tool_use" if has_tools and template.get("tool_use") else "default"
-            template = template.get(name)
-        if not template:
-            raise ApiError(400, "this model has no chat template; use /v1/completions, or serve with --chat-template")
-        return str(template)
+        return self._renderer(has_tools)._template.source
 
     def render(self, chat: Chat) -> str:
         """Write the chat out as the text of a prompt, special tokens included."""
         reserved = self._reserved_kwargs.intersection(chat.template_kwargs)
         if reserved:
             raise ApiError(400, f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
-        template = self.source(has_tools=bool(chat.tools))
-        messages = _messages_for(template, chat)
-        kwargs = _kwargs_for(template, chat)
-        try:
-            text: str = self._pretrained.apply_chat_template(
-                messages,
-                tools=chat.tools or None,
-                chat_template=template,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **kwargs,
-            )
-        except Exception as error:  # a template is a program, and fails in any way on data that it did not expect
-            raise ApiError(400, f"the model's chat template refused the messages: {error}", "messages") from None
-        return text
+        return self._renderer(bool(chat.tools)).render(chat)
 
-    def warm_up(self) -> None:
-        """Have the template compiled, which otherwise happens for the first chat."""
-        with suppress(ApiError):
-            self.render(Chat([{"role": "user", "content": "Hello"}]))
+    def _renderer(self, has_tools: bool) -> "_Renderer":
+        if has_tools not in self._renderers:
+            raise ApiError(400, "this model has no chat template; use /v1/completions, or serve with --chat-template")
+        return self._renderers[has_tools]
 
 
 def uses_harmony(template: str) -> bool:
-    """Tell whether a template writes gpt-oss's harmony format, in which the model then replies too."""
     return "<|channel|>" in template
 
 
-def _messages_for(template: str, chat: Chat) -> list[dict[str, Any]]:
-    """Put the chat's messages in the terms that this template knows."""
-    knows_developer = _DEVELOPER_ROLE.search(template) is not None
-    is_harmony = uses_harmony(template)
-    messages = [dict(message) for message in chat.messages]
-    for message in messages:
-        if message["role"] == "developer" and not knows_developer:
-            message["role"] = "system"
-        # gpt-oss goes on from the reasoning that led to a call, and its template takes that or content.
-        if is_harmony and "tool_calls" in message and "reasoning_content" in message and not message["content"]:
-            message["thinking"] = message["reasoning_content"]
-    return messages
+def _choose_source(templates: str | dict[str, str] | None, has_tools: bool) -> str | None:
+    """Some models have a separate template for chats with tools."""
+    if not isinstance(templates, dict):
+        return templates
+    return (has_tools and templates.get("tool_use")) or templates.get("default")
 
 
-def _kwargs_for(template: str, chat: Chat) -> dict[str, Any]:
-    if not chat.reasoning_effort:
-        return chat.template_kwargs
-    if "reasoning_effort" not in template:
-        raise ApiError(400, "reasoning_effort is not supported by this chat template", "reasoning_effort")
-    return {"reasoning_effort": chat.reasoning_effort} | chat.template_kwargs
+class _Renderer:
+    """One template, and what it has been found to do with chats that have tools, or with those that have none."""
+
+    def __init__(self, template: Template, reply_format: ReplyFormat, has_tools: bool) -> None:
+        self.reply_format = reply_format
+        self._template = template
+        probe = Probe(template, [sample_tool()] if has_tools else [])
+        # Tools are of no use to the model if the template asks for calls in a format that we cannot read.
+        self._shows_tools = has_tools and shows_tool(probe, sample_tool()) and speaks(probe, reply_format.calls)
+        if not self._shows_tools:
+            probe = Probe(template)
+
+        self._tools = ToolHabits.learn(probe) if self._shows_tools else ToolHabits()
+        # Nothing can be learnt about the roles of a template that fails on the simplest chat, perhaps for want of
+        # one of its variables.
+        is_ordinary = probe.shows(QUESTION, ANSWER, FOLLOW_UP)
+        self._turns = TurnHabits.learn(probe, has_tools) if is_ordinary else TurnHabits()
+        self._calls = learn_call_habits(probe, reply_format.calls) if is_ordinary else CallHabits()
+        self._reasoning = ReasoningHabits.learn(probe, reply_format.thought, self._calls.sample())
+
+    def render(self, chat: Chat) -> str:
+        splices = Splices()
+        variables = self._reasoning.variables(chat)
+        messages = self._messages(chat, splices, variables)
+        tools = [self._tools.adapt(tool) for tool in chat.tools] if self._shows_tools else None
+        try:
+            prompt = self._template.render(
+                messages,
+                tools,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and fails in any way on data that it did not expect
+            raise ApiError(400, f"the model's chat template refused the messages: {error}", "messages") from None
+        return splices.fill(prompt)
+
+    def _messages(self, chat: Chat, splices: Splices, variables: dict[str, Any]) -> list[Message]:
+        messages = [self._turns.normalize(message) for message in chat.messages]
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = CallWriter(self._calls, self.reply_format, splices).adapt(messages, chat.continue_final_message)
+        if chat.tools and not self._shows_tools:
+            messages = _with_instructions(messages, self.reply_format.calls.instructions(chat.tools))
+        messages = self._turns.adapt(messages, self._calls.needs_answer, chat.continue_final_message)
+        return self._reasoning.adapt(messages, variables)
 
 
-def read_template(file: Path) -> str:
-    """Read the file of `--chat-template`, and refuse at start-up one that would fail every request."""
-    try:
-        template = file.read_text(encoding="utf-8-sig")
-        # Only the syntax is checked, so the tags that transformers adds can simply be left out.
-        plain_jinja = _GENERATION_TAG.sub("", template)
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
-    except TemplateSyntaxError as error:
-        raise TransomError(f"--chat-template {file}, line {error.lineno}: {error.message}") from None
-    except (OSError, UnicodeError) as error:
-        raise TransomError(f"--chat-template {file} cannot be read as UTF-8 text: {error}") from None
-    if "messages" not in template or "{{" not in template:
-        raise TransomError(f"--chat-template {file} is not a Jinja template that writes out `messages`")
-    return template
+def _with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    added = {"role": "system", "content": instructions}
+    if messages and messages[0]["role"] in SYSTEM_ROLES:
+        return [join_messages([messages[0], added]), *messages[1:]]
+    return [added, *messages]

@@ -1,0 +1,48 @@
+"""A chat template as its makers wrote it: reading one from a file, and running it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, TemplateSyntaxError
+
+from transom import TransomError
+from transom.services.router.text.templates.chat import Message, Tool
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+
+
+@dataclass(frozen=True)
+class Template:
+    """A Jinja program, with the variables such as `bos_token` that its tokenizer gives it."""
+
+    source: str
+    special_tokens: dict[str, Any]
+
+    def render(self, messages: list[Message], tools: list[Tool] | None, /, **variables: Any) -> str:
+        """Run the template on exactly these messages. It may raise anything."""
+        # Only here, since the import takes seconds, which not every command should pay.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        # `apply_chat_template` would take out a null `content`, which is how some templates tell that calls follow.
+        [text], _ = render_jinja_template(
+            [messages], tools or None, chat_template=self.source, **self.special_tokens | variables
+        )
+        return str(text)
+
+
+def read_template(file: Path) -> str:
+    """Read the file of `--chat-template`, and refuse at start-up one that would fail every request."""
+    try:
+        template = file.read_text(encoding="utf-8-sig")
+        # Only the syntax is checked, so the tags that transformers adds can simply be left out.
+        plain_jinja = _GENERATION_TAG.sub("", template)
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
+    except TemplateSyntaxError as error:
+        raise TransomError(f"--chat-template {file}, line {error.lineno}: {error.message}") from None
+    except (OSError, UnicodeError) as error:
+        raise TransomError(f"--chat-template {file} cannot be read as UTF-8 text: {error}") from None
+    if "messages" not in template or "{{" not in template:
+        raise TransomError(f"--chat-template {file} is not a Jinja template that writes out `messages`")
+    return template
