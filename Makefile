@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FOLDER ?= tests/support/templates
 
-.PHONY: install serve test test-all compat-check check wheel-check gpu-check chaos fuzz deploy-check image-check bench
+.PHONY: install serve test test-all compat-check check wheel-check gpu-check templates-check chaos fuzz deploy-check image-check bench
 
 install: .venv/installed
 
@@ -34,6 +35,9 @@ wheel-check: install
 
 gpu-check: install
 	$(BIN)/python tests/check_gpu.py $(OPTIONS)
+
+templates-check: install
+	$(BIN)/python tests/check_templates.py $(FOLDER)
 
 chaos: install
 	$(BIN)/python tests/chaos.py $(OPTIONS)
