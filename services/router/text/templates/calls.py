@@ -111,7 +111,6 @@ def _as_text(arguments: Any) -> str:
 def _as_user_message(results: list[Message]) -> Message:
     blocks = []
     for result in results:
-        origin = result.get("name") or result.get("tool_call_id")
-        attribute = f" name={json.dumps(origin, ensure_ascii=False)}" if origin else ""
-        blocks.append(f"<tool_response{attribute}>\n{result['content']}\n</tool_response>")
+        name = json.dumps(result.get("name") or result.get("tool_call_id") or "unknown", ensure_ascii=False)
+        blocks.append(f"<tool_response name={name}>\n{result['content']}\n</tool_response>")
     return {"role": "user", "content": "\n".join(blocks)}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import Environment, TemplateSyntaxError
 
@@ -26,10 +26,9 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         # `apply_chat_template` would take out a null `content`, which is how some templates tell that calls follow.
-        [text], _ = render_jinja_template(
-            [messages], tools or None, chat_template=self.source, **self.special_tokens | variables
-        )
-        return str(text)
+        arguments = {**self.special_tokens, **variables, "tools": tools or None}
+        prompts, _ = cast(Any, render_jinja_template([messages], chat_template=self.source, **arguments))
+        return str(prompts[0])
 
 
 def read_template(file: Path) -> str:

@@ -1,7 +1,7 @@
 """Fits roles, and the order of turns, to what a template takes."""
 
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import cycle, groupby, takewhile
 from typing import Self
 
 from transom.services.router.text.templates.chat import Message, join_messages
@@ -12,6 +12,7 @@ from transom.services.router.text.templates.probe import (
     QUESTION,
     SYSTEM,
     Probe,
+    has_words,
     is_understood,
 )
 
@@ -33,7 +34,10 @@ class TurnHabits:
     shows_late_system: bool = True
     shows_only_system_late: bool = True
     """It shows a late system message at least if there is no other."""
+    shows_system_as_reply: bool = True
+    """It shows one at least where it expects a reply, in a chat whose turns alternate."""
     needs_user: bool = False
+    """Without a user's message it raises, or has no place for the system message or the tools."""
     opens_with_user: bool = False
     takes_empty_reply: bool = True
     alternating_roles: frozenset[str] = frozenset()
@@ -61,7 +65,8 @@ class TurnHabits:
             shows_second_system=all(probe.shows(SYSTEM, each, QUESTION) for each in later),
             shows_late_system=all(_shows_late(probe, each, must_stay=has_tools) for each in later),
             shows_only_system_late=all(probe.shows(QUESTION, ANSWER, each, FOLLOW_UP) for each in later),
-            needs_user=shows_system and not probe.shows(SYSTEM),
+            shows_system_as_reply=not has_tools and _knows_system_as_reply(probe),
+            needs_user=shows_system and not has_words(probe.text(SYSTEM), [SYSTEM, probe.tools]),
             opens_with_user=not probe.shows(ANSWER, QUESTION) or (has_tools and mistakes_reply),
             takes_empty_reply=probe.shows(QUESTION, ANSWER | {"content": ""}, FOLLOW_UP),
             alternating_roles=frozenset(role for role, chat in repeats.items() if not probe.shows(*chat)),
@@ -87,7 +92,7 @@ class TurnHabits:
         turns = self._without_late_system(messages[len(opening) :], has_opening=bool(opening))
         if len(opening) > 1 and not self.shows_second_system:
             opening = [join_messages(opening)]
-        if opening and not self.shows_system:
+        if opening and opening[0]["role"] == "system" and not self.shows_system:
             turns = _said_by_user(opening, turns, place=0)
             opening = []
 
@@ -98,7 +103,7 @@ class TurnHabits:
             turns = _with_results_acknowledged(turns)
         if self.alternating_roles:
             turns = self._without_repeats(turns)
-        if self._lacks_user(turns):
+        if self._lacks_user(turns) or not (opening or turns):
             turns = [_SILENT_USER, *turns]
 
         if opening and self.forgets_system and turns and turns[-1]["role"] != "user":
@@ -112,6 +117,8 @@ class TurnHabits:
             return turns
         count = has_opening + sum(turn["role"] in SYSTEM_ROLES for turn in turns)
         if count == 1 and self.shows_only_system_late:
+            return turns
+        if self.shows_system_as_reply and all(map(_is_plain_turn, turns, cycle([("user",), ("assistant", "system")]))):
             return turns
         return [_quoted_by_user(turn) if turn["role"] in SYSTEM_ROLES else turn for turn in turns]
 
@@ -134,6 +141,17 @@ def _shows_late(probe: Probe, message: Message, must_stay: bool) -> bool:
     chat = [SYSTEM, QUESTION, ANSWER, message, FOLLOW_UP]
     stays = message["content"] in probe.text(*chat).partition(ANSWER["content"])[2]
     return probe.shows(*chat) and (stays or not must_stay)
+
+
+def _knows_system_as_reply(probe: Probe) -> bool:
+    late = {"role": "system", "content": "zqlater"}
+    as_system = probe.text(SYSTEM, QUESTION, late, FOLLOW_UP)
+    as_nonsense = probe.text(SYSTEM, QUESTION, late | {"role": NONSENSE}, FOLLOW_UP)
+    return has_words(as_system, [SYSTEM, late]) and is_understood("system", as_system, as_nonsense)
+
+
+def _is_plain_turn(turn: Message, roles: tuple[str, ...]) -> bool:
+    return turn["role"] in roles and bool(turn["content"]) and "tool_calls" not in turn
 
 
 def _shows_name(probe: Probe, role: str) -> bool:
