@@ -1,19 +1,19 @@
 """Turns a choice's tokens into the deltas from which replies are written."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from transom.services.router.fleet.attempt import AnyToken
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
-from transom.services.router.text.parsers import hermes
-from transom.services.router.text.parsers.tool_calls import ToolCallDelta, ToolCallParser
+from transom.services.router.text.parsers.reply import ReplyParser
+from transom.services.router.text.parsers.tool_calls import ToolCallDelta
 from transom.services.router.text.stops import StopStrings
 from transom.services.router.text.tokenizer import Tokenizer
 
-# Some vocabularies have these as special tokens, and the parser must still find them in the text.
-KEPT_SPECIAL_TOKENS = hermes.TAGS
+# Some vocabularies have these as special tokens. A client that finds the calls by itself needs them in the text.
+KEPT_SPECIAL_TOKENS = ("<tool_call>", "</tool_call>")
 
 
 class PlacedToken(NamedTuple):
@@ -40,23 +40,26 @@ class ChoiceDelta:
     finish: str | None = None
     calls: Sequence[ToolCallDelta] = ()
     reasoning: str = ""
+    is_reasoning: bool = False
+    """The token counts as one of the thought's."""
+    stop_string: str | None = None
+    """The one that has ended the choice."""
 
 
 class Postprocessor:
     """Makes a delta of each token of one choice, and decides whether the text ends the choice.
 
-    The text passes through the detokenizer, the harmony parser if there is one, the stop strings, and the tool call
-    parser. Each may hold some back, so a delta can be empty.
+    The text passes through the detokenizer and the parser, if there is one, and its content then through the stop
+    strings. Each may hold some back, so a delta can be empty.
     """
 
     def __init__(self, index: int, request: PreprocessedRequest, job: PromptJob, tokenizer: Tokenizer) -> None:
         self._index = index
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, KEPT_SPECIAL_TOKENS)
-        self._harmony = request.new_harmony_parser() if request.new_harmony_parser else None
+        self._parser = request.new_parser() if request.new_parser else None
+        kept_special = _kept_special(self._parser) if request.skip_special_tokens else tokenizer.special_tokens
+        self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, kept_special)
         self._stops = StopStrings(request.stop_strings)
-        self._tool_parser = request.new_tool_parser()
-        self._is_parsed = bool(self._harmony or request.stop_strings) or request.new_tool_parser is not ToolCallParser
+        self._is_parsed = bool(self._parser or request.stop_strings)
         self._has_logprobs = request.has_logprobs
         self._min_tokens = job.sampling.min_tokens
         self._token_count = 0
@@ -73,28 +76,29 @@ class Postprocessor:
             delta.tokens = [PlacedToken(token.id, token.logprob, token.top, self._text_offset)]
             self._text_offset += len(text)
         if self._is_parsed:
-            self._parse(delta, token.id)
+            self._parse(delta)
         return delta
 
-    def _parse(self, delta: ChoiceDelta, token_id: int) -> None:
+    def _parse(self, delta: ChoiceDelta) -> None:
         """Move reasoning and calls out of the delta's text, and give it a finish if the text ends the choice."""
-        text = delta.text
-        is_last = delta.finish is not None
-        if self._harmony is not None:
-            marker = None if is_last else self._tokenizer.special_name(token_id)
-            text, delta.reasoning, delta.calls = self._harmony.add(text, marker, is_last)
+        parser = self._parser
+        if parser is not None:
+            parsed = parser.add(delta.text, is_last=delta.finish is not None)
+            delta.reasoning, delta.text, delta.calls = parsed.reasoning, parsed.content, parsed.calls
+            delta.is_reasoning = parsed.is_reasoning
+            if parser.is_done:
+                delta.finish = "stop"
 
         self._token_count += 1
         may_stop = self._token_count > self._min_tokens
-        text = self._stops.add(text, may_stop, is_last)
-        if self._stops.has_stopped:
-            delta.finish = "stop"
-
-        delta.text, calls = self._tool_parser.add(text, delta.finish is not None)
-        delta.calls = [*delta.calls, *calls]
-        if self._tool_parser.is_done or (delta.finish == "stop" and self._has_made_calls()):
+        # A stop string cannot span a call, so what is held back need not wait behind one.
+        delta.text = self._stops.add(delta.text, may_stop, is_last=bool(delta.finish or delta.calls))
+        if self._stops.found is not None:
+            delta.finish, delta.stop_string = "stop", self._stops.found
+        if delta.finish == "stop" and parser is not None and parser.call_count:
             delta.finish = "tool_calls"
 
-    def _has_made_calls(self) -> bool:
-        parser = self._tool_parser if self._harmony is None else self._harmony
-        return parser.call_count > 0
+
+def _kept_special(parser: ReplyParser | None) -> Container[str]:
+    """Tell which special tokens are spelled out in the text. In a string, `in` finds any part of it."""
+    return KEPT_SPECIAL_TOKENS if parser is None else "".join([parser.markers, *KEPT_SPECIAL_TOKENS])

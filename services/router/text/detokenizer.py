@@ -1,7 +1,7 @@
 """Incremental detokenizing: a reply's text, one token at a time."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 
 from transom.services.router.text.tokenizer import REPLACEMENT, Tokenizer
 
@@ -23,7 +23,7 @@ class Detokenizer:
     try in vain; with any other, such tries get rarer as the pending tokens grow.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], kept_special: Collection[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], kept_special: Container[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._kept_special = kept_special
         self._start_after(prompt)

@@ -23,7 +23,8 @@ class StopStrings:
     """Cuts one choice's text at its first stop string, and holds back text that may be the start of one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
-        self.has_stopped = False
+        self.found: str | None = None
+        """The stop string that has cut the text."""
         self._stops = tuple(sorted(stop for stop in stops if stop))
         self._longest_stop = max(map(len, self._stops), default=0)
         self._pending = ""
@@ -34,20 +35,20 @@ class StopStrings:
             return text
         searched = len(self._pending)
         text = self._pending + text
-        stop_start = self._find_stop(text, searched) if may_stop else None
-        if stop_start is not None:
-            self.has_stopped = True
-            return text[:stop_start]
+        stop_end = self._find_stop_end(text, searched) if may_stop else None
+        if stop_end is not None:
+            self.found = max((stop for stop in self._stops if text.endswith(stop, 0, stop_end)), key=len)
+            return text[: stop_end - len(self.found)]
         end = len(text) if is_last else partial_match_start(text, self._stops, self._longest_stop)
         self._pending = text[end:]
         return text[:end]
 
-    def _find_stop(self, text: str, searched: int) -> int | None:
-        """Return where the stop string starts that ends first, so that it does not matter how tokens cut the text.
+    def _find_stop_end(self, text: str, searched: int) -> int | None:
+        """Return the first place where a stop string ends, so that it does not matter how tokens cut the text.
 
         A match that ends within the first `searched` characters came while stopping was not allowed, and is ignored.
         """
         for end in range(searched + 1, len(text) + 1):
             if text.endswith(self._stops, 0, end):
-                return end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+                return end
         return None

@@ -49,6 +49,13 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._added_names: dict[int, str] = {token: each.content for token, each in added.items()}
         self._special_names: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
+        self.special_tokens = frozenset(self._special_names.values())
+        self.opaque_tokens: dict[str, int] = {
+            name: token
+            for token, name in self._added_names.items()
+            if token in self._special_names or (name.startswith("<") and name.endswith(">"))
+        }
+        """The tokens that a grammar can match only by their ids, which llguidance decides in this way."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self._max_characters:

@@ -10,7 +10,7 @@ class JsonArguments:
     """A JSON object."""
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return _to_json(arguments)
+        return to_json(arguments)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TaggedArguments:
     def write(self, arguments: dict[str, Any]) -> str:
         entries = []
         for key, value in arguments.items():
-            text = value if isinstance(value, str) else _to_json(value)
+            text = value if isinstance(value, str) else to_json(value)
             padded = f"{self.padding}{text}{self.padding}"
             entries.append(f"{self.before_key}{key}{self.before_value}{padded}{self.after_value}\n")
         return "".join(entries)
@@ -45,7 +45,7 @@ class QuotedArguments:
             return "{" + ",".join(f"{key}:{self.write(value[key])}" for key in sorted(value, key=str.lower)) + "}"
         if isinstance(value, list):
             return "[" + ",".join(map(self.write, value)) + "]"
-        return _to_json(value)
+        return to_json(value)
 
 
 ArgumentFormat = JsonArguments | TaggedArguments | QuotedArguments
@@ -53,6 +53,16 @@ ArgumentFormat = JsonArguments | TaggedArguments | QuotedArguments
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 """Outside JSON, some templates write these as Python does, and so their models do too."""
 
+JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_JSON_TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
-def _to_json(value: Any) -> str:
+
+def json_types_of(value: Any) -> set[str]:
+    """Name the types of JSON Schema that a value has. A whole number has two."""
+    if type(value) in _JSON_TYPE_OF:
+        return {_JSON_TYPE_OF[type(value)]}
+    return {"number", "integer"} if isinstance(value, int) or value.is_integer() else {"number"}
+
+
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -67,6 +67,11 @@ class CallFormat:
         marker = _FIRST_MARKER.match(self.opening + self.call)
         return marker[0] if marker else None
 
+    @property
+    def fixed_text(self) -> str:
+        """Some text that has all the format's markers."""
+        return self.write([Call("", {"": ""})]) + self.end_of_turn
+
     def write(self, calls: Sequence[Call]) -> str:
         """Write the calls of one turn as the model would."""
         written = [self._write_call(call, index) for index, call in enumerate(calls)]

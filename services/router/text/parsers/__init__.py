@@ -1,1 +1,1 @@
-"""Parsers that find reasoning and tool calls in a reply's text as it streams. Each format has its own file."""
+"""Splits a reply's text, as it streams, into reasoning, content and tool calls, by the descriptions in `formats`."""

@@ -1,96 +1,68 @@
-"""Parses gpt-oss's harmony format into reasoning, content and tool calls.
+"""Reads harmony's messages, whose headers say whether they are reasoning, content or a call."""
 
-A reply is a run of messages, `HEADER<|message|>TEXT<|end|>`. The header names a channel, and for a call its
-recipient. The prompt has already begun the first header:
+import regex
 
-    <|channel|>analysis<|message|>REASONING<|end|>
-    <|start|>assistant<|channel|>final<|message|>CONTENT<|return|>
-    <|start|>assistant<|channel|>commentary to=functions.NAME<|message|>ARGUMENTS<|call|>
-"""
+from transom.services.router.text.formats import harmony
+from transom.services.router.text.formats.thoughts import Stage
+from transom.services.router.text.parsers.expected import Content
+from transom.services.router.text.parsers.patterns import GAP, NAME, any_of, padded_marker
+from transom.services.router.text.parsers.reply import ReplyParser
+from transom.services.router.text.parsers.stream import Reading, discard
 
-import re
-from typing import NamedTuple
-
-from transom.services.router.text.parsers.tool_calls import ToolCallDelta
-
-_CHANNEL = "<|channel|>"
-_MESSAGE = "<|message|>"
-_HEADER_MARKERS = ("<|start|>", _CHANNEL, "<|constrain|>")
-_END_MARKERS = ("<|end|>", "<|return|>", "<|call|>")
-_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
-_REASONING_CHANNEL = f"{_CHANNEL}analysis"
-
-FINAL_HEADER = f"{_CHANNEL}final{_MESSAGE}"
-"""At the end of a prompt, this makes the model answer at once, without reasoning."""
+_HEADER_MARKERS = any_of([harmony.START, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE])
+_HEADER_START = regex.compile(f"(?={GAP}(?:to=|{_HEADER_MARKERS}))")
+# A model may also start the next header without having ended its message.
+_MESSAGE_END = regex.compile(f"{any_of([harmony.END, harmony.CALL, harmony.RETURN])}|(?={_HEADER_MARKERS})")
+_RECIPIENT = regex.compile(rf"to=functions\.{NAME}")
+_OBJECT_START = regex.compile(rf"{GAP}(?=\{{)")
 
 
-class HarmonyDelta(NamedTuple):
-    """What one token adds to a reply."""
+class HarmonyParser(ReplyParser):
+    """A message to a function that may not be called counts by its channel, like any other."""
 
-    content: str = ""
-    reasoning: str = ""
-    calls: tuple[ToolCallDelta, ...] = ()
+    def _read_reply(self) -> Reading[None]:
+        if self._expected.stage is not Stage.UNDECIDED:
+            yield from self._read_text("", is_thought=self._expected.stage is Stage.THINKING)
+        while not self.is_done and not (yield from self._stream.is_at_end()):
+            yield from self._read_message()
+        yield from self._stream.rest(discard)
 
-
-class HarmonyParser:
-    """Sorts one choice's text by the header of the message that it is in.
-
-    Without `allows_calls`, a message to a function counts by its channel like any other.
-    """
-
-    def __init__(self, allows_calls: bool) -> None:
-        self.call_count = 0
-        self._allows_calls = allows_calls
-        self._header: list[str] = []
-        self._is_in_header = True
-        self._is_call = False
-        self._is_reasoning = False
-
-    def add(self, text: str, marker: str | None, is_last: bool) -> HarmonyDelta:
-        """Take what one token brought: its `text`, and then the `marker`, if it is a special token with that name."""
-        if self._is_in_header:
-            delta = self._add_to_header(text, is_end_of_reply=is_last and not marker)
+    def _read_message(self) -> Reading[None]:
+        has_header = yield from self._stream.take(_HEADER_START)
+        if not has_header:
+            # A model that does not begin the format has simply answered.
+            yield from self._read_text("", is_thought=False)
+            return
+        parts: list[str] = []
+        is_whole = yield from self._stream.until(padded_marker(harmony.MESSAGE), parts.append)
+        header = "".join(parts) + (harmony.MESSAGE if is_whole else "")
+        recipient = _RECIPIENT.search(header)
+        may_call = recipient is not None and recipient["name"] in self._expected.functions
+        if recipient and may_call and (yield from self._stream.take(_OBJECT_START)):
+            yield from self._read_call(recipient["name"], None)
+            yield from self._end_call()
         else:
-            delta = self._add_to_message(text)
-        if not marker:
-            return delta
+            yield from self._read_text(header, is_thought=harmony.ANALYSIS in header)
 
-        # A model may also start the next header without having ended its message.
-        if marker in _END_MARKERS or (marker in _HEADER_MARKERS and not self._is_in_header):
-            self._header = []
-            self._is_in_header = True
-        if self._is_in_header:
-            self._header.append(marker)
-            if marker == _MESSAGE:
-                return self._begin_message()
-        return delta
+    def _end_call(self) -> Reading[None]:
+        self.is_done = not self._expected.allows_several
+        end = yield from self._stream.until(_MESSAGE_END, discard)
+        if end is not None and end[0] == harmony.CALL and not self._expected.runs_on:
+            self.is_done = True
 
-    def _add_to_header(self, text: str, is_end_of_reply: bool) -> HarmonyDelta:
-        self._header.append(text)
-        if not is_end_of_reply:
-            return HarmonyDelta()
-        # A model that never began the format has simply answered.
-        header = "".join(self._header)
-        return HarmonyDelta() if "<|" in header else HarmonyDelta(content=header)
-
-    def _begin_message(self) -> HarmonyDelta:
-        header = "".join(self._header)
-        recipient = _RECIPIENT.search(header) if self._allows_calls else None
-        self._is_reasoning = _REASONING_CHANNEL in header
-        self._is_in_header = False
-        self._is_call = recipient is not None
-        if recipient is None:
-            return HarmonyDelta()
-        call = ToolCallDelta(self.call_count, name=recipient[1], arguments="")
-        self.call_count += 1
-        return HarmonyDelta(calls=(call,))
-
-    def _add_to_message(self, text: str) -> HarmonyDelta:
-        if not text:
-            return HarmonyDelta()
-        if self._is_call:
-            call = ToolCallDelta(self.call_count - 1, None, text)
-            return HarmonyDelta(calls=(call,))
-        if self._is_reasoning:
-            return HarmonyDelta(reasoning=text)
-        return HarmonyDelta(content=text)
+    def _read_text(self, header: str, is_thought: bool) -> Reading[None]:
+        """Consume a message that is no call, from after its header."""
+        expected = self._expected
+        if expected.thought is None and expected.content is Content.FREE:
+            self._is_thinking = False
+            self._content.append(header)
+            end = yield from self._stream.until(_MESSAGE_END, self._content.append)
+            self._content.append(end[0] if end else "")
+        elif is_thought:
+            self._is_thinking = True
+            end = yield from self._stream.until(_MESSAGE_END, self._reasoning.append)
+            self._is_thinking = end is None
+        elif expected.content is Content.CONSTRAINED:
+            yield from self._stream.rest(self._content.append)
+        else:
+            yield from self._stream.until(_MESSAGE_END, self._content.append)

@@ -19,6 +19,6 @@ def test_where_text_stops_does_not_depend_on_its_pieces(pieces, stops):
     finder = StopStrings(stops)
     seen = ""
     for index, piece in enumerate(pieces, 1):
-        if not finder.has_stopped:
+        if finder.found is None:
             seen += finder.add(piece, may_stop=True, is_last=index == len(pieces))
     assert seen == before_first_stop("".join(pieces), stops)

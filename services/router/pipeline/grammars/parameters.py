@@ -1,0 +1,149 @@
+"""Takes a function's schema apart, for the formats whose arguments are not JSON and so need rules of our own."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from transom.services.router.pipeline.schemas.limits import Schema
+from transom.services.router.text.formats.arguments import JSON_TYPES, json_types_of
+from transom.services.router.text.parsers.arguments import ArgumentTypes
+
+_MOST_ALTERNATIVES = 256
+# The keywords that restrict each type, and that our rules do not enforce.
+_BEYOND_RULES = {
+    "string": {"format"},
+    "array": {"prefixItems", "contains", "uniqueItems", "unevaluatedItems", "enum", "const"},
+    "object": {
+        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
+        *("dependentRequired", "dependentSchemas", "dependencies", "enum", "const"),
+    },
+}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
+
+
+class Shape(NamedTuple):
+    """One of the alternatives that a schema allows, which has one type."""
+
+    type: str
+    schema: Schema
+
+    @property
+    def options(self) -> list[Any] | None:
+        """The only values that it allows, if it lists them."""
+        listed = _listed_values(self.schema)
+        return None if listed is None else [value for value in listed if self.type in json_types_of(value)]
+
+    @property
+    def keywords_beyond_rules(self) -> set[str]:
+        keywords = _BEYOND_RULES.get(self.type, set()).intersection(self.schema)
+        if self.type == "string" and _has_inner_anchor(self.schema.get("pattern", "")):
+            keywords.add("pattern")
+        return keywords
+
+    @property
+    def members(self) -> dict[str, Any]:
+        """The schema of each named member of an object that can occur."""
+        unlisted = dict.fromkeys(self.required, self.schema.get("additionalProperties", {}))
+        members = unlisted | self.schema.get("properties", {})
+        return {key: member for key, member in members.items() if member is not False}
+
+    @property
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(self.schema.get("required", [])))
+
+    @property
+    def other_members(self) -> Any:
+        """The schema of an object's other members, or False. One that lists properties must ask for others."""
+        return self.schema.get("additionalProperties", False if self.schema.get("properties") else {})
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The schema of a function's arguments, as `enforceable` returns it."""
+
+    schema: Schema
+    is_strict: bool
+
+    def whole(self, subschema: Schema) -> Schema:
+        """Give a subschema the definitions that it needs to stand alone."""
+        return subschema | {"$defs": self.schema.get("$defs", {})} if "$ref" in str(subschema) else subschema
+
+    def shapes(self, subschema: Any) -> list[Shape] | None:
+        """Split a subschema by type. None means that only as JSON can its values be held to it.
+
+        Quotes around a bare string are not what the model has learned, so a function must be strict to get them.
+        """
+        alternatives = self._alternatives(subschema)
+        if alternatives is None:
+            return None if self.is_strict else self.shapes({})
+        shapes = [Shape(name, schema) for schema in alternatives for name in sorted(_types(schema))]
+        if self.is_strict and any(shape.type == "string" and shape.keywords_beyond_rules for shape in shapes):
+            return None
+        return shapes
+
+    def objects(self) -> list[Shape] | None:
+        """Return the alternatives for the arguments as a whole, or None if our rules cannot hold them to that."""
+        shapes = self.shapes(self.schema)
+        if shapes is None or (self.is_strict and any(shape.keywords_beyond_rules for shape in shapes)):
+            return None
+        return [shape for shape in shapes if shape.type == "object"]
+
+    def argument_types(self) -> ArgumentTypes:
+        """Tell a parser how to read the values that a grammar for these parameters allows."""
+        by_key: dict[str, frozenset[str]] = {}
+        others: frozenset[str] = frozenset()
+        for shape in self.objects() or []:
+            for key, member in shape.members.items():
+                by_key[key] = by_key.get(key, frozenset()) | self._written_types(member)
+            others |= self._written_types(shape.other_members)
+        return ArgumentTypes(by_key, others or JSON_TYPES)
+
+    def _written_types(self, subschema: Any) -> frozenset[str]:
+        shapes = self.shapes(subschema)
+        return JSON_TYPES - {"string"} if shapes is None else frozenset(shape.type for shape in shapes)
+
+    def _alternatives(self, subschema: Any) -> list[Schema] | None:
+        """Resolve `$ref`, `allOf`, `anyOf` and `oneOf`, unless that takes more than to put keywords side by side."""
+        alternatives: list[Schema] = []
+        # Each entry is an alternative so far, and the schemas that it must yet fit too.
+        unresolved: list[tuple[Schema, list[Any]]] = [({}, [subschema])]
+        for _ in range(_MOST_ALTERNATIVES):
+            if not unresolved:
+                return alternatives
+            merged, parts = unresolved.pop()
+            if not parts:
+                alternatives.append(merged)
+                continue
+            *parts, part = parts
+            if part is False:
+                continue
+            keywords = {} if part is True else dict(part)
+            parts += keywords.pop("allOf", [])
+            if "$ref" in keywords:
+                parts.append(self.schema["$defs"][keywords.pop("$ref").rpartition("/")[2]])
+            if "anyOf" in keywords and "oneOf" in keywords:
+                return None
+            options = keywords.pop("anyOf", None) or keywords.pop("oneOf", [True])
+            keywords.pop("$defs", None)
+            if any(merged.get(keyword, value) != value for keyword, value in keywords.items()):
+                return None
+            unresolved += [(merged | keywords, parts if each is True else [*parts, each]) for each in reversed(options)]
+        return None
+
+
+def _types(schema: Schema) -> set[str]:
+    declared = schema.get("type", JSON_TYPES)
+    types = {declared} if isinstance(declared, str) else set(declared)
+    listed = _listed_values(schema)
+    if listed is None:
+        return types
+    return types.intersection(name for value in listed for name in json_types_of(value))
+
+
+def _listed_values(schema: Schema) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _has_inner_anchor(pattern: str) -> bool:
+    operators = _ESCAPE_OR_CLASS.sub("x", pattern).removeprefix("^").removesuffix("$")
+    return "^" in operators or "$" in operators

@@ -1,0 +1,128 @@
+"""Collects the rules of a grammar, and spells a format's text in the terms of one tokenizer.
+
+To llguidance, a special token and any added token of the form `<...>` is opaque: no text matches it, only its id. Other
+added tokens are text like any other. A marker can be either, or can take several ordinary tokens.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+
+from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
+from transom.services.router.pipeline.schemas.limits import Schema, check_grammar
+from transom.services.router.text.formats.calls import FIELD_PATTERNS
+from transom.services.router.text.tokenizer import Tokenizer
+
+# With free whitespace a model can go on for ever. Without it, a value is always one line.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Regexes match bytes, so that free text can have tokens that are not whole characters. 0xFF begins an opaque token.
+_OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
+ANY_BYTES = r"/[\x00-\xFE]*/"
+_SOME_BYTES = r"/[\x00-\xFE]+/"
+# The lexer never goes back. So where a text begins as JSON does, its lexemes must end where those of JSON would.
+_LEXEME_ENDS = [r"\n", r"\$[a-z]+", "[{}]", "[:,] ?"]
+
+
+def json_rule(schema: Schema) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
+
+
+def quoted(text: str) -> str:
+    """Write a client's text as a literal."""
+    return json.dumps(text)
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return "(" + " | ".join(dict.fromkeys(alternatives)) + ")"
+
+
+class GrammarWriter:
+    """One grammar in the making. Methods return expressions, and define the rules that those refer to."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: str, end_tokens: Collection[int], field: str) -> None:
+        """`markers` is some text that has all the format's markers. A grammar that is too large is `field`'s fault."""
+        self._field = field
+        self._opaque_markers = {name: token for name, token in tokenizer.opaque_tokens.items() if name in markers}
+        # llguidance offers the end tokens by itself, wherever the reply may end.
+        self._free_tokens = set(tokenizer.opaque_tokens.values()).difference(end_tokens)
+        longest_first = sorted(self._opaque_markers, key=len, reverse=True)
+        self._lexeme_ends = re.compile("(" + "|".join([*map(re.escape, longest_first), *_LEXEME_ENDS]) + ")")
+        self._definitions = [_OPTIONS]
+        self._size = len(_OPTIONS)
+        self._name_count = 0
+        self._names: dict[tuple[str, str, str], str] = {}
+
+    def finish(self, start: str) -> str:
+        self.define("start", start)
+        return "\n".join(self._definitions)
+
+    def new_name(self, kind: str) -> str:
+        self._name_count += 1
+        return f"{kind}_{self._name_count}"
+
+    def define(self, head: str, body: str) -> None:
+        definition = f"{head}: {body}"
+        self._definitions.append(definition)
+        self._size += 1 + len(definition)
+        # At once, since rules that each repeat a schema's definitions could go on for long.
+        if self._size > MAX_GRAMMAR_BYTES:
+            check_grammar("\n".join(self._definitions), self._field)
+
+    def rule(self, kind: str, body: str, options: str = "") -> str:
+        """Name an expression, once. A `kind` in upper case makes it a terminal, which is matched as one regex."""
+        if (kind, body, options) not in self._names:
+            name = self.new_name(kind)
+            self.define(name + options, body)
+            self._names[kind, body, options] = name
+        return self._names[kind, body, options]
+
+    def is_opaque(self, marker: str) -> bool:
+        return marker in self._opaque_markers
+
+    def split_opaque_marker(self, text: str) -> tuple[str, str]:
+        """Return the opaque marker with which some text of the format begins, if any, and the rest."""
+        marker = max((marker for marker in self._opaque_markers if text.startswith(marker)), key=len, default="")
+        return marker, text.removeprefix(marker)
+
+    def text(self, text: str) -> str:
+        """Match some text of the format, with or without its newlines."""
+        return " ".join(self._lexeme(part) for part in self._lexeme_ends.split(text) if part) or '""'
+
+    def _lexeme(self, part: str) -> str:
+        if part in self._opaque_markers:
+            return f"<[{self._opaque_markers[part]}]>"
+        if part in FIELD_PATTERNS:
+            return f"/{FIELD_PATTERNS[part]}/"
+        return quoted(part) + ("?" if part == "\n" else "")
+
+    def any_text(self, texts: Iterable[str]) -> str:
+        return self.rule("text", either(map(self.text, texts)))
+
+    def free_text(self, without: Collection[str] = (), across: Collection[str] = ()) -> str:
+        """Match any tokens at all, but the end tokens and the markers in `without`.
+
+        `across` has those of `lexeme_up_to` that may be under way at the same time. Where one of them is complete it
+        ends all other lexemes, so this text must be able to go on from it.
+        """
+        excluded = {self._opaque_markers.get(marker) for marker in without}
+        tokens = _token_ranges(self._free_tokens.difference(excluded))
+        parts = [self.rule("BYTES", _SOME_BYTES), *across, *([tokens] if tokens else [])]
+        return self.rule("free", either(parts) + "*")
+
+    def lexeme_up_to(self, ending: str) -> str:
+        """Match any bytes as far as the first match of `ending`, which is a terminal."""
+        return self.rule("up_to", f"{ANY_BYTES} {ending}", "[lazy]")
+
+    def free_text_up_to(self, marker: str, without: Collection[str] = (), across: Collection[str] = ()) -> str:
+        """Match free text and then a marker, even one that is spelled out though it has a token, as the parser does."""
+        endings = [self.lexeme_up_to(quoted(marker))]
+        if self.is_opaque(marker):
+            endings.append(self.text(marker))
+        return self.rule("ended", f"{self.free_text([marker, *without], across)} {either(endings)}")
+
+
+def _token_ranges(tokens: Collection[int]) -> str | None:
+    firsts = sorted(token for token in tokens if token - 1 not in tokens)
+    lasts = sorted(token for token in tokens if token + 1 not in tokens)
+    ranges = ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
+    return f"<[{ranges}]>" if ranges else None

@@ -1,0 +1,148 @@
+"""The parser of replies: a thought, and then content and tool calls, in whichever format is expected."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import whitespace
+
+import regex
+
+from transom.services.router.text.formats import ThoughtFormat
+from transom.services.router.text.formats.thoughts import Stage
+from transom.services.router.text.parsers.arguments import read_arguments
+from transom.services.router.text.parsers.expected import Content, ExpectedReply
+from transom.services.router.text.parsers.patterns import after_gap, call_patterns, padded_marker
+from transom.services.router.text.parsers.stream import Reading, TextStream, TrailingSpace, discard
+from transom.services.router.text.parsers.tool_calls import ToolCallDelta, merge_call_deltas
+
+_END_OF_NEWLINES = regex.compile(r"(?=[^\n])")
+
+
+@dataclass(slots=True)
+class ReplyDelta:
+    """What is certain with one more piece of text."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: Sequence[ToolCallDelta] = ()
+    is_reasoning: bool = False
+    """The piece is part of the thought, or completes one of its markers."""
+
+
+class ReplyParser:
+    """Splits one choice's text as it comes. Any text can be parsed: what is not a thought or a call is content."""
+
+    def __init__(self, expected: ExpectedReply) -> None:
+        self.call_count = 0
+        self.is_done = False
+        """The choice has made all the calls that it may or will, and should end."""
+        self.markers = expected.markers
+        """A special token that occurs in this text must reach the parser spelled out."""
+        self._expected = expected
+        self._stream = TextStream()
+        self._is_thinking = expected.stage is Stage.THINKING
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: list[ToolCallDelta] = []
+        self._ids: set[str | None] = set()
+        self._reading = self._read_reply()
+
+    def add(self, text: str, is_last: bool) -> ReplyDelta:
+        """Take the next piece of text. What may yet turn out to be a marker is held back."""
+        was_thinking = self._is_thinking
+        self._stream.feed(text, is_last)
+        next(self._reading, None)
+        calls = merge_call_deltas(self._calls) if self._calls else ()
+        delta = ReplyDelta("".join(self._reasoning), "".join(self._content), calls, was_thinking or self._is_thinking)
+        self._reasoning.clear()
+        self._content.clear()
+        self._calls.clear()
+        return delta
+
+    def _read_reply(self) -> Reading[None]:
+        expected = self._expected
+        if expected.thought is not None:
+            yield from self._read_thought(expected.thought)
+        if not expected.functions:
+            yield from self._stream.rest(self._content.append)
+        elif expected.content is Content.CONSTRAINED:
+            yield from self._read_calls_or_content()
+        else:
+            yield from self._read_calls_among_content()
+        yield from self._stream.rest(discard)
+
+    def _read_thought(self, thought: ThoughtFormat) -> Reading[None]:
+        """Consume the thought, if there is one, and its padding."""
+        stream = self._stream
+        if self._expected.stage is Stage.UNDECIDED:
+            self._is_thinking = bool((yield from stream.take(after_gap(thought.opening))))
+            if not self._is_thinking:
+                return
+        if thought.padding and not self._expected.is_continued:
+            yield from stream.until(_END_OF_NEWLINES, discard)
+        if not self._is_thinking:
+            return
+
+        reasoning = TrailingSpace(self._reasoning.append, thought.padding)
+        is_closed = yield from stream.until(padded_marker(thought.closing), reasoning.write)
+        self._is_thinking = not is_closed
+        if thought.padding:
+            yield from stream.until(_END_OF_NEWLINES, discard)
+
+    def _read_calls_or_content(self) -> Reading[None]:
+        """Calls come first or not at all, so that content which a grammar holds can say anything."""
+        header = yield from self._stream.take(call_patterns(self._expected.format.calls).first_header)
+        if header is not None and header["name"] in self._expected.functions:
+            yield from self._read_calls(header)
+            return
+        self._content.append(header[0] if header else "")
+        yield from self._stream.rest(self._content.append)
+
+    def _read_calls_among_content(self) -> Reading[None]:
+        calls = self._expected.format.calls
+        first_header = call_patterns(calls).first_header
+        sink = self._content.append if self._expected.content is Content.FREE else discard
+        content = TrailingSpace(sink, whitespace if calls.lead else "")
+        while not self.is_done:
+            header = yield from self._stream.until(first_header, content.write)
+            if header is None:
+                if not self.call_count:
+                    content.flush()
+                return
+            if header["name"] in self._expected.functions:
+                content.drop()
+                header = yield from self._read_calls(header)
+            if header is not None:
+                content.write(header[0])
+
+    def _read_calls(self, header: regex.Match[str]) -> Reading[regex.Match[str] | None]:
+        """Consume a run of calls. If it ends at the header of a function that may not be called, return that."""
+        calls = self._expected.format.calls
+        patterns = call_patterns(calls)
+        following: regex.Match[str] | None = header
+        while following is not None:
+            if following["name"] not in self._expected.functions:
+                return following
+            yield from self._read_call(following["name"], following.groupdict().get("id"))
+            yield from self._stream.expect(patterns.tail)
+            if not self._expected.allows_several:
+                self.is_done = True
+                return None
+            following = yield from self._stream.expect(patterns.next_header)
+        yield from self._stream.expect(patterns.closing)
+        if calls.end_of_turn and (yield from self._stream.expect(after_gap(calls.end_of_turn))):
+            self.is_done = not self._expected.runs_on
+        return None
+
+    def _read_call(self, name: str, own_id: str | None) -> Reading[None]:
+        """Begin a call, and consume its arguments."""
+        number = self.call_count
+        self.call_count += 1
+        # Clients tell calls apart by their ids, so one that the model repeats is of no use.
+        self._calls.append(ToolCallDelta(number, name, "", None if own_id in self._ids else own_id))
+        self._ids.add(own_id)
+
+        def write(arguments: str) -> None:
+            self._calls.append(ToolCallDelta(number, None, arguments))
+
+        written = self._expected.format.calls.arguments
+        yield from read_arguments(self._stream, written, self._expected.functions[name], write)
