@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 # pydantic's names for too many items or characters, and the numbers whose upper bound is a limit of ours.
 _TOO_LONG = ("too_long", "string_too_long")
-_LIMITED_NUMBERS = ("n", "logprobs", "top_logprobs")
+_LIMITED_NUMBERS = ("n", "logprobs", "top_logprobs", "prompt_logprobs")
 
 
 class Strict(BaseModel):
@@ -34,10 +34,18 @@ class Strict(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
-class Closed(Strict):
-    """The base of whole bodies. It refuses an unknown field by name, since that might have changed the output."""
+class Open(Strict):
+    """The base of objects that keep the fields that they do not know, to look at them."""
 
     model_config = ConfigDict(extra="allow")
+
+    @property
+    def unknown(self) -> Json:
+        return self.model_extra or {}
+
+
+class Closed(Open):
+    """The base of whole bodies. It refuses an unknown field by name, since that might have changed the output."""
 
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Fields that are accepted and ignored, whatever their value."""
@@ -46,8 +54,7 @@ class Closed(Strict):
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        unknown_fields = self.model_extra or {}
-        for name, value in unknown_fields.items():
+        for name, value in self.unknown.items():
             if name in self.without_effect or value in self.neutral_values.get(name, ()):
                 continue
             shown_name = name[:100]
@@ -60,11 +67,7 @@ SomeBody = TypeVar("SomeBody", bound=Strict)
 
 def parse_body(body_type: type[SomeBody], data: bytes) -> SomeBody:
     """Parse and validate a JSON body. The parser itself refuses nesting deeper than 200, and lone surrogates."""
-    # Parsing takes time and memory for each value, and these counts bound their number.
-    if count_opening_brackets(data) > MAX_OPENING_BRACKETS or data.count(b",") > MAX_COMMAS:
-        raise LimitError(
-            f"the body has over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas", status=413
-        )
+    check_value_count(data, "the body has", status=413)
     # Validating the JSON itself would build a second tree of it, and take over twice the memory.
     try:
         parsed = from_json(data)
@@ -76,6 +79,16 @@ def parse_body(body_type: type[SomeBody], data: bytes) -> SomeBody:
         return body_type.model_validate(parsed)
     except ValidationError as error:
         raise _refusal(error) from None
+
+
+def check_value_count(json_text: bytes, subject: str, field: str | None = None, status: int = 400) -> None:
+    """Bound the time and memory that parsing will take.
+
+    JSON inside a string needs its own check, since escapes can hide its brackets and commas from the body's.
+    """
+    if count_opening_brackets(json_text) > MAX_OPENING_BRACKETS or json_text.count(b",") > MAX_COMMAS:
+        message = f"{subject} over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas"
+        raise LimitError(message, field, status)
 
 
 def count_opening_brackets(data: bytes) -> int:

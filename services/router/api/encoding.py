@@ -65,6 +65,12 @@ class EncodedColumns:
         return [*parts, b"}"]
 
 
+def with_field(encoded_object: list[bytes], name: str, value: list[bytes]) -> list[bytes]:
+    """Add a field to an object that has some, and whose last part is its closing brace."""
+    *fields, closing_brace = encoded_object
+    return [*fields, f",{encode_json(name)}:".encode(), *value, closing_brace]
+
+
 async def in_chunks(parts: Iterable[bytes]) -> AsyncGenerator[bytes]:
     """Join small parts into chunks that are worth a write. Other requests get their turn between two."""
     chunk = bytearray()

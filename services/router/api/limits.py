@@ -13,12 +13,14 @@ MAX_TOOLS = 512
 MAX_TOOL_NAME_CHARACTERS = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_GBNF_RULES = 256
+MAX_GBNF_CHARACTERS = 32 << 10
 MAX_FIELDS = 1024
 """Of an object that the API defines, such as the body or a message. Those that it does not know count too."""
 MAX_PROMPT_TOKENS = 1 << 22
 """Of all prompts together."""
 MAX_TOKENIZED_TOKENS = 1 << 20
-"""In a reply of `/tokenize`, unless `max_model_len` is more."""
+"""Of a text that is only counted, or is then truncated, unless `max_model_len` is more."""
 MAX_DETOKENIZED_BYTES = MAX_BODY_BYTES
 """The text of the token ids that `/detokenize` is given, or that `echo` returns."""
 

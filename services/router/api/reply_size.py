@@ -7,22 +7,24 @@ from transom.services.router.pipeline.request import PreprocessedRequest, Prompt
 _ADVICE = 'set "stream": true, or ask for less in one request'
 
 
-def check_reply_size(request: PreprocessedRequest) -> None:
+def check_reply_size(request: PreprocessedRequest, max_tokens_field: str = "max_tokens") -> None:
     """Refuse, before any work, a request that asks for too large a reply."""
     scored_tokens = sum(len(job.prompt.tokens) for job in request.jobs if job.score_prompt)
-    prompt_logprobs = scored_tokens * request.logprobs_per_token
+    prompt_logprobs = scored_tokens * (1 + request.jobs[0].sampling.top_logprobs)
+    field = "logprobs" if request.prompt_logprobs is None else "prompt_logprobs"
     # These all come before a prompt's first token, so even a stream has to hold them.
     if prompt_logprobs > MAX_REPLY_LOGPROBS:
-        message = f"echo asks for {prompt_logprobs} log-probabilities of prompts; the limit is {MAX_REPLY_LOGPROBS}"
-        raise LimitError(f"{message}: send fewer prompts in one request, or lower logprobs", "logprobs")
+        message = f"the reply would have {prompt_logprobs} log-probabilities of prompts"
+        advice = f"send fewer prompts in one request, or lower {field}"
+        raise LimitError(f"{message}; the limit is {MAX_REPLY_LOGPROBS}: {advice}", field)
     if request.reply.is_streamed:
         return
 
     tokens = request.n * sum(map(_tokens_asked_for, request.jobs))
     logprobs = request.n * prompt_logprobs + tokens * request.logprobs_per_token
     echo_bytes = request.n * sum(len(job.echo.encode()) for job in request.jobs if job.echo)
-    _check(logprobs, MAX_REPLY_LOGPROBS, "log-probabilities", "logprobs")
-    _check(tokens, MAX_REPLY_TOKENS, "tokens", "max_tokens")
+    _check(logprobs, MAX_REPLY_LOGPROBS, "log-probabilities", field)
+    _check(tokens, MAX_REPLY_TOKENS, "tokens", max_tokens_field)
     _check(echo_bytes, MAX_REPLY_BYTES, "bytes of echoed prompts", "echo")
 
 

@@ -19,7 +19,7 @@ from transom.services.router.fleet.members import Member
 from transom.services.router.pipeline.backlog import Backlog
 from transom.services.router.pipeline.postprocess import ChoiceDelta, Postprocessor
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
-from transom.services.router.pipeline.scored_prompt import ScoredPrompt
+from transom.services.router.pipeline.scored_prompt import PromptDelta, ScoredPrompt
 from transom.services.router.pipeline.silence import SilenceTimer
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.router.tracing import Trace
@@ -48,6 +48,14 @@ class _ChoiceGroup:
     def later_request(self, choice: int) -> GenerateRequest:
         sampling = self.first_request.sampling.model_copy(update={"choice": choice})
         return self.first_request.model_copy(update={"sampling": sampling, "score_prompt": False})
+
+    def prompt_delta(self, choice: int, reused_tokens: int) -> PromptDelta:
+        echo = self.job.echo
+        echoed_tokens = self.scored_prompt if echo is not None else None
+        finish = "length" if self.job.max_tokens == 0 else None
+        return PromptDelta(
+            choice, echo or "", None, echoed_tokens or (), reused_tokens, finish, scored_prompt=self.scored_prompt
+        )
 
 
 @dataclass(slots=True)
@@ -210,18 +218,16 @@ class ChoiceRunner:
             self._on_error(choice, error)
 
     def _first_deltas(self, choice: _Choice, token: AnyToken) -> list[ChoiceDelta]:
-        """Let the prompt's other choices start, and return the deltas of the echo and of a choice's first token."""
+        """Let the prompt's other choices start, and return the deltas of the prompt and of a choice's first token."""
         group = choice.group
         job = group.job
         if not group.is_prefilled.is_set():
             self._record_prefill(job, token)
             group.is_prefilled.set()
 
-        deltas = []
-        if job.echo is not None:
-            echo = ChoiceDelta(choice.index, job.echo, None, group.scored_prompt or (), token.reused_tokens)
-            echo.finish = "length" if job.max_tokens == 0 else None
-            deltas.append(echo)
+        deltas: list[ChoiceDelta] = []
+        if job.echo is not None or job.score_prompt:
+            deltas.append(group.prompt_delta(choice.index, token.reused_tokens))
         # With 0 only the echo is wanted, but a stream always ends in a token.
         if job.max_tokens > 0:
             self._metrics.completion_tokens.inc()

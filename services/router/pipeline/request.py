@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.prompt import Prompt
-from transom.services.router.text.parsers.harmony import HarmonyParser
-from transom.services.router.text.parsers.tool_calls import ToolCallParser
+from transom.services.router.text.parsers.reply import ReplyParser
 
 MAX_CONCURRENT_CHOICES = 128
 # Each running choice carries the grammar to its worker.
@@ -27,7 +26,9 @@ class PromptJob:
     echo: str | None = None
     """The prompt's text, if the reply is to begin with it."""
     score_prompt: bool = False
-    """The echo is to have logprobs too."""
+    """The reply has the log-probabilities of the prompt's tokens."""
+    is_grammar_optional: bool = False
+    """If the grammar cannot be enforced, the reply is to go on without it."""
 
     def generate_request(self, priority: int, parent_id: bytes) -> GenerateRequest:
         """Write the message that asks a worker for this prompt's first choice."""
@@ -38,6 +39,7 @@ class PromptJob:
             max_tokens=self.max_tokens,
             is_open_ended=self.is_open_ended,
             grammar=self.grammar,
+            is_grammar_optional=self.is_grammar_optional,
             score_prompt=self.score_prompt,
             priority=priority,
             parent_id=parent_id,
@@ -48,11 +50,11 @@ class PromptJob:
 class ReplyOptions:
     """How the client wants the reply written."""
 
-    is_streamed: bool
-    has_token_ids: bool
-    has_final_usage: bool
+    is_streamed: bool = False
+    has_token_ids: bool = False
+    has_final_usage: bool = False
     """A stream ends with an event that has the token counts."""
-    has_running_usage: bool
+    has_running_usage: bool = False
     """Every event has them."""
 
 
@@ -71,9 +73,13 @@ class PreprocessedRequest:
     priority: int
     """A request with a lower number is served sooner."""
     reply: ReplyOptions
-    new_tool_parser: Callable[[], ToolCallParser] = ToolCallParser
-    """Parsers have state, so each choice makes its own."""
-    new_harmony_parser: Callable[[], HarmonyParser] | None = None
+    top_logprobs: int = 0
+    """How many alternatives the reply lists with each token's logprob. Workers send more if the prompt's need them."""
+    prompt_logprobs: int | None = None
+    """The same for vLLM's list of the prompt's logprobs, if the reply is to have that."""
+    new_parser: Callable[[], ReplyParser] | None = None
+    """Parsers have state, so each choice makes its own. Without one, all the text is content."""
+    skip_special_tokens: bool = True
 
     @property
     def concurrent_choices(self) -> int:

@@ -1,11 +1,12 @@
-"""The log-probabilities of an echoed prompt, from when a worker sends them until the reply is written."""
+"""The log-probabilities of a prompt, from when a worker sends them until the reply is written."""
 
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 from transom.proto.generate import Token
-from transom.services.router.pipeline.postprocess import KEPT_SPECIAL_TOKENS, PlacedToken
+from transom.services.router.pipeline.postprocess import KEPT_SPECIAL_TOKENS, ChoiceDelta, PlacedToken
 from transom.services.router.pipeline.request import PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
 from transom.services.router.text.tokenizer import Tokenizer
@@ -32,6 +33,10 @@ class ScoredPrompt:
                 self._top_logprobs.extend(logprobs)
             self._top_ends.append(len(self._top_ids))
 
+    def scores(self) -> Iterator[tuple[int, float, tuple[tuple[int, float], ...]]]:
+        """Give each token from the second on, with its log-probability and the likeliest tokens in its place."""
+        return zip(self._job.prompt.tokens[1:], self._logprobs, self._tops(), strict=True)
+
     def __iter__(self) -> Iterator[PlacedToken]:
         """Give each token with its score, and where it starts in the echo."""
         detokenizer = Detokenizer(self._tokenizer, [], KEPT_SPECIAL_TOKENS)
@@ -52,3 +57,10 @@ class ScoredPrompt:
         for end in self._top_ends:
             yield tuple(zip(self._top_ids[start:end], self._top_logprobs[start:end], strict=True))
             start = end
+
+
+@dataclass(slots=True)
+class PromptDelta(ChoiceDelta):
+    """Comes before a choice's first token if the reply has the prompt's text, or its scores."""
+
+    scored_prompt: ScoredPrompt | None = None

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transom.services.router.errors import ApiError
+from transom.services.router.pipeline.generation_config import GenerationConfig
 from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
 
@@ -23,6 +24,7 @@ class ServedModel:
     vocab_size: int
     max_model_len: int
     stop_tokens: tuple[int, ...]
+    generation_config: GenerationConfig = GenerationConfig()  # noqa: RUF009 (it is frozen)
 
     def check_name(self, name: str | None) -> None:
         """Refuse a request for another model. One that names none is for this one."""

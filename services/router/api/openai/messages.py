@@ -1,52 +1,34 @@
-"""The parts of a body that a chat template sees: messages and tools."""
+"""The parts of a body that a chat template sees: the messages, with the tools and the template's settings."""
 
-from typing import Any, Literal, TypeVar
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, field_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator, model_validator
 
-from transom.services.router.api.bodies import Json, Strict
-from transom.services.router.api.limits import (
-    MAX_COMMAS,
-    MAX_MESSAGES,
-    MAX_OPENING_BRACKETS,
-    MAX_PAST_CALLS,
-    MAX_TOOL_NAME_CHARACTERS,
-    MAX_TOOLS,
-)
-from transom.services.router.errors import LimitError
-from transom.services.router.text.templates import Chat
+from transom.services.router.api.bodies import Json, Open, Strict
+from transom.services.router.api.chat.history import check_past_calls
+from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
+from transom.services.router.api.openai.tools import Tool
+from transom.services.router.text.templates import Chat, ReasoningEffort, Verbosity
 
 Member = TypeVar("Member")
 
-
-class Function(Strict):
-    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
-
-    name: str = Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=r"^[A-Za-z0-9_.:/-]+$")
-    description: str | None = None
-    parameters: Json | None = None
-
-
-class Tool(Strict):
-    type: Literal["function"] = "function"
-    function: Function
+# What SDKs and gateways leave in a message that they send back. None of it is for the model.
+_LABELS = frozenset(
+    {
+        *("annotations", "audio", "parsed", "index", "id", "type", "status", "metadata"),
+        *("cache_control", "provider_specific_fields", "extra_content", "reasoning_details", "thinking_blocks"),
+    }
+)
+_REASONING_KEYS = ("reasoning", "thinking")
+_MOST_QUOTED_CHARACTERS = 100
 
 
 class CalledFunction(Strict):
     name: str
     arguments: Any = ""
-
-    @field_validator("arguments")
-    @classmethod
-    def _as_object(cls, arguments: Any) -> Any:
-        """Parse the arguments, since templates expect an object. Those of a call that was cut short stay text."""
-        if not isinstance(arguments, str):
-            return arguments
-        try:
-            return from_json(arguments or "{}")
-        except ValueError:
-            return arguments
+    """JSON text, or the object itself."""
 
 
 class PastCall(Strict):
@@ -57,7 +39,7 @@ class PastCall(Strict):
     function: CalledFunction
 
 
-class ChatMessage(Strict):
+class ChatMessage(Open):
     """One turn of a conversation. Its content is a string, or text parts that are joined with newlines."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -66,6 +48,7 @@ class ChatMessage(Strict):
     tool_calls: list[PastCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    """Also read under the names `reasoning` and `thinking`."""
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
     @classmethod
@@ -74,32 +57,65 @@ class ChatMessage(Strict):
             return content
         return "\n".join(_text_of(part) for part in content)
 
+    @model_validator(mode="after")
+    def _lose_nothing(self) -> Self:
+        if self.unknown:
+            self._read_other_names()
+            self._refuse_unread_keys()
+        return self
+
+    def _read_other_names(self) -> None:
+        """Move what clients send under other names into the fields."""
+        unknown = self.unknown
+        for key in _REASONING_KEYS:
+            if isinstance(unknown.get(key), str):
+                reasoning = unknown.pop(key)
+                self.reasoning_content = self.reasoning_content or reasoning
+        if isinstance(unknown.get("refusal"), str):
+            self.content = "\n".join(filter(None, [self.content, unknown.pop("refusal")]))
+        if _member(_member(unknown, "function_call", dict), "name", str):
+            function = CalledFunction.model_validate(unknown.pop("function_call"))
+            self.tool_calls = self.tool_calls or [PastCall(function=function)]
+
+    def _refuse_unread_keys(self) -> None:
+        """Programs keep their own notes in messages, so a key is refused only where the model would miss something."""
+        is_empty = not ("content" in self.model_fields_set or self.tool_calls or self.reasoning_content)
+        for key, value in self.unknown.items():
+            if key in _LABELS or not value:
+                continue
+            shown_key = key[:_MOST_QUOTED_CHARACTERS]
+            meant = _field_spelled_like(shown_key)
+            if meant and not getattr(self, meant):
+                raise ValueError(f"a message has no key {shown_key!r}; did you mean {meant!r}?")
+            if is_empty:
+                raise ValueError(f"a message has no key {shown_key!r}; its text goes in 'content'")
+
     def for_template(self) -> Json:
         """Leave out the fields that are not set, since templates test for their presence."""
-        fields = self.model_dump(exclude_none=True)
+        fields = self.model_dump(exclude=set(self.unknown), exclude_none=True)
         if not self.tool_calls:
             del fields["tool_calls"]
         return fields
 
 
+@lru_cache(maxsize=256)
+def _field_spelled_like(key: str) -> str | None:
+    matches = get_close_matches(key.lower(), [*ChatMessage.model_fields, "reasoning"], n=1, cutoff=0.8)
+    if matches == ["reasoning"]:
+        return "reasoning_content"
+    return matches[0] if matches else None
+
+
 def _text_of(part: Any) -> str:
-    if isinstance(part, dict):
-        text = part.get("text", part.get("refusal"))
-        if isinstance(text, str):
-            return text
-    raise ValueError("only text parts are supported")
-
-
-def _check_past_calls(messages: list[Any]) -> None:
-    """Hold all messages' calls to their limits before any is validated. What is malformed is refused later."""
-    calls = [call for message in messages for call in _member(message, "tool_calls", list)]
-    if len(calls) > MAX_PAST_CALLS:
-        raise LimitError(f"the messages have {len(calls)} tool calls; the limit is {MAX_PAST_CALLS}", "messages")
-    # Arguments are parsed in their turn, and escapes can hide their brackets and commas from the body's own count.
-    arguments = "".join(_member(_member(call, "function", dict), "arguments", str) for call in calls)
-    if arguments.count("[") + arguments.count("{") > MAX_OPENING_BRACKETS or arguments.count(",") > MAX_COMMAS:
-        message = f"the tool calls' arguments have over {MAX_OPENING_BRACKETS} opening brackets or {MAX_COMMAS} commas"
-        raise LimitError(message, "messages")
+    if not isinstance(part, dict):
+        raise ValueError('a part must be an object, such as {"type": "text", "text": "Hello"}')
+    text = part.get("text", part.get("refusal"))
+    if isinstance(text, str):
+        return text
+    kind = _member(part, "type", str)[:_MOST_QUOTED_CHARACTERS]
+    if kind in ("", "text"):
+        raise ValueError("a text part needs a string under the key 'text'")
+    raise ValueError(f"a part has the type {kind!r}, but only text parts are supported")
 
 
 def _member(parent: Any, name: str, kind: type[Member]) -> Member:
@@ -108,29 +124,40 @@ def _member(parent: Any, name: str, kind: type[Member]) -> Member:
     return value if isinstance(value, kind) else kind()
 
 
+def _called_functions(message: Any) -> list[Any]:
+    """List the calls of an unvalidated message, under the older name if it has none under the newer."""
+    functions = [_member(call, "function", dict) for call in _member(message, "tool_calls", list)]
+    older = _member(message, "function_call", dict)
+    return [older] if older and not functions else functions
+
+
 class Conversation(Strict):
     """The fields of a body that decide what the chat template writes."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: Json = Field({})
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    verbosity: Verbosity | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     @field_validator("messages", mode="before")
     @classmethod
     def _count_calls_first(cls, messages: Any) -> Any:
+        """Hold the calls to their limits before any is validated. What is malformed is refused later."""
         if isinstance(messages, list):
-            _check_past_calls(messages)
+            functions = [function for message in messages for function in _called_functions(message)]
+            check_past_calls([_member(function, "arguments", str) for function in functions], "messages")
         return messages
 
     def to_chat(self) -> Chat:
         return Chat(
             messages=[message.for_template() for message in self.messages],
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            tools=[tool.for_template() for tool in self.tools],
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
+            verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )

@@ -1,10 +1,10 @@
-"""OpenAI's shapes for replies, whole or as server-sent events."""
+"""What the replies of completions and chat completions share, whole or as server-sent events."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import islice
 from json.encoder import encode_basestring_ascii
 
@@ -17,43 +17,20 @@ from transom.services.router.api.encoding import (
     encode_json,
     in_chunks,
 )
-from transom.services.router.api.openai.logprobs import chat_logprobs, completion_logprobs
+from transom.services.router.api.openai.logprobs import prompt_logprobs
 from transom.services.router.api.reply_size import check_gathered_bytes
+from transom.services.router.api.usage import Usage
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken
 from transom.services.router.pipeline.request import PreprocessedRequest
+from transom.services.router.pipeline.scored_prompt import PromptDelta, ScoredPrompt
 from transom.services.router.pipeline.served_model import ServedModel
-from transom.services.router.text.parsers.tool_calls import ToolCallDelta, merge_call_deltas
+from transom.services.router.text.parsers.tool_calls import merge_call_deltas
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 _DELTAS_PER_FOLD = 32
 _CHARACTERS_PER_VALUE = 1000  # Encoding this much text takes about as long as one log-probability.
-_TEXT_PLACEHOLDER = "<text>"
-
-
-class _Usage:
-    """Counts a request's tokens for `usage`, as its deltas pass."""
-
-    def __init__(self, request: PreprocessedRequest) -> None:
-        self._n = request.n
-        self._prompt_tokens = sum(len(job.prompt.tokens) for job in request.jobs)
-        self._completion_tokens = 0
-        self._cached_by_choice: dict[int, int] = {}
-
-    def count(self, delta: ChoiceDelta) -> None:
-        if delta.token_id is not None:
-            self._completion_tokens += 1
-        # A prompt counts once, by its first choice. The later ones always find it cached, and so may a resumed stream.
-        if delta.choice % self._n == 0:
-            self._cached_by_choice.setdefault(delta.choice, delta.reused_tokens)
-
-    def to_json(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_by_choice.values())},
-        }
+_PLACEHOLDER = "<text>"
 
 
 class _GatheredChoice:
@@ -95,7 +72,7 @@ class ChoicesReply(ABC):
         self._turns = Turns()
         self._request = request
         self._tokenizer = model.tokenizer
-        self._usage = _Usage(request)
+        self._usage = Usage(request)
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self._chunk_header: Json = {**self._header, "object": self.chunk_object}
         if self._options.has_final_usage:
@@ -103,14 +80,16 @@ class ChoicesReply(ABC):
         self._event_opening = _event_opening(self._chunk_header)
         # Nearly all entries in a stream's `choices` differ only in their text, so the rest is encoded once for each.
         self._has_templates = not (request.has_logprobs or self._options.has_token_ids)
-        self._templates: dict[int, tuple[str, str]] = {}
+        self._templates: dict[int, list[str]] = {}
+        self._reasoning_templates: dict[int, list[str]] = {}
         self._begun_choices: set[int] = set()
+        self._scored_prompts: dict[int, ScoredPrompt] = {}
+        self._gathered_bytes = 0
 
     async def whole(self, batches: AsyncIterator[list[ChoiceDelta]]) -> list[bytes]:
         """Wait for all choices to finish, and return the parts of the response's body."""
         running: defaultdict[int, _GatheredChoice] = defaultdict(_GatheredChoice)
         finished: dict[int, list[bytes]] = {}
-        size = 0
         async for deltas in batches:
             for delta in deltas:
                 self._usage.count(delta)
@@ -118,21 +97,42 @@ class ChoicesReply(ABC):
                 gathered.recent.append(delta)
                 if len(gathered.recent) < _DELTAS_PER_FOLD and not delta.finish:
                     continue
-                size -= gathered.size
+                self._gathered_bytes -= gathered.size
                 await self._fold(gathered)
                 if delta.finish:
                     del running[delta.choice]
                     finished[delta.choice] = self._choice_parts(gathered, self._whole_content(gathered.folded))
-                    size += sum(map(len, finished[delta.choice]))
+                    self._gathered_bytes += sum(map(len, finished[delta.choice]))
                 else:
-                    size += gathered.size
-                check_gathered_bytes(size)
+                    self._gathered_bytes += gathered.size
+                check_gathered_bytes(self._gathered_bytes)
+        return await self._body([finished[index] for index in range(self._request.choice_count)])
 
-        header = {**self._header, "object": self.whole_object, "usage": self._usage.to_json()}
-        parts = [_until_choices(header).encode(), *finished[0]]
-        for index in range(1, self._request.choice_count):
-            parts += [b",", *finished[index]]
-        return [*parts, b"]}"]
+    async def _body(self, choices: list[list[bytes]]) -> list[bytes]:
+        header = {**self._header, "object": self.whole_object, "usage": self._usage_json()}
+        parts = [_until_choices(header).encode(), *choices[0]]
+        for choice in choices[1:]:
+            parts += [b",", *choice]
+        return [*parts, b"]", b"}"]
+
+    async def _prompt_logprobs(self, prompt_index: int, top_count: int, copies: int) -> list[bytes]:
+        """Encode a prompt's `prompt_logprobs`, of which the body will have so many copies."""
+        places = prompt_logprobs(self._scored_prompts.pop(prompt_index), top_count, self._tokenizer)
+        encoded = EncodedList()
+        while some_places := list(islice(places, VALUES_PER_TURN // (1 + top_count))):
+            encoded.extend(some_places)
+            check_gathered_bytes(self._gathered_bytes + copies * encoded.size)
+            await self._turns.count(len(some_places) * (1 + top_count))
+        self._gathered_bytes += copies * encoded.size
+        return encoded.parts()
+
+    def _usage_json(self) -> Json:
+        return {
+            "prompt_tokens": self._usage.prompt_tokens,
+            "completion_tokens": self._usage.completion_tokens,
+            "total_tokens": self._usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._usage.cached_tokens},
+        }
 
     async def events(self, batches: AsyncIterator[list[ChoiceDelta]]) -> AsyncGenerator[bytes]:
         """Yield each batch's events, one for each delta. An error is an event too, since the status has been sent."""
@@ -164,25 +164,34 @@ class ChoicesReply(ABC):
         yield b"data: [DONE]\n\n"
 
     def _opening_with_usage(self) -> str:
-        return _event_opening(self._chunk_header | {"usage": self._usage.to_json()})
+        return _event_opening(self._chunk_header | {"usage": self._usage_json()})
 
     def _fill_template(self, delta: ChoiceDelta) -> str | None:
-        """Encode a chunk's entry of `choices` the quick way, if the delta has nothing but text."""
+        """Encode a chunk's entry of `choices` the quick way, if the delta has nothing but text or reasoning."""
         template = self._templates.get(delta.choice)
-        if template is None or delta.finish or delta.calls or delta.reasoning:
+        if template is None or delta.finish or delta.calls:
             return None
+        if delta.reasoning:
+            return None if delta.text else self._fill_reasoning_template(delta)
         before, after = template
         return f"{before}{encode_basestring_ascii(delta.text)}{after}"
+
+    def _fill_reasoning_template(self, delta: ChoiceDelta) -> str:
+        if delta.choice not in self._reasoning_templates:
+            self._reasoning_templates[delta.choice] = self._template_of(delta.choice, reasoning=_PLACEHOLDER)
+        return encode_basestring_ascii(delta.reasoning).join(self._reasoning_templates[delta.choice])
+
+    def _template_of(self, choice: int, text: str = "", reasoning: str = "") -> list[str]:
+        """Encode a later chunk's entry of `choices`, and return what is around the placeholders."""
+        example = ChoiceDelta(choice, text, token_id=0, tokens=(), reused_tokens=0, reasoning=reasoning)
+        return self._encode_chunk_choice(example, is_first=False).split(encode_basestring_ascii(_PLACEHOLDER))
 
     async def _encode_token(self, delta: ChoiceDelta) -> str:
         """Encode a chunk's entry of `choices` in full, and make the choice's template if this is its first."""
         is_first = delta.choice not in self._begun_choices
         self._begun_choices.add(delta.choice)
         if is_first and self._has_templates:
-            example = ChoiceDelta(delta.choice, _TEXT_PLACEHOLDER, token_id=0, tokens=(), reused_tokens=0)
-            encoded = self._encode_chunk_choice(example, is_first=False)
-            before, after = encoded.split(encode_basestring_ascii(_TEXT_PLACEHOLDER))
-            self._templates[delta.choice] = (before, after)
+            self._templates[delta.choice] = self._template_of(delta.choice, text=_PLACEHOLDER)
         await self._turns.count(self._request.logprobs_per_token)
         return self._encode_chunk_choice(delta, is_first)
 
@@ -203,6 +212,9 @@ class ChoicesReply(ABC):
     async def _fold(self, gathered: _GatheredChoice) -> None:
         deltas = gathered.recent
         gathered.fold_text()
+        first = deltas[0]
+        if self._request.prompt_logprobs is not None and isinstance(first, PromptDelta) and first.scored_prompt:
+            self._scored_prompts[first.choice // self._request.n] = first.scored_prompt
         if self._options.has_token_ids:
             gathered.token_ids.extend([delta.token_id for delta in deltas if delta.token_id is not None])
         if self._request.has_logprobs:
@@ -234,75 +246,6 @@ class ChoicesReply(ABC):
 
     @abstractmethod
     def _logprobs(self, tokens: list[PlacedToken]) -> Json: ...
-
-
-class CompletionReply(ChoicesReply):
-    """The reply of `/v1/completions`, whose choices are plain text."""
-
-    id_prefix = "cmpl"
-    whole_object = "text_completion"
-    chunk_object = "text_completion"
-
-    def _whole_content(self, deltas: list[ChoiceDelta]) -> Json:
-        return {"text": "".join(delta.text for delta in deltas)}
-
-    def _chunk_content(self, delta: ChoiceDelta, is_first: bool) -> Json:
-        return {"text": delta.text}
-
-    def _logprobs(self, tokens: list[PlacedToken]) -> Json:
-        return completion_logprobs(tokens, self._tokenizer)
-
-
-class ChatReply(ChoicesReply):
-    """The reply of `/v1/chat/completions`, whose choices are messages with content, reasoning and tool calls."""
-
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _whole_content(self, deltas: list[ChoiceDelta]) -> Json:
-        text = "".join(delta.text for delta in deltas)
-        reasoning = "".join(delta.reasoning for delta in deltas)
-        calls = _join_calls(call for delta in deltas for call in delta.calls)
-        message: Json = {"role": "assistant", "content": text}
-        if reasoning:
-            message |= _reasoning_fields(reasoning)
-        if calls:
-            message["content"] = text or None
-            message["tool_calls"] = list(calls.values())
-        return {"message": message}
-
-    def _chunk_content(self, delta: ChoiceDelta, is_first: bool) -> Json:
-        message: Json = {"role": "assistant"} if is_first else {}
-        message["content"] = delta.text
-        if delta.calls:
-            calls = _join_calls(delta.calls)
-            message["content"] = delta.text or None
-            message["tool_calls"] = [{"index": number, **call} for number, call in calls.items()]
-        if delta.reasoning:
-            message |= _reasoning_fields(delta.reasoning)
-        return {"delta": message}
-
-    def _logprobs(self, tokens: list[PlacedToken]) -> Json:
-        return chat_logprobs(tokens, self._tokenizer)
-
-
-def _reasoning_fields(reasoning: str) -> Json:
-    # Clients know it by either name.
-    return {"reasoning_content": reasoning, "reasoning": reasoning}
-
-
-def _join_calls(deltas: Iterable[ToolCallDelta]) -> dict[int, Json]:
-    """Join deltas into tool calls, by number. A call that began in an earlier chunk has only its further arguments."""
-    calls: dict[int, Json] = {}
-    for number, name, arguments in merge_call_deltas(deltas):
-        if name is not None:
-            # Nine letters or digits, which is all that Mistral's templates accept back.
-            call_id = uuid.uuid4().hex[:9]
-            calls[number] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        else:
-            calls[number] = {"function": {"arguments": arguments}}
-    return calls
 
 
 def _until_choices(header: Json) -> str:

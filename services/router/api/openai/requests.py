@@ -1,15 +1,20 @@
 """The bodies that OpenAI's routes accept."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from transom.proto.codec import Priority
 from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
-from transom.services.router.api.bodies import Closed, Json, Strict
+from transom.services.router.api.bodies import Closed, Strict
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from transom.services.router.api.openai.constraints import Constrained
 from transom.services.router.api.openai.messages import ChatMessage, Conversation
-from transom.services.router.errors import LimitError
+from transom.services.router.api.openai.tools import ToolChoice
+from transom.services.router.api.prompts import AS_MANY_AS_FIT
+from transom.services.router.api.sampling import SamplingParams
+from transom.services.router.errors import ApiError, LimitError
+from transom.services.router.pipeline.request import ReplyOptions
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")]
@@ -21,30 +26,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Strict):
-    definition: Json = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Strict):
-    """Asks for free text, for any JSON object, or for JSON that follows a schema."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("json_schema is missing")
-        return self
-
-    def required_schema(self) -> Json | None:
-        """Return the schema that the reply must follow, or None for free text."""
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.definition
-        return None if self.type == "text" else {"type": "object"}
-
-
-class Body(Closed):
+class Body(Closed, Constrained):
     """The fields that completions and chat completions share."""
 
     without_effect = (
@@ -56,6 +38,7 @@ class Body(Closed):
         "request_id",
         "prediction",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "parallel_tool_calls",
     )
@@ -69,7 +52,8 @@ class Body(Closed):
         "modalities": (["text"],),
         "length_penalty": (1,),
         "use_beam_search": (False,),
-        "skip_special_tokens": (True,),
+        "spaces_between_special_tokens": (False,),
+        "guided_decoding_backend": ("auto", "guidance"),
         "include_stop_str_in_output": (False,),
     }
 
@@ -77,19 +61,21 @@ class Body(Closed):
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float | None = Field(None, gt=0)
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
     seed: int | None = None
     stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS, fail_fast=True)
     ignore_eos: bool = False
-    response_format: ResponseFormat = ResponseFormat()
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    truncate_prompt_tokens: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -109,6 +95,44 @@ class Body(Closed):
             message = f"logit_bias: should have at most {MAX_LISTED_TOKENS} items, not {len(biases)}"
             raise LimitError(message, "logit_bias")
         return biases
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_a_token(cls, length: int) -> int:
+        if length < 1 and length != AS_MANY_AS_FIT:
+            raise ValueError(f"must be at least 1, or {AS_MANY_AS_FIT} for as many as fit")
+        return length
+
+    @model_validator(mode="after")
+    def _has_a_place_for_prompt_logprobs(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs is not supported in a stream", "prompt_logprobs")
+        return self
+
+    def sampling_params(self) -> SamplingParams:
+        return SamplingParams(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=self.seed,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
+        )
+
+    def reply_options(self) -> ReplyOptions:
+        usage = self.stream_options
+        return ReplyOptions(
+            is_streamed=self.stream,
+            has_token_ids=self.return_token_ids,
+            has_final_usage=usage.include_usage,
+            has_running_usage=usage.include_usage and usage.continuous_usage_stats,
+        )
 
 
 class CompletionBody(Body):
@@ -138,37 +162,14 @@ def _is_one_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
-class FunctionName(Strict):
-    name: str
-
-
-class NamedTool(Strict):
-    """A `tool_choice` that forces one call to this function."""
-
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
 class ChatBody(Body, Conversation):
     """A request for the assistant's next message in a conversation."""
 
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-
-    @property
-    def token_limit(self) -> int | None:
-        """The client's limit on the reply, under either of its names. The newer name wins."""
-        if self.max_completion_tokens is not None:
-            return self.max_completion_tokens
-        return self.max_tokens
-
-    @property
-    def allows_auto_calls(self) -> bool:
-        """The model decides for itself whether to call a tool."""
-        return bool(self.tools) and self.tool_choice == "auto"
 
 
 class TokenizeBody(Closed, Conversation):

@@ -8,8 +8,8 @@ from pydantic.json_schema import models_json_schema
 
 from transom.services.router.api.bodies import Json, Strict
 from transom.services.router.api.frontend import Frontend
-from transom.services.router.api.openai.preprocess import preprocess_chat, preprocess_completion
-from transom.services.router.api.openai.replies import ChatReply, CompletionReply
+from transom.services.router.api.openai.chat_completions import ChatReply, preprocess_chat_completion
+from transom.services.router.api.openai.completions import CompletionReply, preprocess_completion
 from transom.services.router.api.openai.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from transom.services.router.api.openai.tokenization import answer_detokenize, answer_tokenize
 
@@ -59,7 +59,7 @@ class OpenAIRoutes:
         return await self._frontend.generate(request, CompletionBody, preprocess_completion, CompletionReply)
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._frontend.generate(request, ChatBody, preprocess_chat, ChatReply)
+        return await self._frontend.generate(request, ChatBody, preprocess_chat_completion, ChatReply)
 
     async def tokenize(self, request: Request) -> Response:
         return await self._frontend.preprocess(request, TokenizeBody, answer_tokenize)

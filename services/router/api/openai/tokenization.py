@@ -3,8 +3,9 @@
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from transom.services.router.api.limits import MAX_DETOKENIZED_BYTES, MAX_TOKENIZED_TOKENS
+from transom.services.router.api.limits import MAX_DETOKENIZED_BYTES
 from transom.services.router.api.openai.requests import DetokenizeBody, TokenizeBody
+from transom.services.router.api.prompts import encode_whole
 from transom.services.router.errors import LimitError
 from transom.services.router.pipeline.served_model import ServedModel
 
@@ -20,21 +21,11 @@ def answer_tokenize(body: TokenizeBody, model: ServedModel) -> Response:
         # A template writes its own special tokens.
         add_special_tokens = body.prompt is not None
 
-    tokens = _encode(text, add_special_tokens, model)
+    tokens = encode_whole(text, model, add_special_tokens)
     names = [model.tokenizer.token_text(token) for token in tokens] if body.return_token_strs else None
     return JSONResponse(
         {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
     )
-
-
-def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
-    """Clients ask how long a text is in order to shorten it, so it need not fit the context."""
-    most_tokens = max(MAX_TOKENIZED_TOKENS, model.max_model_len)
-    if not model.is_surely_longer(text, most_tokens):
-        tokens = model.tokenizer.encode(text, add_special_tokens)
-        if len(tokens) <= most_tokens:
-            return tokens
-    raise LimitError(f"the text has more than the limit of {most_tokens} tokens")
 
 
 def answer_detokenize(body: DetokenizeBody, model: ServedModel) -> Response:

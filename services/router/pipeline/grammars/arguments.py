@@ -52,7 +52,9 @@ class _TaggedRules:
         entries = {key: self._entry(quoted(key), schema) for key, schema in listed.items()}
         other = None
         if shape.other_members is not False:
-            other = self._entry(values.other_key(self._grammar, shape.schema.get("properties", ())), shape.other_members)
+            other = self._entry(
+                values.other_key(self._grammar, shape.schema.get("properties", ())), shape.other_members
+            )
         return values.members(self._grammar, entries, shape.required, other, separator="")
 
     def _entry(self, key: str, schema: Any) -> str:

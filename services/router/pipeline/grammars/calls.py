@@ -45,7 +45,9 @@ class CallRules:
     def beginning(self) -> str:
         """Return the lexeme that looks out for a call in free text."""
         trigger = self._calls.trigger
-        return self._grammar.lexeme_up_to(quoted(trigger) if trigger else f"/{regex_to_lark(any_of(self._calls.heads))}/")
+        return self._grammar.lexeme_up_to(
+            quoted(trigger) if trigger else f"/{regex_to_lark(any_of(self._calls.heads))}/"
+        )
 
     def _text_before_trigger(self, trigger: str) -> tuple[str, str]:
         """Match text without calls, and text that goes as far as a call's name."""

@@ -78,7 +78,9 @@ def members(
     `other` matches the entry of any key that is not listed. Such entries come last.
     """
     optional = entries.keys() - set(required)
-    ordered = [entries[key] for key in required if key in entries] + [entries[key] for key in entries if key in optional]
+    ordered = [entries[key] for key in required if key in entries] + [
+        entries[key] for key in entries if key in optional
+    ]
     required_count = len(entries) - len(optional)
     # Where the bits run out, required entries come first and in order, and optional ones count as others.
     fixed_count = max(0, required_count - _TRACKED_MEMBERS)

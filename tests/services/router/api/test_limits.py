@@ -12,8 +12,8 @@ from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.router.api import reply_size
 from transom.services.router.api.bodies import parse_body
 from transom.services.router.api.encoding import CHUNK_BYTES
-from transom.services.router.api.openai.preprocess import preprocess_chat, preprocess_completion
-from transom.services.router.api.openai.replies import ChatReply, CompletionReply
+from transom.services.router.api.openai.chat_completions import ChatReply, preprocess_chat_completion
+from transom.services.router.api.openai.completions import CompletionReply, preprocess_completion
 from transom.services.router.api.openai.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from transom.services.router.api.openai.tokenization import answer_detokenize, answer_tokenize
 from transom.services.router.errors import ApiError, LimitError
@@ -27,7 +27,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CONTEXT = 1 << 17
 ROUTES = {
     "completion": (CompletionBody, preprocess_completion),
-    "chat": (ChatBody, preprocess_chat),
+    "chat": (ChatBody, preprocess_chat_completion),
     "tokenize": (TokenizeBody, answer_tokenize),
     "detokenize": (DetokenizeBody, answer_detokenize),
 }
@@ -160,7 +160,7 @@ def test_the_calls_of_all_messages_together_have_limits(model, route):
 
 
 def test_all_prompts_together_have_a_limit(model, monkeypatch):
-    monkeypatch.setattr("transom.services.router.api.openai.preprocess.MAX_PROMPT_TOKENS", 10)
+    monkeypatch.setattr("transom.services.router.api.openai.completions.MAX_PROMPT_TOKENS", 10)
     prepare(model, "completion", prompt=[[1] * 5] * 2)
     with pytest.raises(LimitError, match="together have more than the limit of 10 tokens"):
         prepare(model, "completion", prompt=[[1] * 5] * 2 + ["a"])

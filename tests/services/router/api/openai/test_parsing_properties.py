@@ -14,7 +14,8 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest
 from transom.proto.tokens import token_outside
 from transom.services.router.api.bodies import parse_body
-from transom.services.router.api.openai.preprocess import preprocess_chat, preprocess_completion
+from transom.services.router.api.openai.chat_completions import preprocess_chat_completion
+from transom.services.router.api.openai.completions import preprocess_completion
 from transom.services.router.api.openai.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from transom.services.router.api.openai.tokenization import answer_detokenize, answer_tokenize
 from transom.services.router.errors import ApiError
@@ -26,7 +27,7 @@ from transom.services.router.text.tokenizer import Tokenizer
 HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = {
     "/v1/completions": (CompletionBody, preprocess_completion, {"prompt": "Hi"}),
-    "/v1/chat/completions": (ChatBody, preprocess_chat, {"messages": HELLO}),
+    "/v1/chat/completions": (ChatBody, preprocess_chat_completion, {"messages": HELLO}),
     "/tokenize": (TokenizeBody, answer_tokenize, {"prompt": "Hi"}),
     "/detokenize": (DetokenizeBody, answer_detokenize, {"tokens": [1]}),
 }

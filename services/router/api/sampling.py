@@ -1,0 +1,81 @@
+"""A client's sampling parameters, and what the workers are told of them."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from transom.proto.generate import Sampling
+from transom.services.router.errors import ApiError
+from transom.services.router.pipeline.served_model import ServedModel
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """None leaves a value to the server's generation config. The body that gives a value has checked its range."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+
+    def for_workers(self, model: ServedModel, top_logprobs: int) -> Sampling:
+        """Check the tokens that are named, and fill in the defaults."""
+        model.check_tokens(self.logit_bias, "logit_bias")
+        model.check_tokens(self.stop_token_ids, "stop_token_ids")
+        defaults = model.generation_config
+        top_k = _given_or(self.top_k, defaults.top_k)
+        eos_tokens = () if self.ignore_eos else model.stop_tokens
+        return Sampling(
+            seed=self.new_seed(),
+            temperature=_given_or(self.temperature, defaults.temperature),
+            top_p=_given_or(self.top_p, defaults.top_p),
+            top_k=top_k if 0 < top_k < model.vocab_size else 0,
+            min_p=_given_or(self.min_p, defaults.min_p),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=_given_or(self.repetition_penalty, defaults.repetition_penalty),
+            logit_bias=tuple(self.logit_bias.items()),
+            stop_tokens=(*self.stop_token_ids, *eos_tokens),
+            min_tokens=self.min_tokens,
+            top_logprobs=top_logprobs,
+        )
+
+    def new_seed(self) -> int:
+        """Even a random seed is fixed by the router, so that any worker can continue a stream."""
+        return secrets.randbits(64) if self.seed is None else self.seed % (1 << 64)
+
+    def default_max_tokens(self, model: ServedModel, prompt_length: int, usual: int) -> int:
+        """Limit a reply for which the client gave no limit. `usual` is the API's own default."""
+        configured = model.generation_config.max_new_tokens or usual
+        wanted = max(min(usual, configured), self.min_tokens)
+        return min(wanted, model.max_model_len - prompt_length)
+
+    def check_can_end(self, max_tokens: int, grammar: str | None) -> None:
+        """Refuse what would keep a reply from ending where its length or its grammar says that it must."""
+        if self.min_tokens > max_tokens:
+            message = f"min_tokens is more than the {max_tokens} tokens that the reply may have"
+            raise ApiError(400, message, "min_tokens")
+        if grammar and self.runs_on:
+            name = "min_tokens" if self.min_tokens else "ignore_eos"
+            message = f"{name} is not supported with structured output or a forced tool, which must be able to end"
+            raise ApiError(400, message, name)
+
+    @property
+    def runs_on(self) -> bool:
+        """The reply may have to go on after the model has ended its turn."""
+        return self.ignore_eos or self.min_tokens > 0
+
+
+def _given_or(given: Value | None, default: Value) -> Value:
+    return default if given is None else given
