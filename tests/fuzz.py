@@ -37,9 +37,7 @@ SERVER_WEIGHTS = {
 WEIGHTS = SERVER_WEIGHTS | {
     wire.decode_message: 30,
     wire.split_frames: 5,
-    parsers.parse_hermes: 15,
-    parsers.parse_forced: 5,
-    parsers.parse_harmony: 5,
+    parsers.parse_reply: 25,
 }
 
 

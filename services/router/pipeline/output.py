@@ -89,7 +89,8 @@ def plan_output(
     is_optional = expected.content is Content.FREE and not any(each.is_strict for each in functions.values())
     constraint = wishes.constraint if expected.content is Content.CONSTRAINED else None
     field = constraint.field if constraint and not functions else wishes.tools_field
-    writer = GrammarWriter(tokenizer, expected.markers, end_tokens, field)
+    markers = expected.markers + "".join(reply_format.calls.variants)
+    writer = GrammarWriter(tokenizer, markers, end_tokens, field)
     try:
         grammar = reply_grammar(writer, expected, functions, constraint.rule() if constraint else None)
     except ApiError:

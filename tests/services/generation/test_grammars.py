@@ -19,6 +19,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from support.checkpoints import SMOLLM, VOCAB
+from support.grammars import calls_grammar, json_grammar
 from support.hostile_schemas import (
     LINKS,
     STRING,
@@ -46,7 +47,7 @@ from transom.services.generation.grammars.pool import GrammarPool
 from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.router.pipeline.grammars import FunctionSchema, calls_grammar, json_grammar
+from transom.services.router.pipeline.output import Function
 from transom.services.router.pipeline.schemas.limits import check_schemas
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": 0, "return_token_ids": True}
@@ -333,7 +334,7 @@ async def test_masks_are_llguidances_own_and_a_fault_in_one_does_not_just_end_th
     folder = find_checkpoint(SMOLLM, None).folder
     tokenizer = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=list(read_stop_tokens(folder)))
     schema = {"properties": {"a": {"maxLength": 40, "type": "string"}, "b": {"$ref": "#"}}, "required": ["a"]}
-    lark = calls_grammar([FunctionSchema("f", schema), FunctionSchema("g", None)], allows_several=True)
+    lark = calls_grammar([Function("f", schema), Function("g", None)])
     with pool_for(folder, tokenizer.vocab_size) as pool:
         replies = [(await ready(pool, lark), LLMatcher(tokenizer, lark)) for _ in range(2)]
         chance = random.Random(0)
@@ -395,7 +396,7 @@ async def test_a_frozen_process_is_given_up(pool, monkeypatch):
 @pytest.mark.wide
 async def test_large_honest_schemas_compile(pool):
     described = {f"p{index}": STRING | {"description": "x" * 200} for index in range(10)}
-    tools = [FunctionSchema(f"f{index}", {"properties": described}) for index in range(512)]
+    tools = [Function(f"f{index}", {"properties": described}) for index in range(512)]
     properties = optional_properties(5000)
     schemas = [
         properties | {"required": list(properties["properties"])},
@@ -404,7 +405,7 @@ async def test_large_honest_schemas_compile(pool):
         *(chained_definitions(511, keyword) for keyword in LINKS),
     ]
     check_schemas(schemas[:3], "response_format")
-    for lark in (calls_grammar(tools, allows_several=True), *map(json_grammar, schemas)):
+    for lark in (calls_grammar(tools), *map(json_grammar, schemas)):
         with closing(await ready(pool, lark)) as matcher:
             await follow(matcher, 1)
 

@@ -69,7 +69,7 @@ class CallFormat:
 
     @property
     def fixed_text(self) -> str:
-        """Some text that has all the format's markers."""
+        """Some text that has the markers of `call` and those around it."""
         return self.write([Call("", {"": ""})]) + self.end_of_turn
 
     def write(self, calls: Sequence[Call]) -> str:

@@ -40,7 +40,7 @@ class ExpectedReply:
 
     @property
     def markers(self) -> str:
-        """Some text that has all the markers which the reply may have."""
+        """Some text that has all the markers which the parser needs to see."""
         if self.format.is_harmony:
             return "".join(harmony.MARKERS)
         thought = self.format.thought.write("") if self.format.thought else ""

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 from llguidance import LLMatcher
 
+from support.grammars import grammar_for, json_grammar
 from support.hostile_schemas import (
     LINKS,
     STRING,
@@ -15,10 +16,9 @@ from support.hostile_schemas import (
     long_description,
 )
 from transom.services.router.api.bodies import parse_body
+from transom.services.router.api.openai.chat_completions import to_chat_request
 from transom.services.router.api.openai.requests import ChatBody
-from transom.services.router.api.openai.structured import chat_output_format
 from transom.services.router.errors import ApiError
-from transom.services.router.pipeline.grammars import json_grammar
 from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.schemas.limits import MAX_DEPTH, MAX_URIS, MAX_VALUES, check_schemas
 
@@ -28,7 +28,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 
 def chat_grammar(**fields):
     body = parse_body(ChatBody, json.dumps({"messages": [{"role": "user", "content": "Hi"}]} | fields).encode())
-    return chat_output_format(body, "").grammar
+    return grammar_for(to_chat_request(body).output)
 
 
 def assert_refused(schema, cause):

@@ -1,0 +1,113 @@
+"""Calls in every format, through real llguidance and the parser, whatever the markers are to the tokenizer."""
+
+import pytest
+
+from support.replies import (
+    CALLS,
+    EOS,
+    FORMATS,
+    FUNCTIONS,
+    KINDS,
+    OSLO,
+    WEATHER,
+    Reply,
+    Rig,
+    answer_of,
+    calls_of,
+    thought_of,
+)
+from transom.services.router.pipeline.grammars import JsonSchema
+
+# Each family takes its turn with one kind of tokenizer in the quick suite.
+every_family = pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        pytest.param(family, kind, marks=[] if kind == KINDS[index % len(KINDS)] else [pytest.mark.wide])
+        for index, family in enumerate(FORMATS)
+        for kind in KINDS
+    ],
+)
+PERSON = JsonSchema({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
+
+
+def reasoning_of(family, thought):
+    return thought if FORMATS[family].thought else ""
+
+
+@every_family
+def test_auto_takes_a_thought_then_text_then_calls(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS)
+    written = thought_of(family, "Hm.") + FORMATS[family].preamble("Let me see.") + CALLS[family]
+    assert rig.generate(written) == Reply(reasoning_of(family, "Hm."), "Let me see.", calls_of(family), "tool_calls")
+    assert rig.generate(CALLS[family]) == Reply("", "", calls_of(family), "tool_calls")
+    assert rig.generate(answer_of(family, "No <tool {call} \n")) == Reply("", "No <tool {call} \n")
+
+
+@every_family
+def test_a_call_that_has_begun_is_held_to_its_schema(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS)
+    calls = CALLS[family]
+    assert rig.refused(calls.replace("3", "10")).startswith("0")
+    assert rig.refused(calls.replace("city", "town")).startswith("town")
+    assert rig.refused(calls[: calls.index("slo")] + EOS) == EOS
+    if family != "llama":
+        assert rig.refused(calls.replace("weather", "climate")).startswith("climate")
+
+
+@every_family
+def test_a_call_in_the_thought_stays_reasoning_and_is_free(family, kind):
+    if FORMATS[family].thought is None:
+        return
+    considered = "<tool_call>[1]" if family == "harmony" else CALLS[family] + CALLS[family].replace("3", "oops")
+    rig = Rig(family, kind, functions=FUNCTIONS)
+    assert rig.generate(thought_of(family, considered) + answer_of(family, "No.")) == Reply(considered, "No.")
+    assert rig.refused(thought_of(family, considered) + CALLS[family].replace("3", "10")).startswith("0")
+
+
+@every_family
+def test_required_calls_are_in_the_models_own_format(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS, mode="required")
+    written = thought_of(family, "Hm.") + CALLS[family]
+    assert rig.generate(written) == Reply(reasoning_of(family, "Hm."), "", calls_of(family), "tool_calls")
+    assert rig.generate(CALLS[family]) == Reply("", "", calls_of(family), "tool_calls")
+    assert rig.refused(answer_of(family, "No.")).endswith("No.")
+    assert rig.refused(thought_of(family, "Hm.") + EOS) == EOS
+
+
+@every_family
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_one_call_ends_the_reply_without_parallel_calls(family, kind, mode):
+    rig = Rig(family, kind, functions=FUNCTIONS, mode=mode, allows_several=False)
+    assert rig.read(CALLS[family] + "More" + EOS) == Reply("", "", [OSLO], "tool_calls")
+    refused = rig.refused(2 * CALLS[family])
+    assert refused.count("Øslo") == 1 and refused.count("now") == 2 * CALLS[family].count("now")
+
+
+@every_family
+def test_with_a_schema_the_reply_is_calls_or_an_answer_that_fits(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS, constraint=PERSON)
+    thought = thought_of(family, "Hm.")
+    assert rig.generate(thought + CALLS[family]).calls == calls_of(family)
+    assert rig.generate(CALLS[family].removeprefix("<|python_tag|>")).calls == calls_of(family)
+    for answer in ('{"name": "Ada"}', '{"name": "weather"}'):
+        assert rig.generate(thought + answer_of(family, answer)) == Reply(reasoning_of(family, "Hm."), answer)
+    assert rig.refused(thought + answer_of(family, "Ada")) == "Ada"
+
+
+@every_family
+def test_only_allowed_functions_can_be_called(family, kind):
+    rig = Rig(family, kind, functions=[WEATHER._replace(name="other")])
+    assert family == "llama" or rig.refused(CALLS[family]).startswith("weather")
+    assert rig.read(CALLS[family] + EOS).calls == []
+
+
+@every_family
+def test_free_text_may_have_any_token_that_is_no_marker(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS)
+    matcher = rig.matcher()
+    assert matcher.consume_tokens(rig.tokens(answer_of(family, "Well")))
+    mask = matcher.compute_bitmask()
+    vocabulary = range(len(rig.tokenizer.pretrained))
+    barred = {rig.tokenizer.token_bytes(token) for token in vocabulary if not mask[token // 8] & (1 << token % 8)}
+    in_headers = {b"<|start|>", b"<|channel|>", b"<|constrain|>", b"<|message|>"}
+    assert barred == (in_headers if family == "harmony" and kind != "text" else set())
