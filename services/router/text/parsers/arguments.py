@@ -71,7 +71,7 @@ def _copy_rest_of_string(stream: TextStream, sink: Sink) -> Reading[None]:
 
 def _read_raw_string(stream: TextStream, end: Pattern[str], sink: Sink) -> Reading[None]:
     sink('"')
-    is_closed = yield from stream.until(end, lambda text: sink(to_json(text)[1:-1]))
+    is_closed = yield from stream.until(end, lambda text: sink(to_json(text)[1:-1]), drops_cut_match=True)
     if is_closed:
         sink('"')
 
@@ -147,7 +147,7 @@ def _read_quoted(stream: TextStream, quote: str, sink: Sink) -> Reading[None]:
 
 @cache
 def _key_pattern(tags: TaggedArguments) -> Pattern[str]:
-    key = f"(?P<key>[^<>]{{0,{LONGEST_KEY}}}?)"
+    key = f"(?P<key>[^<>]{{0,{LONGEST_KEY}}})"
     return regex.compile(GAP + regex.escape(tags.before_key) + key + loosely(tags.before_value))
 
 

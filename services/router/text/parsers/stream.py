@@ -44,15 +44,19 @@ class TextStream:
             yield
             self._pass_on(len(self._text), sink)
 
-    def until(self, pattern: Pattern[str], sink: Sink) -> Reading[Match[str] | None]:
-        """Pass on the text before the next match, and consume that. Returns None if the text ends without one."""
+    def until(self, pattern: Pattern[str], sink: Sink, drops_cut_match: bool = False) -> Reading[Match[str] | None]:
+        """Pass on the text before the next match, and consume that. Returns None if the text ends without one.
+
+        The beginning of a match, at the very end of the text, is passed on too, unless `drops_cut_match`.
+        """
         while True:
-            match = pattern.search(self._text, self._position, partial=not self._is_complete)
+            match = pattern.search(self._text, self._position, partial=drops_cut_match or not self._is_complete)
             self._pass_on(match.start() if match else len(self._text), sink)
             if match and not match.partial:
                 self._position = match.end()
                 return match
             if self._is_complete:
+                self._position = len(self._text)
                 return None
             yield
 
