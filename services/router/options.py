@@ -5,9 +5,10 @@ import ssl
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, FilePath, field_validator, model_validator
+from pydantic import Field, FilePath, ValidationInfo, field_validator, model_validator
 
 from transom.proto.codec import Seconds
+from transom.services.router.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from transom.services.server.options import Options, Secret
 
 
@@ -36,6 +37,19 @@ class RouterOptions(Options):
     )
     api_key: tuple[Secret, ...] = Field((), description="A key that clients must send. Can be repeated.")
     chat_template: FilePath | None = Field(None, description="A Jinja file to use instead of the model's template.")
+    reasoning_parser: str = Field(
+        "auto",
+        description="How the model marks its thoughts. auto goes by the chat template, and none leaves them in the "
+        f"content. One of {', '.join(REASONING_PARSERS)}.",
+    )
+    tool_call_parser: str = Field(
+        "auto",
+        description="How the model writes tool calls. auto goes by the chat template. "
+        f"One of {', '.join(TOOL_CALL_PARSERS)}.",
+    )
+    generation_config: Literal["auto", "none"] = Field(
+        "none", description="auto takes the defaults for sampling from the model's generation_config.json."
+    )
     allowed_origins: tuple[str, ...] = Field(
         (), description="Origins whose web pages may call the API, separated by commas, or *. Can be repeated."
     )
@@ -48,6 +62,14 @@ class RouterOptions(Options):
         if not re.fullmatch(r"auto|[0-9]{1,9}", str(value)):
             raise ValueError("must be auto or a number of tokens")
         return value
+
+    @field_validator("reasoning_parser", "tool_call_parser")
+    @classmethod
+    def _is_a_known_parser(cls, name: str, info: ValidationInfo) -> str:
+        known = REASONING_PARSERS if info.field_name == "reasoning_parser" else TOOL_CALL_PARSERS
+        if name not in known:
+            raise ValueError(f"must be one of {', '.join(known)}")
+        return name
 
     @field_validator("allowed_origins")
     @classmethod

@@ -16,6 +16,7 @@ from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
+from transom.services.router.pipeline.generation_config import GenerationConfig, read_generation_config
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.setup import RouterSetup
 from transom.services.router.text.templates import ChatTemplates, read_template
@@ -44,7 +45,7 @@ def serve_router(
         name=server.served_model_name or model_name,
         vocab_size=spec.vocab_size,
         max_model_len=spec.length_limit(server.max_model_len),
-        template_file=options.chat_template,
+        options=options,
     )
     setup = RouterSetup(spec, model, worker_urls, server, options)
     # The kernel then drops a client that takes no bytes, which would keep its request open for ever.
@@ -56,19 +57,19 @@ def serve_router(
         serve_with_api_servers(setup, listener)
 
 
-def _load_model(
-    folder: Path, name: str, vocab_size: int, max_model_len: int, template_file: Path | None
-) -> ServedModel:
-    template = read_template(template_file) if template_file else None
+def _load_model(folder: Path, name: str, vocab_size: int, max_model_len: int, options: RouterOptions) -> ServedModel:
+    template = read_template(options.chat_template) if options.chat_template else None
+    generation_config = read_generation_config(folder) if options.generation_config == "auto" else GenerationConfig()
     tokenizer = Tokenizer(folder, max_model_len)
     end_tokens = {*read_stop_tokens(folder), tokenizer.eos_token}
     return ServedModel(
         name=name,
         tokenizer=tokenizer,
-        chat_templates=ChatTemplates(tokenizer, template),
+        chat_templates=ChatTemplates(tokenizer, template, options.reasoning_parser, options.tool_call_parser),
         vocab_size=vocab_size,
         max_model_len=max_model_len,
         stop_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+        generation_config=generation_config,
     )
 
 
