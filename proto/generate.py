@@ -128,6 +128,8 @@ class PromptScores(Message):
     """The next tokens of a scored prompt, from its second on. All come before the first generated token."""
 
     tokens: tuple[Token, ...]
+    ranks: tuple[int, ...] = ()
+    """Each token's place in the vocabulary by its probability, from 1. Workers of the first release send none."""
 
 
 class Failure(Message):

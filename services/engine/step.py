@@ -72,6 +72,8 @@ class Sample(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
+    rank: int = 0
+    """Of a scored token, among the whole vocabulary. The likeliest has 1."""
 
 
 class Samples(NamedTuple):
@@ -79,6 +81,8 @@ class Samples(NamedTuple):
 
     ids: Indices
     logprobs: NDArray[np.float32]
+    ranks: Indices | None = None
+    """Only scored tokens have them."""
 
     def take(self, rows: slice | NDArray[np.bool_]) -> "Samples":
         return Samples(self.ids[rows], self.logprobs[rows])
@@ -86,7 +90,8 @@ class Samples(NamedTuple):
     def row(self, index: int, alternatives: int) -> Sample:
         ids = self.ids[index, : 1 + alternatives].tolist()
         logprobs = self.logprobs[index, : 1 + alternatives].tolist()
-        return Sample(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)))
+        rank = 0 if self.ranks is None else int(self.ranks[index])
+        return Sample(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)), rank)
 
 
 class StepResult(NamedTuple):

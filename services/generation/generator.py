@@ -173,4 +173,4 @@ class TokenGenerator:
 
 def _emit_scores(stream: Stream, samples: list[Sample]) -> None:
     scores = tuple(Token(id=sample.token, logprob=sample.logprob, top=sample.top) for sample in samples)
-    stream.emit(PromptScores(tokens=scores))
+    stream.emit(PromptScores(tokens=scores, ranks=tuple(sample.rank for sample in samples)))

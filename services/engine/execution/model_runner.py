@@ -13,7 +13,7 @@ from transom import TransomError
 from transom.services.engine.execution.device_timer import DeviceTimer, timer_for
 from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs, Recorder, Replay
 from transom.services.engine.execution.input_buffers import InputBuffers
-from transom.services.engine.execution.sampler import Sampler, read_table, score
+from transom.services.engine.execution.sampler import Sampler, read_scores, read_table, score
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.step import Step, StepResult
 from transom.services.kernels.batch import Batch, Indices
@@ -70,7 +70,7 @@ class LaunchedStep(NamedTuple):
     def wait(self) -> StepResult:
         """When this returns, the step's KV is in the pool. Any thread may call it."""
         seconds = self.timer.wait()
-        return StepResult(read_table(self.sampled), read_table(self.scored), seconds)
+        return StepResult(read_table(self.sampled), read_scores(self.scored), seconds)
 
 
 class ModelRunner:

@@ -57,8 +57,21 @@ class Sampler:
 
 
 def score(logits: Tensor, tokens: Tensor, wants_alternatives: bool) -> Tensor:
-    """The table for tokens that are given."""
-    return _table(logits.log_softmax(dim=-1), tokens.long(), wants_alternatives)
+    """The table for tokens that are given, overwriting `logits`. Each row ends in one more pair, with their rank."""
+    ids = tokens.long()
+    table = _table(logits.log_softmax(dim=-1), ids, wants_alternatives)
+    # In place, this is ten times as quick as counting a tensor of booleans.
+    is_likelier = logits.gt_(logits.gather(1, ids[:, None]))
+    ranks = 1 + is_likelier.sum(dim=1, dtype=table.dtype)
+    return torch.cat([table, ranks[:, None, None].expand(-1, 1, 2)], dim=1)
+
+
+def read_scores(table: Tensor | None) -> Samples:
+    """Read what `score` gave, as `read_table` does."""
+    samples = read_table(table)
+    if table is None:
+        return samples
+    return Samples(samples.ids[:, :-1], samples.logprobs[:, :-1], ranks=samples.ids[:, -1])
 
 
 def read_table(table: Tensor | None) -> Samples:

@@ -120,10 +120,11 @@ class Failover:
 
     def on_scores(self, scores: PromptScores) -> PromptScores:
         """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""
-        fresh = scores.tokens[self._scores_delivered - self._scores_in_attempt :]
+        delivered = self._scores_delivered - self._scores_in_attempt
+        fresh = scores.tokens[delivered:]
         self._scores_in_attempt += len(scores.tokens)
         self._scores_delivered += len(fresh)
-        return PromptScores(tokens=fresh)
+        return PromptScores(tokens=fresh, ranks=scores.ranks[delivered:])
 
     def on_token(self, token: int) -> None:
         if self._is_prefilling:

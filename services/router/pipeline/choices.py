@@ -78,7 +78,7 @@ class _Choice:
 
     def on_scores(self, scores: PromptScores) -> None:
         if self.group.scored_prompt is not None:
-            self.group.scored_prompt.add(scores.tokens)
+            self.group.scored_prompt.add(scores)
 
     def on_token(self, token: AnyToken) -> bool:
         return self.backlog.put((self, token, time.monotonic()))

@@ -1,15 +1,29 @@
 """The log-probabilities of a prompt, from when a worker sends them until the reply is written."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
-from transom.proto.generate import Token
+from transom.proto.generate import PromptScores
 from transom.services.router.pipeline.postprocess import KEPT_SPECIAL_TOKENS, ChoiceDelta, PlacedToken
 from transom.services.router.pipeline.request import PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
 from transom.services.router.text.tokenizer import Tokenizer
+
+
+_UNKNOWN_RANK = 0
+
+
+class Score(NamedTuple):
+    """How likely a token of the prompt was, and which tokens were the likeliest in its place."""
+
+    id: int
+    logprob: float
+    rank: int | None
+    """None if the worker is too old to tell."""
+    top: tuple[tuple[int, float], ...]
 
 
 class ScoredPrompt:
@@ -19,13 +33,15 @@ class ScoredPrompt:
         self._job = job
         self._tokenizer = tokenizer
         self._logprobs = array("d")
+        self._ranks = array("q")
         self._top_ends = array("q")
         self._top_ids = array("q")
         self._top_logprobs = array("d")
 
-    def add(self, scores: Iterable[Token]) -> None:
+    def add(self, scores: PromptScores) -> None:
         """Take the next scores. The first is that of the prompt's second token."""
-        for score in scores:
+        self._ranks.extend(scores.ranks or [_UNKNOWN_RANK] * len(scores.tokens))
+        for score in scores.tokens:
             self._logprobs.append(score.logprob)
             if score.top:
                 ids, logprobs = zip(*score.top, strict=True)
@@ -33,9 +49,11 @@ class ScoredPrompt:
                 self._top_logprobs.extend(logprobs)
             self._top_ends.append(len(self._top_ids))
 
-    def scores(self) -> Iterator[tuple[int, float, tuple[tuple[int, float], ...]]]:
-        """Give each token from the second on, with its log-probability and the likeliest tokens in its place."""
-        return zip(self._job.prompt.tokens[1:], self._logprobs, self._tops(), strict=True)
+    def scores(self) -> Iterator[Score]:
+        """Give the score of each token from the second on."""
+        columns = zip(self._job.prompt.tokens[1:], self._logprobs, self._ranks, self._tops(), strict=True)
+        for token, logprob, rank, top in columns:
+            yield Score(token, logprob, None if rank == _UNKNOWN_RANK else rank, top)
 
     def __iter__(self) -> Iterator[PlacedToken]:
         """Give each token with its score, and where it starts in the echo."""

@@ -56,13 +56,12 @@ def _chat_entry(token: int, logprob: float, tokenizer: Tokenizer) -> Json:
 def prompt_logprobs(prompt: ScoredPrompt, top_count: int, tokenizer: Tokenizer) -> Iterator[Json | None]:
     """Give an object for each place in the prompt, with the token there and the likeliest ones under their ids."""
     yield None  # nothing predicts the first token
-    for chosen, chosen_logprob, top in prompt.scores():
-        ranks = {token: rank for rank, (token, _) in enumerate(top, start=1)}
-        yield {
-            str(token): {
-                "logprob": max(logprob, LOWEST_LOGPROB),
-                "rank": ranks.get(token),
-                "decoded_token": tokenizer.token_text(token),
-            }
-            for token, logprob in ((chosen, chosen_logprob), *top[:top_count])
-        }
+    for score in prompt.scores():
+        place = {str(score.id): _ranked_entry(score.id, score.logprob, score.rank, tokenizer)}
+        for rank, (token, logprob) in enumerate(score.top[:top_count], start=1):
+            place[str(token)] = _ranked_entry(token, logprob, rank, tokenizer)
+        yield place
+
+
+def _ranked_entry(token: int, logprob: float, rank: int | None, tokenizer: Tokenizer) -> Json:
+    return {"logprob": max(logprob, LOWEST_LOGPROB), "rank": rank, "decoded_token": tokenizer.token_text(token)}
