@@ -12,7 +12,6 @@ from transom.services.router.pipeline.request import PromptJob
 from transom.services.router.text.detokenizer import Detokenizer
 from transom.services.router.text.tokenizer import Tokenizer
 
-
 _UNKNOWN_RANK = 0
 
 

@@ -101,7 +101,10 @@ def test_a_bad_variable_is_named(run):
         ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
         ("serve --api-server-count 0", "--api-server-count 0: "),
         ("serve --reasoning-parser qwen", "--reasoning-parser qwen: must be one of auto, none, deepseek_r1, "),
-        ("router m --generation-url http://a --tool-call-parser llama", "--tool-call-parser llama: must be one of auto, "),
+        (
+            "router m --generation-url http://a --tool-call-parser llama",
+            "--tool-call-parser llama: must be one of auto, ",
+        ),
         ("serve --generation-config vllm", "'vllm' is not one of 'auto', 'none'"),
         ("serve --port 70000", "--port 70000: "),
         ("generation m --request-read-timeout 0", "--request-read-timeout 0: "),

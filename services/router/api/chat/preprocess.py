@@ -48,7 +48,8 @@ def _prompt_tokens(text: str, request: ChatRequest, model: ServedModel) -> list[
     if request.truncate_prompt_tokens is None:
         tokens = model.encode_prompt(text, add_special_tokens=False, field=request.fields.messages)
     else:
-        length = truncated_length(request.truncate_prompt_tokens, request.max_tokens or 1, model)
+        reply_length = request.max_tokens or max(1, request.sampling.min_tokens)
+        length = truncated_length(request.truncate_prompt_tokens, reply_length, model)
         tokens = truncate(encode_whole(text, model, add_special_tokens=False), length)
     model.check_prompt(tokens, request.max_tokens, request.fields.messages)
     return tokens
