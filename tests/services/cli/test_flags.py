@@ -89,6 +89,12 @@ def test_a_bad_file_is_named_with_its_line(run, content, cause):
     assert cause in run(content)
 
 
+def test_the_routers_text_options_come_from_all_three_places(run):
+    content = "router:\n  reasoning-parser: none"
+    *_, options, _ = run(content, "--tool-call-parser=hermes", TRANSOM_GENERATION_CONFIG="auto")
+    assert (options.reasoning_parser, options.tool_call_parser, options.generation_config) == ("none", "hermes", "auto")
+
+
 def test_a_bad_variable_is_named(run):
     assert "(from TRANSOM_THREADS)" in run("", TRANSOM_THREADS="many")
 
@@ -101,10 +107,7 @@ def test_a_bad_variable_is_named(run):
         ("context m --transfer-timeout nan", "--transfer-timeout nan: "),
         ("serve --api-server-count 0", "--api-server-count 0: "),
         ("serve --reasoning-parser qwen", "--reasoning-parser qwen: must be one of auto, none, deepseek_r1, "),
-        (
-            "router m --generation-url http://a --tool-call-parser llama",
-            "--tool-call-parser llama: must be one of auto, ",
-        ),
+        ("serve --tool-call-parser llama", "--tool-call-parser llama: must be one of auto, deepseek_v3, "),
         ("serve --generation-config vllm", "'vllm' is not one of 'auto', 'none'"),
         ("serve --port 70000", "--port 70000: "),
         ("generation m --request-read-timeout 0", "--request-read-timeout 0: "),
