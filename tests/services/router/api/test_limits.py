@@ -80,7 +80,7 @@ def test_a_refusal_over_a_limit_has_its_code(service, fields):
 
 
 def test_a_tools_name_has_a_limit(service):
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "tool_choice": "none", "max_tokens": 1}
+    chat = {"messages": HELLO, "tool_choice": "none", "max_tokens": 1, "truncate_prompt_tokens": -1}
     longest, too_long = (
         service.post("/v1/chat/completions", **chat, tools=[{"function": {"name": "f" * length}}])
         for length in (128, 129)

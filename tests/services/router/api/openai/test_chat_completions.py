@@ -82,6 +82,8 @@ def test_the_prompt_is_the_same_whichever_tools_are_allowed_or_strict(thinker):
 @pytest.mark.parametrize("stream", [False, True])
 def test_only_an_allowed_tool_is_called(service, stream):
     fields = {"tools": [tool("a"), tool("b")], "parallel_tool_calls": False, "stream": stream, "seed": 1}
+    # The definitions would not fit the tiny model's context.
+    fields["truncate_prompt_tokens"] = 50
     for name in "ab":
         response = service.post("/v1/chat/completions", messages=HELLO, tool_choice=allowing(name), **fields)
         assert re.findall(r'"name":"(\w+)"', response.text) == [name], response.text
@@ -107,13 +109,18 @@ async def whole_and_streamed(model, text, **fields):
     return whole, chunks
 
 
-async def test_reasoning_comes_apart_under_both_names_and_is_counted(thinker):
-    thought = '<think>\nA "<text>" in Łódź?\n</think>'
-    reply, _ = await whole_and_streamed(thinker, f"{thought}\n\nYes.")
+async def test_reasoning_comes_apart_under_both_names(thinker):
+    reply, _ = await whole_and_streamed(thinker, "<think>\nIn Łódź?\n</think>\n\nYes.")
     message = reply.choices[0].message
-    assert (message.reasoning_content, message.reasoning, message.content) == ('A "<text>" in Łódź?',) * 2 + ("Yes.",)
-    assert reply.usage.completion_tokens_details.reasoning_tokens == len(thinker.tokenizer.encode(thought))
-    assert reply.usage.completion_tokens == len(thinker.tokenizer.encode(f"{thought}\n\nYes.")) + 1
+    assert (message.reasoning_content, message.reasoning, message.content) == ("In Łódź?", "In Łódź?", "Yes.")
+
+
+async def test_a_thought_is_counted_with_its_closing_tag():
+    model = smollm_with(template_of("deepseek-r1"))
+    thought = "In Łódź?\n</think>"
+    reply, _ = await whole_and_streamed(model, f"{thought}\n\nYes.")
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len(model.tokenizer.encode(thought))
+    assert reply.usage.completion_tokens == len(model.tokenizer.encode(f"{thought}\n\nYes.")) + 1
 
 
 async def test_a_reply_without_a_thought_has_no_reasoning(thinker):

@@ -72,8 +72,7 @@ def test_a_bad_field_is_a_400_that_names_it(service, stream, fields, cause):
     ("messages", "cause"),
     [
         ([], "messages: "),
-        ([{"role": "developer", "content": "x"}], "no system role"),
-        ([{"role": "system", "content": "x"}], "chat template refused the messages: no system role"),
+        ([{"role": "narrator", "content": "x"}], "messages.0.role: "),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "only text parts"),
     ],
 )

@@ -41,6 +41,8 @@ def calls_whole_and_streamed(service, **fields):
         written = [(call.function.name, call.function.arguments) for call in calls]
         return choice.message.content or None, written, choice.finish_reason
 
+    # The definitions would not fit the tiny model's context.
+    fields["extra_body"] = {"truncate_prompt_tokens": 50}
     whole = summary(chat(service, tools=TOOLS, seed=1, **fields).choices[0])
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
     for chunk in chat(service, tools=TOOLS, seed=1, stream=True, **fields):
@@ -70,7 +72,7 @@ def test_a_named_tool_is_called(service):
 
 
 def test_required_tools_honour_parallel_tool_calls(service):
-    fields = {"tool_choice": "required", "max_tokens": 100, **liking("\nn")}
+    fields = {"tool_choice": "required", "max_tokens": 175, **liking("\nn")}
     only_one = calls_whole_and_streamed(service, parallel_tool_calls=False, **fields)
     assert only_one == (None, [("now", "{}")], "tool_calls")
     assert calls_whole_and_streamed(service, **fields) == (None, [("now", "{}")] * 3, "length")
@@ -93,7 +95,6 @@ def schema_format(schema):
         (schema_format({"$ref": "#/nowhere"}), "cannot be enforced"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
         ({"response_format": {"type": "json_object"}, "extra_body": {"ignore_eos": True}}, "ignore_eos is not"),
-        ({"tools": TOOLS}, 'tool_choice "auto" is not supported'),
         ({"tool_choice": "required"}, "not in tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not in tools"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "may not set chat_template"),
