@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import numpy as np
 from llguidance import LLTokenizer
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
@@ -192,6 +193,18 @@ class Rig:
                 return self.tokenizer.decode_with_special_tokens(tokens[place:])
             assert matcher.consume_token(token)
         return ""
+
+    def random_reply(self, rng):
+        """The tokens of a model that picks any that the grammar allows, as far as EOS."""
+        matcher = self.matcher()
+        tokens = []
+        while self.tokenizer.eos_token not in tokens[-1:]:
+            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            assert not matcher.is_error(), matcher.get_error()
+            may_end = mask[self.tokenizer.eos_token] and rng.random() < 0.5
+            tokens.append(self.tokenizer.eos_token if may_end else int(rng.choice(np.flatnonzero(mask))))
+            matcher.consume_token(tokens[-1])
+        return tokens
 
     def generate(self, text):
         """The reply of a model that writes this text and then EOS, all of which the grammar must allow."""

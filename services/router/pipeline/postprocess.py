@@ -56,7 +56,9 @@ class Postprocessor:
     def __init__(self, index: int, request: PreprocessedRequest, job: PromptJob, tokenizer: Tokenizer) -> None:
         self._index = index
         self._parser = request.new_parser() if request.new_parser else None
-        kept_special = _kept_special(self._parser) if request.skip_special_tokens else tokenizer.special_tokens
+        kept_special: Container[str] = KEPT_SPECIAL_TOKENS if self._parser is None else _KeptSpecial(self._parser)
+        if not request.skip_special_tokens:
+            kept_special = tokenizer.special_tokens
         self._detokenizer = Detokenizer(tokenizer, job.prompt.tokens, kept_special)
         self._stops = StopStrings(request.stop_strings)
         self._is_parsed = bool(self._parser or request.stop_strings)
@@ -99,6 +101,11 @@ class Postprocessor:
             delta.finish = "tool_calls"
 
 
-def _kept_special(parser: ReplyParser | None) -> Container[str]:
-    """Tell which special tokens are spelled out in the text. In a string, `in` finds any part of it."""
-    return KEPT_SPECIAL_TOKENS if parser is None else "".join([parser.markers, *KEPT_SPECIAL_TOKENS])
+class _KeptSpecial:
+    """The names of the special tokens that are spelled out for a parser, which depends on where it is."""
+
+    def __init__(self, parser: ReplyParser) -> None:
+        self._parser = parser
+
+    def __contains__(self, name: object) -> bool:
+        return name in KEPT_SPECIAL_TOKENS or self._parser.needs_special_token(str(name))

@@ -61,7 +61,7 @@ class CallRules:
         other_name = self._grammar.rule("OTHER_NAME", rf'/[^"\xFF]+"?|"/ & ~{names}')
         free = self._grammar.free_text()
         text = self._grammar.rule("content", f"{free} ({self.beginning()} {other_name} {free})*")
-        return text, f"{text} {self.beginning()}"
+        return f"{text} {self.beginning()}?", f"{text} {self.beginning()}"
 
     def _call(self) -> str:
         heads = self._grammar.any_text(head.removesuffix(self._quote) for head in self._calls.heads)

@@ -43,7 +43,7 @@ class Shape(NamedTuple):
     @property
     def members(self) -> dict[str, Any]:
         """The schema of each named member of an object that can occur."""
-        unlisted = dict.fromkeys(self.required, self.schema.get("additionalProperties", {}))
+        unlisted = dict.fromkeys(self.required, self.other_members or {})
         members = unlisted | self.schema.get("properties", {})
         return {key: member for key, member in members.items() if member is not False}
 
@@ -54,6 +54,8 @@ class Shape(NamedTuple):
     @property
     def other_members(self) -> Any:
         """The schema of an object's other members, or False. One that lists properties must ask for others."""
+        if "patternProperties" in self.schema:
+            return {}
         return self.schema.get("additionalProperties", False if self.schema.get("properties") else {})
 
 

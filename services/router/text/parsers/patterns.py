@@ -34,7 +34,7 @@ def call_patterns(calls: CallFormat) -> CallPatterns:
     return CallPatterns(
         first_header=regex.compile(loosely(calls.opening) + header),
         next_header=regex.compile(GAP + loosely(calls.separator.strip()) + GAP + header),
-        tail=regex.compile(GAP + any_of(tail.lstrip() for tail in calls.tails)),
+        tail=regex.compile("|".join(after_gap(tail).pattern for tail in calls.tails)),
         closing=after_gap(calls.closing),
     )
 

@@ -35,16 +35,20 @@ class ReplyParser:
         self.call_count = 0
         self.is_done = False
         """The choice has made all the calls that it may or will, and should end."""
-        self.markers = expected.markers
-        """A special token that occurs in this text must reach the parser spelled out."""
         self._expected = expected
+        self._markers = expected.markers
         self._stream = TextStream()
         self._is_thinking = expected.stage is Stage.THINKING
+        self._is_in_arguments = False
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[ToolCallDelta] = []
         self._ids: set[str | None] = set()
         self._reading = self._read_reply()
+
+    def needs_special_token(self, name: str) -> bool:
+        """Tell whether the next piece of text should spell a special token out. Arguments would be wrong without it."""
+        return self._is_in_arguments or name in self._markers
 
     def add(self, text: str, is_last: bool) -> ReplyDelta:
         """Take the next piece of text. What may yet turn out to be a marker is held back."""
@@ -145,4 +149,6 @@ class ReplyParser:
             self._calls.append(ToolCallDelta(number, None, arguments))
 
         written = self._expected.format.calls.arguments
+        self._is_in_arguments = True
         yield from read_arguments(self._stream, written, self._expected.functions[name], write)
+        self._is_in_arguments = False

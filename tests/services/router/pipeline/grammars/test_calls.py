@@ -16,7 +16,9 @@ from support.replies import (
     calls_of,
     thought_of,
 )
+from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.grammars import JsonSchema
+from transom.services.router.pipeline.output import Function
 
 # Each family takes its turn with one kind of tokenizer in the quick suite.
 every_family = pytest.mark.parametrize(
@@ -111,3 +113,50 @@ def test_free_text_may_have_any_token_that_is_no_marker(family, kind):
     barred = {rig.tokenizer.token_bytes(token) for token in vocabulary if not mask[token // 8] & (1 << token % 8)}
     in_headers = {b"<|start|>", b"<|channel|>", b"<|constrain|>", b"<|message|>"}
     assert barred == (in_headers if family == "harmony" and kind != "text" else set())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "text",
+    ['{"name": "Ada", "parameters": {}}', '{"name": "weatherman", "age": 3}', '{"name": "', '{"city": "Oslo"}', "{"],
+)
+def test_bare_json_is_content_unless_it_names_a_tool(kind, text):
+    assert Rig("llama", kind, functions=FUNCTIONS).generate(text) == Reply("", text)
+
+
+def test_bare_json_that_names_a_tool_must_go_on_as_its_call():
+    assert Rig("llama", functions=FUNCTIONS).refused('See {"name":"weather", "age": 3}') == 'age": 3}'
+
+
+def test_a_trigger_that_is_spelled_out_begins_a_call_as_its_token_does():
+    rig = Rig("hermes", "added", functions=FUNCTIONS)
+    spelled = rig.tokens("<tool") + rig.tokens("_call>")
+    rest = CALLS["hermes"].removeprefix("<tool_call>")
+    assert rig.refused(spelled + rig.tokens(rest + EOS)) == ""
+    assert rig.read(spelled + rig.tokens(rest + EOS)).calls == calls_of("hermes")
+    assert rig.refused(spelled + rig.tokens("Hello")) == "Hello"
+
+
+def test_a_models_own_id_is_passed_on_unless_it_repeats():
+    call = "[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}"
+    deltas = Rig("mistral-ids", functions=FUNCTIONS).deltas(2 * call + EOS)
+    assert [call.id for delta in deltas for call in delta.calls if call.name] == ["abcDEF123", None]
+
+
+def test_without_callable_functions_a_call_is_content():
+    rig = Rig("hermes", functions=FUNCTIONS, mode="none")
+    assert rig.plan.grammar is None and rig.generate(CALLS["hermes"]) == Reply("", CALLS["hermes"])
+
+
+def test_only_a_grammar_that_nobody_was_promised_is_optional():
+    assert Rig("hermes", functions=FUNCTIONS).plan.is_grammar_optional
+    promises = [{"mode": "required"}, {"constraint": PERSON}, {"functions": [WEATHER._replace(is_strict=True)]}]
+    assert not any(Rig("hermes", **{"functions": FUNCTIONS} | each).plan.is_grammar_optional for each in promises)
+
+
+def test_tools_over_the_limit_of_a_grammar_get_none_unless_they_are_strict():
+    functions = [Function(f"f{index}", {"properties": {"a": {"const": f"{index}" * 2_500_000}}}) for index in range(2)]
+    rig = Rig("hermes", functions=[*functions, *FUNCTIONS])
+    assert rig.plan.grammar is None and rig.generate(CALLS["hermes"]).calls == calls_of("hermes")
+    with pytest.raises(ApiError, match="tools: .* over the limit"):
+        Rig("hermes", functions=[functions[0]._replace(is_strict=True), functions[1]])
