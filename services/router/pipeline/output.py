@@ -114,8 +114,8 @@ def _parameters_by_name(wishes: OutputWishes) -> dict[str, Parameters]:
     check_schemas([each.parameters for each in functions if each.is_strict and each.parameters], wishes.tools_field)
     by_name = {}
     for name, parameters, is_strict in functions:
-        schema = enforceable(parameters or _NO_PARAMETERS, wishes.tools_field, is_strict)
-        by_name[name] = Parameters(schema | {"type": "object"}, is_strict)
+        schema = (parameters or _NO_PARAMETERS) | {"type": "object"}
+        by_name[name] = Parameters(enforceable(schema, wishes.tools_field, is_strict), is_strict)
     return by_name
 
 

@@ -31,7 +31,8 @@ class CallRules:
     def alone(self) -> str:
         """Match a reply that has calls and nothing else."""
         opening = self._grammar.text(self._calls.opening)
-        return f"{opening} {self._call()} {self._rest_of_section()} {self._end_of_turn()}"
+        last_newline = self._grammar.text("\n") if self._calls.lead else ""
+        return f"{opening} {self._call()} {self._rest_of_section()} {last_newline} {self._end_of_turn()}"
 
     def among_text(self) -> str:
         """Match any text, in which a call that has begun must go on as a valid one."""

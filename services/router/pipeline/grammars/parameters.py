@@ -8,7 +8,8 @@ from transom.services.router.pipeline.schemas.limits import Schema
 from transom.services.router.text.formats.arguments import JSON_TYPES, json_types_of
 from transom.services.router.text.parsers.arguments import ArgumentTypes
 
-_MOST_ALTERNATIVES = 256
+_MOST_STEPS = 256
+_APPLICATORS = frozenset({"$ref", "$defs", "allOf", "anyOf", "oneOf"})
 # The keywords that restrict each type, and that our rules do not enforce.
 _BEYOND_RULES = {
     "string": {"format"},
@@ -105,11 +106,11 @@ class Parameters:
         return JSON_TYPES - {"string"} if shapes is None else frozenset(shape.type for shape in shapes)
 
     def _alternatives(self, subschema: Any) -> list[Schema] | None:
-        """Resolve `$ref`, `allOf`, `anyOf` and `oneOf`, unless that takes more than to put keywords side by side."""
+        """Resolve `$ref`, `allOf` and `anyOf`, unless that takes long, or more than putting keywords side by side."""
         alternatives: list[Schema] = []
         # Each entry is an alternative so far, and the schemas that it must yet fit too.
         unresolved: list[tuple[Schema, list[Any]]] = [({}, [subschema])]
-        for _ in range(_MOST_ALTERNATIVES):
+        for _ in range(_MOST_STEPS):
             if not unresolved:
                 return alternatives
             merged, parts = unresolved.pop()
@@ -119,27 +120,59 @@ class Parameters:
             *parts, part = parts
             if part is False:
                 continue
-            keywords = {} if part is True else dict(part)
-            parts += keywords.pop("allOf", [])
-            if "$ref" in keywords:
-                parts.append(self.schema["$defs"][keywords.pop("$ref").rpartition("/")[2]])
-            if "anyOf" in keywords and "oneOf" in keywords:
+            if self.is_strict and _are_in_conflict(merged, part):
                 return None
-            options = keywords.pop("anyOf", None) or keywords.pop("oneOf", [True])
-            keywords.pop("$defs", None)
-            if any(merged.get(keyword, value) != value for keyword, value in keywords.items()):
+            parts += part.get("allOf", [])
+            if "$ref" in part:
+                parts.append(self.schema["$defs"][part["$ref"].rpartition("/")[2]])
+            if len(parts) + len(part.get("anyOf", ())) > _MOST_STEPS:
                 return None
-            unresolved += [(merged | keywords, parts if each is True else [*parts, each]) for each in reversed(options)]
+            merged = _side_by_side(merged, part)
+            unresolved += [(merged, [*parts, option]) for option in reversed(part.get("anyOf", []))] or [
+                (merged, parts)
+            ]
         return None
 
 
-def _types(schema: Schema) -> set[str]:
+def _are_in_conflict(first: Schema, second: Schema) -> bool:
+    """Tell whether `_side_by_side` would lose something of what the two schemas ask."""
+    shared = first.keys() & second.keys() - {"type", "required", "properties"}
+    has_both_properties = "properties" in first and "properties" in second
+    is_closed_to_other = any(
+        "additionalProperties" in one and "properties" in other for one, other in [(first, second), (second, first)]
+    )
+    return (
+        "oneOf" in second
+        or any(first[keyword] != second[keyword] for keyword in shared)
+        or (has_both_properties and not first["properties"].keys().isdisjoint(second["properties"]))
+        or is_closed_to_other
+    )
+
+
+def _side_by_side(first: Schema, second: Schema) -> Schema:
+    """Put the keywords of two schemas into one, but for those that lead to further schemas."""
+    merged = {keyword: value for keyword, value in second.items() if keyword not in _APPLICATORS} | first
+    if "type" in first and "type" in second:
+        merged["type"] = sorted(_declared_types(first) & _declared_types(second))
+    if "required" in first and "required" in second:
+        merged["required"] = first["required"] + second["required"]
+    if "properties" in first and "properties" in second:
+        merged["properties"] = second["properties"] | first["properties"]
+    return merged
+
+
+def _declared_types(schema: Schema) -> set[str]:
     declared = schema.get("type", JSON_TYPES)
     types = {declared} if isinstance(declared, str) else set(declared)
+    return types | {"integer"} if "number" in types else types
+
+
+def _types(schema: Schema) -> set[str]:
+    types = _declared_types(schema)
     listed = _listed_values(schema)
-    if listed is None:
-        return types
-    return types.intersection(name for value in listed for name in json_types_of(value))
+    if listed is not None:
+        types.intersection_update(name for value in listed for name in json_types_of(value))
+    return types - {"integer"} if "number" in types else types
 
 
 def _listed_values(schema: Schema) -> list[Any] | None:

@@ -54,6 +54,7 @@ VALUES = [
     ({"type": "array", "items": STRING, "minItems": 1, "maxItems": 2}, [["a", "</parameter>"]], [[], [1], [""] * 3]),
     ({"type": "object", "additionalProperties": {"type": "integer"}}, [{}, {"a b": 1, "c": 2}], [{"a": "b"}]),
     ({"$ref": "#/$defs/Tree"}, [{"next": {"next": None}}], [{"next": 1}]),
+    ({"allOf": [{"type": ["string", "number"]}, {"type": ["integer", "null"]}]}, [7], [7.5, "x", None]),
     ({}, [1, "one", [1, {"a": None}], True], []),
 ]
 
@@ -90,7 +91,7 @@ def test_arguments_come_in_any_order_each_once_and_the_required_ones_all(family)
 @pytest.mark.parametrize(("required", "optional"), [(70, 2), (2, 70)])
 def test_a_function_may_have_more_arguments_than_a_rule_has_bits(required, optional):
     keys = [f"k{index:02}" for index in range(required + optional)]
-    rig = rig_for("gemma", "special", {"properties": dict.fromkeys(keys, {"const": 1}), "required": keys[:required]})
+    rig = rig_for("gemma", "special", {"properties": {key: {"const": 1} for key in keys}, "required": keys[:required]})
     assert is_allowed(rig, "gemma", **dict.fromkeys(keys, 1))
     assert is_allowed(rig, "gemma", **dict.fromkeys(keys[:required], 1))
     assert not is_allowed(rig, "gemma", **dict.fromkeys(keys[1:], 1))
@@ -108,7 +109,7 @@ def test_a_format_is_enforced_on_a_quoted_string_if_the_function_is_strict(famil
 
 def test_what_tags_cannot_enforce_is_refused_loosened_or_written_as_json():
     parameters = {"patternProperties": {"^a": {"type": "integer"}}, "additionalProperties": False}
-    with pytest.raises(ApiError, match="strict function f .*patternProperties"):
+    with pytest.raises(ApiError, match=r"strict function f .*patternProperties"):
         rig_for("qwen-xml", "special", parameters)
     loose = rig_for("qwen-xml", "special", parameters, is_strict=False)
     assert loose.generate(written("qwen-xml", ab=1)).arguments == {"ab": 1}

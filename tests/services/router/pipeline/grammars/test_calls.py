@@ -115,6 +115,11 @@ def test_free_text_may_have_any_token_that_is_no_marker(family, kind):
     assert barred == (in_headers if family == "harmony" and kind != "text" else set())
 
 
+def test_required_calls_may_end_in_a_newline_as_nemotrons_do():
+    rig = Rig("qwen-xml", functions=FUNCTIONS, mode="required")
+    assert rig.generate(CALLS["qwen-xml"] + "\n") == Reply("", "", calls_of("qwen-xml"), "tool_calls")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "text",
@@ -158,5 +163,5 @@ def test_tools_over_the_limit_of_a_grammar_get_none_unless_they_are_strict():
     functions = [Function(f"f{index}", {"properties": {"a": {"const": f"{index}" * 2_500_000}}}) for index in range(2)]
     rig = Rig("hermes", functions=[*functions, *FUNCTIONS])
     assert rig.plan.grammar is None and rig.generate(CALLS["hermes"]).calls == calls_of("hermes")
-    with pytest.raises(ApiError, match="tools: .* over the limit"):
+    with pytest.raises(ApiError, match=r"tools: .* over the limit"):
         Rig("hermes", functions=[functions[0]._replace(is_strict=True), functions[1]])
