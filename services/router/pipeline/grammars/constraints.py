@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from transom.services.router.pipeline.grammars.writer import json_rule
 from transom.services.router.pipeline.schemas.constraints import choice_rule, lark_rule, regex_rule
 from transom.services.router.pipeline.schemas.enforceable import enforceable
-from transom.services.router.pipeline.schemas.limits import Schema, check_grammar
+from transom.services.router.pipeline.schemas.limits import check_grammar
+from transom.services.router.pipeline.schemas.references import Schema
 
 
 @dataclass(frozen=True)

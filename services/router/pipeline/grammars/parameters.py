@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from transom.services.router.pipeline.schemas.limits import Schema
+from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.arguments import JSON_TYPES, json_types_of
 from transom.services.router.text.parsers.arguments import ArgumentTypes
 

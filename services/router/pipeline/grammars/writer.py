@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
-from transom.services.router.pipeline.schemas.limits import Schema, check_grammar
+from transom.services.router.pipeline.schemas.limits import check_grammar
+from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.calls import FIELD_PATTERNS
 from transom.services.router.text.tokenizer import Tokenizer
 

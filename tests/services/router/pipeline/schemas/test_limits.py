@@ -20,7 +20,8 @@ from transom.services.router.api.openai.chat_completions import to_chat_request
 from transom.services.router.api.openai.requests import ChatBody
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.request import PreprocessedRequest
-from transom.services.router.pipeline.schemas.limits import MAX_DEPTH, MAX_URIS, MAX_VALUES, check_schemas
+from transom.services.router.pipeline.schemas.limits import MAX_DEPTH, MAX_VALUES, check_schemas
+from transom.services.router.pipeline.schemas.references import MAX_URIS
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
