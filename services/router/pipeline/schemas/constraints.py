@@ -61,7 +61,7 @@ def lark_rule(grammar: str, field: str) -> str:
     _check_length(len(grammar), MAX_LARK_CHARACTERS, field)
     _check_unicode(grammar, field)
     if not _START_RULE.search(grammar):
-        raise _refusal(field, 'the grammar has no rule "start"; it must be in Lark\'s syntax, not GBNF')
+        raise _refusal(field, 'the grammar has no rule "start"')
     _check_braces(grammar, field)
     return f"%lark {{\n{grammar}\n}}"
 

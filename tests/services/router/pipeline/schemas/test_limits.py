@@ -43,7 +43,7 @@ def assert_refused(schema, cause):
     [
         (chained_definitions, 1, "2048 levels deep"),
         (long_description, 128, "4194304 bytes"),
-        (lambda: {"description": "é" * 800_000}, 1, "4194304 bytes"),
+        (lambda: {"properties": {"a": {"const": "é" * 800_000}}}, 1, "4194304 bytes"),
         (lambda: {"enum": list(range(MAX_VALUES))}, 1, "131072 JSON values"),
     ],
     ids=["depth", "size", "size once escaped", "values"],
@@ -56,7 +56,7 @@ def test_a_refusal_names_the_field_and_the_limit(carry, field, make_schema, n, c
 
 @pytest.mark.parametrize(("characters", "at_once"), [(100_000, 128), (200_000, 83), (4_000_000, 4)])
 def test_with_a_large_schema_fewer_choices_run_at_once(characters, at_once):
-    grammar = chat_grammar(n=128, **as_response_format(long_description(characters)))
+    grammar = chat_grammar(n=128, **as_response_format({"const": "x" * characters}))
     request = Mock(jobs=[Mock(grammar=grammar)])
     assert PreprocessedRequest.concurrent_choices.fget(request) == at_once
 
@@ -116,13 +116,14 @@ def test_recursion_sharing_and_unused_definitions_are_no_depth():
     everything = {f"p{index}": {"$ref": f"#/$defs/d{index}"} for index in range(100)}
     mutual = {"$defs": {f"d{index}": {"properties": dict(everything)} for index in range(100)}, "$ref": "#/$defs/d0"}
     twice = {f"d{index}": {"anyOf": [{"$ref": f"#/$defs/d{index + 1}"}] * 2} for index in range(200)}
+    twice["d200"] = STRING
     unused = {"$defs": chained_definitions()["$defs"]}
     for schema in ({"items": {"$ref": "#"}}, mutual, {"$defs": twice, "$ref": "#/$defs/d0"}, unused):
         assert chat_grammar(**as_response_format(schema))
 
 
 @pytest.mark.parametrize("reference", ["#/nowhere", "#/anyOf/9", "#/anyOf/x", "#/type/0", "#none", "//[", "a.json", 1])
-def test_a_reference_to_nothing_is_left_to_the_compiler(reference):
+def test_a_reference_to_nothing_is_no_depth(reference):
     check_schemas([{"type": "object", "anyOf": [{"$ref": reference}]}], "response_format")
 
 
