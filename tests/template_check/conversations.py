@@ -21,10 +21,10 @@ _INTRICATE = tool(
     size={"type": "integer", "enum": [1, 2], "default": 1, "description": "W_SIZE"},
     place={"anyOf": [{"$ref": "#/$defs/Place"}, {"const": "W_NOWHERE"}], "default": None},
     when={"oneOf": [{"type": "string", "pattern": "W_PATTERN"}, {"type": "number"}], "default": 3},
-    description={"type": "string", "description": "W_DESCRIBED"},
     steps={"type": "array", "items": {"type": "object", "properties": {"do": _TEXT | {"description": "W_STEP"}}}},
     anything=True,
 )
+_INTRICATE["function"]["parameters"]["properties"]["description"] = _TEXT | {"description": "W_DESCRIBED"}
 _INTRICATE["function"]["parameters"]["$defs"] = {"Place": {"type": "string", "enum": ["W_HOME"]}}
 
 # Each has its messages and its tools.

@@ -5,7 +5,7 @@ What that shows is kept as the template's habits, and each chat is rewritten to 
 """
 
 from transom.services.router.text.templates.chat import Chat, ReasoningEffort, Verbosity
-from transom.services.router.text.templates.rendering import ChatTemplates, uses_harmony
+from transom.services.router.text.templates.rendering import ChatTemplates
 from transom.services.router.text.templates.template import read_template
 
-__all__ = ["Chat", "ChatTemplates", "ReasoningEffort", "Verbosity", "read_template", "uses_harmony"]
+__all__ = ["Chat", "ChatTemplates", "ReasoningEffort", "Verbosity", "read_template"]

@@ -48,9 +48,6 @@ class ChatTemplates:
         """Return how the model marks its thoughts and writes its calls."""
         return self._renderer(has_tools).reply_format
 
-    def source(self, has_tools: bool) -> str:
-        return self._renderer(has_tools)._template.source
-
     def render(self, chat: Chat) -> str:
         """Write the chat out as the text of a prompt, special tokens included."""
         reserved = self._reserved_kwargs.intersection(chat.template_kwargs)
@@ -62,10 +59,6 @@ class ChatTemplates:
         if has_tools not in self._renderers:
             raise ApiError(400, "this model has no chat template; use /v1/completions, or serve with --chat-template")
         return self._renderers[has_tools]
-
-
-def uses_harmony(template: str) -> bool:
-    return "<|channel|>" in template
 
 
 def _choose_source(templates: str | dict[str, str] | None, has_tools: bool) -> str | None:
