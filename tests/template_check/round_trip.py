@@ -3,13 +3,12 @@
 import json
 from dataclasses import dataclass, field
 from itertools import product
-from os.path import commonprefix
 
 from support.chats import tool
 from support.templates import markers_in
 from template_check.conversations import CONVERSATIONS, missing_words
 from template_check.router import RefusedError, Router, train_tokenizer
-from template_check.spelling import QUESTION, Reply, Speller, next_messages
+from template_check.spelling import QUESTION, Reply, Speller, next_messages, shared_length
 from transom.services.router.errors import ApiError
 from transom.services.router.text.formats import ReplyFormat
 from transom.services.router.text.templates import ChatTemplates
@@ -109,7 +108,7 @@ def _trip(router, speller, case, thinks):
     messages = [QUESTION, whole["message"], *next_messages(ids)]
     next_prompt = router.prompt_of(_check_prompt(router, messages, TOOLS, reasoning_effort=effort))
     generated = router.prompt_of(request) + spelled.text
-    reused = len(commonprefix([generated, next_prompt]))
+    reused = shared_length(generated, next_prompt)
     if len(generated) - reused > speller.least_lost(reply, spelled.text, ids):
         raise FaultError(f"{generated[reused:][:40]!r} comes back as {next_prompt[reused:][:40]!r}")
     return Trip(case, spelled.is_from_template, len(generated), reused)

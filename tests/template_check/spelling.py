@@ -4,7 +4,6 @@ import json
 import re
 from contextlib import suppress
 from itertools import product
-from os.path import commonprefix
 from typing import NamedTuple
 
 from support.chats import assistant, call, result, user
@@ -35,6 +34,12 @@ class Spelled(NamedTuple):
 def next_messages(ids):
     """What a client sends after a reply: the results of its calls, or else another question."""
     return [result(each, f"W_RESULT{'AB'[place]}") for place, each in enumerate(ids)] or [FOLLOW_UP]
+
+
+def shared_length(first, second):
+    """Count the characters with which two texts both begin."""
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
 
 
 class Speller:
@@ -107,7 +112,7 @@ class Speller:
         """Calls begin where the template's text for them parts from that for an answer."""
         reply = Reply(calls=calls)
         for text in self._histories(reply, _IDS):
-            if spelled := self._cut_at_end(text[len(commonprefix([text, self._answer])) :], reply):
+            if spelled := self._cut_at_end(text[shared_length(text, self._answer) :], reply):
                 return spelled
         described = [Call(name, arguments, each) for (name, arguments), each in zip(calls, _IDS, strict=False)]
         return Spelled(self._format.calls.write(described), self.ends[-1], is_from_template=False)
@@ -124,7 +129,7 @@ class Speller:
         generated = self._prompt + text
         following = next_messages(ids)
         prompts = [self._render([message, *following], True) for message in _shapes_of(reply, ids)]
-        kept = max(len(commonprefix([generated, prompt])) for prompt in prompts)
+        kept = max(shared_length(generated, prompt) for prompt in prompts)
         # Half a marker is no token.
         cut_markers = [marker for marker in self._marker.finditer(generated) if marker.start() < kept < marker.end()]
         return len(generated) - (cut_markers[0].start() if cut_markers else kept)

@@ -108,9 +108,14 @@ def _find_placer(
                 return place
     if thought_format is None:
         return None
-    # A template that cuts thoughts out of the content means the model not to see them.
     inline = partial(_in_content, thought_format)
-    return inline if probe.shows(QUESTION, inline(ANSWER, _THOUGHT), FOLLOW_UP, **variables) else None
+    reply, *results = exchange
+    text = probe.text(QUESTION, inline(reply, _THOUGHT), *results, add_generation_prompt=False, **variables)
+    # DeepSeek V3.1's template has already written an empty thought, and ours would be a second.
+    is_kept_with_call = _THOUGHT in text and text.partition(QUESTION["content"])[2].count(thought_format.closing) == 1
+    # One that always cuts thoughts out of the content means the model not to see them.
+    is_kept = is_kept_with_call or probe.shows(QUESTION, inline(ANSWER, _THOUGHT), FOLLOW_UP, **variables)
+    return inline if is_kept else None
 
 
 def _needs_blank(probe: Probe, place: ThoughtPlacer, exchange: list[Message], switches: tuple[str, ...]) -> bool:

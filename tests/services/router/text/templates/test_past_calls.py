@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 
@@ -23,6 +24,18 @@ def test_the_shape_of_a_call_and_the_order_of_results_do_not_matter(render, fami
     assert render(family, ASK, assistant(None, WEATHER), assistant("", NOW), *RESULTS, tools=TOOLS) == expected
     assert expected.index("Rain") < expected.index("Noon")
     assert "None" not in expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_prompt_of_a_tool_loop_begins_with_the_one_before(render, family):
+    messages = [system("Be brief."), ASK]
+    prompts = []
+    for number, content in enumerate(["", "One moment.", None, "Again."]):
+        ids = [f"call_{number}{letter}" for letter in "ab"[: 1 + number % 2]]
+        calls = [call(each, "weather", {"city": each}) for each in ids]
+        messages += [assistant(content, *calls, reasoning_content="Hm."), *(result(each, "Rain") for each in ids)]
+        prompts.append(render(family, *messages, tools=TOOLS, reasoning_effort="high"))
+    assert all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
 @pytest.mark.parametrize("results", [RESULTS, RESULTS[::-1]])

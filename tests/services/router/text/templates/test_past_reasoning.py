@@ -43,6 +43,13 @@ def test_a_thought_goes_into_the_content_if_the_model_thinks_and_the_template_ha
     assert "Look." not in ChatTemplates(bytewise, template_of("chatml")).render(chat)
 
 
+def test_a_thought_goes_into_the_content_if_the_template_keeps_it_there_beside_a_call(render):
+    template = "{% for m in messages %}{{ m.content if m.tool_calls else m.content.split('</think>')[-1] }}"
+    template += "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
+    assert "<think>\nLook.\n</think>" in render(template, ASK, *exchange(reasoning_content="Look."))
+    assert "Look." not in render("deepseek-v3.1", ASK, *exchange(reasoning_content="Look."), reasoning_effort="high")
+
+
 def test_qwen3s_empty_thought_is_written_again(render):
     prompt = render("qwen3", ASK, reasoning_effort="none")
     assert render("qwen3", ASK, *exchange(), reasoning_effort="none").startswith(prompt)
