@@ -4,7 +4,7 @@ import pytest
 
 from support.checkpoints import edited_copy
 from support.scripted import scripted_service
-from support.servers import run_transom
+from support.servers import Process, run_transom
 from support.templates import template_file
 
 
@@ -34,7 +34,9 @@ def recommending(tiny, tmp_path):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("api_servers", [1, 2])
-def test_the_text_options_hold_in_every_process(recommending, api_servers):
+def test_the_text_options_hold_in_every_process(recommending, monkeypatch, api_servers):
+    # A forked router may not have children.
+    monkeypatch.setattr("support.scripted.Forked", Process)
     options = ["--generation-config=auto", "--reasoning-parser=none", "--tool-call-parser=mistral"]
     template = f"--chat-template={template_file('qwen3')}"
     with scripted_service(recommending, template, *options, f"--api-server-count={api_servers}") as service:

@@ -62,6 +62,10 @@ def test_nulls_and_an_editors_encoding_change_nothing(read, encoding):
     assert read({"top_k": 20, "top_p": None, "do_sample": None}, encoding) == GenerationConfig(top_k=20)
 
 
+def test_numbers_may_be_written_loosely(read):
+    assert read({"top_k": 20.0, "temperature": "0.6"}) == GenerationConfig(top_k=20, temperature=0.6)
+
+
 def test_a_missing_file_is_logged(tmp_path, caplog):
     assert read_generation_config(tmp_path) == GenerationConfig()
     assert "changes nothing, since there is no" in caplog.text
