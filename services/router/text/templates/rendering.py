@@ -5,15 +5,16 @@ from typing import Any
 
 from transom.services.router.errors import ApiError
 from transom.services.router.text.formats import ReplyFormat, detect_format
-from transom.services.router.text.templates.call_habits import CallHabits, learn_call_habits, speaks
-from transom.services.router.text.templates.calls import CallWriter
+from transom.services.router.text.templates.calls.habits import CallHabits, learn_call_habits, speaks
+from transom.services.router.text.templates.calls.writer import CallWriter
 from transom.services.router.text.templates.chat import Chat, Message, join_messages
 from transom.services.router.text.templates.probe import ANSWER, FOLLOW_UP, QUESTION, Probe, sample_tool
 from transom.services.router.text.templates.reasoning import ReasoningHabits
 from transom.services.router.text.templates.splices import Splices
+from transom.services.router.text.templates.system import SYSTEM_ROLES
 from transom.services.router.text.templates.template import Template
 from transom.services.router.text.templates.tools import ToolHabits, shows_tool
-from transom.services.router.text.templates.turns import SYSTEM_ROLES, TurnHabits
+from transom.services.router.text.templates.turns import TurnHabits
 from transom.services.router.text.tokenizer import Tokenizer
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from transom.services.router.text import formats
-from transom.services.router.text.templates.call_habits import CallHabits, opening_of
-from transom.services.router.text.templates.call_ids import CallIds
+from transom.services.router.text.templates.calls.exchanges import Exchange, find_exchanges
+from transom.services.router.text.templates.calls.habits import CallHabits, opening_of
+from transom.services.router.text.templates.calls.ids import CallIds
 from transom.services.router.text.templates.chat import Message
-from transom.services.router.text.templates.exchanges import Exchange, find_exchanges
 from transom.services.router.text.templates.splices import Splices
 
 

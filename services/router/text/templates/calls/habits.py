@@ -7,7 +7,7 @@ from typing import Any
 
 from transom.services.router.text.formats import CallFormat
 from transom.services.router.text.formats.calls import ID, INDEX
-from transom.services.router.text.templates.call_ids import CallIds, IdStyle
+from transom.services.router.text.templates.calls.ids import CallIds, IdStyle
 from transom.services.router.text.templates.chat import Message
 from transom.services.router.text.templates.probe import (
     ANSWER,
