@@ -45,7 +45,7 @@ def test_a_fault_fails_the_check(tmp_path, capsys, right, wrong, fault):
 
 @pytest.mark.wide
 def test_a_reply_that_comes_back_in_another_spelling_is_a_fault(monkeypatch):
-    monkeypatch.setattr("transom.services.router.text.templates.calls.writer._as_text", lambda text: f" {text}")
+    monkeypatch.setattr("transom.services.router.text.templates.calls.writer.as_text", lambda text: f" {text}")
     assert "comes back as" in check_template(template_of("qwen3")).faults[0]
 
 

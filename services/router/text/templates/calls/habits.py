@@ -30,7 +30,7 @@ class CallHabits:
 
     id_style: IdStyle = IdStyle.ANY
     takes_text: bool = False
-    """It copies arguments that are given as text, so they can keep the model's own spelling."""
+    """It copies arguments that are given as text, so numbers can keep the model's own spelling."""
     shows_calls: bool = True
     shows_several: bool = True
     shows_content: bool = True

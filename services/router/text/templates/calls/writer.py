@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
-
-from pydantic_core import from_json
 
 from transom.services.router.text import formats
+from transom.services.router.text.templates.calls.arguments import as_object, as_text
 from transom.services.router.text.templates.calls.exchanges import Exchange, find_exchanges
 from transom.services.router.text.templates.calls.habits import CallHabits, opening_of
 from transom.services.router.text.templates.calls.ids import CallIds
@@ -65,7 +63,7 @@ class CallWriter:
 
     def _for_template(self, reply: Message) -> Message:
         """Leave the calls to the template. Content that it would drop is spliced in ahead of them."""
-        convert = _as_text if self._habits.takes_text else _as_object
+        convert = as_text if self._habits.takes_text else as_object
         calls = []
         for call in reply["tool_calls"]:
             function = {"name": call["function"]["name"], "arguments": convert(call["function"].get("arguments"))}
@@ -82,30 +80,13 @@ class CallWriter:
     def _as_content(self, reply: Message) -> Message:
         """Write the calls out. They are spliced in, since a template may cut content at a thought's marker."""
         described = [
-            formats.Call(call["function"]["name"], _as_object(call["function"].get("arguments")), call.get("id") or "")
+            formats.Call(call["function"]["name"], as_object(call["function"].get("arguments")), call.get("id") or "")
             for call in reply["tool_calls"]
         ]
         placeholder = self._splices.hold(self._format.calls.write(described))
         written = reply | {"content": self._format.preamble(reply["content"]) + placeholder}
         del written["tool_calls"]
         return written
-
-
-def _as_object(arguments: Any) -> dict[str, Any]:
-    """What is no JSON object, such as the text of a call that was cut short, becomes the value of one argument."""
-    if arguments is None or arguments == "":
-        return {}
-    try:
-        parsed = from_json(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
-
-
-def _as_text(arguments: Any) -> str:
-    if isinstance(arguments, str) and arguments:
-        return arguments
-    return json.dumps(_as_object(arguments), ensure_ascii=False)
 
 
 def _as_user_message(results: list[Message]) -> Message:

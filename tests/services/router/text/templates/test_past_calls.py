@@ -112,6 +112,14 @@ def test_arguments_keep_their_spelling_where_the_template_takes_text(render, fam
     assert '{"price": 19.90}' in render(family, ASK, assistant("", call("1", "pay", '{"price": 19.90}')))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("style", [{"separators": (",", ":"), "ensure_ascii": False}, {"indent": 2}])
+def test_a_client_may_write_the_json_anew(render, family, style):
+    arguments = {"city": 'Łódź,a:  "b"\\', "days": [1, {"on": True}], "none": {}}
+    expected = render(family, ASK, assistant("", call("1", "weather", arguments)))
+    assert render(family, ASK, assistant("", call("1", "weather", json.dumps(arguments, **style)))) == expected
+
+
 def mistral_ids(render, *ids):
     rounds = [message for each in ids for message in (assistant("", call(each, "now", {})), result(each, "Noon"))]
     prompt = render("mistral-small", ASK, *rounds)
