@@ -53,3 +53,26 @@ def scripted(tmp_path_factory):
     template.write_text(TOOLS_TEMPLATE, encoding="utf-8-sig")
     with scripted_service(SMOLLM, f"--chat-template={template}") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def thinking_router():
+    """Like `scripted`, with a template in Qwen3's format, an API key, and short limits on silence and on the queue."""
+    from support.block_apis import KEY
+    from support.checkpoints import SMOLLM
+    from support.scripted import scripted_service
+    from support.templates import template_file
+
+    options = [f"--chat-template={template_file('qwen3')}", f"--api-key={KEY}", "--served-model-name=tiny"]
+    limits = ["--sse-keep-alive=0.1", "--max-queued-requests=1"]
+    with scripted_service(SMOLLM, *options, *limits, api_key=KEY) as running:
+        yield running
+
+
+@pytest.fixture
+def thinker(thinking_router):
+    """That router, with its worker as new."""
+    worker = thinking_router.worker
+    worker.script, worker.fails, worker.reused_tokens = "Hello there", False, 0
+    yield thinking_router
+    worker.may_answer.set()

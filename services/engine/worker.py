@@ -79,7 +79,9 @@ class Worker:
             )
         self._listener = listener
         self._cluster_token = server.cluster_token
-        self._limits = ReadLimits(server.request_read_timeout, MAX_MESSAGE_BYTES, failure_response)
+        self._limits = ReadLimits(
+            server.request_read_timeout, MAX_MESSAGE_BYTES, lambda _, status, reason: failure_response(status, reason)
+        )
         self.drain = Drain(server.drain_timeout)
         self.checkpoint = find_checkpoint(model_name, server.revision)
 

@@ -1,14 +1,18 @@
 """The router's routes, and the middleware around them."""
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from transom import __version__
+from transom.services.router.api.anthropic.errors import error_body
+from transom.services.router.api.anthropic.routes import AnthropicRoutes, is_anthropic_path
 from transom.services.router.api.frontend import Frontend
 from transom.services.router.api.limits import MAX_BODY_BYTES
 from transom.services.router.api.openai.routes import OpenAIRoutes
+from transom.services.router.api.openapi import add_post_routes
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import Health
@@ -19,7 +23,7 @@ from transom.services.router.setup import RouterSetup
 from transom.services.router.status import add_status_routes
 from transom.services.router.tracing import Tracing
 from transom.services.server import http
-from transom.services.server.auth import Auth
+from transom.services.server.auth import Auth, normalize_path
 from transom.services.server.reading.guard import RequestGuard
 from transom.services.server.reading.limits import ReadLimits
 from transom.services.server.serving import Drain
@@ -44,7 +48,9 @@ def create_app(
     add_status_routes(app, setup.model, client.fleet, why_unready)
     _add_error_handlers(app, metrics)
     frontend = Frontend(setup.model, client, setup.options.max_queued_requests, setup.options.sse_keep_alive)
-    OpenAIRoutes(frontend).add_to(app)
+    openai_routes = OpenAIRoutes(frontend)
+    openai_routes.add_get_routes(app)
+    add_post_routes(app, openai_routes.post_routes() | AnthropicRoutes(frontend).post_routes())
     return _with_middleware(app, metrics, setup.options, limits)
 
 
@@ -52,7 +58,7 @@ def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:
     return ReadLimits(
         setup.server.request_read_timeout,
         MAX_BODY_BYTES,
-        error_response=lambda status, message: ApiError(status, message).response(),
+        error_response=lambda path, status, message: _error_response(path, ApiError(status, message)),
         on_refusal=lambda reason: metrics.refusals.labels(reason).inc(),
     )
 
@@ -64,29 +70,41 @@ def add_gauges(metrics: RouterMetrics, fleet: Fleet) -> None:
     metrics.workers_ready.labels("generation").set_function(lambda: len(ready(fleet.generations)))
 
 
+def _error_response(path: str, error: ApiError) -> Response:
+    """Put an error in the shape of the API that the path belongs to."""
+    body = error_body(error) if is_anthropic_path(normalize_path(path)) else error.body()
+    return JSONResponse(body, error.status, error.headers)
+
+
 def _add_error_handlers(app: FastAPI, metrics: RouterMetrics) -> None:
     """Give every error the shape of an ApiError, whoever raised it."""
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
         metrics.on_error(error.code)
-        return error.response()
+        return _error_response(request.scope["path"], error)
 
     @app.exception_handler(HTTPException)
     async def unknown_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"][:_MOST_QUOTED_CHARACTERS]
-        return ApiError(error.status_code, f"{error.detail}: {request.method} {path}").response()
+        path = request.scope["path"]
+        message = f"{error.detail}: {request.method} {path[:_MOST_QUOTED_CHARACTERS]}"
+        return _error_response(path, ApiError(error.status_code, message))
 
     @app.exception_handler(Exception)
     async def own_fault(request: Request, error: Exception) -> Response:
-        return ApiError(500, f"the router failed with {type(error).__name__}; its log has more").response()
+        message = f"the router failed with {type(error).__name__}; its log has more"
+        return _error_response(request.scope["path"], ApiError(500, message))
+
+
+async def _refuse_without_key(scope: Scope, receive: Receive, send: Send) -> None:
+    message = "a valid API key is needed, as the header Authorization: Bearer KEY, or x-api-key: KEY"
+    await _error_response(scope["path"], ApiError(401, message, code="invalid_api_key"))(scope, receive, send)
 
 
 def _with_middleware(app: ASGIApp, metrics: RouterMetrics, options: RouterOptions, limits: ReadLimits) -> ASGIApp:
     """Wrap the app in what a request passes on its way in: CORS, tracing, auth, and then the bound on its body."""
-    no_key = ApiError(401, "a valid API key is needed, as the header Authorization: Bearer KEY", code="invalid_api_key")
     app = RequestGuard(app, limits)
-    app = Auth(app, options.api_key, no_key.response())
+    app = Auth(app, options.api_key, _refuse_without_key, other_header="x-api-key")
     app = Tracing(app, metrics)
     if not options.allowed_origins:
         return app
@@ -96,5 +114,5 @@ def _with_middleware(app: ASGIApp, metrics: RouterMetrics, options: RouterOption
         allow_origins=options.allowed_origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("Retry-After", "X-Request-Id"),
+        expose_headers=("Retry-After", "X-Request-Id", "Request-Id"),
     )

@@ -1,8 +1,6 @@
-"""The errors that clients get, in the shape of OpenAI's."""
+"""The errors that clients get."""
 
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 from transom import TransomError
 
@@ -26,10 +24,12 @@ class ApiError(TransomError):
         return type(self).__new__, (type(self),), {"args": self.args, **vars(self)}
 
     def body(self) -> dict[str, Any]:
+        """Put the error in OpenAI's shape."""
         return {"error": {"message": str(self), "type": self._type(), "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS_BY_STATUS.get(self.status))
+    @property
+    def headers(self) -> dict[str, str]:
+        return _HEADERS_BY_STATUS.get(self.status, {})
 
     def _type(self) -> str:
         if self.status >= 500:
@@ -42,6 +42,20 @@ class LimitError(ApiError):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(status, message, param, "limit_exceeded")
+
+
+class ContextLengthError(ApiError):
+    """Refuses a prompt that leaves too little of the context for its reply."""
+
+    def __init__(self, prompt_tokens: int, reply_tokens: int, limit: int, param: str) -> None:
+        message = (
+            f"the maximum context length is {limit} tokens, but the prompt has {prompt_tokens} "
+            f"and the reply needs room for {reply_tokens}"
+        )
+        super().__init__(400, message, param, "context_length_exceeded")
+        self.prompt_tokens = prompt_tokens
+        self.reply_tokens = reply_tokens
+        self.limit = limit
 
 
 def _quotable(text: str, most_characters: int) -> str:

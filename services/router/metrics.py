@@ -8,7 +8,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from transom.services.server.http import LATENCY_BUCKETS
 
-ROUTE_LABELS = {"/v1/completions": "completions", "/v1/chat/completions": "chat"}
+ROUTE_LABELS = {
+    "/v1/completions": "completions",
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+}
 """The routes that generate, which are those that are traced and counted."""
 CLIENT_DISCONNECTED = 499
 """The status under which a request counts if its client left before the end."""

@@ -41,6 +41,9 @@ class Tracing:
             await self._app(scope, receive, send)
             return
         trace = Trace(_request_id(scope), self._metrics)
+        id_headers = [(b"x-request-id", trace.request_id.encode())]
+        if route == "messages":
+            id_headers.append((b"request-id", trace.request_id.encode()))  # Anthropic's SDK reads this one.
         sent_status = CLIENT_DISCONNECTED
         is_complete = False
 
@@ -48,8 +51,7 @@ class Tracing:
             nonlocal sent_status, is_complete
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                id_header = (b"x-request-id", trace.request_id.encode())
-                message = {**message, "headers": [*message["headers"], id_header]}
+                message = {**message, "headers": [*message["headers"], *id_headers]}
             else:
                 is_complete = not message.get("more_body")
             await send(message)

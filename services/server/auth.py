@@ -22,10 +22,14 @@ class Auth:
     """ASGI middleware that answers with `refusal` unless a request has one of `keys`, before its body is read.
 
     With no keys, every request passes. A path is normalized here, so that this check and the routes see the same.
+    A key comes as a bearer token, or else as the value of `other_header`.
     """
 
-    def __init__(self, app: ASGIApp, keys: Iterable[SecretStr], refusal: ASGIApp) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Iterable[SecretStr], refusal: ASGIApp, other_header: str | None = None
+    ) -> None:
         self._app = app
+        self._other_header = other_header
         self._refusal = refusal
         self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
 
@@ -38,8 +42,14 @@ class Auth:
             await self._app(scope, receive, send)
 
     def _has_valid_key(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and self._is_valid(token):
+            return True
+        other_key = headers.get(self._other_header) if self._other_header else None
+        return other_key is not None and self._is_valid(other_key)
+
+    def _is_valid(self, key: str) -> bool:
         # Digests have one length, and all are compared, so the time taken says nothing about any key.
         given = sha256(key.strip().encode("latin-1")).digest()
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        return any(matches) and scheme.lower() == "bearer"
+        return any(matches)

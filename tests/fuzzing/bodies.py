@@ -2,59 +2,36 @@
 
 import json
 
-from fuzzing.mutations import NUMBERS, TEXTS, damaged, mutated, odd_size
-from support.checkpoints import VOCAB
+from fuzzing import block_bodies
+from fuzzing.mutations import TEXTS, damaged, mutated
+from fuzzing.values import schema, some_of, text, tokens
 
 JSON_SCALARS = [10**30, -(10**30), 10**4000, "\ud800", "9" * 30]
 # A request that is costly and well-formed would look like a hang.
 MOST_LONG_CHOICES = 128
 
 
-def schema(rng, depth=0):
-    """Draw a JSON schema. Its references stay within it."""
-    match rng.randrange(10 if depth < 3 else 6):
-        case 0:
-            return {"type": rng.choice(["string", "integer", "number", "boolean", "null", "object", "array"])}
-        case 1:
-            bound = rng.choice(["minimum", "maximum", "exclusiveMinimum", "multipleOf"])
-            return {"type": rng.choice(["integer", "number"]), bound: rng.choice(NUMBERS)}
-        case 2:
-            pattern = rng.choice(["a+", "^(a|b)*c$", "(", "(a{99}){99}", "(a*)*b", "\\p{L}{500}", "[^\\s\\S]", "(?=a)"])
-            return {"type": "string", "pattern": pattern}
-        case 3:
-            keyword = rng.choice([{"format": "date"}, {"minLength": odd_size(rng)}, {"maxLength": odd_size(rng)}])
-            return {"type": "string", **keyword}
-        case 4:
-            return rng.choice([{"enum": rng.sample(TEXTS, 3)}, {"const": rng.choice(TEXTS)}])
-        case 5:
-            return {"$ref": rng.choice(["#", "#/$defs/d0", "#/properties/p0", "#/nowhere"])}
-        case 6:
-            return {"type": "array", "items": schema(rng, depth + 1), "minItems": odd_size(rng)}
-        case 7:
-            return {rng.choice(["anyOf", "oneOf", "allOf"]): [schema(rng, depth + 1) for _ in range(rng.randrange(4))]}
-        case 8:
-            count = min(odd_size(rng), 3000)
-            links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(count)}
-            return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": schema(rng, depth + 1)}}
-        case _:
-            properties = {f"p{i}": schema(rng, depth + 1) for i in range(rng.randrange(4))}
-            return {"type": "object", "properties": properties, "required": list(properties)[: rng.randrange(4)]}
-
-
-def _some_of(rng, **fields):
-    return {name: value for name, value in fields.items() if rng.random() < 0.25}
-
-
-def _tokens(rng):
-    return rng.choices(range(VOCAB), k=rng.randint(1, 40))
-
-
-def _text(rng):
-    return "".join(rng.choices(TEXTS, k=rng.randint(1, 5)))
+def _constraint(rng):
+    grammar = rng.choice(['start: "a"+ | B\nB: /[0-9]{2}/', 'root ::= "a" | "b" root', text(rng)])
+    forms = {
+        "json": rng.choice([schema(rng), json.dumps(schema(rng))]),
+        "regex": rng.choice(["[a-c]{3}", "(a|b)*c", text(rng)]),
+        "choice": rng.sample(TEXTS, 3),
+        "grammar": grammar,
+    }
+    form, value = rng.choice(list(forms.items()))
+    return rng.choice(
+        [
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema(rng)}}},
+            {"response_format": {"type": "json_object", "schema": schema(rng)}},
+            {"structured_outputs": {form: value}},
+            {f"guided_{form}": value},
+        ]
+    )
 
 
 def _generating(rng):
-    fields = _some_of(
+    fields = some_of(
         rng,
         n=3,
         temperature=1.5,
@@ -64,61 +41,75 @@ def _generating(rng):
         presence_penalty=1.0,
         frequency_penalty=1.0,
         repetition_penalty=1.2,
-        logit_bias={str(token): 50 for token in _tokens(rng)[:3]},
+        logit_bias={str(token): 50 for token in tokens(rng)[:3]},
         seed=1,
         stop=rng.sample(TEXTS, 2),
-        stop_token_ids=_tokens(rng),
+        stop_token_ids=tokens(rng),
         stream=True,
         stream_options={"include_usage": True, "continuous_usage_stats": True},
         return_token_ids=True,
         cache_salt="salt",
         priority=1,
         metadata={"a": "b"},
+        skip_special_tokens=False,
+        truncate_prompt_tokens=rng.choice([-1, 5]),
     )
-    if rng.random() < 0.25:
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema(rng)}}
+    if "stream" not in fields:
+        fields |= some_of(rng, prompt_logprobs=2)
+    if rng.random() < 0.3:
+        fields |= _constraint(rng)
     else:
-        fields |= _some_of(rng, min_tokens=2, ignore_eos=True)
+        fields |= some_of(rng, min_tokens=2, ignore_eos=True)
     return fields | {"max_tokens": rng.choice([2, 8, 40])}
 
 
 def _conversation(rng):
     call = {"id": "1", "type": "function", "function": {"name": "f0", "arguments": '{"city": "Oslo"}'}}
     turns = [
-        {"role": "developer", "content": _text(rng)},
-        {"role": "user", "content": [{"type": "text", "text": _text(rng)}], "name": "someone"},
-        {"role": "assistant", "content": None, "reasoning_content": _text(rng), "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": _text(rng)},
+        {"role": "developer", "content": text(rng)},
+        {"role": "user", "content": [{"type": "text", "text": text(rng)}], "name": "someone"},
+        {"role": "assistant", "content": None, "reasoning_content": text(rng), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": text(rng)},
+        {"role": "assistant", "content": text(rng), "reasoning": text(rng), "refusal": None, "annotations": []},
     ]
-    functions = [{"name": f"f{i}", "parameters": schema(rng, depth=2)} for i in range(rng.randint(1, 2))]
+    functions = [
+        {"name": f"f{i}", "parameters": schema(rng, depth=2), **some_of(rng, strict=True)}
+        for i in range(rng.randint(1, 2))
+    ]
     tools = [{"type": "function", "function": function} for function in functions]
-    options = _some_of(rng, chat_template_kwargs={"mood": "calm"}, continue_final_message=True)
+    options = some_of(rng, chat_template_kwargs={"mood": "calm"}, continue_final_message=True)
+    options |= some_of(rng, reasoning_effort=rng.choice(["none", "minimal", "xhigh"]), verbosity="low")
     return {"messages": rng.sample(turns, rng.randint(1, 3)), **options} | rng.choice([{}, {"tools": tools}])
 
 
 def _completion(rng):
-    prompt = rng.choice([_text(rng), _tokens(rng), [_text(rng), _tokens(rng)]])
-    return {"prompt": prompt, **_generating(rng), **_some_of(rng, echo=True, logprobs=2, add_special_tokens=False)}
+    prompt = rng.choice([text(rng), tokens(rng), [text(rng), tokens(rng)]])
+    return {"prompt": prompt, **_generating(rng), **some_of(rng, echo=True, logprobs=2, add_special_tokens=False)}
 
 
 def _chat(rng):
     body = _conversation(rng) | _generating(rng)
     if "tools" in body:
-        body["tool_choice"] = rng.choice(["auto", "none", "required", {"type": "function", "function": {"name": "f0"}}])
-    return body | _some_of(rng, logprobs=True, top_logprobs=2, parallel_tool_calls=False)
+        named = {"type": "function", "function": {"name": "f0"}}
+        allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+        body["tool_choice"] = rng.choice(["auto", "none", "required", named, allowed])
+    return body | some_of(rng, logprobs=True, top_logprobs=2, parallel_tool_calls=False)
 
 
 def _tokenize(rng):
-    return rng.choice([{"prompt": _text(rng)}, _conversation(rng)]) | _some_of(rng, return_token_strs=True)
+    return rng.choice([{"prompt": text(rng)}, _conversation(rng)]) | some_of(rng, return_token_strs=True)
 
 
 def _detokenize(rng):
-    return {"tokens": _tokens(rng), **_some_of(rng, model="tiny")}
+    return {"tokens": tokens(rng), **some_of(rng, model="tiny")}
 
 
 WELL_FORMED = {
     "/v1/completions": _completion,
     "/v1/chat/completions": _chat,
+    "/v1/responses": block_bodies.response,
+    "/v1/messages": block_bodies.message,
+    "/v1/messages/count_tokens": block_bodies.token_count,
     "/tokenize": _tokenize,
     "/detokenize": _detokenize,
 }

@@ -7,11 +7,12 @@ from fuzzing.bodies import WELL_FORMED, random_body
 from fuzzing.mutations import TEXTS, odd_size
 
 GET_PATHS = ["/", "/health", "/live", "/metrics", "/cluster_info", "/openapi.json", "/v1/models", "/v1/models/"]
+LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop", "error")
 MOST_ERROR_BYTES = 16 << 10
 
 
 def post_to_router(rng, service):
-    [path] = rng.choices(list(WELL_FORMED), weights=[4, 4, 1, 1])
+    [path] = rng.choices(list(WELL_FORMED), weights=[4, 4, 4, 4, 1, 1, 1])
     data = random_body(rng, path)
     hangs_up = rng.random() < 0.05
     yield path, data
@@ -22,7 +23,8 @@ def post_to_router(rng, service):
     if not response.is_success:
         _check_refusal(response)
     elif response.headers["content-type"].startswith("text/event-stream"):
-        _check_events(response.text)
+        check_events = _check_chunks if path.endswith("completions") else _check_named_events
+        check_events([event for event in response.text.split("\n\n") if event and not event.startswith(":")])
     else:
         _strict_json(response.text)
 
@@ -44,12 +46,21 @@ def _check_refusal(response):
     assert _strict_json(response.text)["error"]["message"]
 
 
-def _check_events(text):
-    *events, last = [event for event in text.split("\n\n") if event and not event.startswith(":")]
+def _check_chunks(chunks):
+    *events, last = chunks
     assert last == "data: [DONE]", f"the stream ends in {last}"
     for event in events:
         error = _strict_json(event.removeprefix("data: ")).get("error")
         assert error is None or error["type"] != "server_error", error
+
+
+def _check_named_events(events):
+    for event in events:
+        name, data = event.split("\n")
+        fields = _strict_json(data.removeprefix("data: "))
+        assert name == f"event: {fields['type']}", event
+        assert "error" not in fields or fields["error"]["type"] == "invalid_request_error", event
+    assert fields["type"] in LAST_EVENTS, f"the stream ends in {event}"
 
 
 def _strict_json(text):

@@ -15,7 +15,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-SERVING = ["--dtype=float32", "--tokens-per-block=4", "--kv-cache-size=32MiB", "--threads=1"]
+TOKENS_PER_BLOCK = 4
+SERVING = ["--dtype=float32", f"--tokens-per-block={TOKENS_PER_BLOCK}", "--kv-cache-size=32MiB", "--threads=1"]
 """The options that it needs. Narrower numbers would blur its attention."""
 POSITIONS = 1 << 16
 

@@ -41,10 +41,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = decode(self.rfile.read(int(self.headers["Content-Length"])), GenerateRequest)
         self.server.requests.append(request)
+        self.server.may_answer.wait()
         tokenizer = self.server.tokenizer
         script = [*tokenizer.encode(self.server.script, add_special_tokens=False), tokenizer.eos_token_id]
         *ids, last = script[: request.max_tokens]
-        outputs = [Token(id=token, logprob=0.0) for token in ids]
+        outputs = [Token(id=token, logprob=0.0, reused_tokens=self.server.reused_tokens) for token in ids]
         if self.server.fails:
             outputs.append(Failure(reason="broken"))
         else:
@@ -60,10 +61,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def scripted_service(model, *options):
+def scripted_service(model, *options, api_key="none"):
     """Start a router for `model` with one scripted worker, which is `service.worker`.
 
     Set its `script` to the text of the reply, and `fails` to end that in a failure. `requests` has what it was sent.
+    It reports `reused_tokens` as cached, and is silent while the event `may_answer` is cleared.
     """
     identity = read_spec(find_checkpoint(model, None).folder).identity()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as worker:
@@ -75,10 +77,13 @@ def scripted_service(model, *options):
         worker.tokenizer = AutoTokenizer.from_pretrained(model)
         worker.requests = []
         worker.fails = False
+        worker.reused_tokens = 0
+        worker.may_answer = threading.Event()
+        worker.may_answer.set()
         threading.Thread(target=worker.serve_forever, daemon=True).start()
         url = f"--generation-url=http://127.0.0.1:{worker.server_port}"
         with Forked("router", model, "--port=0", url, *options) as router:
-            service = Service(router.wait_for(r"listening at (\S+)")[1])
+            service = Service(router.wait_for(r"listening at (\S+)")[1], api_key)
             eventually(lambda: service.http.get("/health").is_success, "the router is healthy")
             service.worker = worker
             yield service

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
@@ -19,6 +19,8 @@ from transom.services.router.pipeline.postprocess import ChoiceDelta
 from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.server.http import GeneratorResponse
+
+Preprocessed = TypeVar("Preprocessed", bound=PreprocessedRequest)
 
 
 class Reply(Protocol):
@@ -37,7 +39,7 @@ class Frontend:
         self.model = model
         self._client = client
         self._max_queued = max_queued
-        self._sse_keep_alive = sse_keep_alive
+        self.sse_keep_alive = sse_keep_alive
         self._preprocessors = Preprocessors(model)
 
     def current_model(self) -> ServedModel:
@@ -65,8 +67,8 @@ class Frontend:
         self,
         request: Request,
         body_type: type[SomeBody],
-        preprocess: Callable[[SomeBody, ServedModel], PreprocessedRequest],
-        new_reply: Callable[[PreprocessedRequest, ServedModel], Reply],
+        preprocess: Callable[[SomeBody, ServedModel], Preprocessed],
+        new_reply: Callable[[Preprocessed, ServedModel], Reply],
     ) -> Response:
         """Answer a request that generates tokens. However it ends, its work stops and it leaves the queue."""
         async with AsyncExitStack() as cleanup:
@@ -76,7 +78,7 @@ class Frontend:
             is_streamed = preprocessed.reply.is_streamed
             trace = request.scope["trace"]
             runner = ChoiceRunner(preprocessed, self._client, self.model.tokenizer, trace, leave_queue)
-            keep_alive = self._sse_keep_alive if is_streamed else 0
+            keep_alive = self.sse_keep_alive if is_streamed else 0
             batches = await cleanup.enter_async_context(aclosing(runner.deltas(keep_alive)))
             # Until then, a failure can still be an HTTP status.
             await anext(batches)

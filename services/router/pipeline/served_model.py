@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from transom.services.router.errors import ApiError
+from transom.services.router.errors import ApiError, ContextLengthError
 from transom.services.router.pipeline.generation_config import GenerationConfig
 from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
@@ -72,9 +72,5 @@ class ServedModel:
             raise ApiError(400, "the prompt is empty", field)
         reply_length = 1 if max_tokens is None else max_tokens
         if len(tokens) + reply_length > self.max_model_len:
-            message = (
-                f"the maximum context length is {self.max_model_len} tokens, but the prompt has {len(tokens)} "
-                f"and the reply needs room for {reply_length}"
-            )
-            raise ApiError(400, message, field, "context_length_exceeded")
+            raise ContextLengthError(len(tokens), reply_length, self.max_model_len, field)
         self.check_tokens(tokens, field)

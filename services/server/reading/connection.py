@@ -35,6 +35,7 @@ class LimitedConnection(HttpToolsProtocol):
         super().__init__(server.config, server.server_state, app_state={})
         self._limits = limits
         self._reading = _Reading.NOTHING
+        self.url = b""
         self._timer: asyncio.TimerHandle | None = None
         # The parser collects a head, or the trailers of a chunked body, before it reports any of it.
         self._unreported_bytes = 0
@@ -59,6 +60,11 @@ class LimitedConnection(HttpToolsProtocol):
         # Empty lines begin no request, but they do stop uvicorn's keep-alive timer.
         if self.timeout_keep_alive_task is None:
             self._time_if_waiting()
+
+    @property
+    def _path(self) -> str:
+        """The path of the latest request, as far as it has been read."""
+        return self.url.partition(b"?")[0].decode("latin-1")
 
     # The parser's callbacks
 
@@ -154,7 +160,7 @@ class LimitedConnection(HttpToolsProtocol):
             self.cycle.keep_alive = False
             return
         if self._reading is _Reading.HEAD:
-            self._write_last(self._limits.refuse("read_timeout"))
+            self._write_last(self._limits.refuse("read_timeout", self._path))
         self.transport.close()
 
     # Size
@@ -165,7 +171,7 @@ class LimitedConnection(HttpToolsProtocol):
     def _refuse_head(self) -> None:
         if self._reading is _Reading.NO_MORE or self.transport.is_closing():
             return
-        refusal = self._limits.refuse("head_too_large")
+        refusal = self._limits.refuse("head_too_large", self._path)
         if self._reading is _Reading.BODY:
             self.transport.close()
             return
@@ -180,7 +186,7 @@ class LimitedConnection(HttpToolsProtocol):
         cycle.disconnected = cycle.response_complete = True
         cycle.waiting_for_100_continue = False
         cycle.message_event.set()
-        self._write_last(self._limits.refuse("bodies_full"))
+        self._write_last(self._limits.refuse("bodies_full", self._path))
         self._read_no_more()
         self.flow.resume_reading()
 

@@ -41,7 +41,7 @@ class RequestGuard:
         finally:
             body.release()
         if reason is not None:
-            await self._limits.refuse(reason)(scope, receive, send)
+            await self._limits.refuse(reason, scope["path"])(scope, receive, send)
 
     async def _read(self, scope: Scope, receive: Receive, body: HeldBody, timer: asyncio.Timeout) -> Reason | None:
         """Fill `body`, or return why the request is refused."""

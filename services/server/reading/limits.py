@@ -21,25 +21,25 @@ class ReadLimits:
 
     timeout_seconds: float
     max_body_bytes: int
-    error_response: Callable[[int, str], Response]
-    """Puts a status and a message in the shape of this server's errors."""
+    error_response: Callable[[str, int, str], Response]
+    """Given a request's path, puts a status and a message in the shape of its errors."""
     on_refusal: Callable[[Reason], None] = lambda _: None
     budget: BodyBudget = field(default_factory=BodyBudget)
 
-    def refuse(self, reason: Reason) -> Response:
+    def refuse(self, reason: Reason, path: str) -> Response:
         """Report a refusal, and return the response that tells the client."""
         self.on_refusal(reason)
         match reason:
             case "read_timeout":
                 message = f"the request did not arrive within {self.timeout_seconds:g} s (--request-read-timeout)"
-                response = self.error_response(408, message)
+                response = self.error_response(path, 408, message)
                 response.headers["Connection"] = "close"
             case "head_too_large":
                 message = f"the URL and the headers are over {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} fields"
-                response = self.error_response(431, message)
+                response = self.error_response(path, 431, message)
             case "body_too_large":
-                response = self.error_response(413, f"the body is over {self.max_body_bytes} bytes")
+                response = self.error_response(path, 413, f"the body is over {self.max_body_bytes} bytes")
             case "bodies_full":
-                response = self.error_response(503, "the server holds too many request bodies; try again")
+                response = self.error_response(path, 503, "the server holds too many request bodies; try again")
                 response.headers["Retry-After"] = "1"
         return response

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from transom.services.router.api.bodies import Json, Open, Strict
-from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
+from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS, TOOL_NAME_PATTERN
 
 
 class Function(Open):
     """A function that the model may call. `parameters` is the JSON schema of its arguments."""
 
-    name: str = Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=r"^[A-Za-z0-9_.:/-]+$")
+    name: str = Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=TOOL_NAME_PATTERN)
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False

@@ -42,7 +42,7 @@ class Server:
         self.refusals = []
         self.clients = []
         limits = ReadLimits(
-            timeout_seconds, len(LARGEST), lambda code, text: Response(text, code), self.refusals.append
+            timeout_seconds, len(LARGEST), lambda _, code, text: Response(text, code), self.refusals.append
         )
         self.guard = RequestGuard(self._handle, limits)
 

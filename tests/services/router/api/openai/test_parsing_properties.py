@@ -13,10 +13,14 @@ from support.scripted import TOOLS_TEMPLATE
 from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest
 from transom.proto.tokens import token_outside
+from transom.services.router.api.anthropic.requests import CountTokensBody, MessagesBody
+from transom.services.router.api.anthropic.translate import answer_count_tokens, preprocess_message
 from transom.services.router.api.bodies import parse_body
 from transom.services.router.api.openai.chat_completions import preprocess_chat_completion
 from transom.services.router.api.openai.completions import preprocess_completion
 from transom.services.router.api.openai.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from transom.services.router.api.openai.responses.requests import ResponsesBody
+from transom.services.router.api.openai.responses.translate import preprocess_response
 from transom.services.router.api.openai.tokenization import answer_detokenize, answer_tokenize
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.request import PreprocessedRequest
@@ -28,6 +32,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = {
     "/v1/completions": (CompletionBody, preprocess_completion, {"prompt": "Hi"}),
     "/v1/chat/completions": (ChatBody, preprocess_chat_completion, {"messages": HELLO}),
+    "/v1/responses": (ResponsesBody, preprocess_response, {"input": "Hi"}),
+    "/v1/messages": (MessagesBody, preprocess_message, {"messages": HELLO, "max_tokens": 1}),
+    "/v1/messages/count_tokens": (CountTokensBody, answer_count_tokens, {"messages": HELLO}),
     "/tokenize": (TokenizeBody, answer_tokenize, {"prompt": "Hi"}),
     "/detokenize": (DetokenizeBody, answer_detokenize, {"tokens": [1]}),
 }
@@ -52,7 +59,7 @@ def check(model, path, data):
     copy = pickle.loads(pickle.dumps(outcome))
     if isinstance(outcome, ApiError):
         assert (copy.status, copy.body()) == (outcome.status, outcome.body())
-        assert 400 <= copy.status < 500 and len(copy.response().body) < 16 << 10
+        assert 400 <= copy.status < 500 and len(json.dumps(copy.body(), ensure_ascii=False).encode()) < 16 << 10
     elif isinstance(outcome, PreprocessedRequest):
         for job in copy.jobs[:3]:
             request = decode(encode(job.generate_request(copy.priority, b"")), GenerateRequest)

@@ -1,0 +1,85 @@
+"""Reads a request's messages: what was said, and which tools they have loaded."""
+
+from collections.abc import Iterator
+
+from transom.services.router.api.anthropic.messages import (
+    AssistantMessage,
+    TextBlock,
+    ThinkingBlock,
+    ToolChangeBlock,
+    ToolReferenceBlock,
+    ToolResultBlock,
+    UserMessage,
+)
+from transom.services.router.api.anthropic.requests import ClientTool, CountTokensBody
+from transom.services.router.api.blocks.transcript import Transcript, join_texts
+from transom.services.router.errors import ApiError
+
+# Claude Code sends this header as its first system block. It varies, so no KV after it could be reused.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+def read_history(body: CountTokensBody) -> Transcript:
+    transcript = Transcript("messages")
+    system_texts = [_without_billing_header(block.text) for block in body.system]
+    instructions = [text for text in system_texts if text]
+    if instructions:
+        transcript.add_text("system", join_texts(instructions))
+
+    user_indexes = [index for index, message in enumerate(body.messages) if isinstance(message, UserMessage)]
+    last_user_index = max(user_indexes, default=0)
+    for index, message in enumerate(body.messages):
+        if isinstance(message, UserMessage):
+            _add_user_message(transcript, message)
+        elif isinstance(message, AssistantMessage):
+            _add_reply(transcript, message)
+        else:
+            is_cleared = message.clear_at == "next_user_message" and index < last_user_index
+            if message.content and not is_cleared:
+                transcript.add_text("system", join_texts([block.text for block in message.content]))
+    return transcript
+
+
+def _without_billing_header(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+
+
+def _add_user_message(transcript: Transcript, message: UserMessage) -> None:
+    """Templates take each result as a message of its own. They follow the calls directly, so the text comes last."""
+    results = [block for block in message.content if isinstance(block, ToolResultBlock)]
+    texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+    for result in results:
+        text = join_texts([block.text for block in result.content])
+        # No template has a mark for a call that failed.
+        transcript.add_result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
+    if texts or not results:
+        transcript.add_text("user", join_texts(texts))
+
+
+def _add_reply(transcript: Transcript, message: AssistantMessage) -> None:
+    for block in message.content:
+        if isinstance(block, TextBlock):
+            transcript.add_text("assistant", block.text)
+        elif isinstance(block, ThinkingBlock):
+            transcript.add_thought(block.thinking)
+        else:
+            transcript.add_call(block.id, block.name, block.input)
+
+
+def loaded_tools(body: CountTokensBody) -> list[ClientTool]:
+    """Return the tools that the model is offered now. One with `defer_loading` waits until something names it."""
+    is_loaded = {tool.name: not tool.defer_loading or tool.name == body.tool_choice.name for tool in body.tools}
+    if len(is_loaded) < len(body.tools):
+        raise ApiError(400, "tools: two have the same name", "tools")
+    is_loaded.update(_tool_changes(body))
+    return [tool for tool in body.tools if is_loaded[tool.name]]
+
+
+def _tool_changes(body: CountTokensBody) -> Iterator[tuple[str, bool]]:
+    """Yield, in order, the name of each tool that the messages load or withdraw, and whether they load it."""
+    blocks = (block for message in body.messages for block in message.content)
+    for block in blocks:
+        if isinstance(block, ToolChangeBlock):
+            yield block.tool.name, block.is_addition
+        elif isinstance(block, ToolResultBlock):
+            yield from ((found.tool_name, True) for found in block.content if isinstance(found, ToolReferenceBlock))
