@@ -33,6 +33,10 @@ class Strict(BaseModel):
             raise LimitError(f"an object in the body has {len(data)} fields; the limit is {MAX_FIELDS}")
         return {name: value for name, value in data.items() if value is not None}
 
+    def given(self, name: str) -> Any:
+        """Return a field's value if the client sent one, and None in place of its default."""
+        return getattr(self, name) if name in self.model_fields_set else None
+
 
 class Open(Strict):
     """The base of objects that keep the fields that they do not know, to look at them."""

@@ -11,7 +11,7 @@ from transom.services.router.api.encoding import with_field
 from transom.services.router.api.openai.logprobs import chat_logprobs
 from transom.services.router.api.openai.replies import ChoicesReply
 from transom.services.router.api.openai.requests import ChatBody
-from transom.services.router.api.openai.tools import AllowedToolsChoice, NamedTool, Tool
+from transom.services.router.api.openai.tools import ChosenTools, Tool
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.output import Function, OutputWishes
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken
@@ -28,10 +28,11 @@ def to_chat_request(body: ChatBody) -> ChatRequest:
     sampling = body.sampling_params()
     mode, tools = _callable_tools(body)
     functions = (tool.function for tool in tools)
+    is_named = isinstance(body.tool_choice, ChosenTools) and body.tool_choice.type == "function"
     output = OutputWishes(
         functions=tuple(Function(function.name, function.parameters, function.strict) for function in functions),
         mode=mode,
-        allows_several=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool),
+        allows_several=body.parallel_tool_calls and not is_named,
         constraint=body.constraint(),
         runs_on=sampling.runs_on,
         skip_special_tokens=body.skip_special_tokens,
@@ -56,21 +57,15 @@ def to_chat_request(body: ChatBody) -> ChatRequest:
 
 def _callable_tools(body: ChatBody) -> tuple[Literal["none", "auto", "required"], list[Tool]]:
     """Tell whether the model may or must make a call, and to which of the tools."""
-    choice = body.tool_choice
-    if isinstance(choice, NamedTool):
-        return "required", _tools_named([choice], body.tools)
-    if isinstance(choice, AllowedToolsChoice):
-        return choice.allowed_tools.mode, _tools_named(choice.allowed_tools.tools, body.tools)
-    return choice, body.tools
-
-
-def _tools_named(named: list[NamedTool], tools: list[Tool]) -> list[Tool]:
-    names = {each.function.name for each in named}
-    missing = names - {tool.function.name for tool in tools}
+    if not isinstance(body.tool_choice, ChosenTools):
+        return body.tool_choice, body.tools
+    allowed = body.tool_choice.as_allowed_tools()
+    names = {each.function.name for each in allowed.tools}
+    missing = names - {tool.function.name for tool in body.tools}
     if missing:
         message = f"tool_choice asks for the function {min(missing)[:200]!r}, which is not in tools"
         raise ApiError(400, message, "tool_choice")
-    return [tool for tool in tools if tool.function.name in names]
+    return allowed.mode, [tool for tool in body.tools if tool.function.name in names]
 
 
 class ChatReply(ChoicesReply):

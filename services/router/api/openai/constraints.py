@@ -25,30 +25,36 @@ _KEYWORDS = frozenset(
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
+def _refuse_parts_of_schemas(unknown: Json) -> None:
+    for key, value in unknown.items():
+        is_schema = isinstance(value, dict) and not _KEYWORDS.isdisjoint(value)
+        if key in _KEYWORDS or is_schema:
+            raise ValueError(f"{key[:100]} is in the wrong place; {_RIGHT_PLACE}")
+
+
 class NamedSchema(Open):
     """The `schema` is enforced whatever `strict` says."""
 
     name: Any = None
     strict: Any = None
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json = Field(_ANY_OBJECT, alias="schema")
 
-    @model_validator(mode="after")
-    def _find_schema(self) -> Self:
+    def given_schema(self) -> Json | None:
         """Some clients write the schema's keywords directly into this object."""
-        if self.definition is None and not _KEYWORDS.isdisjoint(self.unknown):
-            self.definition = self.unknown
-        else:
-            # Others repeat the format's own type here.
-            _refuse_parts_of_schemas({key: value for key, value in self.unknown.items() if key != "type"})
-        return self
+        definition: Json | None = self.given("definition")
+        if definition is None and not _KEYWORDS.isdisjoint(self.unknown):
+            return self.unknown
+        # Others repeat the format's own type here.
+        _refuse_parts_of_schemas({key: value for key, value in self.unknown.items() if key != "type"})
+        return definition
 
 
 class ResponseFormat(Open):
     """Asks for free text, for any JSON object, or for JSON that follows a schema."""
 
-    type: Literal["text", "json_object", "json_schema"] | None = None
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
     """Where llama.cpp's clients put the schema."""
 
     @model_validator(mode="after")
@@ -56,28 +62,20 @@ class ResponseFormat(Open):
         _refuse_parts_of_schemas(self.unknown)
         if self.type == "json_schema" and self.json_schema is None and self.definition is None:
             raise ValueError(f"json_schema is missing; {_RIGHT_PLACE}")
-        nested = self.json_schema.definition if self.json_schema else None
+        nested = self.json_schema.given_schema() if self.json_schema else None
         if self.definition is None:
             self.definition = nested
         elif nested is not None and nested != self.definition:
             raise ValueError(f"schema and json_schema give different schemas; {_RIGHT_PLACE}")
-        if self.type == "text" and self.definition:
+        if self.given("type") == "text" and self.definition:
             raise ValueError(f'the type "text" takes no schema; {_RIGHT_PLACE}')
         return self
 
     def constraints(self) -> list[Constraint]:
-        is_free_text = self.type == "text" or (self.type is None and not self.definition)
-        if is_free_text:
+        if self.type == "text" and not self.definition:
             return []
         schema = _ANY_OBJECT if self.definition is None else self.definition
         return [JsonSchema(schema, "response_format")]
-
-
-def _refuse_parts_of_schemas(unknown: Json) -> None:
-    for key, value in unknown.items():
-        is_schema = isinstance(value, dict) and not _KEYWORDS.isdisjoint(value)
-        if key in _KEYWORDS or is_schema:
-            raise ValueError(f"{key[:100]} is in the wrong place; {_RIGHT_PLACE}")
 
 
 class StructuredOutputs(Closed):
@@ -108,7 +106,7 @@ class StructuredOutputs(Closed):
 class Constrained(Strict):
     """The fields of a body that can hold its answer to a form."""
 
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs | None = None
     guided_json: Any = None
     """A schema, or its text."""
@@ -122,8 +120,7 @@ class Constrained(Strict):
         found = _vllm_constraints("guided_", *guided)
         if self.structured_outputs is not None:
             found += self.structured_outputs.constraints()
-        if self.response_format is not None:
-            found += self.response_format.constraints()
+        found += self.response_format.constraints()
         if len(found) > 1:
             fields = " and ".join(constraint.field for constraint in found)
             raise ApiError(400, f"an answer can have only one constraint, but {fields} each give one", found[0].field)

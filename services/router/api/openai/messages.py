@@ -79,7 +79,7 @@ class ChatMessage(Open):
 
     def _refuse_unread_keys(self) -> None:
         """Programs keep their own notes in messages, so a key is refused only where the model would miss something."""
-        is_empty = not ("content" in self.model_fields_set or self.tool_calls or self.reasoning_content)
+        is_empty = self.given("content") is None and not self.tool_calls and not self.reasoning_content
         for key, value in self.unknown.items():
             if key in _LABELS or not value:
                 continue

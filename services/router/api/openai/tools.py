@@ -1,6 +1,6 @@
 """The tools that a body offers, and its choice among them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
@@ -41,34 +41,40 @@ class FunctionName(Strict):
 
 
 class NamedTool(Strict):
-    """Names one of the tools. As a `tool_choice`, it forces one call to that."""
-
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class AllowedTools(Strict):
+    """Lets the model call only some of the tools. The prompt still lists all, so its KV can be reused."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class AllowedToolsChoice(Strict):
-    """Lets the model call only some of the tools. The prompt still lists all, so its KV can be reused."""
+class ChosenTools(Strict):
+    """A `tool_choice` that forces one call to a `function`, or that has a list of `allowed_tools`."""
 
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
 
+    @model_validator(mode="after")
+    def _has_what_its_type_says(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"{self.type} is missing")
+        return self
 
-def _kind_of_choice(choice: Any) -> str:
-    if not isinstance(choice, dict):
-        return "mode"
-    return "allowed" if choice.get("type") == "allowed_tools" else "named"
+    def as_allowed_tools(self) -> AllowedTools:
+        """A named function is a list of one, to which a call is required."""
+        if self.type == "allowed_tools" and self.allowed_tools:
+            return self.allowed_tools
+        assert self.function is not None
+        return AllowedTools(mode="required", tools=[NamedTool(function=self.function)])
 
 
 # With a discriminator, an error is about the kind that the client meant, rather than the first.
 ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("mode")]
-    | Annotated[NamedTool, Tag("named")]
-    | Annotated[AllowedToolsChoice, Tag("allowed")],
-    Discriminator(_kind_of_choice),
+    Annotated[Literal["none", "auto", "required"], Tag("mode")] | Annotated[ChosenTools, Tag("object")],
+    Discriminator(lambda choice: "object" if isinstance(choice, dict) else "mode"),
 ]

@@ -60,7 +60,7 @@ def test_tool_choice_picks_the_functions(choice, mode, names, allows_several):
     [
         ({"tool_choice": allowing("now", "never")}, "the function 'never', which is not in tools"),
         ({"tool_choice": allowing("now", mode="all")}, "allowed_tools.mode: .*'auto' or 'required'"),
-        ({"tool_choice": {"type": "function"}}, "function: Field required"),
+        ({"tool_choice": {"type": "function"}}, "function is missing"),
         ({"tool_choice": "any"}, "'none', 'auto' or 'required'"),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type: .*'function'"),
         ({"tools": [tool("f", input_schema=CITY)]}, "input_schema is not read; .* goes in function.parameters"),
