@@ -3,13 +3,21 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
+from pydantic import Field
+
+from transom.proto.codec import Priority
 from transom.proto.generate import Sampling
+from transom.services.router.api.bodies import Closed
+from transom.services.router.api.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.served_model import ServedModel
 
 Value = TypeVar("Value")
+
+StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +83,42 @@ class SamplingParams:
     def runs_on(self) -> bool:
         """The reply may have to go on after the model has ended its turn."""
         return self.ignore_eos or self.min_tokens > 0
+
+
+class SampledBody(Closed):
+    """The fields of every body that asks for tokens, in any API.
+
+    With `--generation-config auto`, the model's own defaults for sampling replace these.
+    """
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    seed: int | None = None
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0)
+    cache_salt: str = Field("", max_length=1024)
+    priority: Priority = 0
+
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(
+            temperature=self.given("temperature"),
+            top_p=self.given("top_p"),
+            top_k=self.given("top_k"),
+            min_p=self.given("min_p"),
+            repetition_penalty=self.given("repetition_penalty"),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            seed=self.seed,
+            ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
+        )
 
 
 def _given_or(given: Value | None, default: Value) -> Value:

@@ -25,7 +25,7 @@ def preprocess_chat_completion(body: ChatBody, model: ServedModel) -> Preprocess
 
 
 def to_chat_request(body: ChatBody) -> ChatRequest:
-    sampling = body.sampling_params()
+    sampling = body.sampling()
     mode, tools = _callable_tools(body)
     functions = (tool.function for tool in tools)
     is_named = isinstance(body.tool_choice, ChosenTools) and body.tool_choice.type == "function"

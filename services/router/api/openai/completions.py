@@ -48,7 +48,7 @@ class _Jobs:
         self._model = model
         constraint = body.constraint()
         self._grammar = None if constraint is None else constraint_grammar(constraint)
-        self._params = body.sampling_params()
+        self._params = body.sampling()
         self._sampling = self._params.for_workers(model, max(body.logprobs or 0, body.prompt_logprobs or 0))
         self._token_count = 0
         self._detokenized_bytes = 0

@@ -1,24 +1,22 @@
 """The bodies that OpenAI's routes accept."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from transom.proto.codec import Priority
 from transom.proto.generate import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from transom.services.router.api.bodies import Closed, Strict
-from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from transom.services.router.api.limits import MAX_MESSAGES, MAX_N, MAX_PROMPTS
 from transom.services.router.api.openai.constraints import Constrained
 from transom.services.router.api.openai.messages import ChatMessage, Conversation
 from transom.services.router.api.openai.tools import ToolChoice
 from transom.services.router.api.prompts import AS_MANY_AS_FIT
-from transom.services.router.api.sampling import SamplingParams
+from transom.services.router.api.sampling import SampledBody, SamplingParams, StopStrings
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.request import ReplyOptions
 
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")]
-StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
 class StreamOptions(Strict):
@@ -26,7 +24,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class Body(Closed, Constrained):
+class Body(SampledBody, Constrained):
     """The fields that completions and chat completions share."""
 
     without_effect = (
@@ -57,30 +55,16 @@ class Body(Closed, Constrained):
         "include_stop_str_in_output": (False,),
     }
 
-    model: str | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: float | None = Field(None, gt=0)
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
-    seed: int | None = None
-    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop: StopStrings = Field([])
     stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS, fail_fast=True)
-    ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     truncate_prompt_tokens: int | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    cache_salt: str = Field("", max_length=1024)
-    priority: Priority = 0
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -109,21 +93,9 @@ class Body(Closed, Constrained):
             raise ApiError(400, "prompt_logprobs is not supported in a stream", "prompt_logprobs")
         return self
 
-    def sampling_params(self) -> SamplingParams:
-        return SamplingParams(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            seed=self.seed,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            min_tokens=self.min_tokens,
-        )
+    def sampling(self) -> SamplingParams:
+        logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        return replace(super().sampling(), logit_bias=logit_bias, stop_token_ids=self.stop_token_ids)
 
     def reply_options(self) -> ReplyOptions:
         usage = self.stream_options
