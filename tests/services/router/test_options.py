@@ -48,7 +48,9 @@ def test_the_text_options_hold_in_every_process(recommending, monkeypatch, api_s
             assert message["content"] == "<think>Hm.</think>"
             assert [call["function"]["name"] for call in message["tool_calls"]] == ["now"]
             service.post("/v1/completions", prompt="Hi", **labels)
-        assert [request.sampling.temperature for request in service.worker.requests] == [0.25] * 4
+        service.post("/v1/responses", input="Hi")
+        service.post("/v1/messages", model=service.model, messages=chat["messages"], max_tokens=9)
+        assert [request.sampling.temperature for request in service.worker.requests] == [0.25] * 6
 
 
 @pytest.mark.wide

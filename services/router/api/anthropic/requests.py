@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from transom.services.router.api.anthropic.messages import Effort, Message, TextBlock
-from transom.services.router.api.blocks.bodies import Part, StopStrings, TextOrList, ToolName, TurnBody, only_types
+from transom.services.router.api.blocks.bodies import Part, TextOrList, ToolName, TurnBody, only_types
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
+from transom.services.router.api.sampling import StopStrings
 
 
 class ClientTool(Part):

@@ -6,19 +6,14 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BeforeValidator, FailFast, Field, GetCoreSchemaHandler, model_validator
 from pydantic_core import CoreSchema, core_schema
 
-from transom.proto.codec import Priority
-from transom.services.router.api.bodies import Closed, Json, Strict
+from transom.services.router.api.bodies import Json, Strict
 from transom.services.router.api.limits import (
-    MAX_STOP_CHARACTERS,
-    MAX_STOP_STRINGS,
     MAX_TOOL_NAME_CHARACTERS,
     TOOL_NAME_PATTERN,
 )
-from transom.services.router.api.sampling import SamplingParams
+from transom.services.router.api.sampling import SampledBody
 
 ToolName = Annotated[str, Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=TOOL_NAME_PATTERN)]
-StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 
 _MOST_QUOTED_CHARACTERS = 100
 
@@ -79,35 +74,7 @@ _SomePart = TypeVar("_SomePart")
 TextOrList = Annotated[list[_SomePart], FailFast(), _MayBeText()]
 
 
-class TurnBody(Closed):
+class TurnBody(SampledBody):
     """The fields that both APIs have, with vLLM's extra ones."""
 
-    model: str | None = None
-    stream: bool = False
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0)
-    seed: int | None = None
-    ignore_eos: bool = False
-    min_tokens: int = Field(0, ge=0)
     chat_template_kwargs: Json = Field({})
-    cache_salt: str = Field("", max_length=1024)
-    priority: Priority = 0
-
-    def sampling(self) -> SamplingParams:
-        return SamplingParams(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            ignore_eos=self.ignore_eos,
-            min_tokens=self.min_tokens,
-        )

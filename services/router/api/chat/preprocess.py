@@ -17,7 +17,7 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
     if request.output.mode == "required" and not request.output.functions:
         raise ApiError(400, "tool_choice asks for a function that is not in tools", "tool_choice")
 
-    text = model.chat_templates.render(request.chat)
+    text = _render(request, model)
     tokens = _prompt_tokens(text, request, model)
     plan = _plan_output(text, request, model)
     preprocessed = PreprocessedRequest(
@@ -39,8 +39,16 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
 def count_prompt_tokens(request: ChatRequest, model: ServedModel) -> int:
     """Tell how long a chat's prompt is. Clients ask in order to shorten it, so it need not fit the context."""
     model.check_name(request.model)
-    text = model.chat_templates.render(request.chat)
-    return len(encode_whole(text, model, add_special_tokens=False))
+    return len(encode_whole(_render(request, model), model, add_special_tokens=False))
+
+
+def _render(request: ChatRequest, model: ServedModel) -> str:
+    try:
+        return model.chat_templates.render(request.chat)
+    except ApiError as error:
+        if error.param == "messages":
+            error.param = request.fields.messages
+        raise
 
 
 def _prompt_tokens(text: str, request: ChatRequest, model: ServedModel) -> list[int]:

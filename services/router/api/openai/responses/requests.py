@@ -4,11 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, StopStrings, TurnBody, only_types
+from transom.services.router.api.blocks.bodies import Part, TurnBody, only_types
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 from transom.services.router.api.openai.responses.items import InputItem
 from transom.services.router.api.openai.responses.tools import AnyTool, ToolChoice
+from transom.services.router.api.sampling import StopStrings
 from transom.services.router.errors import ApiError
 from transom.services.router.text.templates import ReasoningEffort, Verbosity
 
