@@ -69,17 +69,20 @@ class Postprocessor:
 
     def add(self, token: AnyToken) -> ChoiceDelta:
         finish = token.finish
-        # A stop token is no part of the text.
-        text = "" if finish == "stop" else self._detokenizer.add(token.id)
-        if finish:
-            text += self._detokenizer.pending_text()
-        delta = ChoiceDelta(self._index, text, token.id, (), token.reused_tokens, finish)
+        token_id = token.id
+        text = self._last_text(token_id, finish) if finish else self._detokenizer.add(token_id)
+        delta = ChoiceDelta(self._index, text, token_id, (), token.reused_tokens, finish)
         if self._has_logprobs:
-            delta.tokens = [PlacedToken(token.id, token.logprob, token.top, self._text_offset)]
+            delta.tokens = [PlacedToken(token_id, token.logprob, token.top, self._text_offset)]
             self._text_offset += len(text)
         if self._is_parsed:
             self._parse(delta)
         return delta
+
+    def _last_text(self, token_id: int, finish: str) -> str:
+        # A stop token is no part of the text.
+        text = "" if finish == "stop" else self._detokenizer.add(token_id)
+        return text + self._detokenizer.pending_text()
 
     def _parse(self, delta: ChoiceDelta) -> None:
         """Move reasoning and calls out of the delta's text, and give it a finish if the text ends the choice."""

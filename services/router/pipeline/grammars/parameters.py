@@ -1,7 +1,8 @@
 """Takes a function's schema apart, for the formats whose arguments are not JSON and so need rules of our own."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sized
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from transom.services.router.pipeline.schemas.references import Schema
@@ -9,6 +10,8 @@ from transom.services.router.text.formats.arguments import JSON_TYPES, json_type
 from transom.services.router.text.parsers.arguments import ArgumentTypes
 
 _MOST_STEPS = 256
+_FREE_WORK = 4096
+_WORK_PER_CHARACTER = 2
 _APPLICATORS = frozenset({"$ref", "$defs", "allOf", "anyOf", "oneOf"})
 # The keywords that restrict each type, and that our rules do not enforce.
 _BEYOND_RULES = {
@@ -60,12 +63,20 @@ class Shape(NamedTuple):
         return self.schema.get("additionalProperties", False if self.schema.get("properties") else {})
 
 
-@dataclass(frozen=True)
 class Parameters:
     """The schema of a function's arguments, as `enforceable` returns it."""
 
-    schema: Schema
-    is_strict: bool
+    def __init__(self, schema: Schema, is_strict: bool) -> None:
+        self.schema = schema
+        self.is_strict = is_strict
+        # The parser and the grammar must get the same answers, also once the work has reached its limit.
+        self._shapes: dict[str, list[Shape] | None] = {}
+        self._work = 0
+
+    @cached_property
+    def _most_work(self) -> int:
+        """Many arguments that refer to one large definition would otherwise take quadratic time."""
+        return _FREE_WORK + _WORK_PER_CHARACTER * len(str(self.schema))
 
     def whole(self, subschema: Schema) -> Schema:
         """Give a subschema the definitions that it needs to stand alone."""
@@ -76,7 +87,13 @@ class Parameters:
 
         Quotes around a bare string are not what the model has learned, so a function must be strict to get them.
         """
-        alternatives = self._alternatives(subschema)
+        key = str(subschema)
+        if key not in self._shapes:
+            self._shapes[key] = self._split(subschema)
+        return self._shapes[key]
+
+    def _split(self, subschema: Any) -> list[Shape] | None:
+        alternatives = self._alternatives(subschema) if subschema != {} else [{}]
         if alternatives is None:
             return None if self.is_strict else self.shapes({})
         shapes = [Shape(name, schema) for schema in alternatives for name in sorted(_types(schema))]
@@ -120,14 +137,17 @@ class Parameters:
             *parts, part = parts
             if part is False:
                 continue
+            if self._work > self._most_work:
+                return None
             if self.is_strict and _are_in_conflict(merged, part):
                 return None
             parts += part.get("allOf", [])
             if "$ref" in part:
                 parts.append(self.schema["$defs"][part["$ref"].rpartition("/")[2]])
+            merged = _side_by_side(merged, part)
+            self._work += sum(len(value) for value in merged.values() if isinstance(value, Sized))
             if len(parts) + len(part.get("anyOf", ())) > _MOST_STEPS:
                 return None
-            merged = _side_by_side(merged, part)
             unresolved += [(merged, [*parts, option]) for option in reversed(part.get("anyOf", []))] or [
                 (merged, parts)
             ]
@@ -136,7 +156,7 @@ class Parameters:
 
 def _are_in_conflict(first: Schema, second: Schema) -> bool:
     """Tell whether `_side_by_side` would lose something of what the two schemas ask."""
-    shared = first.keys() & second.keys() - {"type", "required", "properties"}
+    shared = (first.keys() & second.keys()) - {"type", "required", "properties"}
     has_both_properties = "properties" in first and "properties" in second
     is_closed_to_other = any(
         "additionalProperties" in one and "properties" in other for one, other in [(first, second), (second, first)]

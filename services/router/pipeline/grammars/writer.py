@@ -7,8 +7,10 @@ added tokens are text like any other. A marker can be either, or can take severa
 import json
 import re
 from collections.abc import Collection, Iterable
+from functools import cache
 
 from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
+from transom.services.router.errors import LimitError
 from transom.services.router.pipeline.schemas.limits import check_grammar
 from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.calls import FIELD_PATTERNS
@@ -20,6 +22,8 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
 ANY_BYTES = r"/[\x00-\xFE]*/"
 _SOME_BYTES = r"/[\x00-\xFE]+/"
+# A rule that is there already adds nothing to a grammar, but took time to write.
+_MAX_BYTES_WITH_REPEATS = 8 * MAX_GRAMMAR_BYTES
 # The lexer never goes back. So where a text begins as JSON does, its lexemes must end where those of JSON would.
 _LEXEME_ENDS = [r"\n", r"\$[a-z]+", "[{}]", "[:,] ?"]
 
@@ -45,11 +49,13 @@ class GrammarWriter:
         self._field = field
         self._opaque_markers = {name: token for name, token in tokenizer.opaque_tokens.items() if name in markers}
         # llguidance offers the end tokens by itself, wherever the reply may end.
-        self._free_tokens = set(tokenizer.opaque_tokens.values()).difference(end_tokens)
+        free_tokens = frozenset(tokenizer.opaque_tokens.values()).difference(end_tokens)
+        self._free_tokens_without = cache(lambda excluded: _token_ranges(free_tokens - excluded))
         longest_first = sorted(self._opaque_markers, key=len, reverse=True)
         self._lexeme_ends = re.compile("(" + "|".join([*map(re.escape, longest_first), *_LEXEME_ENDS]) + ")")
         self._definitions = [_OPTIONS]
         self._size = len(_OPTIONS)
+        self._size_with_repeats = 0
         self._name_count = 0
         self._names: dict[tuple[str, str, str], str] = {}
 
@@ -71,6 +77,10 @@ class GrammarWriter:
 
     def rule(self, kind: str, body: str, options: str = "") -> str:
         """Name an expression, once. A `kind` in upper case makes it a terminal, which is matched as one regex."""
+        self._size_with_repeats += len(body)
+        if self._size_with_repeats > _MAX_BYTES_WITH_REPEATS:
+            problem = f"the schemas are over the limit of {_MAX_BYTES_WITH_REPEATS} bytes, with each $ref written out"
+            raise LimitError(f"{self._field}: {problem}", self._field)
         if (kind, body, options) not in self._names:
             name = self.new_name(kind)
             self.define(name + options, body)
@@ -105,8 +115,7 @@ class GrammarWriter:
         `across` has those of `lexeme_up_to` that may be under way at the same time. Where one of them is complete it
         ends all other lexemes, so this text must be able to go on from it.
         """
-        excluded = {self._opaque_markers.get(marker) for marker in without}
-        tokens = _token_ranges(self._free_tokens.difference(excluded))
+        tokens = self._free_tokens_without(frozenset(map(self._opaque_markers.get, without)))
         parts = [self.rule("BYTES", _SOME_BYTES), *across, *([tokens] if tokens else [])]
         return self.rule("free", either(parts) + "*")
 

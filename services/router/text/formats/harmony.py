@@ -46,7 +46,7 @@ CALLS = CallFormat(
 def stage_after(prompt: str, continued: str | None) -> Stage:
     """Tell whether a prompt ends in a header, in a thought or in content."""
     if continued:
-        return THOUGHT.stage_after(prompt, continued)
+        return Stage.ANSWERING
     if prompt.endswith(ANALYSIS_HEADER):
         return Stage.THINKING
     return Stage.ANSWERING if prompt.endswith(MESSAGE) else Stage.UNDECIDED
