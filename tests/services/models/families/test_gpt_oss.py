@@ -10,12 +10,9 @@ from support.checkpoints import (
 )
 from support.scripted import scripted_service
 from support.servers import run_transom
+from support.templates import template_of
 
-MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"]
-TEMPLATE = (
-    "{# <|channel|> #}Reasoning: {{ reasoning_effort }}{% for m in messages %}"
-    "<|start|>{{ m.role }}<|message|>{{ m.thinking or m.content }}<|end|>{% endfor %}<|start|>assistant"
-)
+MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"]
 THOUGHT = "<|channel|>analysis<|message|>Hm, é. Stop?<|end|><|start|>assistant"
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
@@ -32,10 +29,10 @@ def test_plan_shows_what_each_rank_of_gpt_oss_120b_holds(tmp_path):
 
 @pytest.fixture(scope="module")
 def chatting(tiny, tmp_path_factory):
-    folder = edited_copy(tiny("gpt-oss"), tmp_path_factory.mktemp("channels") / "model")
+    folder = edited_copy(tiny("gpt-oss"), tmp_path_factory.mktemp("channels") / "model", max_position_embeddings=999)
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": MARKERS})
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template_of("gpt-oss")
     tokenizer.save_pretrained(folder)
     with scripted_service(str(folder)) as service:
         yield service
@@ -72,6 +69,11 @@ def chat(service, script, **fields):
             ("Hm, é. Stop?", "", [("weather", '{"a": 1}')], "tool_calls"),
         ),
         (
+            "<|channel|>commentary to=functions.weather<|message|>{}<|call|><|start|>functions.weather<|message|>Rain",
+            {"tools": TOOLS},
+            ("", "", [("weather", "{}")], "tool_calls"),
+        ),
+        (
             " to=functions.weather<|channel|>commentary json<|message|>{}",
             {"tools": TOOLS},
             ("", "", [("weather", "{}")], "tool_calls"),
@@ -82,12 +84,11 @@ def test_reasoning_stays_apart_from_content(chatting, script, fields, expected):
     assert chat(chatting, script, **fields) == expected
 
 
-def test_json_starts_in_the_final_channel_and_the_template_gets_effort_and_reasoning(chatting):
+def test_json_follows_a_thought_and_the_template_gets_effort_and_reasoning(chatting):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
     messages = [{"role": "assistant", "reasoning_content": "Ask.", "tool_calls": [call]}]
     fields = {"response_format": {"type": "json_object"}, "reasoning_effort": "high", "messages": messages}
-    assert chat(chatting, "{}", **fields) == ("", "{}", [], "stop")
+    assert chat(chatting, THOUGHT + "<|channel|>final<|message|>{}", **fields) == ("Hm, é. Stop?", "{}", [], "stop")
     prompt = chatting.worker.tokenizer.decode(memoryview(chatting.worker.requests[-1].prompt).cast("i").tolist())
-    assert (
-        prompt == "Reasoning: high<|start|>assistant<|message|>Ask.<|end|><|start|>assistant<|channel|>final<|message|>"
-    )
+    assert "Reasoning: high" in prompt and "<|channel|>analysis<|message|>Ask.<|end|>" in prompt
+    assert prompt.endswith("<|start|>assistant")

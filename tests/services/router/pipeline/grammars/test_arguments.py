@@ -125,6 +125,16 @@ def test_a_long_argument_streams(family):
     assert sum(call.arguments == " word" for delta in deltas for call in delta.calls) == 20
 
 
+@pytest.mark.wide
+def test_many_arguments_that_share_a_large_definition_take_bounded_work():
+    sharing = {f"p{index}": {"$ref": "#/$defs/Large", "minLength": index} for index in range(5000)}
+    parameters = {"properties": sharing, "$defs": {"Large": {"enum": [f"value {index}" for index in range(50_000)]}}}
+    with pytest.raises(ApiError, match="over the limit"):
+        rig_for("qwen-xml", "text", parameters)
+    loose = rig_for("qwen-xml", "text", parameters, is_strict=False)
+    assert loose.read(written("qwen-xml", p4999="any") + EOS).arguments == {"p4999": "any"}
+
+
 BOUNDED = {
     "type": "object",
     "properties": {
