@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from transom.services.router.pipeline.grammars import values
-from transom.services.router.pipeline.grammars.parameters import Parameters, Shape
+from transom.services.router.pipeline.grammars.parameters import Parameters
+from transom.services.router.pipeline.grammars.shapes import Shape
 from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, json_rule, quoted
 from transom.services.router.text.formats.arguments import ArgumentFormat, QuotedArguments, TaggedArguments, to_json
 from transom.services.router.text.parsers.patterns import LONGEST_KEY
@@ -48,13 +49,11 @@ class _TaggedRules:
         return either(map(self._object, objects))
 
     def _object(self, shape: Shape) -> str:
-        listed = {key: schema for key, schema in shape.members.items() if _TAGGED_KEY.fullmatch(key)}
+        listed = {key: schema for key, schema in self._parameters.members(shape).items() if _TAGGED_KEY.fullmatch(key)}
         entries = {key: self._entry(quoted(key), schema) for key, schema in listed.items()}
         other = None
         if shape.other_members is not False:
-            other = self._entry(
-                values.other_key(self._grammar, shape.schema.get("properties", ())), shape.other_members
-            )
+            other = self._entry(values.other_key(self._grammar, shape.members), shape.other_members)
         return values.members(self._grammar, entries, shape.required, other, separator="")
 
     def _entry(self, key: str, schema: Any) -> str:
@@ -138,17 +137,19 @@ class _QuotedRules:
         if items is False or most == 0:
             return '"[" "]"'
         item = self._value(items)
-        more = "" if most == 1 else f'("," {item}){{{max(0, fewest - 1)},{"" if most is None else int(most) - 1}}}'
-        return f'"[" ({item} {more}){"" if fewest else "?"} "]"'
+        fewest_more = max(0, fewest - 1)
+        most_more = "" if most is None else int(most) - 1
+        more = f'("," {item}){{{fewest_more},{most_more}}}' if most_more != 0 else ""
+        return f'"[" {item} {more} "]"' if fewest else f'"[" ({item} {more})? "]"'
 
     def _object(self, shape: Shape) -> str:
         entries = {}
-        for key, schema in shape.members.items():
+        for key, schema in self._parameters.members(shape).items():
             spelling = key if _BARE_KEY.fullmatch(key) else to_json(key)
             entries[key] = f'{quoted(spelling)} ":" {self._value(schema)}'
         other = None
         if shape.other_members is not False:
-            other_key = values.other_key(self._grammar, shape.schema.get("properties", ()))
+            other_key = values.other_key(self._grammar, shape.members)
             other = f'{other_key} ":" {self._value(shape.other_members)}'
         listed = values.members(self._grammar, entries, shape.required, other, separator='","')
         return f'"{{" {listed} "}}"'

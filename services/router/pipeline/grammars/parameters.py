@@ -1,66 +1,18 @@
 """Takes a function's schema apart, for the formats whose arguments are not JSON and so need rules of our own."""
 
-import re
 from collections.abc import Sized
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from transom.services.router.pipeline.grammars.shapes import Shape, are_in_conflict, shapes_of, side_by_side
 from transom.services.router.pipeline.schemas.references import Schema
-from transom.services.router.text.formats.arguments import JSON_TYPES, json_types_of
+from transom.services.router.text.formats.arguments import JSON_TYPES
 from transom.services.router.text.parsers.arguments import ArgumentTypes
 
-_MOST_STEPS = 256
+# Each becomes an alternative of one rule, and llguidance's parser follows at most 2,000 at a time.
+_MOST_ALTERNATIVES = 512
 _FREE_WORK = 4096
 _WORK_PER_CHARACTER = 2
-_APPLICATORS = frozenset({"$ref", "$defs", "allOf", "anyOf", "oneOf"})
-# The keywords that restrict each type, and that our rules do not enforce.
-_BEYOND_RULES = {
-    "string": {"format"},
-    "array": {"prefixItems", "contains", "uniqueItems", "unevaluatedItems", "enum", "const"},
-    "object": {
-        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
-        *("dependentRequired", "dependentSchemas", "dependencies", "enum", "const"),
-    },
-}
-_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
-
-
-class Shape(NamedTuple):
-    """One of the alternatives that a schema allows, which has one type."""
-
-    type: str
-    schema: Schema
-
-    @property
-    def options(self) -> list[Any] | None:
-        """The only values that it allows, if it lists them."""
-        listed = _listed_values(self.schema)
-        return None if listed is None else [value for value in listed if self.type in json_types_of(value)]
-
-    @property
-    def keywords_beyond_rules(self) -> set[str]:
-        keywords = _BEYOND_RULES.get(self.type, set()).intersection(self.schema)
-        if self.type == "string" and _has_inner_anchor(self.schema.get("pattern", "")):
-            keywords.add("pattern")
-        return keywords
-
-    @property
-    def members(self) -> dict[str, Any]:
-        """The schema of each named member of an object that can occur."""
-        unlisted = dict.fromkeys(self.required, self.other_members or {})
-        members = unlisted | self.schema.get("properties", {})
-        return {key: member for key, member in members.items() if member is not False}
-
-    @property
-    def required(self) -> list[str]:
-        return list(dict.fromkeys(self.schema.get("required", [])))
-
-    @property
-    def other_members(self) -> Any:
-        """The schema of an object's other members, or False. One that lists properties must ask for others."""
-        if "patternProperties" in self.schema:
-            return {}
-        return self.schema.get("additionalProperties", False if self.schema.get("properties") else {})
 
 
 class Parameters:
@@ -78,9 +30,10 @@ class Parameters:
         """Many arguments that refer to one large definition would otherwise take quadratic time."""
         return _FREE_WORK + _WORK_PER_CHARACTER * len(str(self.schema))
 
-    def whole(self, subschema: Schema) -> Schema:
+    def whole(self, subschema: Any) -> Schema:
         """Give a subschema the definitions that it needs to stand alone."""
-        return subschema | {"$defs": self.schema.get("$defs", {})} if "$ref" in str(subschema) else subschema
+        schema: Schema = {"allOf": [False]} if subschema is False else subschema
+        return schema | {"$defs": self.schema.get("$defs", {})} if "$ref" in str(schema) else schema
 
     def shapes(self, subschema: Any) -> list[Shape] | None:
         """Split a subschema by type. None means that only as JSON can its values be held to it.
@@ -96,10 +49,15 @@ class Parameters:
         alternatives = self._alternatives(subschema) if subschema != {} else [{}]
         if alternatives is None:
             return None if self.is_strict else self.shapes({})
-        shapes = [Shape(name, schema) for schema in alternatives for name in sorted(_types(schema))]
+        shapes = [shape for schema in alternatives for shape in shapes_of(schema)]
         if self.is_strict and any(shape.type == "string" and shape.keywords_beyond_rules for shape in shapes):
             return None
         return shapes
+
+    def members(self, shape: Shape) -> dict[str, Any]:
+        """Return the members of an object, without the optional ones that no value fits."""
+        required = set(shape.required)
+        return {key: each for key, each in shape.members.items() if key in required or self.shapes(each) != []}
 
     def objects(self) -> list[Shape] | None:
         """Return the alternatives for the arguments as a whole, or None if our rules cannot hold them to that."""
@@ -113,7 +71,7 @@ class Parameters:
         by_key: dict[str, frozenset[str]] = {}
         others: frozenset[str] = frozenset()
         for shape in self.objects() or []:
-            for key, member in shape.members.items():
+            for key, member in self.members(shape).items():
                 by_key[key] = by_key.get(key, frozenset()) | self._written_types(member)
             others |= self._written_types(shape.other_members)
         return ArgumentTypes(by_key, others or JSON_TYPES)
@@ -127,9 +85,9 @@ class Parameters:
         alternatives: list[Schema] = []
         # Each entry is an alternative so far, and the schemas that it must yet fit too.
         unresolved: list[tuple[Schema, list[Any]]] = [({}, [subschema])]
-        for _ in range(_MOST_STEPS):
-            if not unresolved:
-                return alternatives
+        while unresolved:
+            if self._work > self._most_work or len(alternatives) > _MOST_ALTERNATIVES:
+                return None
             merged, parts = unresolved.pop()
             if not parts:
                 alternatives.append(merged)
@@ -137,68 +95,20 @@ class Parameters:
             *parts, part = parts
             if part is False:
                 continue
-            if self._work > self._most_work:
+            if self.is_strict and are_in_conflict(merged, part):
                 return None
-            if self.is_strict and _are_in_conflict(merged, part):
-                return None
+            merged = side_by_side(merged, part)
             parts += part.get("allOf", [])
             if "$ref" in part:
                 parts.append(self.schema["$defs"][part["$ref"].rpartition("/")[2]])
-            merged = _side_by_side(merged, part)
-            self._work += sum(len(value) for value in merged.values() if isinstance(value, Sized))
-            if len(parts) + len(part.get("anyOf", ())) > _MOST_STEPS:
+            options = part.get("anyOf", [])
+            self._work += _weight(merged) + (1 + len(parts)) * (1 + len(options))
+            if self._work > self._most_work:
                 return None
-            unresolved += [(merged, [*parts, option]) for option in reversed(part.get("anyOf", []))] or [
-                (merged, parts)
-            ]
-        return None
+            branches = [[*parts, option] for option in reversed(options)] or [parts]
+            unresolved += [(merged, branch) for branch in branches]
+        return alternatives
 
 
-def _are_in_conflict(first: Schema, second: Schema) -> bool:
-    """Tell whether `_side_by_side` would lose something of what the two schemas ask."""
-    shared = (first.keys() & second.keys()) - {"type", "required", "properties"}
-    has_both_properties = "properties" in first and "properties" in second
-    is_closed_to_other = any(
-        "additionalProperties" in one and "properties" in other for one, other in [(first, second), (second, first)]
-    )
-    return (
-        "oneOf" in second
-        or any(first[keyword] != second[keyword] for keyword in shared)
-        or (has_both_properties and not first["properties"].keys().isdisjoint(second["properties"]))
-        or is_closed_to_other
-    )
-
-
-def _side_by_side(first: Schema, second: Schema) -> Schema:
-    """Put the keywords of two schemas into one, but for those that lead to further schemas."""
-    merged = {keyword: value for keyword, value in second.items() if keyword not in _APPLICATORS} | first
-    if "type" in first and "type" in second:
-        merged["type"] = sorted(_declared_types(first) & _declared_types(second))
-    if "required" in first and "required" in second:
-        merged["required"] = first["required"] + second["required"]
-    if "properties" in first and "properties" in second:
-        merged["properties"] = second["properties"] | first["properties"]
-    return merged
-
-
-def _declared_types(schema: Schema) -> set[str]:
-    declared = schema.get("type", JSON_TYPES)
-    types = {declared} if isinstance(declared, str) else set(declared)
-    return types | {"integer"} if "number" in types else types
-
-
-def _types(schema: Schema) -> set[str]:
-    types = _declared_types(schema)
-    listed = _listed_values(schema)
-    if listed is not None:
-        types.intersection_update(name for value in listed for name in json_types_of(value))
-    return types - {"integer"} if "number" in types else types
-
-
-def _listed_values(schema: Schema) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else schema.get("enum")
-
-
-def _has_inner_anchor(pattern: str) -> bool:
-    operators = _ESCAPE_OR_CLASS.sub("x", pattern).removeprefix("^").removesuffix("$")
-    return "^" in operators or "$" in operators
+def _weight(schema: Schema) -> int:
+    return sum(len(value) for value in schema.values() if isinstance(value, Sized))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from llguidance import regex_to_lark
 
-from transom.services.router.pipeline.grammars.parameters import Shape
+from transom.services.router.pipeline.grammars.shapes import Shape
 from transom.services.router.pipeline.grammars.writer import ANY_BYTES, GrammarWriter, either, quoted
 from transom.services.router.text.formats.arguments import PYTHON_LITERALS, to_json
 
@@ -39,8 +39,8 @@ def bare_string(shape: Shape) -> str:
         shortest = int(shape.schema.get("minLength", 0))
         longest = int(shape.schema["maxLength"]) if "maxLength" in shape.schema else ""
         conditions.append(f"/(?su:.{{{shortest},{longest}}})/")
-    if "pattern" in shape.schema and "pattern" not in shape.keywords_beyond_rules:
-        conditions.append(_pattern(shape.schema["pattern"]))
+    if "pattern" not in shape.keywords_beyond_rules:
+        conditions += map(_pattern, shape.patterns)
     return "(" + " & ".join(conditions) + ")"
 
 

@@ -55,6 +55,9 @@ VALUES = [
     ({"type": "object", "additionalProperties": {"type": "integer"}}, [{}, {"a b": 1, "c": 2}], [{"a": "b"}]),
     ({"$ref": "#/$defs/Tree"}, [{"next": {"next": None}}], [{"next": 1}]),
     ({"allOf": [{"type": ["string", "number"]}, {"type": ["integer", "null"]}]}, [7], [7.5, "x", None]),
+    ({"type": "string", "format": "date", "pattern": "^2"}, ["2024-02-29"], ["2023-02-29", "1999-01-01"]),
+    ({"const": 1, "type": "string"}, [], [1, "1"]),
+    ({"const": "a", "enum": ["a", "b"]}, ["a"], ["b"]),
     ({}, [1, "one", [1, {"a": None}], True], []),
 ]
 
@@ -97,14 +100,14 @@ def test_a_function_may_have_more_arguments_than_a_rule_has_bits(required, optio
     assert not is_allowed(rig, "gemma", **dict.fromkeys(keys[1:], 1))
 
 
-@pytest.mark.parametrize(("family", "bare"), [("qwen-xml", "2024-02-01"), ("gemma", '<|"|>2024-02-01<|"|>')])
-def test_a_format_is_enforced_on_a_quoted_string_if_the_function_is_strict(family, bare):
-    parameters = {"properties": {"day": STRING | {"format": "date"}}}
-    text = written(family, day="2024-02-01")
-    assert rig_for(family, "special", parameters, is_strict=False).generate(text).arguments == {"day": "2024-02-01"}
+@pytest.mark.parametrize(("family", "bare"), [("qwen-xml", "10.0.0.1"), ("gemma", '<|"|>10.0.0.1<|"|>')])
+def test_a_format_that_only_json_has_is_enforced_in_quotes_if_the_function_is_strict(family, bare):
+    parameters = {"properties": {"host": STRING | {"format": "ipv4"}}}
+    text = written(family, host="10.0.0.1")
+    assert rig_for(family, "special", parameters, is_strict=False).generate(text).arguments == {"host": "10.0.0.1"}
     strict = rig_for(family, "special", parameters)
-    assert strict.generate(text.replace(bare, '"2024-02-01"')).arguments == {"day": "2024-02-01"}
-    assert strict.refused(text.replace(bare, '"2024-13-01"'))
+    assert strict.generate(text.replace(bare, '"10.0.0.1"')).arguments == {"host": "10.0.0.1"}
+    assert strict.refused(text.replace(bare, '"10.0.0.300"'))
 
 
 def test_what_tags_cannot_enforce_is_refused_loosened_or_written_as_json():
@@ -144,8 +147,8 @@ BOUNDED = {
         "sizes": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 20}, "maxItems": 2},
         "inner": {
             "type": "object",
-            "properties": {"odd: key": {"type": "boolean"}, "day": STRING | {"format": "date"}},
-            "required": ["day"],
+            "properties": {"odd: key": {"type": "boolean"}, "host": STRING | {"format": "ipv4"}},
+            "required": ["host"],
             "additionalProperties": False,
         },
     },

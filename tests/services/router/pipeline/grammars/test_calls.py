@@ -19,6 +19,7 @@ from support.replies import (
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.grammars import JsonSchema
 from transom.services.router.pipeline.output import Function
+from transom.services.router.text.formats import Call
 
 # Each family takes its turn with one kind of tokenizer in the quick suite.
 every_family = pytest.mark.parametrize(
@@ -165,3 +166,13 @@ def test_tools_over_the_limit_of_a_grammar_get_none_unless_they_are_strict():
     assert rig.plan.grammar is None and rig.generate(CALLS["hermes"]).calls == calls_of("hermes")
     with pytest.raises(ApiError, match=r"tools: .* over the limit"):
         Rig("hermes", functions=[functions[0]._replace(is_strict=True), functions[1]])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("mode", ["auto", "required"])
+@pytest.mark.parametrize("family", [family for family in FORMATS if family != "harmony"])
+def test_a_grammar_copes_with_the_most_tools_and_with_many_calls(family, mode):
+    functions = [WEATHER._replace(name=f"tool_{index}") for index in range(512)]
+    calls = [Call(f"tool_{index}", {"city": "Oslo"}, "abcDEF123") for index in range(300)]
+    reply = Rig(family, functions=functions, mode=mode).generate(FORMATS[family].calls.write(calls))
+    assert reply.calls == [(call.name, '{"city": "Oslo"}') for call in calls]
