@@ -225,3 +225,29 @@ async def test_pydantic_ai(reciter, async_openai, trip, is_streamed, api):
     usages = [message.usage for message in result.all_messages() if message.kind == "response"]
     trip.turns += [Turn(usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) for usage in usages]
     trip.assert_ended_in(result.output)
+
+
+def test_a_schema_overrules_the_model_but_not_its_thought(reciter):
+    schema = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
+    text_format = {"type": "json_schema", "schema": {"type": "object", **schema}}
+    question = [{"role": "user", "content": "dear!"}]
+    reasoning, answer = reciter.post("/v1/responses", input=question, text={"format": text_format}).json()["output"]
+    assert (reasoning["content"][0]["text"], answer["content"][0]["text"]) == ("That is all.", '{"city": "Oslo"}')
+    reply = reciter.post("/v1/messages", messages=question, max_tokens=99, output_config={"format": text_format})
+    thinking, answer = reply.json()["content"]
+    assert (thinking["thinking"], answer["text"]) == ("That is all.", '{"city": "Oslo"}')
+
+
+def test_a_forced_call_overrules_the_model(reciter):
+    question = [{"role": "user", "content": "dear!"}]
+    function = {"type": "function", "name": "book", "strict": True}
+    tools = [{"type": "namespace", "name": "trips", "tools": [function]}]
+    response = reciter.post(
+        "/v1/responses", input=question, tools=tools, tool_choice={"type": "function", "name": "book"}
+    )
+    made = response.json()["output"][-1]
+    assert (made["namespace"], made["name"], made["arguments"]) == ("trips", "book", "{}")
+    tool = {"name": "book", "input_schema": {"type": "object", "additionalProperties": False}}
+    choice = {"type": "any", "disable_parallel_tool_use": True}
+    message = reciter.post("/v1/messages", messages=question, max_tokens=99, tools=[tool], tool_choice=choice).json()
+    assert (message["stop_reason"], message["content"][-1]["name"]) == ("tool_use", "book")

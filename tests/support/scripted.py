@@ -1,7 +1,7 @@
 """A real router in front of a worker that says what a test tells it to, for replies that no tiny model gives."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from transformers import AutoTokenizer
@@ -56,8 +56,9 @@ class Handler(BaseHTTPRequestHandler):
     def _answer(self, body):
         self.send_response_only(200)
         self.send_header("Content-Length", len(body))
-        self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # The router hangs up when its client does.
+            self.end_headers()
+            self.wfile.write(body)
 
 
 @contextmanager

@@ -45,11 +45,14 @@ class ToolUseChoice(Part):
 
 
 class ThinkingConfig(Part):
-    """`budget_tokens` chooses an effort, and is no limit."""
+    """`budget_tokens` chooses an effort, and is no limit. A thought is shown in full unless it is omitted."""
+
+    # No thought is bound to the conversation that it came from.
+    without_effect = ("block_binding",)
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputFormat(Part):

@@ -59,8 +59,11 @@ class Transcript:
         if reply.calls:
             message = f"{self._field_name}: the conversation ends in a tool call, which needs its result"
             raise ApiError(400, message, self._field_name)
-        if any(reply.texts) or any(reply.thoughts):
+        if any(reply.texts):
             return True
+        if any(reply.thoughts):
+            message = f"{self._field_name}: the conversation ends in a thought, and only a text can be continued"
+            raise ApiError(400, message, self._field_name)
         self._turns.pop()
         return False
 

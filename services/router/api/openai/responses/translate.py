@@ -4,18 +4,22 @@ from dataclasses import dataclass
 
 from pydantic_core import to_json
 
+from transom.proto.generate import Sampling
 from transom.services.router.api.blocks.transcript import Transcript
 from transom.services.router.api.chat.preprocess import preprocess_chat
 from transom.services.router.api.chat.request import ChatRequest, FieldNames
 from transom.services.router.api.openai.responses.items import MessageItem
 from transom.services.router.api.openai.responses.requests import ResponsesBody
 from transom.services.router.api.openai.responses.tools import ChosenFunction, QualifiedName, Toolbox, mode_of
+from transom.services.router.errors import LimitError
 from transom.services.router.pipeline.grammars import JsonSchema
 from transom.services.router.pipeline.output import OutputWishes
 from transom.services.router.pipeline.request import PreprocessedRequest, ReplyOptions
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.text.templates import Chat
 
+# The router holds these for as long as the request runs.
+_MAX_SETTINGS_BYTES = 8 << 20
 _REPEATED_FIELDS = {
     "instructions",
     "tools",
@@ -41,15 +45,22 @@ class PreprocessedResponse(PreprocessedRequest):
 def preprocess_response(body: ResponsesBody, model: ServedModel) -> PreprocessedResponse:
     toolbox = Toolbox(body.tools)
     request = preprocess_chat(to_chat_request(body, toolbox), model)
-    sampling = request.jobs[0].sampling
-    settings = body.model_dump(include=_REPEATED_FIELDS, by_alias=True)
-    settings |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
     return PreprocessedResponse(
         **vars(request),
-        settings=to_json(settings, ensure_ascii=True, inf_nan_mode="null").decode(),
+        settings=_encode_settings(body, request.jobs[0].sampling),
         client_names=toolbox.client_names,
         packs_thoughts="reasoning.encrypted_content" in body.include,
     )
+
+
+def _encode_settings(body: ResponsesBody, sampling: Sampling) -> str:
+    settings = body.model_dump(include=_REPEATED_FIELDS, by_alias=True)
+    settings |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    encoded = to_json(settings, ensure_ascii=True, inf_nan_mode="null")
+    if len(encoded) > _MAX_SETTINGS_BYTES:
+        fields = "instructions, tools, text and metadata, which a response repeats,"
+        raise LimitError(f"{fields} have {len(encoded)} bytes; the limit is {_MAX_SETTINGS_BYTES}")
+    return encoded.decode()
 
 
 def to_chat_request(body: ResponsesBody, toolbox: Toolbox) -> ChatRequest:

@@ -160,6 +160,7 @@ def test_a_format_is_read_from_either_place():
         ({"messages": [said("assistant", {"type": "redacted_thinking", "data": "x"}), HI]}, "redacted_thinking"),
         ({"messages": [said("assistant", {"type": "thinking", "thinking": "", "signature": "x"}), HI]}, "signature"),
         ({"messages": [HI, said("assistant", use("1"))]}, "needs its result"),
+        ({"messages": [HI, said("assistant", {"type": "thinking", "thinking": "Hm"})]}, "ends in a thought"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"output_config": {"task_budget": {}}}, "task_budget"),
     ],

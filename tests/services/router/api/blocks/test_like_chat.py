@@ -117,6 +117,7 @@ def over_the_limits(path):
     if is_responses:
         call = {"type": "function_call", "call_id": "1", "name": "a", "arguments": ""}
         yield {"messages": [call] * count}, limits.MAX_PAST_CALLS
+        yield {"metadata": {"a": "a" * (8 << 20)}}, 8 << 20
     else:
         reply = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}] * count}
         yield {"messages": [reply, HI]}, limits.MAX_PAST_CALLS
