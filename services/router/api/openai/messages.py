@@ -87,7 +87,7 @@ class ChatMessage(Open):
             meant = _field_spelled_like(shown_key)
             if meant and not getattr(self, meant):
                 raise ValueError(f"a message has no key {shown_key!r}; did you mean {meant!r}?")
-            if is_empty:
+            if is_empty and not isinstance(value, int | float):
                 raise ValueError(f"a message has no key {shown_key!r}; its text goes in 'content'")
 
     def for_template(self) -> Json:

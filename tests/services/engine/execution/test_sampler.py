@@ -6,7 +6,7 @@ import transformers as hf
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution.sampler import Sampler, read_table
-from transom.services.engine.step import SampledRows, SlotSetup
+from transom.services.engine.step import Sample, SampledRows, SlotSetup
 from transom.services.kernels.cpu import sampling as cpu_kernels
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
@@ -91,7 +91,7 @@ def test_seed_choice_and_position_each_change_the_draws():
 def test_logprobs_are_the_models_own():
     [result] = sample([draw(temperature=0.3, logit_bias=((6, 50.0),), top_logprobs=2)])
     logprobs = LOGITS.log_softmax(-1).tolist()
-    assert result == (6, logprobs[6], ((1, logprobs[1]), (3, logprobs[3])))
+    assert result == Sample(6, logprobs[6], ((1, logprobs[1]), (3, logprobs[3])))
 
 
 @pytest.mark.parametrize("sampling", [sampling for sampling, _ in CASES] + [{"min_tokens": 40, "stop_tokens": (1,)}])

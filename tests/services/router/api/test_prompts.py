@@ -1,11 +1,17 @@
 """vLLM's fields about the prompt: `truncate_prompt_tokens` and `prompt_logprobs`, and its `skip_special_tokens`."""
 
+import json
+
 import pytest
 
 from support.checkpoints import BOS, POSITIONS, byte_tokenizer, random_prompt
 from support.preprocessing import preprocess, smollm_with
 from support.reference import reference_logprobs
+from transom.proto.generate import PromptScores, Token
+from transom.services.router.api import reply_size
+from transom.services.router.api.openai.completions import CompletionReply
 from transom.services.router.errors import LimitError
+from transom.services.router.pipeline.scored_prompt import PromptDelta, ScoredPrompt
 
 HELLO = [{"role": "user", "content": "Hello"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -110,6 +116,35 @@ def test_too_many_prompt_logprobs_are_refused_before_any_work(fields):
     with pytest.raises(LimitError, match="log-probabilities") as refusal:
         preprocess(smollm_with(), **fields, prompt_logprobs=20)
     assert refusal.value.param == "prompt_logprobs"
+
+
+async def scored_by_the_first_release(tokens, top):
+    """Return the `prompt_logprobs` that come of a worker which sends no ranks."""
+    model = smollm_with()
+    request = preprocess(model, prompt=tokens, echo=True, max_tokens=0, prompt_logprobs=len(top))
+    scored = ScoredPrompt(request.jobs[0], model.tokenizer)
+    scored.add(PromptScores(tokens=tuple(Token(id=token, logprob=-1.0, top=top) for token in tokens[1:])))
+
+    async def batches():
+        yield [PromptDelta(0, "", None, (), 0, "length", scored_prompt=scored)]
+
+    parts = await CompletionReply(request, model).whole(batches())
+    return json.loads(b"".join(parts))["choices"][0]["prompt_logprobs"]
+
+
+async def test_without_the_workers_ranks_only_the_likeliest_have_one():
+    _, *places = await scored_by_the_first_release([50, 60, 70], top=((70, -1.0),))
+    assert [{key: entry["rank"] for key, entry in place.items()} for place in places] == [
+        {"60": None, "70": 1},
+        {"70": 1},
+    ]
+
+
+async def test_prompt_logprobs_count_towards_the_size_of_a_reply(monkeypatch):
+    monkeypatch.setattr(reply_size, "MAX_REPLY_BYTES", 10_000)
+    await scored_by_the_first_release([50] * 100, top=())
+    with pytest.raises(LimitError, match="grown past the limit of 10000 bytes"):
+        await scored_by_the_first_release([50] * 1000, top=())
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -70,7 +70,8 @@ def test_labels_are_accepted_and_stay_out_of_the_prompt():
     own_notes = {"timestamp": 17, "context": "tab 2", "names": None}
     part = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
     assert as_chat({"role": "user", "content": [part]} | gateway | own_notes).messages == [HELLO]
-    assert as_chat({"role": "assistant", "content": None} | gateway).messages == [{"role": "assistant", "content": ""}]
+    silent = {"role": "assistant", "content": None, "timestamp": 17}
+    assert as_chat(silent | gateway).messages == [{"role": "assistant", "content": ""}]
     assert as_chat({"role": "assistant", "tool_calls": [CALL | {"index": 0}]}).messages[0]["tool_calls"] == [CALL]
 
 
