@@ -70,7 +70,7 @@ def _conversation(rng):
         {"role": "user", "content": [{"type": "text", "text": text(rng)}], "name": "someone"},
         {"role": "assistant", "content": None, "reasoning_content": text(rng), "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": text(rng)},
-        {"role": "assistant", "content": text(rng), "reasoning": text(rng), "refusal": None, "annotations": []},
+        {"role": "assistant", "content": text(rng), "reasoning": text(rng), "refusal": text(rng), "annotations": []},
     ]
     functions = [
         {"name": f"f{i}", "parameters": schema(rng, depth=2), **some_of(rng, strict=True)}

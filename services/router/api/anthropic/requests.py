@@ -65,11 +65,15 @@ class OutputConfig(Part):
     format: OutputFormat | None = None
 
 
+class AllTurns(Part):
+    type: Literal["all"]
+
+
 class KeepThinking(Part):
     """The one edit of the context that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
+    keep: Literal["all"] | AllTurns
 
 
 class ContextManagement(Part):

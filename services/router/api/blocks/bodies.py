@@ -7,10 +7,7 @@ from pydantic import BeforeValidator, FailFast, Field, GetCoreSchemaHandler, mod
 from pydantic_core import CoreSchema, core_schema
 
 from transom.services.router.api.bodies import Json, Strict
-from transom.services.router.api.limits import (
-    MAX_TOOL_NAME_CHARACTERS,
-    TOOL_NAME_PATTERN,
-)
+from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, TOOL_NAME_PATTERN
 from transom.services.router.api.sampling import SampledBody
 
 ToolName = Annotated[str, Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=TOOL_NAME_PATTERN)]
@@ -58,7 +55,7 @@ def _check_type(types: tuple[str, ...], default: str | None, advice: str, data: 
 
 
 class _MayBeText:
-    """Annotates a list of parts for which a string is short, as one part of the type `text`."""
+    """Lets a string stand for a list of parts, which then has one part of the type `text`."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         parts = handler(source)
