@@ -135,7 +135,7 @@ class TokenGenerator:
         if sequence.constraint is not None:
             fault = sequence.constraint.advance(sample.token)
             if fault:
-                reason = f"the JSON schema is too complex to enforce: {fault}"
+                reason = f"the JSON schema, regex or grammar is too complex to enforce: {fault}"
                 self._fail(stream, Failure(reason=reason, is_requests_fault=True))
                 return
         sequence.tokens.append(sample.token)

@@ -50,6 +50,6 @@ def read_request(config: EngineConfig, grammars: GrammarPool, data: bytes) -> Op
     check_request(request, config)
     if request.grammar is None:
         return Opening(request)
-    matcher = grammars.open(request.grammar, token_buffer(request.generated))
+    matcher = grammars.open(request.grammar, token_buffer(request.generated), request.is_grammar_optional)
     # Each choice brings a copy of the text, which is no longer needed.
     return Opening(request.model_copy(update={"grammar": None}), matcher)

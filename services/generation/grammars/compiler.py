@@ -33,6 +33,7 @@ class _Lane(NamedTuple):
 class Compiled(NamedTuple):
     connection: Connection
     first_mask: bytes
+    memory_bytes: int
 
 
 class Compiler:
@@ -61,21 +62,24 @@ class Compiler:
                     connection = await process.enter_async_context(self._launcher.launch())
                     is_low_priority = lane is not self._lanes[0]
                     connection.send((lark, is_low_priority))
-                first_mask = await _first_mask(connection, lane.cpu_seconds)
-            if first_mask is not None:
+                compiled = await _until_compiled(connection, lane.cpu_seconds)
+            if compiled is not None:
                 log.info("compiled a grammar of %d characters", len(lark))
-                return Compiled(connection, first_mask)
+                return compiled
         raise AssertionError("no grammar leaves the last lane")
 
 
-async def _first_mask(connection: Connection, cpu_seconds: float) -> bytes | None:
+async def _until_compiled(connection: Connection, cpu_seconds: float) -> Compiled | None:
     """Wait for the compilation to end. Returns None if it goes beyond `cpu_seconds`."""
+    memory_bytes = 0
     while True:
         async with asyncio.timeout(SILENCE_SECONDS):
             kind, _, value = await connection.receive()
         if kind == Kind.MASK:
-            return bytes(value)
+            return Compiled(connection, bytes(value), memory_bytes)
         if kind == Kind.FAULT:
             raise RejectedError(value)
-        if value > cpu_seconds:
+        if kind == Kind.MEMORY:
+            memory_bytes = value
+        elif value > cpu_seconds:
             return None

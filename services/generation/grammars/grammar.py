@@ -34,6 +34,8 @@ class Grammar:
     """Starts to compile at once. `on_unused` is called whenever its last reply has closed, and when it has ended."""
 
     def __init__(self, lark: str, compiler: Compiler, vocab_size: int, on_unused: Callable[["Grammar"], None]) -> None:
+        self.memory_bytes = 0
+        """What its process last said that it holds of its own."""
         self._lark = lark
         self._all_allowed = np.full(-(-vocab_size // 8), 0xFF, np.uint8)
         self._on_unused = on_unused
@@ -53,10 +55,11 @@ class Grammar:
         """Whether it is compiled, and its process is not still at work for replies that have gone."""
         return self._compiled is not None and not self._is_behind
 
-    def open(self, generated: Tokens) -> Matcher:
+    def open(self, generated: Tokens, is_optional: bool) -> Matcher:
         """Begin a reply, or go on with one that has the tokens `generated`."""
         reply_id = next(self._reply_ids)
-        matcher = Matcher(generated, self._all_allowed, partial(self._ask, reply_id), partial(self._close, reply_id))
+        ask, close = partial(self._ask, reply_id), partial(self._close, reply_id)
+        matcher = Matcher(generated, is_optional, self._all_allowed, ask, close)
         self._matchers[reply_id] = matcher
         if self._compiled is not None:
             self._start(reply_id, self._compiled)
@@ -72,6 +75,7 @@ class Grammar:
             async with AsyncExitStack() as process, asyncio.TaskGroup() as tasks:
                 self._compiled = await compiler.compile(self._lark, process)
                 self._lark = ""
+                self.memory_bytes = self._compiled.memory_bytes
                 for reply_id in self._matchers:
                     self._start(reply_id, self._compiled)
                 tasks.create_task(self._raise_if_silent())
@@ -88,9 +92,9 @@ class Grammar:
             log.warning("a grammar is refused, since %s", cause)
         finally:
             self._compiled = None
-            for matcher in self._matchers.values():
+            matchers, self._matchers = self._matchers, {}
+            for matcher in matchers.values():
                 matcher.on_fault(cause)
-            self._matchers.clear()
             self._on_unused(self)
 
     async def _receive(self, compiled: Compiled) -> NoReturn:
@@ -98,6 +102,9 @@ class Grammar:
             kind, reply_id, value = await compiled.connection.receive()
             if kind == Kind.STILL_COMPILING:
                 continue  # a tick that crossed the first mask
+            if kind == Kind.MEMORY:
+                self.memory_bytes = value
+                continue
             if reply_id == WHOLE_GRAMMAR:
                 raise RejectedError(value)
             self._last_heard_at = time.monotonic()
@@ -108,7 +115,7 @@ class Grammar:
             if matcher is None:
                 continue
             if kind == Kind.MASK:
-                matcher.on_mask(self._to_mask(value))
+                matcher.on_mask(None if value is None else self._to_mask(value))
             else:
                 matcher.on_fault(value)
 

@@ -5,6 +5,7 @@ watches both. It wakes on a tick of the process's CPU time, and so never while t
 """
 
 import os
+import re
 import resource
 import select
 import signal
@@ -36,6 +37,7 @@ _ADDED_NICENESS = 10
 _WINDOW_SECONDS = 0.1
 _FEWEST_MASKS_IN_WINDOW = 25
 _MAX_CAUSE_CHARACTERS = 500
+_PLACE = re.compile(r"(?:at )?\d+\(\d+\): ")
 
 
 def compile_grammar(tokenizer: LLTokenizer, lark: str) -> tuple[LLMatcher, bytes]:
@@ -55,7 +57,9 @@ class GrammarHost:
         self._is_compiling = True
         self._masks_in_window = 0
         self._job_began_at = time.process_time()
+        self._last_masks: dict[int, bytes] = {}
         self._inherited_bytes = _data_bytes()
+        self._inherited_resident_bytes = _resident_bytes()
         self._low_priority = _niceness(threading.get_native_id()) + _ADDED_NICENESS
 
     def run(self, tokenizer: LLTokenizer | str) -> NoReturn:
@@ -82,6 +86,7 @@ class GrammarHost:
         if matcher.is_stopped():
             self._give_up(_cause(matcher))
         self._is_compiling = False
+        self._report_memory()
         self._send(Kind.MASK, WHOLE_GRAMMAR, mask)
         self._compiled.put(matcher)
         threading.Event().wait()  # The watcher may still use this thread's id, which must not become another's.
@@ -94,6 +99,9 @@ class GrammarHost:
             self._job_began_at = time.process_time()
             if tokens is None:
                 matchers.pop(reply_id, None)
+                self._last_masks.pop(reply_id, None)
+                if not matchers:
+                    self._report_memory()
                 continue
             if reply_id not in matchers:
                 most_replies = max(most_replies, len(matchers) + 1)
@@ -110,7 +118,12 @@ class GrammarHost:
         if matcher.is_error():
             self._send(Kind.FAULT, reply_id, _cause(matcher))
         else:
-            self._send(Kind.MASK, reply_id, mask)
+            is_new = mask != self._last_masks.get(reply_id)
+            self._last_masks[reply_id] = mask
+            self._send(Kind.MASK, reply_id, mask if is_new else None)
+
+    def _report_memory(self) -> None:
+        self._send(Kind.MEMORY, WHOLE_GRAMMAR, _resident_bytes() - self._inherited_resident_bytes)
 
     def _watch(self, compiler_id: int, server_id: int) -> NoReturn:
         hang_up = select.poll()
@@ -145,7 +158,7 @@ class GrammarHost:
             allowed = min(allowed, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (allowed, ceiling))
 
-    def _send(self, kind: Kind, reply_id: int, value: bytes | str | float) -> None:
+    def _send(self, kind: Kind, reply_id: int, value: bytes | str | float | None) -> None:
         with self._sending:
             self._connection.sendall(msgpack.packb((kind, reply_id, value)))
 
@@ -174,11 +187,24 @@ def _niceness(thread_id: int) -> int:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    first_line = matcher.get_error().partition("\n")[0]
-    return first_line[:_MAX_CAUSE_CHARACTERS] or "no value matches it"
+    """The gist of llguidance's error, without its places, which are in the router's text and not in the client's."""
+    first_line, *lines = matcher.get_error().split("\n")
+    cause = _PLACE.sub("", first_line[:_MAX_CAUSE_CHARACTERS])
+    # Of a regex, the first line says only that it could not be parsed.
+    details = [line.removeprefix("error:") for line in lines if line.startswith("error:")]
+    return "".join([cause, *details])[:_MAX_CAUSE_CHARACTERS] or "no value matches it"
 
 
 def _data_bytes() -> int:
     """The size of this process's heap and stacks, which is what RLIMIT_DATA limits."""
-    pages = Path("/proc/self/statm").read_text().split()[5]
-    return int(pages) * resource.getpagesize()
+    return _memory_figures()[5]
+
+
+def _resident_bytes() -> int:
+    """Without the pages of files, which all processes share."""
+    _, resident, of_files, *_ = _memory_figures()
+    return resident - of_files
+
+
+def _memory_figures() -> list[int]:
+    return [int(pages) * resource.getpagesize() for pages in Path("/proc/self/statm").read_text().split()]

@@ -13,7 +13,11 @@ WHOLE_GRAMMAR = 0
 
 class Kind(IntEnum):
     MASK = 0
+    """The value is nil if it is the mask that this reply was last sent, as it mostly is in free text."""
     FAULT = 1
     """The value is the cause."""
     STILL_COMPILING = 2
     """The value is the CPU time so far, in seconds."""
+    MEMORY = 3
+    """The value is the bytes that the process has added to what it inherited. It precedes the first mask, and follows
+    the end of all replies."""

@@ -6,12 +6,14 @@ from hashlib import sha256
 from transom.proto.tokens import Tokens
 from transom.services.generation.grammars.compiler import Compiler
 from transom.services.generation.grammars.grammar import Grammar
-from transom.services.generation.grammars.launcher import Launcher
+from transom.services.generation.grammars.launcher import MAX_PROCESSES, Launcher
 from transom.services.generation.grammars.limits import MAX_GRAMMAR_BYTES
 from transom.services.generation.grammars.matcher import Matcher
 from transom.services.generation.validation import RejectedError
 
-MAX_IDLE_GRAMMARS = 16
+# An agent's grammar is idle between its turns, and a worker may serve many kinds of agent.
+MAX_IDLE_GRAMMARS = 128
+MAX_IDLE_BYTES = 1 << 30
 
 
 class GrammarPool:
@@ -22,17 +24,18 @@ class GrammarPool:
         self._in_use: dict[bytes, Grammar] = {}
         self._idle: dict[bytes, Grammar] = {}
 
-    def open(self, lark: str, generated: Tokens) -> Matcher:
+    def open(self, lark: str, generated: Tokens, is_optional: bool = False) -> Matcher:
         """Return at once a matcher for a reply that has the tokens `generated`. The caller must close it."""
         text = lark.encode()
         if len(text) > MAX_GRAMMAR_BYTES:
-            raise RejectedError(f"the JSON schema in response_format or tools is over {MAX_GRAMMAR_BYTES} bytes")
+            raise RejectedError(f"the grammar is over {MAX_GRAMMAR_BYTES} bytes")
         key = sha256(text).digest()
         if key in self._idle:
             self._in_use[key] = self._idle.pop(key)
         elif key not in self._in_use:
             self._in_use[key] = Grammar(lark, self._compiler, self._vocab_size, partial(self._put_away, key))
-        return self._in_use[key].open(generated)
+            self._end_excess()
+        return self._in_use[key].open(generated, is_optional)
 
     def _put_away(self, key: bytes, grammar: Grammar) -> None:
         for grammars in (self._in_use, self._idle):
@@ -42,6 +45,13 @@ class GrammarPool:
             grammar.end()
             return
         self._idle[key] = grammar
-        if len(self._idle) > MAX_IDLE_GRAMMARS:
-            least_recent = next(iter(self._idle))
-            self._idle.pop(least_recent).end()
+        self._end_excess()
+
+    def _end_excess(self) -> None:
+        """End idle grammars beyond their limits, and those whose processes a new grammar would have to wait for."""
+        most_idle = max(0, min(MAX_IDLE_GRAMMARS, MAX_PROCESSES - len(self._in_use)))
+        idle_bytes = sum(grammar.memory_bytes for grammar in self._idle.values())
+        while len(self._idle) > most_idle or idle_bytes > MAX_IDLE_BYTES:
+            least_recent = self._idle.pop(next(iter(self._idle)))
+            idle_bytes -= least_recent.memory_bytes
+            least_recent.end()

@@ -19,6 +19,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from support.checkpoints import SMOLLM, VOCAB
+from support.compiled_grammars import schema_lark
 from support.grammars import calls_grammar, json_grammar
 from support.hostile_schemas import (
     LINKS,
@@ -51,6 +52,8 @@ from transom.services.router.pipeline.output import Function
 from transom.services.router.pipeline.schemas.limits import check_schemas
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": 0, "return_token_ids": True}
+# Tools are written into the prompt, and the tiny model's context is short.
+CHAT |= {"truncate_prompt_tokens": 40}
 CARRIERS = [as_response_format, as_forced_tool]
 
 
@@ -69,7 +72,7 @@ def tokens_of(response):
 
 
 def generate_body(schema):
-    request = GenerateRequest(prompt=bytes(4), max_tokens=9, sampling=Sampling(seed=0), grammar=json_grammar(schema))
+    request = GenerateRequest(prompt=bytes(4), max_tokens=9, sampling=Sampling(seed=0), grammar=schema_lark(schema))
     return encode(request)
 
 
@@ -148,11 +151,23 @@ def compiled_anew(service, worker, schema):
     return tokens, process
 
 
-@pytest.mark.parametrize("carry", CARRIERS)
-@pytest.mark.parametrize(("make_schema", "n"), [(chained_definitions, 1), (long_description, 128)])
+@pytest.mark.parametrize(
+    ("carry", "make_schema", "n"),
+    [
+        (as_response_format, chained_definitions, 1),
+        (as_forced_tool, chained_definitions, 1),
+        (as_response_format, long_description, 128),
+    ],
+)
 def test_the_router_refuses_a_deep_or_a_huge_schema(service, carry, make_schema, n):
     response = chat(service, carry(make_schema()) | {"n": n})
     assert (response.status_code, response.json()["error"]["code"]) == (400, "limit_exceeded")
+
+
+def test_the_router_refuses_a_huge_tool_as_too_long_a_prompt(service):
+    fields = as_forced_tool(long_description()) | {"n": 128, "truncate_prompt_tokens": None}
+    response = chat(service, fields)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +186,7 @@ def test_a_worker_refuses_by_itself_what_is_too_costly(service, worker, make_sch
 
 @pytest.mark.parametrize("carry", CARRIERS)
 def test_a_large_schema_is_compiled_once_for_all_choices_and_clients(service, worker, carry):
-    fields = carry(long_description(100_000)) | {"n": 32, "max_tokens": 2}
+    fields = carry({"properties": {"a": STRING, "b" * 40_000: False}}) | {"n": 32, "max_tokens": 2}
     before = service.process.output.count("compiled a grammar")
     with ThreadPoolExecutor() as clients:
         replies = list(clients.map(lambda _: tokens_of(chat(service, fields)), range(2)))
@@ -314,8 +329,8 @@ async def pool(tiny):
         yield opened
 
 
-async def ready(pool, lark, generated=()):
-    matcher = pool.open(lark, token_buffer(generated))
+async def ready(pool, lark, generated=(), is_optional=False):
+    matcher = pool.open(lark, token_buffer(generated), is_optional)
     await matcher.until_ready()
     return matcher
 
@@ -368,6 +383,51 @@ async def test_only_the_grammars_that_were_used_last_are_kept(pool, monkeypatch,
         (await ready(pool, json_grammar(ordinary(label)))).close()
     assert caplog.text.count("compiled a grammar") == len("abcb")
     await asyncio.to_thread(eventually, lambda: len(grammar_processes(psutil.Process())) == 2, "the others have ended")
+
+
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_IDLE_BYTES", 1, 0), ("MAX_PROCESSES", 2, 1)])
+async def test_idle_grammars_make_room_in_memory_and_for_new_processes(pool, monkeypatch, limit, value, kept):
+    monkeypatch.setattr(pool_module, limit, value)
+    for label in "ab":
+        (await ready(pool, json_grammar(ordinary(label)))).close()
+    await ready(pool, json_grammar(ordinary("in use")))
+    await asyncio.to_thread(eventually, lambda: len(grammar_processes(psutil.Process())) == 1 + kept, "one has ended")
+
+
+async def test_a_reply_goes_on_freely_if_its_optional_grammar_fails_at_any_stage(pool):
+    async def assert_free(matcher):
+        for _ in range(2):
+            await matcher.until_ready()
+            assert len(allowed_tokens(matcher)) >= VOCAB and matcher.advance(0) is None
+
+    await assert_free(await ready(pool, "start: missing", is_optional=True))
+    lark = json_grammar(ordinary("a"))
+    await assert_free(await ready(pool, lark, [0, 0], is_optional=True))
+
+    optional, promised = await ready(pool, lark, is_optional=True), await ready(pool, lark)
+    assert len(allowed_tokens(optional)) == 1
+    for process in grammar_processes(psutil.Process()):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    await follow(optional, 1)
+    await assert_free(optional)
+    with pytest.raises(RejectedError, match="process ended"):
+        await promised.until_ready()
+
+
+def test_tools_that_no_grammar_can_hold_are_refused_only_if_they_are_strict(service, worker):
+    unsatisfiable = {"properties": {"a": STRING | {"const": "a", "pattern": "b"}}, "required": ["a"]}
+    function = {"name": "f", "parameters": unsatisfiable}
+    assert tokens_of(chat(service, {"tools": [{"type": "function", "function": function}], "max_tokens": 4}))
+    refusal = chat(service, {"tools": [{"type": "function", "function": function | {"strict": True}}]})
+    assert refusal.status_code == 400 and "cannot be enforced" in refusal.text
+
+
+async def test_a_fault_in_a_regex_or_a_grammar_is_named_without_our_line_numbers(pool):
+    causes = {r"start: /\p{Foo}/": "invalid regex .* Unicode property not found$", "start: a": 'unknown name: "a"$'}
+    for lark, cause in causes.items():
+        with pytest.raises(RejectedError, match=f"cannot be enforced: {cause}"):
+            await ready(pool, lark)
 
 
 async def test_slow_masks_are_computed_at_low_priority(pool):

@@ -1,13 +1,14 @@
 """A client's whole schema, as those who rewrite its parts look at it."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from transom import TransomError
 from transom.services.router.pipeline.schemas.keywords import restrictions
-from transom.services.router.pipeline.schemas.references import References, Schema, Uris
+from transom.services.router.pipeline.schemas.references import CONTAINERS, References, Schema, Uris
 
 _MAX_ALIASES = 16
+_COPIED_CHARACTERS_PER_STEP = 16
 
 
 class TooComplexError(TransomError):
@@ -26,7 +27,29 @@ class Budget:
             raise TooComplexError
 
 
+class Place(NamedTuple):
+    """Where a subschema is. Its pointer is written only for an error, since names can be long."""
+
+    step: str | int
+    parent: "Place | None" = None
+
+    def below(self, *steps: str | int) -> "Place":
+        place = self
+        for step in steps:
+            place = Place(step, place)
+        return place
+
+    def pointer(self) -> str:
+        place, steps = self, []
+        while place.parent is not None:
+            steps.append(str(place.step).replace("~", "~0").replace("/", "~1"))
+            place = place.parent
+        return "/".join([str(place.step), *reversed(steps)])
+
+
 class Document:
+    """Resolves references, and charges `budget` for each look at a subschema."""
+
     def __init__(self, root: Schema, field: str, budget: Budget) -> None:
         self.root = root
         self.budget = budget
@@ -60,5 +83,24 @@ class Document:
 
 
 def weight(schema: Schema) -> int:
-    """The steps that it takes to go through a schema's own keywords."""
-    return 1 + len(schema) + sum(len(value) for value in schema.values() if isinstance(value, list))
+    """The steps that it takes to go through a schema's own keywords, with their patterns and constants."""
+    steps = 1 + len(schema)
+    for keyword, value in schema.items():
+        if keyword in ("const", "enum"):
+            steps += _weight_of_constant(value)
+        elif keyword == "patternProperties" and isinstance(value, dict):
+            steps += sum(map(len, value))
+        elif isinstance(value, CONTAINERS) or (keyword == "pattern" and isinstance(value, str)):
+            steps += len(value)
+    return steps
+
+
+def _weight_of_constant(value: Any) -> int:
+    steps = 0
+    unseen = [value]
+    while unseen:
+        value = unseen.pop()
+        steps += 1 + (len(value) // _COPIED_CHARACTERS_PER_STEP if isinstance(value, str) else 0)
+        if isinstance(value, CONTAINERS):
+            unseen += value.values() if isinstance(value, dict) else value
+    return steps

@@ -4,7 +4,7 @@ A rewrite keeps the meaning or narrows it, so that whatever the grammar allows i
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.schemas.by_type.arrays import modernize_tuple, rewrite_array
@@ -12,7 +12,7 @@ from transom.services.router.pipeline.schemas.by_type.numbers import rewrite_num
 from transom.services.router.pipeline.schemas.by_type.objects import rewrite_object
 from transom.services.router.pipeline.schemas.by_type.strings import rewrite_string
 from transom.services.router.pipeline.schemas.contradictions import loosen
-from transom.services.router.pipeline.schemas.document import Budget, Document, TooComplexError, weight
+from transom.services.router.pipeline.schemas.document import Budget, Document, Place, TooComplexError, weight
 from transom.services.router.pipeline.schemas.keywords import (
     GiveUp,
     Subschema,
@@ -30,6 +30,7 @@ from transom.services.router.pipeline.schemas.unions import NO_NARROWING, Narrow
 # For the rewriting, and as many again for the comparing of branches.
 _FREE_STEPS = 16_384
 _STEPS_PER_VALUE = 16
+_STEPS_PER_CHARACTER = 2
 _IN_PLACE = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 
 
@@ -48,34 +49,14 @@ def enforceable(schema: Schema, field: str, is_strict: bool = True) -> Schema:
 
 def _within_limits(schema: Schema, field: str, is_strict: bool) -> Schema:
     size = check_schemas([schema], field)
+    steps = _FREE_STEPS + _STEPS_PER_VALUE * size.values + _STEPS_PER_CHARACTER * size.characters
     try:
-        rewritten = _Rewriter(schema, field, is_strict, _FREE_STEPS + _STEPS_PER_VALUE * size.values).run()
+        rewritten = _Rewriter(schema, field, is_strict, steps).run()
     except TooComplexError:
-        raise LimitError(
-            f"{field}: the schema is over the limit on how much its rewriting may grow it", field
-        ) from None
+        problem = "the schema is over the limit on how much its rewriting may grow it"
+        raise LimitError(f"{field}: {problem}", field) from None
     check_size([rewritten], field)
     return rewritten
-
-
-class _Place(NamedTuple):
-    """Where a subschema is. Its pointer is written only for an error, since names can be long."""
-
-    step: str | int
-    parent: "_Place | None" = None
-
-    def below(self, *steps: str | int) -> "_Place":
-        place = self
-        for step in steps:
-            place = _Place(step, place)
-        return place
-
-    def pointer(self) -> str:
-        place, steps = self, []
-        while place.parent is not None:
-            steps.append(str(place.step).replace("~", "~0").replace("/", "~1"))
-            place = place.parent
-        return "/".join([str(place.step), *reversed(steps)])
 
 
 class _Rewriter:
@@ -89,7 +70,7 @@ class _Rewriter:
         self._shapes = Shapes(self._document, Budget(steps))
         self._definitions: dict[str, Subschema] = {}
         self._names: dict[tuple[int, Narrowing], str] = {}
-        self._unwritten: list[tuple[str, Any, _Place, Narrowing]] = []
+        self._unwritten: list[tuple[str, Any, Place, Narrowing]] = []
 
     def run(self) -> Schema:
         rewritten = self._rewrite_root(self._document.root)
@@ -106,10 +87,10 @@ class _Rewriter:
         is_object = keywords.get("type") == "object"
         is_reference = keywords.keys() == ({"$ref", "type"} if is_object else {"$ref"})
         if not is_reference or self._document.target(root) is None:
-            return self._rewrite(root, _Place("#"))
-        return self._rewrite(self._document.target(root), _Place(root["$ref"]), Narrowing(is_object))
+            return self._rewrite(root, Place("#"))
+        return self._rewrite(self._document.target(root), Place(root["$ref"]), Narrowing(is_object))
 
-    def _rewrite(self, source: Any, place: _Place, narrowing: Narrowing = NO_NARROWING) -> Subschema:
+    def _rewrite(self, source: Any, place: Place, narrowing: Narrowing = NO_NARROWING) -> Subschema:
         give_up = partial(self._give_up, place)
         if allows_nothing(self._document.resolve(source), self._document):
             return False
@@ -137,7 +118,7 @@ class _Rewriter:
             loosen(schema)
         return schema
 
-    def _rewrite_children(self, schema: Schema, place: _Place) -> None:
+    def _rewrite_children(self, schema: Schema, place: Place) -> None:
         """Those that describe the members of an object or an array."""
         for keyword, value in schema.items():
             if keyword in ("items", "additionalProperties"):
@@ -147,7 +128,7 @@ class _Rewriter:
             elif keyword == "prefixItems":
                 schema[keyword] = [self._rewrite(item, place.below(keyword, i)) for i, item in enumerate(value)]
 
-    def _rewrite_applicators(self, schema: Schema, source: Schema, place: _Place, narrowing: Narrowing) -> None:
+    def _rewrite_applicators(self, schema: Schema, source: Schema, place: Place, narrowing: Narrowing) -> None:
         """Those that describe the same value. They take on its narrowing, so that no `$ref` gains a sibling."""
         for keyword in ("allOf", "anyOf"):
             if keyword in schema:
@@ -157,18 +138,15 @@ class _Rewriter:
             keyword, narrowings = self._separate(source, partial(self._give_up, place))
             branches = [
                 self._rewrite(branch, place.below("oneOf", index), narrowing.joined(narrowings[index]))
-                for index, branch in enumerate(schema.pop("oneOf"))
+                for index, branch in enumerate(schema["oneOf"])
             ]
-            if keyword in schema:
-                add_condition(schema, {keyword: branches})
-            else:
-                schema[keyword] = branches
+            _replace_one_of(schema, keyword, branches)
         if "$ref" in schema:
             target = self._document.target(source)
             if target is None:
                 self._give_up(place, "$ref", f"{schema.pop('$ref')} is not in the schema")
             else:
-                schema["$ref"] = self._refer(target, _Place(schema["$ref"]), narrowing)
+                schema["$ref"] = self._refer(target, Place(schema["$ref"]), narrowing)
 
     def _separate(self, source: Schema, give_up: GiveUp) -> tuple[str, list[Narrowing]]:
         """Return the keyword under which the branches of a `oneOf` go on, and the narrowing of each."""
@@ -182,7 +160,7 @@ class _Rewriter:
             give_up("oneOf", "a value might fit several of its branches; use anyOf if that is allowed")
         return "anyOf", narrowings or unchanged
 
-    def _refer(self, target: Any, place: _Place, narrowing: Narrowing) -> str:
+    def _refer(self, target: Any, place: Place, narrowing: Narrowing) -> str:
         if (id(target), narrowing) not in self._names:
             name = self._define({})
             self._names[id(target), narrowing] = name
@@ -199,10 +177,21 @@ class _Rewriter:
         self._definitions[name] = schema
         return name
 
-    def _give_up(self, place: _Place, keyword: str, cause: str) -> None:
+    def _give_up(self, place: Place, keyword: str, cause: str) -> None:
         if self._is_strict and keyword not in self._unknown_keywords:
             problem = f"the schema cannot be enforced: {keyword} at {place.pointer()}: {cause}"
             raise ApiError(400, f"{self._field}: {problem}", self._field)
+
+
+def _replace_one_of(schema: Schema, keyword: str, branches: list[Subschema]) -> None:
+    if keyword != "oneOf" and keyword in schema:
+        del schema["oneOf"]
+        add_condition(schema, {keyword: branches})
+        return
+    # In its place, since the order of keywords decides that of properties.
+    for old in list(schema):
+        value = schema.pop(old)
+        schema |= {keyword: branches} if old == "oneOf" else {old: value}
 
 
 def _narrow(schema: Schema, narrowing: Narrowing) -> bool:

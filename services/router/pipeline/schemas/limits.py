@@ -21,6 +21,7 @@ _WITH_NAMED_SUBSCHEMAS = frozenset({"properties", "patternProperties", "dependen
 
 class Size(NamedTuple):
     values: int
+    characters: int
     has_references: bool
 
 
@@ -61,7 +62,7 @@ def check_size(schemas: Sequence[Schema], field: str) -> Size:
                 has_references |= "$ref" in value
         if characters > MAX_GRAMMAR_BYTES:
             raise _too_large(field)
-    return Size(values, has_references)
+    return Size(values, characters, has_references)
 
 
 def _check_depth(root: Schema, references: References, field: str) -> None:

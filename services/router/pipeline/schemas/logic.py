@@ -24,12 +24,15 @@ def allows_nothing(schema: Any, document: Document) -> bool:
         return schema is False
     negated = schema["not"]
     if isinstance(negated, dict):
-        return not document.restrictions(negated) or str(negated.get("$ref")).endswith(_ZODS_ANYTHING)
+        keywords = document.restrictions(negated)
+        return not keywords or keywords.get("$ref", "").endswith(_ZODS_ANYTHING)
     return negated is True
 
 
 def rewrite_logic(schema: Schema, document: Document, give_up: GiveUp) -> None:
     """Its subschemas are not yet rewritten, so that those which this adds will be."""
+    if schema.keys().isdisjoint(_UNSUPPORTED):
+        return
     _drop_what_is_idle(schema)
     if not schema.keys() & _APPLICATORS:
         for unevaluated, additional in _UNEVALUATED.items():

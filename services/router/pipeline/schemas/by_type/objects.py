@@ -1,5 +1,6 @@
 """Rewrites what a schema says of an object's keys: which they may be, and how many."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +16,14 @@ from transom.services.router.pipeline.schemas.keywords import (
     types_of,
 )
 from transom.services.router.pipeline.schemas.references import Schema
-from transom.services.router.pipeline.schemas.regexes.reading import END, START, Kind, RegexError, read
+from transom.services.router.pipeline.schemas.regexes.reading import END, START, Kind, RegexError, Token, read
 from transom.services.router.pipeline.schemas.regexes.writing import write
 
 Share = Callable[[Subschema], Subschema]
 """Makes a subschema cheap to repeat."""
 
 _ANY_NAME = ""
+_LONGEST_PATTERN_WITH_LENGTH = 1024
 _LENGTHS = frozenset({"minLength", "maxLength"})
 _NAME_KEYWORDS = _LENGTHS | {"type", "enum", "const", "pattern", "format", "contentEncoding"}
 
@@ -129,41 +131,45 @@ def _limit_key_pattern(schema: Schema, branches: list[Schema]) -> None:
 
 def _with_length(pattern: str, lengths: Schema) -> str:
     """A key can be held to only one pattern. So the length becomes the count of the last character of that."""
-    match read(pattern):
-        case [start, *atoms, repeat, end] if (start, end) == (START, END) and repeat.text in ("*", "+"):
-            if atoms and all(atom.kind is Kind.ATOM for atom in atoms):
-                fixed = len(atoms) - 1
-                fewest = max(lengths.get("minLength", 0) - fixed, 1 if repeat.text == "+" else 0)
-                most = max(lengths["maxLength"] - fixed, -1) if "maxLength" in lengths else ""
-                if most == "" or fewest <= int(most):
-                    return write([start, *atoms, repeat._replace(text=f"{{{fewest},{most}}}"), end])
-    raise RegexError("it has a length that cannot be joined with the key's pattern")
+    tokens = read(pattern) if len(pattern) <= _LONGEST_PATTERN_WITH_LENGTH else []
+    atoms, ending = tokens[1:-2], [token.text for token in tokens[-2:]]
+    is_plain = bool(atoms) and tokens[0] == START and all(atom.kind is Kind.ATOM for atom in atoms)
+    if not is_plain or ending not in (["*", "$"], ["+", "$"]):
+        raise RegexError("it has a length that cannot be joined with the key's pattern")
+    fixed = len(atoms) - 1
+    fewest = max(lengths.get("minLength", 0) - fixed, 1 if ending[0] == "+" else 0)
+    most = lengths["maxLength"] - fixed if "maxLength" in lengths else None
+    if most is not None and most < fewest:
+        raise RegexError("no key has both its pattern and its length")
+    count = Token(Kind.REPEAT, f"{{{fewest},{'' if most is None else most}}}")
+    return write([START, *atoms, count, END])
 
 
 def _rewrite_counts(schema: Schema, give_up: GiveUp) -> None:
-    """Beside optional properties, llguidance can count only to one more than those that are required."""
-    required = set(schema.get("required", []))
-    optional = [name for name, value in schema.get("properties", {}).items() if value is not False]
-    optional = [name for name in optional if name not in required]
-    if not optional:
+    """llguidance counts optional properties only as far as one, and only if the object has no others."""
+    required = dict.fromkeys(schema.get("required", []))
+    properties = schema.get("properties", {})
+    optional_count = sum(value is not False and name not in required for name, value in properties.items())
+    if not optional_count:
         return
+    can_close = "patternProperties" not in schema
     fewest = schema.get("minProperties", 0) - len(required)
-    most = schema["maxProperties"] - len(required) if "maxProperties" in schema else None
-    if fewest <= 0 and most is None:
-        return
-    if fewest > 1 or "patternProperties" in schema:
-        keyword = "minProperties" if fewest > 0 else "maxProperties"
-        give_up(keyword, "a grammar cannot count optional properties")
-        schema.pop("minProperties", None)
-        schema.pop("maxProperties", None)
-        return
-    if most is not None and most >= len(optional):
-        del schema["maxProperties"]
-    elif most is not None and most != 1:
-        give_up("maxProperties", "a grammar cannot count optional properties")
-        del schema["maxProperties"]
-        if fewest <= 0:
-            return
-    others = schema.get("additionalProperties", {})
-    schema["properties"] |= {name: others for name in schema.get("required", []) if name not in schema["properties"]}
-    schema["additionalProperties"] = False
+    most = schema.get("maxProperties", math.inf) - len(required)
+    needs_closing = False
+    for keyword, is_idle, is_countable in [
+        ("minProperties", fewest <= 0, fewest == 1),
+        ("maxProperties", most == math.inf, most == 1 or most >= optional_count),
+    ]:
+        if is_idle:
+            continue
+        if can_close and is_countable:
+            needs_closing = True
+        else:
+            give_up(keyword, "a grammar cannot count optional properties")
+            del schema[keyword]
+    if needs_closing:
+        others = schema.get("additionalProperties", {})
+        properties |= {name: others for name in required if name not in properties}
+        schema["additionalProperties"] = False
+        if most >= optional_count:
+            schema.pop("maxProperties", None)

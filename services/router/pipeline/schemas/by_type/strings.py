@@ -8,21 +8,23 @@ from transom.services.router.pipeline.schemas.regexes.lookarounds import without
 from transom.services.router.pipeline.schemas.regexes.reading import RegexError, read
 
 _MAX_LENGTH = (1 << 31) - 1
+# A longer one is left to the worker as it is. Its tokens would take a hundred times its size.
+_LONGEST_READ_PATTERN = 32 << 10
 
 _DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
 _FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
 _DATE = rf"(?:(?:[1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])-(?:{_DAY})|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_ZONE = f"(?:[zZ]|[+-]{_HOUR_AND_MINUTE})"
+_ZONE = f"(?:Z|[+-]{_HOUR_AND_MINUTE})"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5]\d(?:\.\d+)?{_ZONE}"
 _HEX = "[0-9a-fA-F]"
 _BASE64 = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/][AQgw]==|[A-Za-z0-9+/]{2}[AEIMQUYcgkosw048]=)?$"
 
-# llguidance's own dates have a 29 February in every year and its times a 60th second, which clients' parsers refuse.
+# llguidance's own have a 29 February in every year, a 60th second, and a lower-case T, which clients' parsers refuse.
 _FORMAT_PATTERNS = {
     "date": f"^{_DATE}$",
     "time": f"^{_TIME}$",
-    "date-time": f"^{_DATE}[tT]{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
     "uuid": f"^{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
     **{
         f"uuid{version}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
@@ -72,6 +74,8 @@ def rewrite_string(schema: Schema, give_up: GiveUp) -> None:
 
 def enforceable_patterns(pattern: str) -> list[str]:
     """Return patterns such that a string which matches them all matches this one. Raises RegexError."""
+    if len(pattern) > _LONGEST_READ_PATTERN:
+        return [pattern]
     if pattern == _DURATION:
         return [pattern.replace(r"(?!.*W)(?=\d|T\d)", "").replace(r"(?=\d)", ""), "[^PT]$"]
     decimal = _DECIMAL.fullmatch(pattern)

@@ -79,9 +79,13 @@ def _not_beginning_with(tokens: list[Token]) -> str:
     if not tokens or len(atoms) > _MAX_FORBIDDEN_CHARACTERS or any(atom.kind is not Kind.ATOM for atom in atoms):
         raise _too_general()
     # A string gets away by ending early, by differing somewhere, or by going on where it should end.
-    escapes = [f"{write(atoms[:index])}(?:$|{_other_than(atom)})" for index, atom in enumerate(atoms)]
+    escapes = []
+    prefix = ""
+    for atom in atoms:
+        escapes.append(f"{prefix}(?:$|{_other_than(atom)})")
+        prefix += atom.text
     if is_whole:
-        escapes.append(rf"{write(atoms)}[\s\S]")
+        escapes.append(rf"{prefix}[\s\S]")
     return f"^(?:{'|'.join(escapes)})"
 
 

@@ -83,6 +83,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place_or_alone
         ({"propertyNames": {"anyOf": [{"const": "a.b"}, {"maxLength": 1}]}}, [{"a.b": 1, "c": 1}], [{"a-b": 1}]),
         ({"propertyNames": False}, [{}], [{"a": 1}]),
         ({"oneOf": [having("a"), having("b")]}, [{"a": 1}, {"b": 1}], [1, {"a": 1, "b": 1}]),
+        ({"oneOf": [having("z")]} | having("a"), [{"z": 1, "a": 1}], [{"z": 1}]),
         ({"anyOf": [INTEGER, STRING], "oneOf": [STRING, {"type": "null"}]}, ["a"], [1, None]),
         ({"items": [STRING], "additionalItems": False}, [["a"]], [[1], ["a", "b"]]),
         ({"$schema": "http://json-schema.org/draft-07/schema#", "prefixItems": [STRING]}, [["a", 1]], [[1]]),
@@ -186,14 +187,21 @@ def test_branches_that_are_too_many_to_compare_are_left_to_the_compiler():
         ),
         (
             lambda: {
-                "$defs": {"names": {"enum": [f"n{index}" for index in range(5000)]}},
-                "prefixItems": [{"propertyNames": {"$ref": "#/$defs/names"}} for _ in range(5000)],
+                "$defs": {"names": {"enum": [f"n{index}" for index in range(500)]}},
+                "prefixItems": [{"propertyNames": {"$ref": "#/$defs/names"}} for _ in range(500)],
+            },
+            "rewriting may grow",
+        ),
+        (
+            lambda: {
+                "$defs": {"name": {"pattern": "a" * 5000}},
+                "prefixItems": [{"propertyNames": {"$ref": "#/$defs/name"}} for _ in range(100)],
             },
             "rewriting may grow",
         ),
         (lambda: {"propertyNames": {"anyOf": [{"$ref": "#/propertyNames"}]}}, "rewriting may grow"),
     ],
-    ids=["depth", "size", "size once rewritten", "copies", "circle"],
+    ids=["depth", "size", "size once rewritten", "copies", "copies of a pattern", "circle"],
 )
 def test_a_schema_over_a_limit_is_refused_or_held_only_to_its_type(make_schema, cause):
     schema = make_schema()

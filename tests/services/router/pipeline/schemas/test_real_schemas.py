@@ -130,6 +130,10 @@ LOOSE_TYPES = {
 }
 
 
+def label(row):
+    return f"{row['maker']}: {row['expression']}"
+
+
 def validator_of(schema):
     if schema.get("exclusiveMinimum") is True:  # zod writes draft 4's bounds for OpenAI, under a later draft's name
         return jsonschema_rs.Draft4Validator(schema)
@@ -154,10 +158,15 @@ def check(schema, typical, walks):
     return samples
 
 
-@pytest.mark.parametrize("walks", WALKS)
-@pytest.mark.parametrize("row", RECORDED, ids=lambda row: f"{row['maker']}: {row['expression']}")
-def test_a_recorded_schema_works(row, walks):
-    check(row["schema"], row["typical"], walks)
+@pytest.mark.parametrize("row", [row for row in RECORDED if "target" not in row["maker"]], ids=label)
+def test_a_recorded_schema_works(row):
+    check(row["schema"], row["typical"], walks=2)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("row", RECORDED, ids=label)
+def test_a_recorded_schema_works_for_every_target_and_many_walks(row):
+    check(row["schema"], row["typical"], walks=30)
 
 
 @pytest.mark.parametrize("walks", WALKS)
@@ -172,13 +181,13 @@ def test_a_pydantic_type_works(name, walks):
         check(adapter.json_schema(mode="serialization"), typical, walks)
 
 
-@pytest.mark.parametrize("walks", WALKS)
+@pytest.mark.wide
 @pytest.mark.parametrize("name", TYPES)
-def test_a_pydantic_type_works_as_a_strict_tool_of_the_openai_sdk(name, walks):
+def test_a_pydantic_type_works_as_a_strict_tool_of_the_openai_sdk(name):
     annotation, typical = TYPES[name]
     model = pydantic.create_model("Arguments", value=(annotation, Field(description="A value")))
     schema = openai.pydantic_function_tool(model)["function"]["parameters"]
-    for text in check(schema, {"value": typical}, walks):
+    for text in check(schema, {"value": typical}, walks=30):
         model.model_validate_json(text)
 
 

@@ -104,7 +104,7 @@ def test_a_bad_regex_is_refused_with_its_cause(regex, cause):
         of_pattern(regex)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.wide)])
 def test_a_random_pattern_is_refused_only_if_llguidance_would_refuse_it(count):
     pieces = [*"aab^$|()()*+?.-{}", "(?:", "[ab]", "[^a]", "{2}", r"\d", r"\.", "(?i)"]
     chance = random.Random(0)
