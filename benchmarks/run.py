@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from against_llama import alone, cores, mixed, quantized
+from calls import calls
 from feeding import feeding
 from growth import scaling
 from isolation import isolation, waiting
@@ -29,7 +30,7 @@ def routing(setup):
     subprocess.run([sys.executable, "-m", "simulation.chats"], check=True)
 
 
-OUR_OWN = (transfer, start, streaming, feeding, sampling, scaling, cache, routing, isolation, waiting)
+OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
 PARTS = {part.__name__: part for part in (*OUR_OWN, cores, quantized, perplexity, alone, mixed)}
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from llguidance import LLTokenizer
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
-from transformers import PreTrainedTokenizerFast
 
 from support.checkpoints import SMOLLM
 from support.templates import FAMILIES, markers_in, template_of
@@ -133,7 +132,9 @@ def tokenizers(kind):
         backend.add_tokens([AddedToken(marker, special=kind == "special", normalized=False) for marker in markers])
     backend.add_special_tokens([EOS])
     with TemporaryDirectory() as folder:
-        PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS).save_pretrained(folder)
+        backend.save(f"{folder}/tokenizer.json", pretty=False)
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
         tokenizer = Tokenizer(Path(folder))
     return tokenizer, LLTokenizer(backend.to_str(), eos_token=tokenizer.eos_token)
 

@@ -79,7 +79,7 @@ def plan_output(
         content=_content(wishes),
         functions={name: each.argument_types() if has_tags else ArgumentTypes() for name, each in functions.items()},
         allows_several=wishes.allows_several,
-        is_continued=bool(continued),
+        is_continued=bool(continued and not continued.isspace()),
         runs_on=wishes.runs_on,
     )
     new_parser = partial(HarmonyParser if reply_format.is_harmony else ReplyParser, expected)

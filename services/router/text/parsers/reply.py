@@ -77,11 +77,14 @@ class ReplyParser:
     def _read_thought(self, thought: ThoughtFormat) -> Reading[None]:
         """Consume the thought, if there is one, and its padding."""
         stream = self._stream
-        if self._expected.stage is Stage.UNDECIDED:
-            self._is_thinking = bool((yield from stream.take(after_gap(thought.opening))))
-            if not self._is_thinking:
-                return
-        if thought.padding and not self._expected.is_continued:
+        stage, is_continued = self._expected.stage, self._expected.is_continued
+        if stage is not Stage.ANSWERING and not is_continued:
+            # Some models open the thought again, though the prompt has.
+            opening = yield from stream.take(after_gap(thought.opening))
+            self._is_thinking |= opening is not None
+        if stage is Stage.UNDECIDED and not self._is_thinking:
+            return
+        if thought.padding and not is_continued:
             yield from stream.until(_END_OF_NEWLINES, discard)
         if not self._is_thinking:
             return

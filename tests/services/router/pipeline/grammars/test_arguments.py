@@ -20,7 +20,7 @@ families = pytest.mark.parametrize(
     ("family", "kind"),
     [
         pytest.param(family, kind, marks=[] if kind == quick_kind else [pytest.mark.wide])
-        for family, quick_kind in {"qwen-xml": "added", "gemma": "special", "glm-4.6": "added", "minimax": None}.items()
+        for family, quick_kind in {"qwen-xml": "added", "gemma": "special", "glm-4.6": None, "minimax": None}.items()
         for kind in KINDS
     ],
 )

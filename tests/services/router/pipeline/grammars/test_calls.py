@@ -21,12 +21,13 @@ from transom.services.router.pipeline.grammars import JsonSchema
 from transom.services.router.pipeline.output import Function
 from transom.services.router.text.formats import Call
 
-# Each family takes its turn with one kind of tokenizer in the quick suite.
+# The quick suite has each sort of format with one kind of tokenizer.
+QUICK = {"hermes": "added", "minimax": "text", "llama": "special", "mistral-list": "special", "harmony": "special"}
 every_family = pytest.mark.parametrize(
     ("family", "kind"),
     [
-        pytest.param(family, kind, marks=[] if kind == KINDS[index % len(KINDS)] else [pytest.mark.wide])
-        for index, family in enumerate(FORMATS)
+        pytest.param(family, kind, marks=[] if QUICK.get(family) == kind else [pytest.mark.wide])
+        for family in FORMATS
         for kind in KINDS
     ],
 )
@@ -60,7 +61,7 @@ def test_a_call_that_has_begun_is_held_to_its_schema(family, kind):
 @every_family
 def test_a_call_in_the_thought_stays_reasoning_and_is_free(family, kind):
     if FORMATS[family].thought is None:
-        return
+        pytest.skip("its models do not think")
     considered = "<tool_call>[1]" if family == "harmony" else CALLS[family] + CALLS[family].replace("3", "oops")
     rig = Rig(family, kind, functions=FUNCTIONS)
     assert rig.generate(thought_of(family, considered) + answer_of(family, "No.")) == Reply(considered, "No.")

@@ -33,6 +33,7 @@ def test_a_thought_is_reasoning_whoever_opens_it(family, kind):
         ("assistant:", None, "\n<think>Hm</think>\nYes", ("Hm", "Yes")),
         ("assistant:", None, "\nSay <think>Hm</think>", ("", "\nSay <think>Hm</think>")),
         ("assistant:<think>\n\n</think>\n\n", None, "Yes", ("", "Yes")),
+        ("assistant:<think>\n", None, "<think>\nHm</think>Yes", ("Hm", "Yes")),
         ("assistant:<think></think>", None, "\nYes", ("", "Yes")),
         ("assistant:<think>One", "<think>One", "\nTwo</think>Yes", ("\nTwo", "Yes")),
         ("assistant:<think>a</think>One", "<think>a</think>One", "\nTwo", ("", "\nTwo")),

@@ -46,12 +46,13 @@ def test_a_reply_that_is_cut_short_has_the_beginnings_of_its_calls(family):
             assert name == whole_name and whole_arguments.startswith(arguments)
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(30_000, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("count", [400, pytest.param(30_000, marks=pytest.mark.wide)])
 def test_any_text_is_parsed_alike_in_pieces_and_whole_and_none_is_lost(count):
     for seed in range(count):
         list(parse_reply(random.Random(seed), None))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", FORMATS)
 def test_little_text_waits_to_be_looked_at_again_wherever_a_reply_goes_on_and_on(family, monkeypatch):
     waiting = []
