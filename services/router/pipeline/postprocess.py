@@ -91,7 +91,7 @@ class Postprocessor:
             parsed = parser.add(delta.text, is_last=delta.finish is not None)
             delta.reasoning, delta.text, delta.calls = parsed.reasoning, parsed.content, parsed.calls
             delta.is_reasoning = parsed.is_reasoning
-            if parser.is_done:
+            if parser.is_done and not delta.finish:
                 delta.finish = "stop"
 
         self._token_count += 1

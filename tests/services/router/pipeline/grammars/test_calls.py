@@ -83,6 +83,7 @@ def test_required_calls_are_in_the_models_own_format(family, kind):
 def test_one_call_ends_the_reply_without_parallel_calls(family, kind, mode):
     rig = Rig(family, kind, functions=FUNCTIONS, mode=mode, allows_several=False)
     assert rig.read(CALLS[family] + "More" + EOS) == Reply("", "", [OSLO], "tool_calls")
+    assert rig.read(CALLS[family].partition("slo")[0]) == Reply("", "", [("weather", '{"city": "Ø')], "length")
     refused = rig.refused(2 * CALLS[family])
     assert refused.count("Øslo") == 1 and refused.count("now") == 2 * CALLS[family].count("now")
 
