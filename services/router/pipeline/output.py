@@ -115,7 +115,10 @@ def _parameters_by_name(wishes: OutputWishes) -> dict[str, Parameters]:
     by_name = {}
     for name, parameters, is_strict in functions:
         schema = (parameters or _NO_PARAMETERS) | {"type": "object"}
-        by_name[name] = Parameters(enforceable(schema, wishes.tools_field, is_strict), is_strict)
+        try:
+            by_name[name] = Parameters(enforceable(schema, wishes.tools_field, is_strict), is_strict)
+        except ApiError as error:
+            raise ApiError(error.status, f"{error} (in the function {name})", error.param, error.code) from None
     return by_name
 
 

@@ -8,6 +8,7 @@ from transom.services.router.pipeline.grammars import values
 from transom.services.router.pipeline.grammars.parameters import Parameters
 from transom.services.router.pipeline.grammars.shapes import Shape
 from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, json_rule, quoted
+from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.arguments import ArgumentFormat, QuotedArguments, TaggedArguments, to_json
 from transom.services.router.text.parsers.patterns import LONGEST_KEY
 
@@ -28,12 +29,15 @@ def arguments_rule(grammar: GrammarWriter, written: ArgumentFormat, parameters: 
         return _TaggedRules(grammar, written, parameters).arguments()
     if isinstance(written, QuotedArguments):
         return _QuotedRules(grammar, written.quote, parameters).arguments()
-    return grammar.rule("json", json_rule(parameters.schema))
+    return grammar.rule("json", json_rule(parameters.schema, parameters.is_strict))
 
 
-def _json_value(grammar: GrammarWriter, parameters: Parameters, shapes: list[Shape]) -> str:
-    options = [shape.schema | {"type": shape.type} for shape in shapes]
-    return grammar.rule("json", json_rule(parameters.whole({"anyOf": options})))
+def _json_value(grammar: GrammarWriter, parameters: Parameters, subschema: Any) -> str:
+    return grammar.rule("json", json_rule(parameters.whole(subschema), parameters.is_strict))
+
+
+def _union(shapes: list[Shape]) -> Schema:
+    return {"anyOf": [shape.schema | {"type": shape.type} for shape in shapes]}
 
 
 class _TaggedRules:
@@ -68,7 +72,7 @@ class _TaggedRules:
         ending = f"{quoted(padding)} {grammar.text(closing)}"
         shapes = self._parameters.shapes(schema)
         if not shapes:
-            return f"{quoted(padding)} {grammar.rule('json', json_rule(self._parameters.whole(schema)))} {ending}"
+            return f"{quoted(padding)} {_json_value(grammar, self._parameters, schema)} {ending}"
         if any(map(values.is_any_string, shapes)):
             return grammar.free_text_up_to(closing)
 
@@ -78,7 +82,7 @@ class _TaggedRules:
             alternatives.append(values.ended_value(grammar, terminals, padding, closing))
         in_json = [shape for shape in shapes if shape.type not in ("string", "boolean", "null")]
         if in_json:
-            alternatives.append(f"{_json_value(grammar, self._parameters, in_json)} {ending}")
+            alternatives.append(f"{_json_value(grammar, self._parameters, _union(in_json))} {ending}")
         return f"{quoted(padding)} {either(alternatives)}"
 
 
@@ -111,7 +115,7 @@ class _QuotedRules:
     def _alternatives(self, schema: Any) -> str:
         shapes = self._parameters.shapes(schema)
         if not shapes or any(shape.type != "string" and shape.keywords_beyond_rules for shape in shapes):
-            return json_rule(self._parameters.whole(schema))
+            return _json_value(self._grammar, self._parameters, schema)
         alternatives = values.constants(shapes)
         alternatives += [self._object(shape) for shape in shapes if shape.type == "object"]
         alternatives += [self._array(shape) for shape in shapes if shape.type == "array"]
@@ -120,7 +124,7 @@ class _QuotedRules:
             alternatives.append(self._string(strings))
         numbers = [shape for shape in shapes if shape.type in ("integer", "number")]
         if numbers:
-            alternatives.append(_json_value(self._grammar, self._parameters, numbers))
+            alternatives.append(_json_value(self._grammar, self._parameters, _union(numbers)))
         return " | ".join(alternatives)
 
     def _string(self, shapes: list[Shape]) -> str:

@@ -73,9 +73,9 @@ def _harmony_reply(grammar: GrammarWriter, expected: ExpectedReply, calls: list[
         header = grammar.any_text([harmony.ANALYSIS_HEADER, harmony.COMMENTARY_HEADER, harmony.FINAL_HEADER])
         last_message = either([grammar.free_text(without=[harmony.END, *header_markers]), message])
         from_header = f"({header} {message_and_next})* {either([f'{header} {last_message}', *calls])}"
-        return (
-            from_header if expected.stage is Stage.UNDECIDED else f"{last_message} | {message_and_next} {from_header}"
-        )
+        if expected.stage is Stage.UNDECIDED:
+            return from_header
+        return f"{last_message} | {message_and_next} {from_header}"
 
     if expected.stage is Stage.ANSWERING:
         return either(answers or [f"{grammar.text(harmony.END + harmony.ASSISTANT)} {call}" for call in calls])

@@ -77,11 +77,9 @@ def members(
 
     `other` matches the entry of any key that is not listed. Such entries come last.
     """
-    optional = entries.keys() - set(required)
-    ordered = [entries[key] for key in required if key in entries] + [
-        entries[key] for key in entries if key in optional
-    ]
-    required_count = len(entries) - len(optional)
+    required_keys = entries.keys() & required
+    ordered = [entries[key] for key in sorted(entries, key=lambda key: key not in required_keys)]
+    required_count = len(required_keys)
     # Where the bits run out, required entries come first and in order, and optional ones count as others.
     fixed_count = max(0, required_count - _TRACKED_MEMBERS)
     tracked = ordered[fixed_count : fixed_count + _TRACKED_MEMBERS]

@@ -72,7 +72,7 @@ def test_a_named_tool_is_called(service):
 
 
 def test_required_tools_honour_parallel_tool_calls(service):
-    fields = {"tool_choice": "required", "max_tokens": 175, **liking("\nn")}
+    fields = {"tool_choice": "required", "max_tokens": 175, **liking("\nn<")}
     only_one = calls_whole_and_streamed(service, parallel_tool_calls=False, **fields)
     assert only_one == (None, [("now", "{}")], "tool_calls")
     assert calls_whole_and_streamed(service, **fields) == (None, [("now", "{}")] * 3, "length")

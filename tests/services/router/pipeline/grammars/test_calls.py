@@ -1,5 +1,7 @@
 """Calls in every format, through real llguidance and the parser, whatever the markers are to the tokenizer."""
 
+import json
+
 import pytest
 
 from support.replies import (
@@ -178,3 +180,17 @@ def test_a_grammar_copes_with_the_most_tools_and_with_many_calls(family, mode):
     calls = [Call(f"tool_{index}", {"city": "Oslo"}, "abcDEF123") for index in range(300)]
     reply = Rig(family, functions=functions, mode=mode).generate(FORMATS[family].calls.write(calls))
     assert reply.calls == [(call.name, '{"city": "Oslo"}') for call in calls]
+
+
+def test_a_model_may_escape_any_character_unless_that_could_evade_a_strict_schema():
+    written = CALLS["hermes"].replace("Ø", r"\u4e2d\ud83d\ude42")
+    [(_, arguments), _] = Rig("hermes", functions=FUNCTIONS).generate(written).calls
+    assert json.loads(arguments)["city"] == "中🙂slo"
+    evading = CALLS["hermes"].replace('"days": 3', r'"\u0064ays": 10')
+    assert Rig("hermes", functions=FUNCTIONS, mode="required").refused(evading).startswith("6")
+
+
+def test_a_schema_that_is_refused_names_its_function():
+    odd = Function("odd", {"properties": {"a": {"not": {"multipleOf": 2}}}}, is_strict=True)
+    with pytest.raises(ApiError, match=r"not at #/properties/a.*the function odd"):
+        Rig("hermes", functions=[*FUNCTIONS, odd])
