@@ -29,11 +29,11 @@ def arguments_rule(grammar: GrammarWriter, written: ArgumentFormat, parameters: 
         return _TaggedRules(grammar, written, parameters).arguments()
     if isinstance(written, QuotedArguments):
         return _QuotedRules(grammar, written.quote, parameters).arguments()
-    return grammar.rule("json", json_rule(parameters.schema, parameters.is_strict))
+    return grammar.rule("json", json_rule(parameters.schema))
 
 
 def _json_value(grammar: GrammarWriter, parameters: Parameters, subschema: Any) -> str:
-    return grammar.rule("json", json_rule(parameters.whole(subschema), parameters.is_strict))
+    return grammar.rule("json", json_rule(parameters.whole(subschema)))
 
 
 def _union(shapes: list[Shape]) -> Schema:

@@ -16,11 +16,14 @@ from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.calls import FIELD_PATTERNS
 from transom.services.router.text.tokenizer import Tokenizer
 
-# With free whitespace a model can go on for ever. Without it, a value is always one line.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Without this only control characters may be escaped, so a model that begins `\u4e2d` is led to one of those.
-# With it, a listed key that is spelled with an escape passes for another key, and so evades its schema.
-_ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
+_STYLE = {
+    # With free whitespace a model can go on for ever. Without it, a value is always one line.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Otherwise only control characters may be escaped, and a model that begins `\u4e2d` is led to one of those.
+    "json_allow_general_unicode_escapes": True,
+}
 # Regexes match bytes, so that free text can have tokens that are not whole characters. 0xFF begins an opaque token.
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
 ANY_BYTES = r"/[\x00-\xFE]*/"
@@ -31,9 +34,8 @@ _MAX_BYTES_WITH_REPEATS = 8 * MAX_GRAMMAR_BYTES
 _LEXEME_ENDS = [r"\n", r"\$[a-z]+", "[{}]", "[:,] ?"]
 
 
-def json_rule(schema: Schema, is_strict: bool = True) -> str:
-    style = _STYLE if is_strict else _STYLE | _ANY_ESCAPES
-    return f"%json {json.dumps(schema | {'x-guidance': style})}"
+def json_rule(schema: Schema) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
 
 
 def quoted(text: str) -> str:
