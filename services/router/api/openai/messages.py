@@ -59,9 +59,10 @@ class ChatMessage(Open):
 
     @model_validator(mode="after")
     def _lose_nothing(self) -> Self:
-        if self.unknown:
+        if self.model_extra:
             self._read_other_names()
             self._refuse_unread_keys()
+            self.model_extra.clear()  # the rest are labels
         return self
 
     def _read_other_names(self) -> None:
@@ -92,7 +93,7 @@ class ChatMessage(Open):
 
     def for_template(self) -> Json:
         """Leave out the fields that are not set, since templates test for their presence."""
-        fields = self.model_dump(exclude=set(self.unknown), exclude_none=True)
+        fields = self.model_dump(exclude_none=True)
         if not self.tool_calls:
             del fields["tool_calls"]
         return fields
