@@ -64,15 +64,20 @@ def _add_reply(transcript: Transcript, message: AssistantMessage) -> None:
             transcript.add_thought(block.thinking)
         else:
             transcript.add_call(block.id, block.name, block.input)
+    # This API continues any message of the assistant's, unless another role has answered it.
+    transcript.leave_unfinished()
 
 
 def loaded_tools(body: CountTokensBody) -> list[ClientTool]:
     """Return the tools that the model is offered now. One with `defer_loading` waits until something names it."""
-    is_loaded = {tool.name: not tool.defer_loading or tool.name == body.tool_choice.name for tool in body.tools}
+    is_loaded = {tool.name: not tool.defer_loading for tool in body.tools}
     if len(is_loaded) < len(body.tools):
         raise ApiError(400, "tools: two have the same name", "tools")
-    is_loaded.update(_tool_changes(body))
-    return [tool for tool in body.tools if is_loaded[tool.name]]
+    for name, is_wanted in dict(_tool_changes(body)).items():
+        if is_wanted and name not in is_loaded:
+            raise ApiError(400, f"messages: a block loads the tool {name}, which is not in tools", "messages")
+        is_loaded[name] = is_wanted
+    return [tool for tool in body.tools if is_loaded[tool.name] or tool.name == body.tool_choice.name]
 
 
 def _tool_changes(body: CountTokensBody) -> Iterator[tuple[str, bool]]:

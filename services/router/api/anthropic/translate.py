@@ -1,14 +1,14 @@
 """Translates the bodies of Anthropic's routes to a ChatRequest."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from transom.services.router.api.anthropic.history import loaded_tools, read_history
-from transom.services.router.api.anthropic.messages import AssistantMessage, SystemMessage
+from transom.services.router.api.anthropic.messages import SystemMessage
 from transom.services.router.api.anthropic.requests import ClientTool, CountTokensBody, MessagesBody
 from transom.services.router.api.blocks.tools import OfferedTool
 from transom.services.router.api.chat.preprocess import count_prompt_tokens, preprocess_chat
@@ -71,14 +71,11 @@ def _offer(tool: ClientTool) -> OfferedTool:
 
 
 def _chat(body: CountTokensBody, tools: list[OfferedTool]) -> Chat:
-    transcript = read_history(body)
-    is_prefilled = isinstance(body.messages[-1], AssistantMessage) and transcript.leave_open()
-    return Chat(
-        messages=transcript.messages(),
+    return replace(
+        read_history(body).to_chat(),
         tools=[tool.for_template() for tool in tools],
         template_kwargs=body.chat_template_kwargs,
         reasoning_effort=_reasoning_effort(body),
-        continue_final_message=is_prefilled,
     )
 
 
@@ -105,11 +102,18 @@ def _output_wishes(body: CountTokensBody, tools: list[OfferedTool]) -> OutputWis
         tools = [tool for tool in tools if tool.name == choice.name]
         if not tools:
             raise ApiError(400, f"tool_choice asks for {choice.name}, which is not in tools", "tool_choice")
-    output_format = body.output_config.format or body.output_format
     return OutputWishes(
         functions=tuple(tool.for_grammar() for tool in tools),
         mode=_MODES[choice.type],
         allows_several=choice.type != "tool" and not choice.disable_parallel_tool_use,
-        constraint=JsonSchema(output_format.definition, "output_config.format") if output_format else None,
+        constraint=_constraint(body),
         runs_on=body.sampling().runs_on,
     )
+
+
+def _constraint(body: CountTokensBody) -> JsonSchema | None:
+    if body.output_config.format:
+        return JsonSchema(body.output_config.format.definition, "output_config.format")
+    if body.output_format:
+        return JsonSchema(body.output_format.definition, "output_format")
+    return None

@@ -6,6 +6,10 @@ from transom.services.router.api.bodies import Json
 from transom.services.router.api.chat.history import check_past_calls
 from transom.services.router.api.limits import MAX_MESSAGES
 from transom.services.router.errors import ApiError, LimitError
+from transom.services.router.text.templates import Chat
+
+# As between the content parts of a chat completion, so that a conversation has one prompt in every API.
+_SEPARATOR = "\n"
 
 
 @dataclass
@@ -13,11 +17,19 @@ class _Reply:
     """The blocks of one turn of the assistant's."""
 
     thoughts: list[str] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
+    text_pieces: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
+    is_unfinished: bool = False
+    """Whatever text comes next goes on from the last one, maybe in the middle of a word."""
+
+    def add_text(self, text: str) -> None:
+        if text:
+            needs_separator = self.text_pieces and not self.is_unfinished
+            self.text_pieces += [_SEPARATOR, text] if needs_separator else [text]
+        self.is_unfinished = False
 
     def message(self) -> Json:
-        message: Json = {"role": "assistant", "content": join_texts(self.texts)}
+        message: Json = {"role": "assistant", "content": "".join(self.text_pieces)}
         if any(self.thoughts):
             message["reasoning_content"] = join_texts(self.thoughts)
         if self.calls:
@@ -38,28 +50,42 @@ class Transcript:
 
     def add_text(self, role: str, text: str) -> None:
         if role == "assistant":
-            self._reply().texts.append(text)
+            self._reply().add_text(text)
         else:
             self._turns.append({"role": role, "content": text})
 
     def add_thought(self, text: str) -> None:
-        self._reply().thoughts.append(text)
+        reply = self._reply()
+        reply.thoughts.append(text)
+        reply.is_unfinished = False
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
         function = {"name": name, "arguments": arguments}
-        self._reply().calls.append({"id": call_id, "type": "function", "function": function})
+        reply = self._reply()
+        reply.calls.append({"id": call_id, "type": "function", "function": function})
+        reply.is_unfinished = False
         self._argument_texts.append(arguments if isinstance(arguments, str) else "")
 
     def add_result(self, call_id: str, text: str) -> None:
         self._turns.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
-    def leave_open(self) -> bool:
-        """Have the model go on from the assistant's last text. Return whether there is any to go on from."""
-        reply = self._reply()
+    def leave_unfinished(self) -> None:
+        """Let the assistant's next text go on from its last. If nothing follows, the model is to write that text."""
+        self._reply().is_unfinished = True
+
+    def to_chat(self) -> Chat:
+        is_continued = self._prepare_to_continue()
+        return Chat(messages=self._messages(), continue_final_message=is_continued)
+
+    def _prepare_to_continue(self) -> bool:
+        """Tell whether the model is to go on from a text. An unfinished reply that has not begun is taken away."""
+        reply = self._turns[-1] if self._turns else None
+        if not isinstance(reply, _Reply) or not reply.is_unfinished:
+            return False
         if reply.calls:
             message = f"{self._field_name}: the conversation ends in a tool call, which needs its result"
             raise ApiError(400, message, self._field_name)
-        if any(reply.texts):
+        if reply.text_pieces:
             return True
         if any(reply.thoughts):
             message = f"{self._field_name}: the conversation ends in a thought, and only a text can be continued"
@@ -67,7 +93,7 @@ class Transcript:
         self._turns.pop()
         return False
 
-    def messages(self) -> list[Json]:
+    def _messages(self) -> list[Json]:
         """Return the messages, unless they are over the limits of a chat."""
         count = len(self._turns)
         if count == 0:
@@ -87,5 +113,4 @@ class Transcript:
 
 
 def join_texts(texts: list[str]) -> str:
-    """Join as chat completions joins content parts, so that a conversation has one prompt in every API."""
-    return "\n".join(texts)
+    return _SEPARATOR.join(texts)

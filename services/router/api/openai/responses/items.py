@@ -46,6 +46,8 @@ class MessageItem(Item):
 
     def add_to(self, transcript: Transcript) -> None:
         transcript.add_text(self.role, join_texts([part.text for part in self.content]))
+        if self.role == "assistant" and self.status != "completed":
+            transcript.leave_unfinished()
 
 
 class ReasoningItem(Item):

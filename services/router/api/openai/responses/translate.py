@@ -1,6 +1,6 @@
 """Translates the body of `POST /v1/responses` to a ChatRequest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
 
@@ -8,7 +8,6 @@ from transom.proto.generate import Sampling
 from transom.services.router.api.blocks.transcript import Transcript
 from transom.services.router.api.chat.preprocess import preprocess_chat
 from transom.services.router.api.chat.request import ChatRequest, FieldNames
-from transom.services.router.api.openai.responses.items import MessageItem
 from transom.services.router.api.openai.responses.requests import ResponsesBody
 from transom.services.router.api.openai.responses.tools import ChosenFunction, QualifiedName, Toolbox, mode_of
 from transom.services.router.errors import LimitError
@@ -84,20 +83,13 @@ def _chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
         transcript.add_text("system", body.instructions)
     for item in body.input:
         item.add_to(transcript)
-    is_continued = _ends_in_unfinished_reply(body) and transcript.leave_open()
-    return Chat(
-        messages=transcript.messages(),
+    return replace(
+        transcript.to_chat(),
         tools=[tool.for_template() for tool in toolbox.offered],
         template_kwargs=body.chat_template_kwargs,
         reasoning_effort=body.reasoning.effort,
         verbosity=body.text.verbosity,
-        continue_final_message=is_continued,
     )
-
-
-def _ends_in_unfinished_reply(body: ResponsesBody) -> bool:
-    last = body.input[-1] if body.input else None
-    return isinstance(last, MessageItem) and last.role == "assistant" and last.status != "completed"
 
 
 def _output_wishes(body: ResponsesBody, toolbox: Toolbox) -> OutputWishes:

@@ -135,10 +135,17 @@ def test_an_empty_prefill_is_none():
     assert (chat.messages, chat.continue_final_message) == ([HI], False)
 
 
+def test_a_prefill_and_its_reply_are_sent_back_without_a_seam():
+    prefill, reply = said("assistant", text("Os")), said("assistant", text("lo."), text("Or Bergen."))
+    assert translated(messages=[HI, prefill, reply, HI]).chat.messages[1]["content"] == "Oslo.\nOr Bergen."
+
+
 def test_a_format_is_read_from_either_place():
     output_format = {"type": "json_schema", "schema": CITY}
-    for fields in ({"output_config": {"format": output_format}}, {"output_format": output_format}):
-        assert translated(**fields).output.constraint.schema == CITY
+    newer = translated(output_config={"format": output_format}).output.constraint
+    older = translated(output_format=output_format).output.constraint
+    assert (newer.schema, newer.field) == (CITY, "output_config.format")
+    assert (older.schema, older.field) == (CITY, "output_format")
 
 
 @pytest.mark.parametrize(
@@ -155,6 +162,7 @@ def test_a_format_is_read_from_either_place():
         ({"tools": [tool("a")], "tool_choice": {"type": "tool", "name": "fly"}}, "fly"),
         ({"messages": [said("user", {"type": "image", "source": {}})]}, "image"),
         ({"messages": [said("user", result("1", [{"type": "document"}]))]}, "document"),
+        ({"messages": [said("user", result("1", [{"type": "tool_reference", "tool_name": "fly"}]))]}, "tool fly"),
         ({"messages": [said("user", use("1"))]}, "tool_use"),
         ({"messages": [{"role": "user", "contnet": "Hi"}]}, "contnet"),
         ({"messages": [said("assistant", {"type": "redacted_thinking", "data": "x"}), HI]}, "redacted_thinking"),

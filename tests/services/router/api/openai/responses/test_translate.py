@@ -97,6 +97,12 @@ def test_only_an_unfinished_last_message_is_continued(status, is_continued):
     assert chat.continue_final_message == is_continued
 
 
+@pytest.mark.parametrize(("status", "text"), [("incomplete", "Oslo"), ("completed", "Os\nlo")])
+def test_a_continued_message_is_sent_back_without_a_seam(status, text):
+    chat = translated(input=[said("assistant", "Os") | {"status": status}, said("assistant", "lo")]).chat
+    assert (chat.messages, chat.continue_final_message) == ([{"role": "assistant", "content": text}], False)
+
+
 ALL = ["weather", "trips__book", "trips__cancel"]
 
 
