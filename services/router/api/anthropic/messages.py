@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, TextOrList, ToolName, only_types
+from transom.services.router.api.blocks.bodies import Part, ToolName
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
+from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.bodies import Json
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -57,9 +58,7 @@ class ToolReferenceBlock(ContentBlock):
         return f"The tool {self.tool_name} is loaded."
 
 
-_ResultBlock = Annotated[
-    TextBlock | ToolReferenceBlock, Field(discriminator="type"), only_types("text", "tool_reference")
-]
+_ResultBlock = Annotated[TextBlock | ToolReferenceBlock, ChosenBy("type")]
 
 
 class ToolResultBlock(ContentBlock):
@@ -80,7 +79,7 @@ class ToolChangeBlock(ContentBlock):
     """Offers one of the request's tools from here on, or withdraws it."""
 
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[ToolReference, only_types("tool_reference")]
+    tool: Annotated[ToolReference, ChosenBy("type")]
 
     @property
     def is_addition(self) -> bool:
@@ -91,13 +90,9 @@ class ToolChangeBlock(ContentBlock):
         return f"The tool {self.tool.name} is {'now' if self.is_addition else 'no longer'} available."
 
 
-_UserBlock = Annotated[TextBlock | ToolResultBlock, Field(discriminator="type"), only_types("text", "tool_result")]
-_AssistantBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type"), only_types("text", "thinking", "tool_use")
-]
-_SystemBlock = Annotated[
-    TextBlock | ToolChangeBlock, Field(discriminator="type"), only_types("text", "tool_addition", "tool_removal")
-]
+_UserBlock = Annotated[TextBlock | ToolResultBlock, ChosenBy("type")]
+_AssistantBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock, ChosenBy("type")]
+_SystemBlock = Annotated[TextBlock | ToolChangeBlock, ChosenBy("type")]
 
 
 class UserMessage(Part):
@@ -125,4 +120,4 @@ class SystemMessage(Part):
     output_config: EffortChange = EffortChange()
 
 
-Message = Annotated[UserMessage | AssistantMessage | SystemMessage, Field(discriminator="role")]
+Message = Annotated[UserMessage | AssistantMessage | SystemMessage, ChosenBy("role")]

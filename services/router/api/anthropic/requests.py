@@ -1,11 +1,12 @@
 """The bodies of `POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from transom.services.router.api.anthropic.messages import Effort, Message, TextBlock
-from transom.services.router.api.blocks.bodies import Part, TextOrList, ToolName, TurnBody, only_types
+from transom.services.router.api.blocks.bodies import Part, ToolName, TurnBody
+from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from transom.services.router.api.sampling import StopStrings
@@ -27,9 +28,7 @@ class ClientTool(Part):
     defer_loading: bool = False
 
 
-_AnyTool = Annotated[
-    ClientTool, only_types("custom", default="custom", advice=", since Transom has no tools of its own")
-]
+_AnyTool = Annotated[ClientTool, ChosenBy("type", default="custom", advice=", since Transom has no tools of its own")]
 
 
 class ToolUseChoice(Part):
@@ -65,19 +64,20 @@ class OutputConfig(Part):
     format: OutputFormat | None = None
 
 
-class AllTurns(Part):
-    type: Literal["all"]
-
-
 class KeepThinking(Part):
     """The one edit of the context that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"] | AllTurns
+    keep: Literal["all"]
+
+    @field_validator("keep", mode="before", json_schema_input_type=Literal["all"] | dict[str, str])
+    @classmethod
+    def _may_be_an_object(cls, keep: Any) -> Any:
+        return "all" if keep == {"type": "all"} else keep
 
 
 class ContextManagement(Part):
-    edits: list[Annotated[KeepThinking, only_types("clear_thinking_20251015")]] = Field([], fail_fast=True)
+    edits: list[Annotated[KeepThinking, ChosenBy("type")]] = Field([], fail_fast=True)
 
 
 class CountTokensBody(TurnBody):
@@ -87,7 +87,7 @@ class CountTokensBody(TurnBody):
     neutral_values: ClassVar = {"mcp_servers": ([],)}
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: TextOrList[Annotated[TextBlock, only_types("text")]] = Field([])
+    system: TextOrList[Annotated[TextBlock, ChosenBy("type")]] = Field([])
     tools: list[_AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolUseChoice = ToolUseChoice()
     thinking: ThinkingConfig | None = None

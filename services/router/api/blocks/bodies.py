@@ -1,10 +1,8 @@
 """The parts from which the bodies of both APIs are made."""
 
-from functools import partial
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, FailFast, Field, GetCoreSchemaHandler, model_validator
-from pydantic_core import CoreSchema, core_schema
+from pydantic import Field, model_validator
 
 from transom.services.router.api.bodies import Json, Strict
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, TOOL_NAME_PATTERN
@@ -35,40 +33,6 @@ class Part(Strict):
             if key not in known_keys and not is_harmless:
                 raise ValueError(f"{key[:_MOST_QUOTED_CHARACTERS]} is not supported")
         return data
-
-
-def only_types(*types: str, default: str | None = None, advice: str = "") -> BeforeValidator:
-    """Annotate an object or a union of them, so that it refuses any other `type` by name."""
-    return BeforeValidator(partial(_check_type, types, default, advice))
-
-
-def _check_type(types: tuple[str, ...], default: str | None, advice: str, data: Any) -> Any:
-    if not isinstance(data, dict):
-        return data
-    given = data.get("type")
-    if given is None and default is not None:
-        return data | {"type": default}
-    if given not in types:
-        fault = "type is missing" if given is None else f"type {str(given)[:_MOST_QUOTED_CHARACTERS]} is not supported"
-        raise ValueError(f"{fault}; it may be {' or '.join(types)}{advice}")
-    return data
-
-
-class _MayBeText:
-    """Lets a string stand for a list of parts, which then has one part of the type `text`."""
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        parts = handler(source)
-        accepted = core_schema.union_schema([core_schema.str_schema(), parts])
-        return core_schema.no_info_before_validator_function(self._expand, parts, json_schema_input_schema=accepted)
-
-    @staticmethod
-    def _expand(content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-_SomePart = TypeVar("_SomePart")
-TextOrList = Annotated[list[_SomePart], FailFast(), _MayBeText()]
 
 
 class TurnBody(SampledBody):

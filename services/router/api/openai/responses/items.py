@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, TextOrList, only_types
+from transom.services.router.api.blocks.bodies import Part
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
 from transom.services.router.api.blocks.transcript import Transcript, join_texts
+from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.openai.responses.tools import QualifiedName
 
 
@@ -22,9 +23,7 @@ class RefusalPart(Part):
     text: str = Field(alias="refusal")
 
 
-_ContentPart = Annotated[
-    TextPart | RefusalPart, Field(discriminator="type"), only_types("input_text", "output_text", "text", "refusal")
-]
+_ContentPart = Annotated[TextPart | RefusalPart, ChosenBy("type")]
 
 
 class ReasoningPart(Part):
@@ -100,7 +99,5 @@ class FunctionCallOutputItem(Item):
 
 
 InputItem = Annotated[
-    MessageItem | ReasoningItem | FunctionCallItem | FunctionCallOutputItem,
-    Field(discriminator="type"),
-    only_types("message", "reasoning", "function_call", "function_call_output", default="message"),
+    MessageItem | ReasoningItem | FunctionCallItem | FunctionCallOutputItem, ChosenBy("type", default="message")
 ]

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, TurnBody, only_types
+from transom.services.router.api.blocks.bodies import Part, TurnBody
+from transom.services.router.api.blocks.unions import ChosenBy
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 from transom.services.router.api.openai.responses.items import InputItem
@@ -43,9 +44,7 @@ class SchemaFormat(Part):
 
 
 class TextConfig(Part):
-    format: Annotated[
-        PlainFormat | SchemaFormat, Field(discriminator="type"), only_types("text", "json_object", "json_schema")
-    ] = PlainFormat(type="text")
+    format: Annotated[PlainFormat | SchemaFormat, ChosenBy("type")] = PlainFormat(type="text")
     verbosity: Verbosity | None = None
 
     def required_schema(self) -> Json | None:

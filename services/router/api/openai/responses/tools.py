@@ -1,11 +1,12 @@
 """A request's function tools, alone or in namespaces, and its choice among them."""
 
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
-from transom.services.router.api.blocks.bodies import Part, ToolName, only_types
+from transom.services.router.api.blocks.bodies import Part, ToolName
 from transom.services.router.api.blocks.tools import OfferedTool
+from transom.services.router.api.blocks.unions import ChosenBy, StringOrObject
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
 from transom.services.router.errors import ApiError, LimitError
@@ -44,16 +45,11 @@ class NamespaceTool(Part):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: list[Annotated[FunctionTool, only_types("function")]] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Annotated[FunctionTool, ChosenBy("type")]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-AnyTool = Annotated[
-    FunctionTool | NamespaceTool,
-    Field(discriminator="type"),
-    only_types(
-        "function", "namespace", advice=', since Transom hosts no tools. For Codex, set web_search = "disabled"'
-    ),
-]
+_HOSTED_TOOLS_ADVICE = '. To keep Codex from offering web_search, set web_search = "disabled"'
+AnyTool = Annotated[FunctionTool | NamespaceTool, ChosenBy("type", advice=_HOSTED_TOOLS_ADVICE)]
 
 
 class ChosenFunction(Part):
@@ -69,7 +65,7 @@ class ChosenNamespace(Part):
     name: str
 
 
-_Chosen = Annotated[ChosenFunction | ChosenNamespace, Field(discriminator="type"), only_types("function", "namespace")]
+_Chosen = Annotated[ChosenFunction | ChosenNamespace, ChosenBy("type")]
 
 
 class AllowedFunctions(Part):
@@ -80,20 +76,8 @@ class AllowedFunctions(Part):
     tools: list[_Chosen] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-def _kind_of_choice(choice: Any) -> str:
-    if isinstance(choice, ChosenFunction | AllowedFunctions):  # It is being written into a response.
-        return choice.type
-    return str(choice["type"]) if isinstance(choice, dict) else "mode"
-
-
 _Mode = Literal["none", "auto", "required"]
-ToolChoice = Annotated[
-    Annotated[_Mode, Tag("mode")]
-    | Annotated[ChosenFunction, Tag("function")]
-    | Annotated[AllowedFunctions, Tag("allowed_tools")],
-    Discriminator(_kind_of_choice),
-    only_types("function", "allowed_tools"),
-]
+ToolChoice = StringOrObject[_Mode, Annotated[ChosenFunction | AllowedFunctions, ChosenBy("type")]]
 
 
 def mode_of(choice: ToolChoice) -> _Mode:

@@ -177,3 +177,24 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, named):
     with pytest.raises(ApiError, match=named) as refusal:
         translated(**fields)
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("message", "error"),
+    [
+        (said("user", text(5)), "messages.0.content.0.text: Input should be a valid string"),
+        (said("user", result("1", [text("a") | {"{b}": 1}])), "messages.0.content.0.content.0: {b} is not supported"),
+        ({"role": "user", "content": 5}, "messages.0.content: Input should be a string or a list"),
+        (said("tool"), "messages.0: role tool is not supported; it may be user or assistant or system"),
+    ],
+)
+def test_an_errors_place_has_only_the_clients_keys(message, error):
+    with pytest.raises(ApiError) as refusal:
+        translated(messages=[message])
+    assert str(refusal.value) == error
+
+
+@pytest.mark.parametrize("keep", ["all", {"type": "all"}])
+def test_all_thinking_is_kept_in_either_spelling(keep):
+    edits = [{"type": "clear_thinking_20251015", "keep": keep}]
+    assert translated(context_management={"edits": edits}) == translated()

@@ -175,6 +175,10 @@ def test_settings_reach_the_request():
         ({"input": [{"type": "reasoning", "encrypted_content": "foreign"}]}, "input", "encrypted_content"),
         ({"input": [{"type": "reasoning", "encrypted_content": "transom.é"}]}, "input", "encrypted_content"),
         ({"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "text", "json_schema is not supported"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text", "^text.format.schema: "),
+        ({"tools": [{"type": "function"}]}, "tools", "^tools.0.name: "),
+        ({"tool_choice": {"type": "function"}}, "tool_choice", "^tool_choice.name: "),
+        ({"tool_choice": "any"}, "tool_choice", "^tool_choice: "),
         ({"reasoning": {"mode": "pro"}}, "reasoning", "mode"),
     ],
 )
@@ -188,6 +192,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, param, named):
     "tools",
     [
         [namespace(name, *(function(f"f{number}") for number in range(257))) for name in "ab"],
+        [namespace("a", function("b" * 129))],
         [namespace("a" * 64, function("b" * 63))],
     ],
 )
