@@ -25,10 +25,18 @@ _REASONING_KEYS = ("reasoning", "thinking")
 _MOST_QUOTED_CHARACTERS = 100
 
 
-class CalledFunction(Strict):
+class CalledFunction(Open):
     name: str
     arguments: Any = ""
     """JSON text, or the object itself."""
+
+    @model_validator(mode="after")
+    def _lose_no_arguments(self) -> Self:
+        for key, value in self.unknown.items():
+            if value and isinstance(value, str | dict) and self.given("arguments") is None and key not in _LABELS:
+                raise ValueError(f"a call has no key {key[:_MOST_QUOTED_CHARACTERS]!r}; did you mean 'arguments'?")
+        self.unknown.clear()
+        return self
 
 
 class PastCall(Strict):

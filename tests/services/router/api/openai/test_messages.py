@@ -44,6 +44,10 @@ def test_a_misspelt_content_is_a_400_that_names_the_key(service, path, stream):
         ({"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, "type 'input_audio', but only"),
         ({"role": "user", "content": [{"type": "file", "file": {}}]}, "type 'file', but only"),
         ({"role": "user", "content": [{"type": "text", "txet": "Hi"}]}, "needs a string under the key 'text'"),
+        (
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "args": {"a": 1}}}]},
+            "a call has no key 'args'",
+        ),
         ({"role": "user", "content": ["Hi"]}, "a part must be an object"),
     ],
 )
@@ -72,7 +76,8 @@ def test_labels_are_accepted_and_stay_out_of_the_prompt():
     assert as_chat({"role": "user", "content": [part]} | gateway | own_notes).messages == [HELLO]
     silent = {"role": "assistant", "content": None, "timestamp": 17}
     assert as_chat(silent | gateway).messages == [{"role": "assistant", "content": ""}]
-    assert as_chat({"role": "assistant", "tool_calls": [CALL | {"index": 0}]}).messages[0]["tool_calls"] == [CALL]
+    streamed = CALL | {"index": 0, "function": FUNCTION | {"parsed_arguments": {"city": "Oslo"}}}
+    assert as_chat({"role": "assistant", "tool_calls": [streamed]}).messages[0]["tool_calls"] == [CALL]
 
 
 @pytest.mark.parametrize(
