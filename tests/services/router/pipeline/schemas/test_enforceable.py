@@ -81,6 +81,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place_or_alone
         (THREE_OPTIONAL | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}], [{}, {"a": 1, "b": 1}]),
         (THREE_OPTIONAL | {"propertyNames": {"pattern": "^[ax]"}}, [{"a": 1, "x": "y"}], [{"b": 1}, {"a": "y"}]),
         ({"propertyNames": {"anyOf": [{"const": "a.b"}, {"maxLength": 1}]}}, [{"a.b": 1, "c": 1}], [{"a-b": 1}]),
+        ({"propertyNames": INTEGER}, [{"-12": 1}], [{"a": 1}, {"1.5": 1}]),
         ({"propertyNames": False}, [{}], [{"a": 1}]),
         ({"oneOf": [having("a"), having("b")]}, [{"a": 1}, {"b": 1}], [1, {"a": 1, "b": 1}]),
         ({"oneOf": [having("z")]} | having("a"), [{"z": 1, "a": 1}], [{"z": 1}]),
