@@ -19,6 +19,8 @@ _QUESTION = {"role": "user", "content": "Question"}
 _THOUGHT = "Pondering"
 _ANSWER = "Solution"
 _CALL = Call("probe", {"key": "value"}, "a1b2c3d4e")
+# Some of Kimi's templates write a call's id and not its name, which they expect the id to have.
+_NUMBERED_ID = f"functions.{_CALL.name}:0"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": "Probes", "parameters": _PARAMETERS}}
 
@@ -107,8 +109,10 @@ def _find_call_format(render: Render, candidates: Iterable[CallFormat]) -> CallF
     """Return the format in which the template writes a call, but for white space."""
     # Some templates show calls only if the content is null, and some want the arguments as text.
     spellings: list[Any] = [_CALL.arguments, json.dumps(_CALL.arguments)]
-    shapes = product(["", None], spellings)
-    turns = [{"role": "assistant", "content": content, "tool_calls": [_tool_call(given)]} for content, given in shapes]
+    calls = [_tool_call(given) | {"id": call_id} for given, call_id in product(spellings, [_CALL.id, _NUMBERED_ID])]
+    turns = [
+        {"role": "assistant", "content": content, "tool_calls": [call]} for content in ("", None) for call in calls
+    ]
     written = _without_space("".join(_attempt(render, [_QUESTION, turn], [_TOOL]) for turn in turns))
     for candidate in candidates:
         # DeepSeek R1's template leaves a single call's section open.

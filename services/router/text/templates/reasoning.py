@@ -15,6 +15,7 @@ from transom.services.router.text.templates.probe import (
     Probe,
     is_understood,
 )
+from transom.services.router.text.templates.splices import Splices
 
 ThoughtPlacer = Callable[[Message, str], Message]
 """Returns a reply with a thought in one of the places where templates look for it."""
@@ -80,6 +81,14 @@ class ReasoningHabits:
             has_thought = thought is not None and message["role"] == "assistant"
             adapted.append(self.place_thought(message, str(thought)) if has_thought else message)
         return adapted
+
+
+def with_whole_content(message: Message, thought_format: ThoughtFormat, splices: Splices) -> Message:
+    """Hide a closing marker in the content of a reply whose thought is apart. Templates drop all that precedes it."""
+    before, marker, after = message["content"].rpartition(thought_format.closing)
+    if not marker or not message.get("reasoning_content"):
+        return message
+    return message | {"content": splices.hold(before + marker) + after}
 
 
 def _in_field(field: str, reply: Message, thought: str) -> Message:

@@ -9,7 +9,7 @@ from transom.services.router.text.templates.calls.habits import CallHabits, lear
 from transom.services.router.text.templates.calls.writer import CallWriter
 from transom.services.router.text.templates.chat import Chat, Message, join_messages
 from transom.services.router.text.templates.probe import ANSWER, FOLLOW_UP, QUESTION, Probe, sample_tool
-from transom.services.router.text.templates.reasoning import ReasoningHabits
+from transom.services.router.text.templates.reasoning import ReasoningHabits, with_whole_content
 from transom.services.router.text.templates.splices import Splices
 from transom.services.router.text.templates.system import SYSTEM_ROLES
 from transom.services.router.text.templates.template import Template
@@ -110,6 +110,8 @@ class _Renderer:
         messages = [self._turns.normalize(message) for message in chat.messages]
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = CallWriter(self._calls, self.reply_format, splices).adapt(messages, chat.continue_final_message)
+        if self.reply_format.thought is not None:
+            messages = [with_whole_content(message, self.reply_format.thought, splices) for message in messages]
         if chat.tools and not self._shows_tools:
             messages = _with_instructions(messages, self.reply_format.calls.instructions(chat.tools))
         messages = self._turns.adapt(messages, self._calls.needs_answer, chat.continue_final_message)

@@ -98,7 +98,10 @@ def _shows_calls(text: str, reply: Message) -> bool:
 
 def _id_style(probe: Probe, call_format: CallFormat) -> IdStyle:
     if INDEX in call_format.call:
-        return IdStyle.NUMBERED
+        reply = CallHabits().sample()[0]
+        reply["tool_calls"][0]["id"] = NONSENSE
+        copies_id = NONSENSE in probe.text(QUESTION, reply)
+        return IdStyle.NUMBERED if copies_id else IdStyle.NUMBERED_IN_TURN
     takes_any = probe.text(QUESTION, *CallHabits(IdStyle.ANY).sample())
     takes_short = probe.text(QUESTION, *CallHabits(IdStyle.SHORT).sample())
     needs_short = ID in call_format.call or (takes_short and not takes_any)

@@ -16,7 +16,9 @@ class IdStyle(Enum):
     SHORT = auto()
     """Nine letters or digits, as Mistral's templates demand."""
     NUMBERED = auto()
-    """The function's name and the call's place in its turn, as Kimi writes them."""
+    """The function's name and the number of calls before it in the conversation, as Kimi writes them."""
+    NUMBERED_IN_TURN = auto()
+    """The same, for a template that makes a call's id by itself, and counts anew in each turn."""
 
 
 class CallIds:
@@ -31,8 +33,9 @@ class CallIds:
     def next(self, call: Call, place: int) -> str:
         """Return the id for the conversation's next call, which is at `place` in its turn."""
         self._count += 1
-        if self._style is IdStyle.NUMBERED:
-            return f"functions.{call['function']['name']}:{place}"
+        if self._style in (IdStyle.NUMBERED, IdStyle.NUMBERED_IN_TURN):
+            number = self._count - 1 if self._style is IdStyle.NUMBERED else place
+            return f"functions.{call['function']['name']}:{number}"
         given: str = call.get("id") or f"call_{self._count}"
         if self._style is IdStyle.ANY:
             return given

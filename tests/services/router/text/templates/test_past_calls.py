@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from support.chats import assistant, call, result, system, tool, user
-from support.templates import FAMILIES
+from support.templates import FAMILIES, template_of
 
 ASK = user("Weather?")
 TOOLS = [tool("weather", "Forecasts", city={"type": "string"}), tool("now", "Tells the time")]
@@ -147,6 +147,16 @@ def test_an_id_that_equals_anothers_mapping_stays_distinct(render):
 def test_kimis_results_bear_the_ids_that_it_gave_the_calls(render):
     prompt = render("kimi-k2", ASK, assistant("", WEATHER, NOW), *RESULTS)
     assert re.findall(r"functions\.\w+:\d", prompt) == ["functions.weather:0", "functions.now:1"] * 2
+
+
+def test_a_kimi_template_that_copies_ids_gets_calls_that_are_numbered_through_the_conversation(render):
+    template = template_of("kimi-k2").replace('functions." ~ call.name ~ ":" ~ loop.index0', '" ~ ids[loop.index0]')
+    template = template.replace(
+        "{%- for call in", '{%- set ids = turn.tool_calls | map(attribute="id") | list %}{% for call in'
+    )
+    prompt = render(template, ASK, assistant("", WEATHER), RESULTS[0], assistant("", NOW), RESULTS[1], tools=TOOLS)
+    assert re.findall(r"functions\.(\w+:\d)", prompt) == ["weather:0", "weather:0", "now:1", "now:1"]
+    assert "tool_declare" in prompt and "<tool_call>" not in prompt
 
 
 def test_calls_that_share_an_id_get_their_results_in_order(render):

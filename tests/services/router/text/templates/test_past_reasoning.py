@@ -50,6 +50,14 @@ def test_a_thought_goes_into_the_content_if_the_template_keeps_it_there_beside_a
     assert "Look." not in render("deepseek-v3.1", ASK, *exchange(reasoning_content="Look."), reasoning_effort="high")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_answer_that_mentions_the_closing_marker_is_not_taken_for_a_thought(render, family):
+    content = "It ends at </think> or <channel|>, always."
+    with_call = assistant(content, call("1", "now", {}), reasoning_content="Hm.")
+    prompt = render(family, ASK, with_call, result("1", "Noon"), assistant(content, reasoning_content="Hm."), ASK)
+    assert prompt.count(content) == 2
+
+
 def test_qwen3s_empty_thought_is_written_again(render):
     prompt = render("qwen3", ASK, reasoning_effort="none")
     assert render("qwen3", ASK, *exchange(), reasoning_effort="none").startswith(prompt)

@@ -47,3 +47,9 @@ def test_a_bad_template_file_is_named(tmp_path, content, cause):
     (file := tmp_path / "chat.jinja").write_bytes(content)
     with pytest.raises(TransomError, match=cause):
         read_template(file)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3"])
+def test_a_file_that_was_saved_on_windows_is_the_same_template(tmp_path, family):
+    (file := tmp_path / "chat.jinja").write_text(template_of(family), encoding="utf-8-sig", newline="\r\n")
+    assert read_template(file) == template_of(family)
