@@ -142,11 +142,12 @@ def tokenizers(kind):
 class Rig:
     """One request to a model of some format. `wishes` are those of `OutputWishes`."""
 
-    def __init__(self, reply_format, kind="special", prompt="Hi", continued=None, **wishes):
+    def __init__(self, reply_format, kind="special", prompt="Hi", continued=None, other_end=None, **wishes):
+        """`other_end` is a token that ends replies too, though a worker's llguidance does not know it."""
         self.tokenizer, self._vocabulary = tokenizers(kind)
         self._wishes = OutputWishes(**wishes)
         reply_format = FORMATS.get(reply_format, reply_format)
-        end_tokens = [self.tokenizer.eos_token]
+        end_tokens = self.tokens(EOS + (other_end or ""))
         self.plan = plan_output(self._wishes, reply_format, prompt, self.tokenizer, end_tokens, continued)
         self._compiled = None
 

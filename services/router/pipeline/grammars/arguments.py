@@ -14,6 +14,8 @@ from transom.services.router.text.parsers.patterns import LONGEST_KEY
 
 _TAGGED_KEY = re.compile(f"[^<>]{{0,{LONGEST_KEY}}}")
 _BARE_KEY = re.compile(r'[^][{}:,"<\s]+')
+_JSON_KEY = r"/\x22(?u:[^\x22\x5C\x00-\x1F])+\x22/"
+_PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
 
 
 def can_hold(written: ArgumentFormat, parameters: Parameters) -> bool:
@@ -29,7 +31,30 @@ def arguments_rule(grammar: GrammarWriter, written: ArgumentFormat, parameters: 
         return _TaggedRules(grammar, written, parameters).arguments()
     if isinstance(written, QuotedArguments):
         return _QuotedRules(grammar, written.quote, parameters).arguments()
+    if not parameters.is_strict and _order_can_lose_arguments(parameters.schema):
+        return _json_in_any_order(grammar, parameters)
     return grammar.rule("json", json_rule(parameters.schema))
+
+
+def _order_can_lose_arguments(schema: Schema) -> bool:
+    """`%json` keeps to the schema's order, so a model that passes over an optional argument cannot go back to it."""
+    passable = set(list(schema.get("properties", {}))[:-1]).difference(schema.get("required", []))
+    return bool(passable) and schema.keys() <= _PLAIN_OBJECT_KEYWORDS
+
+
+def _json_in_any_order(grammar: GrammarWriter, parameters: Parameters) -> str:
+    def entry(key: str, schema: Any) -> str:
+        return f'{key} ": " {_json_value(grammar, parameters, schema)}'
+
+    shape = Shape("object", parameters.schema)
+    listed = {key: quoted(to_json(key)) for key in shape.members}
+    entries = {key: entry(listed[key], schema) for key, schema in parameters.members(shape).items()}
+    other_members = parameters.schema.get("additionalProperties", {})
+    other = None
+    if other_members is not False:
+        other = entry(grammar.rule("KEY", f"{_JSON_KEY} & ~{either(listed.values())}"), other_members)
+    members = values.members(grammar, entries, shape.required, other, separator='", "')
+    return f'"{{" {members} "}}"'
 
 
 def _json_value(grammar: GrammarWriter, parameters: Parameters, subschema: Any) -> str:
@@ -69,7 +94,7 @@ class _TaggedRules:
         """Match a value with its padding and its closing tag."""
         grammar = self._grammar
         padding, closing = self._tags.padding, self._tags.after_value
-        ending = f"{quoted(padding)} {grammar.text(closing)}"
+        ending = f"{quoted(padding)} {grammar.closing(closing)}"
         shapes = self._parameters.shapes(schema)
         if not shapes:
             return f"{quoted(padding)} {_json_value(grammar, self._parameters, schema)} {ending}"

@@ -36,33 +36,37 @@ class CallRules:
 
     def among_text(self) -> str:
         """Match any text, in which a call that has begun must go on as a valid one."""
-        trigger = self._calls.trigger
-        text, first_head = self._text_before_trigger(trigger) if trigger else self._text_before_name()
+        text, first_head = self._text_before_trigger() if self._calls.trigger else self._text_before_name()
         # Without a section around them, further calls are found as the first was.
         rest = self._rest_of_section() if self._calls.closing else ""
         calls = f"{first_head} {self._from_name(opening_quote='')} {rest}"
         return self._grammar.rule("body", f"({calls})* {text}" if self._allows_several else f"{calls} | {text}")
 
-    def beginning(self) -> str:
-        """Return the lexeme that looks out for a call in free text."""
-        trigger = self._calls.trigger
-        return self._grammar.lexeme_up_to(
-            quoted(trigger) if trigger else f"/{regex_to_lark(any_of(self._calls.heads))}/"
-        )
+    def lookouts(self) -> list[str]:
+        """Return the lexemes that look out for a call in free text."""
+        if self._calls.trigger is None:
+            return [self._up_to_name()]
+        return [self._grammar.lexeme_up_to(quoted(trigger)) for trigger in self._calls.heads_by_trigger]
 
-    def _text_before_trigger(self, trigger: str) -> tuple[str, str]:
+    def _text_before_trigger(self) -> tuple[str, str]:
         """Match text without calls, and text that goes as far as a call's name."""
-        heads = [(self._calls.opening + head).removeprefix(trigger) for head in self._calls.heads]
-        first_head = f"{self._grammar.free_text_up_to(trigger)} {self._grammar.any_text(heads)}"
-        return self._grammar.free_text(without=[trigger]), first_head
+        triggers = self._calls.heads_by_trigger
+        first_heads = [
+            f"{self._grammar.free_text_up_to(trigger, without=triggers)} {self._grammar.any_text(heads)}"
+            for trigger, heads in triggers.items()
+        ]
+        return self._grammar.free_text(without=triggers), either(first_heads)
 
     def _text_before_name(self) -> tuple[str, str]:
         """The same without a trigger: what begins as a call does is still text if it goes on with another name."""
         names = either(quoted(name + self._quote) for name in self._arguments)
         other_name = self._grammar.rule("OTHER_NAME", rf'/[^"\xFF]+"?|"/ & ~{names}')
         free = self._grammar.free_text()
-        text = self._grammar.rule("content", f"{free} ({self.beginning()} {other_name} {free})*")
-        return f"{text} {self.beginning()}?", f"{text} {self.beginning()}"
+        text = self._grammar.rule("content", f"{free} ({self._up_to_name()} {other_name} {free})*")
+        return f"{text} {self._up_to_name()}?", f"{text} {self._up_to_name()}"
+
+    def _up_to_name(self) -> str:
+        return self._grammar.lexeme_up_to(f"/{regex_to_lark(any_of(self._calls.heads))}/")
 
     def _call(self) -> str:
         heads = self._grammar.any_text(head.removesuffix(self._quote) for head in self._calls.heads)

@@ -49,7 +49,7 @@ def _free_reply(grammar: GrammarWriter, expected: ExpectedReply, calls: CallRule
     if thought is None or expected.stage is Stage.ANSWERING:
         return body
     # A thought that the model opens is also a possible body, which looks out for calls.
-    across = [calls.beginning()] if expected.stage is Stage.UNDECIDED else []
+    across = calls.lookouts() if expected.stage is Stage.UNDECIDED else []
     unfinished = grammar.free_text([thought.closing], across)
     from_thought = f"({unfinished} | {grammar.free_text_up_to(thought.closing, across=across)} {body})"
     return from_thought if expected.stage is Stage.THINKING else f"{_opening(grammar, thought)} {from_thought} | {body}"

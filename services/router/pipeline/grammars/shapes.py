@@ -58,7 +58,8 @@ class Shape(NamedTuple):
     def other_members(self) -> Any:
         """The schema of an object's other members, or False. One that lists properties must ask for others."""
         if "patternProperties" in self.schema:
-            return {}
+            fitting = [*self.schema["patternProperties"].values(), self.schema.get("additionalProperties", {})]
+            return {"anyOf": fitting}
         return self.schema.get("additionalProperties", False if self.schema.get("properties") else {})
 
 

@@ -5,12 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from llguidance import regex_to_lark
 
 from transom.services.router.pipeline.grammars.shapes import Shape
-from transom.services.router.pipeline.grammars.writer import ANY_BYTES, GrammarWriter, either, quoted
+from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, quoted
 from transom.services.router.text.formats.arguments import PYTHON_LITERALS, to_json
 
 # A parametric rule of llguidance has this many bits, and each tells whether one member has been written.
 _TRACKED_MEMBERS = 64
 _STRING_KEYWORDS = ("enum", "const", "pattern", "minLength", "maxLength")
+# With 0xFF too, so that llguidance sees at once that its complement is empty. Otherwise it tries each length that a
+# string may still have, and fails the reply.
+_ANYTHING = r"/[\x00-\xFF]*/"
 
 
 def is_any_string(shape: Shape) -> bool:
@@ -57,9 +60,9 @@ def _pattern(pattern: str) -> str:
 
 def ended_value(grammar: GrammarWriter, terminals: Sequence[str], padding: str, marker: str) -> str:
     """Match one of the terminals, and then the padding and the marker, which the value itself must not contain."""
-    value = f"({either(terminals)} & ~({ANY_BYTES} {quoted(marker)} {ANY_BYTES}))"
+    value = f"({either(terminals)} & ~({_ANYTHING} {quoted(marker)} {_ANYTHING}))"
     if grammar.is_opaque(marker):
-        return f"{grammar.rule('VALUE', f'{value} {quoted(padding)}')} {grammar.text(marker)}"
+        return f"{grammar.rule('VALUE', f'{value} {quoted(padding)}')} {grammar.closing(marker)}"
     # As one lexeme, or the value would take the beginning of the marker for its own.
     return grammar.rule("VALUE", f"{value} {quoted(padding + marker)}")
 

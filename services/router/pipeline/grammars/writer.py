@@ -26,7 +26,7 @@ _STYLE = {
 }
 # Regexes match bytes, so that free text can have tokens that are not whole characters. 0xFF begins an opaque token.
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
-ANY_BYTES = r"/[\x00-\xFE]*/"
+_ANY_BYTES = r"/[\x00-\xFE]*/"
 _SOME_BYTES = r"/[\x00-\xFE]+/"
 # A rule that is there already adds nothing to a grammar, but took time to write.
 _MAX_BYTES_WITH_REPEATS = 8 * MAX_GRAMMAR_BYTES
@@ -54,8 +54,10 @@ class GrammarWriter:
         """`markers` is some text that has all the format's markers. A grammar that is too large is `field`'s fault."""
         self._field = field
         self._opaque_markers = {name: token for name, token in tokenizer.opaque_tokens.items() if name in markers}
-        # llguidance offers the end tokens by itself, wherever the reply may end.
-        free_tokens = frozenset(tokenizer.opaque_tokens.values()).difference(end_tokens)
+        opaque_tokens = frozenset(tokenizer.opaque_tokens.values())
+        # Wherever a reply may end, a worker offers the end tokens of the model's config. Its tokenizer may add one.
+        self._end_tokens = _token_ranges(opaque_tokens.intersection(end_tokens)) if len(end_tokens) > 1 else None
+        free_tokens = opaque_tokens.difference(end_tokens)
         self._free_tokens_without = cache(lambda excluded: _token_ranges(free_tokens - excluded))
         longest_first = sorted(self._opaque_markers, key=len, reverse=True)
         self._lexeme_ends = re.compile("(" + "|".join([*map(re.escape, longest_first), *_LEXEME_ENDS]) + ")")
@@ -66,7 +68,7 @@ class GrammarWriter:
         self._names: dict[tuple[str, str, str], str] = {}
 
     def finish(self, start: str) -> str:
-        self.define("start", start)
+        self.define("start", f"({start}) {self._end_tokens}?" if self._end_tokens else start)
         return "\n".join(self._definitions)
 
     def new_name(self, kind: str) -> str:
@@ -112,6 +114,13 @@ class GrammarWriter:
             return f"/{FIELD_PATTERNS[part]}/"
         return quoted(part) + ("?" if part == "\n" else "")
 
+    def closing(self, marker: str) -> str:
+        """Match the marker after a value, as its token or spelled out.
+
+        With the token as the only choice, llguidance panics after a value whose end it could not foresee.
+        """
+        return either([self.text(marker), quoted(marker)])
+
     def any_text(self, texts: Iterable[str]) -> str:
         return self.rule("text", either(map(self.text, texts)))
 
@@ -127,7 +136,7 @@ class GrammarWriter:
 
     def lexeme_up_to(self, ending: str) -> str:
         """Match any bytes as far as the first match of `ending`, which is a terminal."""
-        return self.rule("up_to", f"{ANY_BYTES} {ending}", "[lazy]")
+        return self.rule("up_to", f"{_ANY_BYTES} {ending}", "[lazy]")
 
     def free_text_up_to(self, marker: str, without: Collection[str] = (), across: Collection[str] = ()) -> str:
         """Match free text and then a marker, even one that is spelled out though it has a token, as the parser does."""

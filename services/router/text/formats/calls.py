@@ -30,7 +30,7 @@ class CallFormat:
     """
 
     call: str
-    """One call, with `$name`, then `$arguments`, and perhaps an `$id` or the `$index` of the call in its turn."""
+    """One call, with `$name`, then `$arguments`, and perhaps an `$id` or the call's `$index`."""
     arguments: ArgumentFormat = field(default_factory=JsonArguments)
     opening: str = ""
     separator: str = ""
@@ -66,6 +66,18 @@ class CallFormat:
         """The marker with which calls begin. Without one, only a function's name tells a call from content."""
         marker = _FIRST_MARKER.match(self.opening + self.call)
         return marker[0] if marker else None
+
+    @property
+    def heads_by_trigger(self) -> dict[str, list[str]]:
+        """For each text that begins calls, what may lead from it to the first name. It is empty without a `trigger`."""
+        if self.trigger is None:
+            return {}
+        heads: dict[str, list[str]] = {}
+        for head in self.heads:
+            beginning = self.opening + head
+            trigger = self.trigger if beginning.startswith(self.trigger) else beginning
+            heads.setdefault(trigger, []).append(beginning.removeprefix(trigger))
+        return heads
 
     @property
     def fixed_text(self) -> str:

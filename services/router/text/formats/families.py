@@ -20,6 +20,8 @@ QWEN_XML = CallFormat(
     "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
     TaggedArguments("<parameter=", ">", "</parameter>", padding="\n"),
     separator="\n",
+    # After a sentence of its own, Qwen3-Coder often forgets the first tag.
+    variants=("<function=$name>\n$arguments</function>\n</tool_call>",),
     lead="\n\n",
 )
 GLM = CallFormat(

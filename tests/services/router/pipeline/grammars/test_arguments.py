@@ -14,6 +14,8 @@ from transom.services.router.text.formats import Call
 
 STRING = {"type": "string"}
 CODE = '\n    if a < b:\n\t\tprint("</param", \'\\n\', "<think>")\n\n'
+# pydantic's, for a Decimal. It is rewritten as two patterns, and llguidance cannot foresee where both end.
+FOUR_DIGITS = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,4}|(?=[\d.]{1,5}0*$)\d*\.\d*0*$)"
 TREE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/Tree"}, {"type": "null"}]}}}
 
 families = pytest.mark.parametrize(
@@ -49,6 +51,9 @@ VALUES = [
     ({"enum": ["a", "ab", 1, None]}, ["a", "ab", 1, None], ["b", "abc", 2]),
     ({"const": False}, [False], [True]),
     ({"type": ["string", "null"], "minLength": 6, "maxLength": 7}, ["ééééééé", None], ["ééé", "12345678"]),
+    ({"type": "string", "minLength": 1, "maxLength": 5000}, ["a <b>\n</b>"], [""]),
+    ({"type": "string", "pattern": "^.{2,500}$"}, ["a <b>"], ["a"]),
+    ({"type": "string", "pattern": FOUR_DIGITS}, ["12.34"], ["12.345"]),
     ({"type": "string", "pattern": r"^\d+/[a-c]$"}, ["12/a"], ["12/d", "x1/a"]),
     ({"type": "string", "pattern": r"b\$"}, ["ab$c"], ["ab"]),
     ({"type": "array", "items": STRING, "minItems": 1, "maxItems": 2}, [["a", "</parameter>"]], [[], [1], [""] * 3]),
@@ -119,6 +124,12 @@ def test_what_tags_cannot_enforce_is_refused_loosened_or_written_as_json():
     required = rig_for("qwen-xml", "special", parameters, mode="required")
     assert required.generate(written("hermes", ab=1)).arguments == {"ab": 1}
     assert not is_allowed(required, "hermes", b=1)
+
+
+def test_an_argument_that_only_a_pattern_names_is_typed_by_that():
+    parameters = {"patternProperties": {"^[A-Z]+$": STRING}, "additionalProperties": False}
+    rig = rig_for("qwen-xml", "special", parameters, is_strict=False)
+    assert rig.generate(written("qwen-xml", PORT="80")).arguments == {"PORT": "80"}
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma"])

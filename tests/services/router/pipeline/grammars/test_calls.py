@@ -192,3 +192,66 @@ def test_a_schema_that_is_refused_names_its_function():
     odd = Function("odd", {"properties": {"a": {"not": {"multipleOf": 2}}}}, is_strict=True)
     with pytest.raises(ApiError, match=r"not at #/properties/a.*the function odd"):
         Rig("hermes", functions=[*FUNCTIONS, odd])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_qwen3_coder_may_forget_the_tag_that_opens_a_call(kind):
+    rig = Rig("qwen-xml", kind, functions=FUNCTIONS)
+    calls = CALLS["qwen-xml"].replace("<tool_call>\n", "")
+    written = thought_of("qwen-xml", "Not <function=other>.") + "Let me see.\n\n" + calls
+    assert rig.generate(written) == Reply("Not <function=other>.", "Let me see.", calls_of("qwen-xml"), "tool_calls")
+    assert rig.refused(written.replace("3", "10")).startswith("0")
+
+
+@every_family
+def test_a_model_may_come_back_to_an_optional_argument_that_it_passed_over(family, kind):
+    parameters = {"properties": {"days": {"type": "integer"}, "cïty": {"type": "string"}}, "required": ["cïty"]}
+    rig = Rig(family, kind, functions=[Function("f", parameters)])
+
+    def written(arguments):
+        return FORMATS[family].calls.write([Call("f", arguments, "abcDEF123")])
+
+    for arguments in ({"cïty": "Oslo", "days": 3}, {"days": 3, "cïty": "Oslo"}, {"cïty": "Oslo"}):
+        assert rig.generate(written(arguments)).arguments == arguments
+    assert rig.refused(written({"days": 3}))
+    assert rig.refused(written({"cïty": "Oslo", "days": "three"}))
+    assert rig.refused(written({"cïty": "Oslo", "days": 3, "other": 4}).replace("other", "days"))
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_json_in_any_order_has_other_arguments_if_its_schema_allows_them(is_open):
+    parameters = {"properties": {"a": {}, "b": {}}} | ({} if is_open else {"additionalProperties": False})
+    written = FORMATS["hermes"].calls.write([Call("f", {"b": 1, "a": 2, "é": [3]})])
+    assert (Rig("hermes", functions=[Function("f", parameters)]).refused(written + EOS) == "") == is_open
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tag", ["", "<|python_tag|>"])
+def test_bare_json_that_names_a_tool_is_a_call_with_or_without_its_tag(kind, tag):
+    written = tag + CALLS["llama"].removeprefix("<|python_tag|>")
+    assert Rig("llama", kind, functions=FUNCTIONS).generate(written) == Reply("", "", calls_of("llama"), "tool_calls")
+
+
+@every_family
+def test_a_worker_that_takes_over_at_any_token_has_the_same_mask(family, kind):
+    rig = Rig(family, kind, functions=FUNCTIONS)
+    tokens = rig.tokens(thought_of(family, "Hm <a>.") + FORMATS[family].preamble("See.") + CALLS[family])
+    first = rig.matcher()
+    for place, token in enumerate(tokens):
+        second = rig.matcher()
+        assert all(map(second.consume_token, tokens[:place]))
+        assert second.compute_bitmask() == first.compute_bitmask()
+        assert first.consume_token(token)
+
+
+@every_family
+def test_a_reply_may_end_with_any_end_token_but_not_in_a_call(family, kind):
+    other = "<|endoftext|>"
+    calls = thought_of(family, "Hm.") + CALLS[family]
+    answer = answer_of(family, '{"name": "Ada"}')
+    for wishes in ({}, {"mode": "required"}, {"constraint": PERSON}):
+        rig = Rig(family, kind, other_end=other, functions=FUNCTIONS, **wishes)
+        for end in (EOS, other):
+            assert rig.refused(calls + end) == ""
+            assert rig.refused(calls.partition("slo")[0] + end) == end
+            assert "mode" in wishes or rig.refused(answer + end) == ""
