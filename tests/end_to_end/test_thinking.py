@@ -83,3 +83,27 @@ def test_stops_calls_and_schemas_apply_only_after_the_thought(thinker, cue, fiel
 def test_a_call_that_strays_from_its_schema_is_led_back(thinker):
     _, _, calls, _, _ = chat(thinker, "Stray?", tools=TOOLS, parallel_tool_calls=False)
     assert calls == [("dial", '{"code": "007"}')]
+
+
+def scored_text(choice):
+    return "".join(each.token for each in choice.logprobs.content)
+
+
+def test_each_of_several_choices_has_its_own_thought_and_call_and_logprobs_for_all_tokens(thinker):
+    messages = [{"role": "user", "content": "Call?"}]
+    fields = {"messages": messages, "tools": TOOLS, "temperature": 0, "n": 3, "logprobs": True}
+    completion = thinker.client.chat.completions.create(model=thinker.model, **fields)
+    state = ChatCompletionStreamState()
+    streamed_texts = [""] * 3
+    for chunk in thinker.client.chat.completions.create(model=thinker.model, **fields, stream=True):
+        for choice in chunk.choices:
+            streamed_texts[choice.index] += scored_text(choice)
+        state.handle_chunk(chunk)
+    texts = [*map(scored_text, completion.choices), *streamed_texts]
+    assert texts == [f"Dial.\n</think>\n\n{CALL}<|im_end|>"] * 6
+
+    choices = [*completion.choices, *state.current_completion_snapshot.choices]
+    assert len({choice.message.tool_calls[0].id for choice in choices}) == 6
+    for choice in choices:
+        [call] = choice.message.tool_calls
+        assert (choice.message.reasoning_content, call.function.arguments) == ("Dial.", '{"code": "007"}')
