@@ -1,5 +1,6 @@
 """What tool calls cost: writing and compiling their grammar, and its masks."""
 
+import gc
 import inspect
 import textwrap
 import time
@@ -52,6 +53,7 @@ def _mask_seconds(rig, text):
 
 
 def _timed(function, *arguments, **options):
+    gc.collect()  # or a pause for earlier garbage lands on one row
     started_at = time.process_time()
     result = function(*arguments, **options)
     return time.process_time() - started_at, result
