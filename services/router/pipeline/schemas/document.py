@@ -1,10 +1,11 @@
 """A client's whole schema, as those who rewrite its parts look at it."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from transom import TransomError
-from transom.services.router.pipeline.schemas.keywords import restrictions
+from transom.services.router.pipeline.schemas.keywords import IN_PLACE, restrictions
 from transom.services.router.pipeline.schemas.references import CONTAINERS, References, Schema, Uris
 
 _MAX_ALIASES = 16
@@ -77,9 +78,44 @@ class Document:
         self.budget.spend(weight(schema))
         return restrictions(schema)
 
+    def is_merged(self, schema: Schema) -> bool:
+        """Whether this part of the document describes an object together with other parts, as a base class does."""
+        return id(schema) in self._merged
+
+    @cached_property
+    def _merged(self) -> set[int]:
+        merged = set()
+        unseen = [schema for schema in _dicts_in(self.root) if _count_descriptions(schema) > 1]
+        while unseen:
+            schema = unseen.pop()
+            if isinstance(schema, dict) and id(schema) not in merged:
+                merged.add(id(schema))
+                keywords = restrictions(schema)
+                unseen += [member for keyword in ("allOf", "anyOf", "oneOf") for member in keywords.get(keyword, [])]
+                if "$ref" in keywords:
+                    unseen.append(self.target(schema))
+        return merged
+
     @cached_property
     def _references(self) -> References:
         return References(self.root, Uris(self._field))
+
+
+def _dicts_in(root: Schema) -> Iterator[Schema]:
+    unseen: list[Any] = [root]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict):
+            yield value
+            value = value.values()
+        unseen += [child for child in value if isinstance(child, CONTAINERS)]
+
+
+def _count_descriptions(schema: Schema) -> int:
+    """How many schemas llguidance merges to make this one. Its own keywords count as one."""
+    keywords = restrictions(schema)
+    has_own = not keywords.keys() <= {"type", *IN_PLACE}
+    return has_own + len(keywords.get("allOf", [])) + len(keywords.keys() & {"$ref", "anyOf", "oneOf"})
 
 
 def weight(schema: Schema) -> int:

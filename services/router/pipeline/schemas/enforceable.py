@@ -9,11 +9,12 @@ from typing import Any
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.schemas.by_type.arrays import modernize_tuple, rewrite_array
 from transom.services.router.pipeline.schemas.by_type.numbers import rewrite_number
-from transom.services.router.pipeline.schemas.by_type.objects import rewrite_object
+from transom.services.router.pipeline.schemas.by_type.objects import rewrite_counts, rewrite_keys
 from transom.services.router.pipeline.schemas.by_type.strings import rewrite_string
 from transom.services.router.pipeline.schemas.contradictions import loosen
 from transom.services.router.pipeline.schemas.document import Budget, Document, Place, TooComplexError, weight
 from transom.services.router.pipeline.schemas.keywords import (
+    IN_PLACE,
     GiveUp,
     Subschema,
     add_condition,
@@ -27,11 +28,12 @@ from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.pipeline.schemas.shapes import Shapes
 from transom.services.router.pipeline.schemas.unions import NO_NARROWING, Narrowing, separate
 
-# For the rewriting, and as many again for the comparing of branches.
+# The rewriting gets this budget, and the comparing of a oneOf's branches gets another as large.
 _FREE_STEPS = 16_384
 _STEPS_PER_VALUE = 16
 _STEPS_PER_CHARACTER = 2
-_IN_PLACE = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+# Or long descriptions would buy a minute of work.
+_MAX_STEPS = 2 << 20
 
 
 def enforceable(schema: Schema, field: str, is_strict: bool = True) -> Schema:
@@ -51,7 +53,7 @@ def _within_limits(schema: Schema, field: str, is_strict: bool) -> Schema:
     size = check_schemas([schema], field)
     steps = _FREE_STEPS + _STEPS_PER_VALUE * size.values + _STEPS_PER_CHARACTER * size.characters
     try:
-        rewritten = _Rewriter(schema, field, is_strict, steps).run()
+        rewritten = _Rewriter(schema, field, is_strict, min(steps, _MAX_STEPS)).run()
     except TooComplexError:
         problem = "the schema is over the limit on how much its rewriting may grow it"
         raise LimitError(f"{field}: {problem}", field) from None
@@ -101,19 +103,20 @@ class _Rewriter:
         self._document.budget.spend(weight(source) + len(narrowing.required) + len(narrowing.forbidden))
 
         schema = restrictions(source, give_up)
-        if not self._is_strict and schema.keys() & _IN_PLACE and self._shapes.is_surely_empty(source):
-            schema = {keyword: value for keyword, value in schema.items() if keyword not in _IN_PLACE}
+        if not self._is_strict and schema.keys() & IN_PLACE and self._shapes.is_surely_empty(source):
+            schema = {keyword: value for keyword, value in schema.items() if keyword not in IN_PLACE}
         modernize_tuple(schema)
         rewrite_logic(schema, self._document, give_up)
         self._rewrite_children(schema, place)
-        if not schema.keys() & _IN_PLACE and not _narrow(schema, narrowing):
+        if not schema.keys() & IN_PLACE and not _narrow(schema, narrowing):
             return False
         self._rewrite_applicators(schema, source, place, narrowing)
 
         rewrite_number(schema, give_up)
         rewrite_string(schema, give_up)
         rewrite_array(schema, source, self._document, give_up)
-        rewrite_object(schema, self._document, self._share, give_up)
+        rewrite_keys(schema, self._document, self._share, give_up)
+        self._rewrite_counts(schema, source, give_up)
         if not self._is_strict:
             loosen(schema)
         return schema
@@ -147,6 +150,17 @@ class _Rewriter:
                 self._give_up(place, "$ref", f"{schema.pop('$ref')} is not in the schema")
             else:
                 schema["$ref"] = self._refer(target, Place(schema["$ref"]), narrowing)
+
+    def _rewrite_counts(self, schema: Schema, source: Schema, give_up: GiveUp) -> None:
+        """An object that is merged with others has their properties too. Only a worker sees them all to count them."""
+        counts = schema.keys() & {"minProperties", "maxProperties"}
+        if not counts:
+            return
+        if not self._document.is_merged(source):
+            rewrite_counts(schema, give_up)
+        elif not self._is_strict:
+            for keyword in counts:
+                del schema[keyword]
 
     def _separate(self, source: Schema, give_up: GiveUp) -> tuple[str, list[Narrowing]]:
         """Return the keyword under which the branches of a `oneOf` go on, and the narrowing of each."""

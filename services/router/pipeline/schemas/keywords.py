@@ -13,6 +13,10 @@ GiveUp = Callable[[str, str], None]
 """Takes a keyword that cannot be enforced, and why. It raises if the schema is strict; if not, the caller goes on."""
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
+_TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
+
+IN_PLACE = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+"""The keywords whose subschemas describe the same value as the schema that has them."""
 
 
 class _Form(NamedTuple):
@@ -92,7 +96,7 @@ _UNKNOWN_TO_DRAFT = {
 
 def restrictions(schema: Schema, give_up: GiveUp = lambda keyword, cause: None) -> Schema:
     """Copy the keywords that are well-formed, and can restrict a value of the schema's types."""
-    types = types_of(schema) if _is_types(schema.get("type", [])) else TYPES
+    types = _possible_types(schema)
     kept = {}
     for keyword, value in schema.items():
         if keyword not in _KEYWORDS:
@@ -107,6 +111,14 @@ def restrictions(schema: Schema, give_up: GiveUp = lambda keyword, cause: None) 
     return kept
 
 
+def _possible_types(schema: Schema) -> set[str]:
+    """Those that `type` allows, and that the listed values have. If the two disagree, `type` alone decides."""
+    types = set(types_of(schema) if _is_types(schema.get("type", [])) else TYPES)
+    values = listed_values(schema)
+    listed_types = set(map(type_of, values)) if isinstance(values, list) else types
+    return types & listed_types or types
+
+
 def types_of(schema: Schema) -> tuple[str, ...]:
     """The types that its `type` allows, where an integer counts as a number."""
     if "type" not in schema:
@@ -115,8 +127,7 @@ def types_of(schema: Schema) -> tuple[str, ...]:
 
 
 def type_of(value: Any) -> str:
-    names = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-    return names.get(type(value), "number")
+    return _TYPE_NAMES.get(type(value), "number")
 
 
 def listed_values(schema: Schema) -> list[Any] | None:

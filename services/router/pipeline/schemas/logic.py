@@ -3,14 +3,14 @@
 from typing import Any
 
 from transom.services.router.pipeline.schemas.document import Document
-from transom.services.router.pipeline.schemas.keywords import TYPES, GiveUp, add_condition, as_list
+from transom.services.router.pipeline.schemas.keywords import IN_PLACE, TYPES, GiveUp, add_condition, as_list
 from transom.services.router.pipeline.schemas.references import Schema
 
 # zod-to-json-schema's name for "anything", when it writes for OpenAI, which does not take {}.
 _ZODS_ANYTHING = "/OpenAiAnyType"
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
-_APPLICATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "if", "contains", "dependentSchemas"})
+_APPLICATORS = IN_PLACE | {"if", "contains", "dependentSchemas"}
 _UNSUPPORTED = (
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "$dynamicRef", "$recursiveRef"),
     *_DEPENDENCIES,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
 
 from transom.services.router.errors import LimitError
 
@@ -12,7 +12,6 @@ MAX_URI_CHARACTERS = 1024
 Schema = dict[str, Any]
 CONTAINERS = (dict, list)
 
-# Relative URIs need a base whose scheme `urljoin` knows.
 _DEFAULT_BASE = "file:///"
 
 
@@ -37,9 +36,18 @@ class Uris:
             limit = f"{MAX_URIS} URIs, of {MAX_URI_CHARACTERS} characters each"
             raise LimitError(f"{self._field}: the schema's $id and $ref are over the limit of {limit}", self._field)
         try:
-            return urljoin(base, relative)
+            return _join_in_any_scheme(base, relative)
         except ValueError:
             return relative
+
+
+def _join_in_any_scheme(base: str, reference: str) -> str:
+    """`urljoin` alone leaves a reference as it is unless it knows the scheme of the base."""
+    uri = urlsplit(reference)
+    if not uri.scheme:
+        scheme, _, rest = base.partition(":")
+        uri = urlsplit(urljoin(f"file:{rest}", reference))._replace(scheme=scheme)
+    return uri._replace(netloc=uri.netloc.lower()).geturl()
 
 
 class References:
@@ -53,6 +61,8 @@ class References:
         # Only draft 4 spells `$id` without the dollar. In later ones, `id` means nothing.
         draft = root.get("$schema")
         self._id_keyword = "id" if isinstance(draft, str) and "draft-04" in draft else "$id"
+        # Up to draft 7, an identifier beside a `$ref` is ignored.
+        self._ref_hides_id = isinstance(draft, str) and "draft-0" in draft
 
         unseen: list[tuple[Any, str]] = [(root, _DEFAULT_BASE)]
         while unseen:
@@ -77,7 +87,7 @@ class References:
     def _register(self, schema: Schema, base: str) -> str:
         """Note the names that a schema gives itself, and return the base of the references in it."""
         identifier = schema.get(self._id_keyword)
-        if isinstance(identifier, str):
+        if isinstance(identifier, str) and not (self._ref_hides_id and "$ref" in schema):
             base, anchor = self._uris.resolve(base, identifier)
             self._named.setdefault((base, anchor), schema)
         if isinstance(schema.get("$anchor"), str):

@@ -1,5 +1,6 @@
 """Sums up which values a schema may allow. The answer can be too wide, but never too narrow."""
 
+import re
 from typing import Any, NamedTuple
 
 from transom.services.router.pipeline.schemas.document import Budget, Document, TooComplexError, weight
@@ -7,6 +8,8 @@ from transom.services.router.pipeline.schemas.keywords import TYPES, listed_valu
 from transom.services.router.pipeline.schemas.references import Schema
 
 _MAX_DEPTH = 24
+# Of a pattern without alternatives, as OpenAPI's "^x-". A character that a count follows is not certain.
+_LITERAL_PREFIX = re.compile(r"\^([\w-]{1,16})(?![*+?{])[^|]*+")
 
 
 class Shape(NamedTuple):
@@ -78,7 +81,10 @@ class Shapes:
     def of_property(self, shape: Shape, name: str) -> list[Shape]:
         shapes = _ANYTHING
         for part in shape.parts:
-            others = True if "patternProperties" in part else part.get("additionalProperties", True)
+            patterns = part.get("patternProperties", {})
+            self.budget.spend(sum(len(pattern) + 1 for pattern in patterns))
+            is_additional = not any(_may_match(pattern, name) for pattern in patterns)
+            others = part.get("additionalProperties", True) if is_additional else True
             shapes = self.common(shapes, self.of(part.get("properties", {}).get(name, others)))
         return shapes
 
@@ -104,6 +110,11 @@ class Shapes:
             self.budget.spend(len(of_branch))
             shapes += of_branch
         return shapes
+
+
+def _may_match(pattern: str, name: str) -> bool:
+    prefix = _LITERAL_PREFIX.fullmatch(pattern)
+    return prefix is None or name.startswith(prefix[1])
 
 
 def _shapes_of_values(values: list[Any]) -> list[Shape]:

@@ -1,6 +1,7 @@
 """Narrows the branches of a `oneOf` until no value of one fits another. Then it means the same as `anyOf`."""
 
 from collections import defaultdict
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from transom.services.router.pipeline.schemas.keywords import TYPES
@@ -38,7 +39,7 @@ def separate(schema: Schema, shapes: Shapes) -> list[Narrowing] | None:
             return None
 
     objects = [[shape for shape in branch if shape.type == "object"] for branch in branches]
-    narrowings = _by_tag(objects, shapes) or _pair_by_pair(objects, shapes)
+    narrowings = _separate_objects(objects, _discriminator(schema), shapes)
     if narrowings is None:
         return None
     return [each._replace(is_object=is_object) for each, is_object in zip(narrowings, means_object, strict=True)]
@@ -71,10 +72,38 @@ def _overlap_outside_objects(branches: list[list[Shape]], means_object: list[boo
     return False
 
 
-def _by_tag(objects: list[list[Shape]], shapes: Shapes) -> list[Narrowing] | None:
-    """Look for a property whose value names the branch. pydantic does not require one that has a default."""
-    first = next((shape for branch in objects for shape in branch), Shape("object"))
-    for name in _names(first.required() + first.declared(), shapes):
+def _discriminator(schema: Schema) -> list[str]:
+    """OpenAPI's name for the tag, if there is one. pydantic needs it in a value, even where it has a default."""
+    discriminator = schema.get("discriminator")
+    name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    return [name] if isinstance(name, str) else []
+
+
+def _separate_objects(objects: list[list[Shape]], discriminator: list[str], shapes: Shapes) -> list[Narrowing] | None:
+    """Try the ways that narrow least first. A tag is a property whose value names the branch."""
+    every_shape = [shape for branch in objects for shape in branch]
+    if not every_shape:
+        return [NO_NARROWING] * len(objects)
+    always_required = _names(every_shape[0].required(), shapes)
+    for shape in every_shape:
+        always_required = {name: None for name in _names(shape.required(), shapes) if name in always_required}
+    by_evident_tag = _by_tag([*discriminator, *always_required], objects, shapes)
+    if by_evident_tag is not None:
+        return by_evident_tag
+    if _are_all_apart(objects, shapes):
+        return [NO_NARROWING] * len(objects)
+    return _by_tag(every_shape[0].declared(), objects, shapes) or _pair_by_pair(objects, shapes)
+
+
+def _are_all_apart(objects: list[list[Shape]], shapes: Shapes) -> bool:
+    with_objects = [branch for branch in objects if branch]
+    pairs = (pair for some, others in combinations(with_objects, 2) for pair in product(some, others))
+    return all(_are_apart(one, other, shapes, depth=0) for one, other in pairs)
+
+
+def _by_tag(candidates: list[str], objects: list[list[Shape]], shapes: Shapes) -> list[Narrowing] | None:
+    """Require the first of the candidates that is a tag."""
+    for name in _names(candidates, shapes):
         if _is_tag(name, objects, shapes):
             lacks_it = [any(name not in _names(shape.required(), shapes) for shape in branch) for branch in objects]
             return [Narrowing(required=frozenset({name})) if lacks else NO_NARROWING for lacks in lacks_it]
@@ -96,6 +125,7 @@ def _is_tag(name: str, objects: list[list[Shape]], shapes: Shapes) -> bool:
 
 
 def _pair_by_pair(objects: list[list[Shape]], shapes: Shapes) -> list[Narrowing] | None:
+    """Forbid in each branch a property that an overlapping branch requires, by preference one that it does not have."""
     indexed = [(index, shape) for index, branch in enumerate(objects) for shape in branch]
     shapes.budget.spend(len(indexed) ** 2)
     narrowings = []

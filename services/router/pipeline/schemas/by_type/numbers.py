@@ -1,9 +1,10 @@
 """Brings numbers within what llguidance computes exactly. It reads each as a double, and bounds as 64-bit integers."""
 
 import math
+import sys
 from typing import Any
 
-from transom.services.router.pipeline.schemas.keywords import GiveUp, is_number
+from transom.services.router.pipeline.schemas.keywords import GiveUp
 from transom.services.router.pipeline.schemas.references import Schema
 
 # The largest double that is also a 64-bit integer.
@@ -69,6 +70,6 @@ def _is_exact(value: Any) -> bool:
         value = unseen.pop()
         if isinstance(value, dict | list):
             unseen += value.values() if isinstance(value, dict) else value
-        elif type(value) in (int, float) and not (is_number(value) and abs(value) < 1e308 and float(value) == value):
+        elif type(value) in (int, float) and not (abs(value) <= sys.float_info.max and float(value) == value):
             return False
     return True

@@ -28,7 +28,7 @@ _LENGTHS = frozenset({"minLength", "maxLength"})
 _NAME_KEYWORDS = _LENGTHS | {"type", "enum", "const", "pattern", "format", "contentEncoding"}
 
 
-def rewrite_object(schema: Schema, document: Document, share: Share, give_up: GiveUp) -> None:
+def rewrite_keys(schema: Schema, document: Document, share: Share, give_up: GiveUp) -> None:
     """Its subschemas are rewritten already, except for `propertyNames`."""
     if "patternProperties" in schema:
         _rewrite_key_patterns(schema, give_up)
@@ -37,8 +37,6 @@ def rewrite_object(schema: Schema, document: Document, share: Share, give_up: Gi
             _rewrite_names(schema, schema.pop("propertyNames"), document, share)
         except RegexError as error:
             give_up("propertyNames", str(error))
-    if "minProperties" in schema or "maxProperties" in schema:
-        _rewrite_counts(schema, give_up)
 
 
 def _rewrite_key_patterns(schema: Schema, give_up: GiveUp) -> None:
@@ -97,7 +95,8 @@ def _listed_names(branch: Schema) -> list[str]:
     if values and branch.keys() & {*_LENGTHS, "pattern"}:
         raise RegexError("it has both an enum and a pattern or length")
     # pydantic gives the numbers of an IntEnum, and means their digits, since a key is always a string.
-    return [str(value) for value in values if type(value) in (str, int) and type_of(value) in types_of(branch)]
+    types = types_of(branch)
+    return [str(value) for value in values if type(value) in (str, int) and type_of(value) in types]
 
 
 def _pattern_of(branch: Schema) -> str:
@@ -145,7 +144,7 @@ def _with_length(pattern: str, lengths: Schema) -> str:
     return write([START, *atoms, count, END])
 
 
-def _rewrite_counts(schema: Schema, give_up: GiveUp) -> None:
+def rewrite_counts(schema: Schema, give_up: GiveUp) -> None:
     """llguidance counts optional properties only as far as one, and only if the object has no others."""
     required = dict.fromkeys(schema.get("required", []))
     properties = schema.get("properties", {})

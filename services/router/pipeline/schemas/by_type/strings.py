@@ -2,10 +2,10 @@
 
 import re
 
-from transom.services.router.pipeline.schemas.keywords import GiveUp, add_condition
+from transom.services.router.pipeline.schemas.keywords import GiveUp, add_condition, listed_values
 from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.pipeline.schemas.regexes.lookarounds import without_lookarounds
-from transom.services.router.pipeline.schemas.regexes.reading import RegexError, read
+from transom.services.router.pipeline.schemas.regexes.reading import Kind, RegexError, read
 
 _MAX_LENGTH = (1 << 31) - 1
 # A longer one is left to the worker as it is. Its tokens would take a hundred times its size.
@@ -32,6 +32,9 @@ _FORMAT_PATTERNS = {
     },
 }
 _COMPILERS_FORMATS = frozenset({"duration", "email", "hostname", "ipv4", "ipv6", "uri"})
+_KNOWN_FORMATS = _COMPILERS_FORMATS | _FORMAT_PATTERNS.keys()
+_EMPTY_ZONE = re.compile(r"\(\?:Z\|[|)]")
+_ZONELESS_ATOM = re.compile(r"[0-9T:-]|\\[d.:-]|\[[0-9.,-]+\]")
 
 # pydantic's Decimal with max_digits, and zod's duration, have lookaheads in their middle.
 _DECIMAL = re.compile(
@@ -52,14 +55,15 @@ def rewrite_string(schema: Schema, give_up: GiveUp) -> None:
         except RegexError as error:
             give_up("pattern", str(error))
 
-    if schema.pop("contentEncoding", None) == "base64" and not patterns:
+    # An encoding is only an annotation, so it gives way to whatever else says what the text is.
+    is_described = patterns or listed_values(schema) is not None or schema.get("format") in _KNOWN_FORMATS
+    if schema.pop("contentEncoding", None) == "base64" and not is_described:
         patterns.append(_BASE64)
     if "format" in schema and schema["format"] not in _COMPILERS_FORMATS:
         of_format = format_pattern(schema.pop("format"))
         if of_format is not None:
-            # zod gives a local time the format too. Its pattern then says how the text ends.
-            is_end_given = any(pattern.endswith("$") for pattern in patterns)
-            patterns.append(of_format.replace(_ZONE, f"{_ZONE}?") if is_end_given else of_format)
+            is_local = any(map(_is_for_local_time, patterns))
+            patterns.append(of_format.replace(_ZONE, f"{_ZONE}?") if is_local else of_format)
     if patterns:
         schema["pattern"] = patterns[0]
     for pattern in patterns[1:]:
@@ -86,6 +90,14 @@ def enforceable_patterns(pattern: str) -> list[str]:
 
 def format_pattern(name: str) -> str | None:
     return _FORMAT_PATTERNS.get(name)
+
+
+def _is_for_local_time(pattern: str) -> bool:
+    """zod gives a local time the format too, which asks for a zone. Its pattern has an empty one, or none."""
+    if not pattern.endswith("$") or len(pattern) > _LONGEST_READ_PATTERN:
+        return False
+    atoms = [token.text for token in read(pattern) if token.kind is Kind.ATOM]
+    return _EMPTY_ZONE.search(pattern) is not None or all(map(_ZONELESS_ATOM.fullmatch, atoms))
 
 
 def _decimal_patterns(digits: int, whole_digits: int, places: str | None) -> list[str]:

@@ -10,6 +10,8 @@ _DOT_STAR = [Token(Kind.ATOM, "."), Token(Kind.REPEAT, "*")]
 _NESTING = {Kind.OPEN: 1, Kind.LOOKAROUND: 1, Kind.CLOSE: -1}
 # What forbids a prefix grows with the square of its length.
 _MAX_FORBIDDEN_CHARACTERS = 32
+# Each is a pattern of its own, and can be many times as long as its text was.
+_MAX_CONDITIONS = 64
 
 
 def without_lookarounds(tokens: list[Token]) -> list[str]:
@@ -19,13 +21,18 @@ def without_lookarounds(tokens: list[Token]) -> list[str]:
     while position < len(tokens) and (tokens[position] == START or tokens[position].text in ("(?=", "(?!")):
         if tokens[position] != START:
             end = _end_of_group(tokens, position)
-            conditions += _lookahead(tokens[position].text, tokens[position + 1 : end])
+            for condition in _lookahead(tokens[position].text, tokens[position + 1 : end]):
+                if len(conditions) == _MAX_CONDITIONS:
+                    raise RegexError(f"its lookaheads have over {_MAX_CONDITIONS} alternatives")
+                conditions.append(condition)
             position = end
         position += 1
     rest = [START, *tokens[position:]] if conditions else tokens
 
+    # A flag such as (?i) would not reach the pattern that is taken out.
+    has_flags = any(token.kind is Kind.FLAGS for token in rest)
     match rest[-4:]:
-        case [Token(text="(?<!"), Token(Kind.ATOM) as atom, Token(Kind.CLOSE), Token(Kind.END)]:
+        case [Token(text="(?<!"), Token(Kind.ATOM) as atom, Token(Kind.CLOSE), Token(Kind.END)] if not has_flags:
             conditions.append(_not_ending_in(atom))
             rest = [*rest[:-4], END]
     return [write(rest), *conditions]
@@ -40,10 +47,11 @@ def _end_of_group(tokens: list[Token], start: int) -> int:
     raise RegexError("it has a ( that is not closed")
 
 
-def _lookahead(opening: str, body: list[Token]) -> list[str]:
+def _lookahead(opening: str, body: list[Token]) -> Iterator[str]:
     if opening == "(?=":
-        return [f"^(?:{write(body)})"]
-    return [_not_beginning_with(alternative) for alternative in _alternatives(body)]
+        yield f"^(?:{write(body)})"
+    else:
+        yield from map(_not_beginning_with, _alternatives(body))
 
 
 def _alternatives(body: list[Token]) -> Iterator[list[Token]]:

@@ -36,19 +36,20 @@ END = Token(Kind.END, "$")
 
 _ESCAPE = r"""
     \\u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
-  | \\[pPxuU]\{[^{}]{1,64}\} | \\[pP][A-Z] | \\x[0-9a-fA-F]{2} | \\u[0-9a-fA-F]{4} | \\U[0-9a-fA-F]{8} | \\.
+  | \\[pPxuU]\{[^{}]{1,64}\} | \\[pP][A-Za-z] | \\x[0-9a-fA-F]{2} | \\u[0-9a-fA-F]{4} | \\U[0-9a-fA-F]{8} | \\.
 """
 # Only in these forms does a bracket open a class within a class. Otherwise it is a character, as it is in JavaScript.
 _INNER_CLASS = r"\[:\^?[a-z]{1,8}:\] | (?:&&|--)\[[^\[\]]{1,64}\]"
-# Rust lets a + follow an anchor, where it means nothing.
+# Rust lets this follow an anchor, where it means nothing.
+_ONCE_OR_MORE = r"(?: \+ | \{[1-9]\d*+(?:,\d*+)?\} ) \??"
 _TOKEN = re.compile(
     rf"""
-      (?P<START> \^(?:\+\??)? | \\A )
-    | (?P<END> \$(?:\+\??)? | \\[zZ] )
+      (?P<START> (?:\^|\\A) (?:{_ONCE_OR_MORE})? )
+    | (?P<END> (?:\$|\\[zZ]) (?:{_ONCE_OR_MORE})? )
     | (?P<REPEAT> (?: [*+?] | \{{\ *+\d++\ *+(?:,\ *+\d*+\ *+)?\}} | \{{,\d++\}} ) \?? )
     | (?P<LOOKAROUND> \(\?<?[=!] )
     | (?P<FLAGS> \(\?[imsuUxR-]{{1,16}}\) )
-    | (?P<OPEN> \(\?P?<\w++> | \(\?[imsuUxR-]{{0,16}}: | \((?!\?) )
+    | (?P<OPEN> \(\?P?<[^<>()]++> | \(\?[imsuUxR-]{{0,16}}: | \((?!\?) )
     | (?P<CLOSE> \) )
     | (?P<OR> \| )
     | (?P<ATOM> \[\^\](?![^*+?{{$)]) | \[\^?+\]?+ (?:\\. | {_INNER_CLASS} | [^\]\\])*+ \] | {_ESCAPE} | [^\[(\\] )

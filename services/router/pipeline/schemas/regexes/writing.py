@@ -66,7 +66,7 @@ def _check_structure(tokens: Sequence[Token]) -> None:
 def _check_repeat(text: str, repeated: _Group | None) -> None:
     if repeated is None:
         raise RegexError(f"it has a {text} with nothing to repeat")
-    if repeated.has_anchor:
+    if repeated.has_anchor and text not in ("{1}", "{1,1}"):
         raise RegexError("it has ^ or $ in a group that is repeated")
     counts = re.findall(r"\d+", text)
     if any(len(count) > 9 for count in counts) or counts != sorted(counts, key=int):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from decimal import Decimal
 
 import jsonschema_rs
@@ -47,6 +48,8 @@ def having(name, **others):
         ({"patternProperties": {"^(?!a)": INTEGER}, "additionalProperties": False}, "patternProperties", {"b": 1}),
         (STRING | {"pattern": r"(a)\1"}, "pattern", "aa"),
         (STRING | {"pattern": "("}, "pattern", "("),
+        (STRING | {"pattern": "(?i)^a.*(?<!b)$"}, "pattern", "a"),
+        (STRING | {"pattern": "(?!a)" * 65}, "pattern", "b"),
         ({"multipleOf": 0.07}, "multipleOf", 0.14),
         ({"multipleOf": 0}, "multipleOf", 0),
         ({"const": 2**53 + 1}, "const", 2**53 + 1),
@@ -99,6 +102,62 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place_or_alone
 def test_a_rewrite_keeps_the_meaning(schema, valid, invalid):
     grammar = compiled(schema)
     assert [value for value in valid + invalid if grammar.accepts_json(value)] == valid
+
+
+def closed(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+EXTENSIBLE = {"patternProperties": {"^x-": {}}}
+SOME_OF_A = {"type": "object", "properties": {"a": INTEGER}, "minProperties": 1}
+TAGGED = [closed("x", tag={"const": 1}, x=INTEGER), closed("y", tag={"const": 2}, y=INTEGER)]
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"oneOf": [STRING, closed("url", url=STRING, kind={"enum": ["git"]})]}, [{"url": "a"}, "a"], [{}]),
+        ({"oneOf": TAGGED}, [{"x": 1}, {"tag": 2, "y": 1}], [{"tag": 1, "y": 1}]),
+        ({"oneOf": [closed("tag", tag={"const": "a"}), closed(tag={"const": "b"})]}, [{}], [{"tag": "c"}]),
+        (
+            {"oneOf": [closed("a", a=INTEGER) | EXTENSIBLE, closed("a", "b", a=INTEGER, b=INTEGER) | EXTENSIBLE]},
+            [{"a": 1, "x-y": 1}, {"a": 1, "b": 1}],
+            [{"b": 1}],
+        ),
+        ({"$defs": {"A": SOME_OF_A}, "allOf": [{"$ref": "#/$defs/A"}, closed("b", b=INTEGER)]}, [{"b": 1}], [{}]),
+        ({"allOf": [SOME_OF_A, {"required": ["a"]}]}, [{"a": 1, "b": 1}], [{}]),
+        (SOME_OF_A | {"anyOf": [{"required": ["a"]}, {"required": ["c"]}]}, [{"c": 1}], [{"b": 1}]),
+        ({"enum": [1], "properties": {"a": {"oneOf": [INTEGER, INTEGER]}}}, [1], [{}]),
+        (DRAFT_7 | {"definitions": {"a": STRING}, "items": {"$id": "b", "$ref": "#/definitions/a"}}, [["a"]], [[1]]),
+        ({"$id": "my://Host/a", "$defs": {"b": STRING | {"$id": "b"}}, "$ref": "my://host/b"}, ["a"], [1]),
+        (STRING | {"contentEncoding": "base64", "format": "uri"}, ["data:image/png;base64,aGk="], ["aGk="]),
+        (STRING | {"contentEncoding": "base64", "enum": ["x"]}, ["x"], ["aGk="]),
+        (STRING | {"format": "time", "pattern": r"^10:.*$"}, ["10:00:00Z"], ["10:00:00"]),
+        (STRING | {"pattern": r"^{1}(?P<a.b>\pl)(b$){1}"}, ["ab"], ["abb"]),
+        ({"enum": [sys.float_info.max, 1]}, [1], [2]),
+    ],
+)
+def test_a_schema_that_llguidance_takes_as_it_is_keeps_its_values(schema, valid, invalid):
+    for grammar in (CompiledGrammar(schema_lark(schema)), compiled(schema)):
+        assert [value for value in valid + invalid if grammar.accepts_json(value)] == valid
+
+
+def test_a_discriminator_is_required_though_the_branches_differ_without_it():
+    grammar = compiled({"oneOf": TAGGED, "discriminator": {"propertyName": "tag"}})
+    assert grammar.accepts_json({"tag": 1, "x": 1}) and not grammar.accepts_json({"x": 1})
+
+
+@pytest.mark.parametrize("pattern", ["^b", "^bc?", "^x|b", "b"])
+def test_a_key_that_a_pattern_may_allow_does_not_tell_branches_apart(pattern):
+    branches = [closed() | {"patternProperties": {pattern: {}}}, closed("b", b=INTEGER)]
+    with pytest.raises(ApiError, match="oneOf at #"):
+        enforceable({"oneOf": branches}, "tools")
+
+
+def test_the_count_of_a_merged_object_is_left_out_unless_it_is_strict():
+    grammar = compiled({"allOf": [THREE_OPTIONAL, {"minProperties": 2}]}, is_strict=False)
+    assert grammar.accepts_json({"a": 1, "b": 1}) and not grammar.accepts_json({"a": 1, "b": "1"})
 
 
 @pytest.mark.parametrize(
@@ -201,8 +260,9 @@ def test_branches_that_are_too_many_to_compare_are_left_to_the_compiler():
             "rewriting may grow",
         ),
         (lambda: {"propertyNames": {"anyOf": [{"$ref": "#/propertyNames"}]}}, "rewriting may grow"),
+        (lambda: {"prefixItems": [{"pattern": "a" * (1 << 20)}] * 3}, "rewriting may grow"),
     ],
-    ids=["depth", "size", "size once rewritten", "copies", "copies of a pattern", "circle"],
+    ids=["depth", "size", "size once rewritten", "copies", "copies of a pattern", "circle", "3 MiB of patterns"],
 )
 def test_a_schema_over_a_limit_is_refused_or_held_only_to_its_type(make_schema, cause):
     schema = make_schema()
