@@ -14,6 +14,8 @@ Json = dict[str, Any]
 # pydantic's names for too many items or characters, and the numbers whose upper bound is a limit of ours.
 _TOO_LONG = ("too_long", "string_too_long")
 _LIMITED_NUMBERS = ("n", "logprobs", "top_logprobs", "prompt_logprobs")
+# pydantic words these in Python's terms, with the names of our classes.
+_NOT_AN_OBJECT = ("model_type", "model_attributes_type", "dict_type")
 
 
 class Strict(BaseModel):
@@ -48,21 +50,28 @@ class Open(Strict):
         return self.model_extra or {}
 
 
-class Closed(Open):
-    """The base of whole bodies. It refuses an unknown field by name, since that might have changed the output."""
+class Selective(Strict):
+    """The base of objects that refuse an unknown field by name, since that might have changed the output."""
 
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Fields that are accepted and ignored, whatever their value."""
     neutral_values: ClassVar[dict[str, tuple[object, ...]]] = {}
     """Fields that are not supported, with the values that are accepted because they change nothing."""
 
+    @classmethod
+    def is_harmless(cls, name: str, value: object) -> bool:
+        return value is None or name in cls.without_effect or value in cls.neutral_values.get(name, ())
+
+
+class Closed(Open, Selective):
+    """The base of whole bodies. The unknown field is the error's `param`."""
+
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in self.unknown.items():
-            if name in self.without_effect or value in self.neutral_values.get(name, ()):
-                continue
-            shown_name = name[:100]
-            raise ApiError(400, f"{shown_name} is not supported", shown_name)
+            if not self.is_harmless(name, value):
+                shown_name = name[:100]
+                raise ApiError(400, f"{shown_name} is not supported", shown_name)
         return self
 
 
@@ -104,4 +113,6 @@ def _refusal(error: ValidationError) -> ApiError:
     field = str(fault["loc"][0]) if fault["loc"] else None
     if fault["type"] in _TOO_LONG or (fault["type"] == "less_than_equal" and field in _LIMITED_NUMBERS):
         return LimitError(first_fault(error), field)
+    if fault["type"] in _NOT_AN_OBJECT:
+        return ApiError(400, f"{'.'.join(map(str, fault['loc']))}: Input should be an object", field)
     return ApiError(400, first_fault(error), field)

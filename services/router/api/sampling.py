@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from transom.proto.codec import Priority
 from transom.proto.generate import Sampling
@@ -18,6 +18,10 @@ Value = TypeVar("Value")
 
 StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
+OneOrSeveralStops = Annotated[
+    StopStrings,
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
 
 
 @dataclass(frozen=True, kw_only=True)

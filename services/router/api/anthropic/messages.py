@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from transom.services.router.api.blocks.bodies import Part, ToolName
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
-from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.bodies import Json
+from transom.services.router.api.unions import ChosenBy, TextOrList
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 

@@ -6,10 +6,10 @@ from pydantic import Field, field_validator, model_validator
 
 from transom.services.router.api.anthropic.messages import Effort, Message, TextBlock
 from transom.services.router.api.blocks.bodies import Part, ToolName, TurnBody
-from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from transom.services.router.api.sampling import StopStrings
+from transom.services.router.api.unions import ChosenBy, TextOrList
 
 
 class ClientTool(Part):

@@ -10,10 +10,9 @@ from fastapi.responses import JSONResponse
 from transom.services.router.api.anthropic.history import loaded_tools, read_history
 from transom.services.router.api.anthropic.messages import SystemMessage
 from transom.services.router.api.anthropic.requests import ClientTool, CountTokensBody, MessagesBody
-from transom.services.router.api.blocks.tools import OfferedTool
 from transom.services.router.api.chat.preprocess import count_prompt_tokens, preprocess_chat
 from transom.services.router.api.chat.request import ChatRequest
-from transom.services.router.errors import ApiError
+from transom.services.router.api.chat.tools import OfferedTool, callable_functions
 from transom.services.router.pipeline.grammars import JsonSchema
 from transom.services.router.pipeline.output import OutputWishes
 from transom.services.router.pipeline.request import PreprocessedRequest, ReplyOptions
@@ -98,12 +97,8 @@ def _reasoning_effort(body: CountTokensBody) -> ReasoningEffort | None:
 
 def _output_wishes(body: CountTokensBody, tools: list[OfferedTool]) -> OutputWishes:
     choice = body.tool_choice
-    if choice.name is not None:
-        tools = [tool for tool in tools if tool.name == choice.name]
-        if not tools:
-            raise ApiError(400, f"tool_choice asks for {choice.name}, which is not in tools", "tool_choice")
     return OutputWishes(
-        functions=tuple(tool.for_grammar() for tool in tools),
+        functions=callable_functions(tools, None if choice.name is None else {choice.name}),
         mode=_MODES[choice.type],
         allows_several=choice.type != "tool" and not choice.disable_parallel_tool_use,
         constraint=_constraint(body),

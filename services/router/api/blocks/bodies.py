@@ -1,10 +1,10 @@
 """The parts from which the bodies of both APIs are made."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from transom.services.router.api.bodies import Json, Strict
+from transom.services.router.api.bodies import Json, Selective
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, TOOL_NAME_PATTERN
 from transom.services.router.api.sampling import SampledBody
 
@@ -13,13 +13,8 @@ ToolName = Annotated[str, Field(max_length=MAX_TOOL_NAME_CHARACTERS, pattern=TOO
 _MOST_QUOTED_CHARACTERS = 100
 
 
-class Part(Strict):
+class Part(Selective):
     """The base of the objects inside a body. It refuses an unknown key by its name and its place."""
-
-    without_effect: ClassVar[tuple[str, ...]] = ()
-    """Keys that are accepted and ignored, whatever their value."""
-    neutral_values: ClassVar[dict[str, tuple[object, ...]]] = {}
-    """Keys that are not supported, with the values that are accepted because they change nothing."""
 
     # This comes before the fields are checked, so that a misspelt key is named rather than missed.
     @model_validator(mode="before")
@@ -29,8 +24,7 @@ class Part(Strict):
             return data
         known_keys = {field.alias or name for name, field in cls.model_fields.items()}
         for key, value in data.items():
-            is_harmless = value is None or key in cls.without_effect or value in cls.neutral_values.get(key, ())
-            if key not in known_keys and not is_harmless:
+            if key not in known_keys and not cls.is_harmless(key, value):
                 raise ValueError(f"{key[:_MOST_QUOTED_CHARACTERS]} is not supported")
         return data
 

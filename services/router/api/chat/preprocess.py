@@ -15,7 +15,7 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
     if request.max_tokens == 0:
         raise ApiError(400, f"{request.fields.max_tokens}: must be at least 1", request.fields.max_tokens)
     if request.output.mode == "required" and not request.output.functions:
-        raise ApiError(400, "tool_choice asks for a function that is not in tools", "tool_choice")
+        raise ApiError(400, "tool_choice requires a call, but there is no tool that may be called", "tool_choice")
 
     text = _render(request, model)
     tokens = _prompt_tokens(text, request, model)

@@ -6,14 +6,14 @@ from typing import Literal
 
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.chat.preprocess import preprocess_chat
-from transom.services.router.api.chat.request import ChatRequest
+from transom.services.router.api.chat.request import ChatRequest, FieldNames
+from transom.services.router.api.chat.tools import callable_functions
 from transom.services.router.api.encoding import with_field
 from transom.services.router.api.openai.logprobs import chat_logprobs
 from transom.services.router.api.openai.replies import ChoicesReply
 from transom.services.router.api.openai.requests import ChatBody
-from transom.services.router.api.openai.tools import ChosenTools, Tool
-from transom.services.router.errors import ApiError
-from transom.services.router.pipeline.output import Function, OutputWishes
+from transom.services.router.api.openai.tools import ChosenTools
+from transom.services.router.pipeline.output import OutputWishes
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken
 from transom.services.router.pipeline.request import PreprocessedRequest
 from transom.services.router.pipeline.served_model import ServedModel
@@ -26,11 +26,10 @@ def preprocess_chat_completion(body: ChatBody, model: ServedModel) -> Preprocess
 
 def to_chat_request(body: ChatBody) -> ChatRequest:
     sampling = body.sampling()
-    mode, tools = _callable_tools(body)
-    functions = (tool.function for tool in tools)
+    mode, chosen_names = _read_tool_choice(body)
     is_named = isinstance(body.tool_choice, ChosenTools) and body.tool_choice.type == "function"
     output = OutputWishes(
-        functions=tuple(Function(function.name, function.parameters, function.strict) for function in functions),
+        functions=callable_functions([tool.offered() for tool in body.tools], chosen_names),
         mode=mode,
         allows_several=body.parallel_tool_calls and not is_named,
         constraint=body.constraint(),
@@ -52,20 +51,16 @@ def to_chat_request(body: ChatBody) -> ChatRequest:
         cache_salt=body.cache_salt,
         priority=body.priority,
         reply=body.reply_options(),
+        fields=FieldNames(max_tokens="max_completion_tokens" if body.max_completion_tokens else "max_tokens"),
     )
 
 
-def _callable_tools(body: ChatBody) -> tuple[Literal["none", "auto", "required"], list[Tool]]:
-    """Tell whether the model may or must make a call, and to which of the tools."""
+def _read_tool_choice(body: ChatBody) -> tuple[Literal["none", "auto", "required"], set[str] | None]:
+    """Tell whether the model may or must make a call, and the names of the functions if only some are allowed."""
     if not isinstance(body.tool_choice, ChosenTools):
-        return body.tool_choice, body.tools
+        return body.tool_choice, None
     allowed = body.tool_choice.as_allowed_tools()
-    names = {each.function.name for each in allowed.tools}
-    missing = names - {tool.function.name for tool in body.tools}
-    if missing:
-        message = f"tool_choice asks for the function {min(missing)[:200]!r}, which is not in tools"
-        raise ApiError(400, message, "tool_choice")
-    return allowed.mode, [tool for tool in body.tools if tool.function.name in names]
+    return allowed.mode, {each.function.name for each in allowed.tools}
 
 
 class ChatReply(ChoicesReply):

@@ -163,7 +163,7 @@ class Conversation(Strict):
     def to_chat(self) -> Chat:
         return Chat(
             messages=[message.for_template() for message in self.messages],
-            tools=[tool.for_template() for tool in self.tools],
+            tools=[tool.offered().for_template() for tool in self.tools],
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             verbosity=self.verbosity,

@@ -12,7 +12,7 @@ from transom.services.router.api.openai.constraints import Constrained
 from transom.services.router.api.openai.messages import ChatMessage, Conversation
 from transom.services.router.api.openai.tools import ToolChoice
 from transom.services.router.api.prompts import AS_MANY_AS_FIT
-from transom.services.router.api.sampling import SampledBody, SamplingParams, StopStrings
+from transom.services.router.api.sampling import OneOrSeveralStops, SampledBody, SamplingParams
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.request import ReplyOptions
 
@@ -58,18 +58,13 @@ class Body(SampledBody, Constrained):
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
-    stop: StopStrings = Field([])
+    stop: OneOrSeveralStops = Field([])
     stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS, fail_fast=True)
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     truncate_prompt_tokens: int | None = None
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-
-    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
-    @classmethod
-    def _one_or_several(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("logit_bias", mode="before")
     @classmethod

@@ -1,11 +1,13 @@
 """The tools that a body offers, and its choice among them."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Field, model_validator
 
 from transom.services.router.api.bodies import Json, Open, Strict
+from transom.services.router.api.chat.tools import OfferedTool
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS, TOOL_NAME_PATTERN
+from transom.services.router.api.unions import StringOrObject
 
 
 class Function(Open):
@@ -31,9 +33,9 @@ class Tool(Open):
                 raise ValueError(f"{key[:100]} is not read; the schema of the arguments goes in function.parameters")
         return self
 
-    def for_template(self) -> Json:
-        definition = self.function.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
-        return {"type": self.type, "function": definition}
+    def offered(self) -> OfferedTool:
+        function = self.function
+        return OfferedTool(function.name, function.description, function.parameters, function.strict)
 
 
 class FunctionName(Strict):
@@ -73,8 +75,4 @@ class ChosenTools(Strict):
         return AllowedTools(mode="required", tools=[NamedTool(function=self.function)])
 
 
-# With a discriminator, an error is about the kind that the client meant, rather than the first.
-ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("mode")] | Annotated[ChosenTools, Tag("object")],
-    Discriminator(lambda choice: "object" if isinstance(choice, dict) else "mode"),
-]
+ToolChoice = StringOrObject[Literal["none", "auto", "required"], ChosenTools]

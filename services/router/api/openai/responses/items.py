@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 from transom.services.router.api.blocks.bodies import Part
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
 from transom.services.router.api.blocks.transcript import Transcript, join_texts
-from transom.services.router.api.blocks.unions import ChosenBy, TextOrList
 from transom.services.router.api.openai.responses.tools import QualifiedName
+from transom.services.router.api.unions import ChosenBy, TextOrList
 
 
 class TextPart(Part):

@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from transom.services.router.api.blocks.bodies import Part, TurnBody
-from transom.services.router.api.blocks.unions import ChosenBy
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 from transom.services.router.api.openai.responses.items import InputItem
 from transom.services.router.api.openai.responses.tools import AnyTool, ToolChoice
-from transom.services.router.api.sampling import StopStrings
+from transom.services.router.api.sampling import OneOrSeveralStops
+from transom.services.router.api.unions import ChosenBy
 from transom.services.router.errors import ApiError
 from transom.services.router.text.templates import ReasoningEffort, Verbosity
 
@@ -94,7 +94,7 @@ class ResponsesBody(TurnBody):
     reasoning: ReasoningConfig = ReasoningConfig()
     include: list[_Includable] = Field([], fail_fast=True)
     max_output_tokens: int | None = Field(None, ge=1)
-    stop: StopStrings = Field([])
+    stop: OneOrSeveralStops = Field([])
     metadata: Json = Field({})
 
     @model_validator(mode="before")
@@ -110,11 +110,6 @@ class ResponsesBody(TurnBody):
     @classmethod
     def _text_is_from_the_user(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
-    @classmethod
-    def _one_or_several(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("include", mode="before")
     @classmethod

@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from transom.services.router.api.blocks.bodies import Part, ToolName
-from transom.services.router.api.blocks.tools import OfferedTool
-from transom.services.router.api.blocks.unions import ChosenBy, StringOrObject
 from transom.services.router.api.bodies import Json
+from transom.services.router.api.chat.tools import OfferedTool, not_in_tools
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
+from transom.services.router.api.unions import ChosenBy, StringOrObject
 from transom.services.router.errors import ApiError, LimitError
 
 # Templates know no namespaces. A dot would be plainer, but gpt-oss and Kimi use it in their own formats.
@@ -99,12 +99,12 @@ class Toolbox:
             else:
                 self._add_namespace(tool)
 
-    def allowed_by(self, choice: ToolChoice) -> list[OfferedTool]:
+    def chosen_names(self, choice: ToolChoice) -> set[str] | None:
+        """Return the model's names for the functions that `choice` lists, or None if it is only a mode."""
         if isinstance(choice, str):
-            return self.offered
+            return None
         chosen = choice.tools if isinstance(choice, AllowedFunctions) else [choice]
-        names = {name for each in chosen for name in self._names_meant_by(each)}
-        return [tool for tool in self.offered if tool.name in names]
+        return {name for each in chosen for name in self._names_meant_by(each)}
 
     def _add_namespace(self, namespace: NamespaceTool) -> None:
         for number, function in enumerate(namespace.tools):
@@ -137,5 +137,5 @@ class Toolbox:
             if not names and chosen.namespace is None:
                 names = [name for name, client_name in known if client_name.name == chosen.name]
         if not names:
-            raise ApiError(400, f"tool_choice asks for {chosen.name}, which is not in tools", "tool_choice")
+            raise not_in_tools(f"the {chosen.type} {chosen.name[:200]!r}")
         return names

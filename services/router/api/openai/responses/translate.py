@@ -8,6 +8,7 @@ from transom.proto.generate import Sampling
 from transom.services.router.api.blocks.transcript import Transcript
 from transom.services.router.api.chat.preprocess import preprocess_chat
 from transom.services.router.api.chat.request import ChatRequest, FieldNames
+from transom.services.router.api.chat.tools import callable_functions
 from transom.services.router.api.openai.responses.requests import ResponsesBody
 from transom.services.router.api.openai.responses.tools import ChosenFunction, QualifiedName, Toolbox, mode_of
 from transom.services.router.errors import LimitError
@@ -96,7 +97,7 @@ def _output_wishes(body: ResponsesBody, toolbox: Toolbox) -> OutputWishes:
     choice = body.tool_choice
     schema = body.text.required_schema()
     return OutputWishes(
-        functions=tuple(tool.for_grammar() for tool in toolbox.allowed_by(choice)),
+        functions=callable_functions(toolbox.offered, toolbox.chosen_names(choice)),
         mode=mode_of(choice),
         allows_several=body.parallel_tool_calls and not isinstance(choice, ChosenFunction),
         constraint=None if schema is None else JsonSchema(schema, "text.format"),

@@ -60,8 +60,9 @@ def test_tool_choice_picks_the_functions(choice, mode, names, allows_several):
     [
         ({"tool_choice": allowing("now", "never")}, "the function 'never', which is not in tools"),
         ({"tool_choice": allowing("now", mode="all")}, "allowed_tools.mode: .*'auto' or 'required'"),
-        ({"tool_choice": {"type": "function"}}, "function is missing"),
-        ({"tool_choice": "any"}, "'none', 'auto' or 'required'"),
+        ({"tool_choice": {"type": "function"}}, "^tool_choice: function is missing"),
+        ({"tools": ["weather"]}, "^tools.0: Input should be an object$"),
+        ({"tool_choice": "any"}, "^tool_choice: Input should be 'none', 'auto' or 'required'"),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type: .*'function'"),
         ({"tools": [tool("f", input_schema=CITY)]}, "input_schema is not read; .* goes in function.parameters"),
         ({"tools": [tool("f", **CITY)]}, "properties is not read"),
@@ -149,3 +150,9 @@ async def test_tools_with_a_response_format_give_a_call_or_content(thinker, text
     reply, _ = await whole_and_streamed(thinker, text, tools=TOOLS, response_format=response_format)
     message = reply.choices[0].message
     assert (message.content, [call.function.name for call in message.tool_calls or []]) == (content, calls)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_errors_blame_the_token_limit_by_the_name_that_was_sent(name):
+    body = parse_body(ChatBody, json.dumps({"messages": HELLO, name: 5}).encode())
+    assert to_chat_request(body).fields.max_tokens == name

@@ -95,7 +95,7 @@ def schema_format(schema):
         (schema_format({"$ref": "#/nowhere"}), "cannot be enforced"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
         ({"response_format": {"type": "json_object"}, "extra_body": {"ignore_eos": True}}, "ignore_eos is not"),
-        ({"tool_choice": "required"}, "not in tools"),
+        ({"tool_choice": "required"}, "requires a call, but there is no tool"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not in tools"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "may not set chat_template"),
     ],
