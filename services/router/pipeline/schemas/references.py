@@ -13,6 +13,7 @@ Schema = dict[str, Any]
 CONTAINERS = (dict, list)
 
 _DEFAULT_BASE = "file:///"
+_METASCHEMAS_HOST = "://json-schema.org/"
 
 
 class Uris:
@@ -51,30 +52,20 @@ def _join_in_any_scheme(base: str, reference: str) -> str:
 
 
 class References:
-    """Finds what a `$ref` in one schema means: by JSON pointer, by anchor, or by `$id`."""
+    """Finds what a `$ref` in one schema means: by JSON pointer, by anchor, or by `$id`, or in a draft's metaschema."""
 
     def __init__(self, root: Schema, uris: Uris) -> None:
         self._uris = uris
         self._bases: dict[int, str] = {}
         # By URI and anchor. A whole resource has the empty anchor.
-        self._named = {(_DEFAULT_BASE, ""): root}
-        # Only draft 4 spells `$id` without the dollar. In later ones, `id` means nothing.
-        draft = root.get("$schema")
-        self._id_keyword = "id" if isinstance(draft, str) and "draft-04" in draft else "$id"
-        # Up to draft 7, an identifier beside a `$ref` is ignored.
-        self._ref_hides_id = isinstance(draft, str) and "draft-0" in draft
-
-        unseen: list[tuple[Any, str]] = [(root, _DEFAULT_BASE)]
-        while unseen:
-            value, base = unseen.pop()
-            if isinstance(value, dict):
-                base = self._register(value, base)
-                value = value.values()
-            unseen += [(child, base) for child in value if isinstance(child, CONTAINERS)]
+        self._named: dict[tuple[str, str], Schema] = {}
+        self._add_document(root, _DEFAULT_BASE)
 
     def target(self, schema: Schema, reference: str) -> Any:
         """What `reference`, which stands in `schema`, leads to. None if nothing."""
         uri, fragment = self._uris.resolve(self._bases[id(schema)], reference)
+        if (uri, "") not in self._named and _METASCHEMAS_HOST in uri:
+            self._add_metaschema(uri)
         if not fragment.startswith("/"):
             return self._named.get((uri, fragment))
         value: Any = self._named.get((uri, ""))
@@ -84,10 +75,32 @@ class References:
                 break
         return value
 
-    def _register(self, schema: Schema, base: str) -> str:
+    def _add_metaschema(self, uri: str) -> None:
+        # Few schemas need them, and importing reads them all.
+        from jsonschema_specifications import REGISTRY
+
+        if uri in REGISTRY:
+            self._add_document(REGISTRY.contents(uri), uri)
+
+    def _add_document(self, root: Schema, uri: str) -> None:
+        self._named[uri, ""] = root
+        declared = root.get("$schema")
+        draft = declared[:MAX_URI_CHARACTERS] if isinstance(declared, str) else ""
+        unseen: list[tuple[Any, str]] = [(root, uri)]
+        while unseen:
+            value, base = unseen.pop()
+            if isinstance(value, dict):
+                base = self._register(value, base, draft)
+                value = value.values()
+            unseen += [(child, base) for child in value if isinstance(child, CONTAINERS)]
+
+    def _register(self, schema: Schema, base: str, draft: str) -> str:
         """Note the names that a schema gives itself, and return the base of the references in it."""
-        identifier = schema.get(self._id_keyword)
-        if isinstance(identifier, str) and not (self._ref_hides_id and "$ref" in schema):
+        # Only draft 4 spells `$id` without the dollar. In later ones, `id` means nothing.
+        identifier = schema.get("id" if "draft-04" in draft else "$id")
+        # Up to draft 7, an identifier beside a `$ref` is ignored.
+        is_hidden = "$ref" in schema and "draft-0" in draft
+        if isinstance(identifier, str) and not is_hidden:
             base, anchor = self._uris.resolve(base, identifier)
             self._named.setdefault((base, anchor), schema)
         if isinstance(schema.get("$anchor"), str):

@@ -340,3 +340,18 @@ def test_whatever_the_grammar_of_a_random_schema_allows_is_valid(count):
 def has_numbers_as_names(schema):
     names = json.dumps(schema).partition("propertyNames")[2]
     return bool(names) and any(sign in names + json.dumps(schema["$defs"]) for sign in ("0", "1", "integer", "number"))
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "http://json-schema.org/draft-04/schema#/definitions/positiveIntegerDefault0",
+        "http://json-schema.org/draft-07/schema#/definitions/nonNegativeIntegerDefault0",
+        "https://json-schema.org/draft/2020-12/meta/validation#/$defs/nonNegativeIntegerDefault0",
+    ],
+)
+def test_a_reference_may_lead_into_a_drafts_metaschema(reference):
+    grammar = compiled(holding({"$ref": reference}))
+    assert grammar.accepts('{"a/b": 3}') and not grammar.accepts('{"a/b": -3}')
+    with pytest.raises(ApiError, match="is not in the schema"):
+        compiled(holding({"$ref": reference.replace("draft", "drift")}))
