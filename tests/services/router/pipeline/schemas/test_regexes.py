@@ -150,7 +150,6 @@ def test_a_lark_grammar_keeps_its_names_and_may_have_braces_in_its_text():
         (lark_rule, 'start: "a', 'unmatched " in line 1'),
         (lark_rule, "start: /a", "unmatched / in line 1"),
     ],
-    ids=ascii,
 )
 def test_bad_choices_and_grammars_are_refused(write, value, cause):
     with pytest.raises(ApiError, match=f"field: .*{cause}"):
