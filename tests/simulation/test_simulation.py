@@ -116,5 +116,6 @@ def keep_the_blocks_of_a_failed_transfer(real):
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, bug, symptom):
     monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
     with pytest.raises(AssertionError, match=symptom):
-        for seed in SEEDS:
+        # Any order would do. The rarest of these bugs first show soon after seed 50.
+        for seed in [*SEEDS[50:], *SEEDS[:50]]:
             simulate(seed)

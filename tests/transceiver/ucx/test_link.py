@@ -428,8 +428,17 @@ def test_a_sender_that_thaws_writes_nothing_into_buffers_that_were_taken_back(ma
     assert all((each == 99).all() for each in taken_back)
 
 
-@pytest.mark.parametrize("transport", ["tcp", "tcp in pieces"], indirect=True)
-@pytest.mark.parametrize("pages", [(0, 1), (1, 0)], ids=["a run", "scattered"])
+@pytest.mark.parametrize(
+    ("transport", "pages"),
+    [
+        pytest.param("tcp", (0, 1), id="a run-tcp"),
+        pytest.param("tcp in pieces", (0, 1), id="a run-tcp in pieces"),
+        # Here UCX can take 40 seconds to report the broken connection.
+        pytest.param("tcp", (1, 0), id="scattered-tcp", marks=pytest.mark.wide),
+        pytest.param("tcp in pieces", (1, 0), id="scattered-tcp in pieces"),
+    ],
+    indirect=["transport"],
+)
 def test_giving_up_in_the_middle_of_a_message_breaks_that_connection_and_no_other(make_end, pages):
     page_bytes, count = 4 << 20, 16
     sender, receiver, other = make_end(10, page_bytes), make_end(0, page_bytes), make_end(0, page_bytes)
