@@ -22,6 +22,8 @@ class Capability(StrEnum):
     """It can also move many pages or slices in one UCX message, and answer a ReadOffer."""
     NARROW_TRANSFER = "narrow-transfer"
     """It can convert KV to and from 8-bit rows on the link, and keeps such KV apart from exact KV."""
+    IMAGES = "images"
+    """It has loaded the model's vision tower, and takes prompts with tiles."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

@@ -4,6 +4,7 @@ They are the bodies of a `POST /generate`, or travel on a channel with other str
 """
 
 from collections.abc import Iterator
+from operator import not_
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
@@ -18,6 +19,7 @@ from transom.proto.codec import (
     RequestId,
     encode,
 )
+from transom.proto.images import MAX_TILES, Tile
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
@@ -85,10 +87,12 @@ class GenerateRequest(Message):
     """If a context worker is lost under it, end the stream with `Failure.lost_context` rather than try another."""
     trial_tokens: NonNegativeInt = 0
     """Other requests wait in quarantine until it has this many more tokens. So it goes first, and may preempt."""
+    tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
+    """Only for workers that list `Capability.IMAGES`. Any other would skip them, and answer as if to blanks."""
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""
-        return Prompt(token_buffer(self.prompt + self.generated), self.salt)
+        return Prompt(token_buffer(self.prompt + self.generated), self.salt, self.tiles)
 
     @property
     def prompt_length(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from transom.proto.images import Tile
 from transom.proto.tokens import Tokens
 
 
@@ -12,3 +13,5 @@ class Prompt:
     tokens: Tokens
     salt: bytes = b""
     """Only prompts with the same salt share KV."""
+    tiles: tuple[Tile, ...] = ()
+    """Those of its images, in the order of their tokens."""

@@ -5,11 +5,13 @@ block position, then by page within the block. Between unequal layouts the same 
 order of `transceiver.plan`.
 """
 
+from operator import not_
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from transom.proto.codec import Message, ParentId, Priority, RequestId, Seconds
+from transom.proto.images import MAX_TILES, Tile
 from transom.proto.precision import EXACT, KvDtype, is_exact
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import TokenBytes, token_buffer
@@ -57,10 +59,11 @@ class RequestInfo(Message):
     kv_cache_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
     """The type of the receiver's pool."""
     link_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
+    tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
 
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""
-        return Prompt(token_buffer(self.tokens)[:-1], self.salt)
+        return Prompt(token_buffer(self.tokens)[:-1], self.salt, self.tiles)
 
 
 class Commit(Message):

@@ -4,7 +4,7 @@ Each backend has its own type of array. The `torch` backend is the reference for
 Activations have one row for each token of the step, flat across sequences.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, runtime_checkable
 
@@ -16,6 +16,7 @@ from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
+from transom.services.kernels.recurrent import RecurrentKernels
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ class Stack(Experts[Array], Protocol[Array]):
 
 
 class Layers(Protocol[Array]):
-    def __call__(self, residual: Array, update: Array | None, batch: Batch[Array], pool: Array) -> Array | None:
+    def __call__(
+        self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]
+    ) -> Array | None:
         """Run a decoder's layers on its embeddings, which this overwrites. Returns the output rows' hidden state."""
 
 
@@ -93,6 +96,10 @@ class Backend(Protocol[Array]):
     """Holds a model's weights, and computes with them on one device."""
 
     moe: MoeKernels
+
+    @property
+    def recurrent(self) -> RecurrentKernels[Array]:
+        """The kernels of recurrent layers."""
 
     def array(self, tensor: Tensor) -> Array:
         """Convert a tensor to this backend's array. One that is on the right device already is not copied."""

@@ -119,7 +119,9 @@ class Keys:
 
 def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Keys:
     """The keys of a prompt's blocks. The router and both workers call this, so they agree on them."""
-    return Keys(prompt.tokens, tokens_per_block, salted(model_scope, prompt.salt))
+    # Every token of a tile has the digest, since a prefix can end at any of them.
+    digests = {position: tile.digest for tile in prompt.tiles for position in range(tile.start, tile.end)}
+    return Keys(prompt.tokens, tokens_per_block, salted(model_scope, prompt.salt), digests or None)
 
 
 def salted(scope: bytes, salt: bytes) -> bytes:

@@ -3,7 +3,7 @@
 Each rank has a share of the heads, of each MLP's width and of the vocabulary, and all of the residual.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -28,15 +28,17 @@ class LayerStack(Generic[Array]):
     tails: list[LayerTail[Array]]
     final_norm: Norm[Array] | None
 
-    def __call__(self, residual: Any, update: Array | None, batch: Batch[Any], pool: Array) -> Array | None:
+    def __call__(self, residual: Any, update: Array | None, batch: Batch[Any], pools: Sequence[Array]) -> Array | None:
         norm = self.backend.norm
         *fronts, last = self.fronts
         for front, tail in zip(fronts, self.tails, strict=False):
+            pool = pools[front.group]
             queries = front.attention.store(norm(residual, front.norm, update), batch, pool)
             attended: Any = front.attention.attend(queries, batch, pool)
             update = tail(residual, attended)
 
         # Once the last layer has stored its KV, only the output rows are worth computing.
+        pool = pools[last.group]
         queries = last.attention.store(norm(residual, last.norm, update), batch, pool)
         if self.final_norm is None or len(batch.output_rows) == 0:
             return None
@@ -59,10 +61,10 @@ class Decoder(Generic[Array]):
     layers: Layers[Array]
     head: OutputHead[Array] | None
 
-    def forward(self, batch: Batch[Any], pool: Array) -> Array | None:
-        """Write the batch's KV to the pool, and return the hidden state of its output rows, if it has any."""
+    def forward(self, batch: Batch[Any], pools: Sequence[Array]) -> Array | None:
+        """Write the batch's KV to its groups' views of the pool, and return the hidden state of any output rows."""
         residual, update = self.embedding(batch)
-        return self.layers(residual, update, batch, pool)
+        return self.layers(residual, update, batch, pools)
 
     def logits(self, hidden: Array) -> Tensor:
         """Return float32 logits for the whole vocabulary. Every rank must call it."""

@@ -10,6 +10,8 @@ from transom.services.models.identity import write_identity
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MlaSpec
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
+from transom.services.models.vision import VisionSpec
+from transom.transceiver.cache_specs import CacheSpec
 from transom.transceiver.windows import Window
 
 
@@ -23,6 +25,8 @@ class ModelSpec:
     checkpoint_dtype: str
     tensor_names: TensorNames
     quantization: Quantization
+    vision: VisionSpec | None = None
+    """None unless the model can be served with images."""
 
     @property
     def vocab_size(self) -> int:
@@ -35,6 +39,11 @@ class ModelSpec:
         The identity keeps the config's value: the KV of a position does not depend on how many may follow it.
         """
         return max(self.decoder.max_positions, _yarn_positions(self.decoder))
+
+    @property
+    def caches(self) -> tuple[CacheSpec | None, ...]:
+        """What each layer keeps of a sequence. None for a layer that keeps nothing of its own."""
+        return tuple(layer.attention.cache for layer in self.decoder.layers)
 
     @property
     def windows(self) -> tuple[Window, ...]:

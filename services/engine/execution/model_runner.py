@@ -77,7 +77,13 @@ class ModelRunner:
     """Runs steps on one rank: the copies of blocks, the forward pass, and the sampler."""
 
     def __init__(
-        self, decoder: Decoder[Any], pool: Tensor, inputs: InputBuffers, sampler: Sampler | None, most_sequences: int
+        self,
+        decoder: Decoder[Any],
+        layout: Layout,
+        pool: Tensor,
+        inputs: InputBuffers,
+        sampler: Sampler | None,
+        most_sequences: int,
     ) -> None:
         """Only the first rank of a generation worker has a `sampler`."""
         self.pool = pool
@@ -89,7 +95,7 @@ class ModelRunner:
         # Scoring a prompt takes no more memory for logits than sampling for a full batch does.
         self._logit_rows = max(most_sequences, FEWEST_LOGIT_ROWS)
         self._last_samples = torch.zeros(most_sequences, dtype=torch.int32, device=pool.device)
-        self._pool_array = decoder.backend.array(pool)
+        self._pools = [decoder.backend.array(pool) for _ in layout.groups]
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
@@ -171,7 +177,7 @@ class ModelRunner:
         # A negative token names the slot whose last sample it stands for: see `last_sample_of`.
         slots = (~batch.tokens).clamp(min=0)
         batch = replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
-        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pool_array)
+        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools)
 
     def _score(self, step: Step, hidden: Any, tokens: Tensor) -> Tensor:
         samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]

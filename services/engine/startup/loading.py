@@ -124,7 +124,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
             sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
         log.info("warming up; kernels are compiled on the first start, and cached")
         trial_pool = allocate_pool(layout, 1, placement.dtype, device)
-        trial = ModelRunner(decoder, trial_pool, input_buffers, sampler, limits.sequences)
+        trial = ModelRunner(decoder, layout, trial_pool, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
@@ -134,7 +134,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
     pool = allocate_pool(layout, capacity.pages, placement.dtype, device)
-    runner = ModelRunner(decoder, pool, input_buffers, sampler, limits.sequences)
+    runner = ModelRunner(decoder, layout, pool, input_buffers, sampler, limits.sequences)
     runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))

@@ -20,6 +20,7 @@ from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, row_format
 from transom.services.kernels.cpu.paging import PagingFields
 from transom.services.kernels.cpu.quantized.instruction_sets import host_instruction_sets
 from transom.services.kernels.cpu.quantized.matrices import QuantizedMatrices
+from transom.services.kernels.cpu.recurrent import CpuRecurrent
 from transom.services.kernels.cpu.replay import ReplayedLayers
 from transom.services.kernels.cpu.team import Team
 from transom.services.kernels.moe import MoeKernels
@@ -117,6 +118,7 @@ class CpuBackend:
     def __init__(self, dtype: torch.dtype, cores: Cores) -> None:
         self._dtype = dtype
         self._team = Team(cores)
+        self.recurrent = CpuRecurrent(self._team, dtype)
         self._most_threads = cores.most
         self._memory = HugePages()
         self._scratch_batch: Batch[Array] | None = None

@@ -5,6 +5,7 @@ which the scheduler needs meanwhile. So the first such step is recorded, and its
 overwrite its inputs, and repeat the same calls on the same memory.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,14 +28,14 @@ class _Recording:
     residual: Array
     update: Array | None
     batch: Batch[Array]
-    pool: Array
+    pools: Sequence[Array]
     most_keys: int
     """What attention's scratch has room for."""
     hidden: Array
 
-    def fits(self, batch: Batch[Array], pool: Array) -> bool:
+    def fits(self, batch: Batch[Array], pools: Sequence[Array]) -> bool:
         has_table = len(batch.page_table) <= len(self.batch.page_table)
-        return pool is self.pool and has_table and keys_to_hold(batch.positions) <= self.most_keys
+        return pools is self.pools and has_table and keys_to_hold(batch.positions) <= self.most_keys
 
 
 class ReplayedLayers:
@@ -47,15 +48,15 @@ class ReplayedLayers:
         self._by_streams: dict[int, _Recording] = {}
         team.replay(Tape())  # so that no request waits for the compiler
 
-    def __call__(self, residual: Array, update: Array | None, batch: Batch[Array], pool: Array) -> Array:
+    def __call__(self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]) -> Array:
         streams = len(residual)
         is_small = streams <= MOST_STREAMS and residual.size <= _MOST_RESIDUAL_ELEMENTS
         if not (is_small and self._is_replayable and batch.decodes == len(batch.output_rows) == streams):
-            return self._layers(residual, update, batch, pool)
+            return self._layers(residual, update, batch, pools)
 
         recording = self._by_streams.get(streams)
-        if recording is None or not recording.fits(batch, pool):
-            return self._record(residual, update, batch, pool)
+        if recording is None or not recording.fits(batch, pools):
+            return self._record(residual, update, batch, pools)
 
         recording.residual[:] = residual
         if recording.update is not None:
@@ -65,15 +66,15 @@ class ReplayedLayers:
         self._team.replay(recording.tape)
         return recording.hidden.copy()
 
-    def _record(self, residual: Array, update: Array | None, batch: Batch[Array], pool: Array) -> Array:
+    def _record(self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]) -> Array:
         # Recordings for fewer keys would keep scratch alive that attention has outgrown.
         keys = keys_to_hold(batch.positions)
         self._by_streams = {streams: each for streams, each in self._by_streams.items() if each.most_keys >= keys}
         # The page table grows with the sequences.
         own_batch = replace(batch.converted(np.copy), page_table=np.tile(batch.page_table, 2))
         with self._team.recording() as tape:
-            hidden: Array = self._layers(residual, update, own_batch, pool)
+            hidden: Array = self._layers(residual, update, own_batch, pools)
         self._is_replayable = tape.is_complete
         if tape.is_complete:
-            self._by_streams[len(residual)] = _Recording(tape, residual, update, own_batch, pool, keys, hidden)
+            self._by_streams[len(residual)] = _Recording(tape, residual, update, own_batch, pools, keys, hidden)
         return hidden.copy()

@@ -14,8 +14,10 @@ from transom.services.kernels.batch import Batch
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
+from transom.services.kernels.recurrent import RecurrentKernels
 from transom.services.kernels.torch import moe
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
+from transom.services.kernels.torch.recurrent import TorchRecurrent
 
 QUERIES_AT_ONCE = 256  # bounds the matrix of scores
 
@@ -55,6 +57,7 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.recurrent: RecurrentKernels[Tensor] = TorchRecurrent(dtype)
 
     def array(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)

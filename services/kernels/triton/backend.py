@@ -17,6 +17,7 @@ from transom.services.kernels.torch.backend import TorchBackend, TorchStack, hea
 from transom.services.kernels.triton import attention, decode, expanded, moe, prefill, rows, runs, tiles
 from transom.services.kernels.triton.paging import Geometry, Paging
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
+from transom.services.kernels.triton.recurrent import TritonRecurrent
 from transom.services.kernels.triton.tiles import Chip
 
 _NO_WINDOW = 1 << 30
@@ -67,6 +68,7 @@ class TritonBackend(TorchBackend):
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
         super().__init__(device, dtype)
         self._chip = chip
+        self.recurrent = TritonRecurrent(dtype)
 
     def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> TritonStack:
         plain = super().stack(count, parts_of, bias)

@@ -24,6 +24,7 @@ from transom.services.models.loading.shard import Shard
 class LayerFront(Generic[Array]):
     """The half of a layer that writes and reads the KV cache, and so mixes tokens."""
 
+    group: int
     norm: Norm[Array]
     attention: PagedAttention[Array] | Mla[Array]
 
@@ -49,9 +50,11 @@ def load_front(
     norm = load_norm(shard, spec.attention_norm, f"{prefix}.attention_norm", shard.hidden_size)
     match spec.attention:
         case AttentionSpec():
-            return LayerFront(norm, load_attention(shard, spec.attention, f"{prefix}.self_attn", slot, ropes))
+            return LayerFront(
+                slot.group, norm, load_attention(shard, spec.attention, f"{prefix}.self_attn", slot, ropes)
+            )
         case MlaSpec():
-            return LayerFront(norm, load_mla(shard, spec.attention, f"{prefix}.self_attn", slot, ropes))
+            return LayerFront(slot.group, norm, load_mla(shard, spec.attention, f"{prefix}.self_attn", slot, ropes))
 
 
 def load_tail(shard: Shard[Array], spec: LayerSpec, prefix: str) -> LayerTail[Array]:

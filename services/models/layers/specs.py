@@ -11,6 +11,7 @@ from typing import Literal
 
 from transom.services.kernels.activations import Activation
 from transom.services.models.quantization.matrices import MatrixSpec
+from transom.transceiver.cache_specs import KvSpec
 from transom.transceiver.slices import Sharding
 from transom.transceiver.windows import Window
 
@@ -48,6 +49,10 @@ class AttentionSpec:
     """Applied to each head's query and key, before RoPE."""
     soft_cap: float | None = None
     has_sinks: bool = False
+
+    @property
+    def cache(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_size, self.window)
 
     def matrices(self, prefix: str, hidden_size: int, ranks: int) -> Iterator[MatrixSpec]:
         queries = self.query_heads * self.head_size
@@ -88,6 +93,10 @@ class MlaSpec:
     def head_size(self) -> int:
         """The size of the cached row."""
         return self.latent_size + self.rope_size
+
+    @property
+    def cache(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_size, self.window, is_latent=True, rope_size=self.rope_size)
 
     def matrices(self, prefix: str, hidden_size: int, ranks: int) -> Iterator[MatrixSpec]:
         queries = self.query_heads * (self.nope_size + self.rope_size)

@@ -1,0 +1,109 @@
+"""What a layer keeps of a sequence, and which of that the next token needs.
+
+Layers with equal specs form a group. The arena, reuse, eviction, scratch, the tiers, transfers, routing, metrics and
+`transom plan` ask a group's spec, and never test which kind it is. With 14 tokens cached in blocks of 4, the next token
+(*) reads these:
+
+    block      |      0      |      1      |      2      |      3      |
+    token      |  0  1  2  3 |  4  5  6  7 |  8  9 10 11 | 12 13  *    |
+    full          <-----------------------------------------------*        blocks 0 to 3
+    window 6                                     <----------------*        blocks 2 and 3
+    chunks of 6                                             <-----*        block 3
+    recurrent                                                 [S] *        one state, which counts as block 3
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from transom.transceiver.windows import Window, window_label
+
+
+class CacheSpec(ABC):
+    """Sizes are those of the whole model, not of a rank."""
+
+    can_rewind: ClassVar[bool]
+    """Whether a block that was written for some tokens also serves any fewer.
+
+    One that cannot is overwritten by every token, so it can be reused only at the very length at which it was copied,
+    and is final only once the whole prompt has been computed.
+    """
+    heads: int
+    """The equal parts that ranks share out."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """Names the group in messages and metrics."""
+
+    @abstractmethod
+    def first_live_token(self, cached_tokens: int) -> int:
+        """The first token whose entry the next token, or any later one, reads. It never falls as a sequence grows."""
+
+    def live_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
+        """The positions of the cached blocks that the next token reads."""
+        first_token = self.first_live_token(cached_tokens)
+        last_token = cached_tokens - 1
+        return range(first_token // tokens_per_block, last_token // tokens_per_block + 1)
+
+
+@dataclass(frozen=True)
+class KvSpec(CacheSpec):
+    """Attention's keys and values, with an entry for each token."""
+
+    can_rewind = True
+
+    heads: int
+    head_size: int
+    window: Window = None
+    is_chunked: bool = False
+    """The window does not slide: a token sees back to the last multiple of `window`."""
+    is_latent: bool = False
+    """With MLA, a head has one row for each token, rather than K and V."""
+    rope_size: int = 0
+    """With MLA, the end of a row, which stays wide in 8-bit KV."""
+
+    @property
+    def label(self) -> str:
+        return f"chunk-{self.window}" if self.is_chunked else window_label(self.window)
+
+    def first_live_token(self, cached_tokens: int) -> int:
+        if self.window is None:
+            return 0
+        if self.is_chunked:
+            return cached_tokens - cached_tokens % self.window
+        return max(0, cached_tokens + 1 - self.window)
+
+
+@dataclass(frozen=True)
+class StateSpec(CacheSpec):
+    """A recurrent layer's state, with one entry for all tokens.
+
+    A head is a key head of the delta rule, or a group of Mamba-2. It has a float32 matrix for each of its value heads,
+    and one convolution tail in the model's dtype.
+    """
+
+    can_rewind = False
+
+    heads: int
+    matrices_per_head: int
+    key_size: int
+    value_size: int
+    tail_tokens: int
+    """One fewer than the convolution's width."""
+
+    @property
+    def label(self) -> str:
+        return "state"
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.key_size * self.value_size * 4
+
+    @property
+    def tail_channels(self) -> int:
+        """A head's query, its key, and its values."""
+        return 2 * self.key_size + self.matrices_per_head * self.value_size
+
+    def first_live_token(self, cached_tokens: int) -> int:
+        return max(0, cached_tokens - 1)
