@@ -21,12 +21,17 @@ then their tails, and neither is ever split between pages:
 
 A tail is a key head's last inputs to the convolution: (width - 1, its q, k and v channels), oldest first, in the
 model's dtype. An input is rounded to that dtype before the convolution reads it, so chunking changes nothing.
+
+A batch of decodes may end with rows that pad it by repeating one sequence, r. Their entry of `table_offsets` is ~r.
+They leave its state alone, but get its output, since attention layers write their KV over r's.
 """
 
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol
 
 from transom.services.kernels.batch import Array, Batch
+
+L2NORM_EPSILON = 1e-6
 
 
 class StateSlot(NamedTuple):
@@ -70,6 +75,15 @@ class Recurrence(Generic[Array]):
     norm_weight: Array
     """(value heads * value size,)"""
     norm_epsilon: float
+
+    @property
+    def heads_per_key(self) -> int:
+        """How many value heads share a key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def tail_channels(self) -> int:
+        return 2 * self.key_size + self.heads_per_key * self.value_size
 
 
 class RecurrentKernels(Protocol[Array]):

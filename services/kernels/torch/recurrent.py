@@ -1,10 +1,13 @@
-"""Recurrent layers."""
+"""Recurrent layers, one token at a time: the reference for the other backends."""
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from transom.services.kernels.batch import Batch
-from transom.services.kernels.recurrent import Recurrence
+from transom.services.kernels.recurrent import L2NORM_EPSILON, Recurrence
 
 
 class TorchRecurrent:
@@ -12,4 +15,126 @@ class TorchRecurrent:
         self._dtype = dtype
 
     def scan(self, projected: Tensor, layer: Recurrence[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
-        raise NotImplementedError
+        output = projected.new_empty(len(projected), layer.value_heads * layer.value_size)
+        positions = batch.positions.tolist()
+        offsets = batch.table_offsets[layer.slot.group].tolist()
+        for offset, (start, end) in zip(offsets, pairwise(batch.query_starts.tolist()), strict=True):
+            if offset < 0:
+                output[start] = output[~offset]
+                continue
+            table = batch.page_table[offset:]
+            matrices = matrices_in(pool, table, layer)
+            tails = tails_in(pool, table, layer, self._dtype)
+            if positions[start] == 0:
+                for part in (*matrices, *tails):
+                    part.zero_()
+            output[start:end] = _scan_sequence(projected[start:end], layer, matrices, tails)
+        return output
+
+
+def matrices_in(pool: Tensor, table: Tensor, layer: Recurrence[Tensor]) -> list[Tensor]:
+    """A view of each value head's matrix in the block whose pages `table` starts with."""
+    slot = layer.slot
+    numbers = range(slot.first_matrix, slot.first_matrix + layer.value_heads)
+    shape = (layer.key_size, layer.value_size)
+    return [_item(pool, table, number, slot.matrices_per_page, shape, torch.float32) for number in numbers]
+
+
+def tails_in(pool: Tensor, table: Tensor, layer: Recurrence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The same for each key head's tail."""
+    slot = layer.slot
+    numbers = range(slot.first_tail, slot.first_tail + layer.key_heads)
+    shape = (len(layer.convolution) - 1, layer.tail_channels)
+    return [_item(pool, table[slot.tail_column :], number, slot.tails_per_page, shape, dtype) for number in numbers]
+
+
+def _item(
+    pool: Tensor, table: Tensor, number: int, items_per_page: int, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    column, place = divmod(number, items_per_page)
+    elements = shape[0] * shape[1]
+    page = pool[int(table[column])].view(dtype)
+    return page[place * elements : (place + 1) * elements].view(shape)
+
+
+def _scan_sequence(projected: Tensor, layer: Recurrence[Tensor], matrices: list[Tensor], tails: list[Tensor]) -> Tensor:
+    channels = layer.convolution.shape[1]
+    gates_start = channels + layer.value_heads * layer.value_size
+    inputs, z, a, b = projected.float().tensor_split([channels, gates_start, gates_start + layer.value_heads], dim=1)
+    q, k, v = _convolve(inputs, layer, tails)
+    steps = functional.softplus(a + layer.step_bias)
+    gates = functional.silu(z)
+    state = torch.stack(matrices)
+    if layer.rule == "delta":
+        y = _delta_rule(state, q, k, v, steps, b.sigmoid(), layer)
+        output = _normalized(y, layer.value_heads, layer) * gates
+    else:
+        y = _mamba2(state, q, k, v, steps.clamp(min=layer.least_step), layer)
+        output = _normalized(y * gates, layer.key_heads, layer)
+    for matrix, advanced in zip(matrices, state, strict=True):
+        matrix.copy_(advanced)
+    return output
+
+
+def _convolve(inputs: Tensor, layer: Recurrence[Tensor], tails: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Advance the tails, and return q, k and v, each (tokens, value heads, its size)."""
+    tokens, channels = inputs.shape
+    key_channels = layer.key_heads * layer.key_size
+    starts = [key_channels, 2 * key_channels]
+    parts = torch.arange(channels, device=inputs.device).tensor_split(starts)
+    channels_of_tails = torch.cat([part.view(layer.key_heads, -1) for part in parts], dim=1)
+
+    history = torch.cat([tails[0].new_empty(len(tails[0]), channels), inputs.to(tails[0].dtype)])
+    for tail, own in zip(tails, channels_of_tails, strict=True):
+        history[: len(tail), own] = tail
+        tail.copy_(history[tokens:, own])
+
+    windows = history.float().unfold(0, len(layer.convolution), 1)
+    convolved = (windows * layer.convolution.T).sum(dim=-1)
+    if layer.convolution_bias is not None:
+        convolved += layer.convolution_bias
+    q, k, v = functional.silu(convolved).tensor_split(starts, dim=1)
+    q, k = (x.unflatten(1, (layer.key_heads, -1)).repeat_interleave(layer.heads_per_key, dim=1) for x in (q, k))
+    return q, k, v.unflatten(1, (layer.value_heads, -1))
+
+
+def _delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor, layer: Recurrence[Tensor]
+) -> Tensor:
+    q = _l2norm(q) * layer.key_size**-0.5
+    k = _l2norm(k)
+    decays = (steps * layer.decay_rate).exp()
+    y = torch.empty_like(v)
+    for token in range(len(v)):
+        state *= decays[token, :, None, None]
+        correction = betas[token, :, None] * (v[token] - _read(state, k[token]))
+        state += k[token, :, :, None] * correction[:, None, :]
+        y[token] = _read(state, q[token])
+    return y.flatten(1)
+
+
+def _mamba2(state: Tensor, q: Tensor, k: Tensor, v: Tensor, steps: Tensor, layer: Recurrence[Tensor]) -> Tensor:
+    decays = (steps * layer.decay_rate).exp()
+    y = torch.empty_like(v)
+    for token in range(len(v)):
+        state *= decays[token, :, None, None]
+        update = steps[token, :, None] * v[token]
+        state += k[token, :, :, None] * update[:, None, :]
+        y[token] = _read(state, q[token])
+    if layer.skip is not None:
+        y += layer.skip[:, None] * v
+    return y.flatten(1)
+
+
+def _read(state: Tensor, keys: Tensor) -> Tensor:
+    """Multiply each head's key by its matrix."""
+    return (keys[:, None, :] @ state).squeeze(1)
+
+
+def _l2norm(x: Tensor) -> Tensor:
+    return x * (x.square().sum(dim=-1, keepdim=True) + L2NORM_EPSILON).rsqrt()
+
+
+def _normalized(y: Tensor, heads: int, layer: Recurrence[Tensor]) -> Tensor:
+    by_head = y.unflatten(1, (heads, -1))
+    return functional.rms_norm(by_head, by_head.shape[-1:], None, layer.norm_epsilon).flatten(1) * layer.norm_weight
