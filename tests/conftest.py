@@ -22,6 +22,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """The folder of a tiny checkpoint that takes images: "gemma3" or "smolvlm"."""
+    from support.vision_checkpoints import build_vision_checkpoint
+
+    return cache(lambda name: build_vision_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
 def long_model(tiny, tmp_path_factory):
     """A tiny model whose replies can be so long that a test is sure to act before one ends."""
     from support.checkpoints import edited_copy

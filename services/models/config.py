@@ -8,11 +8,12 @@ from transformers import AutoConfig
 
 from transom import TransomError
 from transom.services.models.families import find_family
-from transom.services.models.family import unsupported
+from transom.services.models.family import Config, Family, unsupported
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.quantization.announcement import MODELOPT_FILE, read_quantization
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.spec import ModelSpec
+from transom.services.models.vision import VisionSpec, read_vision
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +93,25 @@ def _compose(folder: Path, quantization: Quantization) -> ModelSpec:
     # In a multimodal model the head belongs to the outer model, and so does the tie.
     config.tie_word_embeddings = bool(outer.tie_word_embeddings)
     dtype = str(outer.dtype or config.dtype or quantization.default_dtype).removeprefix("torch.")
-    family = find_family(config.model_type)
+    family = find_family(outer.model_type)
     decoder = family.compose(config)
     if not decoder.layers:
         raise unsupported("num_hidden_layers", config.num_hidden_layers)
-    return ModelSpec(config.model_type, family.identity_version, decoder, dtype, family.tensor_names, quantization)
+    vision = _read_vision(folder, family, outer)
+    return ModelSpec(
+        config.model_type, family.identity_version, decoder, dtype, family.tensor_names, quantization, vision
+    )
+
+
+def _read_vision(folder: Path, family: Family, outer: Config) -> VisionSpec | None:
+    """A fault in the vision half does not keep a model from serving text."""
+    if family.read_tower is None or not hasattr(outer, "vision_config"):
+        return None
+    try:
+        return read_vision(folder, family.read_tower, outer)
+    except (TransomError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        log.warning("this model will take no images, since its vision settings cannot be used: %s", error)
+        return None
 
 
 def read_stop_tokens(folder: Path) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 from transom import TransomError
 from transom.services.models.layers.specs import DecoderSpec, MoeSpec
 from transom.services.models.loading.names import TensorNames
+from transom.services.models.vision import TowerSpec
 
 # The text model's config as transformers parses it, with its defaults filled in. Each family has its own fields.
 Config = Any
@@ -22,6 +23,8 @@ class Family:
     tensor_names: TensorNames = field(default_factory=TensorNames)
     identity_version: int = 1
     """Raise it when a fix changes the KV that the family computes, so that old KV is neither received nor reused."""
+    read_tower: Callable[[Config], TowerSpec] | None = None
+    """For a family that takes images. It gets the outer config, which has a `vision_config`."""
 
 
 def unsupported(name: str, value: object) -> TransomError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from transom.services.kernels.activations import Activation
-from transom.services.models.family import Config, unsupported
+from transom.services.models.family import Config, require, unsupported
 from transom.services.models.layers.specs import (
     AttentionSpec,
     DeclaredSettings,
@@ -15,6 +15,7 @@ from transom.services.models.layers.specs import (
     NormSpec,
     RopeParameters,
 )
+from transom.services.models.vision import CHANNELS, Connector, TowerSpec
 from transom.transceiver.windows import Window
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -145,4 +146,28 @@ def read_decoder(config: Config, layers: Sequence[LayerSpec], final_norm: NormSp
         final_norm=final_norm,
         tied_embeddings=config.tie_word_embeddings,
         declared=declared,
+    )
+
+
+def read_siglip(config: Config, connector: Connector, merged_patches: int, is_bidirectional: bool) -> TowerSpec:
+    """Read the vision tower of a multimodal model's outer config."""
+    vision = config.vision_config
+    require(vision, num_channels=CHANNELS)
+    if vision.image_size % (vision.patch_size * merged_patches):
+        raise unsupported("image_size", vision.image_size)
+    if not 0 <= config.image_token_id < config.text_config.vocab_size:
+        raise unsupported("image_token_id", config.image_token_id)
+    return TowerSpec(
+        tile_size=vision.image_size,
+        patch_size=vision.patch_size,
+        hidden_size=vision.hidden_size,
+        mlp_size=vision.intermediate_size,
+        layers=vision.num_hidden_layers,
+        heads=vision.num_attention_heads,
+        activation=read_activation(vision),
+        norm_epsilon=vision.layer_norm_eps,
+        connector=connector,
+        merged_patches=merged_patches,
+        placeholder_token=config.image_token_id,
+        is_bidirectional=is_bidirectional,
     )

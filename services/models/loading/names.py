@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 # Layers ask for these parts by their role, since families use the same stored name for different roles.
 _USUAL_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm", "gated_norm": "norm"}
 # What transformers puts before the names of the text model's tensors.
-_WRAPPERS = re.compile(r"^(language_model\.|model\.|transformer\.)+")
+_WRAPPERS = re.compile(r"^(language_model\.|model\.|text_model\.|transformer\.)+")
 # The vision half of a multimodal checkpoint, and constants that older files store.
 _NEVER_USED = (r"^(vision_tower|multi_modal_projector)\.", r"(inv_freq|self_attn\.(masked_)?bias)$")
 
