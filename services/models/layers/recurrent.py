@@ -102,9 +102,9 @@ def _own_channels(
     widths = [spec.channels_per_head(part) for part in parts]
     channels = torch.arange(spec.channels(parts))
     if is_by_key_head:
-        by_part = channels.view(spec.key_heads, -1).split(widths, dim=1)
+        by_part = channels.view(spec.key_heads, -1).split_with_sizes(widths, dim=1)
     else:
-        runs = channels.split([spec.key_heads * width for width in widths])
+        runs = channels.split_with_sizes([spec.key_heads * width for width in widths])
         by_part = tuple(run.view(spec.key_heads, -1) for run in runs)
     own_heads = ranks.share(spec.key_heads)
     return {part: by_head[own_heads].flatten() for part, by_head in zip(parts, by_part, strict=True)}

@@ -1,4 +1,7 @@
-"""What a recurrent layer computes, as plain values. kernels/recurrent.py has the rules. This module imports no torch."""
+"""What a recurrent layer computes, as plain values. kernels/recurrent.py has the rules.
+
+This module imports no torch.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -48,7 +51,17 @@ class RecurrentSpec:
     def input_matrices(self) -> Mapping[str, tuple[Part, ...]]:
         return _INPUT_MATRICES[self.input_layout]
 
-    def suits_ranks(self, ranks: int) -> bool:
+    @property
+    def identity(self) -> str:
+        """This is part of a model's identity, so it is frozen."""
+        heads = f"{self.key_heads}x{self.key_size} to {self.value_heads}x{self.value_size} ({self.input_layout})"
+        convolution = f"convolution {self.convolution_width}{' with bias' if self.has_convolution_bias else ''}"
+        return f"{self.rule} {heads}, {convolution}, least step {self.least_step}, epsilon {self.norm_epsilon}"
+
+    def describe_heads(self) -> str:
+        return f"{self.key_heads} {'recurrent key heads' if self.rule == 'delta' else 'Mamba groups'}"
+
+    def suits(self, ranks: int) -> bool:
         """A key head stays whole, since its value heads share its tail, and in Mamba-2 their norm."""
         return self.key_heads % ranks == 0
 

@@ -7,9 +7,32 @@ from dataclasses import dataclass, field
 # Layers ask for these parts by their role, since families use the same stored name for different roles.
 _USUAL_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm", "gated_norm": "norm"}
 # What transformers puts before the names of the text model's tensors.
-_WRAPPERS = re.compile(r"^(language_model\.|model\.|text_model\.|transformer\.)+")
-# The vision half of a multimodal checkpoint, and constants that older files store.
-_NEVER_USED = (r"^(vision_tower|multi_modal_projector)\.", r"(inv_freq|self_attn\.(masked_)?bias)$")
+_WRAPPERS = re.compile(r"^((language_model|text_model|model|transformer|backbone)\.)+")
+_NEVER_USED = (
+    # The other halves of a multimodal checkpoint.
+    r"^(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|audio_tower|embed_audio)\.",
+    # Layers that draft tokens for speculative decoding.
+    r"^mtp\.",
+    # Constants that older files store.
+    r"(inv_freq|self_attn\.(masked_)?bias)$",
+)
+
+
+@dataclass(frozen=True)
+class StackedExperts:
+    """The layout of a tensor that holds a matrix of every expert. The default is that of most of transformers."""
+
+    has_inputs_first: bool = False
+    """Its axes are (expert, input, output), rather than (expert, output, input)."""
+    is_interleaved: bool = False
+    """The outputs of gate and up alternate, rather than each taking a half."""
+    is_mxfp4_only: bool = False
+    """MXFP4 is the one quantized format that it can be read in."""
+
+    def gate_and_up_rows(self, width: int) -> tuple[slice, slice]:
+        if self.is_interleaved:
+            return slice(0, None, 2), slice(1, None, 2)
+        return slice(0, width), slice(width, None)
 
 
 @dataclass(frozen=True)
@@ -22,6 +45,7 @@ class TensorNames:
     parts: Mapping[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     """Regular expressions for the stored tensors that the decoder is right not to read."""
+    stacked_experts: StackedExperts = StackedExperts()
     has_stacked_experts: bool = False
     """One tensor holds a matrix of every expert, and in it the outputs of gate and up alternate."""
 

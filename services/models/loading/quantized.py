@@ -1,75 +1,40 @@
 """Reads each maker's tensors into the one form of a quantized weight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from transom import TransomError
-from transom.services.kernels.quantization.formats import ScaleType, WeightFormat
+from transom.services.kernels.quantization.formats import WeightFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight, pack_nibbles, unpack_nibbles
+from transom.services.models.loading.linear import SCALE_TYPES, Linear
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.loading.weights import Weights
 from transom.services.models.quantization.scheme import MXFP4, Scheme
 
-_SCALE_TYPES: dict[str, ScaleType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Activations stay wide, or are rounded with scales from each token, so their calibrated scales are of no use.
 _ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "output_scale")
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
-
-
-@dataclass(frozen=True)
-class _Module:
-    """The tensors of one linear layer."""
-
-    weights: Weights
-    name: str
-    rows: int
-    columns: int
-
-    def first_of(self, *tensors: str) -> str:
-        """The makers' name that this checkpoint has for a tensor."""
-        return next((tensor for tensor in tensors if f"{self.name}.{tensor}" in self.weights), tensors[0])
-
-    def has(self, tensor: str) -> bool:
-        return f"{self.name}.{tensor}" in self.weights
-
-    def read(self, tensor: str, dtype: str, *shape: int) -> Tensor:
-        return self.weights.read(f"{self.name}.{tensor}", *shape, dtypes=(dtype,))
-
-    def words(self, tensor: str, *shape: int) -> Tensor:
-        """Read int32 words. The first number in a word is in its lowest bits, and so in its first byte."""
-        return self.read(tensor, "I32", *shape)
-
-    def spread(self, tensor: str, dtypes: tuple[str, ...], groups: int, block_rows: int = 1) -> Tensor:
-        """Read a number for the whole tensor, or one for each block, as one for each row and group."""
-        name = f"{self.name}.{tensor}"
-        stored = self.weights.shape_of(name)
-        blocks = (-(-self.rows // block_rows), groups)
-        # Makers differ in their axes of length 1.
-        lengths = [length for length in stored if length != 1]
-        if not lengths and groups == 1:
-            return self.weights.read(name, *stored, dtypes=dtypes).view(1, 1).expand(self.rows, 1)
-        shape = stored if lengths == [length for length in blocks if length != 1] else blocks
-        by_block = self.weights.read(name, *shape, dtypes=dtypes).view(blocks)
-        return by_block if block_rows == 1 else by_block[torch.arange(self.rows) // block_rows]
-
-    def scale_type(self, tensor: str) -> ScaleType:
-        return _SCALE_TYPES.get(self.weights.dtype_of(f"{self.name}.{tensor}"), "float32")
 
 
 def open_matrix(weights: Weights, name: str, rows: int, columns: int) -> StoredMatrix:
     """Open a linear layer's weight. Whether it is quantized goes by its tensors, since the config's list can be off."""
     if not weights.is_quantized(name):
         return StoredMatrix(weights.reader(f"{name}.weight", rows, columns))
-    stored_name = weights.names.translate(name)
+    return open_quantized(Linear(weights, name, rows, columns))
+
+
+def open_quantized(module: Linear) -> StoredMatrix:
+    weights = module.weights
+    stored_name = weights.names.translate(module.name)
     scheme = weights.quantization.scheme_for(stored_name)
     if scheme is None or scheme.storage not in _READERS:
         raise TransomError(f"the checkpoint's {stored_name} is quantized, but its quantization_config does not say how")
-    weights.skip_tensors(*(f"{name}.{tensor}" for tensor in _ACTIVATION_TENSORS))
-    return _READERS[scheme.storage](_Module(weights, name, rows, columns), scheme)
+    weights.skip_tensors(*map(module.name_of, _ACTIVATION_TENSORS))
+    return _READERS[scheme.storage](module, scheme)
 
 
 def open_stacked_experts(weights: Weights, name: str, experts: int, rows: int, columns: int) -> list[StoredMatrix]:
@@ -88,32 +53,32 @@ def open_stacked_experts(weights: Weights, name: str, experts: int, rows: int, c
     return [StoredMatrix(partial(read, expert), MXFP4) for expert in range(experts)]
 
 
-def _open_fp8(module: _Module, scheme: Scheme) -> StoredMatrix:
+def _open_fp8(module: Linear, scheme: Scheme) -> StoredMatrix:
     def read() -> QuantizedWeight:
         codes = module.read("weight", "F8_E4M3", module.rows, module.columns).view(torch.uint8)
         # `weight_scale_inv` multiplies too: it is the inverse of what the weight was scaled by.
         name = module.first_of("weight_scale", "weight_scale_inv")
         groups = scheme.format.groups_in(module.columns)
-        scales = module.spread(name, (*_SCALE_TYPES, "F8_E8M0"), groups, scheme.block_rows)
+        scales = module.spread(name, (*SCALE_TYPES, "F8_E8M0"), groups, scheme.block_rows)
         return QuantizedWeight(scheme.format, module.columns, codes, scales.float())
 
     return StoredMatrix(read, scheme.format)
 
 
-def _open_nvfp4(module: _Module, scheme: Scheme) -> StoredMatrix:
+def _open_nvfp4(module: Linear, scheme: Scheme) -> StoredMatrix:
     def read() -> QuantizedWeight:
         codes = module.read(module.first_of("weight", "weight_packed"), "U8", module.rows, module.columns // 2)
         scales = module.read("weight_scale", "F8_E4M3", module.rows, scheme.format.groups_in(module.columns))
         # ModelOpt stores the factor for the whole tensor, and compressed-tensors its inverse.
         name = module.first_of("weight_scale_2", "weight_global_scale")
-        stored = module.spread(name, tuple(_SCALE_TYPES), groups=1)[:, 0].float()
+        stored = module.spread(name, tuple(SCALE_TYPES), groups=1)[:, 0].float()
         row_scales = stored if name == "weight_scale_2" else 1 / stored
         return QuantizedWeight(scheme.format, module.columns, codes, scales, row_scales=row_scales)
 
     return StoredMatrix(read, scheme.format)
 
 
-def _open_compressed_integers(module: _Module, scheme: Scheme) -> StoredMatrix:
+def _open_compressed_integers(module: Linear, scheme: Scheme) -> StoredMatrix:
     """compressed-tensors stores integers signed, one to a byte, or unsigned and packed into words."""
     stored = replace(scheme.format, scale_type=module.scale_type("weight_scale") if scheme.format.group else "float32")
     rows, columns, bits = module.rows, module.columns, stored.bits
@@ -136,14 +101,14 @@ def _open_compressed_integers(module: _Module, scheme: Scheme) -> StoredMatrix:
         return _numbers(words.T, bits)[:, :rows].T
 
     def read() -> QuantizedWeight:
-        scales = module.spread("weight_scale", tuple(_SCALE_TYPES), groups)
+        scales = module.spread("weight_scale", tuple(SCALE_TYPES), groups)
         scales = scales if stored.group else scales.float()
         return QuantizedWeight(stored, columns, codes(), scales, zeros() if stored.has_zeros else None)
 
     return _in_group_order(module, "weight_g_idx", read, stored)
 
 
-def _open_awq(module: _Module, scheme: Scheme) -> StoredMatrix:
+def _open_awq(module: Linear, scheme: Scheme) -> StoredMatrix:
     """Its tensors are transposed, and a word holds eight outputs in an order of its own."""
     stored = replace(scheme.format, scale_type=module.scale_type("scales"))
     groups = stored.groups_in(module.columns)
@@ -159,7 +124,7 @@ def _open_awq(module: _Module, scheme: Scheme) -> StoredMatrix:
     return StoredMatrix(read, stored)
 
 
-def _open_gptq(module: _Module, scheme: Scheme) -> StoredMatrix:
+def _open_gptq(module: Linear, scheme: Scheme) -> StoredMatrix:
     """Its tensors are transposed. A word of codes runs along the inputs, and one of zero points along the outputs."""
     bits = scheme.format.bits
     groups = scheme.format.groups_in(module.columns)
@@ -184,7 +149,7 @@ def _open_gptq(module: _Module, scheme: Scheme) -> StoredMatrix:
 
 
 def _in_group_order(
-    module: _Module, tensor: str, read: Callable[[], QuantizedWeight], stored: WeightFormat
+    module: Linear, tensor: str, read: Callable[[], QuantizedWeight], stored: WeightFormat
 ) -> StoredMatrix:
     """Act-order scatters each group's columns. Once they are sorted, kernels need to know nothing of it."""
     if not module.has(tensor):
@@ -205,11 +170,11 @@ def _in_group_order(
     return StoredMatrix(read_sorted, stored, order)
 
 
-def _scales(module: _Module, groups: int) -> Tensor:
-    return module.weights.read(f"{module.name}.scales", groups, module.rows, dtypes=tuple(_SCALE_TYPES)).T
+def _scales(module: Linear, groups: int) -> Tensor:
+    return module.weights.read(f"{module.name}.scales", groups, module.rows, dtypes=tuple(SCALE_TYPES)).T
 
 
-def _skip_if_zero(module: _Module, tensor: str) -> None:
+def _skip_if_zero(module: Linear, tensor: str) -> None:
     """One that holds anything else is refused in the end, unless the layer has a use for it."""
     if module.has(tensor) and not module.weights.peek(f"{module.name}.{tensor}").float().any():
         module.weights.skip_tensors(f"{module.name}.{tensor}")

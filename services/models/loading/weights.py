@@ -11,7 +11,7 @@ from transom import TransomError
 from transom.services.models.loading.names import TensorNames, without_wrappers
 from transom.services.models.quantization.scheme import Quantization
 
-_FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
+FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
 
 
 class _Entry(NamedTuple):
@@ -44,14 +44,14 @@ class Weights:
 
     def is_quantized(self, module: str) -> bool:
         if f"{module}.weight" in self:
-            return self.dtype_of(f"{module}.weight") not in _FLOAT_TYPES
+            return self.dtype_of(f"{module}.weight") not in FLOAT_TYPES
         return f"{module}.qweight" in self or f"{module}.weight_packed" in self
 
-    def read(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
+    def read(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_TYPES) -> Tensor:
         """Return a view of the file, which stays mapped until the view is dropped. Copy what you keep."""
         return self.reader(name, *shape, dtypes=dtypes)()
 
-    def reader(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOAT_TYPES) -> Callable[[], Tensor]:
+    def reader(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_TYPES) -> Callable[[], Tensor]:
         """Check a tensor now, and leave the file unmapped until it is read."""
         entry = self._entry(name)
         if entry.dtype not in dtypes:

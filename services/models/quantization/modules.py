@@ -8,7 +8,16 @@ from itertools import combinations
 from transom import TransomError
 
 # What transformers may put before the name of a module of the text model. Longer ones come first.
-_WRAPPERS = ("language_model.model.", "model.language_model.", "language_model.", "transformer.", "model.", "")
+_WRAPPERS = (
+    "language_model.model.",
+    "model.language_model.",
+    "model.text_model.",
+    "language_model.",
+    "transformer.",
+    "backbone.",
+    "model.",
+    "",
+)
 
 
 class ModuleSet:
