@@ -94,8 +94,8 @@ def _convolve(inputs: Tensor, layer: Recurrence[Tensor], tails: list[Tensor]) ->
     if layer.convolution_bias is not None:
         convolved += layer.convolution_bias
     q, k, v = functional.silu(convolved).tensor_split(starts, dim=1)
-    q, k = (x.unflatten(1, (layer.key_heads, -1)).repeat_interleave(layer.heads_per_key, dim=1) for x in (q, k))
-    return q, k, v.unflatten(1, (layer.value_heads, -1))
+    q, k = (torch.unflatten(x, 1, (layer.key_heads, -1)).repeat_interleave(layer.heads_per_key, dim=1) for x in (q, k))
+    return q, k, torch.unflatten(v, 1, (layer.value_heads, -1))
 
 
 def _delta_rule(
@@ -136,5 +136,5 @@ def _l2norm(x: Tensor) -> Tensor:
 
 
 def _normalized(y: Tensor, heads: int, layer: Recurrence[Tensor]) -> Tensor:
-    by_head = y.unflatten(1, (heads, -1))
+    by_head = torch.unflatten(y, 1, (heads, -1))
     return functional.rms_norm(by_head, by_head.shape[-1:], None, layer.norm_epsilon).flatten(1) * layer.norm_weight
