@@ -9,9 +9,10 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.recurrent import Recurrence, StateSlot
-from transom.services.models.layers.recurrent_spec import Part, RecurrentSpec
+from transom.services.models.layers.recurrent_spec import Part, RecurrentSpec, role_of
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
+from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.ranks import Ranks
 
 _KERNEL_ORDER: tuple[Part, ...] = ("q", "k", "v", "z", "a", "b")
@@ -72,17 +73,18 @@ def _load_inputs(shard: Shard[Array], spec: RecurrentSpec, prefix: str) -> Proje
     cuts = []
     for name, parts in spec.input_matrices.items():
         stored = shard.open(f"{prefix}.{name}", spec.channels(parts), shard.hidden_size)
-        own = _own_channels(spec, parts, shard.ranks, is_by_key_head=spec.input_layout == "by_key_head")
-        rows = torch.cat([own[part] for part in _KERNEL_ORDER if part in own])
-        cuts.append(shard.rounded(stored.take_rows(rows), "attention"))
+        role = role_of(parts)
+        if role == "wide":
+            stored = StoredMatrix(stored.plain)
+        rows = _own_channels(spec, parts, shard.ranks, is_by_key_head=spec.input_layout == "by_key_head")
+        cuts.append(shard.rounded(stored.take_rows(rows), role))
     return load_projection(shard.backend, cuts, [])
 
 
 def _read_convolution(shard: Shard[Array], spec: RecurrentSpec, name: str) -> tuple[Tensor, Tensor | None]:
     """Its channels are in the order of their parts in the input projection, and never grouped by key head."""
     parts = tuple(part for matrix in spec.input_matrices.values() for part in matrix if part in _CONVOLVED)
-    own = _own_channels(spec, parts, shard.ranks, is_by_key_head=False)
-    channels = torch.cat([own[part] for part in _KERNEL_ORDER if part in own])
+    channels = _own_channels(spec, parts, shard.ranks, is_by_key_head=False)
     weight = shard.vector(f"{name}.weight", spec.channels(parts), 1, spec.convolution_width)
     bias = shard.vector(f"{name}.bias", spec.channels(parts))[channels] if spec.has_convolution_bias else None
     return weight[channels, 0].T.contiguous(), bias
@@ -95,10 +97,8 @@ def _read_norm_weight(shard: Shard[Array], spec: RecurrentSpec, name: str) -> Te
     return shard.vector(name, spec.channels(("v",)))[own].clone()
 
 
-def _own_channels(
-    spec: RecurrentSpec, parts: tuple[Part, ...], ranks: Ranks, is_by_key_head: bool
-) -> dict[Part, Tensor]:
-    """Find this rank's share of each part among the rows of a stored tensor."""
+def _own_channels(spec: RecurrentSpec, parts: tuple[Part, ...], ranks: Ranks, is_by_key_head: bool) -> Tensor:
+    """Find this rank's share of each part among the rows of a stored tensor, and list them in the kernels' order."""
     widths = [spec.channels_per_head(part) for part in parts]
     channels = torch.arange(spec.channels(parts))
     if is_by_key_head:
@@ -107,4 +107,5 @@ def _own_channels(
         runs = channels.split_with_sizes([spec.key_heads * width for width in widths])
         by_part = tuple(run.view(spec.key_heads, -1) for run in runs)
     own_heads = ranks.share(spec.key_heads)
-    return {part: by_head[own_heads].flatten() for part, by_head in zip(parts, by_part, strict=True)}
+    own = {part: by_head[own_heads].flatten() for part, by_head in zip(parts, by_part, strict=True)}
+    return torch.cat([own[part] for part in _KERNEL_ORDER if part in own])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.services.models.quantization.matrices import MatrixSpec
+from transom.services.models.quantization.matrices import MatrixRole, MatrixSpec
 from transom.transceiver.cache_specs import StateSpec
 
 # What the input projection makes, by the names of kernels/recurrent.py.
@@ -20,6 +20,11 @@ _INPUT_MATRICES: Mapping[InputLayout, Mapping[str, tuple[Part, ...]]] = {
     "by_key_head": {"in_proj_qkvz": ("q", "k", "v", "z"), "in_proj_ba": ("b", "a")},
     "mamba2": {"in_proj": ("z", "v", "k", "q", "a")},
 }
+
+
+def role_of(parts: tuple[Part, ...]) -> MatrixRole:
+    """A matrix that makes only the gates is tiny, and its errors would add up in the state. So it stays wide."""
+    return "wide" if set(parts) <= {"a", "b"} else "attention"
 
 
 @dataclass(frozen=True)
@@ -78,5 +83,5 @@ class RecurrentSpec:
 
     def matrices(self, prefix: str, hidden_size: int, ranks: int) -> Iterator[MatrixSpec]:
         for name, parts in self.input_matrices.items():
-            yield MatrixSpec(f"{prefix}.{name}", "attention", self.channels(parts), hidden_size, "outputs")
+            yield MatrixSpec(f"{prefix}.{name}", role_of(parts), self.channels(parts), hidden_size, "outputs")
         yield MatrixSpec(f"{prefix}.out_proj", "attention", hidden_size, self.channels(("v",)), "inputs")

@@ -62,7 +62,8 @@ class CompressedTensors(Section):
                 continue
             scheme = _scheme(name, group.weights, group.input_activations, group.format or self.format, dtype)
             names = [target for target in group.targets if not target.startswith("re:")]
-            by_name.append(Rule(scheme, ModuleSet("embed_tokens" if each == "Embedding" else each for each in names)))
+            embeddings = ["embed_tokens", "embeddings"] if "Embedding" in names else []
+            by_name.append(Rule(scheme, ModuleSet([*names, *embeddings])))
             by_pattern |= {target: scheme for target in group.targets if target.startswith("re:")}
             if "Linear" in names:
                 by_class.append(Rule(scheme))

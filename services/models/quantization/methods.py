@@ -55,7 +55,8 @@ class Gptq(_GptqOverride):
 
     def quantization(self) -> Quantization:
         rules = []
-        excluded = [] if self.lm_head else ["lm_head"]
+        # Qwen lists the embedding among the exceptions, but those only change layers that GPTQ has packed.
+        excluded = ["embed_tokens"] if self.lm_head else ["embed_tokens", "lm_head"]
         for pattern, override in self.dynamic.items():
             if pattern.startswith("-:"):
                 excluded.append(f"re:{pattern.removeprefix('-:')}")
