@@ -41,10 +41,13 @@ class Attention(Generic[Array]):
     soft_cap: float | None
     """If set, a score s becomes soft_cap * tanh(s / soft_cap)."""
     rotation: Array | None
-    """Float32, a row for each position: the cosines of RoPE's angles, then their sines."""
+    """Float32, a row for each position: the cosines of RoPE's angles, then their sines.
+
+    If it is narrower than a head, it rotates the head's first elements, or with MLA its last.
+    """
     query_norm: Norm[Array] | None
     key_norm: Norm[Array] | None
-    """RMS norms of each head, before RoPE. A layer has both or neither."""
+    """RMS norms of each head, before RoPE. A layer that stores KV has both or neither."""
     sinks: Array | None = None
     """Float32, for each query head: the score of one more key, whose value is zero."""
     latent_size: int = 0
@@ -53,6 +56,16 @@ class Attention(Generic[Array]):
     """Set if the pool holds 8-bit KV. Its elements are then bytes, and this gives the head size."""
     kv_scales: tuple[float, float] | None = None
     """The checkpoint's scales for K and V in FP8. `store` uses them in place of those that it would find for a row."""
+    is_chunked: bool = False
+    """The window does not slide: a query sees back to the last multiple of `window`."""
+    value_norm: Norm[Array] | None = None
+    """An RMS norm of each head of V, in a layer that has the other two. All three have one epsilon."""
+    query_scales: Array | None = None
+    """Float32, for each position: what its queries are multiplied by, after RoPE."""
+    stores_kv: bool = True
+    """If not, `store` is given only Q, and `slot` is that of the earlier layer whose KV this one reads."""
+    projects_values: bool = True
+    """If not, `store` is given no V, and takes K for it, as that is before its norm and RoPE."""
 
 
 class Matrix(Protocol[Array]):
@@ -87,9 +100,12 @@ class Stack(Experts[Array], Protocol[Array]):
 
 class Layers(Protocol[Array]):
     def __call__(
-        self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]
+        self, residual: Array, extra: Array | None, batch: Batch[Array], pools: Sequence[Array], /
     ) -> Array | None:
-        """Run a decoder's layers on its embeddings, which this overwrites. Returns the output rows' hidden state."""
+        """Run a decoder's layers on its embeddings, which this overwrites. Returns the output rows' hidden state.
+
+        `extra` is what else the embedding makes for the layers: learned positions, or each layer's own input.
+        """
 
 
 class Backend(Protocol[Array]):
@@ -131,15 +147,30 @@ class Backend(Protocol[Array]):
         other: (tokens, 2 * width) -> (tokens, width). "clamped" is always gated.
         """
 
+    def activate_times(self, x: Array, activation: Activation, factors: Array, first_column: int) -> Array:
+        """Apply a gated activation to x, with the columns of `factors` from `first_column` on as its up projection."""
+
+    def gate(self, x: Array, logits: Array) -> Array:
+        """Return x times the sigmoid of as many last columns of `logits`, or of its only one."""
+
+    def add(self, x: Array, update: Array, scale: float) -> None:
+        """Overwrite x with (x + update) * scale. Both are (tokens, width)."""
+
+    def concatenate(self, parts: list[Array]) -> Array:
+        """Put activations side by side. Each is (tokens, some width)."""
+
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         """Normalize and rotate Q and K, write K and V to the pool, and return Q.
 
         (tokens, (query heads + 2 * KV heads) * head size) -> (tokens, query heads * head size). A row of `qkv` has
-        all heads of Q, then of K, then of V. With MLA it has no V. The `batch` module describes the pool.
+        all heads of Q, then of K, then of V. With MLA it has no V. Any further heads, such as an output gate's, are
+        ignored. The `batch` module describes the pool.
         """
 
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
-        """Compute causal attention within the window, on the KV that `store` has written in this and earlier steps.
+        """Compute attention within the window, on the KV that `store` has written in this and earlier steps.
+
+        It is causal unless the batch has `visible_ends`.
 
         (tokens, query heads * head size) -> the same, or with MLA (tokens, query heads * latent size).
         Slots of the pool that are outside the window may hold anything, even NaN.

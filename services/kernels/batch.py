@@ -1,6 +1,7 @@
 """One step's tokens, flat across sequences, and where their KV lives in the pool.
 
 The pool's axes are (page, KV head, layer within the page, K or V, token within the block, head size).
+Pages may lie further apart than their size, but each is dense within.
 With MLA the pool has only K. With 8-bit KV its last axis is the bytes of a row, which `KvFormat` describes.
 """
 
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 Array = TypeVar("Array")
 Other = TypeVar("Other")
 Indices = NDArray[np.int32]
+
+_NOT_ALWAYS_ARRAYS = frozenset({"decodes", "prefill_spans", "visible_ends"})
 
 
 class LayerSlot(NamedTuple):
@@ -56,9 +59,17 @@ class Batch(Generic[Array]):
     """How many of the first sequences have a single token."""
     prefill_spans: tuple[tuple[int, int], ...] = ()
     """For each of the others, its first position in the step and the one after its last. This stays on the host."""
+    visible_ends: Array | None = None
+    """Only in a step where some tokens see later ones: for each token, the position after the last that it sees.
+
+    That is never beyond its sequence's tokens in this step. A window still counts back from the token's own position.
+    """
 
     def arrays(self) -> dict[str, Array]:
-        return {name: value for name, value in vars(self).items() if name not in ("decodes", "prefill_spans")}
+        arrays = {name: value for name, value in vars(self).items() if name not in _NOT_ALWAYS_ARRAYS}
+        if self.visible_ends is not None:
+            arrays["visible_ends"] = self.visible_ends
+        return arrays
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
         arrays = {name: convert(array) for name, array in self.arrays().items()}

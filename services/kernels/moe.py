@@ -41,14 +41,17 @@ class Dispatch(NamedTuple):
 class MoeKernels(Protocol):
     """What a backend's `moe` module has."""
 
-    def choose(self, logits: Tensor, selection_bias: Tensor | None, routing: Routing, /) -> tuple[Tensor, Tensor]:
+    def choose(
+        self, logits: Tensor, selection_bias: Tensor | None, routing: Routing, expert_scales: Tensor | None = None, /
+    ) -> tuple[Tensor, Tensor]:
         """Return the ids of each token's experts, the best first, and their weights. Logits and weights are float32.
 
-        `selection_bias` is added to the scores to select experts, and not to weight them.
+        `selection_bias` is added to the scores to select experts, and not to weight them. `expert_scales` has a float32
+        for each expert, which multiplies its weight last of all.
         """
 
-    def dispatch(self, tokens: Tensor, expert_ids: Tensor, experts: int, /) -> Dispatch:
-        """Sort copies of the tokens by expert."""
+    def dispatch(self, tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None, /) -> Dispatch:
+        """Sort copies of the tokens by expert. If there are `weights`, each copy is multiplied by its own."""
 
-    def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None, /) -> Tensor:
-        """Add up each token's rows of `outputs` times their weights, and then its row of `shared`."""
+    def combine(self, outputs: Tensor, places: Tensor, weights: Tensor | None, shared: Tensor | None, /) -> Tensor:
+        """Add up each token's rows of `outputs` times any weights, and then its row of `shared`."""

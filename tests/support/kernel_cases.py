@@ -1,6 +1,6 @@
 """Inputs on which a backend's kernels are compared with the torch backend's, on any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -33,6 +33,29 @@ class Shape:
     kv_element: str | None = None
     """fp8 or int8, for a pool of 8-bit KV."""
     kv_scales: tuple[float, float] | None = None
+    is_chunked: bool = False
+    rotated: int | None = None
+    """How many of a head's elements, if not all."""
+    value_norm: bool = False
+    scales_queries: bool = False
+    stores_kv: bool = True
+    projects_values: bool = True
+    has_gate: bool = False
+    """Then `qkv` ends with as many heads again as there are queries."""
+    image_tokens: int = 0
+    """Unless 0, every other run of this many positions sees all of itself that is in the step."""
+    page_gap: int = 0
+    """Items between the pool's pages."""
+
+    @property
+    def qkv_width(self):
+        projected_sides = self.stores_kv * (self.sides - (not self.projects_values))
+        return ((1 + self.has_gate) * self.query_heads + projected_sides * self.kv_heads) * self.head_size
+
+    def first_key(self, position):
+        if self.window is None:
+            return 0
+        return position // self.window * self.window if self.is_chunked else max(0, position + 1 - self.window)
 
     @property
     def kv_format(self):
@@ -54,6 +77,17 @@ SHAPES = {
     "sinks": Shape(2, 1, 64, 16, 128, has_sinks=True),
     "latent": Shape(2, 1, 48, 8, None, latent_size=40),
 }
+# What only some families have. Chunks and images divide neither blocks nor tiles, and are both smaller and larger.
+VARIANTS = {
+    "short-chunks": Shape(2, 1, 32, 4, 10, is_chunked=True, qk_norm=True, scales_queries=True),
+    "long-chunks": Shape(2, 1, 32, 16, 270, is_chunked=True, page_gap=48),
+    "partial-rope": Shape(4, 2, 80, 8, None, qk_norm=True, rotated=24, has_gate=True, page_gap=16),
+    "keys-as-values": Shape(2, 1, 512, 8, None, qk_norm=True, value_norm=True, projects_values=False),
+    "value-norm": Shape(2, 2, 32, 32, 50, qk_norm=True, value_norm=True, rotary=False, scales_queries=True),
+    "shared-kv": Shape(2, 1, 32, 8, 50, qk_norm=True, stores_kv=False),
+    "small-images": Shape(2, 1, 32, 8, None, image_tokens=7),
+    "images-beyond-the-window": Shape(1, 1, 32, 8, 20, image_tokens=140),
+}
 DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
 # One long context among short ones, all decoding.
 LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))
@@ -62,6 +96,8 @@ ROUTINGS = {
     "gpt-oss": (32, Routing(4, True, groups=1, top_groups=1, renormalize=True, scale=1.0)),
     "deepseek-v2": (60, Routing(6, True, groups=3, top_groups=2, renormalize=False, scale=16.0)),
     "deepseek-v3": (256, Routing(8, False, groups=8, top_groups=4, renormalize=True, scale=2.5)),
+    "nemotron-3": (512, Routing(22, False, groups=1, top_groups=1, renormalize=True, scale=5.0)),
+    "llama-4": (16, Routing(1, False, groups=1, top_groups=1, renormalize=False, scale=1.0)),
 }
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 
@@ -71,7 +107,7 @@ def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B0
     device = backend.device
     block = shape.tokens_per_block
     size = shape.head_size
-    firsts = [0 if shape.window is None else max(0, start + 1 - shape.window) for start, _ in spans]
+    firsts = [shape.first_key(start) for start, _ in spans]
     counts = np.array([(end - 1) // block + 1 - first // block for first, (_, end) in zip(firsts, spans, strict=True)])
     table = np.random.default_rng(0).permutation(counts.sum() * slot.pages_per_block).astype(np.int32)
     offsets = np.zeros((slot.group + 1, len(spans)), np.int32)
@@ -82,24 +118,44 @@ def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B0
         dtype=backend.dtype,
         device=device,
     )
-    for offset, first, (start, _) in zip(offsets[slot.group], firsts, spans, strict=True):
-        cached = np.arange(first, start)
+    for offset, first, (start, end) in zip(offsets[slot.group], firsts, spans, strict=True):
+        cached = np.arange(first, start if shape.stores_kv else end)
         pages = table[offset + cached // block * slot.pages_per_block + slot.column]
         pool[pages, :, slot.layer, :, cached % block] = random(backend, len(cached), shape.kv_heads, shape.sides, size)
     if shape.kv_format:
         pool = narrowed(pool, shape.kv_format)
+    pool = spread_out(pool, shape.page_gap)
 
     tokens = np.zeros(sum(end - start for start, end in spans), np.int32)
     starts, ends = np.array(list(spans), np.int32).T
     batch = flat_batch(tokens, starts, ends - starts, np.empty(0, np.int32), offsets, table)
+    if shape.image_tokens:
+        runs = batch.positions // shape.image_tokens
+        image_ends = np.minimum((runs + 1) * shape.image_tokens, ends[batch.sequence_of_token])
+        batch = replace(batch, visible_ends=np.where(runs % 2, image_ends, batch.positions + 1))
     batch = batch.converted(lambda a: torch.from_numpy(a).to(device))
-    angles = torch.randn(max(end for _, end in spans), (size - shape.latent_size) // 2, device=device)
+    angles = torch.randn(ends.max(), (shape.rotated or size - shape.latent_size) // 2, device=device)
     norms = [random_norm(backend, size) if shape.qk_norm else None for _ in "qk"]
     rotation = torch.cat([angles.cos(), angles.sin()], 1) if shape.rotary else None
     sinks = 3 * torch.randn(shape.query_heads, device=device) if shape.has_sinks else None
     scoring = (shape.window, shape.query_heads, size**-0.5, shape.soft_cap)
     layer = Attention(slot, *scoring, rotation, *norms, sinks, shape.latent_size, shape.kv_format, shape.kv_scales)
+    layer = replace(
+        layer,
+        is_chunked=shape.is_chunked,
+        key_norm=layer.key_norm if shape.stores_kv else None,
+        value_norm=random_norm(backend, size) if shape.value_norm else None,
+        query_scales=0.5 + torch.rand(ends.max(), device=device) if shape.scales_queries else None,
+        stores_kv=shape.stores_kv,
+        projects_values=shape.projects_values,
+    )
     return layer, batch, pool
+
+
+def spread_out(pool, gap):
+    """A copy of the pool with `gap` unwritten items after each page."""
+    pages = pool.new_full((len(pool), pool[0].numel() + gap), torch.nan if pool.is_floating_point() else 0xFF)
+    return pages[:, : pool[0].numel()].view(pool.shape).copy_(pool)
 
 
 def narrowed(pool, kv_format):
@@ -147,8 +203,8 @@ def assert_same_kv(actual, expected, kv_format, dtype):
 def check_store_and_attend(backend, shape, spans=RAGGED):
     reference = reference_for(backend)
     layer, batch, pool = paged_inputs(shape, spans, backend)
-    qkv = random(backend, len(batch.tokens), (shape.query_heads + shape.sides * shape.kv_heads) * shape.head_size)
-    own_pool = pool.clone()
+    qkv = random(backend, len(batch.tokens), shape.qkv_width)
+    own_pool = spread_out(pool, shape.page_gap)
     queries = reference.store(qkv, layer, batch, pool).contiguous()
     assert_close(backend.store(qkv, layer, batch, own_pool), queries)
     assert_same_kv(own_pool, pool, layer.kv_format, backend.dtype)
@@ -197,12 +253,26 @@ def check_norm(backend, width, has_bias, has_update):
 def check_activation(backend, width, is_gelu, gated):
     reference = reference_for(backend)
     x = 3 * random(backend, 3, 2 * width if gated else width)
-    activations = ["gelu_tanh"] if is_gelu else ["silu"]
+    activations = ["gelu_tanh"] if is_gelu else ["silu", "relu2"]
     if gated and not is_gelu:
         activations.append("clamped")
     for activation in activations:
         expected = reference.activate(x.float(), activation, gated).to(x.dtype)
         assert_close(backend.activate(x, activation, gated), expected)
+
+
+def check_elementwise(backend, width):
+    reference = reference_for(backend)
+    x, update, wider = (3 * random(backend, 3, columns) for columns in (width, width, 2 * width + 5))
+    for logits in (wider, update, torch.randn(3, 1, device=backend.device)):
+        assert_close(backend.gate(x, logits), reference.gate(x, logits))
+    expected = reference.activate_times(x.float(), "gelu_tanh", wider.float(), width).to(x.dtype)
+    assert_close(backend.activate_times(x, "gelu_tanh", wider, width), expected)
+    assert backend.concatenate([x, wider, update]).equal(torch.cat([x, wider, update], dim=1))
+    own_x = x.clone()
+    backend.add(own_x, update, 0.3)
+    reference.add(x, update, 0.3)
+    assert_close(own_x, x)
 
 
 def stack_inputs(backend, lengths, has_bias, outputs=150, inputs=100):
@@ -229,12 +299,15 @@ def check_moe(backend, experts, routing, tokens, width=1100):
     bias = None if routing.is_softmax else 0.1 * torch.randn(experts, device=backend.device)
     x = random(backend, tokens, width)
     shared = random(backend, tokens, width) if routing.groups > 1 else None
+    # As Llama 4 does. Gemma 4's scales for each expert come along.
+    weighs_inputs = routing.top_k == 1
+    expert_scales = 0.5 + torch.rand(experts, device=backend.device) if weighs_inputs else None
 
     def run(moe):
-        expert_ids, weights = moe.choose(logits, bias, routing)
-        inputs, starts, places = moe.dispatch(x, expert_ids, experts)
+        expert_ids, weights = moe.choose(logits, bias, routing, expert_scales)
+        inputs, starts, places = moe.dispatch(x, expert_ids, experts, weights if weighs_inputs else None)
         factors = torch.linspace(-1, 1, experts, device=backend.device).repeat_interleave(starts.diff())
-        sums = moe.combine((inputs * factors[:, None]).to(x.dtype), places, weights, shared)
+        sums = moe.combine((inputs * factors[:, None]).to(x.dtype), places, None if weighs_inputs else weights, shared)
         return expert_ids, starts, weights, sums
 
     ours, theirs = run(backend.moe), run(reference.moe)

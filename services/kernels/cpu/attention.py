@@ -5,11 +5,14 @@ of the group, share every load of K and V. Each score sums over the head in orde
 the keys in order, with an exact zero as the weight of a key that the row does not see.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy import float32
 
+from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu.intrinsics import (
     LANES,
     PANEL,
@@ -46,22 +49,58 @@ def keys_to_hold(positions: Array) -> int:
     return (int(positions.max()) // _KEYS_IN_A_STEP + 1) * _KEYS_IN_A_STEP
 
 
+class Scratch:
+    """The scratch arrays of `attend`, for each shape of head that a model has. All shapes share those for scores."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._batch: Batch[Array] | None = None
+        self._scores = self._zeros(0, 0)
+        self._by_shape: dict[tuple[int, int], tuple[Array, ...]] = {}
+
+    def arrays_for(self, batch: Batch[Array], group: int, size: int) -> tuple[Array, ...]:
+        """Return the arrays for `group` query heads to each KV head. They are kept for as long as they are enough."""
+        height = max(TASK_ROWS, group)
+        if batch is not self._batch or height > self._scores.shape[1]:
+            self._batch = batch
+            _, held_height, held_length = self._scores.shape
+            # Each row of scores ends in spare lanes. They hold its sum, and keep rows out of one cache set.
+            length = keys_to_hold(batch.positions) + LANES
+            if height > held_height or length > held_length:
+                self._scores = self._zeros(max(height, held_height), max(length, held_length))
+        if (height, size) not in self._by_shape:
+            width = math.ceil(size / PANEL) * PANEL
+            rows = self._zeros(height, width)
+            gathered = self._zeros(KEYS_AT_ONCE, width)
+            panel = self._zeros(width, PANEL)
+            self._by_shape[height, size] = (rows, gathered, panel)
+        return self._scores, *self._by_shape[height, size]
+
+    def _zeros(self, height: int, width: int) -> Array:
+        # Unlike NumPy, torch aligns to cache lines.
+        return torch.zeros(self._threads, height, width).numpy()
+
+
+@helper
+def _first_key(position: int, window: int, is_chunked: bool) -> int:
+    return position - position % window if is_chunked else max(0, position + 1 - window)
+
+
 @helper
 def _gather(
     paging: Paging, kv_format: RowFormat | None, task: _Task, side: int, first: int, count: int, out: Array
 ) -> None:
     """Widen `count` of the task's keys or values, from its number `first` on, into the rows of `out`."""
-    pool = paging.pool
-    tokens_per_block = pool.shape[4]
+    tokens_per_block = paging.first_page.shape[3]
     last_block = (task.first_key + task.key_count - 1) // tokens_per_block
     block, first_row = divmod(task.first_key + first, tokens_per_block)
     done = 0
     while done < count:
         page, layer = locate(paging, task.sequence, block)
-        source = pool[page, task.kv_head, layer, side]
+        source = page[task.kv_head, layer, side]
         # The processor cannot foresee the jump to the next block's page.
         page, layer = locate(paging, task.sequence, min(block + 1, last_block))
-        upcoming = pool[page, task.kv_head, layer, side]
+        upcoming = page[task.kv_head, layer, side]
         for row in range(first_row, min(tokens_per_block, first_row + count - done)):
             read_row(kv_format, source[row], upcoming[row], out[done])
             done += 1
@@ -118,7 +157,7 @@ def _mix(
     rows: Array,
 ) -> None:
     """Overwrite `rows` with each row's weighted sum of the values."""
-    value_side = paging.pool.shape[3] - 1  # With MLA the values are in K.
+    value_side = paging.first_page.shape[2] - 1  # With MLA the values are in K.
     width = rows.shape[1]
     stride = weights.shape[1]
     for key in range(0, task.key_count, KEYS_AT_ONCE):
@@ -140,8 +179,10 @@ def attend(
     kv_format: RowFormat | None,
     queries: Array,
     positions: Array,
+    visible_ends: Array,
     query_starts: Array,
     window: int,
+    is_chunked: bool,
     scale: float,
     soft_cap: float,
     sinks: Array,
@@ -154,11 +195,12 @@ def attend(
     """Attend for every `threads`th task.
 
     `queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part.
+    `visible_ends` may be empty.
     """
     if part == UNSPLIT:
         return run_parts(team, this_call(), threads)
     paging = Paging(*paging_fields)
-    kv_heads = paging.pool.shape[1]
+    kv_heads = len(paging.first_page)
     group = queries.shape[1] // kv_heads
     size = queries.shape[2]
     value_size = out.shape[2]
@@ -176,8 +218,12 @@ def attend(
                 tokens = min(task_tokens, query_starts[sequence + 1] - first_token)
                 position = positions[first_token]
                 first_head = kv_head * group
-                first_key = max(0, position + 1 - window)
-                task = _Task(sequence, kv_head, tokens * group, first_key, position + tokens - first_key, size)
+                first_key = _first_key(position, window, is_chunked)
+                end_key = position + tokens
+                own_ends = visible_ends[first_token : first_token + tokens]
+                for token in range(len(own_ends)):
+                    end_key = max(end_key, own_ends[token])
+                task = _Task(sequence, kv_head, tokens * group, first_key, end_key - first_key, size)
 
                 for row in range(task.row_count):
                     query = queries[first_token + row // group, first_head + row % group]
@@ -187,8 +233,9 @@ def attend(
                 _score(paging, kv_format, task, rows, gathered, all_panels[part], scores)
 
                 for row in range(task.row_count):
-                    end = position + row // group + 1 - first_key
-                    start = max(0, end - window)
+                    token = row // group
+                    start = _first_key(position + token, window, is_chunked) - first_key
+                    end = (own_ends[token] if len(own_ends) else position + token + 1) - first_key
                     sink = sinks[first_head + row % group] if len(sinks) else float32(-np.inf)
                     weights = scores[row, : task.key_count]
                     scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)

@@ -12,10 +12,10 @@ from torch import Tensor
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Layers, Norm
 from transom.services.kernels.batch import Batch
-from transom.services.kernels.cpu import attention, matmul, rows
+from transom.services.kernels.cpu import attention, cache_write, matmul, rows
 from transom.services.kernels.cpu.cores import Cores
 from transom.services.kernels.cpu.huge_pages import HugePages
-from transom.services.kernels.cpu.intrinsics import LANES, PANEL
+from transom.services.kernels.cpu.intrinsics import PANEL
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, row_format
 from transom.services.kernels.cpu.paging import PagingFields
 from transom.services.kernels.cpu.quantized.instruction_sets import host_instruction_sets
@@ -35,6 +35,7 @@ _PACKED_AT_ONCE = 64 * PANEL  # rows, which bounds the temporary copy
 # An empty array stands for None, for which Numba would compile each kernel again.
 _NO_VECTOR = np.empty(0, np.float32)
 _NO_ROWS = np.empty((0, 0), np.float32)
+_NO_INDICES = np.empty(0, np.int32)
 _NO_SCALES = (0.0, 0.0)
 
 
@@ -46,14 +47,21 @@ def _as_array(tensor: Tensor) -> Array:
     return tensor.view(_STORED_AS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
-def _scratch(*shape: int) -> Array:
-    # Unlike NumPy, torch aligns to cache lines.
-    return torch.zeros(shape).numpy()
+def _weight_of(norm: Norm[Array] | None) -> Array:
+    return _NO_VECTOR if norm is None else norm.weight
 
 
 def _paging(layer: Attention[Array], batch: Batch[Array], pool: Array) -> PagingFields:
     group, pages_per_block, column, layer_in_page = layer.slot
-    return pool, batch.page_table, batch.table_offsets[group], pages_per_block, column, layer_in_page
+    return (
+        pool[0],
+        pool.strides[0],
+        batch.page_table,
+        batch.table_offsets[group],
+        pages_per_block,
+        column,
+        layer_in_page,
+    )
 
 
 def _rows_of(layer: Attention[Array], pool: Array) -> tuple[int, RowFormat | None]:
@@ -90,7 +98,7 @@ class PackedMatrix:
 
     def rows(self, indices: Array) -> Array:
         out = np.empty((len(indices), self._inputs), np.float32)
-        matmul.look_up(self._panels, indices, out)
+        self._team.launch(matmul.look_up, self._panels, indices, out)
         return out
 
 
@@ -121,9 +129,7 @@ class CpuBackend:
         self.recurrent = CpuRecurrent(self._team, dtype)
         self._most_threads = cores.most
         self._memory = HugePages()
-        self._scratch_batch: Batch[Array] | None = None
-        self._scratch_size = (0, 0, 0)
-        self._scratch: tuple[Array, ...] = ()
+        self._scratch = attention.Scratch(cores.most)
 
     def array(self, tensor: Tensor) -> Array:
         return _as_array(tensor)
@@ -152,26 +158,50 @@ class CpuBackend:
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
         width = x.shape[1] // 2 if gated else x.shape[1]
         out = np.empty((len(x), width), np.float32)
-        self._team.launch(rows.activate, x, activation == "gelu_tanh", activation == "clamped", out)
+        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], x if gated else _NO_ROWS, width, out)
+        return out
+
+    def activate_times(self, x: Array, activation: Activation, factors: Array, first_column: int) -> Array:
+        out = np.empty_like(x)
+        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], factors, first_column, out)
+        return out
+
+    def gate(self, x: Array, logits: Array) -> Array:
+        out = np.empty_like(x)
+        self._team.launch(rows.gate, x, logits, out)
+        return out
+
+    def add(self, x: Array, update: Array, scale: float) -> None:
+        self._team.launch(rows.add, x, update, float(scale))
+
+    def concatenate(self, parts: list[Array]) -> Array:
+        out = np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.float32)
+        first_column = 0
+        for part in parts:
+            self._team.launch(rows.copy_columns, part, out, first_column)
+            first_column += part.shape[1]
         return out
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         tokens = len(qkv)
         size, kv_format = _rows_of(layer, pool)
         queries = np.empty((tokens, layer.query_heads, size), np.float32)
-        norms = (_NO_VECTOR, _NO_VECTOR, 0.0)
-        if layer.query_norm is not None and layer.key_norm is not None:
-            norms = (layer.query_norm.weight, layer.key_norm.weight, layer.query_norm.epsilon)
+        _, kv_heads, _, sides, _, _ = pool.shape
         self._team.launch(
-            rows.store,
+            cache_write.store,
             _paging(layer, batch, pool),
             kv_format,
             layer.kv_scales or _NO_SCALES,
             qkv.reshape(tokens, -1, size),
+            sides * kv_heads if layer.stores_kv else 0,
+            layer.projects_values,
             batch.positions,
             batch.sequence_of_token,
             _NO_ROWS if layer.rotation is None else layer.rotation,
-            *norms,
+            layer.latent_size,
+            _NO_VECTOR if layer.query_scales is None else layer.query_scales,
+            (_weight_of(layer.query_norm), _weight_of(layer.key_norm), _weight_of(layer.value_norm)),
+            0.0 if layer.query_norm is None else layer.query_norm.epsilon,
             np.empty((self._most_threads, size), np.float32),
             queries,
         )
@@ -187,12 +217,14 @@ class CpuBackend:
             kv_format,
             queries.reshape(tokens, -1, size),
             batch.positions,
+            _NO_INDICES if batch.visible_ends is None else batch.visible_ends,
             batch.query_starts,
             layer.window or _NO_WINDOW,
+            layer.is_chunked,
             layer.scale,
             float(layer.soft_cap or 0),
             _NO_VECTOR if layer.sinks is None else layer.sinks,
-            *self._attention_scratch(batch, layer.query_heads // pool.shape[1], size),
+            *self._scratch.arrays_for(batch, layer.query_heads // pool.shape[1], size),
             out,
         )
         return out.reshape(tokens, -1)
@@ -203,22 +235,3 @@ class CpuBackend:
     def tensor(self, x: Array) -> Tensor:
         self._team.note_work_outside_kernels()
         return torch.from_numpy(x)
-
-    def _attention_scratch(self, batch: Batch[Array], group: int, size: int) -> tuple[Array, ...]:
-        """Return attention's scratch arrays. They are checked once a step, and kept for as long as they are enough."""
-        if batch is self._scratch_batch:
-            return self._scratch
-        self._scratch_batch = batch
-        height = max(attention.TASK_ROWS, group)
-        width = _round_up(size, PANEL)
-        # Each row of scores ends in spare lanes. They hold its sum, and keep rows out of one cache set.
-        length = attention.keys_to_hold(batch.positions) + LANES
-        if (height, width) != self._scratch_size[:2] or length > self._scratch_size[2]:
-            self._scratch_size = (height, width, length)
-            self._scratch = (
-                _scratch(self._most_threads, height, length),  # scores
-                _scratch(self._most_threads, height, width),  # rows
-                _scratch(self._most_threads, attention.KEYS_AT_ONCE, width),  # gathered keys or values
-                _scratch(self._most_threads, width, PANEL),  # a panel of keys
-            )
-        return self._scratch

@@ -47,9 +47,12 @@ def multiply(part: int, team: Array, threads: int, x: Array, panels: Array, bias
 
 
 @kernel
-def look_up(panels: Array, indices: Array, out: Array) -> None:
+def look_up(part: int, team: Array, threads: int, panels: Array, indices: Array, out: Array) -> None:
     """Unpack the weight's rows `indices` into `out`."""
-    for token in range(len(indices)):
+    parts = min(threads, len(indices))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    for token in share(len(indices), part, parts):
         panel = panels[indices[token] // PANEL]
         lane = indices[token] % PANEL
         for i in range(out.shape[1]):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import extending, types
 
-from transom.services.kernels.cpu.intrinsics import narrow, widen_row
-from transom.services.kernels.cpu.jit import Array, helper
+from transom.services.kernels.cpu.intrinsics import I64, narrow, widen_row
+from transom.services.kernels.cpu.jit import Array, helper, intrinsic
 from transom.services.kernels.cpu.narrow_kv.intrinsics import prefetch_row
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, decode_row, encode_row
 
@@ -15,7 +15,9 @@ from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, decode_row, e
 class Paging(NamedTuple):
     """Where one layer's KV is: the pool, the Batch's tables, and the layer's slot."""
 
-    pool: Array
+    first_page: Array
+    page_stride: int
+    """In bytes. Numba would not vectorize loops over a whole pool that has gaps between its pages."""
     page_table: Array
     table_offsets: Array
     """The row of the layer's group."""
@@ -24,18 +26,30 @@ class Paging(NamedTuple):
     layer: int
 
 
-PagingFields = tuple[Array, Array, Array, int, int, int]
+PagingFields = tuple[Array, int, Array, Array, int, int, int]
 """How Python hands a Paging to a kernel. Numba takes longer to accept a named tuple than a plain one."""
 
 
+@intrinsic
+def _moved(_: Any, array: Any, offset: Any) -> Any:
+    """View the memory that lies `offset` bytes after an array, in that array's shape."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        view.data = builder.inttoptr(builder.add(builder.ptrtoint(view.data, I64), args[1]), view.data.type)
+        return view._getvalue()
+
+    return array(array, types.int64), generate
+
+
 @helper
-def locate(paging: Paging, sequence: int, block: int) -> tuple[int, int]:
+def locate(paging: Paging, sequence: int, block: int) -> tuple[Array, int]:
     """Find the page that has a block of a sequence, and the layer's number in that page."""
     first_entry = paging.table_offsets[sequence] + paging.column
     entry = np.int64(paging.page_table[first_entry + block * paging.pages_per_block])
-    if entry < 0:  # a scratch slot
-        return divmod(-1 - entry, paging.pool.shape[2])  # type: ignore[no-any-return]
-    return entry, paging.layer  # type: ignore[return-value]
+    is_scratch = entry < 0
+    page, layer = divmod(-1 - entry, paging.first_page.shape[1]) if is_scratch else (entry, paging.layer)
+    return _moved(paging.first_page, page * paging.page_stride), layer
 
 
 def _by_format(for_wide: Callable[..., None], for_narrow: Callable[..., None]) -> Callable[..., None]:

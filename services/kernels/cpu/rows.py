@@ -1,14 +1,12 @@
-"""Kernels that treat each token's row by itself: norms, activations, and RoPE with the cache write."""
+"""Kernels that treat each token's row by itself: norms, activations, gates and sums."""
 
 import numpy as np
 from numpy import float32
 from numpy.typing import NDArray
 
-from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
+from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
 from transom.services.kernels.cpu.intrinsics import fma, power_of_two, total
 from transom.services.kernels.cpu.jit import Array, helper, kernel, share
-from transom.services.kernels.cpu.narrow_kv.rows import RowFormat
-from transom.services.kernels.cpu.paging import Paging, PagingFields, locate, write_row
 from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 
@@ -21,6 +19,8 @@ _EXP_SERIES = tuple(float32(1 / factorial) for factorial in (720, 120, 24, 6, 2,
 _EXP_LIMIT = float32(80)  # keeps clear of infinity, and of slow subnormal numbers
 _GELU_LINEAR = float32(2 * np.sqrt(2 / np.pi))
 _GELU_CUBIC = float32(2 * np.sqrt(2 / np.pi) * 0.044715)
+_SILU, _GELU, _CLAMPED, _RELU2 = range(4)
+ACTIVATIONS: dict[Activation, int] = {"silu": _SILU, "gelu_tanh": _GELU, "clamped": _CLAMPED, "relu2": _RELU2}
 
 
 @helper
@@ -40,7 +40,7 @@ def exp(x: float32) -> float32:
 
 
 @helper
-def _rms_norm(x: Array, weight: Array, epsilon: float32, out: Array) -> None:
+def rms_norm(x: Array, weight: Array, epsilon: float32, out: Array) -> None:
     for i in range(len(x)):
         out[i] = x[i] * x[i]
     scale = float32(1) / np.sqrt(total(out) / float32(len(x)) + epsilon)
@@ -82,34 +82,72 @@ def norm(
         if len(bias):
             _layer_norm(row, weight, bias, float32(epsilon), out[token])
         else:
-            _rms_norm(row, weight, float32(epsilon), out[token])
+            rms_norm(row, weight, float32(epsilon), out[token])
 
 
 @kernel
-def activate(part: int, team: Array, threads: int, x: Array, is_gelu: bool, is_clamped: bool, out: Array) -> None:
-    """Apply an activation, gated if x is wider than `out`. Each is x times a sigmoid of a polynomial in x."""
+def activate(part: int, team: Array, threads: int, x: Array, kind: int, ups: Array, first_up: int, out: Array) -> None:
+    """Apply the activation `kind`, one of `ACTIVATIONS`, to the first columns of x.
+
+    Unless `ups` is empty it is gated, and the up projection is the columns of `ups` from `first_up` on.
+    """
     parts = min(threads, len(x))
     if part == UNSPLIT:
         return run_parts(team, this_call(), parts)
     width = out.shape[1]
-    linear = _GELU_LINEAR if is_gelu else float32(1)
-    cubic = _GELU_CUBIC if is_gelu else float32(0)
+    # SiLU and GELU are each x times a sigmoid of a polynomial in x.
+    linear = _GELU_LINEAR if kind == _GELU else float32(1)
+    cubic = _GELU_CUBIC if kind == _GELU else float32(0)
     limit = float32(CLAMPED_LIMIT)
     slope = float32(CLAMPED_SLOPE)
     for token in share(len(x), part, parts):
         gate = x[token]
-        up = x[token, width:]
+        up = ups[token, first_up : first_up + width] if len(ups) else gate[:0]
         result = out[token]
-        if is_clamped:
+        if kind == _CLAMPED:
             for i in range(width):
                 value = min(gate[i], limit)
                 factor = max(min(up[i], limit), -limit) + float32(1)
                 result[i] = value / (float32(1) + exp(-slope * value)) * factor
             continue
-        for i in range(width):
-            result[i] = gate[i] / (float32(1) + exp(-gate[i] * fma(cubic * gate[i], gate[i], linear)))
+        if kind == _RELU2:
+            for i in range(width):
+                result[i] = float32(0) if gate[i] < 0 else gate[i] * gate[i]
+        else:
+            for i in range(width):
+                result[i] = gate[i] / (float32(1) + exp(-gate[i] * fma(cubic * gate[i], gate[i], linear)))
         for i in range(len(up)):
             result[i] *= up[i]
+
+
+@kernel
+def gate(part: int, team: Array, threads: int, x: Array, logits: Array, out: Array) -> None:
+    """Multiply x by the sigmoid of the last columns of `logits`, or of its only one."""
+    parts = min(threads, len(x))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    width = x.shape[1]
+    for token in share(len(x), part, parts):
+        row = x[token]
+        result = out[token]
+        if logits.shape[1] == 1:
+            divisor = float32(1) + exp(-logits[token, 0])
+            for i in range(width):
+                result[i] = row[i] / divisor
+        else:
+            own = logits[token, -width:]
+            for i in range(width):
+                result[i] = row[i] / (float32(1) + exp(-own[i]))
+
+
+@kernel
+def add(part: int, team: Array, threads: int, x: Array, update: Array, scale: float) -> None:
+    parts = min(threads, len(x))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    for token in share(len(x), part, parts):
+        for i in range(x.shape[1]):
+            x[token, i] = (x[token, i] + update[token, i]) * float32(scale)
 
 
 def first_columns(x: NDArray[float32], count: int, team: Team) -> NDArray[float32]:
@@ -117,79 +155,17 @@ def first_columns(x: NDArray[float32], count: int, team: Team) -> NDArray[float3
     if x.shape[1] == count:
         return x
     out = np.empty((len(x), count), np.float32)
-    team.launch(_copy_rows, x, out)
+    team.launch(copy_columns, x, out, 0)
     return out
 
 
 @kernel
-def _copy_rows(part: int, team: Array, threads: int, x: Array, out: Array) -> None:
+def copy_columns(part: int, team: Array, threads: int, x: Array, out: Array, first_column: int) -> None:
+    """Copy x into the columns of `out` from `first_column` on, as far as it fits."""
     parts = min(threads, len(x))
     if part == UNSPLIT:
         return run_parts(team, this_call(), parts)
     for token in share(len(x), part, parts):
-        for i in range(out.shape[1]):
-            out[token, i] = x[token, i]
-
-
-@helper
-def _rotate(head: Array, rotation: Array) -> None:
-    """Apply RoPE in place. Each element of the first half turns with its partner in the second."""
-    half = len(head) // 2
-    second_half = head[half:]
-    sines = rotation[half:]
-    for i in range(half):
-        first = head[i]
-        second = second_half[i]
-        head[i] = first * rotation[i] - second * sines[i]
-        second_half[i] = second * rotation[i] + first * sines[i]
-
-
-@kernel
-def store(
-    part: int,
-    team: Array,
-    threads: int,
-    paging_fields: PagingFields,
-    kv_format: RowFormat | None,
-    kv_scales: tuple[float, float],
-    qkv: Array,
-    positions: Array,
-    sequence_of_token: Array,
-    rotation: Array,
-    query_norm: Array,
-    key_norm: Array,
-    epsilon: float,
-    scratch: Array,
-    queries: Array,
-) -> None:
-    """Normalize and rotate Q and K, and write Q to `queries` and K and V to the pool.
-
-    `qkv` and `queries` have the axes (token, head, element). The rotation and the norms may be empty.
-    """
-    parts = min(threads, len(qkv))
-    if part == UNSPLIT:
-        return run_parts(team, this_call(), parts)
-    paging = Paging(*paging_fields)
-    _, query_heads, size = queries.shape
-    _, kv_heads, _, _, tokens_per_block, _ = paging.pool.shape
-    for token in share(len(qkv), part, parts):
-        position = positions[token]
-        block, row = divmod(position, tokens_per_block)
-        page_number, layer = locate(paging, sequence_of_token[token], block)
-        page = paging.pool[page_number]
-        for head in range(qkv.shape[1]):
-            is_query = head < query_heads
-            is_value = head >= query_heads + kv_heads
-            source = qkv[token, head]
-            result = queries[token, head] if is_query else scratch[part]
-            if len(query_norm) and not is_value:
-                _rms_norm(source, query_norm if is_query else key_norm, float32(epsilon), result)
-            else:
-                for i in range(size):
-                    result[i] = source[i]
-            if len(rotation) and not is_value:
-                _rotate(result[size - rotation.shape[1] :], rotation[position])
-            if not is_query:
-                side = 1 if is_value else 0
-                cached = page[(head - query_heads) % kv_heads, layer, side, row]
-                write_row(kv_format, result, kv_scales[side], cached)
+        target = out[token, first_column : first_column + x.shape[1]]
+        for i in range(len(target)):
+            target[i] = x[token, i]

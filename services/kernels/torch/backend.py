@@ -92,46 +92,49 @@ class TorchBackend:
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         gate, up = x.chunk(2, dim=-1) if gated else (x, None)
-        if activation == "clamped" and up is not None:
-            gate = gate.clamp(max=CLAMPED_LIMIT)
-            return gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1)
-        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-        return gate if up is None else gate * up
+        return _activated(gate, up, activation)
+
+    def activate_times(self, x: Tensor, activation: Activation, factors: Tensor, first_column: int) -> Tensor:
+        return _activated(x, factors.narrow(1, first_column, x.shape[1]), activation)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return (x * logits[:, -x.shape[1] :].float().sigmoid()).to(x.dtype)
+
+    def add(self, x: Tensor, update: Tensor, scale: float) -> None:
+        x.copy_((x.float() + update) * scale)
+
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         kv_heads = pool.shape[1]
         heads = qkv.view(len(qkv), -1, head_size_of(layer, pool))
-        q, k, v = heads.tensor_split([layer.query_heads, layer.query_heads + kv_heads], dim=1)
-        if layer.query_norm is not None and layer.key_norm is not None:
-            q = _normalized(q, layer.query_norm)
-            k = _normalized(k, layer.key_norm)
-        if layer.rotation is not None:
-            cos, sin = layer.rotation[batch.positions, None].chunk(2, dim=-1)
-            q = _rotated(q, cos, sin)
-            k = _rotated(k, cos, sin)
-        pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
-        key_scale, value_scale = layer.kv_scales or (None, None)
-        pool[pages, :, layers, 0, rows] = _as_stored(k, layer, key_scale, pool)
-        if not layer.latent_size:
-            pool[pages, :, layers, 1, rows] = _as_stored(v, layer, value_scale, pool)
+        q, k, v, _ = heads.tensor_split([layer.query_heads + side * kv_heads for side in range(3)], dim=1)
+        if layer.stores_kv:
+            _write(k, v if layer.projects_values else k, layer, batch, pool)
+        q = _rotated(_normalized(q, layer.query_norm), layer, batch)
+        if layer.query_scales is not None:
+            q = q * layer.query_scales[batch.positions, None, None]
         return torch.flatten(q.to(qkv.dtype), 1)
 
     def attend(self, queries: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         value_size = layer.latent_size or head_size_of(layer, pool)
         output = queries.new_empty(len(queries), layer.query_heads * value_size)
-        positions = batch.positions.tolist()
+        first_keys = _first_keys(batch.positions, layer)
+        end_keys = batch.positions + 1 if batch.visible_ends is None else batch.visible_ends
         for sequence, (first, last) in enumerate(pairwise(batch.query_starts.tolist())):
             for start in range(first, last, QUERIES_AT_ONCE):
                 end = min(last, start + QUERIES_AT_ONCE)
-                first_key = 0 if layer.window is None else max(0, positions[start] + 1 - layer.window)
-                key_positions = torch.arange(first_key, positions[end - 1] + 1, device=self.device)
+                firsts = first_keys[start:end, None]
+                ends = end_keys[start:end, None]
+                key_positions = torch.arange(int(firsts[0]), int(ends.max()), device=self.device)
                 pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
                 stored = pool[pages, :, layers, :, rows]
                 cached = stored.float() if layer.kv_format is None else kv_rows.decode(stored, layer.kv_format)
                 keys = cached[:, :, 0]
                 values = cached[:, :, -1, :value_size]  # With MLA the last side is K.
-                distances = batch.positions[start:end, None] - key_positions
-                output[start:end] = _attention(queries[start:end].float(), keys, values, distances, layer)
+                hidden = (key_positions < firsts) | (key_positions >= ends)
+                output[start:end] = _attention(queries[start:end].float(), keys, values, hidden, layer)
         return output
 
     def tensor(self, x: Tensor) -> Tensor:
@@ -142,20 +145,56 @@ def head_size_of(layer: Attention[Tensor], pool: Tensor) -> int:
     return pool.shape[-1] if layer.kv_format is None else layer.kv_format.head_size
 
 
+def _activated(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    if activation == "clamped" and up is not None:
+        gate = gate.clamp(max=CLAMPED_LIMIT)
+        return gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1)
+    if activation == "relu2":
+        gate = gate.relu().square()
+    else:
+        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    return gate if up is None else gate * up
+
+
+def _write(k: Tensor, v: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> None:
+    pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
+    key_scale, value_scale = layer.kv_scales or (None, None)
+    keys = _rotated(_normalized(k, layer.key_norm), layer, batch)
+    pool[pages, :, layers, 0, rows] = _as_stored(keys, layer, key_scale, pool)
+    if not layer.latent_size:
+        pool[pages, :, layers, 1, rows] = _as_stored(_normalized(v, layer.value_norm), layer, value_scale, pool)
+
+
 def _as_stored(heads: Tensor, layer: Attention[Tensor], scale: float | None, pool: Tensor) -> Tensor:
     return heads.to(pool.dtype) if layer.kv_format is None else kv_rows.encode(heads, layer.kv_format, scale)
 
 
-def _normalized(x: Tensor, norm: Norm[Tensor]) -> Tensor:
+def _normalized(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
+    if norm is None:
+        return x
     if norm.bias is None:
         return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon)
     return functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE to the last elements of each head, which are all of them but with MLA."""
-    plain, first, second = x.tensor_split([-2 * cos.shape[-1], -cos.shape[-1]], dim=-1)
-    return torch.cat([plain, first * cos - second * sin, second * cos + first * sin], dim=-1)
+def _rotated(x: Tensor, layer: Attention[Tensor], batch: Batch[Tensor]) -> Tensor:
+    """Apply RoPE to the first elements of each head, or with MLA to those after the latent."""
+    if layer.rotation is None:
+        return x
+    cos, sin = layer.rotation[batch.positions, None].chunk(2, dim=-1)
+    cuts = [layer.latent_size + halves * cos.shape[-1] for halves in range(3)]
+    before, first, second, after = x.tensor_split(cuts, dim=-1)
+    return torch.cat([before, first * cos - second * sin, second * cos + first * sin, after], dim=-1)
+
+
+def _first_keys(positions: Tensor, layer: Attention[Tensor]) -> Tensor:
+    """Find the position of the first key that each query sees."""
+    if layer.window is None:
+        return torch.zeros_like(positions)
+    window = min(layer.window, torch.iinfo(positions.dtype).max)
+    if layer.is_chunked:
+        return positions - positions % window
+    return (positions + 1 - window).clamp(min=0)
 
 
 def _locate(
@@ -170,16 +209,13 @@ def _locate(
     return places // layers_in_page, places % layers_in_page, positions % tokens_per_block
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, layer: Attention[Tensor]) -> Tensor:
-    """Attend for some queries of one sequence. `distances[q, k]` is how many tokens key k is before query q."""
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, layer: Attention[Tensor]) -> Tensor:
+    """Attend for some queries of one sequence. `hidden[q, k]` is true if query q does not see key k."""
     _, kv_heads, head_size = keys.shape
     grouped = queries.view(len(queries), kv_heads, -1, head_size)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * layer.scale
     if layer.soft_cap is not None:
         scores = torch.tanh(scores / layer.soft_cap) * layer.soft_cap
-    hidden = distances < 0
-    if layer.window is not None:
-        hidden |= distances >= layer.window
     scores = scores.masked_fill(hidden, -torch.inf)
     if layer.sinks is not None:
         sink_scores = layer.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)

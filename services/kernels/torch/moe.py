@@ -8,7 +8,9 @@ from torch import Tensor
 from transom.services.kernels.moe import Dispatch, Routing
 
 
-def choose(logits: Tensor, selection_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def choose(
+    logits: Tensor, selection_bias: Tensor | None, routing: Routing, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     scores = logits.softmax(dim=1) if routing.is_softmax else _sigmoid(logits)
     biased = scores if selection_bias is None else scores + selection_bias
     if routing.top_groups < routing.groups:
@@ -18,19 +20,25 @@ def choose(logits: Tensor, selection_bias: Tensor | None, routing: Routing) -> t
     if routing.renormalize:
         total = weights.cumsum(dim=1)[:, -1:]  # unlike sum, it adds in one order in any batch
         weights = weights / (total + torch.finfo(weights.dtype).tiny)
-    return expert_ids, weights * routing.scale
+    weights = weights * routing.scale
+    return expert_ids, weights if expert_scales is None else weights * expert_scales[expert_ids]
 
 
-def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int) -> Dispatch:
+def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch:
     sorted_ids, order = expert_ids.flatten().sort()
     boundaries = torch.arange(experts + 1, device=tokens.device)
     starts = torch.searchsorted(sorted_ids, boundaries, out_int32=True)
     top_k = expert_ids.shape[1]
-    return Dispatch(tokens[order // top_k], starts, places=order.argsort().view(expert_ids.shape))
+    inputs = tokens[order // top_k]
+    if weights is not None:
+        inputs = (inputs * weights.flatten()[order, None]).to(tokens.dtype)
+    return Dispatch(inputs, starts, places=order.argsort().view(expert_ids.shape))
 
 
-def combine(outputs: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-    terms = list((outputs[places] * weights[..., None]).unbind(1))
+def combine(outputs: Tensor, places: Tensor, weights: Tensor | None, shared: Tensor | None) -> Tensor:
+    rows = outputs[places]
+    weighted = rows.float() if weights is None else rows * weights[..., None]
+    terms = list(weighted.unbind(1))
     if shared is not None:
         terms.append(shared)
     return reduce(torch.add, terms).to(outputs.dtype)

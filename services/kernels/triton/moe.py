@@ -14,19 +14,21 @@ _INFINITY = tl.constexpr(float("inf"))
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
-def choose(logits: Tensor, selection_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def choose(
+    logits: Tensor, selection_bias: Tensor | None, routing: Routing, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     expert_ids = logits.new_empty(tokens, routing.top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, routing.top_k)
     group_size = experts // routing.groups
     padded_sizes = map(next_power_of_2, (routing.groups, group_size, routing.top_k))
     choose_experts[tokens,](
-        logits, selection_bias, expert_ids, weights, routing, group_size, *padded_sizes, num_warps=1
+        logits, selection_bias, expert_scales, expert_ids, weights, routing, group_size, *padded_sizes, num_warps=1
     )
     return expert_ids, weights
 
 
-def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int) -> Dispatch:
+def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch:
     pairs = expert_ids.numel()
     width = tokens.shape[1]
     inputs = tokens.new_empty(pairs, width)
@@ -34,11 +36,11 @@ def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int) -> Dispatch:
     places = torch.empty_like(expert_ids)
     sort_pairs[experts + 1,](expert_ids, starts, places, pairs, _PAIRS_AT_ONCE, num_warps=8)
     grid = (len(tokens), cdiv(width, _COLUMNS_AT_ONCE))
-    spread_tokens[grid](tokens, places, inputs, expert_ids.shape[1], width, _COLUMNS_AT_ONCE)
+    spread_tokens[grid](tokens, places, weights, inputs, expert_ids.shape[1], width, _COLUMNS_AT_ONCE)
     return Dispatch(inputs, starts, places)
 
 
-def combine(outputs: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+def combine(outputs: Tensor, places: Tensor, weights: Tensor | None, shared: Tensor | None) -> Tensor:
     tokens, top_k = places.shape
     width = outputs.shape[1]
     sums = outputs.new_empty(tokens, width)
@@ -51,6 +53,7 @@ def combine(outputs: Tensor, places: Tensor, weights: Tensor, shared: Tensor | N
 def choose_experts(
     logits: tl.tensor,
     selection_bias: tl.tensor,
+    expert_scales: tl.tensor,
     expert_ids: tl.tensor,
     weights: tl.tensor,
     ROUTING: tl.constexpr,
@@ -91,8 +94,11 @@ def choose_experts(
         merits = tl.where(ids == best, -_INFINITY, merits)
     if ROUTING.renormalize:
         chosen_scores /= tl.sum(chosen_scores) + _TINY
+    chosen_scores *= ROUTING.scale
+    if expert_scales is not None:
+        chosen_scores *= tl.load(expert_scales + chosen_ids)
     tl.store(expert_ids + token * TOP_K + ranks, chosen_ids, ranks < TOP_K)
-    tl.store(weights + token * TOP_K + ranks, chosen_scores * ROUTING.scale, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, chosen_scores, ranks < TOP_K)
 
 
 @triton.jit
@@ -132,18 +138,20 @@ def sort_pairs(
 def spread_tokens(
     tokens: tl.tensor,
     places: tl.tensor,
+    weights: tl.tensor,
     inputs: tl.tensor,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Copy each token to its places, with one program for each `COLUMNS` of it."""
+    """Copy each token to its places, with one program for each `COLUMNS` of it. `weights` may be None."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.load(tokens + token * WIDTH + columns, columns < WIDTH)
     for rank in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + rank).to(tl.int64)
-        tl.store(inputs + place * WIDTH + columns, row, columns < WIDTH)
+        copy = row if weights is None else (row * tl.load(weights + token * TOP_K + rank)).to(row.dtype)
+        tl.store(inputs + place * WIDTH + columns, copy, columns < WIDTH)
 
 
 @triton.jit
@@ -157,14 +165,14 @@ def sum_outputs(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Add up in float32, with one program for each `COLUMNS` of each token. `shared` may be None."""
+    """Add up in float32, with one program for each `COLUMNS` of each token. `weights` and `shared` may be None."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for rank in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + rank).to(tl.int64)
-        output = tl.load(outputs + place * WIDTH + columns, columns < WIDTH)
-        total += tl.load(weights + token * TOP_K + rank) * output.to(tl.float32)
+        output = tl.load(outputs + place * WIDTH + columns, columns < WIDTH).to(tl.float32)
+        total += output if weights is None else tl.load(weights + token * TOP_K + rank) * output
     if shared is not None:
         total += tl.load(shared + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     tl.store(sums + token * WIDTH + columns, total.to(sums.dtype.element_ty), columns < WIDTH)

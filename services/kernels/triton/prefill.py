@@ -35,7 +35,7 @@ def prefill(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     head = program % SHAPE.query_heads
     tile = program // SHAPE.query_heads + decodes // ROWS + decodes
-    sequence = _owner_of_tile(tile, query_starts, decodes, sequences, ROWS)
+    sequence = owner_of_tile(tile, query_starts, decodes, sequences, ROWS)
     sequence_start = tl.load(query_starts + sequence)
     first_row = sequence_start + (tile - sequence_start // ROWS - sequence) * ROWS
     row_count = tl.minimum(tl.load(query_starts + sequence + 1) - first_row, ROWS)
@@ -71,7 +71,7 @@ def prefill(
 
 
 @triton.jit
-def _owner_of_tile(
+def owner_of_tile(
     tile: tl.tensor, query_starts: tl.tensor, sequence: tl.tensor, beyond: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     """Find by bisection which of the sequences from `sequence` up to `beyond` owns a tile of the prefill."""

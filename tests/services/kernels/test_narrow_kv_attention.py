@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from support import kernel_cases as cases
+from support.cpu_on_tensors import CpuOnTensors
 from support.interpreted_bfloat16 import teach_bfloat16
-from transom.services.kernels.cpu.backend import CpuBackend
-from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
@@ -23,32 +22,7 @@ def wide(*values):
 
 
 def narrow(name, element, scales=None):
-    return replace(cases.SHAPES[name], kv_element=element, kv_scales=scales)
-
-
-class CpuOnTensors:
-    """The cpu backend, called as the shared cases call the others."""
-
-    device = CPU
-    dtype = torch.float32
-
-    def __init__(self):
-        self._backend = CpuBackend(self.dtype, FixedCores(1))
-
-    def store(self, *arguments):
-        return self._call(self._backend.store, *arguments)
-
-    def attend(self, *arguments):
-        return self._call(self._backend.attend, *arguments)
-
-    def _call(self, method, x, layer, batch, pool):
-        arrays = {name: value.numpy() for name, value in vars(layer).items() if isinstance(value, torch.Tensor)}
-        if layer.query_norm is not None:
-            for name in ("query_norm", "key_norm"):
-                norm = getattr(layer, name)
-                arrays[name] = replace(norm, weight=norm.weight.numpy())
-        batch = batch.converted(torch.Tensor.numpy)
-        return torch.from_numpy(method(x.numpy(), replace(layer, **arrays), batch, pool.numpy()))
+    return replace((cases.SHAPES | cases.VARIANTS)[name], kv_element=element, kv_scales=scales)
 
 
 @pytest.mark.parametrize("name", ["uneven-sizes", "latent"])
@@ -72,7 +46,7 @@ def test_the_reference_stores_the_encoded_rows_of_a_wide_pool_and_attends_to_the
 
 
 @pytest.mark.parametrize("element", ELEMENTS)
-@pytest.mark.parametrize("name", cases.SHAPES)
+@pytest.mark.parametrize("name", cases.SHAPES | cases.VARIANTS)
 def test_the_cpu_backend_matches_torch(name, element):
     cases.check_store_and_attend(CpuOnTensors(), narrow(name, element))
 

@@ -133,8 +133,21 @@ def multiply(
 
 
 @kernel
-def look_up(routine: int, blocks: int, panel_outputs: int, panels: Array, indices: Array, out: Array) -> None:
+def look_up(
+    part: int,
+    team: Array,
+    threads: int,
+    routine: int,
+    blocks: int,
+    panel_outputs: int,
+    panels: Array,
+    indices: Array,
+    out: Array,
+) -> None:
     """Unpack the weight's rows `indices` into `out`, whose rows have room for whole blocks."""
-    for token in range(len(indices)):
+    parts = min(threads, len(indices))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    for token in share(len(indices), part, parts):
         panel, output = divmod(indices[token], panel_outputs)
         _call(routine, (blocks, panels[panel], output, out[token]))

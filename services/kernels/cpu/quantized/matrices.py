@@ -76,5 +76,6 @@ class QuantizedMatrices:
 
     def rows(self, indices: Array) -> Array:
         out = np.empty((len(indices), self._blocks * self._layout.block_columns), np.float32)
-        kernels.look_up(self._unpack, self._blocks, self._layout.outputs, self._panels[0], indices, out)
-        return np.ascontiguousarray(out[:, : self._inputs])
+        panels = self._panels[0]
+        self._team.launch(kernels.look_up, self._unpack, self._blocks, self._layout.outputs, panels, indices, out)
+        return first_columns(out, self._inputs, self._team)
