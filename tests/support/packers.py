@@ -4,6 +4,7 @@ A packer's `pack(name, weight)` returns a linear layer's tensors by their last n
 for. The libraries are imported on first use, since some take seconds.
 """
 
+import copy
 import json
 import re
 import sys
@@ -17,10 +18,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from support.checkpoints import edited_copy, stored_tensors
 
-_LINEAR = re.compile(r"(.*(_proj(_with_mqa)?|\.w[123]))\.weight")
+_LINEAR = re.compile(r"(.*(_proj(_with_mqa|_qkvz?|_[zab]|_ba)?|\.w[123]))\.weight")
 
 
 def quantized_copies(source, folder, packer, wide=(), also=()):
@@ -174,6 +176,40 @@ class ModelOpt:
         if len(self.algorithms) == 1:
             section = {"quant_algo": self.algorithms[".*"], "exclude_modules": [f"{module}*" for module in wide]}
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
+
+
+def modelopt_copies(source, folder, recipe):
+    """Return what ModelOpt exports after calibrating a checkpoint by one of its recipes, and that export's twin."""
+    with warnings.catch_warnings(action="ignore"):  # of untested versions of transformers
+        from modelopt.torch import export, quantization
+
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, experts_implementation="eager")
+        tokens = torch.arange(128).view(2, -1)
+        quantization.quantize(model, copy.deepcopy(getattr(quantization, recipe)), lambda it: it(tokens))
+        export.export_hf_checkpoint(model, export_dir=folder / "quantized")
+
+    exported = stored_tensors(folder / "quantized")
+    plain = stored_tensors(source)
+    for key, original in plain.items():
+        if not exported[key].dtype.is_floating_point or exported[key].element_size() == 1:
+            plain[key] = _modelopt_weight(exported, key)
+            # This holds only if the tensors mean what `_modelopt_weight` takes them for.
+            assert (plain[key] - original).norm() < 0.15 * original.norm()
+    return folder / "quantized", with_tensors(source, folder / "twin", plain)
+
+
+def _modelopt_weight(tensors, key):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    codes = tensors[key]
+    is_stacked = codes.dim() == 3  # as only Llama 4's experts stay, with their inputs first
+    scale_name = f"{key}_weight_scale" if is_stacked else f"{key}_scale"
+    if codes.dtype != torch.uint8:
+        return codes.float() * tensors[scale_name]
+    codes, scales = (each.mT.contiguous() if is_stacked else each for each in (codes, tensors[scale_name]))
+    packed = NVFP4QTensor(torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]]), torch.float32, codes)
+    weight = packed.dequantize(scale=scales, double_scale=tensors[f"{scale_name}_2"], block_sizes={-1: 16})
+    return weight.mT if is_stacked else weight
 
 
 def _integer_grid(weight, group_of_column, bits, is_symmetric):

@@ -6,6 +6,7 @@ for the layers that need it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Generic
 
 import torch
@@ -30,7 +31,7 @@ class _SideBySide(Generic[Array]):
     parts: list[Callable[..., Array]]
 
     def __call__(self, *inputs: Array) -> Array:
-        return self.backend.array(torch.cat([self.backend.tensor(part(*inputs)) for part in self.parts], dim=1))
+        return self.backend.concatenate([part(*inputs) for part in self.parts])
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,18 @@ def load_matrix(backend: Backend[Array], parts: list[StoredMatrix], bias: Tensor
 
 def load_projection(backend: Backend[Array], parts: list[StoredMatrix], biases: list[Tensor]) -> Projection[Array]:
     """Load matrices of one input, whose outputs follow one another. There is a bias for each, or for none."""
-    first = parts[0]
-    if not all(map(first.fuses_with, parts)):
-        return _SideBySide(
-            backend, [load_projection(backend, [part], biases[i : i + 1]) for i, part in enumerate(parts)]
-        )
+    runs = _fusable_runs(parts)
+    if len(runs) > 1:
+        return _SideBySide(backend, [load_projection(backend, parts[run], biases[run]) for run in runs])
     multiply = load_matrix(backend, parts, torch.cat(biases) if biases else None).multiply
-    return multiply if first.order is None else _Reordered(backend, multiply, _on_device(backend, first.order))
+    order = parts[0].order
+    return multiply if order is None else _Reordered(backend, multiply, _on_device(backend, order))
+
+
+def _fusable_runs(parts: list[StoredMatrix]) -> list[slice]:
+    """Divide the parts wherever one cannot be in a matrix with the one before it."""
+    cuts = [index for index in range(1, len(parts)) if not parts[index - 1].fuses_with(parts[index])]
+    return [slice(start, end) for start, end in pairwise([0, *cuts, len(parts)])]
 
 
 def load_experts(
