@@ -36,9 +36,26 @@ class CacheSpec(ABC):
     def label(self) -> str:
         """Names the group in messages and metrics."""
 
+    @property
+    @abstractmethod
+    def most_live_tokens(self) -> int | None:
+        """The most entries that one token reads, its own included. None if it reads all."""
+
     @abstractmethod
     def first_live_token(self, cached_tokens: int) -> int:
         """The first token whose entry the next token, or any later one, reads. It never falls as a sequence grows."""
+
+    @abstractmethod
+    def last_live_length(self, token: int) -> int | None:
+        """The most cached tokens with which a token's entry is still live. None if it always is."""
+
+    @abstractmethod
+    def all_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
+        """The positions of the blocks that a sequence would have if it freed none."""
+
+    @abstractmethod
+    def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
+        """How many blocks are enough for any one step of `step_tokens`, in a sequence of `tokens`."""
 
     def live_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
         """The positions of the cached blocks that the next token reads."""
@@ -67,12 +84,33 @@ class KvSpec(CacheSpec):
     def label(self) -> str:
         return f"chunk-{self.window}" if self.is_chunked else window_label(self.window)
 
+    @property
+    def most_live_tokens(self) -> int | None:
+        return self.window
+
     def first_live_token(self, cached_tokens: int) -> int:
         if self.window is None:
             return 0
         if self.is_chunked:
             return cached_tokens - cached_tokens % self.window
         return max(0, cached_tokens + 1 - self.window)
+
+    def last_live_length(self, token: int) -> int | None:
+        if self.window is None:
+            return None
+        start = token - token % self.window if self.is_chunked else token
+        return start + self.window - 1
+
+    def all_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
+        return range(-(-cached_tokens // tokens_per_block))
+
+    def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
+        blocks = -(-tokens // tokens_per_block)
+        if self.window is None:
+            return blocks
+        # The tokens that a step attends to span the most blocks when the last of them begins a block.
+        attended_tokens = self.window - 1 + step_tokens
+        return min(blocks, -(-(attended_tokens - 1) // tokens_per_block) + 1)
 
 
 @dataclass(frozen=True)
@@ -105,5 +143,18 @@ class StateSpec(CacheSpec):
         """A head's query, its key, and its values."""
         return 2 * self.key_size + self.matrices_per_head * self.value_size
 
+    @property
+    def most_live_tokens(self) -> int:
+        return 1
+
     def first_live_token(self, cached_tokens: int) -> int:
         return max(0, cached_tokens - 1)
+
+    def last_live_length(self, token: int) -> int:
+        return token + 1
+
+    def all_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
+        return self.live_blocks(cached_tokens, tokens_per_block)
+
+    def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
+        return 1

@@ -53,10 +53,9 @@ def engine_config(
         status=WorkerStatus(run=secrets.token_hex(8)),
         transfer_dtype=task.options.transfer_dtype,
     )
-    narrow_row_bytes = {dtype: each.row_bytes for dtype, each in link_formats(model.spec, task.options).items()}
-    return EngineConfig(
-        info, model.spec.vocab_size, model.spec.kv_heads, task.options.transfer_timeout, narrow_row_bytes
-    )
+    group = model.capacity.layout.groups[-1]
+    narrow_row_bytes = {dtype: each.row_bytes for dtype, each in link_formats(group).items()}
+    return EngineConfig(info, model.spec.vocab_size, group.spec.heads, task.options.transfer_timeout, narrow_row_bytes)
 
 
 class Worker:

@@ -1,8 +1,8 @@
 """How a model's layers map onto equal pages, and how many pages a sequence needs.
 
-Layers with the same window form a group. A page holds one block's tokens for a few layers of one group: as many as
-the greatest common divisor of the groups' sizes, so that no page has unused room. For six layers, of which 2 and 5
-have full attention, a page holds two layers:
+Layers with the same spec form a group. A page holds one block's tokens for a few layers of one group. Where all KV has
+one shape, that is as many as the greatest common divisor of the groups' sizes, so that no page has unused room. For six
+layers, of which 2 and 5 have full attention, a page holds two layers:
 
                            column 0        column 1
                        +---------------+---------------+
@@ -10,34 +10,28 @@ have full attention, a page holds two layers:
                        +---------------+---------------+
     a full block       | layers 2 and 5|                      1 page
                        +---------------+
+
+Where shapes differ, or there is a state, pages have the size that wastes least. groups.py says how they are filled.
 """
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from math import gcd, inf, prod
+from typing import Self
 
-from transom.services.kernels.batch import LayerSlot
-from transom.services.kernels.quantization.kv_format import KvFormat
-from transom.transceiver.windows import Window, live_blocks, window_label
+from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
+from transom.services.kvcache.groups import Group, Slot, Storage, group_of
+from transom.transceiver.cache_specs import CacheSpec, KvSpec
+from transom.transceiver.windows import Window
 
-
-@dataclass(frozen=True)
-class Group:
-    """The layers that share a window. One block holds `tokens_per_block` tokens of all of them."""
-
-    window: Window
-    layers: int
-    pages_per_block: int
-
-    @property
-    def label(self) -> str:
-        return window_label(self.window)
+_PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
+_TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
 
 
 class Layout:
-    """The shape of a model's cache. All groups draw pages of one size, so no share of the pool is tied to a window.
+    """The shape of a model's cache on one rank. All groups draw pages of one size, so none owns a share of the pool.
 
     `windows` has each layer's window, or None for full attention. With `is_latent` (MLA), a head has one row for each
     token rather than K and V. With a `kv_format`, a row is that format's bytes, and `item_bytes` is not used.
@@ -59,37 +53,59 @@ class Layout:
             raise ValueError("a layout needs a layer, and its sizes and windows must be positive")
         if kv_format is not None and kv_format.head_size != head_size:
             raise ValueError(f"the KV format is for heads of {kv_format.head_size}, not {head_size}")
-        self.tokens_per_block = tokens_per_block
-        self.kv_format = kv_format
+        element, rope_size = (None, 0) if kv_format is None else (kv_format.element, kv_format.wide_tail)
+        caches = [KvSpec(kv_heads, head_size, window, is_latent=is_latent, rope_size=rope_size) for window in windows]
+        self._arrange(caches, Storage(1, item_bytes, tokens_per_block, element))
 
-        layer_counts = Counter(windows)
-        self._layers_per_page = gcd(*layer_counts.values())
-        narrowest_first = sorted(layer_counts, key=lambda window: inf if window is None else window)
-        self.groups = tuple(
-            Group(window, layer_counts[window], layer_counts[window] // self._layers_per_page)
-            for window in narrowest_first
-        )
-        self.slots = self._place_layers(windows)
-        """Where each layer's KV is within its group's blocks."""
+    @classmethod
+    def for_caches(
+        cls,
+        caches: Sequence[CacheSpec | None],
+        ranks: int,
+        item_bytes: int,
+        tokens_per_block: int,
+        kv_element: NarrowKv | None = None,
+    ) -> Self:
+        """Lay out one of `ranks` ranks, given what each layer keeps. `kv_element` narrows attention's KV alone."""
+        layout = cls.__new__(cls)
+        layout._arrange(caches, Storage(ranks, item_bytes, tokens_per_block, kv_element))
+        return layout
 
-        rows_per_token = 1 if is_latent else 2
-        row_items, item_bytes = (head_size, item_bytes) if kv_format is None else (kv_format.row_bytes, 1)
-        self.page_shape = (kv_heads, self._layers_per_page, rows_per_token, tokens_per_block, row_items)
-        self.page_bytes = prod(self.page_shape) * item_bytes
-        self.head_token_bytes = self.page_bytes // (kv_heads * tokens_per_block)
-        """What one token of one head takes of a page."""
+    def _arrange(self, caches: Sequence[CacheSpec | None], storage: Storage) -> None:
+        self.tokens_per_block = storage.tokens_per_block
+        self.kv_element = storage.kv_element
 
-        # Modulo the block size, a block fills at a length of 0, and one leaves a window at a length of `window - 1`.
-        self._boundary_offsets = {0, *(window - 1 for window in sliding_windows)}
+        unpaged = _form_groups(caches, storage)
+        self.page_bytes = _choose_page_bytes(unpaged, storage.tokens_per_block)
+        self.groups = tuple(replace(group, page_bytes=self.page_bytes) for group in unpaged)
+        """Those that read the fewest tokens come first."""
+        self.slots = self._place_layers(caches)
+        """Where each layer's entries are within its group's blocks. None for a layer that keeps nothing."""
 
-    def _place_layers(self, windows: Sequence[Window]) -> list[LayerSlot]:
-        group_of = {group.window: index for index, group in enumerate(self.groups)}
-        slots = []
-        for layer, window in enumerate(windows):
-            group = group_of[window]
-            layer_in_group = windows[:layer].count(window)
-            column, layer_in_page = divmod(layer_in_group, self._layers_per_page)
-            slots.append(LayerSlot(group, self.groups[group].pages_per_block, column, layer_in_page))
+        first = self.groups[0]
+        self.is_uniform = all(
+            group.spec.can_rewind and group.page_shape == first.page_shape for group in self.groups
+        ) and (prod(first.page_shape) * first.item_bytes == self.page_bytes)
+        """Whether all groups fill a page with KV of one shape."""
+        self.page_shape = first.page_shape if self.is_uniform else (self.page_bytes,)
+        """In bytes, unless the layout is uniform."""
+        self.head_token_bytes = self.page_bytes // (first.heads * self.tokens_per_block)
+
+        self._windowed_specs = [group.spec for group in self.groups if _has_window(group)]
+        self.windows = [spec.most_live_tokens for spec in self._windowed_specs if spec.most_live_tokens]
+        """Those of the groups that leave blocks behind, whether they slide or are chunks."""
+
+    def _place_layers(self, caches: Sequence[CacheSpec | None]) -> list[Slot | None]:
+        index_of = {group.spec: index for index, group in enumerate(self.groups)}
+        placed: Counter[CacheSpec] = Counter()
+        slots: list[Slot | None] = []
+        for spec in caches:
+            if spec is None:
+                slots.append(None)
+                continue
+            index = index_of[spec]
+            slots.append(self.groups[index].slot(index, placed[spec]))
+            placed[spec] += 1
         return slots
 
     def blocks_for(self, tokens: int) -> int:
@@ -97,11 +113,11 @@ class Layout:
 
     def live_blocks(self, cached_tokens: int) -> list[range]:
         """For each group, the positions of the blocks that the next token reads."""
-        return [live_blocks(group.window, cached_tokens, self.tokens_per_block) for group in self.groups]
+        return [group.spec.live_blocks(cached_tokens, self.tokens_per_block) for group in self.groups]
 
     def all_blocks(self, cached_tokens: int) -> list[range]:
         """For each group, the positions of all blocks, whether or not they are in its window."""
-        return [range(self.blocks_for(cached_tokens))] * len(self.groups)
+        return [group.spec.all_blocks(cached_tokens, self.tokens_per_block) for group in self.groups]
 
     def pages_in(self, blocks: Sequence[Sequence[int]]) -> int:
         """How many pages some blocks take, given a list of positions for each group."""
@@ -109,20 +125,20 @@ class Layout:
 
     def next_boundary(self, tokens: int) -> int:
         """The first length above `tokens` at which a block fills up or leaves a window."""
-        length = tokens + 1
-        return length + min((offset - length) % self.tokens_per_block for offset in self._boundary_offsets)
+        boundary = self._end_of_block(tokens)
+        for spec in self._windowed_specs:
+            last_token_of_oldest_block = self._end_of_block(spec.first_live_token(tokens)) - 1
+            last_length = spec.last_live_length(last_token_of_oldest_block)
+            assert last_length is not None
+            boundary = min(boundary, last_length + 1)
+        return boundary
+
+    def _end_of_block(self, token: int) -> int:
+        return (token // self.tokens_per_block + 1) * self.tokens_per_block
 
     def peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence has at once on its way to `tokens`, if it runs one token at a time."""
-        all_blocks = self.blocks_for(tokens)
-        pages = 0
-        for group in self.groups:
-            blocks = all_blocks
-            if group.window is not None:
-                # A window spans the most blocks when it ends on the first token of one.
-                blocks = min(blocks, self.blocks_for(group.window - 1) + 1)
-            pages += blocks * group.pages_per_block
-        return pages
+        return _peak_pages(self.groups, tokens, 1, self.tokens_per_block)
 
     def longest_sequence(self, pages: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence alone can reach in a pool of `pages`."""
@@ -130,41 +146,94 @@ class Layout:
 
     def prefill_pages(self, tokens: int, chunk: int, has_scratch: bool) -> int:
         """How many pages are enough for a sequence to reach `tokens` in chunks of `chunk` tokens."""
-        pages = sum(self._peak_blocks(group, tokens, chunk) * group.pages_per_block for group in self.groups)
+        pages = _peak_pages(self.groups, tokens, chunk, self.tokens_per_block)
         if has_scratch:
             return min(pages, self._prefill_pages_with_scratch(tokens, chunk))
         return pages
 
     def _prefill_pages_with_scratch(self, tokens: int, chunk: int) -> int:
         pages = 0
-        slots = 0
+        scratch_pages = 0
         for group in self.groups:
-            blocks = self._peak_blocks(group, tokens, chunk)
-            if group.window is not None:
-                # The old window, the new one, and two blocks before it that are kept for the next turn.
-                window_blocks = self.blocks_for(group.window - 1) + 1
-                real_blocks = 2 * window_blocks + 2
-                if blocks > real_blocks:
-                    chunk_blocks = min(blocks, self.blocks_for(chunk) + 1)
-                    slots = max(slots, chunk_blocks)
-                    blocks = real_blocks
+            blocks = group.spec.peak_blocks(tokens, chunk, self.tokens_per_block)
+            # The old window, the new one, and two blocks before it that are kept for the next turn.
+            real_blocks = 2 * group.spec.peak_blocks(tokens, 1, self.tokens_per_block) + 2
+            if blocks > real_blocks:
+                chunk_blocks = min(blocks, self.blocks_for(chunk) + 1)
+                scratch_pages = max(scratch_pages, group.scratch_pages(chunk_blocks))
+                blocks = real_blocks
             pages += blocks * group.pages_per_block
-        return pages + self.scratch_pages(slots)
-
-    def _peak_blocks(self, group: Group, tokens: int, chunk: int) -> int:
-        """The most blocks of a group that one step of `chunk` tokens touches, in a sequence of `tokens`."""
-        blocks = self.blocks_for(tokens)
-        if group.window is None:
-            return blocks
-        # The tokens that a step attends to span the most blocks when the last of them begins a block.
-        attended_tokens = group.window - 1 + chunk
-        return min(blocks, self.blocks_for(attended_tokens - 1) + 1)
+        return pages + scratch_pages
 
     def scratch_pages(self, slots: int) -> int:
-        """How many pages make `slots` scratch slots. A slot holds one layer's part of a block."""
-        return -(-slots // self._layers_per_page)
+        return self.groups[0].scratch_pages(slots)
 
     def scratch_slots(self, pages: Iterable[int]) -> list[int]:
-        """The slots in some pages, as block tables name them: negative, to tell them from real pages."""
-        layers = self._layers_per_page
-        return [~(page * layers + layer) for page in pages for layer in range(layers)]
+        return self.groups[0].scratch_slots(pages)
+
+    def blank_tables(self, tokens: int) -> tuple[list[int], list[int]]:
+        """Each group's offset, and a page table, that let a sequence of `tokens` warm up in the fewest pages.
+
+        All its KV is in page 0. A state has pages of its own, since a step reads back what it writes there.
+        """
+        kv_columns = max((group.pages_per_block for group in self.groups if group.spec.can_rewind), default=0)
+        page_table = [0] * (self.blocks_for(tokens) * kv_columns)
+        offsets = []
+        for group in self.groups:
+            if group.spec.can_rewind:
+                offsets.append(0)
+                continue
+            offsets.append(len(page_table))
+            first_page = max(page_table, default=-1) + 1
+            page_table += range(first_page, first_page + group.pages_per_block)
+        return offsets, page_table
+
+    @property
+    def blank_pages(self) -> int:
+        """How many pages `blank_tables` uses."""
+        _, page_table = self.blank_tables(1)
+        return max(page_table) + 1
+
+
+def _has_window(group: Group) -> bool:
+    return group.spec.can_rewind and group.spec.most_live_tokens is not None
+
+
+def _form_groups(caches: Sequence[CacheSpec | None], storage: Storage) -> list[Group]:
+    layer_counts = Counter(spec for spec in caches if spec is not None)
+    if not layer_counts:
+        raise ValueError("no layer keeps a cache")
+    # Messages, metrics and routers know a group only by its label.
+    for label, count in Counter(spec.label for spec in layer_counts).items():
+        if count > 1:
+            raise ValueError(f"the layers whose cache is '{label}' have {count} different shapes, and must have one")
+    narrowest_first = sorted(layer_counts, key=lambda spec: (spec.most_live_tokens or inf, spec.label))
+    return [group_of(spec, layer_counts[spec], storage) for spec in narrowest_first]
+
+
+def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
+    """Find the size at which a typical sequence takes the fewest bytes, and among equals the smallest."""
+    kv_groups = [group for group in groups if group.spec.can_rewind]
+    if len({(group.spec.heads, group.unit_bytes) for group in kv_groups}) == 1:
+        snug_sizes = {gcd(*(group.layers for group in kv_groups)) * kv_groups[0].unit_bytes}
+        if len(kv_groups) == len(groups):
+            return snug_sizes.pop()
+    else:
+        snug_sizes = {layers * group.unit_bytes for group in kv_groups for layers in range(1, group.layers + 1)}
+
+    def rounded_up(size: int, unit: int) -> int:
+        return size + -size % unit
+
+    largest_unit = max(group.unit_bytes for group in groups)
+    sizes = {max(size, largest_unit) for size in snug_sizes or [0]}
+    sizes |= {rounded_up(size, group.unit_bytes) for size in sizes for group in groups if not group.spec.can_rewind}
+
+    def typical_bytes(page_bytes: int) -> int:
+        paged = [replace(group, page_bytes=page_bytes) for group in groups]
+        return page_bytes * _peak_pages(paged, _TYPICAL_TOKENS, 1, tokens_per_block)
+
+    return min(sorted(rounded_up(size, _PAGE_ALIGNMENT) for size in sizes), key=typical_bytes)
+
+
+def _peak_pages(groups: Sequence[Group], tokens: int, chunk: int, tokens_per_block: int) -> int:
+    return sum(group.spec.peak_blocks(tokens, chunk, tokens_per_block) * group.pages_per_block for group in groups)

@@ -127,9 +127,8 @@ class Side:
         # An evicted page is free at once, but is copied out only by the next step that can be scheduled.
         moves = [move for move in self.engine.cache.tiers.moves if getattr(move, "source", None) is Tier.DEVICE]
         pages = set(pages).difference(*(move.source_pages for move in moves))
-        pool = self.runner.pool
-        # In a row of 8-bit KV, bytes of all ones make a scale of NaN.
-        pool[torch.tensor(list(pages), dtype=torch.long)] = torch.nan if pool.is_floating_point() else 0xFF
+        # Bytes of all ones are NaN in every type, also as the scale of a row of 8-bit KV.
+        self.runner.pool[torch.tensor(list(pages), dtype=torch.long)] = 0xFF
 
     def perform(self, actions):
         self.outbox += actions

@@ -48,7 +48,7 @@ def rows_of(side, tables, group, token):
     """A token's rows in all layers and heads of a group."""
     block_size = side.engine.layout.tokens_per_block
     block = tables[group].at(token // block_size)
-    return side.runner.pool[list(side.engine.cache.arena.pages_of[block]), :, :, :, token % block_size]
+    return side.runner.views[0][list(side.engine.cache.arena.pages_of[block]), :, :, :, token % block_size]
 
 
 def after_travelling(rows, path, shape, dtype):

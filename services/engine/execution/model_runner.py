@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from transom.services.engine.execution.sampler import Sampler, read_scores, read
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.step import Step, StepResult
 from transom.services.kernels.batch import Batch, Indices
+from transom.services.kvcache.groups import Group
 from transom.services.kvcache.layout import Layout
 from transom.services.models.decoder import Decoder
 
@@ -25,12 +27,9 @@ log = logging.getLogger(__name__)
 FEWEST_LOGIT_ROWS = 32
 
 
-def allocate_pool(layout: Layout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`dtype` is the model's. A pool of 8-bit KV holds bytes instead."""
-    if layout.kv_format is not None:
-        dtype = torch.uint8
+def allocate_pool(layout: Layout, pages: int, device: torch.device) -> Tensor:
     try:
-        return torch.empty(pages, *layout.page_shape, dtype=dtype, device=device)
+        return torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
     except RuntimeError:
         raise TransomError(
             f"{device} has no room for a KV cache of {pages * layout.page_bytes:,} bytes; lower --kv-cache-size"
@@ -41,7 +40,7 @@ def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | Non
     if not pages:
         return None
     try:
-        host = torch.empty(pages, *layout.page_shape, dtype=pool.dtype)
+        host = torch.empty(pages, layout.page_bytes, dtype=torch.uint8)
         if pool.is_cuda:
             # pin_memory would round the size up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))  # type: ignore[no-untyped-call]
@@ -50,6 +49,13 @@ def allocate_host_pool(layout: Layout, pages: int, pool: Tensor) -> Tensor | Non
             f"the host has no room for {pages * layout.page_bytes:,} bytes; lower --host-cache-size"
         ) from None
     return host
+
+
+def view_of(pool: Tensor, group: Group, dtype: torch.dtype) -> Tensor:
+    """A pool of bytes as one group's kernels see it. `dtype` is the model's."""
+    used_bytes = prod(group.page_shape) * group.item_bytes
+    items = pool[:, :used_bytes].view(torch.uint8 if group.item_bytes == 1 else dtype)
+    return items.unflatten(1, group.page_shape)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class LaunchedForward(NamedTuple):
@@ -81,12 +87,15 @@ class ModelRunner:
         decoder: Decoder[Any],
         layout: Layout,
         pool: Tensor,
+        dtype: torch.dtype,
         inputs: InputBuffers,
         sampler: Sampler | None,
         most_sequences: int,
     ) -> None:
         """Only the first rank of a generation worker has a `sampler`."""
         self.pool = pool
+        """(pages, bytes of a page)"""
+        self.views = [view_of(pool, group, dtype) for group in layout.groups]
         self.block_copier = BlockCopier(pool, None, decoder.ranks)
         self.graphs: DecodeGraphs | None = None
         self._decoder = decoder
@@ -95,7 +104,7 @@ class ModelRunner:
         # Scoring a prompt takes no more memory for logits than sampling for a full batch does.
         self._logit_rows = max(most_sequences, FEWEST_LOGIT_ROWS)
         self._last_samples = torch.zeros(most_sequences, dtype=torch.int32, device=pool.device)
-        self._pools = [decoder.backend.array(pool) for _ in layout.groups]
+        self._pools = [decoder.backend.array(view) for view in self.views]
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:

@@ -23,9 +23,9 @@ class BlockCopier:
         """Called on the disk's thread when a read has ended."""
         self._ranks = ranks
         self._device = pool.device
-        self._pages = {Tier.DEVICE: _as_byte_rows(pool)}
+        self._pages = {Tier.DEVICE: pool}
         if host_pool is not None:
-            self._pages[Tier.HOST] = _as_byte_rows(host_pool)
+            self._pages[Tier.HOST] = host_pool
 
     def make(self, moves: Sequence[Move | Fetch]) -> None:
         """Copies between memories are queued on the compute stream, in order and ahead of the forward pass."""
@@ -67,7 +67,3 @@ class BlockCopier:
             # A host page may still be on its way from the device.
             torch.cuda.current_stream(self._device).synchronize()
         return b"".join(page.cpu().numpy().data for page in pages)
-
-
-def _as_byte_rows(pool: Tensor) -> Tensor:
-    return pool.view(torch.uint8).flatten(1)

@@ -6,6 +6,7 @@ little-endian u32.
 """
 
 import fcntl
+import json
 import logging
 import os
 import re
@@ -34,8 +35,11 @@ def _fingerprint(scope: bytes, layout: Layout, ranks: int) -> bytes:
     """A digest of the model and of the shape of its blocks. It is part of the format, so its inputs never change."""
     shape = layout.page_shape if ranks == 1 else (ranks, *layout.page_shape)
     shape_text = "(" + ", ".join(map(str, shape)) + ")"
-    if layout.kv_format is not None:  # The shape alone does not tell fp8 from int8.
-        shape_text += layout.kv_format.element
+    if layout.kv_element is not None:  # The shape alone does not tell fp8 from int8.
+        shape_text += layout.kv_element
+    if not layout.is_uniform:  # A page is then only bytes, so its shape says little.
+        shape_text += json.dumps([[group.label, group.page_shape] for group in layout.groups])
+        shape_text += json.dumps([layout.tokens_per_block, layout.slots])
     return sha256(scope + shape_text.encode()).digest()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,8 +13,8 @@ from transom.services.engine.options import Share
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.cpu.cores import Cores, FixedCores, SharedCores
 from transom.services.kernels.torch.backend import TorchBackend
-from transom.services.models.layers.specs import MlaSpec
 from transom.services.models.ranks import Ranks
+from transom.transceiver.cache_specs import CacheSpec, KvSpec
 
 LARGEST_TRITON_HEAD = 256
 LARGEST_TRITON_LATENT = 512
@@ -74,28 +75,36 @@ def enter_device(device: torch.device) -> None:
         torch.cuda.synchronize(device)  # set_device does nothing for a new thread's default GPU
 
 
-def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, head_size: int, mla: MlaSpec | None = None
-) -> str:
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype, caches: Iterable[CacheSpec | None]) -> str:
     """Resolve --backend, and refuse one that cannot run this model on this device."""
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
     if name == "cpu" and device.type != "cpu":
         raise TransomError(f"--backend cpu cannot run on --device {device}")
     if name == "triton":
-        _check_triton(device, dtype, head_size, mla)
+        _check_triton(device, dtype, caches)
     return name
 
 
-def _check_triton(device: torch.device, dtype: torch.dtype, head_size: int, mla: MlaSpec | None) -> None:
+def _check_triton(device: torch.device, dtype: torch.dtype, caches: Iterable[CacheSpec | None]) -> None:
     if find_spec("triton") is None:
         raise TransomError("the triton package is not installed; install it, or use --backend torch")
-    if mla is not None:
+    for cache in caches:
+        if isinstance(cache, KvSpec):
+            _check_triton_attention(cache)
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+
+
+def _check_triton_attention(cache: KvSpec) -> None:
+    head_size = cache.head_size
+    if cache.is_latent:
         # The latent has a limit of its own, and the limit for a head applies to the rest of the row.
-        head_size = mla.rope_size
-        if mla.latent_size > LARGEST_TRITON_LATENT:
+        head_size = cache.rope_size
+        latent_size = cache.head_size - cache.rope_size
+        if latent_size > LARGEST_TRITON_LATENT:
             raise TransomError(
-                f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {mla.latent_size}; "
+                f"the triton backend takes latents up to {LARGEST_TRITON_LATENT}, not {latent_size}; "
                 "use --backend torch"
             )
     if head_size % 2 or head_size > LARGEST_TRITON_HEAD:
@@ -103,8 +112,6 @@ def _check_triton(device: torch.device, dtype: torch.dtype, head_size: int, mla:
             f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
             "use --backend torch"
         )
-    if device.type == "cpu" and dtype == torch.bfloat16:
-        raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
 
 
 def create_backend(name: str, device: torch.device, dtype: torch.dtype, cores: Cores) -> Backend[Any]:

@@ -8,18 +8,15 @@ blocks or messages cut the KV.
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from transom.proto.precision import KV_DTYPES
-from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup.sizing import kv_format
 from transom.services.kernels.quantization import kv_rows
-from transom.services.kernels.quantization.kv_format import KvFormat
-from transom.services.models.spec import ModelSpec
+from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
+from transom.services.kvcache.groups import Group
 from transom.transceiver.spans import Span
 
 # These bound the float32 copies. A CPU is fastest if they stay in its cache, and a GPU with few launches.
@@ -27,10 +24,10 @@ _ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 22}
 _HIGH_PRIORITY = -1  # so that a conversion does not queue behind a step's kernels
 
 
-def link_formats(spec: ModelSpec, options: WorkerOptions) -> dict[str, KvFormat]:
-    """The 8-bit formats of a model's KV, by name. A peer may ask for any, whatever this worker's own options are."""
-    formats = {dtype: kv_format(spec, options.model_copy(update={"kv_cache_dtype": dtype})) for dtype in KV_DTYPES}
-    return {dtype: each for dtype, each in formats.items() if each is not None}
+def link_formats(group: Group) -> dict[str, KvFormat]:
+    """The 8-bit formats of a group's KV, by name. A peer may ask for any, whatever this worker's own options are."""
+    formats = {element: group.format_in(element) for element in get_args(NarrowKv)}
+    return {element: each for element, each in formats.items() if each is not None}
 
 
 class _Codec(NamedTuple):
@@ -53,7 +50,7 @@ class LinkConverter:
     """The link's `Packer` for spans that have a conversion."""
 
     def __init__(self, pool: Tensor, pool_format: KvFormat | None, formats: Mapping[str, KvFormat]) -> None:
-        self._rows = pool.view(-1, pool.shape[-1])
+        self._rows = pool.view(-1, pool.shape[-1]) if pool.is_contiguous() else pool
         self._row_bytes = pool.shape[-1] * pool.element_size()
         self._pool_format = pool_format
         self._link_formats = formats

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,7 +27,6 @@ from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.startup import devices, memory, sizing
 from transom.services.engine.startup.link_converter import LinkConverter, link_formats
 from transom.services.engine.startup.link_memory import link_memory
-from transom.services.kernels.batch import LayerSlot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
@@ -123,8 +122,8 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
             kernels = sampling_kernels(placement.backend_name, device)
             sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
         log.info("warming up; kernels are compiled on the first start, and cached")
-        trial_pool = allocate_pool(layout, 1, placement.dtype, device)
-        trial = ModelRunner(decoder, layout, trial_pool, input_buffers, sampler, limits.sequences)
+        trial_pool = allocate_pool(layout, layout.blank_pages, device)
+        trial = ModelRunner(decoder, layout, trial_pool, placement.dtype, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
@@ -133,8 +132,8 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
             trial.run(memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), layout, task.kv_only))
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
-    pool = allocate_pool(layout, capacity.pages, placement.dtype, device)
-    runner = ModelRunner(decoder, layout, pool, input_buffers, sampler, limits.sequences)
+    pool = allocate_pool(layout, capacity.pages, device)
+    runner = ModelRunner(decoder, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
     runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
@@ -146,7 +145,7 @@ def _place(task: Task, spec: ModelSpec, ranks: Ranks) -> _Placement:
     share = task.share if task.share.devices else Share(0, options.rank_devices())
     device = devices.choose_device(options.device, share, ranks)
     dtype: torch.dtype = getattr(torch, sizing.dtype_name(spec, options))
-    backend_name = devices.choose_backend(options.backend, device, dtype, spec.head_size, spec.mla)
+    backend_name = devices.choose_backend(options.backend, device, dtype, spec.caches)
     return _Placement(device, dtype, backend_name, share)
 
 
@@ -157,7 +156,7 @@ def _load_weights(
     weights = Weights(task.checkpoint.weight_files(), spec.tensor_names, spec.quantization)
     device = placement.device
     form = sizing.quantization_name(spec, task.options) or sizing.dtype_name(spec, task.options)
-    log.info("loading %d layers as %s on %s, %s backend", len(spec.windows), form, device, placement.backend_name)
+    log.info("loading %d layers as %s on %s, %s backend", len(spec.caches), form, device, placement.backend_name)
     advise_on_dtype(device, placement.dtype)
     devices.enter_device(device)
     ranks.join(device)
@@ -169,7 +168,7 @@ def _load_weights(
         placement.dtype,
         ranks,
         spec.decoder.hidden_size,
-        at_most.layout.kv_format,
+        at_most.layout.groups[-1].kv_format,
         task.options.quantization,
     )
     slots = _with_progress(at_most.layout.slots)
@@ -224,7 +223,7 @@ def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
     capacity = loaded.capacity
     length = capacity.max_model_len
     mebibytes = capacity.pages * capacity.layout.page_bytes * ranks.count / 2**20
-    kv_type = "" if capacity.layout.kv_format is None else f" in {capacity.layout.kv_format.element}"
+    kv_type = "" if capacity.layout.kv_element is None else f" in {capacity.layout.kv_element}"
     log.info("KV cache of %.1f MiB%s; requests may have %d tokens", mebibytes, kv_type, length)
     log.info("%s", capacity.describe_scratch())
     if length < spec.length_limit(task.max_model_len):
@@ -248,8 +247,8 @@ def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
 
 
 def link_converter(task: Task, loaded: LoadedRank) -> LinkConverter:
-    formats = link_formats(loaded.spec, task.options)
-    converter = LinkConverter(loaded.runner.pool, loaded.capacity.layout.kv_format, formats)
+    group = loaded.capacity.layout.groups[-1]
+    converter = LinkConverter(loaded.runner.views[-1], group.kv_format, link_formats(group))
     if not is_exact(task.options.transfer_dtype):
         converter.start_compiling()
     return converter
@@ -270,7 +269,7 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         ) from None
 
 
-def _with_progress(slots: list[LayerSlot]) -> Iterator[LayerSlot]:
+def _with_progress(slots: Sequence[Any]) -> Iterator[Any]:
     """Report progress as the layers' slots are taken. It logs lines, since several workers may share a terminal."""
     reported_at = time.monotonic()
     for loaded, slot in enumerate(slots):

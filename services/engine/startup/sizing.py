@@ -8,9 +8,7 @@ from transom import TransomError
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
-from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kvcache.layout import Layout
-from transom.services.models.layers.specs import kv_heads_per_rank
 from transom.services.models.spec import ModelSpec
 from transom.services.models.weight_sizes import shard_bytes
 
@@ -80,25 +78,16 @@ def quantization_name(spec: ModelSpec, options: WorkerOptions) -> str | None:
     return options.quantization or spec.quantization.describe() or None
 
 
-def kv_format(spec: ModelSpec, options: WorkerOptions) -> KvFormat | None:
-    """Resolve --kv-cache-dtype. None is KV in the model's own dtype."""
-    if options.kv_cache_dtype == "auto":
-        return None
-    return KvFormat(options.kv_cache_dtype, spec.head_size, 0 if spec.mla is None else spec.mla.rope_size)
-
-
 def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
-    """Lay out the pages of one rank, which hold that rank's KV heads."""
-    spec.check_ranks(options.tensor_parallel_size)
-    return Layout(
-        spec.windows,
-        kv_heads_per_rank(spec.kv_heads, options.tensor_parallel_size),
-        spec.head_size,
-        _ITEM_BYTES[dtype_name(spec, options)],
-        options.tokens_per_block,
-        is_latent=spec.mla is not None,
-        kv_format=kv_format(spec, options),
-    )
+    """Lay out the pages of one rank, which hold that rank's heads."""
+    ranks = options.tensor_parallel_size
+    spec.check_ranks(ranks)
+    item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
+    kv_element = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    try:
+        return Layout.for_caches(spec.caches, ranks, item_bytes, options.tokens_per_block, kv_element)
+    except ValueError as error:
+        raise TransomError(f"the model's cache is not supported: {error}") from None
 
 
 def weight_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
@@ -139,7 +128,7 @@ def _why_no_scratch(layout: Layout, options: WorkerOptions, longest: int, tokens
     if options.swa_scratch_reuse == "off":
         return "--swa-scratch-reuse is off"
 
-    windows = [group.window for group in layout.groups if group.window is not None and group.window < longest]
+    windows = [window for window in layout.windows if window < longest]
     obstacle = None
     if not windows:
         obstacle = "no layer has a window that is shorter than a request"

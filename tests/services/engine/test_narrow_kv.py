@@ -87,7 +87,7 @@ def test_an_answer_is_the_references_with_its_kv_rounded(tiny, monkeypatch, name
     """Sums in another order now and then move an element to the next code, so most answers agree but not all."""
     model = tiny(name)
     pair = Pair(model, backend=backend, kv_cache_dtype=element, max_batch_size=1)
-    kv_format = pair.generation.engine.layout.kv_format
+    kv_format = pair.generation.engine.layout.groups[0].kv_format
     errors, changes = [], []
     for seed in range(3 if backend == "triton" else 9):
         prompt = random_prompt(4, seed)

@@ -130,7 +130,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, backend):
     pair = Pair(tiny("gemma2"), backend=backend)
     victim, other = (pair.submit(random_prompt(n), remote=False, temperature=t) for n, t in ((9, 1.0), (7, 0.0)))
     pair.run(until=lambda: victim.outputs)
-    pair.generation.runner.pool[victim.stream.sequence.allocated.tables[0].blocks[0]] = float("nan")
+    pair.generation.runner.views[0][victim.stream.sequence.allocated.tables[0].blocks[0]] = float("nan")
     pair.run()
     assert "not finite" in victim.outputs[-1].reason
     assert_right(tiny("gemma2"), other.prompt, other.answer)

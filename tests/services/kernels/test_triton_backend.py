@@ -27,6 +27,7 @@ from transom.services.kernels.triton.backend import TritonBackend, chip_of
 from transom.services.kernels.triton.tiles import Chip
 from transom.services.models.config import read_spec
 from transom.services.models.layers import mla
+from transom.transceiver.cache_specs import KvSpec
 
 CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -206,7 +207,7 @@ def test_workers_with_different_backends_pair(tiny, name, context, generation):
 
 
 def test_triton_is_the_default_on_a_gpu():
-    assert choose_backend("auto", torch.device("cuda", 0), torch.bfloat16, 256) == "triton"
+    assert choose_backend("auto", torch.device("cuda", 0), torch.bfloat16, [KvSpec(1, 256)]) == "triton"
 
 
 @pytest.mark.parametrize(
@@ -214,4 +215,4 @@ def test_triton_is_the_default_on_a_gpu():
 )
 def test_what_triton_cannot_run_is_refused(dtype, head_size, cause):
     with pytest.raises(TransomError, match=cause):
-        choose_backend("triton", CPU, dtype, head_size)
+        choose_backend("triton", CPU, dtype, [None, KvSpec(1, 8), KvSpec(1, head_size)])

@@ -79,7 +79,7 @@ def scales_in_pool(model, kv_cache_dtype="fp8"):
     """The scales of the keys, and those of the values, after a prefill."""
     pair = Pair(model, backend="torch", kv_cache_dtype=kv_cache_dtype)
     pair.answer(PROMPT)
-    rows = pair.context.runner.pool[..., -4:].contiguous().view(torch.float32)
+    rows = pair.context.runner.views[0][..., -4:].contiguous().view(torch.float32)
     return [set(side[side.isfinite() & (side > 0)].tolist()) for side in rows.unbind(3)]
 
 

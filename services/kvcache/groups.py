@@ -1,0 +1,213 @@
+"""How the layers of one group fill the pages of a block, on one rank. Only this file tells kinds of cache apart.
+
+A page of KV has the axes (head, layer, K or V, token, row), and as many of the group's layers as fit. A state's pages
+are pictured in kernels/recurrent.py. Either may leave the end of a page unused, and a block's last page partly so.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from transom.services.kernels.batch import LayerSlot
+from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
+from transom.services.kernels.recurrent import StateSlot
+from transom.transceiver.cache_specs import CacheSpec, KvSpec, StateSpec
+from transom.transceiver.windows import Window
+
+Slot = LayerSlot | StateSlot
+
+
+class Storage(NamedTuple):
+    """What a worker's options decide about its pages."""
+
+    ranks: int
+    item_bytes: int
+    """Of the model's dtype."""
+    tokens_per_block: int
+    kv_element: NarrowKv | None
+
+
+@dataclass(frozen=True)
+class Group(ABC):
+    """The layers that have one spec. A block holds `tokens_per_block` tokens of all of them, or their state."""
+
+    spec: CacheSpec
+    layers: int
+    storage: Storage
+    page_bytes: int
+    """0 until the layout has chosen it."""
+
+    @property
+    def label(self) -> str:
+        return self.spec.label
+
+    @property
+    def window(self) -> Window:
+        return self.spec.most_live_tokens
+
+    @property
+    def heads(self) -> int:
+        """On one rank. Where there are fewer heads than ranks, neighbours have copies."""
+        return max(1, self.spec.heads // self.storage.ranks)
+
+    @property
+    @abstractmethod
+    def unit_bytes(self) -> int:
+        """The largest thing that is never split between pages."""
+
+    @property
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """Of a block."""
+
+    @cached_property
+    @abstractmethod
+    def pages_per_block(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def page_shape(self) -> tuple[int, ...]:
+        """How kernels see the start of a page."""
+
+    @property
+    @abstractmethod
+    def item_bytes(self) -> int:
+        """Of an element of `page_shape`. With 1 the kernels see bytes, and otherwise the model's dtype."""
+
+    @abstractmethod
+    def slot(self, group: int, layer: int) -> Slot:
+        """Where the group's layer number `layer` is, if the group is number `group` in its layout."""
+
+    def format_in(self, element: NarrowKv | None) -> KvFormat | None:
+        """What the group's rows are in 8-bit KV of some type. None if they stay as they are."""
+        return None
+
+    @property
+    def kv_format(self) -> KvFormat | None:
+        return self.format_in(self.storage.kv_element)
+
+    @property
+    def layers_per_page(self) -> int:
+        """How many whole layers a page has room for, each of which can be a scratch slot."""
+        return max(1, min(self.layers, self.page_bytes * self.layers // self.used_bytes))
+
+    def scratch_pages(self, slots: int) -> int:
+        """How many pages make `slots` scratch slots. A slot holds one layer's part of a block."""
+        return -(-slots // self.layers_per_page)
+
+    def scratch_slots(self, pages: Iterable[int]) -> list[int]:
+        """The slots in some pages, as block tables name them: negative, to tell them from real pages."""
+        layers = self.layers_per_page
+        return [~(page * layers + layer) for page in pages for layer in range(layers)]
+
+
+@dataclass(frozen=True)
+class KvGroup(Group):
+    spec: KvSpec
+
+    @property
+    def unit_bytes(self) -> int:
+        """One layer's part of a block."""
+        return self.heads * self._sides * self.storage.tokens_per_block * self._row_items * self.item_bytes
+
+    @cached_property
+    def used_bytes(self) -> int:
+        return self.layers * self.unit_bytes
+
+    @cached_property
+    def pages_per_block(self) -> int:
+        return -(-self.layers // self.layers_per_page)
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return (self.heads, self.layers_per_page, self._sides, self.storage.tokens_per_block, self._row_items)
+
+    @property
+    def item_bytes(self) -> int:
+        return self.storage.item_bytes if self.storage.kv_element is None else 1
+
+    def slot(self, group: int, layer: int) -> LayerSlot:
+        column, layer_in_page = divmod(layer, self.layers_per_page)
+        return LayerSlot(group, self.pages_per_block, column, layer_in_page)
+
+    def format_in(self, element: NarrowKv | None) -> KvFormat | None:
+        return None if element is None else KvFormat(element, self.spec.head_size, self.spec.rope_size)
+
+    @property
+    def _sides(self) -> int:
+        return 1 if self.spec.is_latent else 2
+
+    @property
+    def _row_items(self) -> int:
+        kv_format = self.kv_format
+        return self.spec.head_size if kv_format is None else kv_format.row_bytes
+
+
+@dataclass(frozen=True)
+class StateGroup(Group):
+    spec: StateSpec
+
+    @property
+    def unit_bytes(self) -> int:
+        return max(self.spec.matrix_bytes, self._tail_bytes)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.layers * (self._matrices * self.spec.matrix_bytes + self.heads * self._tail_bytes)
+
+    @cached_property
+    def pages_per_block(self) -> int:
+        return self._tail_column + -(-self.layers * self.heads // self._tails_per_page)
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return (self.page_bytes,)
+
+    @property
+    def item_bytes(self) -> int:
+        return 1
+
+    def slot(self, group: int, layer: int) -> StateSlot:
+        return StateSlot(
+            group,
+            first_matrix=layer * self._matrices,
+            matrices_per_page=self._matrices_per_page,
+            tail_column=self._tail_column,
+            first_tail=layer * self.heads,
+            tails_per_page=self._tails_per_page,
+        )
+
+    @property
+    def _matrices(self) -> int:
+        """Of one layer."""
+        return self.heads * self.spec.matrices_per_head
+
+    @property
+    def _tail_bytes(self) -> int:
+        return self.spec.tail_tokens * self.spec.tail_channels * self.storage.item_bytes
+
+    @property
+    def _matrices_per_page(self) -> int:
+        return self.page_bytes // self.spec.matrix_bytes
+
+    @property
+    def _tails_per_page(self) -> int:
+        return self.page_bytes // self._tail_bytes
+
+    @property
+    def _tail_column(self) -> int:
+        return -(-self.layers * self._matrices // self._matrices_per_page)
+
+
+def group_of(spec: CacheSpec, layers: int, storage: Storage) -> Group:
+    """A group that has no pages yet."""
+    match spec:
+        case KvSpec():
+            return KvGroup(spec, layers, storage, page_bytes=0)
+        case StateSpec(tail_tokens=0):
+            raise ValueError("a recurrent layer's convolution must be at least 2 wide")
+        case StateSpec():
+            return StateGroup(spec, layers, storage, page_bytes=0)
+    raise TypeError(f"{type(spec).__name__} has no way to fill pages")
