@@ -13,7 +13,10 @@ Layers with equal specs form a group. The arena, reuse, eviction, scratch, the t
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 from typing import ClassVar
 
 from transom.transceiver.windows import Window, window_label
@@ -40,6 +43,10 @@ class CacheSpec(ABC):
     @abstractmethod
     def most_live_tokens(self) -> int | None:
         """The most entries that one token reads, its own included. None if it reads all."""
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.most_live_tokens is None
 
     @abstractmethod
     def first_live_token(self, cached_tokens: int) -> int:
@@ -158,3 +165,14 @@ class StateSpec(CacheSpec):
 
     def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
         return 1
+
+
+def labelled(caches: Iterable[CacheSpec | None]) -> dict[str, CacheSpec]:
+    """The specs of a model's groups by label, in the groups' order: those that read the fewest tokens first."""
+    specs = {spec for spec in caches if spec is not None}
+    # Messages, metrics and routers know a group only by its label.
+    for label, count in Counter(spec.label for spec in specs).items():
+        if count > 1:
+            raise ValueError(f"the layers whose cache is '{label}' have {count} different shapes, and must have one")
+    ordered = sorted(specs, key=lambda spec: (spec.most_live_tokens or inf, spec.label))
+    return {spec.label: spec for spec in ordered}

@@ -18,12 +18,12 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import gcd, inf, prod
+from math import gcd, prod
 from typing import Self
 
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
-from transom.transceiver.cache_specs import CacheSpec, KvSpec
+from transom.transceiver.cache_specs import CacheSpec, KvSpec, labelled
 from transom.transceiver.windows import Window
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
@@ -196,19 +196,14 @@ class Layout:
 
 
 def _has_window(group: Group) -> bool:
-    return group.spec.can_rewind and group.spec.most_live_tokens is not None
+    return group.spec.can_rewind and not group.spec.keeps_all
 
 
 def _form_groups(caches: Sequence[CacheSpec | None], storage: Storage) -> list[Group]:
-    layer_counts = Counter(spec for spec in caches if spec is not None)
-    if not layer_counts:
+    groups = [group_of(spec, caches.count(spec), storage) for spec in labelled(caches).values()]
+    if not groups:
         raise ValueError("no layer keeps a cache")
-    # Messages, metrics and routers know a group only by its label.
-    for label, count in Counter(spec.label for spec in layer_counts).items():
-        if count > 1:
-            raise ValueError(f"the layers whose cache is '{label}' have {count} different shapes, and must have one")
-    narrowest_first = sorted(layer_counts, key=lambda spec: (spec.most_live_tokens or inf, spec.label))
-    return [group_of(spec, layer_counts[spec], storage) for spec in narrowest_first]
+    return groups
 
 
 def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
