@@ -77,6 +77,8 @@ class GenerateRequest(Message):
     """The fleet has context workers, so the worker should consider asking one."""
     max_local_prefill: NonNegativeInt = 0
     """With at most this many uncached tokens, the worker prefills by itself even so."""
+    max_local_turn: NonNegativeInt = 0
+    """Unless 0, it replaces `max_local_prefill` for a prompt that resumes from a state which no context worker has."""
     contexts: tuple[WorkerInfo, ...] = Field(default=(), max_length=MAX_CONTEXTS)
     """The context workers to ask, in turn. It is empty if the router knows of none that is ready."""
     is_open_ended: bool = False
