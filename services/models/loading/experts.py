@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from transom import TransomError
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.models.loading.linear import StackedLinear
 from transom.services.models.loading.quantized import open_matrix, open_quantized
@@ -49,6 +50,10 @@ def _open_stack(weights: Weights, name: str, experts: int, rows: int, columns: i
     linears = [StackedLinear(weights, name, rows, columns, expert, experts) for expert in range(experts)]
     if weights.dtype_of(name) in FLOAT_TYPES:
         return [StoredMatrix(partial(linear.fetch, "weight", FLOAT_TYPES, (rows, columns))) for linear in linears]
+    stored_name = weights.names.translate(name)
+    scheme = weights.quantization.scheme_for(stored_name)
+    if scheme is not None and scheme.storage not in ("fp8", "nvfp4"):
+        raise TransomError(f"the checkpoint's {stored_name} holds all experts, and cannot be read as {scheme.storage}")
     return [open_quantized(linear) for linear in linears]
 
 
