@@ -17,7 +17,7 @@ from transom.services.models.vision import VisionSpec, read_vision
 
 log = logging.getLogger(__name__)
 
-# Fields that no family implements. They must be absent, null or false.
+# These must be absent, null or false, unless they are among a family's `own_fields`.
 _UNSUPPORTED = (
     "quantization",
     "per_layer_config",
@@ -40,10 +40,10 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
 
     if not by_type_alone:
         _check_architectures(raw, family.architectures[model_type])
-    _check_features(raw)
+    _check_features(raw, family)
     _warn_of_a_lost_rope_theta(raw)
     modelopt = read_json(folder / MODELOPT_FILE) if (folder / MODELOPT_FILE).exists() else {}
-    quantization = read_quantization(raw, modelopt, family.tensor_names.has_stacked_experts)
+    quantization = read_quantization(raw, modelopt, family.tensor_names.stacked_experts.is_mxfp4_only)
 
     try:
         return _compose(folder, quantization)
@@ -60,10 +60,10 @@ def _check_architectures(raw: dict[str, Any], supported: str) -> None:
             raise TransomError(f"architecture {architecture} is not supported, only {supported}")
 
 
-def _check_features(raw: dict[str, Any]) -> None:
+def _check_features(raw: dict[str, Any], family: Family) -> None:
     for section in _sections(raw):
         for name in _UNSUPPORTED:
-            if section.get(name):
+            if section.get(name) and name not in family.own_fields:
                 raise TransomError(f"the config's {name} is not supported")
         if section.get("is_causal") is False:
             raise unsupported("is_causal", False)
@@ -93,11 +93,15 @@ def _compose(folder: Path, quantization: Quantization) -> ModelSpec:
     # In a multimodal model the head belongs to the outer model, and so does the tie.
     config.tie_word_embeddings = bool(outer.tie_word_embeddings)
     dtype = str(outer.dtype or config.dtype or quantization.default_dtype).removeprefix("torch.")
-    family = find_family(outer.model_type)
+    family = find_family(config.model_type)
+    if family.compose is None:
+        raise unsupported("text_config.model_type", config.model_type)
     decoder = family.compose(config)
     if not decoder.layers:
         raise unsupported("num_hidden_layers", config.num_hidden_layers)
-    vision = _read_vision(folder, family, outer)
+    if not decoder.mixers:
+        raise TransomError("a model with neither attention nor recurrent layers is not supported")
+    vision = _read_vision(folder, find_family(outer.model_type), outer)
     return ModelSpec(
         config.model_type, family.identity_version, decoder, dtype, family.tensor_names, quantization, vision
     )

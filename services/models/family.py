@@ -19,12 +19,15 @@ class Family:
 
     architectures: Mapping[str, str]
     """Each `model_type` of the family, with the one class that its config may name in `architectures`."""
-    compose: Callable[[Config], DecoderSpec]
+    compose: Callable[[Config], DecoderSpec] | None = None
+    """None for a multimodal wrapper. It is always the family of the text model that composes, and names tensors."""
     tensor_names: TensorNames = field(default_factory=TensorNames)
     identity_version: int = 1
     """Raise it when a fix changes the KV that the family computes, so that old KV is neither received nor reused."""
     read_tower: Callable[[Config], TowerSpec] | None = None
     """For a family that takes images. It gets the outer config, which has a `vision_config`."""
+    own_fields: tuple[str, ...] = ()
+    """Config fields that `compose` deals with, and that are refused in any other family."""
 
 
 def unsupported(name: str, value: object) -> TransomError:

@@ -11,10 +11,13 @@ string, so a change for an existing model splits fleets and orphans disk caches.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from transom.services.models.layers.recurrent_spec import RecurrentSpec
 from transom.services.models.layers.specs import (
     AttentionSpec,
     DecoderSpec,
+    LayerInputSpec,
     LayerSpec,
+    MixerSpec,
     MlaSpec,
     MlpSpec,
     MoeSpec,
@@ -44,6 +47,14 @@ _DEFAULTS: dict[str, object] = {
     "draft_layers": 0,
     "mla_norm_epsilon": 1e-6,
     **dict.fromkeys(["moe_layers", "moe_bias", "learned_positions"]),
+    "mixer": "attention",
+    "has_mlp": True,
+    "norm_weight": True,
+    **dict.fromkeys(["chunked", "interleaved_rope", "value_norm", "output_gate"], False),
+    "value_projection": True,
+    **dict.fromkeys(["rotary_size", "query_scaling", "kv_source", "recurrence", "moe_latent_size", "layer_input"]),
+    **dict.fromkeys(["shared_expert_gate", "side_moe", "layer_scale"], False),
+    "gated_experts": True,
 }
 
 
@@ -74,7 +85,7 @@ def _decoder_fields(decoder: DecoderSpec) -> Fields:
         "vocab_size": decoder.vocab_size,
         "hidden_size": decoder.hidden_size,
         "max_positions": decoder.max_positions,
-        "windows": tuple(layer.attention.window for layer in layers),
+        "windows": tuple(attention.window for attention in decoder.attentions),
         "tied_embeddings": decoder.tied_embeddings,
         "embedding_scale": decoder.embedding_scale,
         "logit_soft_cap": decoder.logit_soft_cap,
@@ -82,7 +93,7 @@ def _decoder_fields(decoder: DecoderSpec) -> Fields:
     }.items()
 
     # A model without RoPE is taken to have learned positions.
-    has_rope = any(layer.attention.rope is not None for layer in layers)
+    has_rope = any(attention.rope is not None for attention in decoder.attentions)
     if decoder.learned_positions == has_rope:
         yield "learned_positions", decoder.learned_positions
 
@@ -106,32 +117,53 @@ def _declared_fields(decoder: DecoderSpec) -> Fields:
 
 
 def _layer_fields(layer: LayerSpec, first_moe_layer: int) -> Fields:
-    for norm in (layer.attention_norm, layer.attention_output_norm, layer.mlp_norm, layer.mlp_output_norm):
+    for norm in (layer.mixer_norm, layer.mixer_output_norm, layer.mlp_norm, layer.mlp_output_norm):
         if norm is not None:
             yield from _norm_fields(norm)
     yield "post_norms", _post_norms(layer)
+    yield from _mixer_fields(layer.mixer)
 
-    attention = layer.attention
-    rope_field = "full_rope" if attention.window is None else "window_rope"
-    yield rope_field, _rope_text(attention.rope)
-    yield "query_heads", attention.query_heads
-    yield "kv_heads", attention.kv_heads
-    yield "head_size", attention.head_size
-    yield "attention_scale", attention.scale
-    if isinstance(attention, MlaSpec):
-        yield from _mla_fields(attention)
-    else:
-        yield from _attention_fields(attention)
-
+    yield "has_mlp", layer.mlp is not None
     if isinstance(layer.mlp, MoeSpec):
         yield from _moe_fields(layer.mlp, first_moe_layer)
-    else:
+    elif layer.mlp is not None:
         yield "mlp_size", layer.mlp.size
         yield from _mlp_fields(layer.mlp)
 
+    yield "side_moe", layer.side_moe is not None
+    if layer.side_moe is not None:
+        yield from _moe_fields(layer.side_moe.moe, first_moe_layer)
+        yield from _norm_fields(layer.side_moe.norm)
+    yield from _layer_input_fields(layer.own_input)
+    yield "layer_scale", layer.has_scale
+
+
+def _mixer_fields(mixer: MixerSpec | None) -> Fields:
+    if mixer is None:
+        yield "mixer", None
+        return
+    if isinstance(mixer, RecurrentSpec):
+        yield "mixer", "recurrent"
+        yield "recurrence", mixer.identity
+        return
+    yield "mixer", "attention"
+    rope_field = "full_rope" if mixer.window is None else "window_rope"
+    yield rope_field, _rope_text(mixer.rope)
+    yield "query_heads", mixer.query_heads
+    yield "kv_heads", mixer.kv_heads
+    yield "head_size", mixer.head_size
+    yield "attention_scale", mixer.scale
+    yield from _mla_fields(mixer) if isinstance(mixer, MlaSpec) else _attention_fields(mixer)
+
+
+def _layer_input_fields(spec: LayerInputSpec | None) -> Fields:
+    yield "layer_input", spec and f"{spec.vocab_size}x{spec.size} gated by {spec.activation}"
+    if spec is not None:
+        yield from _norm_fields(spec.norm)
+
 
 def _post_norms(layer: LayerSpec) -> bool | str:
-    after_attention = layer.attention_output_norm is not None
+    after_attention = layer.mixer_output_norm is not None
     after_mlp = layer.mlp_output_norm is not None
     if after_attention == after_mlp:
         return after_attention
@@ -142,6 +174,7 @@ def _norm_fields(norm: NormSpec) -> Fields:
     yield "norm_epsilon", norm.epsilon
     yield "layer_norm", norm.is_layer_norm
     yield "norm_offset", norm.weight_offset
+    yield "norm_weight", norm.has_weight
 
 
 def _rope_text(rope: RopeParameters | None) -> str | None:
@@ -157,6 +190,17 @@ def _attention_fields(attention: AttentionSpec) -> Fields:
     yield "qk_norm", attention.qk_norm is not None
     if attention.qk_norm is not None:
         yield from _norm_fields(attention.qk_norm)
+    yield "value_norm", attention.value_norm is not None
+    if attention.value_norm is not None:
+        yield from _norm_fields(attention.value_norm)
+    yield "chunked", attention.is_chunked
+    yield "rotary_size", attention.rotary_size
+    yield "interleaved_rope", attention.is_rope_interleaved
+    scaling = attention.query_scaling
+    yield "query_scaling", scaling and f"1 + {scaling.strength} ln(1 + (p + {scaling.offset}) // {scaling.period})"
+    yield "value_projection", attention.projects_values
+    yield "output_gate", attention.has_output_gate
+    yield "kv_source", attention.kv_source
 
 
 def _mla_fields(mla: MlaSpec) -> Fields:
@@ -189,5 +233,8 @@ def _moe_fields(moe: MoeSpec, first_moe_layer: int) -> Fields:
     # Experts are taken to have biases if, and only if, their activation is the clamped one.
     is_implied = moe.has_bias == (moe.activation == "clamped")
     yield "moe_bias", None if is_implied else moe.has_bias
+    yield "gated_experts", moe.is_gated
+    yield "moe_latent_size", moe.latent_size
+    yield "shared_expert_gate", moe.has_shared_gate
     if moe.shared_expert is not None:
         yield from _mlp_fields(moe.shared_expert)

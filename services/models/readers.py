@@ -1,7 +1,8 @@
 """Readers for the config fields that most families spell alike. Each refuses by name what the layers cannot do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from transom.services.kernels.activations import Activation
@@ -24,12 +25,14 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 _ROPE_FIELDS = {
     "default": set(),
     "linear": {"factor"},
     # Dynamic scaling only starts past max_position_embeddings, which no request may exceed.
     "dynamic": {"factor"},
+    "proportional": {"factor", "partial_rotary_factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
 }
@@ -70,8 +73,11 @@ def read_uniform_window(config: Config) -> Window:
     return window
 
 
-def read_rope(config: Config, is_windowed: bool) -> RopeParameters:
-    """The RoPE of one type of layer. A config has either one set of parameters, or a set for each type."""
+def read_rope(config: Config, is_windowed: bool, handled: Collection[str] = ()) -> RopeParameters:
+    """The RoPE of one type of layer. A config has either one set of parameters, or a set for each type.
+
+    `handled` names the fields that the family deals with itself.
+    """
     layer_type = "sliding_attention" if is_windowed else "full_attention"
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     rope_type = parameters["rope_type"]
@@ -81,7 +87,7 @@ def read_rope(config: Config, is_windowed: bool) -> RopeParameters:
     known = _ROPE_FIELDS[rope_type] | {"rope_type", "rope_theta", "original_max_position_embeddings"}
     rope = {}
     for name, value in parameters.items():
-        changes_nothing = name == "type" or (name, value) == ("partial_rotary_factor", 1)
+        changes_nothing = name == "type" or name in handled or (name, value) == ("partial_rotary_factor", 1)
         if name in known:
             # 10000 and 10000.0 must give one identity.
             rope[name] = float(value) if type(value) is int else value
@@ -107,13 +113,14 @@ def read_attention(config: Config, window: Window, **changes: Any) -> AttentionS
         raise unsupported("num_key_value_heads", config.num_key_value_heads)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     has_bias = bool(getattr(config, "attention_bias", False))
-    usual = {"scale": head_size**-0.5, "qkv_bias": has_bias, "output_bias": has_bias}
+    usual: dict[str, Any] = {"scale": head_size**-0.5, "qkv_bias": has_bias, "output_bias": has_bias}
+    if "rope" not in changes:
+        usual["rope"] = read_rope(config, is_windowed=window is not None)
     return AttentionSpec(
         query_heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
         window=window,
-        rope=read_rope(config, is_windowed=window is not None),
         **usual | changes,
     )
 
@@ -130,14 +137,8 @@ def _has_mlp_bias(config: Config) -> bool:
 def read_decoder(config: Config, layers: Sequence[LayerSpec], final_norm: NormSpec) -> DecoderSpec:
     """Put Llama's embedding and output head around a family's layers."""
     soft_cap = getattr(config, "attn_logit_softcapping", None)
-    if soft_cap and any(getattr(layer.attention, "soft_cap", None) != soft_cap for layer in layers):
+    if soft_cap and any(getattr(layer.mixer, "soft_cap", None) != soft_cap for layer in layers):
         raise unsupported("attn_logit_softcapping", soft_cap)
-    declared = DeclaredSettings(
-        full_rope=read_rope(config, is_windowed=False),
-        window_rope=read_rope(config, is_windowed=True),
-        mlp_size=config.intermediate_size,
-        mlp_bias=_has_mlp_bias(config),
-    )
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -145,8 +146,19 @@ def read_decoder(config: Config, layers: Sequence[LayerSpec], final_norm: NormSp
         layers=tuple(layers),
         final_norm=final_norm,
         tied_embeddings=config.tie_word_embeddings,
-        declared=declared,
     )
+
+
+def read_declaring_decoder(config: Config, layers: Sequence[LayerSpec], final_norm: NormSpec) -> DecoderSpec:
+    """As `read_decoder`, for the families whose identities have `DeclaredSettings`. A new family needs none."""
+    decoder = read_decoder(config, layers, final_norm)
+    declared = DeclaredSettings(
+        full_rope=read_rope(config, is_windowed=False),
+        window_rope=read_rope(config, is_windowed=True),
+        mlp_size=config.intermediate_size,
+        mlp_bias=_has_mlp_bias(config),
+    )
+    return replace(decoder, declared=declared)
 
 
 def read_siglip(config: Config, connector: Connector, merged_patches: int, is_bidirectional: bool) -> TowerSpec:

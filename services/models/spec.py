@@ -1,13 +1,14 @@
 """All that Transom knows of a model before it reads the weights."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import gcd
 from typing import Any
 
 from transom import TransomError
 from transom.services.models.identity import write_identity
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MlaSpec
+from transom.services.models.layers.recurrent_spec import RecurrentSpec
+from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, MlaSpec
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.vision import VisionSpec
@@ -43,33 +44,16 @@ class ModelSpec:
     @property
     def caches(self) -> tuple[CacheSpec | None, ...]:
         """What each layer keeps of a sequence. None for a layer that keeps nothing of its own."""
-        return tuple(layer.attention.cache for layer in self.decoder.layers)
+        return tuple(layer.cache for layer in self.decoder.layers)
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        """One for each layer."""
-        return tuple(layer.attention.window for layer in self.decoder.layers)
+        """One for each layer with attention."""
+        return tuple(attention.window for attention in self.attentions)
 
     @property
-    def kv_heads(self) -> int:
-        return self._cached_attention().kv_heads
-
-    @property
-    def head_size(self) -> int:
-        return self._cached_attention().head_size
-
-    @property
-    def mla(self) -> MlaSpec | None:
-        """The first layer's attention, if the cache holds MLA's latents rather than K and V."""
-        attention = self._cached_attention()
-        return attention if isinstance(attention, MlaSpec) else None
-
-    def _cached_attention(self) -> AttentionSpec | MlaSpec:
-        """The cache has entries of one shape, so the first layer can speak for all."""
-        attentions = [layer.attention for layer in self.decoder.layers]
-        if len({(type(each), each.kv_heads, each.head_size) for each in attentions}) > 1:
-            raise TransomError("layers whose KV differs in shape are not supported")
-        return attentions[0]
+    def attentions(self) -> list[AttentionSpec | MlaSpec]:
+        return self.decoder.attentions
 
     def identity(self) -> dict[str, str]:
         """The fields that two workers must share, as text. It also names the disk cache's entries."""
@@ -102,38 +86,42 @@ class ModelSpec:
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a tensor-parallel size that cannot share out the heads, and name the sizes that can."""
-        query_heads = gcd(*(layer.attention.query_heads for layer in self.decoder.layers))
-        kv_heads = self.kv_heads
-
-        def works(size: int) -> bool:
-            splits_or_copies_kv = kv_heads % size == 0 or size % kv_heads == 0
-            return query_heads % size == 0 and splits_or_copies_kv
-
-        if not works(ranks):
-            sizes = ", ".join(str(size) for size in range(1, query_heads + 1) if works(size))
-            raise TransomError(
-                f"--tensor-parallel-size {ranks} does not divide the model's {query_heads} query heads and "
-                f"{kv_heads} KV heads; these sizes would: {sizes}"
-            )
+        mixers = self.decoder.mixers
+        unsuited = [mixer for mixer in mixers if not mixer.suits(ranks)]
+        if not unsuited:
+            return
+        most = max(mixer.key_heads if isinstance(mixer, RecurrentSpec) else mixer.query_heads for mixer in mixers)
+        sizes = [size for size in range(1, most + 1) if all(mixer.suits(size) for mixer in mixers)]
+        raise TransomError(
+            f"--tensor-parallel-size {ranks} does not divide the model's {unsuited[0].describe_heads()}; "
+            f"these sizes would: {', '.join(map(str, sizes))}"
+        )
 
     def describe_windows(self) -> str:
-        windows = self.windows
-        phrases = []
-        for window in dict.fromkeys(windows):
-            kind = "full attention" if window is None else f"a {window}-token window"
-            phrases.append(f"{windows.count(window)} layers with {kind}")
-        return ", ".join(phrases)
+        counts = Counter(map(_describe_reach, self.decoder.mixers))
+        return ", ".join(f"{count} layers with {reach}" for reach, count in counts.items())
+
+
+def _describe_reach(mixer: MixerSpec) -> str:
+    match mixer:
+        case RecurrentSpec():
+            return "a recurrent state"
+        case AttentionSpec(kv_source=int()):
+            return "another layer's KV"
+        case AttentionSpec(is_chunked=True):
+            return f"{mixer.window}-token chunks"
+    return "full attention" if mixer.window is None else f"a {mixer.window}-token window"
 
 
 def _yarn_positions(decoder: DecoderSpec) -> int:
     """Return how many positions YaRN gives the whole model, or 0 if a layer cannot go past the config's length."""
     lengths = []
-    for layer in decoder.layers:
-        rope: Mapping[str, Any] = layer.attention.rope or {}
+    for attention in decoder.attentions:
+        rope: Mapping[str, Any] = attention.rope or {}
         rope_type = rope.get("rope_type")
         if rope_type == "yarn" and rope["factor"]:
             lengths.append(int(rope["original_max_position_embeddings"] * rope["factor"]))
         # A windowed layer sees the same distances at any length, unless its angles change with the length.
-        elif layer.attention.window is None or rope_type == "dynamic":
+        elif attention.window is None or rope_type == "dynamic":
             return 0
     return min(lengths, default=0)

@@ -13,6 +13,8 @@ import transformers as hf
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from support.hybrid_checkpoints import HYBRIDS, scaled_in_a_hybrid
+
 WINDOW = 10
 VOCAB = 300
 POSITIONS = 256
@@ -108,7 +110,7 @@ VARIANTS = LARGE | {
 
 
 def build_checkpoint(name, folder, seed=0):
-    config = (ARCHITECTURES | VARIANTS)[name]()
+    config = (ARCHITECTURES | VARIANTS | HYBRIDS)[name]()
     # Qwen's files are sharded, and the others' are whole.
     return save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
 
@@ -131,6 +133,9 @@ def save_checkpoint(config, folder, seed=0, max_shard_size="1GB"):
 
 def _scaled(model_type, key, noise):
     """Scale a tensor of unit noise so that activations keep their size from layer to layer."""
+    special = scaled_in_a_hybrid(model_type, key, noise)
+    if special is not None:
+        return special
     if noise.dim() == 1:
         is_gain = key.endswith("weight") and not model_type.startswith("gemma")  # Gemma adds the 1 itself
         return 0.3 * noise + (1 if is_gain else 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from transom.services.models.family import Config, Family, check_routing, require, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
-from transom.services.models.readers import read_decoder, read_mlp, read_rope, read_windows
+from transom.services.models.readers import read_declaring_decoder, read_mlp, read_rope, read_windows
 
 TENSOR_NAMES = TensorNames({"shared_expert": "shared_experts", "selection_bias": "e_score_correction_bias"})
 
@@ -26,9 +26,9 @@ def compose(config: Config) -> DecoderSpec:
     layers = []
     for index in range(len(windows)):
         mlp = dense if index < first_moe_layer else moe
-        layers.append(LayerSpec(attention_norm=norm, attention=mla, mlp_norm=norm, mlp=mlp))
+        layers.append(LayerSpec(mixer_norm=norm, mixer=mla, mlp_norm=norm, mlp=mlp))
 
-    decoder = read_decoder(config, layers, final_norm=norm)
+    decoder = read_declaring_decoder(config, layers, final_norm=norm)
     return replace(
         decoder,
         draft_layers=getattr(config, "num_nextn_predict_layers", 0),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
-from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.readers import read_attention, read_declaring_decoder, read_mlp, read_windows
 
 TENSOR_NAMES = TensorNames(
     {
@@ -21,16 +21,16 @@ def compose(config: Config) -> DecoderSpec:
     scale = config.query_pre_attn_scalar**-0.5
     layers = [
         LayerSpec(
-            attention_norm=norm,
-            attention=read_attention(config, window, scale=scale, soft_cap=config.attn_logit_softcapping),
-            attention_output_norm=norm,
+            mixer_norm=norm,
+            mixer=read_attention(config, window, scale=scale, soft_cap=config.attn_logit_softcapping),
+            mixer_output_norm=norm,
             mlp_norm=norm,
             mlp=read_mlp(config, activation_field="hidden_activation"),
             mlp_output_norm=norm,
         )
         for window in read_windows(config)
     ]
-    decoder = read_decoder(config, layers, final_norm=norm)
+    decoder = read_declaring_decoder(config, layers, final_norm=norm)
     return replace(decoder, embedding_scale=config.hidden_size**0.5, logit_soft_cap=config.final_logit_softcapping)
 
 

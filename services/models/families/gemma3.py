@@ -16,9 +16,9 @@ def compose(config: Config) -> DecoderSpec:
     decoder = gemma2.compose(config)
     layers = []
     for layer in decoder.layers:
-        assert isinstance(layer.attention, AttentionSpec)
-        attention = replace(layer.attention, qk_norm=layer.attention_norm)
-        layers.append(replace(layer, attention=attention))
+        assert isinstance(layer.mixer, AttentionSpec)
+        attention = replace(layer.mixer, qk_norm=layer.mixer_norm)
+        layers.append(replace(layer, mixer=attention))
     return replace(decoder, layers=tuple(layers))
 
 

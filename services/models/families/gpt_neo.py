@@ -31,7 +31,7 @@ def compose(config: Config) -> DecoderSpec:
             rope=None,
             output_bias=True,
         )
-        layers.append(LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=mlp))
+        layers.append(LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=mlp))
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

@@ -3,10 +3,11 @@
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE
 from transom.services.models.family import Config, Family, check_routing, require
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
-from transom.services.models.loading.names import TensorNames
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_windows
+from transom.services.models.loading.names import StackedExperts, TensorNames
+from transom.services.models.readers import read_activation, read_attention, read_declaring_decoder, read_windows
 
-TENSOR_NAMES = TensorNames({"gate": "router"}, has_stacked_experts=True)
+_EXPERTS = StackedExperts(has_inputs_first=True, is_interleaved=True, is_mxfp4_only=True)
+TENSOR_NAMES = TensorNames({"gate": "router"}, stacked_experts=_EXPERTS)
 
 
 def compose(config: Config) -> DecoderSpec:
@@ -24,8 +25,8 @@ def compose(config: Config) -> DecoderSpec:
 
     norm = NormSpec(config.rms_norm_eps)
     attentions = [read_attention(config, window, has_sinks=True) for window in read_windows(config)]
-    layers = [LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=moe) for attention in attentions]
-    return read_decoder(config, layers, final_norm=norm)
+    layers = [LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=moe) for attention in attentions]
+    return read_declaring_decoder(config, layers, final_norm=norm)
 
 
 FAMILY = Family({"gpt_oss": "GptOssForCausalLM"}, compose, TENSOR_NAMES)

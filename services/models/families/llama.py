@@ -2,7 +2,7 @@
 
 from transom.services.models.family import Config, Family, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
-from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.readers import read_attention, read_declaring_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:
@@ -11,12 +11,12 @@ def compose(config: Config) -> DecoderSpec:
         raise unsupported("sliding_window", config.sliding_window)
     norm = NormSpec(config.rms_norm_eps)
     layer = LayerSpec(
-        attention_norm=norm,
-        attention=read_attention(config, window=None),
+        mixer_norm=norm,
+        mixer=read_attention(config, window=None),
         mlp_norm=norm,
         mlp=read_mlp(config),
     )
-    return read_decoder(config, [layer] * len(windows), final_norm=norm)
+    return read_declaring_decoder(config, [layer] * len(windows), final_norm=norm)
 
 
 FAMILY = Family({"llama": "LlamaForCausalLM"}, compose)

@@ -3,7 +3,7 @@
 from transom.services.models.family import Config, Family, check_routing
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
 from transom.services.models.loading.names import TensorNames
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_uniform_window
+from transom.services.models.readers import read_activation, read_attention, read_declaring_decoder, read_uniform_window
 
 TENSOR_NAMES = TensorNames({"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
 
@@ -22,8 +22,8 @@ def compose(config: Config) -> DecoderSpec:
     check_routing(moe)
 
     norm = NormSpec(config.rms_norm_eps)
-    layer = LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=moe)
-    return read_decoder(config, [layer] * config.num_hidden_layers, final_norm=norm)
+    layer = LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=moe)
+    return read_declaring_decoder(config, [layer] * config.num_hidden_layers, final_norm=norm)
 
 
 FAMILY = Family({"mixtral": "MixtralForCausalLM"}, compose, TENSOR_NAMES)

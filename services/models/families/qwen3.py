@@ -2,7 +2,7 @@
 
 from transom.services.models.family import Config, Family
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
-from transom.services.models.readers import read_attention, read_decoder, read_mlp, read_windows
+from transom.services.models.readers import read_attention, read_declaring_decoder, read_mlp, read_windows
 
 
 def compose(config: Config) -> DecoderSpec:
@@ -10,8 +10,8 @@ def compose(config: Config) -> DecoderSpec:
     layers = []
     for window in read_windows(config):
         attention = read_attention(config, window, qk_norm=norm)
-        layers.append(LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=read_mlp(config)))
-    return read_decoder(config, layers, final_norm=norm)
+        layers.append(LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=read_mlp(config)))
+    return read_declaring_decoder(config, layers, final_norm=norm)
 
 
 FAMILY = Family({"qwen3": "Qwen3ForCausalLM"}, compose)

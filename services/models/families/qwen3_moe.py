@@ -2,7 +2,13 @@
 
 from transom.services.models.family import Config, Family, check_routing, unsupported
 from transom.services.models.layers.specs import DecoderSpec, LayerSpec, MoeSpec, NormSpec
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_mlp, read_uniform_window
+from transom.services.models.readers import (
+    read_activation,
+    read_attention,
+    read_declaring_decoder,
+    read_mlp,
+    read_uniform_window,
+)
 
 
 def compose(config: Config) -> DecoderSpec:
@@ -16,8 +22,8 @@ def compose(config: Config) -> DecoderSpec:
     layers = []
     for index in range(config.num_hidden_layers):
         mlp = _read_moe(config) if _is_moe_layer(config, index) else read_mlp(config)
-        layers.append(LayerSpec(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=mlp))
-    return read_decoder(config, layers, final_norm=norm)
+        layers.append(LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=mlp))
+    return read_declaring_decoder(config, layers, final_norm=norm)
 
 
 def _is_moe_layer(config: Config, index: int) -> bool:

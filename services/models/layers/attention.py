@@ -1,14 +1,17 @@
 """Multi-head and grouped-query attention over the paged KV cache. Each rank has a share of the heads."""
 
-from dataclasses import dataclass
-from typing import Generic
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple
+
+import torch
+from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, Norm
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.models.layers.projection import load_norm
-from transom.services.models.layers.rope import RopeTables
-from transom.services.models.layers.specs import AttentionSpec
-from transom.services.models.loading.projections import Projection
+from transom.services.models.layers.rope import RopeTables, paired_as_halves
+from transom.services.models.layers.specs import AttentionSpec, NormSpec
+from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
 
 
@@ -28,35 +31,112 @@ class PagedAttention(Generic[Array]):
         return self.backend.attend(queries, self.settings, batch, pool)
 
 
+@dataclass(frozen=True)
+class GatedAttention(Generic[Array]):
+    """Attention whose output is multiplied by a sigmoid gate. A row of `qkv` has the gate's logits after V."""
+
+    backend: Backend[Array]
+    qkv: Projection[Array]
+    settings: Attention[Array]
+
+    def store(self, x: Array, batch: Batch[Array], pool: Array) -> tuple[Array, Array]:
+        qkv = self.qkv(x)
+        return self.backend.store(qkv, self.settings, batch, pool), qkv
+
+    def attend(self, stored: tuple[Array, Array], batch: Batch[Array], pool: Array) -> Array:
+        queries, qkv = stored
+        return self.backend.gate(self.backend.attend(queries, self.settings, batch, pool), qkv)
+
+
+class _Rows(NamedTuple):
+    """Some rows of a stored matrix out of the hidden state."""
+
+    name: str
+    outputs: int
+    own: slice | Tensor
+
+
 def load_attention(
     shard: Shard[Array], spec: AttentionSpec, prefix: str, slot: LayerSlot, ropes: RopeTables[Array]
-) -> PagedAttention[Array]:
-    settings = Attention(
-        slot=slot,
-        window=spec.window,
-        query_heads=spec.query_heads // shard.ranks.count,
-        scale=spec.scale,
-        soft_cap=spec.soft_cap,
-        rotation=None if spec.rope is None else ropes.table(spec.rope, spec.head_size),
-        query_norm=_load_qk_norm(shard, spec, f"{prefix}.q_norm"),
-        key_norm=_load_qk_norm(shard, spec, f"{prefix}.k_norm"),
-        sinks=_load_sinks(shard, spec, f"{prefix}.sinks"),
-        kv_format=shard.kv_format,
-        kv_scales=shard.kv_scales(prefix),
-    )
-    heads = {f"{prefix}.q_proj": spec.query_heads, f"{prefix}.k_proj": spec.kv_heads, f"{prefix}.v_proj": spec.kv_heads}
-    qkv = shard.column_parallel(heads, spec.head_size, spec.qkv_bias)
-    return PagedAttention(shard.backend, qkv, settings)
+) -> PagedAttention[Array] | GatedAttention[Array]:
+    """If the layer has a `kv_source`, `slot` is that layer's."""
+    if spec.kv_source is not None:
+        for name in ("k_proj", "v_proj", "k_norm"):  # which some checkpoints have all the same
+            shard.weights.skip(f"{prefix}.{name}")
+    settings = _load_settings(shard, spec, prefix, slot, ropes)
+    parts = [_query_rows(shard, spec, prefix), *(_kv_rows(shard, spec, prefix, name) for name in spec.kv_names)]
+    if not spec.has_output_gate:
+        return PagedAttention(shard.backend, _load_fused(shard, parts, spec.qkv_bias), settings)
+    parts.append(_query_rows(shard, spec, prefix, first_element=spec.head_size))
+    return GatedAttention(shard.backend, _load_fused(shard, parts, spec.qkv_bias), settings)
 
 
 def load_attention_output(shard: Shard[Array], spec: AttentionSpec, prefix: str) -> Projection[Array]:
     return shard.row_parallel(f"{prefix}.o_proj", spec.query_heads, spec.head_size, spec.output_bias)
 
 
-def _load_qk_norm(shard: Shard[Array], spec: AttentionSpec, name: str) -> Norm[Array] | None:
-    if spec.qk_norm is None:
-        return None
-    return load_norm(shard, spec.qk_norm, name, spec.head_size)
+def _load_settings(
+    shard: Shard[Array], spec: AttentionSpec, prefix: str, slot: LayerSlot, ropes: RopeTables[Array]
+) -> Attention[Array]:
+    def head_norm(norm: NormSpec | None, name: str) -> Norm[Array] | None:
+        return None if norm is None else load_norm(shard, norm, f"{prefix}.{name}", spec.head_size)
+
+    stores_kv = spec.kv_source is None
+    return Attention(
+        slot=slot,
+        window=spec.window,
+        is_chunked=spec.is_chunked,
+        query_heads=spec.query_heads // shard.ranks.count,
+        scale=spec.scale,
+        soft_cap=spec.soft_cap,
+        rotation=None if spec.rope is None else ropes.table(spec.rope, spec.rotary_size or spec.head_size),
+        query_scales=None if spec.query_scaling is None else ropes.query_scales(spec.query_scaling),
+        query_norm=head_norm(spec.qk_norm, "q_norm"),
+        key_norm=head_norm(spec.qk_norm, "k_norm") if stores_kv else None,
+        value_norm=head_norm(spec.value_norm, "v_norm") if stores_kv else None,
+        stores_kv=stores_kv,
+        projects_values=spec.projects_values,
+        sinks=_load_sinks(shard, spec, f"{prefix}.sinks"),
+        kv_format=None if shard.kv_format is None else replace(shard.kv_format, head_size=spec.head_size),
+        kv_scales=shard.kv_scales(prefix),
+    )
+
+
+def _query_rows(shard: Shard[Array], spec: AttentionSpec, prefix: str, first_element: int = 0) -> _Rows:
+    """This rank's queries, or what follows each of them from `first_element` on."""
+    own: slice | Tensor = shard.ranks.share(spec.query_heads, spec.head_size)
+    if spec.has_output_gate or spec.is_rope_interleaved:
+        by_head = torch.arange(spec.query_outputs).view(spec.query_heads, -1)
+        own = by_head[shard.ranks.share(spec.query_heads), first_element + _element_order(spec)].flatten()
+    return _Rows(f"{prefix}.q_proj", spec.query_outputs, own)
+
+
+def _kv_rows(shard: Shard[Array], spec: AttentionSpec, prefix: str, name: str) -> _Rows:
+    outputs = spec.kv_heads * spec.head_size
+    own: slice | Tensor = shard.ranks.share(spec.kv_heads, spec.head_size)
+    if name == "k_proj" and spec.is_rope_interleaved:
+        own = torch.arange(outputs)[own].view(-1, spec.head_size)[:, _element_order(spec)].flatten()
+    return _Rows(f"{prefix}.{name}", outputs, own)
+
+
+def _element_order(spec: AttentionSpec) -> Tensor:
+    """Of a head's query and key."""
+    if not spec.is_rope_interleaved:
+        return torch.arange(spec.head_size)
+    has_norm_weights = spec.qk_norm is not None and spec.qk_norm.has_weight
+    is_plain = spec.projects_values and not (has_norm_weights or spec.has_output_gate or spec.rotary_size)
+    assert is_plain, "these would need another order too"
+    return paired_as_halves(spec.head_size)
+
+
+def _load_fused(shard: Shard[Array], parts: list[_Rows], has_bias: bool) -> Projection[Array]:
+    matrices = []
+    biases = []
+    for name, outputs, own in parts:
+        matrices.append(shard.rounded(shard.open(name, outputs, shard.hidden_size).take_rows(own), "attention"))
+        if has_bias:
+            biases.append(shard.vector(f"{name}.bias", outputs)[own])
+    return load_projection(shard.backend, matrices, biases)
 
 
 def _load_sinks(shard: Shard[Array], spec: AttentionSpec, name: str) -> Array | None:

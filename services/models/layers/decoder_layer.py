@@ -1,92 +1,119 @@
-"""A decoder layer, in two halves, and the choice of the code that runs each of its specs.
+"""Loads the sublayers of one decoder layer, choosing the code that runs each of its specs."""
 
-The residual is added to in place, and late: a half returns its `update`, and the next norm adds that in the same
-kernel that normalizes.
-"""
-
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic
 
-from transom.services.kernels.backend import Backend, Norm
+from transom.services.kernels.backend import Norm
 from transom.services.kernels.batch import Array, LayerSlot
-from transom.services.models.layers.attention import PagedAttention, load_attention, load_attention_output
-from transom.services.models.layers.mla import Mla, load_mla, load_mla_output
+from transom.services.kernels.recurrent import StateSlot
+from transom.services.models.layers.attention import load_attention, load_attention_output
+from transom.services.models.layers.layer_inputs import load_layer_input
+from transom.services.models.layers.mla import load_mla, load_mla_output
 from transom.services.models.layers.mlp import load_mlp
-from transom.services.models.layers.moe import load_moe
-from transom.services.models.layers.projection import Normalized, all_reduced, load_norm
+from transom.services.models.layers.moe import load_moe, load_side_moe
+from transom.services.models.layers.projection import completed, load_norm
+from transom.services.models.layers.recurrent import load_recurrent, load_recurrent_output
+from transom.services.models.layers.recurrent_spec import RecurrentSpec
 from transom.services.models.layers.rope import RopeTables
-from transom.services.models.layers.specs import AttentionSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec, NormSpec
+from transom.services.models.layers.specs import (
+    AttentionSpec,
+    LayerSpec,
+    MlaSpec,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    mixer_prefix,
+)
+from transom.services.models.layers.sublayers import (
+    FeedForward,
+    Mixer,
+    MixerFront,
+    Mixing,
+    Scaling,
+    Sublayer,
+    WithSideMoe,
+)
 from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 
-
-@dataclass(frozen=True)
-class LayerFront(Generic[Array]):
-    """The half of a layer that writes and reads the KV cache, and so mixes tokens."""
-
-    group: int
-    norm: Norm[Array]
-    attention: PagedAttention[Array] | Mla[Array]
+Slot = LayerSlot | StateSlot | None
 
 
 @dataclass(frozen=True)
-class LayerTail(Generic[Array]):
-    """The half of a layer that treats each token on its own. The layer's own KV does not depend on it."""
+class LayerLoader(Generic[Array]):
+    """A layer can be loaded in three parts, since a decoder may need only the first."""
 
-    backend: Backend[Array]
-    attention_output: Projection[Array]
-    mlp_norm: Norm[Array]
-    mlp: Projection[Array]
+    shard: Shard[Array]
+    spec: LayerSpec
+    index: int
+    slot: Slot
+    ropes: RopeTables[Array]
 
-    def __call__(self, residual: Array, attended: Array) -> Array:
-        """Add attention's output to the residual, and return the MLP's."""
-        update = self.attention_output(attended)
-        return self.mlp(self.backend.norm(residual, self.mlp_norm, update))
+    @property
+    def _prefix(self) -> str:
+        return f"layers.{self.index}"
 
+    def whole(self) -> Iterator[Sublayer[Array]]:
+        if self.spec.mixer is not None:
+            yield Mixing(self.front(), self.mixer_output())
+        yield from self.after_mixer()
 
-def load_front(
-    shard: Shard[Array], spec: LayerSpec, prefix: str, slot: LayerSlot, ropes: RopeTables[Array]
-) -> LayerFront[Array]:
-    norm = load_norm(shard, spec.attention_norm, f"{prefix}.attention_norm", shard.hidden_size)
-    match spec.attention:
-        case AttentionSpec():
-            return LayerFront(
-                slot.group, norm, load_attention(shard, spec.attention, f"{prefix}.self_attn", slot, ropes)
-            )
-        case MlaSpec():
-            return LayerFront(slot.group, norm, load_mla(shard, spec.attention, f"{prefix}.self_attn", slot, ropes))
+    def front(self) -> MixerFront[Array]:
+        spec = self.spec.mixer
+        slot = self.slot
+        assert spec is not None and slot is not None
+        prefix = mixer_prefix(self._prefix, spec)
+        mixer: Mixer[Array]
+        match spec, slot:
+            case AttentionSpec(), LayerSlot():
+                mixer = load_attention(self.shard, spec, prefix, slot, self.ropes)
+            case MlaSpec(), LayerSlot():
+                mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
+            case RecurrentSpec(), StateSlot():
+                mixer = load_recurrent(self.shard, spec, prefix, slot)
+            case _:
+                raise AssertionError(f"layer {self.index} cannot keep its cache in {slot}")
+        return MixerFront(self.shard.backend, self._norm(self.spec.mixer_norm, "attention_norm"), mixer, slot.group)
 
+    def mixer_output(self) -> Projection[Array]:
+        spec = self.spec.mixer
+        assert spec is not None
+        prefix = mixer_prefix(self._prefix, spec)
+        match spec:
+            case AttentionSpec():
+                output = load_attention_output(self.shard, spec, prefix)
+            case MlaSpec():
+                output = load_mla_output(self.shard, spec, prefix)
+            case RecurrentSpec():
+                output = load_recurrent_output(self.shard, spec, prefix)
+        return self._completed(output, self.spec.mixer_output_norm, "attention_output_norm")
 
-def load_tail(shard: Shard[Array], spec: LayerSpec, prefix: str) -> LayerTail[Array]:
-    output = _load_attention_output(shard, spec.attention, f"{prefix}.self_attn")
-    mlp = _load_mlp(shard, spec.mlp, f"{prefix}.mlp")
-    return LayerTail(
-        backend=shard.backend,
-        attention_output=_completed(shard, output, spec.attention_output_norm, f"{prefix}.attention_output_norm"),
-        mlp_norm=load_norm(shard, spec.mlp_norm, f"{prefix}.mlp_norm", shard.hidden_size),
-        mlp=_completed(shard, mlp, spec.mlp_output_norm, f"{prefix}.mlp_output_norm"),
-    )
+    def after_mixer(self) -> Iterator[Sublayer[Array]]:
+        """The sublayers that treat each token on its own."""
+        if self.spec.mlp is not None:
+            yield self._feed_forward(self.spec.mlp)
+        if self.spec.own_input is not None:
+            yield load_layer_input(self.shard, self.spec.own_input, self._prefix, self.index)
+        if self.spec.has_scale:
+            yield Scaling(self.shard.backend, float(self.shard.vector(f"{self._prefix}.layer_scalar", 1)))
 
+    def _feed_forward(self, spec: MlpSpec | MoeSpec) -> Sublayer[Array]:
+        shard = self.shard
+        prefix = f"{self._prefix}.mlp"
+        norm = self._norm(self.spec.mlp_norm, "mlp_norm")
+        mlp = load_mlp(shard, spec, prefix) if isinstance(spec, MlpSpec) else load_moe(shard, spec, prefix)
+        side = self.spec.side_moe
+        if side is None:
+            return FeedForward(shard.backend, norm, self._completed(mlp, self.spec.mlp_output_norm, "mlp_output_norm"))
 
-def _load_attention_output(shard: Shard[Array], spec: AttentionSpec | MlaSpec, prefix: str) -> Projection[Array]:
-    if isinstance(spec, MlaSpec):
-        return load_mla_output(shard, spec, prefix)
-    return load_attention_output(shard, spec, prefix)
+        dense = FeedForward(shard.backend, norm, self._completed(mlp, side.norm, "dense_output_norm"))
+        experts = self._completed(load_side_moe(shard, side, self._prefix), side.norm, "experts_output_norm")
+        return WithSideMoe(shard.backend, dense, experts, self._norm(self.spec.mlp_output_norm, "mlp_output_norm"))
 
+    def _norm(self, spec: NormSpec | None, name: str) -> Norm[Array]:
+        assert spec is not None, f"layer {self.index} needs a {name}"
+        return load_norm(self.shard, spec, f"{self._prefix}.{name}", self.shard.hidden_size)
 
-def _load_mlp(shard: Shard[Array], spec: MlpSpec | MoeSpec, prefix: str) -> Projection[Array]:
-    match spec:
-        case MlpSpec():
-            return load_mlp(shard, spec, prefix)
-        case MoeSpec():
-            return load_moe(shard, spec, prefix)
-
-
-def _completed(
-    shard: Shard[Array], row_parallel: Projection[Array], norm: NormSpec | None, norm_name: str
-) -> Projection[Array]:
-    """Add what comes between a projection and the residual: the all-reduce, and then the norm if there is one."""
-    projection = all_reduced(shard, row_parallel)
-    if norm is None:
-        return projection
-    return Normalized(shard.backend, projection, load_norm(shard, norm, norm_name, shard.hidden_size))
+    def _completed(self, row_parallel: Projection[Array], norm: NormSpec | None, name: str) -> Projection[Array]:
+        return completed(self.shard, row_parallel, norm, f"{self._prefix}.{name}")

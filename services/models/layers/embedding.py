@@ -1,15 +1,14 @@
 """The two ends of a decoder: the embedding and the output head. Each rank has a share of the vocabulary."""
 
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transom.services.kernels.backend import Backend, Matrix, Norm
-from transom.services.kernels.batch import Array, Batch
-from transom.services.models.layers.projection import load_norm
+from transom.services.kernels.backend import Backend, Matrix
+from transom.services.kernels.batch import Array
 from transom.services.models.layers.specs import DecoderSpec
 from transom.services.models.loading.projections import Projection, load_matrix, load_projection
 from transom.services.models.loading.shard import Shard
@@ -18,27 +17,26 @@ from transom.services.models.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Embedding(Generic[Array]):
+class TokenTable(Generic[Array]):
+    """A scaled row for each token id."""
+
     backend: Backend[Array]
     ranks: Ranks
-    tokens: Matrix[Array]
+    matrix: Matrix[Array]
     own_ids: slice
     scale: float
-    positions: Matrix[Array] | None
 
-    def __call__(self, batch: Batch[Array]) -> tuple[Array, Array | None]:
-        """Return the residual, and what the first norm is to add to it: the positions' embeddings, if there are any."""
-        residual: Any = self.tokens.rows(batch.tokens) if self.ranks.count == 1 else self._vocab_parallel(batch.tokens)
+    def __call__(self, tokens: Array) -> Array:
+        rows: Any = self.matrix.rows(tokens) if self.ranks.count == 1 else self._vocab_parallel(tokens)
         if self.scale != 1:
-            residual *= self.scale
-        update = None if self.positions is None else self.positions.rows(batch.positions)
-        return residual, update
+            rows *= self.scale
+        return cast(Array, rows)
 
     def _vocab_parallel(self, tokens: Array) -> Array:
         """Each rank looks up the ids that it has, and gives zeros for the others."""
         ids = self.backend.tensor(tokens)
         nearest_own = ids.clamp(self.own_ids.start, self.own_ids.stop - 1)
-        rows = self.tokens.rows(self.backend.array(nearest_own - self.own_ids.start))
+        rows = self.matrix.rows(self.backend.array(nearest_own - self.own_ids.start))
         tensor = self.backend.tensor(rows)
         tensor.masked_fill_((nearest_own != ids)[:, None], 0)
         self.ranks.all_reduce(tensor)
@@ -50,7 +48,6 @@ class OutputHead(Generic[Array]):
     backend: Backend[Array]
     ranks: Ranks
     spec: DecoderSpec
-    norm: Norm[Array]
     projection: Projection[Array]
 
     def logits(self, hidden: Array) -> Tensor:
@@ -72,22 +69,26 @@ class OutputHead(Generic[Array]):
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-def load_embedding(shard: Shard[Array], spec: DecoderSpec) -> Embedding[Array]:
-    tokens = _load_table(shard, _open_vocabulary(shard, spec, _embedding_name(shard, spec)))
-    positions = None
-    if spec.learned_positions:
-        positions = _load_table(shard, shard.open("embed_positions", spec.max_positions, spec.hidden_size))
+def load_embedding(shard: Shard[Array], spec: DecoderSpec) -> TokenTable[Array]:
+    own_rows = _open_vocabulary(shard, spec, _embedding_name(shard, spec))
+    return load_token_table(shard, own_rows, spec.vocab_size, spec.embedding_scale)
+
+
+def load_token_table(shard: Shard[Array], own_rows: StoredMatrix, vocab_size: int, scale: float) -> TokenTable[Array]:
     # Models are trained with this factor rounded to the weights' type.
-    scale = torch.tensor(spec.embedding_scale, dtype=shard.dtype).item()
-    return Embedding(shard.backend, shard.ranks, tokens, shard.ranks.share(spec.vocab_size), scale, positions)
+    scale = torch.tensor(scale, dtype=shard.dtype).item()
+    return TokenTable(shard.backend, shard.ranks, _load_table(shard, own_rows), shard.ranks.share(vocab_size), scale)
 
 
-def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: Embedding[Array]) -> OutputHead[Array]:
-    norm = load_norm(shard, spec.final_norm, "norm", spec.hidden_size)
-    projection: Projection[Array] = embedding.tokens.multiply
+def load_learned_positions(shard: Shard[Array], spec: DecoderSpec) -> Matrix[Array]:
+    return _load_table(shard, shard.open("embed_positions", spec.max_positions, spec.hidden_size))
+
+
+def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: TokenTable[Array]) -> OutputHead[Array]:
+    projection: Projection[Array] = embedding.matrix.multiply
     if not _is_tied(shard, spec):
         projection = load_projection(shard.backend, [_open_vocabulary(shard, spec, "lm_head")], [])
-    return OutputHead(shard.backend, shard.ranks, spec, norm, projection)
+    return OutputHead(shard.backend, shard.ranks, spec, projection)
 
 
 def _open_vocabulary(shard: Shard[Array], spec: DecoderSpec, name: str) -> StoredMatrix:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Stack
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.models.layers.projection import Normalized, load_norm
-from transom.services.models.layers.rope import RopeTables
+from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import MlaSpec, NormSpec
 from transom.services.models.loading.kv_scales import skip_kv_scales
 from transom.services.models.loading.projections import Projection
@@ -170,14 +170,7 @@ def _load_cached_row(shard: Shard[Array], spec: MlaSpec, prefix: str) -> tuple[P
 
 
 def _rotary_order(spec: MlaSpec) -> Tensor:
-    """The order in which to load the rotary elements, since the kernels pair each with the one half a vector on.
-
-    Queries and keys are reordered alike, which leaves their dot products as they were.
-    """
-    order = torch.arange(spec.rope_size)
-    if spec.is_rope_interleaved:
-        return torch.cat([order[0::2], order[1::2]])
-    return order
+    return paired_as_halves(spec.rope_size) if spec.is_rope_interleaved else torch.arange(spec.rope_size)
 
 
 def _read_expansion(shard: Shard[Array], spec: MlaSpec, prefix: str) -> Tensor:

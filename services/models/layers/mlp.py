@@ -37,7 +37,9 @@ class MlpShare(NamedTuple):
 
 
 def load_mlp(shard: Shard[Array], spec: MlpSpec, prefix: str) -> Mlp[Array]:
-    parts, down, own = open_mlp(shard, spec, prefix)
+    whole_up = [shard.open(f"{prefix}.{name}", spec.size, shard.hidden_size) for name in spec.up_names]
+    whole_down = shard.open(f"{prefix}.down_proj", shard.hidden_size, spec.size)
+    parts, down, own = share_mlp(shard, whole_up, whole_down, spec.size)
     up_biases = []
     down_biases = []
     if spec.has_bias:
@@ -45,11 +47,6 @@ def load_mlp(shard: Shard[Array], spec: MlpSpec, prefix: str) -> Mlp[Array]:
         down_biases = shard.row_parallel_biases(f"{prefix}.down_proj.bias", shard.hidden_size)
     up = load_projection(shard.backend, parts, up_biases)
     return Mlp(shard.backend, spec, up, load_projection(shard.backend, [down], down_biases))
-
-
-def open_mlp(shard: Shard[Array], spec: MlpSpec, prefix: str) -> MlpShare:
-    up = [shard.open(f"{prefix}.{name}", spec.size, shard.hidden_size) for name in spec.up_names]
-    return share_mlp(shard, up, shard.open(f"{prefix}.down_proj", shard.hidden_size, spec.size), spec.size)
 
 
 def share_mlp(shard: Shard[Array], up: list[StoredMatrix], down: StoredMatrix, width: int) -> MlpShare:

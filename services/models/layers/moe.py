@@ -1,113 +1,196 @@
 """The mixture of experts (MoE). Each rank has the whole router, and a share of the width of every expert."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
 import torch
 from torch import Tensor
 
-from transom.services.kernels.backend import Backend, Matrix
+from transom.services.kernels.backend import Backend, Matrix, Norm
 from transom.services.kernels.batch import Array
 from transom.services.kernels.moe import Routing
-from transom.services.models.layers.mlp import Mlp, load_mlp, open_mlp, share_mlp
-from transom.services.models.layers.specs import MoeSpec
-from transom.services.models.loading.projections import ExpertProjection, load_experts
-from transom.services.models.loading.quantized import open_stacked_experts
+from transom.services.models.layers.mlp import load_mlp, share_mlp
+from transom.services.models.layers.projection import load_norm
+from transom.services.models.layers.specs import MoeSpec, SideMoeSpec
+from transom.services.models.loading.experts import open_experts
+from transom.services.models.loading.projections import ExpertProjection, Projection, load_experts
 from transom.services.models.loading.shard import Shard
+
+# It returns the ids of each token's `top_k` experts, and their weights.
+Router = Callable[[Array], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class TopKRouter(Generic[Array]):
-    """Picks each token's experts."""
-
     backend: Backend[Array]
     routing: Routing
     matrix: Matrix[Array]
     selection_bias: Tensor | None
+    expert_scales: Tensor | None
 
     def __call__(self, x: Array) -> tuple[Tensor, Tensor]:
-        """Return the ids of each token's `top_k` experts, and their weights."""
         logits = self.backend.tensor(self.matrix.multiply(x))
-        return self.backend.moe.choose(logits, self.selection_bias, self.routing)
+        return self.backend.moe.choose(logits, self.selection_bias, self.routing, self.expert_scales)
 
 
 @dataclass(frozen=True)
-class Moe(Generic[Array]):
+class LogitRouter(Generic[Array]):
+    """Picks the largest logits, and weights by their sigmoids. It ranks by softmax, as large logits' sigmoids tie."""
+
+    backend: Backend[Array]
+    routing: Routing
+    matrix: Matrix[Array]
+
+    def __call__(self, x: Array) -> tuple[Tensor, Tensor]:
+        backend = self.backend
+        logits = backend.tensor(self.matrix.multiply(x))
+        expert_ids, _ = backend.moe.choose(logits, None, self.routing)
+        chosen = logits.gather(1, expert_ids.long())
+        weights = backend.gate(backend.array(torch.ones_like(chosen)), backend.array(chosen))
+        return expert_ids, backend.tensor(weights)
+
+
+@dataclass(frozen=True)
+class RoutedExperts(Generic[Array]):
     """Runs each expert once, on all the tokens that were routed to it, and sums each token's weighted results."""
 
     backend: Backend[Array]
     spec: MoeSpec
-    router: TopKRouter[Array]
-    gate_up: ExpertProjection[Array]
+    up: ExpertProjection[Array]
     down: ExpertProjection[Array]
-    shared_expert: Mlp[Array] | None
+
+    def __call__(self, x: Array, expert_ids: Tensor, weights: Tensor, shared: Array | None = None) -> Array:
+        backend = self.backend
+        input_weights, output_weights = (weights, None) if self.spec.scoring == "input_sigmoid" else (None, weights)
+        dispatch = backend.moe.dispatch(backend.tensor(x), expert_ids, self.spec.experts, input_weights)
+        starts = backend.array(dispatch.starts)
+        projected = self.up(backend.array(dispatch.inputs), starts)
+        outputs = self.down(backend.activate(projected, self.spec.activation, self.spec.is_gated), starts)
+        addend = None if shared is None else backend.tensor(shared)
+        return backend.array(backend.moe.combine(backend.tensor(outputs), dispatch.places, output_weights, addend))
+
+
+@dataclass(frozen=True)
+class LatentExperts(Generic[Array]):
+    """Routed experts that are narrower than the residual. A rank's term stays a term through `from_latent`."""
+
+    backend: Backend[Array]
+    to_latent: Projection[Array]
+    experts: RoutedExperts[Array]
+    from_latent: Projection[Array]
+
+    def __call__(self, x: Array, expert_ids: Tensor, weights: Tensor, shared: Array | None) -> Array:
+        output = self.from_latent(self.experts(self.to_latent(x), expert_ids, weights))
+        if shared is not None:
+            self.backend.add(output, shared, 1.0)
+        return output
+
+
+@dataclass(frozen=True)
+class GatedSharedExpert(Generic[Array]):
+    backend: Backend[Array]
+    mlp: Projection[Array]
+    gate: Projection[Array]
 
     def __call__(self, x: Array) -> Array:
-        backend = self.backend
-        expert_ids, weights = self.router(x)
-        dispatch = backend.moe.dispatch(backend.tensor(x), expert_ids, self.spec.experts)
-        outputs = self._run_experts(backend.array(dispatch.inputs), backend.array(dispatch.starts))
-        shared = None if self.shared_expert is None else backend.tensor(self.shared_expert(x))
-        return backend.array(backend.moe.combine(backend.tensor(outputs), dispatch.places, weights, shared))
+        return self.backend.gate(self.mlp(x), self.gate(x))
 
-    def _run_experts(self, inputs: Array, run_starts: Array) -> Array:
-        hidden = self.backend.activate(self.gate_up(inputs, run_starts), self.spec.activation, True)
-        return self.down(hidden, run_starts)
+
+@dataclass(frozen=True)
+class Moe(Generic[Array]):
+    router: Router[Array]
+    experts: RoutedExperts[Array] | LatentExperts[Array]
+    shared_expert: Projection[Array] | None
+
+    def __call__(self, x: Array) -> Array:
+        expert_ids, weights = self.router(x)
+        shared = None if self.shared_expert is None else self.shared_expert(x)
+        return self.experts(x, expert_ids, weights, shared)
+
+
+@dataclass(frozen=True)
+class SideMoe(Generic[Array]):
+    """It takes the residual itself, since its router and its experts normalize that in different ways."""
+
+    backend: Backend[Array]
+    router_norm: Norm[Array]
+    router: Router[Array]
+    experts_norm: Norm[Array]
+    experts: RoutedExperts[Array]
+
+    def __call__(self, residual: Array) -> Array:
+        expert_ids, weights = self.router(self.backend.norm(residual, self.router_norm))
+        return self.experts(self.backend.norm(residual, self.experts_norm), expert_ids, weights)
 
 
 def load_moe(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Moe[Array]:
     router = _load_router(shard, spec, f"{prefix}.gate")
-    load = _load_stacked_experts if shard.weights.names.has_stacked_experts else _load_separate_experts
-    gate_up, down = load(shard, spec, f"{prefix}.experts")
-    shared_expert = None
-    if spec.shared_expert is not None:
-        shared_expert = load_mlp(shard, spec.shared_expert, f"{prefix}.shared_expert")
-    return Moe(shard.backend, spec, router, gate_up, down, shared_expert)
+    experts = _load_routed_experts(shard, spec, f"{prefix}.experts")
+    shared_expert = _load_shared_expert(shard, spec, prefix)
+    if spec.latent_size is None:
+        return Moe(router, experts, shared_expert)
+    to_latent = shard.project(shard.open(f"{prefix}.to_latent", spec.latent_size, shard.hidden_size))
+    from_latent = shard.project(shard.open(f"{prefix}.from_latent", shard.hidden_size, spec.latent_size))
+    return Moe(router, LatentExperts(shard.backend, to_latent, experts, from_latent), shared_expert)
 
 
-def _load_router(shard: Shard[Array], spec: MoeSpec, name: str) -> TopKRouter[Array]:
+def load_side_moe(shard: Shard[Array], spec: SideMoeSpec, prefix: str) -> SideMoe[Array]:
+    hidden_size = shard.hidden_size
+    router_weight = shard.vector(f"{prefix}.router_scale", hidden_size) * hidden_size**-0.5
+    expert_scales = _on_device(shard, shard.vector(f"{prefix}.expert_scales", spec.moe.experts))
+    return SideMoe(
+        backend=shard.backend,
+        router_norm=Norm(shard.backend.array(router_weight), None, spec.norm.epsilon),
+        router=_load_router(shard, spec.moe, f"{prefix}.gate", expert_scales),
+        experts_norm=load_norm(shard, spec.norm, f"{prefix}.experts_norm", hidden_size),
+        experts=_load_routed_experts(shard, spec.moe, f"{prefix}.experts"),
+    )
+
+
+def _load_router(shard: Shard[Array], spec: MoeSpec, name: str, expert_scales: Tensor | None = None) -> Router[Array]:
     """The router stays in float32, since rounded scores would choose other experts."""
-    backend = shard.backend
     weight = shard.open(name, spec.experts, shard.hidden_size).plain()
     bias = shard.vector(f"{name}.bias", spec.experts) if spec.has_bias else None
+    matrix = shard.backend.matrix([weight], bias, torch.float32)
+    is_softmax = spec.scoring != "sigmoid"
+    routing = Routing(spec.top_k, is_softmax, spec.groups, spec.top_groups, spec.renormalize, spec.routed_scale)
+    if spec.scoring == "input_sigmoid":
+        return LogitRouter(shard.backend, routing, matrix)
     selection_bias = None
     if spec.scoring == "sigmoid":
-        stored = shard.weights.read(f"{name}.selection_bias", spec.experts).to(torch.float32, copy=True)
-        selection_bias = backend.tensor(backend.array(stored))  # which moves it to the device
-    is_softmax = spec.scoring == "softmax"
-    routing = Routing(spec.top_k, is_softmax, spec.groups, spec.top_groups, spec.renormalize, spec.routed_scale)
-    return TopKRouter(backend, routing, backend.matrix([weight], bias, torch.float32), selection_bias)
+        stored = shard.weights.read(f"{name}.selection_bias", spec.experts)
+        selection_bias = _on_device(shard, stored.to(torch.float32, copy=True))
+    return TopKRouter(shard.backend, routing, matrix, selection_bias, expert_scales)
 
 
-def _load_separate_experts(
-    shard: Shard[Array], spec: MoeSpec, prefix: str
-) -> tuple[ExpertProjection[Array], ExpertProjection[Array]]:
-    """Load experts that are each stored as a dense MLP is."""
-    assert not spec.has_bias, "only stacked experts can have biases"
-    shares = [open_mlp(shard, spec.expert, f"{prefix}.{expert}") for expert in range(spec.experts)]
-    gate_up = load_experts(shard.backend, [share.up for share in shares], [])
-    return gate_up, load_experts(shard.backend, [[share.down] for share in shares], [])
+def _on_device(shard: Shard[Array], vector: Tensor) -> Tensor:
+    return shard.backend.tensor(shard.backend.array(vector))
 
 
-def _load_stacked_experts(
-    shard: Shard[Array], spec: MoeSpec, prefix: str
-) -> tuple[ExpertProjection[Array], ExpertProjection[Array]]:
-    """Load experts that are all in one tensor, where the outputs of gate and up alternate."""
-    hidden_size = shard.hidden_size
+def _load_routed_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> RoutedExperts[Array]:
     width = spec.expert_size
-    gate_and_up_rows = (slice(0, None, 2), slice(1, None, 2))
-    gate_ups = open_stacked_experts(shard.weights, f"{prefix}.gate_up_proj", spec.experts, 2 * width, hidden_size)
-    downs = open_stacked_experts(shard.weights, f"{prefix}.down_proj", spec.experts, hidden_size, width)
-    shares = [
-        share_mlp(shard, [gate_up.take_rows(rows) for rows in gate_and_up_rows], down, width)
-        for gate_up, down in zip(gate_ups, downs, strict=True)
-    ]
+    inputs = spec.latent_size or shard.hidden_size
+    stored = open_experts(shard.weights, prefix, spec.experts, spec.expert.up_names, width, inputs)
+    shares = [share_mlp(shard, expert.up, expert.down, width) for expert in stored]
 
     up_biases = []
     down_biases = []
-    if spec.has_bias:
-        stored = shard.vector(f"{prefix}.gate_up_proj_bias", spec.experts, 2 * width)
-        up_biases = [stored[:, rows][:, shares[0].own] for rows in gate_and_up_rows]
-        down_biases = shard.row_parallel_biases(f"{prefix}.down_proj_bias", spec.experts, hidden_size)
-    gate_up = load_experts(shard.backend, [share.up for share in shares], up_biases)
-    return gate_up, load_experts(shard.backend, [[share.down] for share in shares], down_biases)
+    if spec.has_bias:  # which only gated, stacked experts have
+        both = shard.vector(f"{prefix}.gate_up_proj_bias", spec.experts, 2 * width)
+        gate_and_up_rows = shard.weights.names.stacked_experts.gate_and_up_rows(width)
+        up_biases = [both[:, rows][:, shares[0].own] for rows in gate_and_up_rows]
+        down_biases = shard.row_parallel_biases(f"{prefix}.down_proj_bias", spec.experts, inputs)
+    up = load_experts(shard.backend, [share.up for share in shares], up_biases)
+    down = load_experts(shard.backend, [[share.down] for share in shares], down_biases)
+    return RoutedExperts(shard.backend, spec, up, down)
+
+
+def _load_shared_expert(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Projection[Array] | None:
+    if spec.shared_expert is None:
+        return None
+    mlp = load_mlp(shard, spec.shared_expert, f"{prefix}.shared_expert")
+    if not spec.has_shared_gate:
+        return mlp
+    gate = shard.open(f"{prefix}.shared_expert_gate", 1, shard.hidden_size).plain()
+    return GatedSharedExpert(shard.backend, mlp, shard.backend.matrix([gate], None).multiply)

@@ -1,4 +1,4 @@
-"""Tables for rotary position embeddings (RoPE), with each supported scaling."""
+"""Tables for rotary position embeddings (RoPE), with each supported scaling, and for scaling queries by position."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
-from transom.services.models.layers.specs import RopeParameters
+from transom.services.models.layers.specs import QueryScaling, RopeParameters
 
 
 class RopeTables(Generic[Array]):
@@ -20,6 +20,7 @@ class RopeTables(Generic[Array]):
         self._positions = positions
         self._max_positions = max_positions
         self._tables: dict[tuple[str, int], Array] = {}
+        self._query_scales: dict[QueryScaling, Array] = {}
 
     def table(self, rope: RopeParameters, rotary_size: int) -> Array:
         key = (str(rope), rotary_size)
@@ -27,6 +28,21 @@ class RopeTables(Generic[Array]):
             table = _rotation_table(rope, rotary_size, self._positions, self._max_positions)
             self._tables[key] = self._backend.array(table)
         return self._tables[key]
+
+    def query_scales(self, scaling: QueryScaling) -> Array:
+        if scaling not in self._query_scales:
+            periods = (torch.arange(self._positions) + scaling.offset) // scaling.period
+            scales = 1 + scaling.strength * periods.double().log1p()
+            self._query_scales[scaling] = self._backend.array(scales.float())
+        return self._query_scales[scaling]
+
+
+def paired_as_halves(size: int) -> Tensor:
+    """The order in which to load elements that RoPE pairs as neighbours, since the kernels pair the two halves.
+
+    Queries and keys are reordered alike, which leaves their dot products as they were.
+    """
+    return torch.arange(size).view(-1, 2).T.flatten()
 
 
 def _rotation_table(rope: Mapping[str, Any], rotary_size: int, positions: int, max_positions: int) -> Tensor:
@@ -37,6 +53,10 @@ def _rotation_table(rope: Mapping[str, Any], rotary_size: int, positions: int, m
     magnitude = 1.0
     if rope["rope_type"] == "linear":
         frequencies /= rope["factor"]
+    elif rope["rope_type"] == "proportional":
+        frequencies /= rope.get("factor", 1)
+        turning_pairs = int(rope.get("partial_rotary_factor", 1) * rotary_size // 2)
+        frequencies[turning_pairs:] = 0
     elif rope["rope_type"] == "llama3":
         frequencies = _interpolated(frequencies, rope["factor"], _llama3_ramp(rope, frequencies))
     elif rope["rope_type"] == "yarn":

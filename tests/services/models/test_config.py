@@ -18,9 +18,9 @@ def test_a_sparse_config_in_the_older_format_gets_its_defaults(tmp_path):
     spec = read_spec(tmp_path)
     assert spec.describe_windows() == "29 layers with a 1024-token window, 5 layers with full attention"
     first, *_, sixth = spec.decoder.layers[:6]
-    assert sixth.attention.rope == {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
-    assert first.attention.rope == {"rope_type": "default", "rope_theta": 1e4}
-    assert (spec.head_size, spec.checkpoint_dtype, spec.decoder.tied_embeddings) == (256, "bfloat16", True)
+    assert sixth.mixer.rope == {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    assert first.mixer.rope == {"rope_type": "default", "rope_theta": 1e4}
+    assert (first.mixer.head_size, spec.checkpoint_dtype, spec.decoder.tied_embeddings) == (256, "bfloat16", True)
     assert read_stop_tokens(tmp_path) == (1, 106)
 
 
@@ -40,7 +40,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
         ("llama", {"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ("llama", {"rope_parameters": LONG_ROPE}, "rope_type = 'longrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),

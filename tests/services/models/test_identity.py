@@ -8,6 +8,8 @@ import pytest
 from support.checkpoints import ARCHITECTURES, FULL, SLIDING, VARIANTS
 from transom.services.models.config import read_spec
 from transom.services.models.layers import specs
+from transom.services.models.layers.recurrent_spec import RecurrentSpec
+from transom.transceiver.cache_specs import KvSpec
 
 ROPE = "[('rope_theta', 10000.0), ('rope_type', 'default')]"
 YARN = (
@@ -18,13 +20,15 @@ EXPERTS = (
     "Experts(count=12, chosen=3, size=22, is_normalized=True, scoring='sigmoid', scale=1.5, groups=3, "
     "chosen_groups=2, shared_size=22, first_layer={})"
 )
-# Between them, these have every class of spec.
 SAMPLES = ["gemma3", "gpt-neo", "gpt-oss", "deepseek-v3"]
 # What a field that is None becomes, if not a number.
 WHEN_SET = {
     "rope": {"rope_type": "default", "rope_theta": 3.0},
     "shared_expert": specs.MlpSpec(8, "silu"),
-    **dict.fromkeys(["qk_norm", "attention_output_norm", "mlp_output_norm"], specs.NormSpec(1e-6)),
+    "query_scaling": specs.QueryScaling(0.1, 8),
+    "side_moe": specs.SideMoeSpec(specs.MoeSpec(4, 2, 8, "silu", renormalize=True), specs.NormSpec(1e-6)),
+    "own_input": specs.LayerInputSpec(8, 300, "silu", specs.NormSpec(1e-6)),
+    **dict.fromkeys(["qk_norm", "value_norm", "mixer_output_norm", "mlp_output_norm"], specs.NormSpec(1e-6)),
 }
 
 
@@ -113,15 +117,24 @@ def changed_values(name, value):
         yield (), value + ("x" if isinstance(value, str) else 1)
 
 
+def with_all_parts(spec):
+    """Add layers with what none of the samples has."""
+    layer = spec.decoder.layers[0]
+    attention = replace(layer.mixer, query_scaling=WHEN_SET["query_scaling"], value_norm=WHEN_SET["value_norm"])
+    full = replace(layer, mixer=attention, side_moe=WHEN_SET["side_moe"], own_input=WHEN_SET["own_input"])
+    recurrent = replace(layer, mixer=RecurrentSpec("delta", 2, 4, 8, 8, 4, 1e-6, "separate"))
+    return replace(spec, decoder=replace(spec.decoder, layers=(full, recurrent)))
+
+
 def test_each_field_of_each_spec_changes_the_identity_even_in_one_layer_alone(spec_of):
     classes_met = set()
-    for name in SAMPLES:
-        spec = spec_of(name)
+    samples = {name: spec_of(name) for name in SAMPLES}
+    for name, spec in (samples | {"all parts": with_all_parts(samples["gemma3"])}).items():
         for path, decoder in changed_values("decoder", spec.decoder):
             classes_met.update(step for step in path if isinstance(step, type))
             if specs.DeclaredSettings not in path:  # which count only where no layer overrides them
                 assert replace(spec, decoder=decoder).identity() != spec.identity(), f"{name} ignores {path}"
-    assert classes_met == {each for each in vars(specs).values() if is_dataclass(each)}
+    assert classes_met == {each for each in vars(specs).values() if is_dataclass(each)} - {KvSpec}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

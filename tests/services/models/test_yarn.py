@@ -84,7 +84,7 @@ def test_answers_past_the_configured_length_are_right(tiny, tmp_path, name, fiel
 @pytest.mark.parametrize(("rope", "is_lost"), [(yarn(2.0), True), (yarn(2.0, rope_theta=500.0), False)])
 def test_a_base_that_rope_scaling_hides_is_reported(tiny, tmp_path, caplog, rope, is_lost):
     spec = read_spec(edited_copy(tiny("llama-plain"), tmp_path / "model", rope_scaling=rope))
-    assert (spec.decoder.layers[0].attention.rope["rope_theta"] != 500.0) == is_lost
+    assert (spec.decoder.layers[0].mixer.rope["rope_theta"] != 500.0) == is_lost
     assert ("their rope_theta is not used" in caplog.text) == is_lost
 
 

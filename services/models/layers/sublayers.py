@@ -1,0 +1,98 @@
+"""The parts of a decoder layer, each of which reads the residual and has something to add to it.
+
+The residual is added to in place, and late: a sublayer returns its `update`, and the next one adds that in the same
+kernel that normalizes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol
+
+from transom.services.kernels.backend import Backend, Norm
+from transom.services.kernels.batch import Array, Batch
+from transom.services.models.loading.projections import Projection
+
+
+class Pass(NamedTuple):
+    """What a forward pass gives its sublayers besides the residual."""
+
+    batch: Batch[Any]
+    pools: Sequence[Any]
+    extra: Any
+    """What the embedding made besides the residual, if anything, with a row for each token."""
+
+
+# It takes the residual, the update that is yet to be added to it, and the pass. It returns the next update.
+Sublayer = Callable[[Array, Array | None, Pass], Array | None]
+
+
+class Mixer(Protocol[Array]):
+    """Attention or a recurrence, up to its output projection. A layer may be run for its cache alone."""
+
+    def store(self, x: Array, batch: Batch[Array], pool: Array, /) -> Any:
+        """Write the batch to the cache, and return what `attend` needs."""
+
+    def attend(self, stored: Any, batch: Batch[Array], pool: Array, /) -> Array:
+        """Return what each token reads from the cache."""
+
+
+@dataclass(frozen=True)
+class MixerFront(Generic[Array]):
+    """All of a layer that its own cache depends on."""
+
+    backend: Backend[Array]
+    norm: Norm[Array]
+    mixer: Mixer[Array]
+    group: int
+
+    def store(self, residual: Array, update: Array | None, step: Pass) -> Any:
+        return self.mixer.store(self.backend.norm(residual, self.norm, update), step.batch, step.pools[self.group])
+
+    def attend(self, stored: Any, step: Pass) -> Array:
+        return self.mixer.attend(stored, step.batch, step.pools[self.group])
+
+
+@dataclass(frozen=True)
+class Mixing(Generic[Array]):
+    front: MixerFront[Array]
+    output: Projection[Array]
+
+    def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
+        front = self.front
+        return self.output(front.attend(front.store(residual, update, step), step))
+
+
+@dataclass(frozen=True)
+class FeedForward(Generic[Array]):
+    backend: Backend[Array]
+    norm: Norm[Array]
+    mlp: Projection[Array]
+
+    def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
+        return self.mlp(self.backend.norm(residual, self.norm, update))
+
+
+@dataclass(frozen=True)
+class WithSideMoe(Generic[Array]):
+    """An MLP and an MoE side by side, as `SideMoeSpec` describes."""
+
+    backend: Backend[Array]
+    dense: FeedForward[Array]
+    experts: Projection[Array]
+    """It takes the residual itself."""
+    output_norm: Norm[Array]
+
+    def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
+        dense = self.dense(residual, update, step)
+        return self.backend.norm(dense, self.output_norm, self.experts(residual))
+
+
+@dataclass(frozen=True)
+class Scaling(Generic[Array]):
+    """Multiplies the whole residual."""
+
+    backend: Backend[Array]
+    scale: float
+
+    def __call__(self, residual: Array, update: Any, step: Pass) -> None:
+        self.backend.add(residual, update, self.scale)
