@@ -58,6 +58,11 @@ class WorkerCollector(Collector):
         yield CounterMetricFamily(
             "transom_preemptions", "Times that a request lost its blocks to another one.", scheduler.preemptions
         )
+        yield CounterMetricFamily(
+            "transom_prefill_tokens",
+            "Tokens computed in prefill, for the first time or again.",
+            self._engine.stats.prefilled_tokens,
+        )
         yield CounterMetricFamily("transom_generated_tokens", "Tokens sampled.", self._engine.stats.generated_tokens)
 
     def _transfer_volume(self) -> Iterator[Metric]:

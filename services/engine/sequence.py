@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
+from transom.proto.images import Tile
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.lease import Lease
+from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
 
 _TRIAL_PRIORITY = -(1 << 63)
 
@@ -36,8 +38,8 @@ class Constraint(Protocol):
 class RemotePrefill(NamedTuple):
     """A context worker's offer to prefill a sequence. It is taken or left when the sequence is admitted."""
 
-    is_wanted: Callable[[int], bool]
-    """Given the number of tokens that the local cache lacks."""
+    is_wanted: Callable[[int, int], bool]
+    """Given the number of tokens that the local cache lacks, and the number that a context worker is known to have."""
     blocks: list[range]
     """For each group, the positions of the blocks that the sequence is to have after the transfer."""
 
@@ -67,10 +69,13 @@ class Sequence:
     parent_id: bytes = b""
     waiting_since: float = 0.0
     """When it arrived, or was last preempted in the middle of its reply."""
+    tiles: tuple[Tile, ...] = ()
+    """Those of its prompt's images, in the order of their tokens."""
 
     state: State = State.WAITING
     arrival: int = 0
     """Its number in the order of arrival, which it keeps when it is preempted."""
+    indivisible: IndivisibleSpans = NO_SPANS
     times_passed: int = 0
     """How many were admitted while it was the oldest to wait."""
     uncached_tokens: int | None = None
@@ -121,6 +126,10 @@ class Sequence:
     def unscheduled_tokens(self) -> int:
         """Of a sequence that has no slot."""
         return len(self.tokens) - self.scheduled_tokens
+
+    def tiles_in(self, start: int, end: int) -> tuple[Tile, ...]:
+        """The tiles that have any of the tokens from `start` up to `end`."""
+        return tuple(tile for tile in self.tiles if tile.start < end and start < tile.end)
 
     def chunk(self, start: int, end: int) -> "Chunk":
         length = len(self.tokens)

@@ -78,6 +78,7 @@ class Stats:
     def __init__(self, layout: Layout) -> None:
         self.transfers = TransferTotals(layout)
         self.remote_prefill_failures = 0
+        self.prefilled_tokens = 0
         self.generated_tokens = 0
         self.device_seconds = 0.0
         # Routers choose between local and remote prefill by these three.
@@ -89,6 +90,8 @@ class Stats:
 
     def time_step(self, step: Step, seconds: float) -> None:
         self.device_seconds += seconds
+        if step.chunks or step.setups:
+            self.prefilled_tokens += step.prompt_tokens
         if step.prefill_tokens >= _FEWEST_PREFILL_TOKENS:
             self.prefill_token.add(seconds, step.tokens)
         elif step.tokens and not step.chunks:

@@ -65,6 +65,11 @@ class Step:
     def prefill_tokens(self) -> int:
         return sum(chunk.end - chunk.start for chunk in self.chunks)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Those of the chunks, and the last tokens of prompts that run among the decodes."""
+        return self.prefill_tokens + len(self.setups) - sum(chunk.is_sampled for chunk in self.chunks)
+
 
 class Sample(NamedTuple):
     """What the sampler gives for one row of logits."""
@@ -116,15 +121,15 @@ def build_step(schedule: Schedule, decoding: DecodeBatch, cache: CacheManager) -
 
 
 def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:
-    """New sequences of token 0 with all their KV in page 0, for warming up and measuring."""
-    table_entries = layout.blocks_for(max(lengths)) * max(group.pages_per_block for group in layout.groups)
+    """New sequences of token 0 all in the first `layout.blank_pages` pages, for warming up and measuring."""
+    offsets, page_table = layout.blank_tables(max(lengths))
     return flat_batch(
         tokens=np.zeros(sum(lengths), np.int32),
         starts=np.zeros(len(lengths), np.int32),
         lengths=np.array(lengths, np.int32),
         output_rows=np.cumsum(lengths if has_output else [], dtype=np.int32) - 1,
-        table_offsets=np.zeros((len(layout.groups), len(lengths)), np.int32),
-        page_table=np.zeros(table_entries, np.int32),
+        table_offsets=np.array(offsets, np.int32)[:, None].repeat(len(lengths), axis=1),
+        page_table=np.array(page_table, np.int32),
     )
 
 

@@ -53,6 +53,7 @@ class TokenGenerator:
             trial_length=request.length_so_far + request.trial_tokens,
             parent_id=request.parent_id,
             waiting_since=now,
+            tiles=prompt.tiles,
         )
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.

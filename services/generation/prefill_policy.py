@@ -7,6 +7,10 @@ decoding. So the choice depends on how many of the prompt's tokens are not cache
 2. The generation worker calls `should_prefill_remotely` when it admits the request, and so knows what it has cached.
 
 The router also calls it, with its own estimate of the cache, but only to forecast which worker will get the load.
+
+With a recurrent state it also matters who has the nearer snapshot. A context worker has none of a reply, and would
+compute all of it again. A generation worker that received a prompt has none from before that prompt's end. So with an
+automatic threshold the router also sends `max_local_turn`, and the generation worker favours the one that is ahead.
 """
 
 from transom.proto.generate import GenerateRequest
@@ -14,6 +18,9 @@ from transom.proto.workers import WorkerStatus
 
 # An idle generation worker hands a prefill over only if that adds less than this share to its time.
 TOLERATED_OVERHEAD = 0.25
+# The least that a generation worker prefills by itself from a state that only it has: when idle, and beside streams.
+IDLE_TURN_TOKENS = 1024
+BUSY_TURN_BLOCKS = 2
 
 
 def can_prefill_remotely(request: GenerateRequest) -> bool:
@@ -21,11 +28,23 @@ def can_prefill_remotely(request: GenerateRequest) -> bool:
     return not request.needs_prompt_scores and request.length_so_far > 1
 
 
-def should_prefill_remotely(request: GenerateRequest, uncached_tokens: int) -> bool:
-    """`uncached_tokens` includes the last token, which the generation worker always runs itself."""
+def should_prefill_remotely(request: GenerateRequest, uncached_tokens: int, received_tokens: int = 0) -> bool:
+    """`uncached_tokens` includes the last token, which the generation worker always runs itself.
+
+    `received_tokens` is how much of the prompt a context worker has computed for earlier requests.
+    """
     if not request.remote_prefill or not can_prefill_remotely(request):
         return False
-    return uncached_tokens > max(1, request.max_local_prefill)
+    threshold = request.max_local_prefill
+    cached_tokens = request.length_so_far - uncached_tokens
+    if request.max_local_turn and cached_tokens != received_tokens:
+        threshold = request.max_local_turn if cached_tokens > received_tokens else 0
+    return uncached_tokens > max(1, threshold)
+
+
+def turn_threshold(threshold: int, has_streams: bool, tokens_per_block: int) -> int:
+    """The `max_local_turn` that goes with an automatic threshold, for a model with a group that cannot rewind."""
+    return max(threshold, BUSY_TURN_BLOCKS * tokens_per_block if has_streams else IDLE_TURN_TOKENS)
 
 
 def auto_threshold(generation: WorkerStatus, context: WorkerStatus, has_streams: bool, tokens_ahead: int) -> int:

@@ -16,6 +16,9 @@ blocks from its front as they leave the window. With 4 tokens to a block and 18 
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(slots=True)
 class BlockTable:
@@ -31,6 +34,10 @@ class BlockTable:
     def end(self) -> int:
         return self.first + len(self.blocks)
 
+    def lacks(self, blocks: int) -> range:
+        """The positions that it has yet to get, for a sequence of that many blocks."""
+        return range(self.end, blocks)
+
     def has(self, position: int) -> bool:
         """Whether there is a real block at the position, rather than scratch or nothing."""
         index = position - self.first
@@ -40,6 +47,10 @@ class BlockTable:
         if not self.has(position):
             raise IndexError(f"block {position} is not held")
         return self.blocks[position - self.first]
+
+    def pages_at(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A row of pages for each of some positions that the table has."""
+        return np.array(self.pages, np.int64).reshape(len(self.blocks), -1)[positions - self.first]
 
     def has_scratch_from(self, position: int) -> bool:
         return any(block < 0 for block in self.blocks[position - self.first :])
@@ -65,3 +76,32 @@ class BlockTable:
         del self.pages[: count * pages_per_block]
         self.first = position
         return dropped
+
+    def drop_all(self) -> list[int]:
+        """Empty the table, and return its real blocks."""
+        dropped = [block for block in self.blocks if block >= 0]
+        self.first = self.end
+        del self.blocks[:]
+        del self.pages[:]
+        return dropped
+
+
+@dataclass(slots=True)
+class WorkingTable(BlockTable):
+    """The table of a group that cannot rewind. It has one block, which stands at every position, and `first` is 0."""
+
+    def lacks(self, blocks: int) -> range:
+        return range(len(self.blocks), min(1, blocks))
+
+    def has(self, position: int) -> bool:
+        """The block is about to be overwritten, so it must never be shared as that of some position."""
+        return False
+
+    def at(self, position: int) -> int:
+        return self.blocks[0]
+
+    def pages_at(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.tile(np.array(self.pages, np.int64), (len(positions), 1))
+
+    def drop_before(self, position: int, pages_per_block: int) -> list[int]:
+        return []

@@ -2,10 +2,21 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.keys import Keys
+from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
 from transom.services.kvcache.tree import Node
+
+
+class Snapshot(NamedTuple):
+    """A copy of a sequence's working blocks, as they were after exactly `length` tokens."""
+
+    length: int
+    blocks: dict[int, int]
+    """By group."""
+    is_rolling: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -15,10 +26,11 @@ class Lease:
     keys: Keys
     tables: list[BlockTable]
     """One for each group."""
+    indivisible: IndivisibleSpans = NO_SPANS
     written: int = 0
     """How many tokens have their KV in the blocks. vLLM calls this `num_computed_tokens`."""
     allocated_tokens: int = 0
-    """How many tokens the tables have blocks for."""
+    """How far steps may go without `grow`: to the end of the tables' blocks, or to the next snapshot."""
     next_boundary: int = 0
     """The next value of `written` at which `advance` has work to do, such as when a block fills or leaves a window."""
 
@@ -31,6 +43,18 @@ class Lease:
     """The length from which a repeat of the prompt would resume. None once there is a resume point for that."""
     resume_points: list[Node] = field(default_factory=list)
     """The high-priority resume points that it has made or renewed, in that order."""
+
+    # For groups that cannot rewind: see snapshots.py.
+    snapshot_lengths: list[int] = field(default_factory=list)
+    """The lengths within its prompt at which a snapshot has yet to be taken, in order."""
+    rolls_from: int = 0
+    """The least length at which the next rolling snapshot may be taken."""
+    unpublished_snapshots: list[Snapshot] = field(default_factory=list)
+    """Those that are longer than `written`, in order. The lease has a reference to their blocks."""
+    rolling_snapshots: list[Node] = field(default_factory=list)
+    """Oldest first."""
+    is_received: bool = False
+    """Whether a peer is sending its first blocks."""
 
     # For scratch: see scratch.py.
     no_scratch_from: int = 0

@@ -2,7 +2,7 @@
 
 Theory of operation
 -------------------
-Layers with the same attention window form a *group*. A *block* holds a fixed number of tokens for all layers of one
+Layers with the same `CacheSpec` form a *group*. A *block* holds a fixed number of tokens for all layers of one
 group, and is made of one or more *pages* (layout.py). All groups draw their pages from one pool (arena.py). An open
 sequence has a *lease*, with a block table for each group (block_table.py). The life of a lease is:
 
@@ -25,13 +25,16 @@ a *resume point*. The tree keeps and evicts resume points, so it never has a blo
 An evicted resume point is copied to the lower *tiers*, host memory and then disk, and a hit copies it back (tiers.py).
 When pages are short, the windowed blocks that a long prefill step writes and at once leaves behind get no pages of
 their own, but pass through *scratch* (scratch.py).
+
+In a group that cannot rewind, a sequence has one *working block*, which every step overwrites. Such a model can resume
+only where that block was copied, to a *snapshot* (snapshots.py).
 """
 
 from bisect import bisect_right
 from typing import Self
 
 from transom.services.kvcache.arena import NO_BLOCK, Arena
-from transom.services.kvcache.block_table import BlockTable
+from transom.services.kvcache.block_table import BlockTable, WorkingTable
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
@@ -39,6 +42,7 @@ from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.planning import Plan, Planner, Source
 from transom.services.kvcache.publishing import Publisher
 from transom.services.kvcache.scratch import Scratch
+from transom.services.kvcache.snapshots import SnapshotPublisher
 from transom.services.kvcache.tiers import Entry, Fetch, LowerTiers, Move
 from transom.services.kvcache.tree import PrefixTree
 
@@ -62,7 +66,12 @@ class CacheManager:
         self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
         self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
         self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
-        self._publisher = Publisher(layout.tokens_per_block, self.arena, self.tree)
+        self._can_rewind = all(group.spec.can_rewind for group in layout.groups)
+        self._publisher = (
+            Publisher(layout.tokens_per_block, self.arena, self.tree)
+            if self._can_rewind
+            else SnapshotPublisher(layout, self.arena, self.tree, self.tiers)
+        )
         self._scratch = Scratch(layout, self.arena)
         self._allows_reuse = reuse
         self._allows_scratch = scratch
@@ -85,18 +94,23 @@ class CacheManager:
             return None
         return self.start(plan)
 
-    def start(self, plan: Plan) -> Lease:
+    def start(self, plan: Plan, lacks_last_token: bool = False) -> Lease:
         """Start a sequence by a plan, which must be fresh and must fit in the available pages.
 
         If the plan has missing blocks, nothing counts as written until the caller has filled them and calls `advance`.
+        `lacks_last_token` says that the prompt has one more token, which a peer is to run.
         """
         if self._is_closed:
             raise ValueError("the cache manager is closed")
-        lease = Lease(plan.keys, [BlockTable(positions.start) for positions in plan.positions])
+        tables = [
+            BlockTable(positions.start) if group.spec.can_rewind else WorkingTable()
+            for group, positions in zip(self.layout.groups, plan.positions, strict=True)
+        ]
+        lease = Lease(plan.keys, tables, plan.indivisible)
         lease.allocated_tokens = self.layout.blocks_for(plan.tokens) * self.layout.tokens_per_block
         lease.no_scratch_from = min(plan.needed_from, len(plan.keys.tokens))
         if self._allows_reuse:
-            self._publisher.choose_resume_points(lease)
+            self._publisher.choose_resume_points(lease, plan, len(plan.keys.tokens) + lacks_last_token)
 
         sources = [(group, source) for group, group_sources in enumerate(plan.sources) for source in group_sources]
         self._fill_tables(lease, plan, sources)
@@ -153,22 +167,41 @@ class CacheManager:
 
     # Before a step
 
-    def grow(self, lease: Lease, end: int) -> int:
-        """Make room for the tokens up to `end`, or for as many as fit. Returns the end that was reached."""
+    def step_end(self, lease: Lease, start: int, end: int) -> int:
+        """How far towards `end` a step from `start` may go: not past a snapshot, nor to the middle of a span."""
+        stop = self._publisher.next_stop(lease, start)
+        return lease.indivisible.round_down(end if stop is None else min(end, stop))
+
+    def grow(self, lease: Lease, end: int, start: int | None = None) -> int:
+        """Make room for the tokens up to `end`, or for as many as fit in one step. Returns the end that was reached.
+
+        `start` is where the step begins, if that is beyond `lease.written` since the one before it is still running.
+        """
         # Most decode steps stay within their block.
         if end <= lease.allocated_tokens and not lease.scratch_pages:
             return end
         if lease not in self._leases or lease.scratch_pages:
             raise ValueError("the sequence has been released, or has not advanced past its scratch")
 
+        start = lease.written if start is None else start
+        end = self.step_end(lease, start, end)
         with_scratch = self._should_use_scratch(lease, end)
         pages = self.pages_to_reach(lease, end, with_scratch)
         if pages > self.arena.available_pages:
             end = self._furthest_end_that_fits(lease, end, with_scratch)
             pages = self.pages_to_reach(lease, end, with_scratch)
+        if end <= start:
+            return end
         self.tree.evict_until_free(pages)
         self.arena.line_up(pages)
         self._allocate(lease, end, with_scratch)
+
+        # A snapshot gets only what the step has left over.
+        if self._allows_reuse:
+            self._publisher.before_step(lease, start)
+            stop = self._publisher.next_stop(lease, start)
+            if stop is not None:
+                lease.allocated_tokens = min(lease.allocated_tokens, stop)
         return end
 
     def can_grow_outright(self, lease: Lease, end: int) -> bool:
@@ -182,7 +215,7 @@ class CacheManager:
     def pages_to_reach(self, lease: Lease, end: int, with_scratch: bool) -> int:
         """How many more pages the lease needs for a step that ends at `end`."""
         blocks = self.layout.blocks_for(end)
-        pages = self.layout.pages_in([range(table.end, blocks) for table in lease.tables])
+        pages = self.layout.pages_in([table.lacks(blocks) for table in lease.tables])
         if with_scratch:
             pages -= self._scratch.pages_saved(lease, end)
         return pages
@@ -202,11 +235,12 @@ class CacheManager:
         return self.pages_to_reach(lease, end, with_scratch=False) > len(self.arena.free_pages)
 
     def _furthest_end_that_fits(self, lease: Lease, wanted_end: int, with_scratch: bool) -> int:
+        def pages_for(end: int) -> int:
+            return self.pages_to_reach(lease, lease.indivisible.round_down(end), with_scratch)
+
         shorter_ends = range(lease.written + 1, wanted_end)
-        fitting_tokens = bisect_right(
-            shorter_ends, self.arena.available_pages, key=lambda end: self.pages_to_reach(lease, end, with_scratch)
-        )
-        return lease.written + fitting_tokens
+        fitting_tokens = bisect_right(shorter_ends, self.arena.available_pages, key=pages_for)
+        return lease.indivisible.round_down(lease.written + fitting_tokens)
 
     def _allocate(self, lease: Lease, end: int, with_scratch: bool) -> None:
         """Extend every table to cover `end` tokens, out of pages that are free."""
@@ -215,7 +249,7 @@ class CacheManager:
         for group, table in enumerate(lease.tables):
             slots = scratch_slots[group]
             self.scratch_blocks += len(slots)
-            for position in range(table.end, blocks):
+            for position in table.lacks(blocks):
                 if position in slots:
                     table.append_scratch(slots[position], self.layout.groups[group].pages_per_block)
                 else:
@@ -253,10 +287,11 @@ class CacheManager:
         if lease.scratch_pages:
             self._scratch.give_back(lease)
 
-        # The fast path must not skip the check on the allocated tokens, nor the resume point at the prompt's end.
+        # The fast path must not skip the check on the allocated tokens, nor a resume point.
         lease.next_boundary = min(self.layout.next_boundary(written), lease.allocated_tokens + 1)
-        if lease.prompt_end is not None:
-            lease.next_boundary = min(lease.next_boundary, lease.prompt_end)
+        next_duty = self._publisher.next_duty(lease)
+        if next_duty is not None:
+            lease.next_boundary = min(lease.next_boundary, next_duty)
 
     def _release_blocks_before(self, group: int, table: BlockTable, position: int) -> None:
         if position > table.first:
@@ -265,15 +300,23 @@ class CacheManager:
 
     # Closing
 
-    def release(self, lease: Lease) -> None:
-        """End a sequence, and keep what it has written for reuse. Releasing it again does nothing."""
+    def release(self, lease: Lease, scheduled: int | None = None) -> None:
+        """End a sequence, and keep what it has written for reuse. Releasing it again does nothing.
+
+        `scheduled` is where its last step ends, even if that is still running. Without it, or if the last tokens of
+        that step are not in the keys yet, nobody knows what its working blocks hold, and they are not kept.
+        """
         if lease not in self._leases:
             return
+        if scheduled is not None and scheduled > lease.written and not self._can_rewind:
+            # A running step cannot be undone. Whoever reuses its work comes after it on the device.
+            self.advance(lease, min(scheduled, len(lease.keys.tokens)))
         self._leases.remove(lease)
         if self._allows_reuse:
-            self._publisher.finish(lease)
+            self._publisher.finish(lease, is_exact=scheduled == lease.written)
         for group, table in enumerate(lease.tables):
-            self._release_blocks_before(group, table, table.end)
+            for block in table.drop_all():
+                self.arena.drop_ref(group, block)
         self._scratch.give_back(lease)
         # This keeps `grow` and `advance` off their fast paths, so that they raise.
         lease.allocated_tokens = 0

@@ -8,13 +8,17 @@ last few for a window. So a hit at n does not imply a hit below n. With a window
     windowed     .   .   #   #   .   .       The window allows one of four blocks, but not one of three.
 
 The search therefore starts as far on as full attention allows, and walks back until the windows are whole too.
+
+A group that cannot rewind allows a hit only at the very length of one of its snapshots, which may be inside a block. So
+then the search walks back through the key of every length. That costs a hash for each token that it gives up, which is
+little beside computing that token.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from transom.services.kvcache.keys import Keys
-from transom.transceiver.windows import Window, live_blocks
+from transom.transceiver.cache_specs import CacheSpec
 
 # Hashing in batches is fast, and an early miss still leaves most of a long prompt unhashed.
 _BLOCKS_HASHED_AT_ONCE = 64
@@ -34,20 +38,24 @@ class Hit(NamedTuple):
 def longest_hit(
     keys: Keys,
     limit: int,
-    windows: Sequence[Window],
+    specs: Sequence[CacheSpec],
     cached: Sequence[Container[bytes]],
     partial_matches: PartialMatcher,
 ) -> Hit:
     """The longest prefix, of `limit` tokens at most, from which the sequence can resume.
 
-    For each group, `windows` has its window and `cached` has the keys of its blocks.
+    For each group, `specs` has its spec and `cached` has the keys of its blocks. If a group cannot rewind,
+    `partial_matches` must propose what `partial_matches_by_key` does.
     """
     block_size = keys.tokens_per_block
     # The hit will have all blocks before this position, and perhaps a part of the block at it.
     position = limit // block_size
-    for window, cached_keys in zip(windows, cached, strict=True):
-        if window is None:
+    for spec, cached_keys in zip(specs, cached, strict=True):
+        if spec.keeps_all:
             position = count_leading_blocks(keys, cached_keys, position)
+    if not all(spec.can_rewind for spec in specs):
+        most_tokens = min(limit, (position + 1) * block_size - 1)
+        return _longest_snapshot(keys, most_tokens, specs, cached, partial_matches)
 
     while True:
         start = position * block_size
@@ -55,16 +63,16 @@ def longest_hit(
 
         # The longest hit at this position needs the fewest earlier blocks. If one of those is missing, it also rules
         # out every hit between there and here.
-        missing = _missing_window_block(keys, start + most_partial_tokens, windows, cached)
+        missing = _missing_window_block(keys, start + most_partial_tokens, specs, cached)
         if missing is not None:
             position = missing
             continue
 
         partial_tokens, partial_key = _best_partial_match(partial_matches(keys, position), cached)
         partial_tokens = min(partial_tokens, most_partial_tokens)
-        if partial_tokens and _missing_window_block(keys, start + partial_tokens, windows, cached) is None:
+        if partial_tokens and _missing_window_block(keys, start + partial_tokens, specs, cached) is None:
             return Hit(start + partial_tokens, partial_key)
-        if _missing_window_block(keys, start, windows, cached) is None:
+        if _missing_window_block(keys, start, specs, cached) is None:
             return Hit(start)
         position -= 1
 
@@ -87,15 +95,34 @@ def partial_matches_by_key(keys: Keys, position: int) -> Iterator[tuple[int, byt
         yield end - start, keys.prefix_key(end)
 
 
+def _longest_snapshot(
+    keys: Keys, limit: int, specs: Sequence[CacheSpec], cached: Sequence[Container[bytes]], prefixes: PartialMatcher
+) -> Hit:
+    """The longest hit where a group cannot rewind. Full attention must have all whole blocks within `limit`."""
+    block_size = keys.tokens_per_block
+    snapshots = next(cached_keys for spec, cached_keys in zip(specs, cached, strict=True) if not spec.can_rewind)
+    for position in reversed(range(-(-limit // block_size))):
+        found = [(tokens, key) for tokens, key in prefixes(keys, position) if key in snapshots]
+        for tokens, key in reversed(found):
+            length = position * block_size + tokens
+            if length > limit or _missing_window_block(keys, length, specs, cached) is not None:
+                continue
+            if tokens == block_size:
+                return Hit(length)
+            if all(key in cached_keys for cached_keys in cached):
+                return Hit(length, key)
+    return Hit(0)
+
+
 def _missing_window_block(
-    keys: Keys, tokens: int, windows: Sequence[Window], cached: Sequence[Container[bytes]]
+    keys: Keys, tokens: int, specs: Sequence[CacheSpec], cached: Sequence[Container[bytes]]
 ) -> int | None:
     """The position of a whole block that some window needs for a hit of `tokens`, and that is not cached."""
     whole_blocks = tokens // keys.tokens_per_block
-    for window, cached_keys in zip(windows, cached, strict=True):
-        if window is None:
+    for spec, cached_keys in zip(specs, cached, strict=True):
+        if spec.keeps_all:
             continue
-        first = live_blocks(window, tokens, keys.tokens_per_block).start
+        first = spec.live_blocks(tokens, keys.tokens_per_block).start
         for position in range(first, whole_blocks):
             if keys.parent_key(position + 1) not in cached_keys:
                 return position

@@ -11,7 +11,8 @@ from transom.services.kvcache.arena import NO_BLOCK, Arena
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
-from transom.services.kvcache.matching import Hit, longest_hit, partial_matches_by_key
+from transom.services.kvcache.matching import Hit, count_leading_blocks, longest_hit, partial_matches_by_key
+from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
 from transom.services.kvcache.tiers import Entry
 from transom.services.kvcache.tree import PrefixTree
 
@@ -46,6 +47,7 @@ class Plan:
     fetched: Fetched
     positions: list[range]
     """For each group, the positions of the blocks that the sequence starts with."""
+    indivisible: IndivisibleSpans = NO_SPANS
     sources: list[list[Source]] = field(default_factory=list)
     """For each group, a source for each of those positions."""
     pages: int = 0
@@ -90,35 +92,58 @@ class Planner:
         self, layout: Layout, arena: Arena, directory: Directory, tree: PrefixTree, has_lower_tiers: bool
     ) -> None:
         self._layout = layout
-        self._windows = [group.window for group in layout.groups]
+        self._specs = [group.spec for group in layout.groups]
+        self._can_rewind = all(spec.can_rewind for spec in self._specs)
         self._arena = arena
         self._directory = directory
         self._tree = tree
         self._has_lower_tiers = has_lower_tiers
 
-    def match(self, keys: Keys, limit: int, fetched: Fetched | None) -> Hit:
-        """Find the longest cached prefix of at most `limit` tokens."""
-        return longest_hit(keys, limit, self._windows, self._cached_keys(fetched), self._partial_matches)
+    def match(self, keys: Keys, limit: int, fetched: Fetched | None, indivisible: IndivisibleSpans = NO_SPANS) -> Hit:
+        """Find the longest cached prefix of at most `limit` tokens that does not end inside a span."""
+        cached = self._cached_keys(fetched)
+        partial_matches = self._partial_matches if self._can_rewind else partial_matches_by_key
+        while True:
+            hit = longest_hit(keys, limit, self._specs, cached, partial_matches)
+            limit = indivisible.round_down(hit.tokens)
+            if limit == hit.tokens:
+                return hit
 
-    def plan_resume(self, keys: Keys, limit: int, fetched: Fetched | None, needed_from: int) -> Plan:
+    def received_tokens(self, keys: Keys) -> int:
+        """How many of a sequence's tokens, in whole blocks, a peer is known to have computed for an earlier one."""
+        if not self._tree.received_keys:
+            return 0
+        whole_blocks = (len(keys.tokens) - 1) // keys.tokens_per_block
+        return count_leading_blocks(keys, self._tree.received_keys, whole_blocks) * keys.tokens_per_block
+
+    def plan_resume(
+        self,
+        keys: Keys,
+        limit: int,
+        fetched: Fetched | None,
+        needed_from: int,
+        indivisible: IndivisibleSpans = NO_SPANS,
+    ) -> Plan:
         """Plan to start on the longest cached prefix that is no longer than `limit` or `needed_from`."""
-        hit = self.match(keys, min(limit, needed_from), fetched)
-        plan = Plan(keys, hit.tokens, needed_from, fetched or {}, self._layout.live_blocks(hit.tokens))
-        self._find_sources(plan, self._cached_keys(fetched), hit.partial_key)
-        if plan.pages <= self._arena.page_count:
-            return plan
-        # The copy of the partial block would never fit beside its source, so do without that block.
-        whole_block_tokens = hit.tokens - hit.tokens % self._layout.tokens_per_block
-        return self.plan_resume(keys, whole_block_tokens, fetched, needed_from)
+        limit = min(limit, needed_from)
+        while True:
+            hit = self.match(keys, limit, fetched, indivisible)
+            plan = Plan(keys, hit.tokens, needed_from, fetched or {}, self._layout.live_blocks(hit.tokens), indivisible)
+            last_key = keys.prefix_key(hit.tokens) if hit.partial_key is None else hit.partial_key
+            self._find_sources(plan, self._cached_keys(fetched), last_key)
+            if plan.pages <= self._arena.page_count:
+                return plan
+            # The copy of the last block would never fit beside its source, so do without that block.
+            limit = hit.tokens - (hit.tokens % self._layout.tokens_per_block or 1)
 
     def plan_receive(self, keys: Keys, positions: list[range]) -> Plan:
         """Plan to start with the given blocks of all but the last token, of which a peer sends those not cached here.
 
-        Each cached block counts by itself, even if the rest of its window is missing.
+        Each cached block counts by itself, even if the rest of its window is missing. A state is always sent.
         """
         tokens = len(keys.tokens) - 1
         plan = Plan(keys, tokens, needed_from=tokens, fetched={}, positions=positions)
-        self._find_sources(plan, self._cached_keys(fetched={}), partial_key=None)
+        self._find_sources(plan, self._cached_keys(fetched={}), last_key=None)
         return plan
 
     def _cached_keys(self, fetched: Fetched | None) -> list[Container[bytes]]:
@@ -128,22 +153,27 @@ class Planner:
 
     def _partial_matches(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
         yield from self._tree.partial_matches(keys, position)
-        if self._has_lower_tiers:
-            # The lower tiers keep no tokens, so there a part of a block is found only if it is all that the block has.
+        # The lower tiers keep no tokens, and the tree compares none beyond a digest. So there a part of a block is
+        # found only if it is all that the block has.
+        if self._has_lower_tiers or _has_digests(keys, position):
             yield from partial_matches_by_key(keys, position)
 
-    def _find_sources(self, plan: Plan, cached: list[Container[bytes]], partial_key: bytes | None) -> None:
-        """Complete a plan with a source for each of its positions, and with what those cost."""
-        whole_blocks = plan.tokens // self._layout.tokens_per_block
+    def _find_sources(self, plan: Plan, cached: list[Container[bytes]], last_key: bytes | None) -> None:
+        """Complete a plan with a source for each of its positions, and with what those cost.
+
+        `last_key` names the source of the block that the sequence will go on to write, if it has one here.
+        """
         for group, positions in enumerate(plan.positions):
+            # The sequence will write to the rest of a partial block, and overwrite a state, so it can share neither.
+            can_rewind = self._specs[group].can_rewind
+            whole_blocks = plan.tokens // self._layout.tokens_per_block if can_rewind else positions.start
             whole_keys = plan.keys.block_keys(positions.start, whole_blocks)
             block_keys = [key if key in cached[group] else None for key in whole_keys]
-            block_keys.append(partial_key)  # left over if the plan ends where a block does
+            block_keys.append(last_key)  # left over if all its blocks are whole
 
             sources = []
             for position, key in zip(positions, block_keys, strict=False):
                 block = NO_BLOCK if key is None else self._tree.block_of(group, key)
-                # The sequence will write to the rest of a partial block, so it cannot share one.
                 is_shared = block != NO_BLOCK and position < whole_blocks
                 sources.append(Source(key, block, is_shared))
             plan.sources.append(sources)
@@ -162,3 +192,10 @@ class Planner:
                 plan.pages += pages_per_block
                 if not is_shared:
                     plan.borrowed_pages += pages_per_block
+
+
+def _has_digests(keys: Keys, position: int) -> bool:
+    """Whether a digest stands in for any token of the block at a position."""
+    start = position * keys.tokens_per_block
+    end = start + keys.tokens_per_block
+    return keys.content(start, end) != keys.tokens[start:end].tobytes()

@@ -12,6 +12,7 @@ is likely to resume:
 4. The last written token, where a chat's next turn or a preempted sequence resumes.
 
 The first two are the lease's `branch_points`, and lie at the ends of blocks. The others may be inside a block.
+A model with a group that cannot rewind has resume points of another kind: see snapshots.py.
 """
 
 from transom.services.kvcache.arena import NO_BLOCK, Arena
@@ -29,12 +30,12 @@ class Publisher:
         self._arena = arena
         self._tree = tree
 
-    def choose_resume_points(self, lease: Lease) -> None:
+    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int) -> None:
         """Decide where a new lease's prompt is to have high-priority resume points."""
         # The last token is always run, for its logits.
         reusable_tokens = len(lease.keys.tokens) - 1
         whole_blocks = reusable_tokens // self._block_size
-        known_prefix = count_leading_blocks(lease.keys, self._tree.nodes, whole_blocks) * self._block_size
+        known_prefix = self._known_prefix(lease)
         near_the_end = max(0, whole_blocks - 1) * self._block_size
 
         lease.branch_points = tuple(length for length in (known_prefix, near_the_end) if length > 0)
@@ -56,6 +57,17 @@ class Publisher:
         lease.resume_points.append(node)
         lease.prompt_end = None
 
+    def next_stop(self, lease: Lease, start: int) -> int | None:
+        """Where a step that begins at `start` must end at the latest, if anywhere."""
+        return None
+
+    def before_step(self, lease: Lease, start: int) -> None:
+        """A step that begins at `start` has got its blocks. This is called at each stop, and each end of a block."""
+
+    def next_duty(self, lease: Lease) -> int | None:
+        """The next length at which `publish` has more to do than to add a block, if there is one."""
+        return lease.prompt_end
+
     def publish(self, lease: Lease) -> None:
         """Add to the tree the blocks that have been filled since the last call, and the prompt's end once written."""
         published_blocks = 0 if lease.last_node is None else lease.last_node.position + 1
@@ -67,11 +79,22 @@ class Publisher:
             lease.resume_points.append(node)
             lease.prompt_end = None
 
-    def finish(self, lease: Lease) -> None:
-        """Leave a resume point at the end of a lease that is being released, and renew those that it has passed."""
-        if not lease.written:
-            return
-        self._publish_last_token(lease, resumes_from=lease.written)
+    def finish(self, lease: Lease, is_exact: bool) -> None:
+        """Leave a resume point at the end of a lease that is being released, and renew those that it has passed.
+
+        `is_exact` says that no step goes beyond the lease's written tokens.
+        """
+        if lease.written:
+            self._publish_last_token(lease, resumes_from=lease.written)
+            self._renew_path(lease)
+
+    def _known_prefix(self, lease: Lease) -> int:
+        """How many of the prompt's tokens, short of its last, the tree has in whole blocks."""
+        whole_blocks = (len(lease.keys.tokens) - 1) // self._block_size
+        return count_leading_blocks(lease.keys, self._tree.nodes, whole_blocks) * self._block_size
+
+    def _renew_path(self, lease: Lease) -> None:
+        """Renew the resume points that a lease has passed, and let go of its nodes."""
         # What is renewed last is evicted last, so both go from the tail to the head.
         self._tree.touch_low_priority(lease.last_node)
         self._tree.touch_high_priority(reversed(lease.resume_points))
@@ -83,7 +106,9 @@ class Publisher:
         lease.last_node = node
         self._tree.release(parent)
         self._deduplicate(lease, node)
+        self._on_block_published(lease, node, end)
 
+    def _on_block_published(self, lease: Lease, node: Node, end: int) -> None:
         is_branch_point = end in lease.branch_points
         self._tree.add_resume_point(node, end, lease.tables, is_low_priority=not is_branch_point)
         if is_branch_point:

@@ -19,7 +19,6 @@ from array import array
 from transom.services.kvcache.arena import Arena
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease
-from transom.transceiver.windows import live_blocks
 
 
 class Scratch:
@@ -42,27 +41,33 @@ class Scratch:
         """Take free pages for the step that ends at `end`. Returns each group's scratch slots by block position."""
         transient = self._transient_positions(lease, end)
         lease.scratch_pages = self._arena.take_pages(self._pages_for(transient))
-        slots = self._layout.scratch_slots(lease.scratch_pages)
-        return [dict(zip(positions, slots, strict=False)) for positions in transient]
+        return [
+            dict(zip(positions, group.scratch_slots(lease.scratch_pages), strict=False))
+            for group, positions in zip(self._layout.groups, transient, strict=True)
+        ]
 
     def give_back(self, lease: Lease) -> None:
         self._arena.return_pages(lease.scratch_pages)
         lease.scratch_pages = array("i")
 
     def _pages_for(self, transient: list[list[int]]) -> int:
-        # All groups use the same slots, so the one that needs the most decides.
-        slots = max(len(positions) for positions in transient)
-        return self._layout.scratch_pages(slots)
+        # All groups use the same pages, so the one that needs the most decides.
+        groups = self._layout.groups
+        return max(group.scratch_pages(len(positions)) for group, positions in zip(groups, transient, strict=True))
 
     def _transient_positions(self, lease: Lease, end: int) -> list[list[int]]:
         """For each group, the new blocks that nothing needs once the step that ends at `end` has run."""
         block_size = self._layout.tokens_per_block
-        transient = []
+        transient: list[list[int]] = []
         for group, table in zip(self._layout.groups, lease.tables, strict=True):
-            first_needed = live_blocks(group.window, min(end, lease.no_scratch_from), block_size).start
+            spec = group.spec
+            if not spec.can_rewind:
+                transient.append([])
+                continue
+            first_needed = spec.live_blocks(min(end, lease.no_scratch_from), block_size).start
             left_behind = range(table.end, first_needed)
             # A branch point becomes a resume point only if its window is in real blocks.
-            kept_windows = [live_blocks(group.window, length, block_size) for length in lease.branch_points]
+            kept_windows = [spec.live_blocks(length, block_size) for length in lease.branch_points]
             positions = [at for at in left_behind if not any(at in window for window in kept_windows)]
             transient.append(positions)
         return transient

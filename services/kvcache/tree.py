@@ -17,6 +17,8 @@ needs. Resume points wait in two queues, each least recently used first:
 - Low priority: the block ends in the middle of a sequence. They are useful only if some prompt happens to branch off
   there, and all of them go before any other. A model without windows has none: it can resume at any node anyway.
 - High priority: where publishing.py expects a request to resume. These are offloaded to the lower tiers when evicted.
+
+A snapshot of a recurrent state is kept as a window of one block would be.
 """
 
 from bisect import bisect_left, insort
@@ -30,7 +32,6 @@ from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys, shared_tokens
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.tiers import Entry, LowerTiers
-from transom.transceiver.windows import live_blocks
 
 # How many siblings on each side of a block, in sorted order, are tried as partial matches for it.
 _NEIGHBOURS = 4
@@ -65,6 +66,10 @@ class PrefixTree:
         self.nodes: dict[bytes, Node] = {}
         self.low_priority: OrderedDict[Node, None] = OrderedDict()
         self.high_priority: OrderedDict[Node, None] = OrderedDict()
+        self.provisional: set[Node] = set()
+        """The high-priority resume points that their sequence may soon replace, and that are not worth offloading."""
+        self.received_keys: set[bytes] = set()
+        """Those of the nodes whose tokens a peer is known to have computed too."""
         # By parent key, the (content, key) of each child, sorted.
         self._children: dict[bytes, list[tuple[bytes, bytes]]] = {}
 
@@ -73,9 +78,9 @@ class PrefixTree:
         self._directory = directory
         self._tiers = tiers
         self._block_size = layout.tokens_per_block
-        self._windows = [group.window for group in layout.groups]
-        self._windowed_groups = [group for group, window in enumerate(self._windows) if window is not None]
-        self._full_groups = [group for group, window in enumerate(self._windows) if window is None]
+        self._specs = [group.spec for group in layout.groups]
+        self._windowed_groups = [group for group, spec in enumerate(self._specs) if not spec.keeps_all]
+        self._full_groups = [group for group, spec in enumerate(self._specs) if spec.keeps_all]
 
     # Looking up
 
@@ -122,6 +127,13 @@ class PrefixTree:
             self._remove(node)
             node = node.parent
 
+    def mark_received(self, last: Node | None) -> None:
+        """Note that a peer has computed the tokens of the nodes from `last` back to the root."""
+        node = last
+        while node is not None and node.key not in self.received_keys:
+            self.received_keys.add(node.key)
+            node = node.parent
+
     def _insert(self, node: Node, tables: Sequence[BlockTable]) -> None:
         self.nodes[node.key] = node
         siblings = self._children.setdefault(node.parent_key, [])
@@ -135,6 +147,7 @@ class PrefixTree:
         for group in self._full_groups:
             self._unlink_block(node, group)
         del self.nodes[node.key]
+        self.received_keys.discard(node.key)
         siblings = self._children[node.parent_key]
         del siblings[bisect_left(siblings, (node.content, node.key))]
         if not siblings:
@@ -166,10 +179,19 @@ class PrefixTree:
             if not has_windows:
                 return
         node.is_offloaded = False
+        self.provisional.discard(node)
         self.low_priority.pop(node, None)
         queue = self.low_priority if is_low_priority else self.high_priority
         queue[node] = None
         queue.move_to_end(node)
+
+    def drop_if_provisional(self, node: Node) -> None:
+        """Give up a resume point that has been replaced, unless it has been evicted or has found another use."""
+        if node in self.provisional:
+            self.provisional.remove(node)
+            del self.high_priority[node]
+            self._release_windows(node)
+            self.release(node)
 
     def touch_low_priority(self, last: Node | None) -> None:
         """Renew the low-priority resume points from `last` back to the root, so that tails go before heads."""
@@ -217,7 +239,7 @@ class PrefixTree:
         """The blocks that a resume point at `last` needs of some groups, as (group, node), tails before heads."""
         needed = []
         for group in groups:
-            first = live_blocks(self._windows[group], resumes_from, self._block_size).start
+            first = self._specs[group].live_blocks(resumes_from, self._block_size).start
             node: Node | None = last
             while node is not None and node.position >= first:
                 needed.append((group, node))
@@ -237,7 +259,9 @@ class PrefixTree:
             node, _ = self.low_priority.popitem(last=False)
         else:
             node, _ = self.high_priority.popitem(last=False)
-            if not node.is_offloaded:
+            if node in self.provisional:
+                self.provisional.remove(node)
+            elif not node.is_offloaded:
                 node.is_offloaded = self._try_offload(node)
             self._fall_back_to_parent(node)
         self._release_windows(node)

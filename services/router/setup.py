@@ -27,7 +27,7 @@ class RouterSetup:
         return self.options.ssl_certfile, self.options.ssl_keyfile
 
     def routing(self, fleet: Fleet) -> Routing:
-        return Routing(fleet, self.spec.windows, self.options.routing, self.options.max_local_prefill_length)
+        return Routing(fleet, self.spec.caches, self.options.routing, self.options.max_local_prefill_length)
 
     def worker_session(self) -> aiohttp.ClientSession:
         """Open the HTTP session for all that a process asks of workers. It has no limit on connections."""

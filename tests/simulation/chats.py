@@ -21,7 +21,7 @@ def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worke
     )
     world = World(clock, shape, workers // 2, workers // 2, policy, "auto")
     if ignores_windows:
-        world.routing.windows = [None]
+        world.routing.specs = [spec for spec in world.routing.specs if spec.keeps_all]
     script = Clock(1).random
 
     def text(shortest, longest):

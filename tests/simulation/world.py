@@ -61,7 +61,7 @@ class World:
     def __init__(self, clock, shape, contexts, generations, policy, max_local_prefill, loss_rate=0.0):
         self.clock, self.shape, self.network = clock, shape, Network(clock, loss_rate)
         self.fleet = Fleet(MODEL)
-        self.routing = Routing(self.fleet, [group.window for group in shape.layout.groups], policy, max_local_prefill)
+        self.routing = Routing(self.fleet, [group.spec for group in shape.layout.groups], policy, max_local_prefill)
         self.workers, self.clients, self._runs = {}, [], count()
         self.before_step = lambda member, step: None
         self.request_overrides = {}

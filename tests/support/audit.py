@@ -3,7 +3,6 @@
 from collections import Counter
 
 from transom.services.kvcache.directory import Tier, fastest
-from transom.transceiver.windows import live_blocks
 
 
 def audit(cache, leases, transfer_refs=()):
@@ -29,6 +28,8 @@ def _audit_arena(cache, leases, transfer_refs):
     for lease in leases:
         for group, table in enumerate(lease.tables):
             references.update((group, block) for block in table.blocks if block >= 0)
+        for snapshot in lease.unpublished_snapshots:
+            references.update(snapshot.blocks.items())
     links = Counter((group, node.blocks[group]) for group, node in _tree_blocks(cache.tree))
     blocks = references | links
 
@@ -54,14 +55,15 @@ def _audit_tree(cache, leases):
     last_nodes = [lease.last_node for lease in leases]
 
     needed = set()
-    for group, window in enumerate(group.window for group in cache.layout.groups):
-        if window is None:
+    for group, spec in enumerate(group.spec for group in cache.layout.groups):
+        if spec.keeps_all:
             needed.update((group, node) for last_node in last_nodes for node in path_of(last_node))
         for resume_point in resume_points:
-            first = live_blocks(window, resume_point.resumes_from, cache.layout.tokens_per_block).start
+            first = spec.live_blocks(resume_point.resumes_from, cache.layout.tokens_per_block).start
             needed.update((group, node) for node in path_of(resume_point)[first:])
     assert _tree_blocks(tree) == needed, "the tree has just the blocks that some request could resume from"
     assert set(tree.nodes.values()) == {node for end in resume_points + last_nodes for node in path_of(end)}
+    assert tree.provisional <= tree.high_priority.keys() and tree.received_keys <= tree.nodes.keys()
 
 
 def _audit_tiers(cache):

@@ -26,7 +26,7 @@ from transom.services.engine.scheduling.fairness import (
 )
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.queues import Queues
-from transom.services.engine.sequence import Sequence, State
+from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.planning import Plan
 
@@ -156,10 +156,12 @@ class Admitter:
         """The checks that are quicker than planning."""
         if self._is_batch_full() and not self._could_displace(sequence):
             return False
-        remote = sequence.remote_prefill
-        if remote is None or self._has_transfer_slot(sequence):
+        if sequence.remote_prefill is None or self._has_transfer_slot(sequence):
             return True
-        return not remote.is_wanted(self._uncached_tokens(sequence))
+        return not self._is_wanted(sequence.remote_prefill, sequence)
+
+    def _is_wanted(self, remote: RemotePrefill, sequence: Sequence) -> bool:
+        return remote.is_wanted(self._uncached_tokens(sequence), self._cache.planner.received_tokens(sequence.keys))
 
     def _could_displace(self, sequence: Sequence) -> bool:
         if sequence.is_on_trial:
@@ -179,7 +181,8 @@ class Admitter:
         """An estimate, since the cache is looked at only once."""
         if sequence.uncached_tokens is None:
             length = len(sequence.tokens)
-            hit = self._cache.planner.match(sequence.keys, (sequence.next_to_score or length) - 1, fetched=None)
+            longest_hit = (sequence.next_to_score or length) - 1
+            hit = self._cache.planner.match(sequence.keys, longest_hit, None, sequence.indivisible)
             sequence.uncached_tokens = length - hit.tokens
         return sequence.uncached_tokens
 
@@ -238,14 +241,15 @@ class Admitter:
         # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.
         longest_hit = (sequence.next_to_score or length) - 1
         needed_from = length if sequence.needed_from is None else sequence.needed_from
-        local_plan = self._cache.planner.plan_resume(sequence.keys, longest_hit, from_disk, needed_from)
+        planner = self._cache.planner
+        local_plan = planner.plan_resume(sequence.keys, longest_hit, from_disk, needed_from, sequence.indivisible)
         sequence.uncached_tokens = length - local_plan.tokens
 
         remote = sequence.remote_prefill
-        if remote is not None and remote.is_wanted(sequence.uncached_tokens):
+        if remote is not None and self._is_wanted(remote, sequence):
             if not self._has_transfer_slot(sequence):
                 return None
-            return self._cache.planner.plan_receive(sequence.keys, remote.blocks)
+            return planner.plan_receive(sequence.keys, remote.blocks)
 
         sequence.awaits_disk = from_disk is None and bool(local_plan.on_disk)
         if not sequence.awaits_disk:
@@ -263,7 +267,7 @@ class Admitter:
         oldest = self._queues.waiting[0]
         if oldest is not sequence:
             oldest.times_passed += 1
-        sequence.lease = self._cache.start(plan)
+        sequence.lease = self._cache.start(plan, lacks_last_token=sequence.sampling is None)
         sequence.scheduled_tokens = plan.tokens
         missing = plan.missing
         if any(missing):
@@ -293,7 +297,12 @@ class Admitter:
 
     def _pages_still_needed(self, sequence: Sequence, allocated_pages: int) -> int:
         """How many more pages the sequence needs to get through the tokens that it has now."""
-        return max(0, self._cache.layout.peak_pages(len(sequence.tokens)) - allocated_pages)
+        layout = self._cache.layout
+        pages = layout.peak_pages(len(sequence.tokens))
+        spans = sequence.indivisible.spans
+        if spans and (sequence.lease is None or sequence.scheduled_tokens < spans[-1].stop):
+            pages = max(pages, layout.prefill_pages(spans[-1].stop, sequence.indivisible.longest, has_scratch=False))
+        return max(0, pages - allocated_pages)
 
 
 def _allocated_pages(sequence: Sequence) -> int:

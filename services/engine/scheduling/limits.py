@@ -9,3 +9,7 @@ class Limits(NamedTuple):
     transfers: int
     """How many sequences may be receiving at once."""
     disk_wait_seconds: float
+    has_indivisible_tiles: bool = False
+    """The tokens of an image's tile all see each other, so one step computes them all, even beyond its budget."""
+    tiles_per_step: int = 8
+    """How many tiles one step may put through the vision tower. The oldest prefill may add one."""

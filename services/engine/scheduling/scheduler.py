@@ -22,6 +22,9 @@ budget and to the free blocks. A decode that gets no block preempts other sequen
 would otherwise be empty. A preempted sequence goes back to waiting, and later recomputes whatever of its KV has been
 evicted. fairness.py says whose turn it is for each of these.
 
+A chunk also ends where the cache wants a snapshot, and never inside an indivisible tile. The oldest prefill gets a
+whole tile even if that is more than its share, or than all of the budget.
+
 This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
 others, and the blocks of a transfer come back by its deadline.
 
@@ -46,6 +49,7 @@ from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.sequence import Chunk, Sequence, State
 from transom.services.kernels.batch import Indices
 from transom.services.kvcache.manager import CacheManager
+from transom.services.kvcache.spans import IndivisibleSpans
 
 # A prefill counts as short if it needs at most this share of a step's budget.
 SHORT_SHARE = 1 / 8
@@ -88,6 +92,8 @@ class Scheduler:
     # The life of a sequence
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.tiles and self._limits.has_indivisible_tiles:
+            sequence.indivisible = IndivisibleSpans(range(tile.start, tile.end) for tile in sequence.tiles)
         self._queues.add(sequence)
         self._admitter.reconsider()
 
@@ -141,13 +147,16 @@ class Scheduler:
         self._move(sequence, State.FINISHED)
 
     def _free(self, sequence: Sequence) -> None:
+        # Until its commit, a transfer's tokens may be anywhere on their way.
+        scheduled = sequence.scheduled_tokens if sequence.state is State.RUNNING else None
         if sequence.slot is not None:
+            scheduled = int(self.decoding.scheduled[sequence.slot])
             self._report_accepted(sequence.slot)
             self.decoding.leave(sequence.slot)
             if sequence in self._joined:
                 self._joined.remove(sequence)
         if sequence.lease is not None:
-            self.cache.release(sequence.lease)
+            self.cache.release(sequence.lease, scheduled)
             sequence.lease = None
 
     def _move(self, sequence: Sequence, state: State) -> None:
@@ -190,7 +199,7 @@ class Scheduler:
                 continue  # Another one has just preempted it.
             self._report_accepted(slot)
             start = int(decoding.scheduled[slot])
-            if self._grow(sequence, start + 1, is_ahead) == start:
+            if self._grow(sequence, start, start + 1, is_ahead) == start:
                 self._grow_by_preempting(sequence, start + 1)
             decoding.read_lease(slot)
         return slots[decoding.has_room(slots)]
@@ -215,20 +224,26 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self._limits.tokens_per_step - decodes
         oldest = candidates[0]
-        kept_for_oldest = min(oldest.unscheduled_tokens, ceil(budget * OLDEST_SHARE))
+        oldests_least = oldest.indivisible.round_up(oldest.scheduled_tokens + 1) - oldest.scheduled_tokens
+        kept_for_oldest = min(oldest.unscheduled_tokens, budget, max(oldests_least, ceil(budget * OLDEST_SHARE)))
         for sequence in prefill_order(candidates):
             if sequence is oldest:
                 kept_for_oldest = 0
             # An earlier candidate may have just preempted it.
-            if budget == kept_for_oldest or sequence.lease is None:
+            if budget <= kept_for_oldest or sequence.lease is None:
                 continue
 
             start = sequence.scheduled_tokens
             furthest_end = self._furthest_prefill_end(sequence, sequence is oldest, decodes, chunks)
+            if sequence.tiles:
+                furthest_end = min(furthest_end, self._end_of_allowed_tiles(sequence, sequence is oldest, chunks))
             wanted_end = min(start + budget - kept_for_oldest, furthest_end)
+            if sequence is oldest:
+                wanted_end = max(wanted_end, start + oldests_least)
+            wanted_end = self.cache.step_end(sequence.allocated, start, wanted_end)
             if wanted_end == start:
                 continue
-            end = self._grow(sequence, wanted_end, is_ahead)
+            end = self._grow(sequence, start, wanted_end, is_ahead)
             # A prefill can wait for the blocks that this step frees, unless there is no step without it.
             if end == start and not decodes and not chunks:
                 end = self._grow_by_preempting(sequence, wanted_end)
@@ -246,7 +261,7 @@ class Scheduler:
 
         # The blocks of a context worker's last chunk are sent with no prefill left to overlap, so keep it short.
         if sequence.sampling is None and length - start > 2 * self._short_tokens:
-            return length - self._short_tokens
+            return sequence.indivisible.round_up(length - self._short_tokens)
 
         # Scoring needs logits for every token, which is slow, and no context worker can take it over. So all scored
         # prompts together get only a small share of a step, and less while other requests wait for its end.
@@ -258,11 +273,19 @@ class Scheduler:
             return min(length, start + max(assured, allowed - taken))
         return length
 
-    def _grow(self, sequence: Sequence, wanted_end: int, is_ahead: bool) -> int:
+    def _end_of_allowed_tiles(self, sequence: Sequence, is_oldest: bool, earlier_chunks: list[Chunk]) -> int:
+        """Where a chunk must end, so that the step has no more tiles than the vision tower should take at once."""
+        taken = sum(len(chunk.sequence.tiles_in(chunk.start, chunk.end)) for chunk in earlier_chunks)
+        allowed = max(int(is_oldest), self._limits.tiles_per_step - taken)
+        start = sequence.scheduled_tokens
+        ahead = sequence.tiles_in(start, len(sequence.tokens))
+        return max(start, ahead[allowed].start) if allowed < len(ahead) else len(sequence.tokens)
+
+    def _grow(self, sequence: Sequence, start: int, wanted_end: int, is_ahead: bool) -> int:
         """Allocate blocks for as many of the tokens up to `wanted_end` as fit. Returns the end that was reached."""
         if is_ahead and not self.cache.can_grow_outright(sequence.allocated, wanted_end):
             raise _MustWaitError
-        return self.cache.grow(sequence.allocated, wanted_end)
+        return self.cache.grow(sequence.allocated, wanted_end, start)
 
     def _grow_by_preempting(self, sequence: Sequence, wanted_end: int) -> int:
         """Preempt others until this sequence has room for a token, or is next itself. Returns its chunk's end."""

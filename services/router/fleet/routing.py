@@ -4,15 +4,21 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Literal, NamedTuple
 
+from transom.proto.capabilities import Capability
 from transom.proto.generate import GenerateRequest
 from transom.proto.precision import KvPath
 from transom.proto.workers import WorkerInfo, kv_path, pairing_fault
-from transom.services.generation.prefill_policy import auto_threshold, can_prefill_remotely, should_prefill_remotely
+from transom.services.generation.prefill_policy import (
+    auto_threshold,
+    can_prefill_remotely,
+    should_prefill_remotely,
+    turn_threshold,
+)
 from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.services.kvcache.matching import longest_hit, partial_matches_by_key
 from transom.services.router.fleet.members import Fleet, Member, ready
 from transom.services.router.fleet.quarantine import CONTEXTS_TRIED, Suspect
-from transom.transceiver.windows import Window, window_label
+from transom.transceiver.cache_specs import CacheSpec
 
 Policy = Literal["cache", "least-load", "round-robin"]
 
@@ -41,10 +47,10 @@ class CacheEstimate:
     A generation worker keeps KV under the keys of its path, so it is searched for that from each of the `contexts` too.
     """
 
-    def __init__(self, request: GenerateRequest, windows: list[Window], contexts: Iterable[WorkerInfo]) -> None:
+    def __init__(self, request: GenerateRequest, specs: list[CacheSpec], contexts: Iterable[WorkerInfo]) -> None:
         self._prompt = request.prompt_so_far()
         self._can_reuse = not request.needs_prompt_scores  # A cached token gives no logits.
-        self._windows = windows
+        self._specs = specs
         # One context worker stands for all whose KV would take the same path.
         self._contexts = {(each.kv_cache_dtype, each.transfer_dtype, each.capabilities): each for each in contexts}
         # Workers mostly share a model and a block size, so the prompt is hashed once for all of them.
@@ -60,15 +66,13 @@ class CacheEstimate:
     def _cached_tokens(self, member: Member) -> int:
         if member.info is None or not member.blocks or not self._can_reuse:
             return 0
-        cached = [member.blocks[window_label(window)] for window in self._windows]
+        cached = [member.blocks[spec.label] for spec in self._specs]
         all_but_last = len(self._prompt.tokens) - 1
         paths = {member.info.local_path}
         if member.role == "generation":
             paths.update(kv_path(member.info, context) for context in self._contexts.values())
         all_keys = [self._keys_on(member.info, path) for path in paths]
-        return max(
-            longest_hit(keys, all_but_last, self._windows, cached, self._partial_keys).tokens for keys in all_keys
-        )
+        return max(longest_hit(keys, all_but_last, self._specs, cached, self._partial_keys).tokens for keys in all_keys)
 
     def _keys_on(self, worker: WorkerInfo, path: KvPath) -> Keys:
         kind = (worker.tokens_per_block, path, *worker.model.values())
@@ -79,10 +83,10 @@ class CacheEstimate:
 
 class Routing:
     def __init__(
-        self, fleet: Fleet, windows: Iterable[Window], policy: Policy, max_local_prefill: int | Literal["auto"]
+        self, fleet: Fleet, caches: Iterable[CacheSpec | None], policy: Policy, max_local_prefill: int | Literal["auto"]
     ) -> None:
         self.fleet = fleet
-        self.windows = list(dict.fromkeys(windows))
+        self.specs = [spec for spec in dict.fromkeys(caches) if spec is not None]
         self._policy = policy
         self._max_local_prefill = max_local_prefill
 
@@ -111,7 +115,7 @@ class Routing:
             able = [preferred]
 
         contexts = dict(ready(self.fleet.contexts)) if can_prefill_remotely(request) else {}
-        estimate = CacheEstimate(request, self.windows, contexts.values())
+        estimate = CacheEstimate(request, self.specs, contexts.values())
         # Hashing the prompt is the slow part, and other processes need not wait for it.
         for member in [*able, *contexts]:
             estimate.uncached_tokens(member)
@@ -129,7 +133,7 @@ class Routing:
         return [
             member
             for member, info in ready(self.fleet.generations)
-            if needed_length <= info.max_model_len and model in (None, info.model)
+            if needed_length <= info.max_model_len and model in (None, info.model) and _takes_tiles(info, request)
         ]
 
     def is_every_worker_taken(self, request: GenerateRequest, model: dict[str, str] | None, suspect: Suspect) -> bool:
@@ -179,6 +183,10 @@ class Routing:
 
         contexts = self._pick(candidates, estimate, count=CONTEXTS_TRIED)
         max_local_prefill = self._local_prefill_threshold(generation, contexts, estimate)
+        if self._max_local_prefill == "auto" and not all(spec.can_rewind for spec in self.specs):
+            assert generation.info is not None
+            max_local_turn = turn_threshold(max_local_prefill, generation.load > 0, generation.info.tokens_per_block)
+            request = request.model_copy(update={"max_local_turn": max_local_turn})
         return self._offer(request, generation, contexts, estimate, max_local_prefill)
 
     def _offer(
@@ -203,7 +211,9 @@ class Routing:
     def _contexts_for(self, generation: Member, request: GenerateRequest) -> list[Member]:
         assert generation.info is not None
         paired = [
-            (member, info) for member, info in ready(self.fleet.contexts) if not pairing_fault(generation.info, info)
+            (member, info)
+            for member, info in ready(self.fleet.contexts)
+            if _takes_tiles(info, request) and not pairing_fault(generation.info, info)
         ]
         length = request.length_so_far
         long_enough = [member for member, info in paired if length <= info.max_model_len]
@@ -244,3 +254,8 @@ class Routing:
             return member.load
         streams = member.load if member.role == "generation" else 0
         return estimate.uncached_tokens(member) + member.backlog + TOKENS_PER_STREAM * streams
+
+
+def _takes_tiles(worker: WorkerInfo, request: GenerateRequest) -> bool:
+    """A worker without the vision tower would skip the tiles, and answer as if to blanks."""
+    return not request.tiles or worker.can(Capability.IMAGES)

@@ -15,13 +15,14 @@ from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
+from transom.transceiver.cache_specs import KvSpec
 
 INFO = WorkerInfo(role="generation", address=b"", max_model_len=99, transfer_all_blocks=False, model={}, transport={})
 REQUEST = GenerateRequest(prompt=token_buffer([1]).tobytes(), max_tokens=1, sampling=Sampling(seed=0))
 
 
 async def test_an_answer_that_a_workers_loss_overtakes_does_not_bring_it_back():
-    routing = Routing(Fleet({}), [None], "round-robin", 0)
+    routing = Routing(Fleet({}), [KvSpec(1, 1)], "round-robin", 0)
     problems_at_polls = asyncio.Queue()
 
     async def answer(request):

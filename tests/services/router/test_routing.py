@@ -10,6 +10,7 @@ from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
+from transom.transceiver.cache_specs import KvSpec
 
 CONFIG = {"vocab_size": "300"}
 PROMPT = token_buffer(range(2001))
@@ -35,7 +36,7 @@ def routing_of(contexts, generations, policy="cache", max_local_prefill=0):
         fleet.set_members(role, {f"{role[0]}{i}": f"{role[0]}{i}" for i in range(len(infos))})
     for member, each in zip(fleet.members, contexts + generations, strict=True):
         fleet.on_info(member, each, 0)
-    return Routing(fleet, [10, None], policy, max_local_prefill)
+    return Routing(fleet, [KvSpec(1, 1, 10), KvSpec(1, 1)], policy, max_local_prefill)
 
 
 def request(tokens=PROMPT, max_tokens=1):

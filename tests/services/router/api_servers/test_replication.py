@@ -14,6 +14,7 @@ from transom.services.router.api_servers.shared_counts import CountTable, Shared
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import CachePage
 from transom.services.router.fleet.routing import Routing
+from transom.transceiver.cache_specs import KvSpec
 
 MODEL = {"model_type": "any"}
 REQUEST = GenerateRequest(prompt=token_buffer(range(50)).tobytes(), max_tokens=1, sampling=Sampling(seed=0))
@@ -68,7 +69,7 @@ class Router:
             fleet.on_failure(self.rng.choice(fleet.members), f"problem {self.rng.random()}")
 
     def random_request(self):
-        failover = Failover(Routing(self.rng.choice(self.replicas), [None], "cache", 0), REQUEST)
+        failover = Failover(Routing(self.rng.choice(self.replicas), [KvSpec(1, 1)], "cache", 0), REQUEST)
         placement = failover.next_attempt()
         if placement:
             self.running.append((failover, placement))
@@ -146,7 +147,7 @@ def test_no_trial_goes_to_a_worker_whose_loss_is_still_in_the_pipes(role, loss):
     for member in [first, *others]:
         answer(member)
     guilty, innocent = failovers = [
-        Failover(Routing(each, [None], "cache", 0), REQUEST) for each in router.replicas[:2]
+        Failover(Routing(each, [KvSpec(1, 1)], "cache", 0), REQUEST) for each in router.replicas[:2]
     ]
     workers = [worker_of(failover.next_attempt()) for failover in failovers]
     for each in zip(router.replicas, failovers, workers, strict=False):

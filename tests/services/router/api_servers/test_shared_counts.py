@@ -19,6 +19,7 @@ from transom.services.router.fleet.failover import Failover
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
 from transom.services.server.processes import fork
+from transom.transceiver.cache_specs import KvSpec
 
 MODEL = {"model_type": "any"}
 
@@ -84,7 +85,7 @@ def test_requests_that_are_placed_at_once_see_each_other(policy):
     def place(fleet):
         loads_seen.append([member.load for member in fleet.members])
         request = GenerateRequest(prompt=bytes(8), max_tokens=1, sampling=Sampling(seed=0))
-        Failover(Routing(fleet, [None], policy, 0), request).next_attempt()
+        Failover(Routing(fleet, [KvSpec(1, 1)], policy, 0), request).next_attempt()
 
     race(ours.counts, lambda: place(theirs))
     place(ours)

@@ -1,0 +1,187 @@
+"""Snapshots: how a model is resumed if one of its groups cannot rewind, as a recurrent layer's state cannot.
+
+Every step overwrites a sequence's *working block* in such a group. So the only resume points are the lengths at which
+that block was copied, and a copy is too large to make at every block's end. With blocks of B tokens, these are made:
+
+    |-------- system prompt --------|------- question -------|------------ reply ------------|
+                                    1                 2     3                   4      4     5
+
+1. At the last end of a block that the prompt shares with an earlier one.
+2. B tokens before the prompt's end, since a chat's next turn often rewrites the last few tokens.
+3. One token short of the prompt's end, where a repeat of the prompt resumes.
+4. At the reply's last two ends of blocks, since a next turn may lack the stop token or what followed a stop string.
+   These roll along as the reply grows, and are provisional until it ends: the lower tiers do not get them.
+5. At the very end, or at a preemption. The working block itself becomes this one, so it costs no copy.
+
+A step ends at each of the first three, and the copy is a Move before the step after it:
+
+    device    | forward, up to n | copy | forward, from n |
+    host         grow: ask for the copy     advance(n): publish it
+
+Whoever finds a snapshot only copies it, by a later Move. Since the device works in order, that sees the finished copy.
+A snapshot takes only pages that are free or cached, and is skipped if there are none. It never costs anyone a step.
+"""
+
+from transom.services.kvcache.arena import Arena
+from transom.services.kvcache.block_table import BlockTable
+from transom.services.kvcache.directory import Tier
+from transom.services.kvcache.layout import Layout
+from transom.services.kvcache.lease import Lease, Snapshot
+from transom.services.kvcache.planning import Plan
+from transom.services.kvcache.publishing import Publisher
+from transom.services.kvcache.tiers import Entry, LowerTiers, Move
+from transom.services.kvcache.tree import Node, PrefixTree
+
+ROLLING_SNAPSHOTS = 2
+# The rolling snapshots of all sequences may take this share of the available pages, and so never flush the cache.
+ROLLING_SHARE = 1 / 2
+
+
+class SnapshotPublisher(Publisher):
+    """Publishes a sequence's blocks as any publisher does, but makes resume points only where it has a snapshot."""
+
+    def __init__(self, layout: Layout, arena: Arena, tree: PrefixTree, tiers: LowerTiers) -> None:
+        super().__init__(layout.tokens_per_block, arena, tree)
+        self._tiers = tiers
+        self._groups = [index for index, group in enumerate(layout.groups) if not group.spec.can_rewind]
+        self._snapshot_pages = sum(layout.groups[group].pages_per_block for group in self._groups)
+
+    # At the start
+
+    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int) -> None:
+        lengths = {self._branch_point(lease, plan.tokens), prompt_length - self._block_size, prompt_length - 1}
+        wanted = {lease.indivisible.round_down(length) for length in lengths} | {plan.tokens}
+        for length in sorted(wanted):
+            if 0 < length <= plan.tokens:
+                self._try_renew(lease, length)
+
+        # What it starts from is worth a copy only if it is wanted for its own sake, having come from elsewhere.
+        if plan.tokens not in lengths:
+            wanted.remove(plan.tokens)
+        lease.snapshot_lengths = sorted(length for length in wanted if length >= max(1, plan.tokens))
+        lease.rolls_from = prompt_length
+        lease.is_received = any(plan.missing)
+        # The first step must not skip `before_step`.
+        lease.allocated_tokens = plan.tokens
+
+    def renew_if_repeated(self, lease: Lease, plan: Plan) -> None:
+        """`choose_resume_points` has seen to that."""
+
+    def _branch_point(self, lease: Lease, start: int) -> int:
+        """Where the prompt leaves what the tree has. 0 if it starts less than a block before that."""
+        known_prefix = self._known_prefix(lease)
+        matches = self._tree.partial_matches(lease.keys, known_prefix // self._block_size)
+        shared_tokens = known_prefix + max((tokens for tokens, _ in matches), default=0)
+        return known_prefix if shared_tokens - start >= self._block_size else 0
+
+    # Before a step
+
+    def next_stop(self, lease: Lease, start: int) -> int | None:
+        return next((length for length in lease.snapshot_lengths if length > start), None)
+
+    def before_step(self, lease: Lease, start: int) -> None:
+        """Copy the working blocks, which will hold `start` tokens when the copy is made, if that is wanted."""
+        if start in lease.snapshot_lengths:
+            lease.snapshot_lengths.remove(start)
+            if not self._try_renew(lease, start) and self._snapshot_pages <= self._arena.available_pages:
+                self._copy(lease, start, is_rolling=False)
+        elif start >= lease.rolls_from and start % self._block_size == 0:
+            lease.rolls_from = start + 1
+            self._roll(lease, start)
+
+    def _roll(self, lease: Lease, length: int) -> None:
+        if self._try_renew(lease, length, is_rolling=True):
+            return
+        rolling = lease.rolling_snapshots
+        while rolling and (len(rolling) >= ROLLING_SNAPSHOTS or not self._has_room_to_roll()):
+            self._tree.drop_if_provisional(rolling.pop(0))
+        if self._has_room_to_roll():
+            self._copy(lease, length, is_rolling=True)
+
+    def _has_room_to_roll(self) -> bool:
+        rolling_pages = (len(self._tree.provisional) + 1) * self._snapshot_pages
+        return rolling_pages <= self._arena.available_pages * ROLLING_SHARE
+
+    def _try_renew(self, lease: Lease, length: int, is_rolling: bool = False) -> bool:
+        """Renew the snapshot of the lease's first `length` tokens, if the device has one."""
+        node = self._tree.nodes.get(lease.keys.prefix_key(length))
+        # Another reply's rolling snapshot may be dropped at any time, so this one cannot count on it.
+        if node is None or node.resumes_from is None or (is_rolling and node in self._tree.provisional):
+            return False
+        self._tree.add_resume_point(node, length, lease.tables)
+        lease.resume_points.append(node)
+        return True
+
+    def _copy(self, lease: Lease, length: int, is_rolling: bool) -> None:
+        self._tree.evict_until_free(self._snapshot_pages)
+        self._arena.line_up(self._snapshot_pages)
+        key = lease.keys.prefix_key(length)
+        blocks = {}
+        for group in self._groups:
+            blocks[group] = self._arena.allocate(group)
+            working_pages = self._arena.pages_of[lease.tables[group].blocks[0]]
+            target_pages = self._arena.pages_of[blocks[group]]
+            self._tiers.moves.append(Move(Tier.DEVICE, working_pages, Tier.DEVICE, target_pages, Entry(group, key)))
+
+        lease.unpublished_snapshots.append(Snapshot(length, blocks, is_rolling))
+        if length == lease.written:
+            self._publish_snapshots(lease)
+        else:
+            # The step that ends here is still running, and the other groups' blocks are not written until it ends.
+            lease.next_boundary = min(lease.next_boundary, length)
+
+    # After a step
+
+    def publish(self, lease: Lease) -> None:
+        super().publish(lease)
+        self._publish_snapshots(lease)
+        if lease.is_received:
+            self._tree.mark_received(lease.last_node)
+            lease.is_received = False
+
+    def next_duty(self, lease: Lease) -> int | None:
+        return min((snapshot.length for snapshot in lease.unpublished_snapshots), default=None)
+
+    def _publish_snapshots(self, lease: Lease) -> None:
+        unpublished = lease.unpublished_snapshots
+        while unpublished and unpublished[0].length <= lease.written:
+            snapshot = unpublished.pop(0)
+            self._add_resume_point(lease, snapshot)
+            self._drop_refs(snapshot)
+
+    def _add_resume_point(self, lease: Lease, snapshot: Snapshot) -> None:
+        position = (snapshot.length - 1) // self._block_size
+        tables = list(lease.tables)
+        for group, block in snapshot.blocks.items():
+            tables[group] = BlockTable(position)
+            tables[group].append(block, self._arena.pages_of[block])
+
+        parent = self._tree.nodes[lease.keys.parent_key(position)] if position else None
+        node = self._tree.acquire(parent, lease.keys, snapshot.length, tables)
+        is_provisional = snapshot.is_rolling and (node.resumes_from is None or node in self._tree.provisional)
+        self._tree.add_resume_point(node, snapshot.length, tables)
+        if is_provisional:
+            self._tree.provisional.add(node)
+        self._tree.release(node)
+        (lease.rolling_snapshots if snapshot.is_rolling else lease.resume_points).append(node)
+
+    def _drop_refs(self, snapshot: Snapshot) -> None:
+        for group, block in snapshot.blocks.items():
+            self._arena.drop_ref(group, block)
+
+    # At the end
+
+    def finish(self, lease: Lease, is_exact: bool) -> None:
+        for snapshot in lease.unpublished_snapshots:
+            self._drop_refs(snapshot)
+        if lease.written and is_exact:
+            working_blocks = {group: lease.tables[group].blocks[0] for group in self._groups}
+            self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))
+
+        rolling: list[Node] = lease.rolling_snapshots[::-1]
+        self._tree.provisional.difference_update(rolling)
+        lease.resume_points += rolling
+        self._renew_path(lease)
+
+    def _on_block_published(self, lease: Lease, node: Node, end: int) -> None:
+        """The end of a block is no resume point by itself."""
