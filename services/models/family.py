@@ -42,6 +42,12 @@ def require(config: Config, **values: object) -> None:
             raise unsupported(name, given)
 
 
+def require_at_least(config: Config, **least: int) -> None:
+    for name, value in least.items():
+        if getattr(config, name) < value:
+            raise unsupported(name, getattr(config, name))
+
+
 def check_routing(moe: MoeSpec) -> None:
     """Refuse an MoE whose router could not find `top_k` experts for a token."""
     if moe.experts % moe.groups or not 0 < moe.top_groups <= moe.groups:

@@ -168,7 +168,7 @@ def _load_weights(
         placement.dtype,
         ranks,
         spec.decoder.hidden_size,
-        at_most.layout.groups[-1].kv_format,
+        at_most.layout.kv_element,
         task.options.quantization,
     )
     slots = _with_progress(at_most.layout.slots)

@@ -21,12 +21,12 @@ def compose(config: Config) -> DecoderSpec:
     attention = read_attention(config, window, qk_norm=norm)
     layers = []
     for index in range(config.num_hidden_layers):
-        mlp = _read_moe(config) if _is_moe_layer(config, index) else read_mlp(config)
+        mlp = _read_moe(config) if is_moe_layer(config, index) else read_mlp(config)
         layers.append(LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=mlp))
     return read_declaring_decoder(config, layers, final_norm=norm)
 
 
-def _is_moe_layer(config: Config, index: int) -> bool:
+def is_moe_layer(config: Config, index: int) -> bool:
     if config.num_experts == 0 or index in config.mlp_only_layers:
         return False
     return bool((index + 1) % config.decoder_sparse_step == 0)

@@ -1,6 +1,6 @@
 """Multi-head and grouped-query attention over the paged KV cache. Each rank has a share of the heads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import torch
@@ -97,7 +97,7 @@ def _load_settings(
         stores_kv=stores_kv,
         projects_values=spec.projects_values,
         sinks=_load_sinks(shard, spec, f"{prefix}.sinks"),
-        kv_format=None if shard.kv_format is None else replace(shard.kv_format, head_size=spec.head_size),
+        kv_format=shard.kv_format(spec.head_size),
         kv_scales=shard.kv_scales(prefix),
     )
 

@@ -120,7 +120,7 @@ def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, r
         soft_cap=None,
         query_norm=None,
         key_norm=None,
-        kv_format=shard.kv_format,
+        kv_format=shard.kv_format(spec.head_size, wide_tail=spec.rope_size),
     )
     # A checkpoint's KV scales are calibrated on the expanded keys and values. They would clip the latent.
     skip_kv_scales(shard.weights, prefix)

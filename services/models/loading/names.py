@@ -46,8 +46,6 @@ class TensorNames:
     ignored: tuple[str, ...] = ()
     """Regular expressions for the stored tensors that the decoder is right not to read."""
     stacked_experts: StackedExperts = StackedExperts()
-    has_stacked_experts: bool = False
-    """One tensor holds a matrix of every expert, and in it the outputs of gate and up alternate."""
 
     def translate(self, name: str) -> str:
         stored_parts = {**_USUAL_PARTS, **self.parts}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from transom.services.kernels.quantization.weights import QuantizedWeight, pack_
 from transom.services.models.loading.linear import SCALE_TYPES, Linear
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.loading.weights import Weights
-from transom.services.models.quantization.scheme import MXFP4, Scheme
+from transom.services.models.quantization.scheme import Scheme
 
 # Activations stay wide, or are rounded with scales from each token, so their calibrated scales are of no use.
 _ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "output_scale")
@@ -35,22 +34,6 @@ def open_quantized(module: Linear) -> StoredMatrix:
         raise TransomError(f"the checkpoint's {stored_name} is quantized, but its quantization_config does not say how")
     weights.skip_tensors(*map(module.name_of, _ACTIVATION_TENSORS))
     return _READERS[scheme.storage](module, scheme)
-
-
-def open_stacked_experts(weights: Weights, name: str, experts: int, rows: int, columns: int) -> list[StoredMatrix]:
-    """Open a tensor that holds one matrix of every expert, in MXFP4 or wide."""
-    if f"{name}_blocks" not in weights:
-        wide = weights.reader(name, experts, columns, rows)
-        return [StoredMatrix(partial(lambda expert: wide()[expert].T, expert)) for expert in range(experts)]
-    shape = (experts, rows, MXFP4.groups_in(columns))
-    blocks = weights.reader(f"{name}_blocks", *shape, 16, dtypes=("U8",))
-    scales = weights.reader(f"{name}_scales", *shape, dtypes=("U8",))
-
-    def read(expert: int) -> QuantizedWeight:
-        codes = blocks()[expert].flatten(1)[:, : -(-columns // 2)]
-        return QuantizedWeight(MXFP4, columns, codes, scales()[expert].view(torch.float8_e8m0fnu))
-
-    return [StoredMatrix(partial(read, expert), MXFP4) for expert in range(experts)]
 
 
 def _open_fp8(module: Linear, scheme: Scheme) -> StoredMatrix:

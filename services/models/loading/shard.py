@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
-from transom.services.kernels.quantization.kv_format import KvFormat
+from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.models.loading.kv_scales import read_kv_scales, skip_kv_scales
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.quantized import open_matrix
@@ -27,7 +27,8 @@ class Shard(Generic[Array]):
     dtype: torch.dtype
     ranks: Ranks
     hidden_size: int
-    kv_format: KvFormat | None = None
+    kv_element: NarrowKv | None = None
+    """Set if the pool holds 8-bit KV."""
     round_to: str | None = None
     """The value of --quantization."""
 
@@ -41,21 +42,6 @@ class Shard(Generic[Array]):
     def project(self, stored: StoredMatrix, bias: Tensor | None = None) -> Projection[Array]:
         """Load a matrix of the attention, or some of its rows."""
         return load_projection(self.backend, [self.rounded(stored, "attention")], [] if bias is None else [bias])
-
-    def column_parallel(self, units: dict[str, int], unit_size: int, has_bias: bool) -> Projection[Array]:
-        """Load attention's matrices out of the hidden state as one, with this rank's share of the outputs of each.
-
-        `units` gives each matrix's name, and how many units of outputs it has.
-        """
-        parts = []
-        biases = []
-        for name, count in units.items():
-            outputs = count * unit_size
-            own = self.ranks.share(count, unit_size)
-            parts.append(self.rounded(self.open(name, outputs, self.hidden_size).take_rows(own), "attention"))
-            if has_bias:
-                biases.append(self.vector(f"{name}.bias", outputs)[own])
-        return load_projection(self.backend, parts, biases)
 
     def row_parallel(self, name: str, units: int, unit_size: int, has_bias: bool) -> Projection[Array]:
         """Load attention's matrix into the hidden state, with this rank's share of the inputs.
@@ -78,11 +64,14 @@ class Shard(Generic[Array]):
         bias = self.vector(name, *shape)
         return [bias] if self.ranks.index == 0 else []
 
+    def kv_format(self, head_size: int, wide_tail: int = 0) -> KvFormat | None:
+        """How a layer's rows lie in a pool of 8-bit KV. None if the pool is wide."""
+        return None if self.kv_element is None else KvFormat(self.kv_element, head_size, wide_tail)
+
     def kv_scales(self, attention: str) -> tuple[float, float] | None:
         """The checkpoint's scales for K and V, if it has them and the pool is of the type that they are for."""
         skip_kv_scales(self.weights, attention)
-        is_fp8 = self.kv_format is not None and self.kv_format.element == "fp8"
-        if is_fp8 and self.weights.quantization.has_fp8_kv_scales:
+        if self.kv_element == "fp8" and self.weights.quantization.has_fp8_kv_scales:
             return read_kv_scales(self.weights, attention)
         return None
 

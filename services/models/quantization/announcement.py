@@ -14,7 +14,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 _IN_CONFIG = "the config's quantization_config"
 
 
-def read_quantization(config: dict[str, Any], modelopt: dict[str, Any], has_stacked_experts: bool) -> Quantization:
+def read_quantization(config: dict[str, Any], modelopt: dict[str, Any], is_mxfp4_only: bool) -> Quantization:
     """`modelopt` is the content of MODELOPT_FILE, which some checkpoints have and say nothing in their config."""
     text_config = config.get("text_config") or {}
     section = config.get("quantization_config") or text_config.get("quantization_config")
@@ -33,11 +33,10 @@ def read_quantization(config: dict[str, Any], modelopt: dict[str, Any], has_stac
     elif method == "modelopt":
         section = section.get("quantization", section)
 
-    # MXFP4 is the one way in which a tensor of all experts is published.
-    if has_stacked_experts and method != "mxfp4":
+    if is_mxfp4_only and method != "mxfp4":
         raise TransomError(f"{where} has the method {method!r}, and {config['model_type']} supports only 'mxfp4'")
     match method:
-        case "mxfp4" if has_stacked_experts:
+        case "mxfp4" if is_mxfp4_only:
             return Quantization((Rule(Scheme("mxfp4", MXFP4), ModuleSet(["experts"])),))
         case "fp8":
             return Fp8.read(section, where).quantization()
