@@ -49,16 +49,15 @@ class RoundingMemory(MemoryModel):
     def run(self, lease, start, end, allowed_types):
         for page in lease.scratch_pages:
             self.device[page].clear()
-        block_size = self.layout.tokens_per_block
         types = frozenset([self.dtype])
-        for group, window in enumerate(group.window for group in self.layout.groups):
-            first_attended = 0 if window is None else max(0, start + 1 - window)
-            for position in range(first_attended, start):
+        for group, spec in enumerate(group.spec for group in self.layout.groups):
+            for position in range(spec.first_live_token(start), start):
                 slots = self.slots(lease, group, position)
                 assert slots, "scratch from an earlier step was read"
                 for page, origin in slots:
-                    kv = page.get(position % block_size)
-                    assert kv and (kv.origin, kv.dtype) == (origin, self.dtype), "wrong or unwritten KV was read"
+                    kv = page.get(self.offset(group, position))
+                    is_right = kv and (kv.origin, kv.dtype) == (origin, self._dtype_of(group))
+                    assert is_right, f"wrong or unwritten KV was read in the group '{spec.label}'"
                     types |= kv.types_so_far
         assert types <= allowed_types | {"auto"}, "narrowed KV was read on a path that does not narrow it so"
         self.narrowed_reads += bool(types - {"auto", self.dtype})
@@ -66,7 +65,11 @@ class RoundingMemory(MemoryModel):
         for group in range(len(self.layout.groups)):
             for position in range(start, end):
                 for page, origin in self.slots(lease, group, position):
-                    page[position % block_size] = Kv(origin, self.dtype, types)
+                    page[self.offset(group, position)] = Kv(origin, self._dtype_of(group), types)
+
+    def _dtype_of(self, group):
+        """A state is never narrowed."""
+        return self.dtype if self.layout.groups[group].spec.can_rewind else "auto"
 
 
 class Converter:

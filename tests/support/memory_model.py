@@ -51,27 +51,39 @@ class MemoryModel:
     def slots(self, lease, group, position):
         """The pages that have the token at a position, each with what it should hold there. Scratch has none."""
         table = lease.tables[group]
-        index = position // self.layout.tokens_per_block - table.first
-        assert 0 <= index < len(table.blocks), f"position {position} has no block"
-        pages_per_block = self.layout.groups[group].pages_per_block
-        pages = table.pages[index * pages_per_block : (index + 1) * pages_per_block]
-        prefix = hash((self.scope_of(lease), lease.keys.tokens[: position + 1].tobytes()))
+        pages = table.pages
+        if self.layout.groups[group].spec.can_rewind:
+            index = position // self.layout.tokens_per_block - table.first
+            assert 0 <= index < len(table.blocks), f"position {position} has no block"
+            pages_per_block = self.layout.groups[group].pages_per_block
+            pages = pages[index * pages_per_block : (index + 1) * pages_per_block]
+        assert pages, f"position {position} has no state"
+        # The position counts too, since the keys lack the last token of a cancelled sequence.
+        prefix = hash((self.scope_of(lease), lease.keys.content(0, position + 1), position))
         return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
+
+    def offset(self, group, position):
+        """Where a token is in its page. A state has one place, which each token overwrites."""
+        return position % self.layout.tokens_per_block if self.layout.groups[group].spec.can_rewind else 0
 
     def write(self, lease, group, positions):
         for position in positions:
             for page, value in self.slots(lease, group, position):
-                page[position % self.layout.tokens_per_block] = value
+                page[self.offset(group, position)] = value
 
     def run(self, lease, start, end):
         """Do what a forward pass does: write the chunk, and read all that it attends to."""
         for page in lease.scratch_pages:
             self.device[page].clear()
-        for group, window in enumerate(group.window for group in self.layout.groups):
+        for group, spec in enumerate(group.spec for group in self.layout.groups):
+            earlier = range(spec.first_live_token(start), start)
+            assert all(self.slots(lease, group, at) for at in earlier), "scratch from an earlier step was read"
+            self._read(lease, group, earlier)
             self.write(lease, group, range(start, end))
-            first_attended = 0 if window is None else max(0, start + 1 - window)
-            for position in range(first_attended, end):
-                slots = self.slots(lease, group, position)
-                assert slots or position >= start, "scratch from an earlier step was read"
-                for page, value in slots:
-                    assert page.get(position % self.layout.tokens_per_block) == value, "wrong or unwritten KV was read"
+            if spec.can_rewind:
+                self._read(lease, group, range(earlier.start, end))
+
+    def _read(self, lease, group, positions):
+        for position in positions:
+            for page, value in self.slots(lease, group, position):
+                assert page.get(self.offset(group, position)) == value, "wrong or unwritten KV was read"

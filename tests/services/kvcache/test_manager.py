@@ -18,23 +18,37 @@ from support.audit import audit, path_of
 from support.memory_model import MemoryModel
 from transom.kvcache import CacheManager, Keys, Layout, Tier
 from transom.services.kvcache.tiers import Fetch
+from transom.transceiver.cache_specs import KvSpec, StateSpec
 
 LAYERS = [[None], [6], [1, None], [10, 10, None], [10, 10, None, None], [3, 3, 9, None], [4, 8]]
 BLOCK = 4
+FULL, STATE = KvSpec(1, 4), StateSpec(1, 1, 2, 4, 3)
+LAYOUTS = [Layout(windows, 1, 1, 1, BLOCK) for windows in LAYERS] + [
+    Layout.for_caches(caches, 1, 1, BLOCK)
+    for caches in (
+        [KvSpec(1, 4, 6, is_chunked=True), FULL],
+        [KvSpec(1, 4, 8, is_chunked=True), KvSpec(1, 4, 5), FULL],
+        [KvSpec(1, 2, 5)] * 3 + [KvSpec(1, 3, 9), None, KvSpec(2, 3)],
+        [STATE, FULL],
+        [STATE, None, STATE, FULL],
+        [STATE],
+        [STATE, KvSpec(1, 4, 6), FULL],
+    )
+]
 picks = st.integers(0, 99)
 
 
 class Cache(RuleBasedStateMachine):
     @initialize(
-        layers=st.sampled_from(LAYERS),
+        layout=st.sampled_from(LAYOUTS),
         pages=st.integers(12, 60),
         scratch=st.booleans(),
         reuse=st.sampled_from([True, True, True, False]),
         host=st.sampled_from([0, 7, 40]),
         disk=st.sampled_from([0, 2000, 20_000]),
     )
-    def create(self, layers, pages, scratch, reuse, host, disk):
-        self.layout = Layout(layers, 1, 1, 1, BLOCK)
+    def create(self, layout, pages, scratch, reuse, host, disk):
+        self.layout = layout
         self.cache = CacheManager(self.layout, pages, reuse=reuse, scratch=scratch, host_pages=host, disk_bytes=disk)
         self.memory = MemoryModel(self.layout)
         self.running = []
@@ -126,7 +140,7 @@ class Cache(RuleBasedStateMachine):
     def cancel(self, pick, growth=0):
         lease = self.running.pop(pick % len(self.running))
         self.cache.grow(lease, min(len(lease.keys.tokens), lease.written + growth))
-        self.cache.release(lease)
+        self.cache.release(lease, None if growth % 2 else lease.written)
 
     @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(2, 20))
     def reserve(self, pick, shared, length):
@@ -165,10 +179,12 @@ class Cache(RuleBasedStateMachine):
             path = path_of(node)
             tokens = b"".join(each.content for each in path)
             for group, block in enumerate(node.blocks):
+                length = len(tokens) // 4
+                first = node.position * BLOCK if self.layout.groups[group].spec.can_rewind else length - 1
                 for column, page in enumerate(self.cache.arena.pages_of.get(block, ())):
-                    for at in range(node.position * BLOCK, len(tokens) // 4):
-                        prefix = hash((path[0].parent_key, tokens[: 4 * at + 4]))
-                        assert self.memory.device[page].get(at % BLOCK) == (prefix, group, column)
+                    for at in range(first, length):
+                        prefix = hash((path[0].parent_key, tokens[: 4 * at + 4], at))
+                        assert self.memory.device[page].get(self.memory.offset(group, at)) == (prefix, group, column)
         assert set(self.memory.files) == set(self.cache.tiers.disk)
 
     @invariant()
@@ -188,6 +204,6 @@ class Cache(RuleBasedStateMachine):
             assert self.cache.arena.available_pages == self.cache.arena.page_count
 
 
-@pytest.mark.parametrize("examples", [50, pytest.param(200, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("examples", [70, pytest.param(300, marks=pytest.mark.wide)])
 def test_any_order_of_operations_keeps_the_cache_sound(examples):
     run_state_machine_as_test(Cache, settings=settings(max_examples=examples, stateful_step_count=40))
