@@ -45,6 +45,11 @@ class CacheSpec(ABC):
         """The most entries that one token reads, its own included. None if it reads all."""
 
     @property
+    @abstractmethod
+    def entry_shape(self) -> tuple[int, ...]:
+        """All that decides the size of an entry, with the heads first."""
+
+    @property
     def keeps_all(self) -> bool:
         return self.most_live_tokens is None
 
@@ -94,6 +99,10 @@ class KvSpec(CacheSpec):
     @property
     def most_live_tokens(self) -> int | None:
         return self.window
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (self.heads, self.is_latent, self.head_size, self.rope_size)
 
     def first_live_token(self, cached_tokens: int) -> int:
         if self.window is None:
@@ -153,6 +162,10 @@ class StateSpec(CacheSpec):
     @property
     def most_live_tokens(self) -> int:
         return 1
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (self.heads, self.matrices_per_head, self.key_size, self.value_size, self.tail_tokens)
 
     def first_live_token(self, cached_tokens: int) -> int:
         return max(0, cached_tokens - 1)

@@ -1,12 +1,15 @@
 """Numbers the slices of a transfer, and finds them in a pool. It works on arrays, since it runs on the event loop.
 
 Both sides make the same plan from the RequestInfo, so only numbers have to be sent. The wanted tokens of a group are
-cut into stretches as long as the smaller of the two block sizes. The slices are numbered as these loops would:
+cut into stretches as long as the smaller of the two block sizes. A state is one stretch, which starts at the last token
+and so is complete only when the prefill is. The slices are numbered as these loops would:
 
     for each group
         for each of its stretches
-            for each page of a block
+            for each slice of each part of a block: where all KV has one shape, that is each page
                 for each pairing of ranks
+
+Only a state has several parts, and it has a single stretch. So the numbers of each part and pairing are a range.
 """
 
 from collections.abc import Sequence
@@ -15,26 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from transom.transceiver.cache_specs import CacheSpec
+from transom.transceiver.parts import Geometry
 from transom.transceiver.slices import Sharding, pair_ranks
-from transom.transceiver.spans import Conversion, Cut, Integers, Span
-
-
-class PageGeometry(NamedTuple):
-    """What the pages of any two workers of one model have in common. A page's axes are (head, row, token, byte)."""
-
-    pages_per_block: Sequence[int]
-    """For each group."""
-    rows_per_head: int
-    """K and V of each layer in the page."""
-    token_bytes: int
-    """In this worker's pool. Only this may differ at the other end."""
-
-
-class LinkFormat(NamedTuple):
-    """What a token of one row is converted to for the link, or from."""
-
-    dtype: str
-    token_bytes: int
+from transom.transceiver.spans import Conversion, Integers, Span
 
 
 class Side(NamedTuple):
@@ -48,38 +35,38 @@ class Side(NamedTuple):
 class Plan:
     """The slices that give every receiving rank its heads of the wanted blocks.
 
-    `wanted` has, for each group, positions of the receiver's blocks in a sequence of `length` tokens. Without a
-    `link_format`, slices travel as they lie in this worker's pool.
+    `wanted` has, for each group, positions of the receiver's blocks in a sequence of `length` tokens.
     """
 
     def __init__(
         self,
-        geometry: PageGeometry,
+        geometries: Sequence[Geometry],
         sender: Sharding,
         receiver: Sharding,
         wanted: Sequence[Sequence[int]],
         length: int,
-        link_format: LinkFormat | None = None,
     ) -> None:
-        self._geometry = geometry
+        self._geometries = geometries
         self._sender = sender
         self._receiver = receiver
-        self._pairings = pair_ranks(sender, receiver)
-        self._slice_heads = len(self._pairings[0].heads)
+        self._pairings = [pair_ranks(geometry.spec.heads, sender, receiver) for geometry in geometries]
         self._slice_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
 
-        self.stretches = [self._stretches_in(positions, length) for positions in wanted]
+        self.stretches: list[Integers] = []
         """For each group, the first token of each stretch."""
-        self._slices_per_stretch = [pages * len(self._pairings) for pages in geometry.pages_per_block]
+        self.group_bytes: list[int] = []
+        """On the link."""
+        self._slices_per_stretch: list[int] = []
+        for geometry, pairings, positions in zip(geometries, self._pairings, wanted, strict=True):
+            stretches = self._stretches_in(geometry.spec, positions, length)
+            heads = len(pairings[0].heads)
+            self.stretches.append(stretches)
+            self.group_bytes.append(len(stretches) * len(pairings) * geometry.stretch_bytes(heads, self._slice_tokens))
+            self._slices_per_stretch.append(len(pairings) * sum(part.slice_count(heads) for part in geometry.parts))
+
         counts = [len(firsts) * each for firsts, each in zip(self.stretches, self._slices_per_stretch, strict=True)]
         self._first_numbers = [0, *accumulate(counts)]
         self.slice_count = sum(counts)
-
-        token_bytes = (link_format or geometry).token_bytes
-        slice_bytes = self._slice_heads * geometry.rows_per_head * self._slice_tokens * token_bytes
-        self.group_bytes = [count * slice_bytes for count in counts]
-        """On the link."""
-        self._conversion = Conversion(link_format.dtype, slice_bytes) if link_format else None
 
     def stretches_before(self, group: int, token: int) -> int:
         """Count the group's stretches that start before a token."""
@@ -98,24 +85,35 @@ class Plan:
     def spans(self, side: Side, group: int, stretches: range, pages: Integers) -> list[Span]:
         """Find the slices of some stretches in a side's pools. `pages` has the pages of each one's block."""
         own = self._sharding_of(side)
-        token_bytes = self._geometry.token_bytes
-        head_bytes = self._geometry.rows_per_head * own.tokens_per_block * token_bytes
-        page_bytes = len(own.heads_of(0)) * head_bytes
+        geometry = self._geometries[group]
+        pairings = self._pairings[group]
+        slice_heads = len(pairings[0].heads)
         tokens_into_block = self.stretches[group][stretches.start : stretches.stop] % own.tokens_per_block
-        offsets = (pages * page_bytes + tokens_into_block[:, None] * token_bytes).ravel()
 
         numbers = self.numbers(group, stretches)
-        cut = self._cut(own)
         spans = []
-        for index, (heads, sender, receiver) in enumerate(self._pairings):
-            rank, other_rank = (sender, receiver) if side.is_sender else (receiver, sender)
-            peer = b"" if rank == other_rank == 0 else side.peer_addresses[other_rank]
-            head_offset = (heads.start - own.heads_of(rank).start) * head_bytes
-            own_numbers = numbers[index :: len(self._pairings)]
-            spans.append(Span(own_numbers, offsets + head_offset, cut, rank, peer, self._conversion))
+        for part in geometry.parts:
+            count = len(stretches) * part.slice_count(slice_heads) * len(pairings)
+            part_numbers, numbers = numbers[:count], numbers[count:]
+            cut = part.cut(slice_heads, self._slice_tokens)._replace(page_bytes=geometry.page_bytes)
+            conversion = None
+            if geometry.link_format is not None:
+                slice_bytes = geometry.slice_bytes(part, slice_heads, self._slice_tokens)
+                conversion = Conversion(geometry.link_format.dtype, slice_bytes, group)
+            starts = pages * geometry.page_bytes + tokens_into_block[:, None] * part.token_bytes
+
+            for index, (heads, sender, receiver) in enumerate(pairings):
+                rank, other_rank = (sender, receiver) if side.is_sender else (receiver, sender)
+                peer = b"" if rank == other_rank == 0 else side.peer_addresses[other_rank]
+                first_head = heads.start - own.heads_of(rank, geometry.spec.heads).start
+                places = part.places(range(first_head, first_head + slice_heads))
+                offsets = (starts[:, places.columns] + places.offsets).ravel()
+                spans.append(Span(part_numbers[index :: len(pairings)], offsets, cut, rank, peer, conversion))
         return spans
 
-    def _stretches_in(self, positions: Sequence[int], length: int) -> Integers:
+    def _stretches_in(self, spec: CacheSpec, positions: Sequence[int], length: int) -> Integers:
+        if not spec.can_rewind:
+            return np.array([length - 1] if positions else [], np.int64)
         block_size = self._receiver.tokens_per_block
         block_starts = np.array(positions, np.int64) * block_size
         firsts = (block_starts[:, None] + np.arange(0, min(block_size, length), self._slice_tokens)).ravel()
@@ -123,10 +121,3 @@ class Plan:
 
     def _sharding_of(self, side: Side) -> Sharding:
         return self._sender if side.is_sender else self._receiver
-
-    def _cut(self, own: Sharding) -> Cut:
-        rows = self._slice_heads * self._geometry.rows_per_head
-        row_bytes = self._slice_tokens * self._geometry.token_bytes
-        if self._slice_tokens == own.tokens_per_block:
-            return Cut(rows * row_bytes)
-        return Cut(row_bytes, rows, stride_bytes=own.tokens_per_block * self._geometry.token_bytes)

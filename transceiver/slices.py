@@ -10,9 +10,11 @@ page of a receiver with 1 rank and blocks of 8. The model has 4 KV heads.
     rank 1, h2 h3   | slice 1 |   | slice 3 |             h2 h3 | slice 1 : slice 3 |
                     +---------+   +---------+                   +---------+---------+
 
-Between equal layouts every slice is a whole page. `plan` numbers the slices of a transfer.
+Between equal layouts of one shape every slice is a whole page. `parts` has the slices of other layouts, and `plan`
+numbers the slices of a transfer.
 """
 
+from collections.abc import Iterable
 from math import gcd
 from typing import NamedTuple
 
@@ -28,35 +30,39 @@ class Pairing(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """How a worker holds KV. Ranks split the heads; where there are fewer heads than ranks, neighbours have copies."""
+    """How a worker holds its cache. Ranks split each group's heads; where there are too few, neighbours have copies."""
 
-    kv_heads: int
     ranks: int
     tokens_per_block: int
 
-    def fault(self) -> str | None:
-        """Say why no worker can have this sharding, if none can. A peer's numbers are checked with it."""
+    def fault(self, heads_of_groups: Iterable[int]) -> str | None:
+        """Say why no worker of a model can have this sharding, if none can. A peer's numbers are checked with it."""
         is_power_of_two = self.tokens_per_block.bit_count() == 1
         if self.tokens_per_block < 4 or not is_power_of_two:
             return f"tokens_per_block is {self.tokens_per_block}, which is not a power of two from 4 up"
-        divides_evenly = self.kv_heads % self.ranks == 0 or self.ranks % self.kv_heads == 0
-        if self.ranks > MOST_RANKS or not divides_evenly:
-            return f"{self.ranks} ranks cannot share {self.kv_heads} KV heads"
+        for heads in heads_of_groups:
+            divides_evenly = heads % self.ranks == 0 or self.ranks % heads == 0
+            if self.ranks > MOST_RANKS or not divides_evenly:
+                return f"{self.ranks} ranks cannot share {heads} KV heads"
         return None
 
-    def heads_of(self, rank: int) -> range:
-        first = rank * self.kv_heads // self.ranks
-        return range(first, first + max(1, self.kv_heads // self.ranks))
+    def heads_per_rank(self, heads: int) -> int:
+        return max(1, heads // self.ranks)
+
+    def heads_of(self, rank: int, heads: int) -> range:
+        """A rank's share of a group's heads."""
+        first = rank * heads // self.ranks
+        return range(first, first + self.heads_per_rank(heads))
 
 
-def pair_ranks(sender: Sharding, receiver: Sharding) -> list[Pairing]:
-    """List which heads go from which of the sender's ranks to which of the receiver's. All have equally many."""
-    slice_heads = gcd(len(sender.heads_of(0)), len(receiver.heads_of(0)))
-    copies = max(1, sender.ranks // sender.kv_heads)
+def pair_ranks(heads: int, sender: Sharding, receiver: Sharding) -> list[Pairing]:
+    """List which of a group's heads go from which rank to which. All pairings have equally many."""
+    slice_heads = gcd(sender.heads_per_rank(heads), receiver.heads_per_rank(heads))
+    copies = max(1, sender.ranks // heads)
     pairings = []
     for receiving_rank in range(receiver.ranks):
-        for head in receiver.heads_of(receiving_rank)[::slice_heads]:
-            first_holder = head * sender.ranks // sender.kv_heads
+        for head in receiver.heads_of(receiving_rank, heads)[::slice_heads]:
+            first_holder = head * sender.ranks // heads
             # Copies of a head take turns, so that they share the work.
             sending_rank = first_holder + receiving_rank % copies
             pairings.append(Pairing(range(head, head + slice_heads), sending_rank, receiving_rank))

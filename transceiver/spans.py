@@ -19,6 +19,7 @@ Lengths of messages count bytes on the link. Those differ from the bytes in the 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -28,15 +29,29 @@ Integers = NDArray[np.int64]
 
 
 class Cut(NamedTuple):
-    """The shape of a slice in its page: equal rows at equal distances. With all of a page's tokens it is one row."""
+    """The shape of a slice in its page: equal rows at equal distances. A whole page is one row."""
 
     row_bytes: int
     rows: int = 1
     stride_bytes: int = 0
+    repeats: int = 1
+    """The rows recur for each head, if the slice has only some of the page's layers."""
+    repeat_bytes: int = 0
+    page_bytes: int = 0
+    """It matters only if rows do not divide it."""
 
     @property
     def slice_bytes(self) -> int:
-        return self.rows * self.row_bytes
+        return self.repeats * self.rows * self.row_bytes
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.repeats == self.rows == 1
+
+    @property
+    def step_bytes(self) -> int:
+        """Every row starts at a multiple of this in the pool. It is `row_bytes`, if rows divide a page."""
+        return gcd(self.row_bytes, self.page_bytes)
 
 
 class Conversion(NamedTuple):
@@ -44,6 +59,7 @@ class Conversion(NamedTuple):
 
     dtype: str
     slice_bytes: int
+    group: int = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -52,7 +68,7 @@ class Span:
 
     numbers: range
     offsets: Integers
-    """Where each slice starts in the rank's pool, in bytes. These are multiples of the cut's `row_bytes`."""
+    """Where each slice starts in the rank's pool, in bytes. Within a page, these are multiples of `row_bytes`."""
     cut: Cut
     rank: int = 0
     peer: bytes = b""
@@ -77,20 +93,25 @@ class Span:
         for start in range(0, len(self.numbers), count):
             yield self.part(start, start + count)
 
+    def row_offsets(self) -> Integers:
+        """Where each of the span's rows starts in the pool, in bytes and in the order in which they travel."""
+        cut = self.cut
+        in_slice = np.arange(cut.repeats)[:, None] * cut.repeat_bytes + np.arange(cut.rows) * cut.stride_bytes
+        return (self.offsets[:, None] + in_slice.ravel()).ravel()
+
     def rows(self) -> Integers:
-        """The span's bytes in order, as indices into a pool that is viewed as rows of the cut's length."""
-        row_offsets = self.offsets[:, None] + np.arange(self.cut.rows) * self.cut.stride_bytes
-        return row_offsets.ravel() // self.cut.row_bytes
+        """The same as indices, into a view of the pool that has a row of the cut's length at each of its steps."""
+        return self.row_offsets() // self.cut.step_bytes
 
     def runs(self) -> tuple[Integers, Integers]:
         """The offset and the length, in bytes, of each stretch of the span that has no gap in the pool."""
-        rows = self.rows()
-        bounds = np.concatenate([[0], np.flatnonzero(np.diff(rows) != 1) + 1, [len(rows)]])
-        return rows[bounds[:-1]] * self.cut.row_bytes, np.diff(bounds) * self.cut.row_bytes
+        offsets = self.row_offsets()
+        bounds = np.concatenate([[0], np.flatnonzero(np.diff(offsets) != self.cut.row_bytes) + 1, [len(offsets)]])
+        return offsets[bounds[:-1]], np.diff(bounds) * self.cut.row_bytes
 
     def as_run(self) -> slice | None:
         """The span's bytes in the pool, if they follow each other there without a gap."""
-        if self.cut.rows > 1:
+        if not self.cut.is_contiguous:
             return None
         if len(self.numbers) > 1 and (np.diff(self.offsets) != self.cut.row_bytes).any():
             return None

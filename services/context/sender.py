@@ -6,6 +6,8 @@ the last ones of the windowed layers:
     steps    │ chunk 1 │ chunk 2 │ 3 │
     link               │ full    │ full │ full, window │ Commit
 
+A recurrent state is final only after the last chunk, so it goes with that chunk's blocks.
+
 The prompt's last token is left to the receiver, so this role never samples.
 """
 
@@ -21,7 +23,13 @@ from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.step import Sample, Samples
-from transom.services.engine.transfers import TRANSFER_CAPABILITIES, concerned_by, plan_of, spans_in
+from transom.services.engine.transfers import (
+    TRANSFER_CAPABILITIES,
+    block_bytes_on_link,
+    concerned_by,
+    plan_of,
+    spans_in,
+)
 from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
@@ -141,6 +149,7 @@ class KvSender:
         unsent = [range(len(stretches)) for stretches in plan.stretches]
         sequence = Sequence(
             keys,
+            tiles=request.tiles,
             needed_from=self._last_length_with(wanted, receiver),
             requested_priority=request.priority,
             parent_id=request.parent_id,
@@ -159,11 +168,11 @@ class KvSender:
         block_size = self._engine.layout.tokens_per_block
         lengths = []
         for group, positions in zip(self._engine.layout.groups, wanted, strict=True):
-            if positions and group.window is not None:
+            if positions and group.spec.can_rewind:
                 first_own_block = positions[0] * receiver.tokens_per_block // block_size
                 its_last_token = (first_own_block + 1) * block_size - 1
-                lengths.append(its_last_token + group.window - 1)
-        return min(lengths, default=None)
+                lengths.append(group.spec.last_live_length(its_last_token))
+        return min((length for length in lengths if length is not None), default=None)
 
     def _send_written_blocks(self, prefill: Prefill, computed_tokens: int, now: float) -> None:
         spans = self._ship_written_blocks(prefill, computed_tokens)
@@ -233,7 +242,8 @@ class KvSender:
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
         receiver = self._engine.sharding_of(prefill.request)
-        stats.transfers.add(receiver, prefill.request.page_bytes, prefill.wanted, prefill.plan.group_bytes, tokens)
+        block_bytes = block_bytes_on_link(self._engine, receiver, prefill.request.link_dtype)
+        stats.transfers.add(receiver, block_bytes, prefill.wanted, prefill.plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds
         log.info(
             "sent %d blocks for %d tokens, %d of them cached",

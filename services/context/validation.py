@@ -5,7 +5,7 @@ from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_outside
 from transom.proto.transfer import RequestInfo
 from transom.services.engine.engine import Engine
-from transom.services.engine.transfers import page_bytes_on_link
+from transom.services.engine.transfers import page_bytes_on_link, sharding_fault
 from transom.services.kvcache.keys import Keys
 
 
@@ -20,9 +20,9 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
         return "the two workers differ in config, weights or dtype"
 
     receiver = engine.sharding_of(request)
-    sharding_fault = receiver.fault()
-    if sharding_fault:
-        return sharding_fault
+    fault = sharding_fault(engine, receiver)
+    if fault:
+        return fault
     page_bytes = page_bytes_on_link(engine, receiver, path.link)
     if request.page_bytes != page_bytes:
         return f"page_bytes is {request.page_bytes}, not {page_bytes}"
@@ -38,6 +38,18 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
         return f"token id {unknown_token} is outside the vocabulary"
     if not any(wanted.positions for wanted in request.windows.values()):
         return "no block is asked for"
+    return _position_fault(engine, request, len(prompt.tokens))
+
+
+def _position_fault(engine: Engine, request: RequestInfo, tokens: int) -> str | None:
+    """A block that cannot be rewound exists only for the whole prompt, though an earlier one's hash would match."""
+    for group in engine.layout.groups:
+        if group.spec.can_rewind:
+            continue
+        existing = group.spec.all_blocks(tokens, request.tokens_per_block)
+        for position in request.windows[group.label].positions:
+            if position not in existing:
+                return f"the {group.label} is asked for as block {position}, which is not the prompt's last"
     return None
 
 

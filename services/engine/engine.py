@@ -9,7 +9,7 @@ in `link_actions`. The step loop connects them to the world.
 
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from transom.proto.capabilities import Capability
@@ -31,11 +31,9 @@ class EngineConfig:
     info: WorkerInfo
     """Without the capabilities, which come from the roles."""
     vocab_size: int
-    kv_heads: int
-    """On all ranks together."""
     transfer_timeout_seconds: float
-    narrow_row_bytes: Mapping[str, int] = field(default_factory=dict)
-    """The size of a token's key or value for one head, in each 8-bit type that the link can convert to and from."""
+    narrow_row_bytes: tuple[Mapping[str, int], ...]
+    """For each group, the size of one head's key or value in each 8-bit type that the link can convert it to."""
 
 
 class Role(Protocol):
@@ -117,7 +115,7 @@ class Engine:
 
     def sharding_of(self, worker: WorkerInfo | RequestInfo) -> Sharding:
         """How a worker of this model spreads its KV over ranks and blocks."""
-        return Sharding(self.config.kv_heads, 1 + len(worker.other_ranks), worker.tokens_per_block)
+        return Sharding(1 + len(worker.other_ranks), worker.tokens_per_block)
 
     # For the step loop
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from transom.services.engine.step import Step
 from transom.services.kvcache.layout import Layout
 from transom.transceiver.slices import Sharding
-from transom.transceiver.windows import live_blocks
 
 _DECAY = 0.8  # the weight that the past keeps at each new measurement
 _FEWEST_PREFILL_TOKENS = 8  # the time of a smaller step is mostly the reading of the weights
@@ -52,26 +51,26 @@ class TransferTotals:
     def add(
         self,
         receiver: Sharding,
-        page_bytes: int,
+        block_bytes: Sequence[int],
         moved: Sequence[Sequence[int]],
         group_bytes: Sequence[int],
         tokens: int,
     ) -> None:
         """Count one transfer of the KV of `tokens` tokens. `moved` has each group's block positions.
 
-        All sizes are those on the link, and `page_bytes` is for one of the receiver's ranks.
+        All sizes are those on the link, for each group, and for all of the receiver's ranks together.
         """
         for index, size in enumerate(group_bytes):
             self.bytes[index] += size
 
         for index, (group, positions) in enumerate(zip(self._layout.groups, moved, strict=True)):
-            live = live_blocks(group.window, tokens, receiver.tokens_per_block)
-            outside_window = set(range(live.start)).difference(positions)
+            live = group.spec.live_blocks(tokens, receiver.tokens_per_block)
+            written = group.spec.all_blocks(tokens, receiver.tokens_per_block)
+            outside_window = set(range(written.start, live.start)).difference(positions)
             already_cached = set(live).difference(positions)
-            block_bytes = group.pages_per_block * page_bytes * receiver.ranks
             self.blocks[index] += len(positions)
-            self.bytes_outside_windows += len(outside_window) * block_bytes
-            self.bytes_already_cached += len(already_cached) * block_bytes
+            self.bytes_outside_windows += len(outside_window) * block_bytes[index]
+            self.bytes_already_cached += len(already_cached) * block_bytes[index]
 
 
 class Stats:

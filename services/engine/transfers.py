@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from transom.proto.capabilities import Capability
 from transom.services.engine.engine import Engine
 from transom.services.kvcache.block_table import BlockTable
 from transom.transceiver.link import LinkEvent, PeerLost, Route
-from transom.transceiver.plan import LinkFormat, PageGeometry, Plan, Side
+from transom.transceiver.parts import Geometry, LinkFormat
+from transom.transceiver.plan import Plan, Side
 from transom.transceiver.slices import Sharding
 from transom.transceiver.spans import Span
 
@@ -22,35 +21,44 @@ def plan_of(
     engine: Engine, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], tokens: int, link_dtype: str
 ) -> Plan:
     """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same plan."""
-    own_dtype = engine.info.kv_cache_dtype
-    pages_per_block = [group.pages_per_block for group in engine.layout.groups]
-    geometry = PageGeometry(pages_per_block, _rows_per_head(engine), _row_bytes(engine, own_dtype))
-    link_format = None if link_dtype == own_dtype else LinkFormat(link_dtype, _row_bytes(engine, link_dtype))
-    return Plan(geometry, sender, receiver, wanted, tokens, link_format)
+    return Plan(_geometries(engine, link_dtype), sender, receiver, wanted, tokens)
+
+
+def sharding_fault(engine: Engine, peer: Sharding) -> str | None:
+    return peer.fault(group.spec.heads for group in engine.layout.groups)
 
 
 def page_bytes_on_link(engine: Engine, receiver: Sharding, link_dtype: str) -> int:
-    """How many bytes travel for a page of one of the receiver's ranks."""
-    rows = len(receiver.heads_of(0)) * _rows_per_head(engine) * receiver.tokens_per_block
-    return rows * _row_bytes(engine, link_dtype)
+    """The largest slice that one of the receiver's ranks can take. Where all KV has one shape, that is a page."""
+    return max(
+        geometry.slice_bytes(part, receiver.heads_per_rank(geometry.spec.heads), receiver.tokens_per_block)
+        for geometry in _geometries(engine, link_dtype)
+        for part in geometry.parts
+    )
 
 
-def _row_bytes(engine: Engine, dtype: str) -> int:
-    if dtype == engine.info.kv_cache_dtype:
-        return engine.layout.head_token_bytes // _rows_per_head(engine)
-    return engine.config.narrow_row_bytes[dtype]
+def block_bytes_on_link(engine: Engine, receiver: Sharding, link_dtype: str) -> list[int]:
+    """For each group, how many bytes travel for one of the receiver's blocks, to all its ranks."""
+    return [
+        receiver.ranks * geometry.stretch_bytes(receiver.heads_per_rank(geometry.spec.heads), receiver.tokens_per_block)
+        for geometry in _geometries(engine, link_dtype)
+    ]
 
 
-def _rows_per_head(engine: Engine) -> int:
-    _, layers, sides, _, _ = engine.layout.page_shape
-    return layers * sides
+def _geometries(engine: Engine, link_dtype: str) -> list[Geometry]:
+    geometries = engine.layout.geometries
+    if link_dtype == engine.info.kv_cache_dtype:
+        return geometries
+    return [
+        geometry._replace(link_format=LinkFormat(link_dtype, row_bytes[link_dtype])) if row_bytes else geometry
+        for geometry, row_bytes in zip(geometries, engine.config.narrow_row_bytes, strict=True)
+    ]
 
 
 def spans_in(table: BlockTable, plan: Plan, side: Side, group: int, stretches: range) -> list[Span]:
     """This worker's end of one or more of a group's stretches. The table must have their blocks."""
-    pages_by_block = np.array(table.pages, np.int64).reshape(len(table.blocks), -1)
-    positions = plan.positions(side, group, stretches)
-    return plan.spans(side, group, stretches, pages_by_block[positions - table.first])
+    pages = table.pages_at(plan.positions(side, group, stretches))
+    return plan.spans(side, group, stretches, pages)
 
 
 def concerned_by(event: LinkEvent, transfers: Mapping[Route, Transfer]) -> list[Transfer]:

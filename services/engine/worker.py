@@ -21,7 +21,6 @@ from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.startup.follower import start_rank_group
-from transom.services.engine.startup.link_converter import link_formats
 from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.server import http, sockets
@@ -53,9 +52,11 @@ def engine_config(
         status=WorkerStatus(run=secrets.token_hex(8)),
         transfer_dtype=task.options.transfer_dtype,
     )
-    group = model.capacity.layout.groups[-1]
-    narrow_row_bytes = {dtype: each.row_bytes for dtype, each in link_formats(group).items()}
-    return EngineConfig(info, model.spec.vocab_size, group.spec.heads, task.options.transfer_timeout, narrow_row_bytes)
+    narrow_row_bytes = tuple(
+        {dtype: each.row_bytes for dtype, each in group.narrow_formats.items()}
+        for group in model.capacity.layout.groups
+    )
+    return EngineConfig(info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes)
 
 
 class Worker:

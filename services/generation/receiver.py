@@ -27,7 +27,14 @@ from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo, WantedBloc
 from transom.proto.workers import WorkerInfo, both_can, kv_path, pairing_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
-from transom.services.engine.transfers import concerned_by, page_bytes_on_link, plan_of, spans_in
+from transom.services.engine.transfers import (
+    block_bytes_on_link,
+    concerned_by,
+    page_bytes_on_link,
+    plan_of,
+    sharding_fault,
+    spans_in,
+)
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
@@ -71,6 +78,9 @@ class KvReceiver:
         """Offer the scheduler a remote prefill of a new stream, if the router has proposed one."""
         if stream.request.remote_prefill and can_prefill_remotely(stream.request):
             stream.contexts_left = list(stream.request.contexts)
+            if stream.prompt.tiles:
+                # A worker of an earlier release would ignore the tiles, and prefill their placeholders as text.
+                stream.contexts_left = [context for context in stream.contexts_left if context.can(Capability.IMAGES)]
             stream.obstacle = self._offer_next_context(stream)
 
     def on_admitted(self, stream: Stream, missing: list[list[int]]) -> None:
@@ -121,10 +131,12 @@ class KvReceiver:
         """Let the stream's next context worker prefill it, or return why that cannot be."""
         self._take_path(stream, self._engine.info.local_path)
         if not stream.contexts_left:
-            return "no context worker is ready"
+            return (
+                "no context worker that takes images is ready" if stream.prompt.tiles else "no context worker is ready"
+            )
         engine = self._engine
         context = stream.contexts_left[0]
-        fault = pairing_fault(engine.info, context) or engine.sharding_of(context).fault()
+        fault = pairing_fault(engine.info, context) or sharding_fault(engine, engine.sharding_of(context))
         if fault:
             return f"the context worker's {fault}"
 
@@ -192,7 +204,7 @@ class KvReceiver:
             scope=stream.kv_path.scope(self._engine.info.model),
             request_id=stream.request.request_id,
             tokens_per_block=layout.tokens_per_block,
-            page_bytes=self._page_bytes_on_link(stream),
+            page_bytes=page_bytes_on_link(self._engine, self._engine.sharding, stream.kv_path.link),
             other_ranks=self._engine.info.other_ranks,
             windows=windows,
             message_bytes=PACKED_MESSAGE_BYTES if can_pack else 0,
@@ -200,10 +212,8 @@ class KvReceiver:
             parent_id=stream.request.parent_id,
             kv_cache_dtype=stream.kv_path.receiver,
             link_dtype=stream.kv_path.link,
+            tiles=stream.prompt.tiles,
         )
-
-    def _page_bytes_on_link(self, stream: Stream) -> int:
-        return page_bytes_on_link(self._engine, self._engine.sharding, stream.kv_path.link)
 
     def _settle(self, reception: Reception, now: float) -> None:
         """Act on the state that the transfer is now in."""
@@ -242,7 +252,8 @@ class KvReceiver:
     def _count_transfer(self, stream: Stream, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
-        engine.stats.transfers.add(engine.sharding, self._page_bytes_on_link(stream), moved, group_bytes, tokens)
+        block_bytes = block_bytes_on_link(engine, engine.sharding, stream.kv_path.link)
+        engine.stats.transfers.add(engine.sharding, block_bytes, moved, group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1

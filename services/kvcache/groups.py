@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kernels.recurrent import StateSlot
 from transom.transceiver.cache_specs import CacheSpec, KvSpec, StateSpec
+from transom.transceiver.parts import KvPart, Part, StatePart
 from transom.transceiver.windows import Window
 
 Slot = LayerSlot | StateSlot
@@ -80,9 +81,19 @@ class Group(ABC):
     def slot(self, group: int, layer: int) -> Slot:
         """Where the group's layer number `layer` is, if the group is number `group` in its layout."""
 
+    @abstractmethod
+    def parts(self, slice_layers: int) -> tuple[Part, ...]:
+        """A block as a transfer sees it, if a slice of KV has that many layers."""
+
     def format_in(self, element: NarrowKv | None) -> KvFormat | None:
         """What the group's rows are in 8-bit KV of some type. None if they stay as they are."""
         return None
+
+    @property
+    def narrow_formats(self) -> dict[str, KvFormat]:
+        """Every 8-bit format of the group's rows, by name. A peer may ask for any, whatever the worker's options."""
+        formats = {element: self.format_in(element) for element in get_args(NarrowKv)}
+        return {element: each for element, each in formats.items() if each is not None}
 
     @property
     def kv_format(self) -> KvFormat | None:
@@ -132,6 +143,11 @@ class KvGroup(Group):
         column, layer_in_page = divmod(layer, self.layers_per_page)
         return LayerSlot(group, self.pages_per_block, column, layer_in_page)
 
+    def parts(self, slice_layers: int) -> tuple[Part, ...]:
+        block_size = self.storage.tokens_per_block
+        token_bytes = self._row_items * self.item_bytes
+        return (KvPart(self.layers, slice_layers, self.layers_per_page, self._sides, block_size, token_bytes),)
+
     def format_in(self, element: NarrowKv | None) -> KvFormat | None:
         return None if element is None else KvFormat(element, self.spec.head_size, self.spec.rope_size)
 
@@ -177,6 +193,13 @@ class StateGroup(Group):
             tail_column=self._tail_column,
             first_tail=layer * self.heads,
             tails_per_page=self._tails_per_page,
+        )
+
+    def parts(self, slice_layers: int) -> tuple[Part, ...]:
+        spec = self.spec
+        return (
+            StatePart(self.layers, self.heads, spec.matrices_per_head, spec.matrix_bytes, 0, self._matrices_per_page),
+            StatePart(self.layers, self.heads, 1, self._tail_bytes, self._tail_column, self._tails_per_page),
         )
 
     @property

@@ -16,7 +16,7 @@ Where shapes differ, or there is a state, pages have the size that wastes least.
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd, prod
 from typing import Self
@@ -24,6 +24,7 @@ from typing import Self
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
 from transom.transceiver.cache_specs import CacheSpec, KvSpec, labelled
+from transom.transceiver.parts import Geometry
 from transom.transceiver.windows import Window
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
@@ -89,7 +90,9 @@ class Layout:
         """Whether all groups fill a page with KV of one shape."""
         self.page_shape = first.page_shape if self.is_uniform else (self.page_bytes,)
         """In bytes, unless the layout is uniform."""
-        self.head_token_bytes = self.page_bytes // (first.heads * self.tokens_per_block)
+        slice_layers = _slice_layers(self.groups)
+        self.geometries = [Geometry(group.spec, self.page_bytes, group.parts(slice_layers)) for group in self.groups]
+        """Each group's blocks as a transfer sees them."""
 
         self._windowed_specs = [group.spec for group in self.groups if _has_window(group)]
         self.windows = [spec.most_live_tokens for spec in self._windowed_specs if spec.most_live_tokens]
@@ -165,12 +168,6 @@ class Layout:
             pages += blocks * group.pages_per_block
         return pages + scratch_pages
 
-    def scratch_pages(self, slots: int) -> int:
-        return self.groups[0].scratch_pages(slots)
-
-    def scratch_slots(self, pages: Iterable[int]) -> list[int]:
-        return self.groups[0].scratch_slots(pages)
-
     def blank_tables(self, tokens: int) -> tuple[list[int], list[int]]:
         """Each group's offset, and a page table, that let a sequence of `tokens` warm up in the fewest pages.
 
@@ -206,10 +203,23 @@ def _form_groups(caches: Sequence[CacheSpec | None], storage: Storage) -> list[G
     return groups
 
 
+def _have_one_shape(groups: Sequence[Group]) -> bool:
+    """Whether they differ in nothing but their windows, and so fill pages alike whatever a worker's options are."""
+    return len({group.spec.entry_shape for group in groups}) == 1
+
+
+def _slice_layers(groups: Sequence[Group]) -> int:
+    """How many layers of KV travel as one slice. This is part of the wire protocol, so it follows from the specs."""
+    kv_groups = [group for group in groups if group.spec.can_rewind]
+    if len(kv_groups) == 1 or _have_one_shape(groups):
+        return gcd(*(group.layers for group in kv_groups))
+    return 1
+
+
 def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
     """Find the size at which a typical sequence takes the fewest bytes, and among equals the smallest."""
     kv_groups = [group for group in groups if group.spec.can_rewind]
-    if len({(group.spec.heads, group.unit_bytes) for group in kv_groups}) == 1:
+    if _have_one_shape(kv_groups):
         snug_sizes = {gcd(*(group.layers for group in kv_groups)) * kv_groups[0].unit_bytes}
         if len(kv_groups) == len(groups):
             return snug_sizes.pop()

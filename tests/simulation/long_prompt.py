@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from simulation.clock import Clock
@@ -14,6 +13,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.startup.sizing import staging_for
 from transom.transceiver import link
+from transom.transceiver.cache_specs import KvSpec
 from transom.transceiver.ucx.direct_reads import Offers
 from transom.transceiver.ucx.pages import PageExchange
 
@@ -60,7 +60,7 @@ class CountingNetwork(Network):
 
 def transfer_cost(tokens, tokens_per_step, ranks=1, can_pack=True):
     clock = Clock(0)
-    layout = Layout(WINDOWS, KV_HEADS // ranks, 128, 2, 32)
+    layout = Layout.for_caches([KvSpec(KV_HEADS, 128, window) for window in WINDOWS], ranks, 2, 32)
     shape = Shape(layout, PAGES, tokens + 1, tokens_per_step, lambda _: 0.01, {"scratch": True}, is_tracked=False)
     network = CountingNetwork(clock, layout)
     context, generation = (_worker(clock, network, role, shape, ranks) for role in ("context", "generation"))
@@ -89,7 +89,6 @@ def _worker(clock, network, role, shape, ranks):
     engine = worker.engine
     other_ranks = tuple(f"{role} {rank}".encode() for rank in range(1, ranks))
     engine.info = engine.info.model_copy(update={"other_ranks": other_ranks})
-    engine.config = replace(engine.config, kv_heads=KV_HEADS)
     engine.sharding = engine.sharding_of(engine.info)
     return worker
 

@@ -42,10 +42,11 @@ class Worker:
         )
         scheduler = Scheduler(cache, Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT))
         # Here a row has the same size in every type.
-        narrow_row_bytes = dict.fromkeys(["fp8", "int8"], shape.layout.page_shape[-1])
-        self.engine = Engine(
-            scheduler, EngineConfig(info, VOCAB, shape.layout.page_shape[0], TIMEOUT, narrow_row_bytes)
+        narrow_row_bytes = tuple(
+            dict.fromkeys(group.narrow_formats, group.page_shape[-1] * group.item_bytes)
+            for group in shape.layout.groups
         )
+        self.engine = Engine(scheduler, EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes))
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)

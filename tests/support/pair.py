@@ -72,7 +72,7 @@ class Side:
 
     def rows(self, span):
         """The pool as `span.rows()` indexes it."""
-        return self.runner.pool.view(-1).view(torch.uint8).view(-1, span.cut.row_bytes)
+        return self.runner.pool.view(-1).unfold(0, span.cut.row_bytes, span.cut.step_bytes)
 
     def pack(self, span):
         """The span's bytes on the link."""
@@ -172,6 +172,7 @@ class Pair:
     def submit(
         self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, constraint=None, **fields
     ):
+        """`fields` are those of a GenerateRequest, such as `tiles`."""
         request = GenerateRequest(
             prompt=token_buffer(prompt).tobytes(),
             max_tokens=max_tokens,
@@ -190,13 +191,13 @@ class Pair:
         self.run()
         return client.answer
 
-    def warm(self, side, prompt):
+    def warm(self, side, prompt, tiles=()):
         """Leave the prompt's KV in one side's cache, and not in the other's."""
         if side == "generation":
-            return self.answer(prompt, max_tokens=1, remote=False)
+            return self.answer(prompt, max_tokens=1, remote=False, tiles=tiles)
         engine = self.context.engine
-        keys = prompt_keys(Prompt(token_buffer(prompt)), engine.scope, engine.layout.tokens_per_block)
-        engine.add(Sequence(keys), CacheWarmer(engine))
+        keys = prompt_keys(Prompt(token_buffer(prompt), tiles=tiles), engine.scope, engine.layout.tokens_per_block)
+        engine.add(Sequence(keys, tiles=tiles), CacheWarmer(engine))
         steps_before = len(self.context.steps)
         self.run()
         del self.context.steps[steps_before:], self.context.spans[steps_before:]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,10 +12,20 @@ from hypothesis import strategies as st
 from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
-from transom.transceiver.plan import PageGeometry, Plan, Side
-from transom.transceiver.slices import Sharding
+from transom.transceiver import slices
+from transom.transceiver.cache_specs import KvSpec
+from transom.transceiver.parts import Geometry, KvPart
+from transom.transceiver.plan import Plan, Side
 
 ROWS_PER_HEAD = 2
+
+
+class Sharding(NamedTuple):
+    """A worker of a model whose groups all have `kv_heads`."""
+
+    kv_heads: int
+    ranks: int
+    tokens_per_block: int
 
 
 @st.composite
@@ -57,8 +68,13 @@ def slices_at(sharding, is_sender, plan, pages_per_block, length):
     return found
 
 
-def plan_for(sender, receiver, wanted, pages_per_block, length):
-    return Plan(PageGeometry(pages_per_block, ROWS_PER_HEAD, token_bytes=1), sender, receiver, wanted, length)
+def plan_for(own, sender, receiver, wanted, pages_per_block, length):
+    """The plan as `own` makes it. A page has one layer, and a row of one byte for each token."""
+    page_bytes = len(heads_needed(own, 0)) * ROWS_PER_HEAD * own.tokens_per_block
+    parts = [KvPart(layers, 1, 1, ROWS_PER_HEAD, own.tokens_per_block, token_bytes=1) for layers in pages_per_block]
+    geometries = [Geometry(KvSpec(own.kv_heads, 1), page_bytes, (part,)) for part in parts]
+    ends = (slices.Sharding(end.ranks, end.tokens_per_block) for end in (sender, receiver))
+    return Plan(geometries, *ends, wanted, length)
 
 
 @settings(max_examples=200)
@@ -66,9 +82,9 @@ def plan_for(sender, receiver, wanted, pages_per_block, length):
 @example((Sharding(6, 2, 4), Sharding(6, 3, 4), [[0]], [1], 4))  # neither side's heads divide the other's
 def test_each_needed_element_arrives_once_at_each_rank_that_needs_it_and_nothing_else_is_sent(transfer):
     sender, receiver, wanted, pages_per_block, length = transfer
-    plan = plan_for(*transfer)
+    plan = plan_for(sender, *transfer)
     sent = slices_at(sender, True, plan, pages_per_block, length)
-    received = slices_at(receiver, False, plan, pages_per_block, length)
+    received = slices_at(receiver, False, plan_for(receiver, *transfer), pages_per_block, length)
     assert sorted(sent) == sorted(received) == list(range(plan.slice_count))
     arrived = Counter()
     for number, (sending_rank, receiving_rank, contents) in sent.items():
@@ -89,7 +105,7 @@ def test_each_needed_element_arrives_once_at_each_rank_that_needs_it_and_nothing
 
 def test_slices_are_numbered_by_group_then_token_then_column_then_rank():
     sender = Sharding(4, 2, 4)
-    plan = plan_for(sender, Sharding(4, 1, 8), wanted=[[0], [0]], pages_per_block=[2, 1], length=8)
+    plan = plan_for(sender, sender, Sharding(4, 1, 8), wanted=[[0], [0]], pages_per_block=[2, 1], length=8)
     first_elements = [contents[0] for _, (*_, contents) in sorted(slices_at(sender, True, plan, [2, 1], 8).items())]
     assert [(group, token, column, head) for group, column, head, _, token in first_elements] == [
         *product([0], [0, 4], [0, 1], [0, 2]),
@@ -99,10 +115,10 @@ def test_slices_are_numbered_by_group_then_token_then_column_then_rank():
 
 @pytest.mark.parametrize("sharding", [Sharding(8, 4, 16), Sharding(2, 8, 16)])
 def test_equal_layouts_move_whole_pages_between_equal_ranks(sharding):
-    slices = slices_at(sharding, True, plan_for(sharding, sharding, [[0, 1]], [2], 20), [2], 20)
-    page_bytes = len(sharding.heads_of(0)) * ROWS_PER_HEAD * 16
-    assert len(slices) == 4 * sharding.ranks
-    assert all(rank == peer and len(contents) == page_bytes for rank, peer, contents in slices.values())
+    found = slices_at(sharding, True, plan_for(sharding, sharding, sharding, [[0, 1]], [2], 20), [2], 20)
+    page_bytes = len(heads_needed(sharding, 0)) * ROWS_PER_HEAD * 16
+    assert len(found) == 4 * sharding.ranks
+    assert all(rank == peer and len(contents) == page_bytes for rank, peer, contents in found.values())
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [(16, 4), (4, 16)])

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from transom.proto.transfer import ReadOffer
-from transom.transceiver.spans import Span
+from transom.transceiver.spans import Cut, Span
 
 _HIGH_PRIORITY = -1  # so that a short copy does not queue behind a step's kernels
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,12 +48,14 @@ class GpuMemory:
 
     def gather(self, span: Span, buffer: Tensor) -> None:
         with torch.cuda.stream(self._stream):
-            torch.index_select(_as_rows(self._pool, span), 0, self._indices(span), out=_as_rows(buffer, span))
+            torch.index_select(
+                _pool_rows(self._pool, span.cut), 0, self._indices(span), out=_packed_rows(buffer, span.cut)
+            )
         self._stream.synchronize()
 
     def scatter(self, buffer: Tensor, span: Span) -> None:
         with torch.cuda.stream(self._stream):
-            _as_rows(self._pool, span).index_copy_(0, self._indices(span), _as_rows(buffer, span))
+            _pool_rows(self._pool, span.cut).index_copy_(0, self._indices(span), _packed_rows(buffer, span.cut))
         self._stream.synchronize()
 
     def offer(self, span: Span) -> None:
@@ -69,8 +71,16 @@ class GpuMemory:
         return torch.from_numpy(span.rows()).to(self._pool.device)
 
 
-def _as_rows(memory: Tensor, span: Span) -> Tensor:
-    """View bytes as the span's rows, in the widest integers that fit, since the kernels copy element by element."""
-    row_bytes = span.cut.row_bytes
-    word = _WORDS[gcd(row_bytes, max(_WORDS))]
-    return memory.view(-1, row_bytes).view(word)
+def _pool_rows(pool: Tensor, cut: Cut) -> Tensor:
+    """A vector of bytes as `Span.rows` indexes it. Its rows may overlap, but those of a span never do."""
+    word = _word_of(cut)
+    return pool.view(word).unfold(0, cut.row_bytes // word.itemsize, cut.step_bytes // word.itemsize)
+
+
+def _packed_rows(buffer: Tensor, cut: Cut) -> Tensor:
+    return buffer.view(-1, cut.row_bytes).view(_word_of(cut))
+
+
+def _word_of(cut: Cut) -> torch.dtype:
+    """The widest integer that fits, since the kernels copy element by element."""
+    return _WORDS[gcd(cut.step_bytes, max(_WORDS))]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.transfer import PROOF_BYTES, ReadOffer
-from transom.transceiver.spans import Span
+from transom.transceiver.spans import Cut, Span
 from transom.transceiver.ucx.direct_reads import read_process
 from transom.transceiver.ucx.ucp import Pieces
 
@@ -85,16 +85,24 @@ class HostMemory:
         return Pieces(np.stack([self._pool.ctypes.data + offsets, lengths], axis=1))
 
     def gather(self, span: Span, buffer: Bytes) -> None:
-        row_bytes = span.cut.row_bytes
-        # In its default mode, `take` goes through a temporary array.
-        self._pool.reshape(-1, row_bytes).take(span.rows(), axis=0, out=buffer.reshape(-1, row_bytes), mode="clip")
+        rows = self._as_rows(span.cut)
+        packed = buffer.reshape(-1, span.cut.row_bytes)
+        if rows.flags.c_contiguous:
+            # In its default mode, `take` goes through a temporary array.
+            rows.take(span.rows(), axis=0, out=packed, mode="clip")
+        else:  # `take` would first copy the whole view.
+            packed[:] = rows[span.rows()]
 
     def scatter(self, buffer: Bytes, span: Span) -> None:
-        row_bytes = span.cut.row_bytes
-        self._pool.reshape(-1, row_bytes)[span.rows()] = buffer.reshape(-1, row_bytes)
+        self._as_rows(span.cut)[span.rows()] = buffer.reshape(-1, span.cut.row_bytes)
+
+    def _as_rows(self, cut: Cut) -> Bytes:
+        """The pool as `Span.rows` indexes it. Its rows may overlap, but those of a span never do."""
+        count = (len(self._pool) - cut.row_bytes) // cut.step_bytes + 1
+        return np.ndarray((count, cut.row_bytes), np.uint8, self._pool.data, strides=(cut.step_bytes, 1))
 
     def offer(self, span: Span) -> ReadOffer | None:
-        if span.cut.rows > 1 or span.size_bytes < _SMALLEST_OFFER_BYTES:
+        if not span.cut.is_contiguous or span.size_bytes < _SMALLEST_OFFER_BYTES:
             return None
         addresses = self._pool.ctypes.data + span.offsets
         return ReadOffer(
@@ -114,7 +122,7 @@ class HostMemory:
     def read(self, offer: ReadOffer, span: Span) -> str | None:
         row_bytes = span.cut.row_bytes
         sources = np.frombuffer(offer.addresses, np.int64)[:, None] + np.arange(0, offer.slice_bytes, row_bytes)
-        targets = self._pool.ctypes.data + span.rows() * row_bytes
+        targets = self._pool.ctypes.data + span.row_offsets()
         read = partial(read_process, offer.process_id, size_bytes=row_bytes)
         # The kernel's copy is slower than memcpy, and one core cannot use all of the memory's bandwidth.
         sources, half = sources.ravel(), len(targets) // 2

@@ -16,15 +16,17 @@ from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.startup.sizing import staging_for
 from transom.transceiver import link
+from transom.transceiver.cache_specs import KvSpec
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.outgoing import OutgoingTransfer
-from transom.transceiver.plan import PageGeometry, Plan, Side
+from transom.transceiver.parts import Geometry, KvPart
+from transom.transceiver.plan import Plan, Side
 from transom.transceiver.slices import Sharding
 from transom.transceiver.spans import Span
 from transom.transceiver.ucx.link import UcxLink
 
 TIMEOUT_SECONDS = 60
-_ONE_TOKEN_BLOCKS = Sharding(kv_heads=1, ranks=1, tokens_per_block=1)
+_ONE_TOKEN_BLOCKS = Sharding(ranks=1, tokens_per_block=1)
 
 
 class Workload(NamedTuple):
@@ -70,8 +72,10 @@ class _End:
 
     def plan_spans(self) -> tuple[Span, ...]:
         blocks = range(self._workload.pages)
-        geometry = PageGeometry(pages_per_block=[1], rows_per_head=1, token_bytes=self._workload.page_bytes)
-        plan = Plan(geometry, _ONE_TOKEN_BLOCKS, _ONE_TOKEN_BLOCKS, [blocks], len(blocks))
+        page_bytes = self._workload.page_bytes
+        page = KvPart(layers=1, slice_layers=1, layers_per_page=1, sides=1, tokens_per_block=1, token_bytes=page_bytes)
+        geometry = Geometry(KvSpec(heads=1, head_size=page_bytes), page_bytes, (page,))
+        plan = Plan([geometry], _ONE_TOKEN_BLOCKS, _ONE_TOKEN_BLOCKS, [blocks], len(blocks))
         return tuple(plan.spans(self._side, 0, blocks, self._block_table[:, None]))
 
     def see_through(self, transfer: IncomingTransfer | OutgoingTransfer) -> None:

@@ -11,4 +11,4 @@ def link_memory(pool: torch.Tensor, staging: Staging) -> Memory:
     """Allocate staging buffers on the pool's device."""
     if pool.is_cuda:
         return GpuMemory(pool, staging.buffers, staging.buffer_bytes)
-    return HostMemory(pool.view(torch.uint8).numpy(), staging.buffers, staging.buffer_bytes)
+    return HostMemory(pool.numpy(), staging.buffers, staging.buffer_bytes)

@@ -25,7 +25,7 @@ from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.startup import devices, memory, sizing
-from transom.services.engine.startup.link_converter import LinkConverter, link_formats
+from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
@@ -247,8 +247,8 @@ def open_link(task: Task, loaded: LoadedRank, rank: int) -> UcxLink:
 
 
 def link_converter(task: Task, loaded: LoadedRank) -> LinkConverter:
-    group = loaded.capacity.layout.groups[-1]
-    converter = LinkConverter(loaded.runner.views[-1], group.kv_format, link_formats(group))
+    groups = zip(loaded.capacity.layout.groups, loaded.runner.views, strict=True)
+    converter = LinkConverter([GroupPool(view, group.kv_format, group.narrow_formats) for group, view in groups])
     if not is_exact(task.options.transfer_dtype):
         converter.start_compiling()
     return converter

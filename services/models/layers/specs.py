@@ -22,7 +22,7 @@ RopeParameters = Mapping[str, float | str | bool | None]
 
 def kv_heads_per_rank(kv_heads: int, ranks: int) -> int:
     """Ranks hold the heads that a transfer brings them, whatever the size of a block."""
-    return len(Sharding(kv_heads, ranks, tokens_per_block=1).heads_of(0))
+    return Sharding(ranks, tokens_per_block=1).heads_per_rank(kv_heads)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from transom.services.engine.startup import link_converter
-from transom.services.engine.startup.link_converter import LinkConverter
+from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.kv_rows import decode, encode
 from transom.transceiver.spans import Conversion, Cut, Span
@@ -17,7 +17,7 @@ ROW_BYTES = 24 * 2
 
 
 def converter_of(pool, is_compiled):
-    converter = LinkConverter(pool, None, FORMATS)
+    converter = LinkConverter([GroupPool(pool, None, FORMATS)])
     if is_compiled:
         converter.start_compiling()
         converter._compiled.result()

@@ -17,15 +17,17 @@ import psutil
 import pytest
 import torch
 
+from support.marked_pools import marked_ends
 from support.spans import whole_pages
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom import TransomError
 from transom.proto.codec import Message
 from transom.proto.transfer import Cancel, Commit, Refuse
-from transom.services.engine.startup.link_converter import LinkConverter
+from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.transceiver import link
+from transom.transceiver.cache_specs import KvSpec, StateSpec
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import Route
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
@@ -35,6 +37,7 @@ from transom.transceiver.ucx.driver import Driver
 from transom.transceiver.ucx.gpu_memory import GpuMemory
 from transom.transceiver.ucx.link import UcxLink
 from transom.transceiver.ucx.memory import HostMemory
+from transom.transceiver.ucx.pages import PageExchange
 from transom.transceiver.ucx.ucp import Pieces
 
 PAGE_BYTES = 256 << 10
@@ -43,8 +46,12 @@ PAGE_BYTES = 256 << 10
 class End:
     """A link whose page i is filled with `first_byte` + i. A staging buffer holds two pages."""
 
-    def __init__(self, first_byte=0, page_bytes=PAGE_BYTES, secret=b"", buffers=8, kind=HostMemory, converter_of=None):
+    def __init__(
+        self, first_byte=0, page_bytes=PAGE_BYTES, secret=b"", buffers=8, kind=HostMemory, converter_of=None, pool=None
+    ):
         self.pool = np.arange(first_byte, first_byte + 4, dtype=np.uint8)[:, None].repeat(page_bytes, axis=1)
+        if pool is not None:
+            self.pool = pool
         self.memory = kind(self.pool, buffers, 2 * page_bytes)
         converter = converter_of(self.pool) if converter_of else None
         self.link = UcxLink(self.memory, loopback_only=True, secret=secret, converter=converter)
@@ -297,7 +304,7 @@ def float_rows(pool):
 
 
 def narrowing(pool):
-    return LinkConverter(float_rows(pool), None, {"int8": INT8})
+    return LinkConverter([GroupPool(float_rows(pool), None, {"int8": INT8})])
 
 
 def narrowed(*pages):
@@ -581,3 +588,24 @@ def test_a_frozen_receiver_does_not_keep_the_buffers_from_a_live_one(make_end):
 
 if __name__ == "__main__":
     receive_in_child(*globals()["child_arguments"])
+
+
+@pytest.mark.parametrize("kind", [HostMemory, PretendedGpuMemory])
+def test_a_state_and_kv_of_two_shapes_cross_in_few_messages_between_unequal_pages(
+    make_end, monkeypatch, transport, kind
+):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    receives, reads = spy_on(monkeypatch, PageExchange, "accept"), spy_on(monkeypatch, HostMemory, "read")
+    caches = [StateSpec(2, 3, 10, 12, 3)] * 7 + [KvSpec(4, 8, window=20)] * 3 + [KvSpec(2, 6)] * 5
+    source, target, expected = marked_ends(caches, 45, (1, 8), (1, 16))
+    assert source.layout.page_bytes != target.layout.page_bytes
+    sender, receiver = (make_end(pool=end.pools[0], kind=kind) for end in (source, target))
+
+    route = expect(receiver, sender, target.spans(source, target, ()))
+    sender.perform(send(route, source.spans(source, target, ())))
+    slices = source.plan(source, target).slice_count
+    assert sender.ended_pages(slices) == receiver.ended_pages(slices) == dict.fromkeys(range(slices))
+    assert np.array_equal(target.pools, expected)
+    # One for the matrices, the tails, and each group of KV.
+    assert receives.call_count + reads.call_count == 4
+    assert (reads.call_count >= 2) == (transport == "direct reads" and kind is HostMemory)
