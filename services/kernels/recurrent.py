@@ -22,8 +22,9 @@ then their tails, and neither is ever split between pages:
 A tail is a key head's last inputs to the convolution: (width - 1, its q, k and v channels), oldest first, in the
 model's dtype. An input is rounded to that dtype before the convolution reads it, so chunking changes nothing.
 
-A batch of decodes may end with rows that pad it by repeating one sequence, r. Their entry of `table_offsets` is ~r.
-They leave its state alone, but get its output, since attention layers write their KV over r's.
+A CUDA graph's batch may end with rows that pad it by repeating one sequence, r. Their entry of `table_offsets` is ~r.
+They leave its state alone, but get its output, since attention layers write their KV over r's. The `cpu` backend has no
+graphs, and is never given such rows.
 """
 
 from dataclasses import dataclass

@@ -1,13 +1,18 @@
 """Inputs on which a backend's recurrent kernels are compared with the torch backend's, on any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from transom.services.kernels.batch import flat_batch
 from transom.services.kernels.recurrent import Recurrence, StateSlot
-from transom.services.kernels.torch.recurrent import matrices_in, tails_in
+from transom.services.kernels.torch.recurrent import TorchRecurrent, matrices_in, tails_in
+
+# Errors are measured against each result's root mean square.
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# Decodes, one of them a new sequence. Then chunks: new, of one token, shorter than the tail, and of several tiles.
+RAGGED = ((9, 10), (0, 1), (0, 37), (8, 9), (0, 2), (63, 65), (150, 281))
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,20 @@ class Shape:
     @property
     def projected_width(self):
         return self.channels + self.value_heads * (self.value_size + (2 if self.rule == "delta" else 1))
+
+
+SHAPES = {
+    "delta": Shape("delta", 2, 4, 24, 40),
+    "mamba2": Shape("mamba2", 2, 6, 20, 80),
+    "tiny-delta": Shape("delta", 1, 1, 8, 4, width=2),
+    "tiny-mamba2": Shape("mamba2", 1, 2, 4, 8, width=5),
+}
+PUBLISHED = {
+    "qwen3.5-27b": Shape("delta", 16, 48, 128, 128),
+    "qwen3.5-397b": Shape("delta", 16, 64, 128, 128),
+    "nemotron-3-nano": Shape("mamba2", 8, 64, 128, 64),
+    "nemotron-h-56b": Shape("mamba2", 8, 256, 256, 64),
+}
 
 
 def random_layer(shape, device="cpu"):
@@ -75,3 +94,56 @@ def state_of(pool, table, layer, dtype):
     """Views of one sequence's matrices, and of its tails."""
     table = torch.from_numpy(table)
     return matrices_in(pool, table, layer), tails_in(pool, table, layer, dtype)
+
+
+def scan_inputs(shape, spans, dtype, device="cpu"):
+    """The arguments of `scan`, and each sequence's pages. Only states that the batch may read are not NaN."""
+    torch.manual_seed(0)
+    layer = random_layer(shape, device)
+    pool, tables = blank_blocks(layer, len(spans))
+    for table, (start, _) in zip(tables, spans, strict=True):
+        if start:
+            matrices, tails = state_of(pool, table, layer, dtype)
+            for part in (*matrices, *tails):
+                part.normal_()
+    batch = batch_of(spans, tables, device)
+    projected = 2 * torch.randn(len(batch.tokens), shape.projected_width, device=device)
+    return (projected.to(dtype), layer, batch, pool), tables
+
+
+def with_a_repeated_token(projected, layer):
+    """Equal keys that are written in full and hardly decay: the worst case for the delta rule's chunked form."""
+    repeated = projected[:1].repeat(len(projected), 1)
+    repeated[:, -layer.value_heads :] = 3
+    return repeated, replace(layer, decay_rate=torch.full_like(layer.decay_rate, -1e-4))
+
+
+def with_sudden_decays(projected, layer):
+    """Most tokens keep the state, and some wipe it out, by far more than float32 can say."""
+    first = projected.shape[1] - layer.value_heads * (2 if layer.rule == "delta" else 1)
+    sudden = projected.clone()
+    sudden[:, first : first + layer.value_heads] = -6
+    sudden[3::29, first : first + layer.value_heads] = 100
+    return sudden, replace(layer, decay_rate=torch.full_like(layer.decay_rate, -80), least_step=0.0)
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = TOLERANCES[dtype]
+    scale = expected.float().square().mean().sqrt().item()
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance * scale, rtol=tolerance)
+
+
+def check_scan(scan, shape, dtype, spans=RAGGED, device="cpu", alter=None):
+    """Compare the output and the states. Every other byte of the pool must stay as it is."""
+    (projected, layer, batch, pool), tables = scan_inputs(shape, spans, dtype, device)
+    if alter:
+        projected, layer = alter(projected, layer)
+    own_pool = pool.clone()
+    expected = TorchRecurrent(dtype).scan(projected, layer, batch, pool)
+    assert_close(scan(projected, layer, batch, own_pool), expected, dtype)
+    for table in tables:
+        ours, theirs = (state_of(each, table, layer, dtype)[0] for each in (own_pool, pool))
+        assert_close(torch.stack(ours), torch.stack(theirs), dtype)
+        for matrix in (*ours, *theirs):
+            matrix.zero_()
+    assert own_pool.equal(pool)

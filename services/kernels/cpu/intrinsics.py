@@ -42,12 +42,12 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def _splat(builder: Any, scalar: Any) -> Any:
+def splat(builder: Any, scalar: Any) -> Any:
     vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
     return _shuffle(builder, vector, vector, [0] * LANES)
 
 
-def _as_vector(builder: Any, pointer: Any, offset: Any) -> Any:
+def as_vector(builder: Any, pointer: Any, offset: Any) -> Any:
     """Point to the vector that starts `offset` elements after `pointer`."""
     vector_type = ir.VectorType(pointer.type.pointee, LANES)
     return builder.bitcast(builder.gep(pointer, [offset]), vector_type.as_pointer())
@@ -91,8 +91,8 @@ def widen_row(_: Any, source: Any, target: Any, upcoming: Any) -> Any:
         whole = builder.and_(read.nitems, I64(-LANES))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (start, _):
             prefetch(builder, builder.gep(ahead, [start]), 0)
-            vector = builder.load(_as_vector(builder, read.data, start), align=2)
-            builder.store(_widen(builder, vector, source.dtype), _as_vector(builder, write, start), align=4)
+            vector = builder.load(as_vector(builder, read.data, start), align=2)
+            builder.store(_widen(builder, vector, source.dtype), as_vector(builder, write, start), align=4)
         with cgutils.for_range_slice(builder, whole, read.nitems, I64(1)) as (index, _):
             element = builder.load(builder.gep(read.data, [index]))
             builder.store(_widen(builder, element, source.dtype), builder.gep(write, [index]))
@@ -142,7 +142,7 @@ def _reduction(values_type: Any, neutral: float, combine: Any) -> Any:
         whole = builder.and_(values.nitems, I64(-LANES))
         slot = cgutils.alloca_once_value(builder, VECTOR(neutral))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (start, _):
-            vector = builder.load(_as_vector(builder, values.data, start), align=4)
+            vector = builder.load(as_vector(builder, values.data, start), align=4)
             builder.store(combine(builder, builder.load(slot), vector), slot)
         lanes = builder.load(slot)
         for half in (8, 4, 2, 1):
@@ -183,7 +183,7 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any) -> Any:
             for _ in range(2):  # Each round moves one bit of the row index into the column index.
                 vectors = [_interleave(builder, vectors[i], vectors[i + 2], half) for i in (0, 1) for half in (0, 2)]
             for i, vector in enumerate(vectors):
-                builder.store(vector, _as_vector(builder, write, I64((column + i) * PANEL)), align=4)
+                builder.store(vector, as_vector(builder, write, I64((column + i) * PANEL)), align=4)
 
     return types.void(source, types.int64, target), generate
 
@@ -277,7 +277,7 @@ def _tile(
 ) -> None:
     """Write the instructions that multiply each row by each panel. `outputs[row][panel]` points to the result."""
     targets = {
-        (row, panel, vector): _as_vector(builder, outputs[row][panel], I64(vector * LANES))
+        (row, panel, vector): as_vector(builder, outputs[row][panel], I64(vector * LANES))
         for row, panel, vector in product(range(len(a_rows)), range(len(b_panels)), range(TILE_VECTORS))
     }
     sums = {key: cgutils.alloca_once_value(builder, VECTOR(0.0)) for key in targets}
@@ -289,7 +289,7 @@ def _tile(
         for panel, b_panel in enumerate(b_panels):
             factors = _load_panel_row(builder, builder.gep(b_panel, [b_offset]), b_type)
             for row, a_row in enumerate(a_rows):
-                scalar = _splat(builder, builder.load(builder.gep(a_row, [loop.index])))
+                scalar = splat(builder, builder.load(builder.gep(a_row, [loop.index])))
                 for vector, factor in enumerate(factors):
                     slot = sums[row, panel, vector]
                     builder.store(call(builder, "llvm.fma.v16f32", VECTOR, scalar, factor, builder.load(slot)), slot)
@@ -301,5 +301,5 @@ def _load_panel_row(builder: Any, b_row: Any, b_type: Any) -> list[Any]:
     """Load PANEL elements as float32 vectors, and prefetch what lies ahead of them."""
     for line in range(0, PANEL * b_type.bitwidth // 8, 64):
         prefetch(builder, b_row, PREFETCH_BYTES + line)
-    stored = [builder.load(_as_vector(builder, b_row, I64(i * LANES)), align=2) for i in range(TILE_VECTORS)]
+    stored = [builder.load(as_vector(builder, b_row, I64(i * LANES)), align=2) for i in range(TILE_VECTORS)]
     return [_widen(builder, vector, b_type) for vector in stored]

@@ -136,6 +136,7 @@ class Team:
     """Launches kernels for one thread at a time. That is thread 0, and the helpers are numbered from 1."""
 
     def __init__(self, cores: Cores) -> None:
+        self.most_threads = cores.most
         self._cores = cores
         self._state = np.zeros(_WORDS, np.int64)
         self._words = self._state.data  # which Python indexes faster
