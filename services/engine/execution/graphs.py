@@ -64,8 +64,9 @@ class DecodeGraphs:
         most_sequences: int,
         record: Recorder,
     ) -> None:
-        """Record a graph for each batch size. That writes to page 0, so no sequence may have been admitted yet."""
+        """Record a graph for each batch size. That writes to the pool, so no sequence may have been admitted yet."""
         self._inputs = inputs
+        self._state_groups = [number for number, group in enumerate(layout.groups) if not group.spec.can_rewind]
         self._sizes = bucket_sizes(most_sequences)
         self._replays: dict[int, Replay] = {}
         # Largest first, so that the others fit in its memory.
@@ -85,7 +86,7 @@ class DecodeGraphs:
             return None
         size = self._sizes[bisect_left(self._sizes, count)]
         if size > count:
-            batch = _padded(batch, size)
+            batch = _padded(batch, size, self._state_groups)
         arrays = list(batch.arrays().values())
         if not self._inputs.has_room(arrays):
             return None
@@ -94,18 +95,25 @@ class DecodeGraphs:
         return lambda: self._replays[size]()[:count]
 
 
-def _padded(batch: Batch[Indices], size: int) -> Batch[Indices]:
-    """Extra rows repeat the shortest sequence. They write what it writes, so they need no page of their own."""
+def _padded(batch: Batch[Indices], size: int, state_groups: list[int]) -> Batch[Indices]:
+    """Extra rows repeat the shortest sequence. They write the KV that it writes, so they need no page of their own.
+
+    A state must advance only once, so in its group they point to that sequence instead, as `kernels.recurrent` says.
+    """
     query_starts = np.arange(size + 1, dtype=np.int32)
     rows = query_starts[:-1]
-    sources = np.where(rows < batch.decodes, rows, batch.positions.argmin())
+    shortest = batch.positions.argmin()
+    sources = np.where(rows < batch.decodes, rows, shortest)
+    table_offsets = batch.table_offsets.take(sources, axis=1)
+    for group in state_groups:
+        table_offsets[group, batch.decodes :] = ~shortest
     return Batch(
         tokens=batch.tokens[sources],
         positions=batch.positions[sources],
         sequence_of_token=rows,
         query_starts=query_starts,
         output_rows=rows,
-        table_offsets=batch.table_offsets.take(sources, axis=1),
+        table_offsets=table_offsets,
         page_table=batch.page_table,
         decodes=size,
     )
