@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from against_llama import alone, cores, mixed, quantized
+from against_transformers import recurrent
 from calls import calls
 from feeding import feeding
 from growth import scaling
@@ -31,7 +32,7 @@ def routing(setup):
 
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
-PARTS = {part.__name__: part for part in (*OUR_OWN, cores, quantized, perplexity, alone, mixed)}
+PARTS = {part.__name__: part for part in (*OUR_OWN, recurrent, cores, quantized, perplexity, alone, mixed)}
 
 
 def main():
