@@ -18,6 +18,7 @@ from support.hooks.sitecustomize import SLOW
 from support.servers import metrics
 
 CLIENTS = 4
+MODELS = ["gemma3", "qwen3.5"]  # one with windows, and one with recurrent layers
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8}
 # The kinds of request: greedy, sampled with stop strings, with two choices, and with a grammar.
 KINDS = [
@@ -134,13 +135,17 @@ def run(service, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=600, help="for all models together")
+    parser.add_argument("--model", action="append", help=f"a tiny checkpoint; by default {' and '.join(MODELS)}")
     options = parser.parse_args()
     os.environ["UCX_NET_DEVICES"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        model = build_checkpoint("gemma3", Path(folder))
-        with served_fleet(model, "--device=cpu") as fleet:
-            run(fleet, options.seconds)
+    names = options.model or MODELS
+    for name in names:
+        print(name)
+        with tempfile.TemporaryDirectory() as folder:
+            model = build_checkpoint(name, Path(folder))
+            with served_fleet(model, "--device=cpu") as fleet:
+                run(fleet, options.seconds / len(names))
 
 
 if __name__ == "__main__":
