@@ -5,6 +5,7 @@ from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_outside
 from transom.proto.transfer import RequestInfo
 from transom.services.engine.engine import Engine
+from transom.services.engine.tiles import tiles_fault
 from transom.services.engine.transfers import page_bytes_on_link, sharding_fault
 from transom.services.kvcache.keys import Keys
 
@@ -38,7 +39,7 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
         return f"token id {unknown_token} is outside the vocabulary"
     if not any(wanted.positions for wanted in request.windows.values()):
         return "no block is asked for"
-    return _position_fault(engine, request, len(prompt.tokens))
+    return _position_fault(engine, request, len(prompt.tokens)) or tiles_fault(prompt, engine.config.images)
 
 
 def _position_fault(engine: Engine, request: RequestInfo, tokens: int) -> str | None:

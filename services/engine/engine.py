@@ -21,6 +21,7 @@ from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.stats import Stats
 from transom.services.engine.step import Sample, Samples, Step, StepResult, build_step
+from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 from transom.transceiver.slices import Sharding
@@ -34,6 +35,7 @@ class EngineConfig:
     transfer_timeout_seconds: float
     narrow_row_bytes: tuple[Mapping[str, int], ...]
     """For each group, the size of one head's key or value in each 8-bit type that the link can convert it to."""
+    images: ImageSupport | None = None
 
 
 class Role(Protocol):
@@ -100,6 +102,8 @@ class Engine:
     def add_role(self, role: Role) -> None:
         self._roles.append(role)
         capabilities = {capability.value for each in self._roles for capability in each.capabilities}
+        if self.config.images is not None:
+            capabilities.add(Capability.IMAGES.value)
         self.info = self.info.model_copy(update={"capabilities": tuple(sorted(capabilities))})
 
     # For roles

@@ -7,8 +7,8 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from transom.services.engine.execution.model_runner import ModelRunner
 from transom.services.engine.loop import StepLoop
-from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.stats import TtftStages
 from transom.services.kvcache.directory import Tier
 from transom.services.server.http import LATENCY_BUCKETS
@@ -17,11 +17,12 @@ from transom.transceiver.ucx.transports import TRANSPORTS
 
 
 class WorkerCollector(Collector):
-    def __init__(self, loop: StepLoop, link: UcxLink, disk: DiskStore | None) -> None:
+    def __init__(self, loop: StepLoop, link: UcxLink, runner: ModelRunner) -> None:
         self._engine = loop.engine
         self._loop = loop
         self._link = link
-        self._disk = disk
+        self._disk = runner.block_copier.disk
+        self._tile_encoder = runner.tile_encoder
         self._ttft = Histogram(
             "transom_first_token_stage_seconds", "TTFT, by stage.", ["stage"], buckets=LATENCY_BUCKETS, registry=None
         )
@@ -38,6 +39,7 @@ class WorkerCollector(Collector):
         yield from self._transfer_health()
         yield from self._pool()
         yield from self._reuse()
+        yield from self._images()
         yield from self._ttft.collect()
         yield from self._scheduling()
 
@@ -138,3 +140,10 @@ class WorkerCollector(Collector):
         yield reused
         disk_errors = self._disk.errors if self._disk else 0
         yield CounterMetricFamily("transom_kv_disk_errors", "Blocks that could not be written or read.", disk_errors)
+
+    def _images(self) -> Iterator[Metric]:
+        tiles = CounterMetricFamily("transom_image_tiles", "Tiles of images that steps needed.", labels=["outcome"])
+        encoder = self._tile_encoder
+        tiles.add_metric(["encoded"], encoder.encoded_tiles if encoder else 0)
+        tiles.add_metric(["reused"], encoder.reused_tiles if encoder else 0)
+        yield tiles

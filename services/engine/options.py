@@ -83,6 +83,10 @@ class WorkerOptions(Options):
         "auto",
         description="In prefill, put KV that leaves a sliding window within the step in a buffer shared by all layers.",
     )
+    language_model_only: bool = Field(False, description="Leave the model's vision tower unloaded, and take no images.")
+    image_cache_size: Size = Field(
+        ByteSize(256 << 20), description="Memory in which each rank keeps the vision tower's latest outputs."
+    )
     host_cache_size: Size = Field(ByteSize(0), description="Host memory to which each worker offloads evicted KV.")
     disk_cache_size: Size = Field(ByteSize(0), description="Disk space to which each worker offloads evicted KV.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")

@@ -14,6 +14,7 @@ from transom.proto.tokens import Tokens
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots
 from transom.services.engine.scheduling.scheduler import Schedule
 from transom.services.engine.sequence import Chunk, Sequence
+from transom.services.engine.tiles import TileRows, tile_rows
 from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease
@@ -56,6 +57,7 @@ class Step:
     sampled: SampledRows
     setups: list[SlotSetup]
     scored_tokens: Indices
+    tiles: tuple[TileRows, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -117,7 +119,8 @@ def build_step(schedule: Schedule, decoding: DecodeBatch, cache: CacheManager) -
     sampled = SampledRows(slots, decoding.scheduled[slots], decoding.tenancies[slots])
     scored_tokens = _join([chunk.sequence.tokens[chunk.scored.start : chunk.scored.stop] for chunk in schedule.chunks])
     batch = _build_batch(schedule, decoding, cache.layout) if has_tokens else None
-    return Step(moves, batch, schedule.chunks, sampled, list(map(_setup_of, schedule.joined)), scored_tokens)
+    tiles = tile_rows(schedule.chunks, first_row=len(schedule.decode_tokens))
+    return Step(moves, batch, schedule.chunks, sampled, list(map(_setup_of, schedule.joined)), scored_tokens, tiles)
 
 
 def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:

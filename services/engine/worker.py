@@ -56,7 +56,7 @@ def engine_config(
         {dtype: each.row_bytes for dtype, each in group.narrow_formats.items()}
         for group in model.capacity.layout.groups
     )
-    return EngineConfig(info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes)
+    return EngineConfig(info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes, model.images)
 
 
 class Worker:
@@ -98,7 +98,7 @@ class Worker:
         self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
         self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling)
-        self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner.block_copier.disk))
+        self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner))
 
     def serve(self) -> None:
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")

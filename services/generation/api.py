@@ -16,7 +16,7 @@ from transom.services.generation.channel import Channel
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammars.launcher import Launcher
 from transom.services.generation.grammars.pool import GrammarPool
-from transom.services.generation.opening import Opening, read_request
+from transom.services.generation.opening import Opening, OpenTiles, read_request
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_stop_tokens
@@ -31,7 +31,7 @@ def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
     config = worker.engine.config
     folder = worker.checkpoint.folder
     grammars = GrammarPool(Launcher(folder, read_stop_tokens(folder)), config.vocab_size)
-    read = partial(read_request, config, grammars)
+    read = partial(read_request, config, grammars, OpenTiles())
 
     @worker.app.post(CHANNEL_PATH)
     async def channel() -> Response:

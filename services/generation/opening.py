@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from transom.proto.codec import decode
 from transom.proto.generate import GenerateRequest
+from transom.proto.images import Tile
 from transom.proto.tokens import token_buffer
 from transom.services.engine.engine import EngineConfig
 from transom.services.engine.loop import StepLoop
@@ -19,6 +21,8 @@ from transom.services.generation.validation import check_request
 
 EndStream = Callable[[], None]
 """Stops a stream at whatever stage it is in. Calling it again does nothing."""
+OpenTiles = WeakValueDictionary[tuple[int, bytes], Tile]
+"""Those of open streams, by start and digest. Each choice of a request brings a copy, and only one is kept."""
 
 
 class Opening(NamedTuple):
@@ -44,10 +48,13 @@ class Opening(NamedTuple):
             self.matcher.close()
 
 
-def read_request(config: EngineConfig, grammars: GrammarPool, data: bytes) -> Opening:
+def read_request(config: EngineConfig, grammars: GrammarPool, open_tiles: OpenTiles, data: bytes) -> Opening:
     """Decode and check a request, and start to compile its grammar. Raises ProtocolError or RejectedError."""
     request = decode(data, GenerateRequest)
     check_request(request, config)
+    if request.tiles:
+        tiles = tuple(open_tiles.setdefault((tile.start, tile.digest), tile) for tile in request.tiles)
+        request = request.model_copy(update={"tiles": tiles})
     if request.grammar is None:
         return Opening(request)
     matcher = grammars.open(request.grammar, token_buffer(request.generated), request.is_grammar_optional)

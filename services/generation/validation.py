@@ -2,8 +2,10 @@
 
 from transom import TransomError
 from transom.proto.generate import GenerateRequest
-from transom.proto.tokens import token_outside
+from transom.proto.prompt import Prompt
+from transom.proto.tokens import token_buffer, token_outside
 from transom.services.engine.engine import EngineConfig
+from transom.services.engine.tiles import tiles_fault
 
 
 class RejectedError(TransomError):
@@ -25,6 +27,10 @@ def check_request(request: GenerateRequest, config: EngineConfig) -> None:
     unknown_token = _first_unknown_token(request, config.vocab_size)
     if unknown_token is not None:
         raise RejectedError(f"token id {unknown_token} is outside the vocabulary of {config.vocab_size}")
+    if request.tiles:
+        fault = tiles_fault(Prompt(token_buffer(request.prompt)[:-1], tiles=request.tiles), config.images)
+        if fault:
+            raise RejectedError(fault)
     sampling = request.sampling
     if sampling.min_tokens and len(set(sampling.stop_tokens)) == config.vocab_size:
         raise RejectedError("min_tokens cannot be reached, since stop_token_ids has every token")

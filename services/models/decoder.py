@@ -113,9 +113,16 @@ class Decoder(Generic[Array]):
     layers: Layers[Array]
     head: OutputHead[Array] | None
 
-    def forward(self, batch: Batch[Any], pools: Sequence[Array]) -> Array | None:
-        """Write the batch's KV to its groups' views of the pool, and return the hidden state of any output rows."""
+    def forward(
+        self, batch: Batch[Any], pools: Sequence[Array], images: Iterable[tuple[slice, Tensor]]
+    ) -> Array | None:
+        """Write the batch's KV to its groups' views of the pool, and return the hidden state of any output rows.
+
+        `images` has the rows of placeholders, with the embeddings that replace theirs.
+        """
         residual = self.embedding(batch.tokens)
+        for rows, embeddings in images:
+            self.backend.tensor(residual)[rows] = embeddings
         extra = None if self.extra_embedding is None else self.extra_embedding(batch, residual)
         return self.layers(residual, extra, batch, pools)
 

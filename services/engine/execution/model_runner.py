@@ -1,6 +1,7 @@
 """The model runner, and the tensors that hold the KV cache: its pools of pages."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -15,8 +16,10 @@ from transom.services.engine.execution.device_timer import DeviceTimer, timer_fo
 from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs, Recorder, Replay
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.sampler import Sampler, read_scores, read_table, score
+from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.step import Step, StepResult
+from transom.services.engine.tiles import TileRows
 from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.groups import Group
 from transom.services.kvcache.layout import Layout
@@ -98,6 +101,7 @@ class ModelRunner:
         self.views = [view_of(pool, group, dtype) for group in layout.groups]
         self.block_copier = BlockCopier(pool, None, decoder.ranks)
         self.graphs: DecodeGraphs | None = None
+        self.tile_encoder: TileEncoder | None = None
         self._decoder = decoder
         self._inputs = inputs
         self._sampler = sampler
@@ -137,7 +141,7 @@ class ModelRunner:
     def launch_forward(self, step: Step) -> LaunchedForward:
         """Queue the step's moves and its forward pass, without waiting for the device."""
         timer = timer_for(self.pool.device)
-        forward = None if step.batch is None else self._upload_batch(step.batch)
+        forward = None if step.batch is None else self._upload_batch(step.batch, step.tiles)
         with timer.timing():
             self.block_copier.make(step.moves)
             hidden = None if forward is None else forward()
@@ -174,19 +178,25 @@ class ModelRunner:
         needs_copy = not self.pool.is_cpu or self.graphs is not None
         return self._inputs.place(array) if needs_copy else torch.from_numpy(array)
 
-    def _upload_batch(self, batch: Batch[Indices]) -> Replay:
+    def _upload_batch(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> Replay:
         """Send the batch to the device, and return what runs it."""
-        forward = self.graphs.prepare(batch) if self.graphs else None
+        forward: Replay | None = None
+        if tiles:
+            assert self.tile_encoder is not None
+            placed = self.tile_encoder.masked(batch, tiles).converted(self._place)
+            forward = partial(self._forward, placed, self.tile_encoder.embeddings(tiles))
+        elif self.graphs:
+            forward = self.graphs.prepare(batch)
         if forward is None:
             forward = partial(self._forward, batch.converted(self._place))
         self._inputs.send()
         return forward
 
-    def _forward(self, batch: Batch[Tensor]) -> Any:
+    def _forward(self, batch: Batch[Tensor], images: Iterable[tuple[slice, Tensor]] = ()) -> Any:
         # A negative token names the slot whose last sample it stands for: see `last_sample_of`.
         slots = (~batch.tokens).clamp(min=0)
         batch = replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
-        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools)
+        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools, images)
 
     def _score(self, step: Step, hidden: Any, tokens: Tensor) -> Tensor:
         samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]

@@ -19,18 +19,21 @@ from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
 from transom.services.engine.execution.random_sampling import sampling_kernels
 from transom.services.engine.execution.sampler import Sampler
+from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
-from transom.services.engine.startup import devices, memory, sizing
+from transom.services.engine.startup import devices, images, memory, sizing
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import Decoder, load_decoder
+from transom.services.models.layers.vision_tower import VisionTower
 from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.loading.fingerprint import fingerprint
 from transom.services.models.loading.shard import Shard
@@ -81,6 +84,7 @@ class LoadedModel(LoadedRank):
 
     scheduler: Scheduler
     identity: dict[str, str]
+    images: ImageSupport | None
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     limits = sizing.limits_for(options, placement.on_gpu)
 
     with _reporting_lack_of_memory(device):
-        decoder = _load_weights(task, spec, placement, ranks, at_most)
+        decoder, tower = _load_weights(task, spec, placement, ranks, at_most)
         input_buffers = InputBuffers(device)
         sampler = None
         if ranks.index == 0 and not task.kv_only:
@@ -125,6 +129,14 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
         trial_pool = allocate_pool(layout, layout.blank_pages, device)
         trial = ModelRunner(decoder, layout, trial_pool, placement.dtype, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
+        # On a CPU, a large tower takes so long over one tile that it would hold up every start.
+        if (
+            tower is not None
+            and placement.backend_name == "triton"
+            and tower.spec.tokens_per_tile < at_most.max_model_len
+        ):
+            trial.tile_encoder = TileEncoder(tower, cache_bytes=0)
+            trial.run(images.trial_step(tower.spec, layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
             cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
@@ -135,6 +147,8 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     pool = allocate_pool(layout, capacity.pages, device)
     runner = ModelRunner(decoder, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
     runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
+    if tower is not None:
+        runner.tile_encoder = TileEncoder(tower, options.image_cache_size)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     return LoadedRank(spec, runner, capacity)
@@ -151,7 +165,7 @@ def _place(task: Task, spec: ModelSpec, ranks: Ranks) -> _Placement:
 
 def _load_weights(
     task: Task, spec: ModelSpec, placement: _Placement, ranks: Ranks, at_most: sizing.Capacity
-) -> Decoder[Any]:
+) -> tuple[Decoder[Any], VisionTower[Any] | None]:
     """Fetch the weights, meet the other ranks, and copy this rank's shard to its device."""
     weights = Weights(task.checkpoint.weight_files(), spec.tensor_names, spec.quantization)
     device = placement.device
@@ -172,7 +186,8 @@ def _load_weights(
         task.options.quantization,
     )
     slots = _with_progress(at_most.layout.slots)
-    return load_decoder(shard, spec.decoder, slots, at_most.max_model_len, task.kv_only)
+    decoder = load_decoder(shard, spec.decoder, slots, at_most.max_model_len, task.kv_only)
+    return decoder, images.load_tower(shard, sizing.vision_for(spec, task.options))
 
 
 def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
@@ -187,9 +202,9 @@ def _profile_cache_bytes(
     batches = memory.fullest_batch(limits, at_most.max_model_len), memory.longest_chunk(limits, at_most.max_model_len)
     used = memory.measure(trial, [memory.trial_step(lengths, at_most.layout, task.kv_only) for lengths in batches])
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
-    # The link is opened after the pool, so its buffers are not in the measurement.
-    staging_bytes = at_most.staging.size_bytes
-    used = used._replace(own=used.own + staging_bytes, free=used.free - staging_bytes)
+    # The link's buffers and the cache of images come after the pool, so they are not in the measurement.
+    later_bytes = at_most.staging.size_bytes + (task.options.image_cache_size if trial.tile_encoder else 0)
+    used = used._replace(own=used.own + later_bytes, free=used.free - later_bytes)
     return memory.cache_bytes_left(used, task.options.gpu_memory_fraction, sharers)
 
 
@@ -214,8 +229,12 @@ def load_model(task: Task, ranks: Ranks) -> LoadedModel:
     if options.disk_cache_path:
         disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), capacity.layout, ranks.count)
         _attach_disk(disk, cache, loaded.runner.block_copier)
-    scheduler = Scheduler(cache, sizing.limits_for(options, loaded.runner.pool.is_cuda))
-    return LoadedModel(loaded.spec, loaded.runner, capacity, scheduler, identity)
+    limits = sizing.limits_for(options, loaded.runner.pool.is_cuda)
+    image_support = None
+    if loaded.runner.tile_encoder is not None:
+        image_support = images.image_support(loaded.runner.tile_encoder.vision, capacity)
+        limits = limits._replace(has_indivisible_tiles=image_support.vision.is_bidirectional)
+    return LoadedModel(loaded.spec, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support)
 
 
 def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:

@@ -10,6 +10,7 @@ from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
+from transom.services.models.vision import VisionSpec
 from transom.services.models.weight_sizes import shard_bytes
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
@@ -90,9 +91,17 @@ def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
         raise TransomError(f"the model's cache is not supported: {error}") from None
 
 
+def vision_for(spec: ModelSpec, options: WorkerOptions) -> VisionSpec | None:
+    """The vision tower that a worker loads, if any."""
+    return None if options.language_model_only else spec.vision
+
+
 def weight_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
     """The size of one rank's weights, once they are loaded."""
-    return shard_bytes(spec, options.tensor_parallel_size, _ITEM_BYTES[dtype_name(spec, options)], options.quantization)
+    item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
+    vision = vision_for(spec, options)
+    tower_bytes = 0 if vision is None else vision.parameters(spec.decoder.hidden_size) * item_bytes
+    return shard_bytes(spec, options.tensor_parallel_size, item_bytes, options.quantization) + tower_bytes
 
 
 def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:
@@ -100,7 +109,10 @@ def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:
     tokens_per_step = options.max_num_tokens or (8192 if on_gpu else 512)
     sequences = options.max_batch_size or (256 if on_gpu else 64)
     sequences = min(sequences, tokens_per_step)
-    return Limits(tokens_per_step, sequences, options.max_concurrent_transfers, options.transfer_timeout)
+    tiles = 8 if on_gpu else 1  # A CPU takes seconds over each.
+    return Limits(
+        tokens_per_step, sequences, options.max_concurrent_transfers, options.transfer_timeout, tiles_per_step=tiles
+    )
 
 
 def capacity_for(
