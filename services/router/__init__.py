@@ -8,7 +8,8 @@ Imports go down this list only:
     options           the router's flags
     status, api/      the routes, and the shapes of requests and replies
     pipeline/         runs a preprocessed request, whichever API it came through
-    text/, fleet/     text on one side, the workers on the other; neither knows the other
+    text/, images/,   text and images on one side, the workers on the other; none knows another
+    fleet/
     tracing           a request's id and outcome
     metrics, errors
 """

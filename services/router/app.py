@@ -10,13 +10,16 @@ from transom import __version__
 from transom.services.router.api.anthropic.errors import error_body
 from transom.services.router.api.anthropic.routes import AnthropicRoutes, is_anthropic_path
 from transom.services.router.api.frontend import Frontend
-from transom.services.router.api.limits import MAX_BODY_BYTES
+from transom.services.router.api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from transom.services.router.api.openai.routes import OpenAIRoutes
 from transom.services.router.api.openapi import add_post_routes
+from transom.services.router.api.preprocessors.image_memory import ImageMemory
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import Health
 from transom.services.router.fleet.members import Fleet, ready
+from transom.services.router.images.fetching import Fetcher
+from transom.services.router.images.processor import NoImages
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
 from transom.services.router.setup import RouterSetup
@@ -47,17 +50,20 @@ def create_app(
     http.add_probes(app, metrics.registry, lambda: True, why_unready, gather_metrics)
     add_status_routes(app, setup.model, client.fleet, why_unready)
     _add_error_handlers(app, metrics)
-    frontend = Frontend(setup.model, client, setup.options.max_queued_requests, setup.options.sse_keep_alive)
+    options = setup.options
+    fetcher = Fetcher(options.allowed_media_domains, options.image_fetch_timeout)
+    image_memory = ImageMemory(options.max_image_memory)
+    frontend = Frontend(setup.model, client, options.max_queued_requests, options.sse_keep_alive, fetcher, image_memory)
     openai_routes = OpenAIRoutes(frontend)
     openai_routes.add_get_routes(app)
     add_post_routes(app, openai_routes.post_routes() | AnthropicRoutes(frontend).post_routes())
-    return _with_middleware(app, metrics, setup.options, limits)
+    return _with_middleware(app, metrics, options, limits)
 
 
 def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:
     return ReadLimits(
         setup.server.request_read_timeout,
-        MAX_BODY_BYTES,
+        MAX_BODY_BYTES if isinstance(setup.model.images, NoImages) else MAX_BODY_BYTES_WITH_IMAGES,
         error_response=lambda path, status, message: _error_response(path, ApiError(status, message)),
         on_refusal=lambda reason: metrics.refusals.labels(reason).inc(),
     )

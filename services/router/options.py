@@ -1,15 +1,25 @@
 """The router's own options."""
 
+import json
 import re
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, FilePath, ValidationInfo, field_validator, model_validator
+from yarl import URL
 
 from transom.proto.codec import Seconds
+from transom.proto.images import MAX_TILES
+from transom.services.router.images.limits import (
+    DEFAULT_MAX_IMAGES,
+    DEFAULT_MAX_PIXELS,
+    HIGHEST_MAX_PIXELS,
+    ImageLimits,
+)
 from transom.services.router.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from transom.services.server.options import Options, Secret
+from transom.services.server.options import Options, Secret, Size
 
 
 class RouterOptions(Options):
@@ -50,6 +60,25 @@ class RouterOptions(Options):
     generation_config: Literal["auto", "none"] = Field(
         "none", description="auto takes the defaults for sampling from the model's generation_config.json."
     )
+    allowed_media_domains: tuple[str, ...] = Field(
+        (), description="A host from which images may be fetched. Without any, only data: URLs work. Can be repeated."
+    )
+    image_fetch_timeout: float = Field(10.0, gt=0, le=3600, description="Seconds to fetch all images of a request.")
+    limit_mm_per_prompt: str = Field(
+        f'{{"image": {DEFAULT_MAX_IMAGES}}}', description="Most images in a request, as JSON. 0 serves text alone."
+    )
+    max_image_pixels: int = Field(
+        DEFAULT_MAX_PIXELS, ge=1, le=HIGHEST_MAX_PIXELS, description="Most pixels of an image, before it is resized."
+    )
+    max_image_memory: Size = Field(
+        "1GiB",
+        ge=1,
+        validate_default=True,
+        description="For the resized images of running requests, in each API server. Further images wait.",
+    )
+    mm_processor_kwargs: str = Field(
+        "{}", description='Settings of the image processor, as JSON, such as {"size": {"longest_edge": 1024}}.'
+    )
     allowed_origins: tuple[str, ...] = Field(
         (), description="Origins whose web pages may call the API, separated by commas, or *. Can be repeated."
     )
@@ -71,6 +100,28 @@ class RouterOptions(Options):
             raise ValueError(f"must be one of {', '.join(known)}")
         return name
 
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _as_urls_have_them(cls, lists: tuple[str, ...]) -> tuple[str, ...]:
+        given = [host.strip() for comma_separated in lists for host in comma_separated.split(",")]
+        with suppress(ValueError):
+            hosts = tuple(map(_normalize_host, given))
+            if all(re.fullmatch(r"[a-z0-9_.:-]+", host) for host in hosts):
+                return hosts
+        raise ValueError("each must be a host such as images.example.com, without a scheme, a port or a *")
+
+    @field_validator("limit_mm_per_prompt")
+    @classmethod
+    def _limits_images(cls, text: str) -> str:
+        _read_image_count(text)
+        return text
+
+    @field_validator("mm_processor_kwargs")
+    @classmethod
+    def _is_an_object(cls, text: str) -> str:
+        _read_object(text, example='{"do_image_splitting": false}')
+        return text
+
     @field_validator("allowed_origins")
     @classmethod
     def _as_browsers_send_them(cls, lists: tuple[str, ...]) -> tuple[str, ...]:
@@ -87,6 +138,36 @@ class RouterOptions(Options):
         elif self.ssl_keyfile is not None:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self
+
+    @property
+    def image_limits(self) -> ImageLimits:
+        return ImageLimits(_read_image_count(self.limit_mm_per_prompt), self.max_image_pixels)
+
+    @property
+    def image_processor_settings(self) -> dict[str, Any]:
+        return dict(json.loads(self.mm_processor_kwargs))
+
+
+def _normalize_host(host: str) -> str:
+    """Spell a name or an address as it is in an encoded URL. Raises ValueError."""
+    return (URL.build(scheme="http", host=host.strip("[]")).raw_host or "").removesuffix(".")
+
+
+def _read_object(text: str, example: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        value = json.loads(text)
+        if isinstance(value, dict):
+            return value
+    raise ValueError(f"must be a JSON object such as {example}")
+
+
+def _read_image_count(text: str) -> int:
+    counts = _read_object(text, example='{"image": 4}')
+    count = counts.pop("image", DEFAULT_MAX_IMAGES)
+    # Scripts for vLLM turn video and audio off with a 0.
+    if type(count) is not int or not 0 <= count <= MAX_TILES or any(counts.values()):
+        raise ValueError(f'must be like {{"image": 4}}, with at most {MAX_TILES} images and no other media')
+    return count
 
 
 def _check_certificate(chain: Path, key: Path | None) -> None:

@@ -9,17 +9,19 @@ import uvloop
 from transom.proto.workers import RoleName
 from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.models.spec import ModelSpec
 from transom.services.router.api_servers.coordinator import serve_with_api_servers
 from transom.services.router.app import add_gauges, create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
+from transom.services.router.images.processor import NoImages, load_image_processor
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
 from transom.services.router.pipeline.generation_config import GenerationConfig, read_generation_config
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.setup import RouterSetup
-from transom.services.router.text.templates import ChatTemplates, read_template
+from transom.services.router.text.templates import ChatTemplates, read_processor_template, read_template
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.server import sockets
 from transom.services.server.options import ServerOptions
@@ -40,10 +42,10 @@ def serve_router(
     """Run a router on `listener` until it is told to stop. Of the model it reads the configs and the tokenizer."""
     folder = find_checkpoint(model_name, server.revision).folder
     spec = read_spec(folder)
-    model = _load_model(
+    model = load_served_model(
         folder,
+        spec,
         name=server.served_model_name or model_name,
-        vocab_size=spec.vocab_size,
         max_model_len=spec.length_limit(server.max_model_len),
         options=options,
     )
@@ -57,19 +59,30 @@ def serve_router(
         serve_with_api_servers(setup, listener)
 
 
-def _load_model(folder: Path, name: str, vocab_size: int, max_model_len: int, options: RouterOptions) -> ServedModel:
+def load_served_model(
+    folder: Path, spec: ModelSpec, name: str, max_model_len: int, options: RouterOptions
+) -> ServedModel:
     template = read_template(options.chat_template) if options.chat_template else None
     generation_config = read_generation_config(folder) if options.generation_config == "auto" else GenerationConfig()
     tokenizer = Tokenizer(folder, max_model_len)
+    images = load_image_processor(
+        folder, spec.vision, tokenizer.pretrained, options.image_limits, options.image_processor_settings
+    )
+    image_marker = None if isinstance(images, NoImages) else images.marker
+    if template is None and (spec.vision or not tokenizer.pretrained.chat_template):
+        template = read_processor_template(folder)
     end_tokens = {*read_stop_tokens(folder), tokenizer.eos_token}
     return ServedModel(
         name=name,
         tokenizer=tokenizer,
-        chat_templates=ChatTemplates(tokenizer, template, options.reasoning_parser, options.tool_call_parser),
-        vocab_size=vocab_size,
+        chat_templates=ChatTemplates(
+            tokenizer, template, options.reasoning_parser, options.tool_call_parser, image_marker
+        ),
+        vocab_size=spec.vocab_size,
         max_model_len=max_model_len,
-        stop_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+        stop_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < spec.vocab_size),
         generation_config=generation_config,
+        images=images,
     )
 
 

@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def scripted_service(model, *options, api_key="none"):
+def scripted_service(model, *options, api_key="none", capabilities=()):
     """Start a router for `model` with one scripted worker, which is `service.worker`.
 
     Set its `script` to the text of the reply, and `fails` to end that in a failure. `requests` has what it was sent.
@@ -73,6 +73,7 @@ def scripted_service(model, *options, api_key="none"):
         info = WorkerInfo(
             role="generation", address=b"", max_model_len=999, transfer_all_blocks=False, model=identity, transport={}
         )
+        info = info.model_copy(update={"capabilities": capabilities})
         # The router probes all the time, and msgpack's buffer of 256 KiB would count in other tests' peaks of memory.
         worker.encoded_info = encode(info)
         worker.tokenizer = AutoTokenizer.from_pretrained(model)

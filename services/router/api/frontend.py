@@ -9,11 +9,15 @@ from fastapi import Request, Response
 
 from transom.services.router.api.bodies import SomeBody
 from transom.services.router.api.encoding import CHUNK_BYTES, in_chunks
+from transom.services.router.api.preprocessors.image_memory import ImageMemory
 from transom.services.router.api.preprocessors.pool import Preprocessors
 from transom.services.router.api.preprocessors.process import Result, Work
 from transom.services.router.api.queue import join_queue
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.client import FleetClient
+from transom.services.router.images.fetching import Fetcher
+from transom.services.router.images.processor import ImageProcessor
+from transom.services.router.images.tiling import HasImages
 from transom.services.router.pipeline.choices import ChoiceRunner
 from transom.services.router.pipeline.postprocess import ChoiceDelta
 from transom.services.router.pipeline.request import PreprocessedRequest
@@ -35,12 +39,22 @@ class Reply(Protocol):
 class Frontend:
     """Admits requests, preprocesses them off the event loop, and runs them. An API's routes supply the shapes."""
 
-    def __init__(self, model: ServedModel, client: FleetClient, max_queued: int, sse_keep_alive: float) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        client: FleetClient,
+        max_queued: int,
+        sse_keep_alive: float,
+        fetcher: Fetcher,
+        image_memory: ImageMemory,
+    ) -> None:
         self.model = model
         self._client = client
         self._max_queued = max_queued
         self.sse_keep_alive = sse_keep_alive
-        self._preprocessors = Preprocessors(model)
+        self._fetcher = fetcher
+        self._image_memory = image_memory
+        self._preprocessors = Preprocessors(model, image_memory)
 
     def current_model(self) -> ServedModel:
         """Return the model with its `max_model_len` lowered to the most that a ready worker can take."""
@@ -55,13 +69,35 @@ class Frontend:
     ) -> Result:
         """Parse the request's body and give it to `function`, maybe in another process. Only the result is kept."""
         work = Work(body_type, function)
-        try:
-            outcome = await self._preprocessors.run(work, await _read_body(request), self.current_model())
-        finally:
-            request.scope["release_body"]()
+        outcome = await self._outcome_of(work, request)
         if isinstance(outcome, ApiError):
             raise outcome
         return outcome
+
+    async def _outcome_of(self, work: Work[Result], request: Request) -> Result | ApiError:
+        try:
+            data = await _read_body(request)
+            outcome = await self._preprocessors.run(work, data, self.current_model())
+        finally:
+            # A body that waits for its images counts among those, so that it keeps no text from being read.
+            request.scope["release_body"]()
+        if not isinstance(outcome, HasImages):
+            return outcome
+        try:
+            return await self._preprocess_images(work, data, outcome)
+        except ApiError as refusal:
+            refusal.__context__ = None
+            return refusal.with_traceback(None)  # which would keep the body and the downloads in memory
+
+    async def _preprocess_images(self, work: Work[Result], data: bytes, images: HasImages) -> Result | ApiError:
+        assert isinstance(self.model.images, ImageProcessor)
+        if self._client.fleet.lacks_vision_tower():
+            cause = f"no generation worker has the vision tower of this {self.model.images.model_type} model"
+            return ApiError(400, f"{images.field}: there is an image, but {cause}", images.field)
+        with self._image_memory.holding_files() as hold:
+            hold(len(data))
+            downloads = await self._fetcher.fetch(images.remote, images.count, images.field, on_bytes=hold)
+            return await self._preprocessors.run_with_images(work, data, self.current_model(), downloads)
 
     async def generate(
         self,
@@ -75,6 +111,9 @@ class Frontend:
             leave_queue = join_queue(self._client.fleet.counts, self._max_queued).leave
             cleanup.callback(leave_queue)
             preprocessed = await self.preprocess(request, body_type, preprocess)
+            if preprocessed.pixel_bytes:
+                # A failover needs the tiles, so they stay until the reply ends.
+                cleanup.enter_context(self._image_memory.holding_tiles(preprocessed.pixel_bytes))
             is_streamed = preprocessed.reply.is_streamed
             trace = request.scope["trace"]
             runner = ChoiceRunner(preprocessed, self._client, self.model.tokenizer, trace, leave_queue)

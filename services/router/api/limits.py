@@ -1,6 +1,8 @@
 """The limits on one request. docs/api.md states them."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
+"""For a model that takes images, which base64 makes a third larger."""
 MAX_OPENING_BRACKETS = 250_000
 MAX_COMMAS = 1_250_000
 MAX_PROMPTS = 2048
@@ -36,3 +38,7 @@ PREPROCESSING_SECONDS = 10
 PREPROCESSING_SECONDS_PER_MIB = 2
 PREPROCESSING_BYTES = 208 << 20
 PREPROCESSING_BYTES_PER_TOKEN = 256
+# What a body with images gets on top of that. The processors hold several copies of the image that they are at.
+IMAGE_SECONDS = 60
+IMAGE_BYTES = 256 << 20
+IMAGE_BYTES_PER_PIXEL = 24

@@ -1,7 +1,9 @@
 """From a prompt's text to the tokens that the workers get: all of them, or only the last."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 
+from transom.proto.images import Tile
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_buffer
 from transom.services.router.api.limits import MAX_TOKENIZED_TOKENS
@@ -37,6 +39,13 @@ def truncate(tokens: list[int], length: int, kept_at_start: int = 0) -> list[int
     return tokens[:start] + tokens[start + excess :]
 
 
-def salted_prompt(tokens: list[int], cache_salt: str) -> Prompt:
+def truncate_between_tiles(tokens: list[int], tiles: list[Tile], length: int) -> tuple[list[int], list[Tile]]:
+    """Keep at most the last `length` tokens, and their tiles. A tile that would be cut is dropped whole."""
+    excess = max(0, len(tokens) - length)
+    cut = max([excess, *(tile.end for tile in tiles if tile.start < excess)])
+    return tokens[cut:], [tile.model_copy(update={"start": tile.start - cut}) for tile in tiles if tile.start >= cut]
+
+
+def salted_prompt(tokens: list[int], cache_salt: str, tiles: Sequence[Tile] = ()) -> Prompt:
     salt = sha256(cache_salt.encode()).digest() if cache_salt else b""
-    return Prompt(token_buffer(tokens), salt)
+    return Prompt(token_buffer(tokens), salt, tuple(tiles))

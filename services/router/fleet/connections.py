@@ -10,7 +10,7 @@ import aiohttp
 from transom.proto.capabilities import Capability
 from transom.proto.channel import CHANNEL_PATH, CancelStream, OpenStream, PackedTokens, StepOutputs, StreamOutput
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from transom.proto.generate import Failure, FrameSplitter, KeepAlive, PromptScores, Token, frame
+from transom.proto.generate import Failure, FrameSplitter, GenerateRequest, KeepAlive, PromptScores, Token, frame
 from transom.services.router.fleet.attempt import Attempt
 from transom.services.router.fleet.health import WORKER_FAULTS
 
@@ -53,40 +53,53 @@ class Channel:
         self._last_used_at = time.monotonic()
         # At most two frames for each attempt, and only until the worker has been silent for too long.
         self._unsent = bytearray()
+        # Those with tiles are encoded one at a time, when the socket has room. Other frames pass between them.
+        self._unopened: dict[int, Attempt] = {}
         self._has_unsent = asyncio.Event()
         self._task = asyncio.create_task(self._keep_open())
 
     async def run(self, attempt: Attempt) -> None:
         stream_id = next(self._stream_ids)
-        try:
-            self._send(OpenStream(stream_id=stream_id, request=encode(attempt.request)))
-        except ProtocolError as error:
-            attempt.on_output(Failure(reason=f"the request is too large for a worker: {error}", is_requests_fault=True))
-            return
+        if attempt.request.tiles:
+            self._unopened[stream_id] = attempt
+            self._has_unsent.set()
+        else:
+            try:
+                self._send(_opening_frame(stream_id, attempt.request))
+            except ProtocolError as error:
+                attempt.on_output(_too_large(error))
+                return
         self._attempts[stream_id] = attempt
         try:
             await attempt.is_over.wait()
         finally:
             del self._attempts[stream_id]
             self._last_used_at = time.monotonic()
-            if not attempt.is_ended_by_worker:
-                self._send(CancelStream(stream_id=stream_id))
+            is_opened = self._unopened.pop(stream_id, None) is None
+            if is_opened and not attempt.is_ended_by_worker:
+                self._send(frame(CancelStream(stream_id=stream_id)))
 
-    def _send(self, message: OpenStream | CancelStream) -> None:
-        data = frame(message)
-        # The worker would close the channel over it, under all the other streams.
-        if len(data) > MAX_MESSAGE_BYTES:
-            raise ProtocolError(f"its message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    def _send(self, data: bytes) -> None:
         self._unsent += data
         self._has_unsent.set()
 
     async def _request_body(self) -> AsyncGenerator[bytes]:
         while True:
-            await self._has_unsent.wait()
+            if not self._unopened:
+                await self._has_unsent.wait()
             self._has_unsent.clear()
-            data = bytes(self._unsent)
-            self._unsent.clear()
-            yield data
+            if self._unsent:
+                data = bytes(self._unsent)
+                self._unsent.clear()
+                yield data
+            if self._unopened:
+                stream_id = next(iter(self._unopened))
+                attempt = self._unopened.pop(stream_id)
+                try:
+                    yield await asyncio.to_thread(_opening_frame, stream_id, attempt.request)
+                except ProtocolError as error:
+                    attempt.on_output(_too_large(error))
+                del attempt  # or its tiles would stay until the next one with any
 
     async def _keep_open(self) -> None:
         fault: Exception = aiohttp.ServerDisconnectedError()
@@ -141,6 +154,18 @@ class Channel:
             attempt.on_accepted()
         else:
             attempt.on_output(part.output)
+
+
+def _opening_frame(stream_id: int, request: GenerateRequest) -> bytes:
+    data = frame(OpenStream(stream_id=stream_id, request=encode(request)))
+    # The worker would close the channel over it, under all the other streams.
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"its message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    return data
+
+
+def _too_large(error: ProtocolError) -> Failure:
+    return Failure(reason=f"the request is too large for a worker: {error}", is_requests_fault=True)
 
 
 async def _post_generate(session: aiohttp.ClientSession, attempt: Attempt) -> None:

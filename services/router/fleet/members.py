@@ -199,6 +199,11 @@ class Fleet:
         """The highest `max_model_len` of a ready generation worker, or None if none is ready."""
         return max((info.max_model_len for _, info in ready(self.generations)), default=None)
 
+    def lacks_vision_tower(self) -> bool:
+        """Whether every generation worker is known to take no images. One that is down might take them."""
+        infos = [member.info for member in self.generations]
+        return bool(infos) and all(info is not None and not info.can(Capability.IMAGES) for info in infos)
+
     def why_unavailable(self) -> str:
         problems = "; ".join(
             f"{member.url}: {member.problem or 'it does not suit the request'}" for member in self.generations

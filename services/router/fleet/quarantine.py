@@ -35,6 +35,8 @@ def fingerprint(request: GenerateRequest) -> bytes:
     essentials = GenerateRequest(
         prompt=request.prompt,
         salt=request.salt,
+        # A digest stands for its pixels, which would be slow to hash.
+        tiles=tuple(tile.model_copy(update={"pixels": b""}) for tile in request.tiles),
         grammar=request.grammar,
         sampling=request.sampling.model_copy(update={"seed": 0, "choice": 0}),
         max_tokens=0,

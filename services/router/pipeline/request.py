@@ -10,6 +10,8 @@ from transom.services.router.text.parsers.reply import ReplyParser
 MAX_CONCURRENT_CHOICES = 128
 # Each running choice carries the grammar to its worker.
 MAX_GRAMMAR_BYTES_IN_FLIGHT = 16 << 20
+# And the tiles of its images.
+MAX_PIXEL_BYTES_IN_FLIGHT = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class PromptJob:
         return GenerateRequest(
             prompt=self.prompt.tokens.tobytes(),
             salt=self.prompt.salt,
+            tiles=self.prompt.tiles,
             sampling=self.sampling,
             max_tokens=self.max_tokens,
             is_open_ended=self.is_open_ended,
@@ -85,7 +88,13 @@ class PreprocessedRequest:
     def concurrent_choices(self) -> int:
         """How many of its choices may run at once."""
         grammar_bytes = max(len(job.grammar or "") for job in self.jobs)
-        return min(MAX_CONCURRENT_CHOICES, MAX_GRAMMAR_BYTES_IN_FLIGHT // max(1, grammar_bytes))
+        by_grammar = MAX_GRAMMAR_BYTES_IN_FLIGHT // max(1, grammar_bytes)
+        by_pixels = MAX_PIXEL_BYTES_IN_FLIGHT // max(1, self.pixel_bytes)
+        return min(MAX_CONCURRENT_CHOICES, by_grammar, by_pixels)
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(len(tile.pixels) for job in self.jobs for tile in job.prompt.tiles)
 
     @property
     def choice_count(self) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transom.services.router.errors import ApiError, ContextLengthError
+from transom.services.router.images.processor import ImageProcessor, NoImages
+from transom.services.router.images.tiling import Downloads
 from transom.services.router.pipeline.generation_config import GenerationConfig
 from transom.services.router.text.templates import ChatTemplates
 from transom.services.router.text.tokenizer import Tokenizer
@@ -25,6 +27,9 @@ class ServedModel:
     max_model_len: int
     stop_tokens: tuple[int, ...]
     generation_config: GenerationConfig = GenerationConfig()  # noqa: RUF009 (it is frozen)
+    images: ImageProcessor | NoImages = NoImages()  # noqa: RUF009
+    downloads: Downloads | None = None
+    """The images that have been fetched for the body at hand. None where no image may be decoded."""
 
     def check_name(self, name: str | None) -> None:
         """Refuse a request for another model. One that names none is for this one."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from transom.services.router.api.anthropic.messages import (
     AssistantMessage,
+    ImageBlock,
     TextBlock,
     ThinkingBlock,
     ToolChangeBlock,
@@ -14,6 +15,7 @@ from transom.services.router.api.anthropic.messages import (
 from transom.services.router.api.anthropic.requests import ClientTool, CountTokensBody
 from transom.services.router.api.blocks.transcript import Transcript, join_texts
 from transom.services.router.errors import ApiError
+from transom.services.router.text.templates import ImageUrl, join_parts
 
 # Claude Code sends this header as its first system block. It varies, so no KV after it could be reused.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -24,7 +26,7 @@ def read_history(body: CountTokensBody) -> Transcript:
     system_texts = [_without_billing_header(block.text) for block in body.system]
     instructions = [text for text in system_texts if text]
     if instructions:
-        transcript.add_text("system", join_texts(instructions))
+        transcript.add_content("system", join_texts(instructions))
 
     user_indexes = [index for index, message in enumerate(body.messages) if isinstance(message, UserMessage)]
     last_user_index = max(user_indexes, default=0)
@@ -36,7 +38,7 @@ def read_history(body: CountTokensBody) -> Transcript:
         else:
             is_cleared = message.clear_at == "next_user_message" and index < last_user_index
             if message.content and not is_cleared:
-                transcript.add_text("system", join_texts([block.text for block in message.content]))
+                transcript.add_content("system", join_texts([block.text for block in message.content]))
     return transcript
 
 
@@ -47,19 +49,25 @@ def _without_billing_header(text: str) -> str:
 def _add_user_message(transcript: Transcript, message: UserMessage) -> None:
     """Templates take each result as a message of its own. They follow the calls directly, so the text comes last."""
     results = [block for block in message.content if isinstance(block, ToolResultBlock)]
-    texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+    parts = [_as_part(block) for block in message.content if not isinstance(block, ToolResultBlock)]
     for result in results:
-        text = join_texts([block.text for block in result.content])
-        # No template has a mark for a call that failed.
-        transcript.add_result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
-    if texts or not results:
-        transcript.add_text("user", join_texts(texts))
+        content = join_parts([_as_part(block) for block in result.content])
+        if result.is_error:
+            # No template has a mark for a call that failed.
+            content = f"Error: {content}" if isinstance(content, str) else ["Error: ", *content]
+        transcript.add_result(result.tool_use_id, content)
+    if parts or not results:
+        transcript.add_content("user", join_parts(parts))
+
+
+def _as_part(block: TextBlock | ImageBlock | ToolReferenceBlock) -> str | ImageUrl:
+    return ImageUrl(block.source.url) if isinstance(block, ImageBlock) else block.text
 
 
 def _add_reply(transcript: Transcript, message: AssistantMessage) -> None:
     for block in message.content:
         if isinstance(block, TextBlock):
-            transcript.add_text("assistant", block.text)
+            transcript.add_content("assistant", block.text)
         elif isinstance(block, ThinkingBlock):
             transcript.add_thought(block.thinking)
         else:

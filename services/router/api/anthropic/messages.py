@@ -8,6 +8,7 @@ from transom.services.router.api.blocks.bodies import Part, ToolName
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
 from transom.services.router.api.bodies import Json
 from transom.services.router.api.unions import ChosenBy, TextOrList
+from transom.services.router.images.data_urls import is_data_url
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -22,6 +23,30 @@ class TextBlock(ContentBlock):
 
     type: Literal["text"]
     text: str
+
+
+class Base64Source(Part):
+    # The file's own header tells its format.
+    without_effect = ("media_type",)
+
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return self.data if is_data_url(self.data) else f"data:;base64,{self.data}"
+
+
+class UrlSource(Part):
+    """A `data:` URL, or one on a host of `--allowed-media-domains`."""
+
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(ContentBlock):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ChosenBy("type")]
 
 
 class ThinkingBlock(ContentBlock):
@@ -58,7 +83,7 @@ class ToolReferenceBlock(ContentBlock):
         return f"The tool {self.tool_name} is loaded."
 
 
-_ResultBlock = Annotated[TextBlock | ToolReferenceBlock, ChosenBy("type")]
+_ResultBlock = Annotated[TextBlock | ImageBlock | ToolReferenceBlock, ChosenBy("type")]
 
 
 class ToolResultBlock(ContentBlock):
@@ -90,7 +115,7 @@ class ToolChangeBlock(ContentBlock):
         return f"The tool {self.tool.name} is {'now' if self.is_addition else 'no longer'} available."
 
 
-_UserBlock = Annotated[TextBlock | ToolResultBlock, ChosenBy("type")]
+_UserBlock = Annotated[TextBlock | ImageBlock | ToolResultBlock, ChosenBy("type")]
 _AssistantBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock, ChosenBy("type")]
 _SystemBlock = Annotated[TextBlock | ToolChangeBlock, ChosenBy("type")]
 

@@ -6,7 +6,7 @@ from transom.services.router.api.bodies import Json
 from transom.services.router.api.chat.history import check_past_calls
 from transom.services.router.api.limits import MAX_MESSAGES
 from transom.services.router.errors import ApiError, LimitError
-from transom.services.router.text.templates import Chat
+from transom.services.router.text.templates import Chat, Content
 
 # As between the content parts of a chat completion, so that a conversation has one prompt in every API.
 _SEPARATOR = "\n"
@@ -48,11 +48,14 @@ class Transcript:
         self._turns: list[Json | _Reply] = []
         self._argument_texts: list[str] = []
 
-    def add_text(self, role: str, text: str) -> None:
-        if role == "assistant":
-            self._reply().add_text(text)
+    def add_content(self, role: str, content: Content) -> None:
+        if role != "assistant":
+            self._turns.append({"role": role, "content": content})
+        elif isinstance(content, str):
+            self._reply().add_text(content)
         else:
-            self._turns.append({"role": role, "content": text})
+            message = f"{self._field_name}: an image in a message of the assistant's is not supported"
+            raise ApiError(400, message, self._field_name)
 
     def add_thought(self, text: str) -> None:
         reply = self._reply()
@@ -66,8 +69,8 @@ class Transcript:
         reply.is_unfinished = False
         self._argument_texts.append(arguments if isinstance(arguments, str) else "")
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def add_result(self, call_id: str, content: Content) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def leave_unfinished(self) -> None:
         """Let the assistant's next text go on from its last. If nothing follows, the model is to write that text."""

@@ -1,7 +1,9 @@
 """Checks a chat against the model, renders and tokenizes it, and says what the workers are to generate."""
 
+from transom.proto.prompt import Prompt
+from transom.services.router.api.chat.prompt import ChatPrompt, write_prompt
 from transom.services.router.api.chat.request import ChatRequest
-from transom.services.router.api.prompts import encode_whole, salted_prompt, truncate, truncated_length
+from transom.services.router.api.prompts import encode_whole, salted_prompt, truncate_between_tiles, truncated_length
 from transom.services.router.api.reply_size import check_reply_size
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.output import OutputPlan, plan_output
@@ -17,11 +19,11 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
     if request.output.mode == "required" and not request.output.functions:
         raise ApiError(400, "tool_choice requires a call, but there is no tool that may be called", "tool_choice")
 
-    text = _render(request, model)
-    tokens = _prompt_tokens(text, request, model)
-    plan = _plan_output(text, request, model)
+    written = write_prompt(request.chat, model, request.fields.messages)
+    prompt = _encode(written, request, model)
+    plan = _plan_output(written.text, request, model)
     preprocessed = PreprocessedRequest(
-        jobs=[_job(tokens, plan, request, model)],
+        jobs=[_job(prompt, plan, request, model)],
         n=request.n,
         stop_strings=request.stop_strings,
         has_logprobs=request.top_logprobs is not None,
@@ -39,45 +41,40 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
 def count_prompt_tokens(request: ChatRequest, model: ServedModel) -> int:
     """Tell how long a chat's prompt is. Clients ask in order to shorten it, so it need not fit the context."""
     model.check_name(request.model)
-    return len(encode_whole(_render(request, model), model, add_special_tokens=False))
+    written = write_prompt(request.chat, model, request.fields.messages)
+    return len(encode_whole(written.text, model, add_special_tokens=False))
 
 
-def _render(request: ChatRequest, model: ServedModel) -> str:
-    try:
-        return model.chat_templates.render(request.chat)
-    except ApiError as error:
-        if error.param == "messages":
-            error.param = request.fields.messages
-        raise
-
-
-def _prompt_tokens(text: str, request: ChatRequest, model: ServedModel) -> list[int]:
+def _encode(written: ChatPrompt, request: ChatRequest, model: ServedModel) -> Prompt:
+    field = request.fields.messages
     # The template writes its own special tokens.
     if request.truncate_prompt_tokens is None:
-        tokens = model.encode_prompt(text, add_special_tokens=False, field=request.fields.messages)
+        tokens = model.encode_prompt(written.text, add_special_tokens=False, field=field)
+        tiles = written.tiles(tokens, field)
     else:
         reply_length = request.max_tokens or max(1, request.sampling.min_tokens)
         length = truncated_length(request.truncate_prompt_tokens, reply_length, model)
-        tokens = truncate(encode_whole(text, model, add_special_tokens=False), length)
-    model.check_prompt(tokens, request.max_tokens, request.fields.messages)
-    return tokens
+        tokens = encode_whole(written.text, model, add_special_tokens=False)
+        tokens, tiles = truncate_between_tiles(tokens, written.tiles(tokens, field), length)
+    model.check_prompt(tokens, request.max_tokens, field)
+    return salted_prompt(tokens, request.cache_salt, tiles)
 
 
 def _plan_output(prompt_text: str, request: ChatRequest, model: ServedModel) -> OutputPlan:
     chat = request.chat
     reply_format = model.chat_templates.reply_format(has_tools=bool(chat.tools))
-    continued = (chat.messages[-1].get("content") or "") if chat.continue_final_message else None
+    continued = chat.continued_text()
     return plan_output(request.output, reply_format, prompt_text, model.tokenizer, model.stop_tokens, continued)
 
 
-def _job(tokens: list[int], plan: OutputPlan, request: ChatRequest, model: ServedModel) -> PromptJob:
+def _job(prompt: Prompt, plan: OutputPlan, request: ChatRequest, model: ServedModel) -> PromptJob:
     max_tokens = request.max_tokens
     if max_tokens is None:
-        max_tokens = request.sampling.default_max_tokens(model, len(tokens), usual=model.max_model_len)
+        max_tokens = request.sampling.default_max_tokens(model, len(prompt.tokens), usual=model.max_model_len)
     sampling = request.sampling.for_workers(model, max(request.top_logprobs or 0, request.prompt_logprobs or 0))
     request.sampling.check_can_end(max_tokens, plan.grammar)
     return PromptJob(
-        prompt=salted_prompt(tokens, request.cache_salt),
+        prompt=prompt,
         sampling=sampling,
         grammar=plan.grammar,
         is_grammar_optional=plan.is_grammar_optional,

@@ -2,15 +2,15 @@
 
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from transom.services.router.api.bodies import Json, Open, Strict
 from transom.services.router.api.chat.history import check_past_calls
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from transom.services.router.api.openai.tools import Tool
-from transom.services.router.text.templates import Chat, ReasoningEffort, Verbosity
+from transom.services.router.text.templates import Chat, Content, ImageUrl, ReasoningEffort, Verbosity, join_parts
 
 Member = TypeVar("Member")
 
@@ -47,23 +47,45 @@ class PastCall(Strict):
     function: CalledFunction
 
 
+class ChatTextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class ChatImageUrl(Strict):
+    url: str
+    """A `data:` URL, or one on a host of `--allowed-media-domains`."""
+
+
+class ChatImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: ChatImageUrl | str
+
+
+def _read_content(content: Any) -> Content:
+    """The classes of the parts only describe them. Validating each would be slow, and refuse what clients send."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError("Input should be a valid string, or a list of parts")
+    return join_parts([_read_part(part) for part in content])
+
+
+_Content = Annotated[
+    Any, PlainValidator(_read_content, json_schema_input_type=str | list[ChatTextPart | ChatImagePart])
+]
+
+
 class ChatMessage(Open):
-    """One turn of a conversation. Its content is a string, or text parts that are joined with newlines."""
+    """One turn of a conversation. Its content is a string, or parts. Without an image, newlines join those."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: _Content = ""
     name: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     """Also read under the names `reasoning` and `thinking`."""
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        return "\n".join(_text_of(part) for part in content)
 
     @model_validator(mode="after")
     def _lose_nothing(self) -> Self:
@@ -81,7 +103,8 @@ class ChatMessage(Open):
                 reasoning = unknown.pop(key)
                 self.reasoning_content = self.reasoning_content or reasoning
         if isinstance(unknown.get("refusal"), str):
-            self.content = "\n".join(filter(None, [self.content, unknown.pop("refusal")]))
+            parts = self.content if isinstance(self.content, list) else [self.content]
+            self.content = join_parts([part for part in (*parts, unknown.pop("refusal")) if part])
         if _member(_member(unknown, "function_call", dict), "name", str):
             function = CalledFunction.model_validate(unknown.pop("function_call"))
             self.tool_calls = self.tool_calls or [PastCall(function=function)]
@@ -102,6 +125,7 @@ class ChatMessage(Open):
     def for_template(self) -> Json:
         """Leave out the fields that are not set, since templates test for their presence."""
         fields = self.model_dump(exclude_none=True)
+        fields["content"] = self.content  # Its images would be dumped as dicts.
         if not self.tool_calls:
             del fields["tool_calls"]
         return fields
@@ -115,16 +139,21 @@ def _field_spelled_like(key: str) -> str | None:
     return matches[0] if matches else None
 
 
-def _text_of(part: Any) -> str:
+def _read_part(part: Any) -> str | ImageUrl:
     if not isinstance(part, dict):
         raise ValueError('a part must be an object, such as {"type": "text", "text": "Hello"}')
+    if part.get("type") == "image_url" or part.get("image_url"):
+        url = _member(part, "image_url", str) or _member(part.get("image_url"), "url", str)
+        if not url:
+            raise ValueError('an image part must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
+        return ImageUrl(url)
     text = part.get("text", part.get("refusal"))
     if isinstance(text, str):
         return text
     kind = _member(part, "type", str)[:_MOST_QUOTED_CHARACTERS]
     if kind in ("", "text"):
         raise ValueError("a text part needs a string under the key 'text'")
-    raise ValueError(f"a part has the type {kind!r}, but only text parts are supported")
+    raise ValueError(f"a part has the type {kind!r}, but only text and image_url parts are supported")
 
 
 def _member(parent: Any, name: str, kind: type[Member]) -> Member:

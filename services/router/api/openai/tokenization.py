@@ -3,6 +3,7 @@
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
+from transom.services.router.api.chat.prompt import write_prompt
 from transom.services.router.api.limits import MAX_DETOKENIZED_BYTES
 from transom.services.router.api.openai.requests import DetokenizeBody, TokenizeBody
 from transom.services.router.api.prompts import encode_whole
@@ -15,7 +16,7 @@ def answer_tokenize(body: TokenizeBody, model: ServedModel) -> Response:
     model.check_name(body.model)
     text = body.prompt
     if text is None:
-        text = model.chat_templates.render(body.to_chat())
+        text = write_prompt(body.to_chat(), model, "messages").text
     add_special_tokens = body.add_special_tokens
     if add_special_tokens is None:
         # A template writes its own special tokens.

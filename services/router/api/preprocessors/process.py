@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, Generic, TypeVar
 
 from transom.services.router.api.bodies import Strict, parse_body
 from transom.services.router.errors import ApiError, LimitError
+from transom.services.router.images.tiling import Downloads, HasImages
 from transom.services.router.pipeline.served_model import ServedModel
 
 Result = TypeVar("Result")
@@ -36,8 +37,11 @@ class Work(Generic[Result]):
     body_type: type[Strict]
     function: Callable[[Any, ServedModel], Result]
 
-    def run(self, data: bytes, model: ServedModel) -> Result:
-        return self.function(parse_body(self.body_type, data), model)
+    def run(self, data: bytes, model: ServedModel) -> Result | HasImages:
+        try:
+            return self.function(parse_body(self.body_type, data), model)
+        except HasImages as images:
+            return images.with_traceback(None)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Job:
     cpu_seconds: float
     memory_bytes: int
     niceness: int
+    downloads: Downloads | None = None
+    """With these, even if there are none, it may decode images."""
 
 
 class OverBudgetError(LimitError):
@@ -98,7 +104,7 @@ def _exit_on_hang_up(connection: socket.socket) -> None:
 def _run(job: Job, data: bytes, model: ServedModel) -> object:
     """Return a job's result or its error."""
     try:
-        return job.work.run(data, replace(model, max_model_len=job.max_model_len))
+        return job.work.run(data, replace(model, max_model_len=job.max_model_len, downloads=job.downloads))
     except ApiError as error:
         return error
     except Exception:  # our own fault, which the router logs
@@ -130,12 +136,13 @@ class _BudgetWatcher:
             job, last_cpu_second, most_bytes, is_done = self._budgets.get()
             while not is_done.wait(_BUDGET_CHECK_SECONDS):
                 if time.process_time() > last_cpu_second:
-                    self._give_up(f"{job.cpu_seconds:.0f} s of processor time", is_done)
+                    self._give_up(job, f"{job.cpu_seconds:.0f} s of processor time", is_done)
                 if _holds_more_than(most_bytes):
-                    self._give_up(f"{job.memory_bytes >> 20} MiB of memory", is_done)
+                    self._give_up(job, f"{job.memory_bytes >> 20} MiB of memory", is_done)
 
-    def _give_up(self, cost: str, is_done: threading.Event) -> None:
-        message = f"parsing the body, applying the chat template and tokenizing take more than the limit of {cost}"
+    def _give_up(self, job: Job, cost: str, is_done: threading.Event) -> None:
+        steps = "applying the chat template" if job.downloads is None else "decoding its images"
+        message = f"parsing the body, {steps} and tokenizing take more than the limit of {cost}"
         with self._answering:
             if is_done.is_set():
                 return

@@ -1,6 +1,7 @@
 """Writes a chat out as a prompt, with nothing of it lost on the way through the model's template."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 from transom.services.router.errors import ApiError
@@ -8,6 +9,7 @@ from transom.services.router.text.formats import ReplyFormat, detect_format
 from transom.services.router.text.templates.calls.habits import CallHabits, learn_call_habits, speaks
 from transom.services.router.text.templates.calls.writer import CallWriter
 from transom.services.router.text.templates.chat import Chat, Message, join_messages
+from transom.services.router.text.templates.images import ImageHabits, ImageTags, PromptText
 from transom.services.router.text.templates.probe import ANSWER, FOLLOW_UP, QUESTION, Probe, sample_tool
 from transom.services.router.text.templates.reasoning import ReasoningHabits, with_whole_content
 from transom.services.router.text.templates.splices import Splices
@@ -19,7 +21,10 @@ from transom.services.router.text.tokenizer import Tokenizer
 
 
 class ChatTemplates:
-    """Renders chats with the templates that came with the tokenizer, or with `override` in their place."""
+    """Renders chats with the templates that came with the tokenizer, or with `override` in their place.
+
+    `image_marker` is what a template writes for an image, if the model takes any.
+    """
 
     def __init__(
         self,
@@ -27,6 +32,7 @@ class ChatTemplates:
         override: str | None = None,
         reasoning_parser: str = "auto",
         tool_call_parser: str = "auto",
+        image_marker: str | None = None,
     ) -> None:
         pretrained = tokenizer.pretrained
         # A client must not reach these, above all `chat_template`, which is code.
@@ -37,9 +43,9 @@ class ChatTemplates:
         for has_tools in (False, True):
             source = _choose_source(override or pretrained.chat_template, has_tools)
             if source:
-                template = Template(source, pretrained.special_tokens_map)
+                template = _in_its_form(Template(source, pretrained.special_tokens_map))
                 reply_format = detect_format(template.render, reasoning_parser, tool_call_parser)
-                self._renderers[has_tools] = _Renderer(template, reply_format, has_tools)
+                self._renderers[has_tools] = _Renderer(template, reply_format, has_tools, image_marker)
 
     @property
     def has_template(self) -> bool:
@@ -50,11 +56,17 @@ class ChatTemplates:
         return self._renderer(has_tools).reply_format
 
     def render(self, chat: Chat) -> str:
-        """Write the chat out as the text of a prompt, special tokens included."""
+        """Write a chat without images out as the text of a prompt, special tokens included."""
+        return self._renderer_for(chat).render(chat)
+
+    def render_with_images(self, chat: Chat) -> PromptText:
+        return self._renderer_for(chat).render_with_images(chat)
+
+    def _renderer_for(self, chat: Chat) -> "_Renderer":
         reserved = self._reserved_kwargs.intersection(chat.template_kwargs)
         if reserved:
             raise ApiError(400, f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
-        return self._renderer(bool(chat.tools)).render(chat)
+        return self._renderer(bool(chat.tools))
 
     def _renderer(self, has_tools: bool) -> "_Renderer":
         if has_tools not in self._renderers:
@@ -69,10 +81,18 @@ def _choose_source(templates: str | dict[str, str] | None, has_tools: bool) -> s
     return (has_tools and templates.get("tool_use")) or templates.get("default")
 
 
+def _in_its_form(template: Template) -> Template:
+    """Have a template given lists of parts, if it shows only those."""
+    with_parts = replace(template, needs_parts=True)
+    return with_parts if not Probe(template).shows(QUESTION) and Probe(with_parts).shows(QUESTION) else template
+
+
 class _Renderer:
     """One template, and what it has been found to do with chats that have tools, or with those that have none."""
 
-    def __init__(self, template: Template, reply_format: ReplyFormat, has_tools: bool) -> None:
+    def __init__(
+        self, template: Template, reply_format: ReplyFormat, has_tools: bool, image_marker: str | None
+    ) -> None:
         self.reply_format = reply_format
         self._template = template
         probe = Probe(template, [sample_tool()] if has_tools else [])
@@ -88,11 +108,19 @@ class _Renderer:
         self._turns = TurnHabits.learn(probe, has_tools) if is_ordinary else TurnHabits()
         self._calls = learn_call_habits(probe, reply_format.calls) if is_ordinary else CallHabits()
         self._reasoning = ReasoningHabits.learn(probe, reply_format.thought, self._calls.sample())
+        self._images = ImageHabits.learn(probe, image_marker) if image_marker else ImageHabits()
 
-    def render(self, chat: Chat) -> str:
+    def render_with_images(self, chat: Chat) -> PromptText:
+        tags = ImageTags(self._images)
+        tagged = replace(chat, messages=[tags.into_text(message) for message in chat.messages])
+        return tags.cut(self.render(tagged, tags))
+
+    def render(self, chat: Chat, image_tags: ImageTags | None = None) -> str:
         splices = Splices()
         variables = self._reasoning.variables(chat)
         messages = self._messages(chat, splices, variables)
+        if image_tags is not None:
+            messages = [image_tags.into_parts(message) for message in messages]
         tools = [self._tools.adapt(tool) for tool in chat.tools] if self._shows_tools else None
         try:
             prompt = self._template.render(

@@ -8,6 +8,7 @@ from typing import Any, cast
 from jinja2 import Environment, TemplateSyntaxError
 
 from transom import TransomError
+from transom.services.models.loading.checkpoint import read_json
 from transom.services.router.text.templates.chat import Message, Tool
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
@@ -19,16 +20,32 @@ class Template:
 
     source: str
     special_tokens: dict[str, Any]
+    needs_parts: bool = False
+    """It leaves out a content that is a plain string, as SmolVLM's does."""
 
     def render(self, messages: list[Message], tools: list[Tool] | None, /, **variables: Any) -> str:
         """Run the template on exactly these messages. It may raise anything."""
         # Only here, since the import takes seconds, which not every command should pay.
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        if self.needs_parts:
+            messages = [_with_parts(message) for message in messages]
         # `apply_chat_template` would take out a null `content`, which is how some templates tell that calls follow.
         arguments = {**self.special_tokens, **variables, "tools": tools or None}
         prompts, _ = cast(Any, render_jinja_template([messages], chat_template=self.source, **arguments))
         return str(prompts[0])
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def read_processor_template(folder: Path) -> str | None:
+    """Read the template that a model with a vision tower may keep for its processor, and that its tokenizer misses."""
+    file = folder / "chat_template.json"
+    template = read_json(file).get("chat_template") if file.exists() else None
+    return template if isinstance(template, str) else None
 
 
 def read_template(file: Path) -> str:

@@ -9,6 +9,7 @@ from transom.services.router.api.blocks.packed_thoughts import unpack_thought
 from transom.services.router.api.blocks.transcript import Transcript, join_texts
 from transom.services.router.api.openai.responses.tools import QualifiedName
 from transom.services.router.api.unions import ChosenBy, TextOrList
+from transom.services.router.text.templates import Content, ImageUrl, join_parts
 
 
 class TextPart(Part):
@@ -23,7 +24,21 @@ class RefusalPart(Part):
     text: str = Field(alias="refusal")
 
 
-_ContentPart = Annotated[TextPart | RefusalPart, ChosenBy("type")]
+class ImagePart(Part):
+    """An image, as a `data:` URL or one on a host of `--allowed-media-domains`."""
+
+    # The model's processor decides the resolution.
+    without_effect = ("detail", "prompt_cache_breakpoint")
+
+    type: Literal["input_image"]
+    image_url: str
+
+
+_ContentPart = Annotated[TextPart | RefusalPart | ImagePart, ChosenBy("type")]
+
+
+def _content(parts: list[_ContentPart]) -> Content:
+    return join_parts([ImageUrl(part.image_url) if isinstance(part, ImagePart) else part.text for part in parts])
 
 
 class ReasoningPart(Part):
@@ -44,7 +59,7 @@ class MessageItem(Item):
     content: TextOrList[_ContentPart]
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_text(self.role, join_texts([part.text for part in self.content]))
+        transcript.add_content(self.role, _content(self.content))
         if self.role == "assistant" and self.status != "completed":
             transcript.leave_unfinished()
 
@@ -95,7 +110,7 @@ class FunctionCallOutputItem(Item):
     output: TextOrList[_ContentPart]
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_result(self.call_id, join_texts([part.text for part in self.output]))
+        transcript.add_result(self.call_id, _content(self.output))
 
 
 InputItem = Annotated[

@@ -81,7 +81,7 @@ def to_chat_request(body: ResponsesBody, toolbox: Toolbox) -> ChatRequest:
 def _chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
     transcript = Transcript("input")
     if body.instructions:
-        transcript.add_text("system", body.instructions)
+        transcript.add_content("system", body.instructions)
     for item in body.input:
         item.add_to(transcript)
     return replace(

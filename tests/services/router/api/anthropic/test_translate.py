@@ -160,7 +160,7 @@ def test_a_format_is_read_from_either_place():
         ({"tools": [tool("a"), tool("a")]}, "same name"),
         ({"tool_choice": {"type": "tool"}}, "needs a name"),
         ({"tools": [tool("a")], "tool_choice": {"type": "tool", "name": "fly"}}, "fly"),
-        ({"messages": [said("user", {"type": "image", "source": {}})]}, "image"),
+        ({"messages": [said("user", {"type": "image", "source": {"type": "file"}})]}, "type file is not"),
         ({"messages": [said("user", result("1", [{"type": "document"}]))]}, "document"),
         ({"messages": [said("user", result("1", [{"type": "tool_reference", "tool_name": "fly"}]))]}, "tool fly"),
         ({"messages": [said("user", use("1"))]}, "tool_use"),

@@ -40,7 +40,7 @@ def test_a_misspelt_content_is_a_400_that_names_the_key(service, path, stream):
         ({"role": "assistant", "content": "So", "tool_call": CALL}, "'tool_call'; did you mean 'tool_calls'"),
         ({"role": "tool", "content": "Rain", "toolCallId": "1"}, "'toolCallId'; did you mean 'tool_call_id'"),
         ({"role": "assistant", "content": "So", "resoning": "Hm"}, "'resoning'; did you mean 'reasoning_content'"),
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "type 'image_url', but only"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {"uri": "x"}}]}, "an image part must be like"),
         ({"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, "type 'input_audio', but only"),
         ({"role": "user", "content": [{"type": "file", "file": {}}]}, "type 'file', but only"),
         ({"role": "user", "content": [{"type": "text", "txet": "Hi"}]}, "needs a string under the key 'text'"),

@@ -73,7 +73,10 @@ def test_a_bad_field_is_a_400_that_names_it(service, stream, fields, cause):
     [
         ([], "messages: "),
         ([{"role": "narrator", "content": "x"}], "messages.0.role: "),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "only text parts"),
+        (
+            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
+            "of the family gemma3_text, is served with text only",
+        ),
     ],
 )
 def test_bad_messages_are_a_400(service, messages, cause):

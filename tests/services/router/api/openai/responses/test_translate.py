@@ -170,7 +170,7 @@ def test_settings_reach_the_request():
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "fly"}}, "tool_choice", "fly"),
         ({"input": []}, "input", "empty"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "1"}]}]}, "input", "file_id"),
         ({"input": [{"role": "user", "contnet": "Hi"}]}, "input", "contnet"),
         ({"input": [{"type": "reasoning", "encrypted_content": "foreign"}]}, "input", "encrypted_content"),
         ({"input": [{"type": "reasoning", "encrypted_content": "transom.é"}]}, "input", "encrypted_content"),

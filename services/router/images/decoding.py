@@ -1,0 +1,78 @@
+"""Decodes an image's file to the upright RGB picture that a viewer would show on a white page."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from transom.services.router.images.errors import ImageError, ImageLimitError
+from transom.services.router.images.limits import MAX_FILE_BYTES, MAX_SIDE
+
+# Pillow has dozens more, with less tried decoders. One of them runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+_WHITE = 255
+
+
+def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
+    """Return the width and the height from the header, unless the image is over a limit."""
+    if not file:
+        raise ImageError("is empty")
+    if len(file) > MAX_FILE_BYTES:
+        raise ImageLimitError(f"has {len(file)} bytes; the limit is {MAX_FILE_BYTES}")
+    pixel_limit = f"the limit is {max_pixels} pixels (--max-image-pixels)"
+    with _explaining_faults():
+        try:
+            width, height = Image.open(BytesIO(file), formats=_FORMATS).size
+        except Image.DecompressionBombError:
+            raise ImageLimitError(f"has too many pixels; {pixel_limit}") from None
+    if width * height > max_pixels:
+        raise ImageLimitError(f"has {width} x {height} pixels; {pixel_limit}")
+    if max(width, height) > MAX_SIDE:
+        raise ImageLimitError(f"has {width} x {height} pixels; the limit for a side is {MAX_SIDE}")
+    return width, height
+
+
+def decode(file: bytes) -> Image.Image:
+    """Decode a file that `read_size` has passed. Of an animation, that gives the first frame."""
+    with _explaining_faults():
+        image = Image.open(BytesIO(file), formats=_FORMATS)
+        image.load()
+        # Viewers show a picture whose metadata is broken. Pillow rotates it before it tries to rewrite that.
+        with suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+@contextmanager
+def _explaining_faults() -> Iterator[None]:
+    try:
+        # Pillow warns of large sizes and odd metadata, which would let clients write to the log.
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except ImageError:
+        raise
+    except UnidentifiedImageError:
+        raise ImageError("is not a JPEG, PNG, WebP or GIF file, or its header is broken") from None
+    except Exception as error:  # decoders raise many types for a bad file
+        raise ImageError(f"is broken or truncated: {error}") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        return _narrow_grey(image).convert("RGB")
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _narrow_grey(image: Image.Image) -> Image.Image:
+    """Scale 16 bits to 8. Pillow would clip them, which turns nearly all of a picture white."""
+    levels = np.asarray(image)
+    narrow = (levels >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        narrow[levels == image.info["transparency"]] = _WHITE
+    return Image.fromarray(narrow)
