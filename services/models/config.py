@@ -46,7 +46,7 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
     quantization = read_quantization(raw, modelopt, family.tensor_names.stacked_experts.is_mxfp4_only)
 
     try:
-        return _compose(folder, quantization)
+        return _compose(folder, raw, quantization)
     except TransomError:
         raise
     except Exception as error:  # transformers raises many types for a bad value
@@ -87,11 +87,13 @@ def _sections(raw: dict[str, Any]) -> list[dict[str, Any]]:
     return [raw, raw.get("text_config") or {}]
 
 
-def _compose(folder: Path, quantization: Quantization) -> ModelSpec:
+def _compose(folder: Path, raw: dict[str, Any], quantization: Quantization) -> ModelSpec:
     outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = outer.get_text_config()
+    outer_family = find_family(outer.model_type)
     # In a multimodal model the head belongs to the outer model, and so does the tie.
-    config.tie_word_embeddings = bool(outer.tie_word_embeddings)
+    if "tie_word_embeddings" in raw or not outer_family.inherits_tie:
+        config.tie_word_embeddings = bool(outer.tie_word_embeddings)
     dtype = str(outer.dtype or config.dtype or quantization.default_dtype).removeprefix("torch.")
     family = find_family(config.model_type)
     if family.compose is None:
@@ -101,7 +103,7 @@ def _compose(folder: Path, quantization: Quantization) -> ModelSpec:
         raise unsupported("num_hidden_layers", config.num_hidden_layers)
     if not decoder.mixers:
         raise TransomError("a model with neither attention nor recurrent layers is not supported")
-    vision = _read_vision(folder, find_family(outer.model_type), outer)
+    vision = _read_vision(folder, outer_family, outer)
     return ModelSpec(
         config.model_type, family.identity_version, decoder, dtype, family.tensor_names, quantization, vision
     )

@@ -28,6 +28,8 @@ class Family:
     """For a family that takes images. It gets the outer config, which has a `vision_config`."""
     own_fields: tuple[str, ...] = ()
     """Config fields that `compose` deals with, and that are refused in any other family."""
+    inherits_tie: bool = False
+    """An outer config that leaves out `tie_word_embeddings` means its text model's, and not transformers' default."""
 
 
 def unsupported(name: str, value: object) -> TransomError:
@@ -48,10 +50,10 @@ def require_at_least(config: Config, **least: int) -> None:
             raise unsupported(name, getattr(config, name))
 
 
-def check_routing(moe: MoeSpec) -> None:
+def check_routing(moe: MoeSpec, top_k_field: str = "num_experts_per_tok") -> None:
     """Refuse an MoE whose router could not find `top_k` experts for a token."""
     if moe.experts % moe.groups or not 0 < moe.top_groups <= moe.groups:
         raise unsupported("n_group", moe.groups)
     candidates = moe.experts // moe.groups * moe.top_groups
     if not moe.top_k or not 0 < moe.top_k <= candidates:
-        raise unsupported("num_experts_per_tok", moe.top_k)
+        raise unsupported(top_k_field, moe.top_k)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.hybrid_checkpoints import HYBRIDS, scaled_in_a_hybrid
+from support.reference import auto_class
 
 WINDOW = 10
 VOCAB = 300
@@ -117,7 +118,7 @@ def build_checkpoint(name, folder, seed=0):
 
 def save_checkpoint(config, folder, seed=0, max_shard_size="1GB"):
     """Write a model of the given transformers config to `folder`, with random weights and a byte tokenizer."""
-    model = hf.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     # Some stored weights are buffers, such as the selection bias of a router.
     stored = model.state_dict(keep_vars=True)
@@ -136,6 +137,9 @@ def _scaled(model_type, key, noise):
     special = scaled_in_a_hybrid(model_type, key, noise)
     if special is not None:
         return special
+    if noise.dim() <= 1 and model_type.startswith("gemma4"):
+        # All its vectors are gains. Scores are not scaled down, so the queries' norm must do that.
+        return (0.2 * noise + 1) * (0.3 if key.endswith("q_norm.weight") else 1)
     if noise.dim() == 1:
         is_gain = key.endswith("weight") and not model_type.startswith("gemma")  # Gemma adds the 1 itself
         return 0.3 * noise + (1 if is_gain else 0)
@@ -143,7 +147,8 @@ def _scaled(model_type, key, noise):
         # Its experts have the axes (expert, input, output), and must reach the limit of their activation.
         gain = 4 if key.endswith("gate_up_proj") else 1.2
         return noise * gain / noise.shape[1] ** 0.5
-    inputs = noise.shape[-1] if noise.dim() == 3 else noise.shape[1]
+    has_inputs_last = noise.dim() == 3 and not model_type.startswith("llama4")
+    inputs = noise.shape[-1] if has_inputs_last else noise.shape[1]
     return noise * 1.2 / inputs**0.5
 
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 1e-3
 
@@ -14,10 +14,15 @@ class Answer(NamedTuple):
     logprobs: list[float]
 
 
+def auto_class(config):
+    """For these multimodal models, AutoModelForCausalLM has nothing, or only their text half."""
+    return AutoModelForImageTextToText if config.model_type in ("llama4", "mistral3") else AutoModelForCausalLM
+
+
 @lru_cache(maxsize=2)
 def reference_model(model):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **eager).eval()
+    return auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32, **eager).eval()
 
 
 def reference_logprobs(model, prompt, tokens):

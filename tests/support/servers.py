@@ -193,8 +193,8 @@ def served(model, *options, access=(), **settings):
 
 
 @contextmanager
-def started_apart(model, *worker_options, router_options=()):
-    """Start a router and then a worker of each role, each by its own command.
+def started_apart(model, *worker_options, router_options=(), role_options=None):
+    """Start a router and then a worker of each role, each by its own command. `role_options` are for one role.
 
     The Service also has the `processes` by role, and `restart(role, *options)`, which starts a new worker on the port.
     """
@@ -211,7 +211,7 @@ def started_apart(model, *worker_options, router_options=()):
             return start(role, f"--port={ports[role]}", *worker_options, *options)
 
         router = start("router", "--port=0", ALWAYS_REMOTE, *url_flags, *router_options)
-        workers = [start_worker(role) for role in ports]
+        workers = [start_worker(role, *(role_options or {}).get(role, ())) for role in ports]
         for process in workers:
             process.wait_for("ready at")
         url = router.wait_for(r"listening at (\S+)")[1]
