@@ -1,6 +1,6 @@
 """Makes the copies that the cache manager asks for, within the device's pool and to and from the lower tiers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -42,21 +42,31 @@ class BlockCopier:
                 if may_write():
                     self._disk().write(move.entry, self._as_bytes(pages))
             else:
-                for page, source in zip(move.target_pages, self._source_pages(move), strict=True):
-                    self._pages[move.target][page].copy_(source, non_blocking=True)
+                self._copy(move, self._pages[move.target])
+
+    def _copy(self, move: Move, target_pool: Tensor) -> None:
+        """A state has hundreds of pages, mostly neighbours, so each run of them is one copy."""
+        source_pages: Sequence[int] = move.source_pages
+        if move.payload is None:
+            source_pool = self._pages[move.source]
+        else:
+            source_pool = self._own_pages_in(move.payload)
+            source_pages = range(len(source_pool))
+        for source, target, count in _runs(source_pages, move.target_pages):
+            target_pool[target : target + count].copy_(source_pool[source : source + count], non_blocking=True)
 
     def _disk(self) -> DiskStore:
         assert self.disk is not None
         return self.disk
 
-    def _source_pages(self, move: Move) -> list[Tensor]:
-        if move.payload is None:
-            return [self._pages[move.source][page] for page in move.source_pages]
-        pages_by_rank = np.frombuffer(move.payload, np.uint8).reshape(self._ranks.count, len(move.target_pages), -1)
-        return list(torch.from_numpy(pages_by_rank[self._ranks.index].copy()))
+    def _own_pages_in(self, payload: bytes) -> Tensor:
+        page_bytes = self._pages[Tier.DEVICE].shape[1]
+        pages_by_rank = np.frombuffer(payload, np.uint8).reshape(self._ranks.count, -1, page_bytes)
+        return torch.from_numpy(pages_by_rank[self._ranks.index].copy())
 
     def _gather_from_all_ranks(self, move: Move) -> list[Tensor]:
-        own_pages = self._source_pages(move)
+        pool = self._pages[move.source]
+        own_pages = [pool[first : first + count] for first, _, count in _runs(move.source_pages, move.source_pages)]
         if self._ranks.count == 1:
             return own_pages
         own_block = torch.cat([page.to(self._device) for page in own_pages])
@@ -67,3 +77,13 @@ class BlockCopier:
             # A host page may still be on its way from the device.
             torch.cuda.current_stream(self._device).synchronize()
         return b"".join(page.cpu().numpy().data for page in pages)
+
+
+def _runs(sources: Sequence[int], targets: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """The first source, the first target and the length of each stretch in which both count up by one."""
+    start = 0
+    for end in range(1, len(sources) + 1):
+        goes_on = end < len(sources) and sources[end] - sources[start] == targets[end] - targets[start] == end - start
+        if not goes_on:
+            yield sources[start], targets[start], end - start
+            start = end
