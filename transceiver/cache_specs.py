@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import ClassVar
 
-from transom.transceiver.windows import Window, window_label
+Window = int | None
+"""It counts the current token. None is full attention."""
 
 
 class CacheSpec(ABC):
@@ -94,7 +95,9 @@ class KvSpec(CacheSpec):
 
     @property
     def label(self) -> str:
-        return f"chunk-{self.window}" if self.is_chunked else window_label(self.window)
+        if self.window is None:
+            return "full"
+        return f"chunk-{self.window}" if self.is_chunked else str(self.window)
 
     @property
     def most_live_tokens(self) -> int | None:

@@ -35,11 +35,12 @@ def print_plan(
     if as_json:
         click.echo(json.dumps(plan, indent=2))
         return
+    remarks = [f"{each[0].upper()}{each[1:]}.\n" for each in capacity.describe_states() + capacity.warnings()]
     Console(markup=False, highlight=False).print(
         _describe_cache(plan, is_default_size=options.kv_cache_size is None),
         _describe_memory(plan),
         _groups_table(plan),
-        f"The longest prompt has {plan['max_prompt_tokens']:,} tokens, "
+        f"{''.join(remarks)}The longest prompt has {plan['max_prompt_tokens']:,} tokens, "
         f"of the model's {spec.max_positions:,} positions.\n"
         f"{capacity.describe_scratch().capitalize()}.",
         _lengths_table(plan),
@@ -52,7 +53,9 @@ def _make_plan(
     layout = capacity.layout
     ranks = options.tensor_parallel_size
     on_link = link_dtype(options.kv_cache_dtype, options.transfer_dtype)
-    link_page_bytes = sizing.layout_for(spec, options.model_copy(update={"kv_cache_dtype": on_link})).page_bytes
+    link_layout = sizing.layout_for(spec, options.model_copy(update={"kv_cache_dtype": on_link}))
+    # Every rank is sent its share, and the unused room in its pages does not travel.
+    link_block_bytes = [group.used_bytes * ranks for group in link_layout.groups]
     max_prompt_tokens = capacity.max_model_len - 1
     if not lengths:
         shorter = [length for length in USUAL_LENGTHS if length < max_prompt_tokens]
@@ -69,29 +72,36 @@ def _make_plan(
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
         "tokens_per_block": layout.tokens_per_block,
         "groups": [
-            {"window": group.label, "layers": group.layers, "block_bytes": group.pages_per_block * layout.page_bytes}
-            for group in layout.groups
+            {
+                "window": group.label,
+                "layers": group.layers,
+                "block_bytes": group.pages_per_block * layout.page_bytes,
+                "transfer_block_bytes": link_bytes,
+            }
+            for group, link_bytes in zip(layout.groups, link_block_bytes, strict=True)
         ],
         "max_prompt_tokens": max_prompt_tokens,
         "scratch_reuse": capacity.why_no_scratch is None,
-        "lengths": [_figures_at_length(capacity, length, link_page_bytes * ranks) for length in lengths],
+        "lengths": [_figures_at_length(capacity, length, link_block_bytes) for length in lengths],
     }
 
 
-def _figures_at_length(capacity: sizing.Capacity, tokens: int, page_bytes: int) -> dict[str, int]:
-    """`page_bytes` is what a page of every rank takes on the link."""
+def _figures_at_length(capacity: sizing.Capacity, tokens: int, block_bytes: list[int]) -> dict[str, int]:
+    """`block_bytes` is what a block of each group takes on the link."""
     layout = capacity.layout
     concurrent_requests = 0
     if tokens <= capacity.max_model_len:
         concurrent_requests = capacity.pages // layout.peak_pages(tokens)
+
+    def bytes_of(blocks: list[range]) -> int:
+        return sum(len(positions) * size for positions, size in zip(blocks, block_bytes, strict=True))
+
     # A context worker prefills all but the last token of a prompt.
-    live_pages = layout.pages_in(layout.live_blocks(tokens - 1))
-    all_pages = layout.pages_in(layout.all_blocks(tokens - 1))
     return {
         "tokens": tokens,
         "concurrent_requests": concurrent_requests,
-        "transfer_bytes": live_pages * page_bytes,
-        "transfer_bytes_all_blocks": all_pages * page_bytes,
+        "transfer_bytes": bytes_of(layout.live_blocks(tokens - 1)),
+        "transfer_bytes_all_blocks": bytes_of(layout.all_blocks(tokens - 1)),
     }
 
 
@@ -111,9 +121,11 @@ def _describe_memory(plan: Plan) -> str:
 
 
 def _groups_table(plan: Plan) -> Table:
-    table = Table("Window", "Layers", f"A block of {plan['tokens_per_block']} tokens")
+    on_link = "On the link, to all ranks" if plan["tensor_parallel_size"] > 1 else "On the link"
+    table = Table("Group", "Layers", f"A block of {plan['tokens_per_block']} tokens", on_link)
     for group in plan["groups"]:
-        table.add_row(group["window"], str(group["layers"]), _format_size(group["block_bytes"]))
+        sizes = _format_size(group["block_bytes"]), _format_size(group["transfer_block_bytes"])
+        table.add_row(group["window"], str(group["layers"]), *sizes)
     return table
 
 

@@ -15,7 +15,6 @@ from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kernels.recurrent import StateSlot
 from transom.transceiver.cache_specs import CacheSpec, KvSpec, StateSpec
 from transom.transceiver.parts import KvPart, Part, StatePart
-from transom.transceiver.windows import Window
 
 Slot = LayerSlot | StateSlot
 
@@ -43,10 +42,6 @@ class Group(ABC):
     @property
     def label(self) -> str:
         return self.spec.label
-
-    @property
-    def window(self) -> Window:
-        return self.spec.most_live_tokens
 
     @property
     def heads(self) -> int:

@@ -18,14 +18,13 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import gcd
 from typing import Self
 
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
-from transom.transceiver.cache_specs import CacheSpec, KvSpec, labelled
+from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window, labelled
 from transom.transceiver.parts import Geometry
-from transom.transceiver.windows import Window
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
 _TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
@@ -83,12 +82,13 @@ class Layout:
         self.slots = self._place_layers(caches)
         """Where each layer's entries are within its group's blocks. None for a layer that keeps nothing."""
 
-        first = self.groups[0]
-        self.is_uniform = all(
-            group.spec.can_rewind and group.page_shape == first.page_shape for group in self.groups
-        ) and (prod(first.page_shape) * first.item_bytes == self.page_bytes)
-        """Whether all groups fill a page with KV of one shape."""
-        self.page_shape = first.page_shape if self.is_uniform else (self.page_bytes,)
+        self.fixed_groups = [group for group in self.groups if not group.spec.can_rewind]
+        """Those of which a sequence has one block, whatever its length."""
+        self.fixed_pages = sum(group.pages_per_block for group in self.fixed_groups)
+
+        self.is_uniform = not self.fixed_groups and _have_one_shape(self.groups)
+        """Whether all groups fill their pages, with KV of one shape."""
+        self.page_shape = self.groups[0].page_shape if self.is_uniform else (self.page_bytes,)
         """In bytes, unless the layout is uniform."""
         slice_layers = _slice_layers(self.groups)
         self.geometries = [Geometry(group.spec, self.page_bytes, group.parts(slice_layers)) for group in self.groups]

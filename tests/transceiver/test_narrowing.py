@@ -69,7 +69,7 @@ def assert_rows_arrive(pair, path, shape):
     cached = sender.engine.cache.start(sender.engine.cache.planner.plan_resume(keys, 40, {}, 40))
     assert cached.written == 40
     for index, group in enumerate(receiver.engine.layout.groups):
-        for token in range(0 if group.window is None else len(PROMPT) - group.window, 40):
+        for token in range(0 if group.spec.keeps_all else len(PROMPT) - group.spec.window, 40):
             sent = rows_of(sender, cached.tables, index, token)
             received = rows_of(receiver, client.stream.sequence.allocated.tables, index, token)
             assert torch.equal(received, after_travelling(sent, path, shape, received.dtype))

@@ -8,7 +8,7 @@ from support.checkpoints import WINDOW, edited_copy, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
 from transom.services.kvcache.layout import Layout
-from transom.transceiver.windows import live_blocks
+from transom.transceiver.cache_specs import KvSpec
 
 windows = st.none() | st.integers(1, 300)
 block_sizes = st.sampled_from([4, 8, 16, 32, 64, 512])
@@ -23,14 +23,14 @@ def tokens_read(window, position):
 def test_live_blocks_are_the_cached_blocks_that_the_next_token_touches(window, cached, block):
     touched = {token // block for token in tokens_read(window, cached)}
     filled = {token // block for token in range(cached)}
-    assert list(live_blocks(window, cached, block)) == sorted(touched & filled)
+    assert list(KvSpec(1, 1, window).live_blocks(cached, block)) == sorted(touched & filled)
 
 
 @given(st.lists(st.none() | st.integers(1, 40), min_size=1, max_size=8), st.integers(1, 120), block_sizes)
 def test_peak_pages_is_the_most_that_any_token_touches(layers, tokens, block):
     layout = Layout(layers, 1, 1, 1, block)
     touched = [
-        sum(len({t // block for t in tokens_read(g.window, position)}) * g.pages_per_block for g in layout.groups)
+        sum(len({t // block for t in tokens_read(g.spec.window, position)}) * g.pages_per_block for g in layout.groups)
         for position in range(tokens)
     ]
     assert layout.peak_pages(tokens) == max(touched)
@@ -41,7 +41,7 @@ def test_layers_fill_their_pages_exactly(layers):
     layout = Layout(layers, 2, 16, 2, 4)
     assert len(set(layout.slots)) == len(layers)
     assert sum(group.pages_per_block for group in layout.groups) * layout.page_shape[1] == len(layers)
-    assert [layout.groups[slot.group].window for slot in layout.slots] == layers
+    assert [layout.groups[slot.group].spec.window for slot in layout.slots] == layers
 
 
 @pytest.mark.parametrize("block", [4, pytest.param(16, marks=pytest.mark.wide)])

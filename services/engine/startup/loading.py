@@ -29,6 +29,7 @@ from transom.services.engine.startup import devices, images, memory, sizing
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.tiles import ImageSupport
+from transom.services.kvcache.groups import Slot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
@@ -245,8 +246,26 @@ def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
     kv_type = "" if capacity.layout.kv_element is None else f" in {capacity.layout.kv_element}"
     log.info("KV cache of %.1f MiB%s; requests may have %d tokens", mebibytes, kv_type, length)
     log.info("%s", capacity.describe_scratch())
+    for remark in capacity.describe_states():
+        log.info("%s", remark)
+    for warning in capacity.warnings() + _tier_warnings(task.options, capacity.layout):
+        log.warning("%s", warning)
     if length < spec.length_limit(task.max_model_len):
         log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
+
+
+def _tier_warnings(options: WorkerOptions, layout: Layout) -> list[str]:
+    """A prefix's KV is of no use without its state, so a tier that is too small for one keeps nothing worthwhile."""
+    state_bytes = layout.fixed_pages * layout.page_bytes * options.tensor_parallel_size
+    sizes = {
+        "--host-cache-size": options.host_cache_size,
+        "--disk-cache-size": options.disk_cache_size if options.disk_cache_path else 0,
+    }
+    return [
+        f"{flag} has no room for a snapshot, which takes {state_bytes} bytes"
+        for flag, size in sizes.items()
+        if 0 < size < state_bytes
+    ]
 
 
 def _attach_disk(disk: DiskStore, cache: CacheManager, block_copier: BlockCopier) -> None:
@@ -288,7 +307,7 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         ) from None
 
 
-def _with_progress(slots: Sequence[Any]) -> Iterator[Any]:
+def _with_progress(slots: Sequence[Slot | None]) -> Iterator[Slot | None]:
     """Report progress as the layers' slots are taken. It logs lines, since several workers may share a terminal."""
     reported_at = time.monotonic()
     for loaded, slot in enumerate(slots):

@@ -16,6 +16,7 @@ from transom.services.models.weight_sizes import shard_bytes
 DEFAULT_KV_CACHE_BYTES = 2 << 30
 STAGING_BUFFERS = 8
 _SHORTEST_REQUEST = 2  # one token of prompt, and one of answer
+_MOST_UNUSED = 1 / 3
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -59,12 +60,37 @@ class Capacity:
     def staging(self) -> Staging:
         return staging_for(self.layout.page_bytes, self.pages)
 
+    def describe_states(self) -> list[str]:
+        """What a request takes before its first token, and so limits the batch."""
+        return [
+            f"each request and each snapshot takes {_mebibytes(self.layout, group.pages_per_block)} for its "
+            f"{group.label}, whatever its length; the cache has room for {self.pages // group.pages_per_block:,}"
+            for group in self.layout.fixed_groups
+        ]
+
+    def warnings(self) -> list[str]:
+        """What works with these options, but badly."""
+        layout = self.layout
+        found = []
+        if self.pages < layout.peak_pages(_SHORTEST_REQUEST) + layout.fixed_pages:
+            found.append("no snapshot fits beside a running request, so little will be reused; raise --kv-cache-size")
+        # A page is at least as large as a state's matrix, which a short block of KV does not fill.
+        for group in layout.groups if layout.fixed_groups else ():
+            unused = 1 - group.used_bytes / (group.pages_per_block * layout.page_bytes)
+            if unused > _MOST_UNUSED and group.spec.can_rewind:
+                found.append(f"{unused:.0%} of each '{group.label}' block is unused; raise --tokens-per-block")
+        return found
+
     def describe_scratch(self) -> str:
         without = self.unhindered_tokens(has_scratch=False)
         if self.why_no_scratch:
             return f"scratch reuse is off, since {self.why_no_scratch}; prefill is at full speed up to {without} tokens"
         with_it = self.unhindered_tokens(has_scratch=True)
         return f"scratch reuse is on; prefill is at full speed up to {with_it} tokens with it, and {without} without"
+
+
+def _mebibytes(layout: Layout, pages: int) -> str:
+    return f"{pages * layout.page_bytes / 2**20:.4g} MiB"
 
 
 def dtype_name(spec: ModelSpec, options: WorkerOptions) -> str:
@@ -126,6 +152,12 @@ def capacity_for(
     wanted = spec.length_limit(max_model_len)
     pages = cache_bytes // layout.page_bytes
     fitting = layout.longest_sequence(pages, wanted)
+    if fitting < _SHORTEST_REQUEST and layout.fixed_groups:
+        least_bytes = layout.peak_pages(_SHORTEST_REQUEST) * layout.page_bytes
+        raise TransomError(
+            f"the KV cache has {cache_bytes} bytes, and even the shortest request needs {least_bytes}, of which "
+            f"{layout.fixed_pages * layout.page_bytes} are its state; raise --kv-cache-size or --tensor-parallel-size"
+        )
     if fitting < (max_model_len or _SHORTEST_REQUEST):
         raise TransomError(
             f"the KV cache holds a sequence of {fitting} tokens, and {wanted} need "
