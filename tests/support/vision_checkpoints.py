@@ -50,7 +50,7 @@ def smolvlm():
     images = hf.Idefics3ImageProcessorPil(**sizes, **NORMALIZATION)
     processor = hf.Idefics3Processor(images, tokenizer, TOKENS_PER_TILE, TEMPLATE.replace("IMAGE", "<image>"))
     config = hf.Idefics3Config(
-        text_config=ROTARY | {"model_type": "llama"},
+        text_config=ROTARY | {"model_type": "llama", "max_position_embeddings": 4096},
         vision_config=TOWER,
         scale_factor=2,
         image_token_id=processor.image_token_id,
