@@ -13,6 +13,7 @@ LOSES_SOME = {
     "gemma4": "it drops the empty thought of its own prompt",
     "llama3": "a second call gets a turn of its own",
     "mistral-nemo": "the model's id comes too late to be streamed",
+    "nemotron-v2": "it drops thoughts",
 }
 
 

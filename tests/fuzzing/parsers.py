@@ -64,4 +64,5 @@ def parse_reply(rng, _):
     reasoning, content, calls = parse_in_pieces(expected, pieces)
     assert (reasoning, content, calls) == parse_in_pieces(expected, [text]), "the cuts matter"
     if expected.thought is None and expected.content is not Content.NONE:
-        assert calls or content == text, "text is lost"
+        wrappers = "|".join(map(re.escape, expected.format.calls.wrappers))
+        assert calls or re.sub(wrappers, "", content) == re.sub(wrappers, "", text), "text is lost"

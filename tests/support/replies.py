@@ -47,12 +47,20 @@ FORMATS = {
     "deepseek-v3": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V3),
     "deepseek-v3.1": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V31),
     "llama": ReplyFormat(None, families.LLAMA),
+    "llama4-json": ReplyFormat(None, families.LLAMA),
+    "pythonic": ReplyFormat(None, families.PYTHONIC),
+    "pythonic-wrapped": ReplyFormat(None, families.PYTHONIC),
+    "nemotron": ReplyFormat(families.THINK_TAGS, families.NEMOTRON),
     "mistral": ReplyFormat(families.MISTRAL_THOUGHT, families.MISTRAL),
     "mistral-ids": ReplyFormat(None, families.MISTRAL_WITH_IDS),
     "mistral-list": ReplyFormat(None, families.MISTRAL_LIST),
     "gemma": ReplyFormat(families.GEMMA_THOUGHT, families.GEMMA),
     "harmony": ReplyFormat(harmony.THOUGHT, harmony.CALLS),
 }
+
+
+# Without those that are only another spelling of the same calls.
+DISTINCT_FORMATS = [family for family in FORMATS if family not in ("llama4-json", "pythonic-wrapped")]
 
 
 def _deepseek(text):
@@ -85,6 +93,12 @@ CALLS = {
     ),
     "llama": '<|python_tag|>{"name": "weather", "parameters": {"city": "Øslo", "days": 3}}; '
     '{"type": "function", "name": "now", "parameters": {}}',
+    "llama4-json": '<|python_start|><|python_end|>{"name": "weather", "parameters": {"city": "Øslo", "days": 3}}'
+    '{"name": "now", "parameters": {}}',
+    "pythonic": '[weather(city="Øslo", days=3), now()]',
+    "pythonic-wrapped": "<|python_start|>[weather(city='Øslo', days=3), now()]<|python_end|>",
+    "nemotron": '<TOOLCALL>[{"name": "weather", "arguments": {"city": "Øslo", "days": 3}}, '
+    '{"name": "now", "arguments": {}}]</TOOLCALL>',
     "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "Øslo", "days": 3}[TOOL_CALLS]now[ARGS]{}',
     "mistral-ids": '[TOOL_CALLS]weather[CALL_ID]abcDEFghi[ARGS]{"city": "Øslo", "days": 3}[TOOL_CALLS]now[ARGS]{}',
     "mistral-list": '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Øslo", "days": 3}, "id": "abcDEFghi"}, '

@@ -15,6 +15,8 @@ SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 QUESTION = user("W_ASK")
 FOLLOW_UP = user("W_AGAIN")
 _IDS = ["aB3dE6gH9", "Jk2Lm5Np8"]
+# The last is of a template that puts quotes around numbers and constants too.
+_GARBLED = re.compile(r"""'W_|\\"W_|="(True|None)"\)""")
 
 
 class Reply(NamedTuple):
@@ -49,10 +51,12 @@ class Speller:
         self._template = Template(source, SPECIAL_TOKENS)
         self._format = reply_format
         self._tools = tools
+        # Nemotron Nano v2's template has no switch but this word.
+        self._question = user("W_ASK /no_think") if "/no_think" in source and not thinks else QUESTION
         self._variables = {"enable_thinking": thinks, "thinking": thinks}
         self._marker = re.compile("|".join(map(re.escape, [*markers_in(source), SPECIAL_TOKENS["eos_token"]])))
         self._prompt = self._render([], add_generation_prompt=True)
-        self._answer = self._render([assistant("W_REPLY")], add_generation_prompt=False)
+        self._answer = self._render_ending_in(assistant("W_REPLY"))
         self.ends = self._find_ends()
 
         thought = reply_format.thought
@@ -64,8 +68,15 @@ class Speller:
         """Return the prompt of the question and these messages, or nothing if the template raises."""
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
         with suppress(Exception):
-            return self._template.render([QUESTION, *messages], self._tools, **variables)
+            return self._template.render([self._question, *messages], self._tools, **variables)
         return ""
+
+    def _render_ending_in(self, reply):
+        """Nemotron Nano v2's template takes a last reply for one to go on with. So another turn must follow."""
+        if not self._render([assistant("W_REPLY")], add_generation_prompt=True).endswith("W_REPLY"):
+            return self._render([reply], add_generation_prompt=False)
+        follow_up = self._render([FOLLOW_UP], False).removeprefix(self._render([], False))
+        return self._render([reply, FOLLOW_UP], add_generation_prompt=False).removesuffix(follow_up)
 
     def _find_ends(self):
         """List the markers that end a turn: first an answer's, and last that of calls."""
@@ -78,14 +89,11 @@ class Speller:
             ends += self._marker.findall(text.partition("W_REPLY")[2])[:1]
         return ends or [SPECIAL_TOKENS["eos_token"]]
 
-    def _histories(self, reply, ids, following=()):
+    def _histories(self, reply, ids):
         """Render a reply in each shape that some template wants, and keep the prompts that have all of it."""
-        prompts = [
-            self._render([message, *following], add_generation_prompt=bool(following))
-            for message in _shapes_of(reply, ids)
-        ]
+        prompts = [self._render_ending_in(message) for message in _shapes_of(reply, ids)]
         # A shape that the template did not expect comes out quoted, or as Python prints it.
-        return [text for text in prompts if _shows(text, reply) and not re.search(r"""'W_|\\"W_""", text)]
+        return [text for text in prompts if _shows(text, reply) and not _GARBLED.search(text)]
 
     def spell(self, reply):
         for text in self._histories(reply, _IDS):

@@ -89,7 +89,7 @@ def plan_output(
     is_optional = expected.content is Content.FREE and not any(each.is_strict for each in functions.values())
     constraint = wishes.constraint if expected.content is Content.CONSTRAINED else None
     field = constraint.field if constraint and not functions else wishes.tools_field
-    markers = expected.markers + "".join(reply_format.calls.variants)
+    markers = expected.markers + "".join([*reply_format.calls.variants, *reply_format.calls.wrappers])
     writer = GrammarWriter(tokenizer, markers, end_tokens, field)
     try:
         grammar = reply_grammar(writer, expected, functions, constraint.rule() if constraint else None)
@@ -133,5 +133,5 @@ def _format_that_holds(
             return replace(reply_format, calls=HERMES)  # the grammar leads the model through any format
         keywords = ", ".join(sorted(parameters.schema.keys() - {"type", "required", "additionalProperties", "$defs"}))
         message = f"the top level of the strict function {name} ({keywords}) cannot be enforced in this model's format"
-        raise ApiError(400, f"{wishes.tools_field}: {message}, which has a tag for each argument", wishes.tools_field)
+        raise ApiError(400, f"{wishes.tools_field}: {message}, which writes each argument apart", wishes.tools_field)
     return reply_format

@@ -10,6 +10,7 @@ _MARKER = re.compile(
     r"""
       <[|\uff5c][^\s<>]+> | <[^\s<>|]+\|>
     | </?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|start_of_turn|end_of_turn|sop)>
+    | </?TOOLCALL> | <SPECIAL_\d+>
     | \[/?[A-Z][A-Z_]{3,}\] | \[gMASK\]
     | \]~!b\[ | \]~b\] | \[e~\[
     """,

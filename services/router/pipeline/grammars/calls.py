@@ -8,6 +8,7 @@ from transom.services.router.pipeline.grammars.arguments import arguments_rule
 from transom.services.router.pipeline.grammars.parameters import Parameters
 from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, quoted
 from transom.services.router.text.formats import CallFormat
+from transom.services.router.text.formats.arguments import PythonArguments
 from transom.services.router.text.parsers.patterns import any_of
 
 
@@ -23,6 +24,9 @@ class CallRules:
         self._arguments = {name: arguments_rule(grammar, calls.arguments, each) for name, each in functions.items()}
         # A name's quotes are part of its lexeme, as they are in the JSON that may be the other choice.
         self._quote = '"' if calls.heads[0].endswith('"') else ""
+        # So is what ends the name where there is no trigger, since only then is it known to be a tool's.
+        self._is_pythonic = isinstance(calls.arguments, PythonArguments)
+        self._name_end = "(" if self._is_pythonic else self._quote
 
     def one(self) -> str:
         """Match a single call, and what may end the turn after it."""
@@ -32,7 +36,9 @@ class CallRules:
         """Match a reply that has calls and nothing else."""
         opening = self._grammar.text(self._calls.opening)
         last_newline = self._grammar.text("\n") if self._calls.lead else ""
-        return f"{opening} {self._call()} {self._rest_of_section()} {last_newline} {self._end_of_turn()}"
+        wrappers = f"{self._grammar.any_text(self._calls.wrappers)}{{0,2}}" if self._calls.wrappers else ""
+        section = f"{wrappers} {opening} {self._call()} {self._rest_of_section()} {wrappers}"
+        return f"{section} {last_newline} {self._end_of_turn()}"
 
     def among_text(self) -> str:
         """Match any text, in which a call that has begun must go on as a valid one."""
@@ -59,29 +65,38 @@ class CallRules:
 
     def _text_before_name(self) -> tuple[str, str]:
         """The same without a trigger: what begins as a call does is still text if it goes on with another name."""
-        names = either(quoted(name + self._quote) for name in self._arguments)
-        other_name = self._grammar.rule("OTHER_NAME", rf'/[^"\xFF]+"?|"/ & ~{names}')
+        names = either(quoted(name + self._name_end) for name in self._arguments)
+        any_name = r"/[^(\[\xFF]+\(?|\(/" if self._is_pythonic else r'/[^"\xFF]+"?|"/'
+        other_name = self._grammar.rule("OTHER_NAME", f"{any_name} & ~{names}")
+        head = self._up_to_name()
+        if self._is_pythonic:
+            # Text that is no name may run into another bracket, which may open the list in its turn.
+            head += " " + self._grammar.rule("TO_BRACKET", r"/[^(\[\xFF]*\[/") + "*"
         free = self._grammar.free_text()
-        text = self._grammar.rule("content", f"{free} ({self._up_to_name()} {other_name} {free})*")
-        return f"{text} {self._up_to_name()}?", f"{text} {self._up_to_name()}"
+        text = self._grammar.rule("content", f"{free} ({head} {other_name} {free})*")
+        return f"{text} ({head})?", f"{text} {head}"
 
     def _up_to_name(self) -> str:
-        return self._grammar.lexeme_up_to(f"/{regex_to_lark(any_of(self._calls.heads))}/")
+        beginnings = any_of(self._calls.opening + head for head in self._calls.heads)
+        return self._grammar.lexeme_up_to(f"/{regex_to_lark(beginnings)}/")
 
     def _call(self) -> str:
         heads = self._grammar.any_text(head.removesuffix(self._quote) for head in self._calls.heads)
         return f"{heads} {self._from_name(self._quote)}"
 
     def _from_name(self, opening_quote: str) -> str:
-        middle = self._grammar.any_text(middle.removeprefix(self._quote) for middle in self._calls.middles)
+        middle = self._grammar.any_text(middle.removeprefix(self._name_end) for middle in self._calls.middles)
         functions = [
-            f"{quoted(opening_quote + name + self._quote)} {middle} {arguments}"
+            f"{quoted(opening_quote + name + self._name_end)} {middle} {arguments}"
             for name, arguments in self._arguments.items()
         ]
         return f"{self._grammar.rule('function', ' | '.join(functions))} {self._grammar.any_text(self._calls.tails)}"
 
     def _rest_of_section(self) -> str:
-        more = f"({self._grammar.text(self._calls.separator)} {self._call()})*" if self._allows_several else ""
+        separator = self._grammar.text(self._calls.separator)
+        if not self._calls.needs_separator:
+            separator = f"({separator})?"
+        more = f"({separator} {self._call()})*" if self._allows_several else ""
         return f"{more} {self._grammar.text(self._calls.closing)}"
 
     def _end_of_turn(self) -> str:

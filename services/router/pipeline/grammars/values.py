@@ -1,19 +1,31 @@
-"""The parts that the rules for tagged and for quoted arguments share: bare strings, and members in any order."""
+"""The parts that the rules for arguments share: bare strings, and members in any order."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from llguidance import regex_to_lark
 
+from transom.services.router.pipeline.grammars.parameters import Parameters
 from transom.services.router.pipeline.grammars.shapes import Shape
-from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, quoted
+from transom.services.router.pipeline.grammars.writer import GrammarWriter, either, json_rule, quoted
+from transom.services.router.pipeline.schemas.references import Schema
 from transom.services.router.text.formats.arguments import PYTHON_LITERALS, to_json
 
+JSON_KEY = r"/\x22(?u:[^\x22\x5C\x00-\x1F])+\x22/"
 # A parametric rule of llguidance has this many bits, and each tells whether one member has been written.
 _TRACKED_MEMBERS = 64
 _STRING_KEYWORDS = ("enum", "const", "pattern", "minLength", "maxLength")
 # With 0xFF too, so that llguidance sees at once that its complement is empty. Otherwise it tries each length that a
 # string may still have, and fails the reply.
 _ANYTHING = r"/[\x00-\xFF]*/"
+
+
+def json_value(grammar: GrammarWriter, parameters: Parameters, subschema: Any) -> str:
+    return grammar.rule("json", json_rule(parameters.whole(subschema)))
+
+
+def union(shapes: list[Shape]) -> Schema:
+    return {"anyOf": [shape.schema | {"type": shape.type} for shape in shapes]}
 
 
 def is_any_string(shape: Shape) -> bool:

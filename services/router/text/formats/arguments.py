@@ -1,6 +1,7 @@
-"""The three ways in which models write the arguments of a call."""
+"""The four ways in which models write the arguments of a call."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,27 @@ class QuotedArguments:
         return to_json(value)
 
 
-ArgumentFormat = JsonArguments | TaggedArguments | QuotedArguments
+@dataclass(frozen=True)
+class PythonArguments:
+    """Keyword arguments, without their parentheses. Each value is a literal of Python's."""
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        return ", ".join(f"{self.keyword(key)}={self._literal(value)}" for key, value in arguments.items())
+
+    @staticmethod
+    def keyword(key: str) -> str:
+        """A key that could not be told from what surrounds it gets quotes."""
+        return key if re.fullmatch(r"[\w.$@-]+", key) else to_json(key)
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{to_json(key)}: {self._literal(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ", ".join(map(self._literal, value)) + "]"
+        return repr(value) if value is None or isinstance(value, bool) else to_json(value)
+
+
+ArgumentFormat = JsonArguments | TaggedArguments | QuotedArguments | PythonArguments
 
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 """Outside JSON, some templates write these as Python does, and so their models do too."""

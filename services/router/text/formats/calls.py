@@ -41,6 +41,8 @@ class CallFormat:
     """The white space that templates put between content and calls. If there is any, it is not content."""
     end_of_turn: str = ""
     """What the model writes to wait for the results, if a checkpoint may fail to list that as an EOS token."""
+    wrappers: tuple[str, ...] = ()
+    """Markers that a model may put before or after calls, or leave out. They are not content."""
 
     @property
     def heads(self) -> list[str]:
@@ -66,6 +68,11 @@ class CallFormat:
         """The marker with which calls begin. Without one, only a function's name tells a call from content."""
         marker = _FIRST_MARKER.match(self.opening + self.call)
         return marker[0] if marker else None
+
+    @property
+    def needs_separator(self) -> bool:
+        """Calls with no marker and no list around them may do without. Llama 3 writes one, and Llama 4 does not."""
+        return self.trigger is not None or bool(self.closing)
 
     @property
     def heads_by_trigger(self) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
 from transom.services.router.text.formats import harmony
-from transom.services.router.text.formats.arguments import QuotedArguments, TaggedArguments
+from transom.services.router.text.formats.arguments import PythonArguments, QuotedArguments, TaggedArguments
 from transom.services.router.text.formats.calls import CallFormat
 from transom.services.router.text.formats.thoughts import ThoughtFormat
 
@@ -54,6 +54,14 @@ DEEPSEEK_V31 = CallFormat(
     opening="<｜tool▁calls▁begin｜>",
     closing="<｜tool▁calls▁end｜>",
 )
+NEMOTRON = CallFormat(
+    '{"name": "$name", "arguments": $arguments}',
+    opening="<TOOLCALL>[",
+    separator=", ",
+    closing="]</TOOLCALL>",
+    lead="\n",
+)
+_LLAMA_4_WRAPPERS = ("<|python_start|>", "<|python_end|>")
 LLAMA = CallFormat(
     '{"name": "$name", "parameters": $arguments}',
     separator="; ",
@@ -63,6 +71,15 @@ LLAMA = CallFormat(
         '<|python_tag|>{"type": "function", "name": "$name", "parameters": $arguments}',
     ),
     lead="\n\n",
+    wrappers=_LLAMA_4_WRAPPERS,
+)
+PYTHONIC = CallFormat(
+    "$name($arguments)",
+    PythonArguments(),
+    opening="[",
+    separator=", ",
+    closing="]",
+    wrappers=_LLAMA_4_WRAPPERS,
 )
 MISTRAL = CallFormat("[TOOL_CALLS]$name[ARGS]$arguments")
 MISTRAL_WITH_IDS = CallFormat("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]$arguments", variants=(MISTRAL.call,))
@@ -103,9 +120,12 @@ CALL_FORMATS = {
     "kimi_k2": [KIMI],
     "llama3_json": [LLAMA],
     "llama4_json": [LLAMA],
+    "llama4_pythonic": [PYTHONIC],
     "minimax_m2": [MINIMAX],
     "mistral": [MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST],
+    "nemotron_json": [NEMOTRON],
     "openai": [harmony.CALLS],
+    "pythonic": [PYTHONIC],
     "qwen3_coder": [QWEN_XML],
     "qwen3_xml": [QWEN_XML],
 }

@@ -12,12 +12,14 @@ from transom.services.router.text.formats.arguments import (
     JSON_TYPES,
     PYTHON_LITERALS,
     ArgumentFormat,
+    PythonArguments,
     QuotedArguments,
     TaggedArguments,
     json_types_of,
     to_json,
 )
 from transom.services.router.text.parsers.patterns import GAP, LONGEST_KEY, loosely, padded_marker
+from transom.services.router.text.parsers.python_arguments import read_keywords
 from transom.services.router.text.parsers.stream import Reading, Sink, TextStream, discard
 
 # Outside a string, `<` can only be a marker: the model has given up on its JSON.
@@ -41,6 +43,8 @@ def read_arguments(stream: TextStream, written: ArgumentFormat, types: ArgumentT
         return _read_tagged(stream, written, types, sink)
     if isinstance(written, QuotedArguments):
         return _read_quoted(stream, written.quote, sink)
+    if isinstance(written, PythonArguments):
+        return read_keywords(stream, sink)
     return _copy_json(stream, sink)
 
 

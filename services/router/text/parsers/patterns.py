@@ -7,20 +7,21 @@ from typing import NamedTuple
 import regex
 from regex import Pattern
 
-from transom.services.router.text.formats.arguments import TaggedArguments
+from transom.services.router.text.formats.arguments import PythonArguments, TaggedArguments
 from transom.services.router.text.formats.calls import FIELD_PATTERNS, ID, INDEX, CallFormat
 
 LONGEST_KEY = 256
 GAP = r"\s{0,16}"
 NAME = r"(?P<name>[\w.:/-]{1,256})"
 _FIELDS = {ID: f"(?P<id>{FIELD_PATTERNS[ID]})", INDEX: FIELD_PATTERNS[INDEX]}
+_ARGUMENTS_STARTS: dict[type, str] = {TaggedArguments: "<", PythonArguments: r"\S"}
 
 
 class CallPatterns(NamedTuple):
     """What a parser finds around the arguments of calls."""
 
     first_header: Pattern[str]
-    """All that precedes the first call's arguments, with the groups `name` and perhaps `id`."""
+    """All that precedes the first call's arguments, with the groups `name` and perhaps `id`. Or else a wrapper."""
     next_header: Pattern[str]
     tail: Pattern[str]
     closing: Pattern[str]
@@ -29,11 +30,14 @@ class CallPatterns(NamedTuple):
 @cache
 def call_patterns(calls: CallFormat) -> CallPatterns:
     # Seeing the arguments begin shows that the name is whole.
-    arguments_start = "<" if isinstance(calls.arguments, TaggedArguments) else r"\{"
+    arguments_start = _ARGUMENTS_STARTS.get(type(calls.arguments), r"\{")
     header = f"{any_of(calls.heads)}{NAME}{any_of(calls.middles)}{GAP}(?={arguments_start})"
+    separator = loosely(calls.separator.strip())
+    if not calls.needs_separator:
+        separator = f"(?:{separator})?"
     return CallPatterns(
-        first_header=regex.compile(loosely(calls.opening) + header),
-        next_header=regex.compile(GAP + loosely(calls.separator.strip()) + GAP + header),
+        first_header=regex.compile("|".join([loosely(calls.opening) + header, *map(regex.escape, calls.wrappers)])),
+        next_header=regex.compile(GAP + separator + GAP + header),
         tail=regex.compile("|".join(after_gap(tail).pattern for tail in calls.tails)),
         closing=after_gap(calls.closing),
     )

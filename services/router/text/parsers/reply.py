@@ -97,7 +97,10 @@ class ReplyParser:
 
     def _read_calls_or_content(self) -> Reading[None]:
         """Calls come first or not at all, so that content which a grammar holds can say anything."""
-        header = yield from self._stream.take(call_patterns(self._expected.format.calls).first_header)
+        first_header = call_patterns(self._expected.format.calls).first_header
+        header = yield from self._stream.take(first_header)
+        while header is not None and _is_wrapper(header):
+            header = yield from self._stream.take(first_header)
         if header is not None and header["name"] in self._expected.functions:
             yield from self._read_calls(header)
             return
@@ -115,6 +118,8 @@ class ReplyParser:
                 if not self.call_count:
                     content.flush()
                 return
+            if _is_wrapper(header):
+                continue
             if header["name"] in self._expected.functions:
                 content.drop()
                 header = yield from self._read_calls(header)
@@ -136,6 +141,8 @@ class ReplyParser:
                 return None
             following = yield from self._stream.expect(patterns.next_header)
         yield from self._stream.expect(patterns.closing)
+        for wrapper in calls.wrappers:
+            yield from self._stream.expect(padded_marker(wrapper))
         if calls.end_of_turn and (yield from self._stream.expect(after_gap(calls.end_of_turn))):
             self.is_done = not self._expected.runs_on
         return None
@@ -155,3 +162,7 @@ class ReplyParser:
         self._is_in_arguments = True
         yield from read_arguments(self._stream, written, self._expected.functions[name], write)
         self._is_in_arguments = False
+
+
+def _is_wrapper(header: regex.Match[str]) -> bool:
+    return header["name"] is None

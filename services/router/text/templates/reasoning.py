@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self, get_args
 
 from transom.services.router.text.formats import ThoughtFormat
+from transom.services.router.text.formats.thoughts import Stage
 from transom.services.router.text.templates.chat import Chat, Message, ReasoningEffort, Verbosity
 from transom.services.router.text.templates.probe import (
     ANSWER,
@@ -24,6 +25,7 @@ _THOUGHT = "zqthought"
 _BLANK_THOUGHT = "\n"
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 _SWITCHES = ("enable_thinking", "thinking")
+_OFF_WORD = " /no_think"
 _EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
 _VERBOSITIES: tuple[str, ...] = get_args(Verbosity)
 _USUAL_LEVELS = ("low", "medium", "high")
@@ -40,14 +42,18 @@ class ReasoningHabits:
     place_thought: ThoughtPlacer | None = None
     needs_blank_thought: bool = False
     """With thinking off its prompt has an empty thought, which it writes again only for a reply that has a thought."""
+    needs_off_word: bool = False
+    """It has no switch of its own, but thinks unless a message has `/no_think`."""
 
     @classmethod
     def learn(cls, probe: Probe, thought_format: ThoughtFormat | None, exchange: list[Message]) -> Self:
         """`exchange` is a reply with a call and its result, since some templates show thoughts only there."""
         switches = tuple(name for name in _SWITCHES if _is_switch(probe, name))
         place_thought = _find_placer(probe, thought_format, exchange, dict.fromkeys(switches, True))
+        needs_off_word = not switches and _heeds_off_word(probe, thought_format)
         return cls(
-            switches=switches,
+            switches=_SWITCHES if needs_off_word else switches,
+            needs_off_word=needs_off_word,
             efforts=_find_levels(probe, "reasoning_effort", _EFFORTS),
             verbosities=_find_levels(probe, "verbosity", _VERBOSITIES),
             place_thought=place_thought,
@@ -70,10 +76,12 @@ class ReasoningHabits:
         return variables | chat.template_kwargs
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
-        """Move each reply's thought to where the template reads it."""
+        """Move each reply's thought to where the template reads it, and turn thinking off in words if need be."""
+        is_off = any(variables.get(switch) is False for switch in self.switches)
+        if is_off and self.needs_off_word:
+            messages = _with_off_word(messages)
         if self.place_thought is None:
             return messages
-        is_off = any(variables.get(switch) is False for switch in self.switches)
         blank = _BLANK_THOUGHT if is_off and self.needs_blank_thought else None
         adapted = []
         for message in messages:
@@ -134,6 +142,22 @@ def _needs_blank(probe: Probe, place: ThoughtPlacer, exchange: list[Message], sw
     without_thought = probe.text(QUESTION, reply, *results, **off)
     with_blank = probe.text(QUESTION, place(reply, _BLANK_THOUGHT), *results, **off)
     return with_blank.startswith(prompt) and not without_thought.startswith(prompt)
+
+
+def _heeds_off_word(probe: Probe, thought_format: ThoughtFormat | None) -> bool:
+    if thought_format is None:
+        return False
+    prompts = [probe.text(QUESTION), probe.text(*_with_off_word([QUESTION]))]
+    return [thought_format.stage_after(prompt, None) for prompt in prompts] == [Stage.THINKING, Stage.ANSWERING]
+
+
+def _with_off_word(messages: list[Message]) -> list[Message]:
+    """Put it in the last message that a template looks at, where it overrules any earlier word."""
+    places = [place for place, message in enumerate(messages) if message["role"] in ("system", "user")]
+    return [
+        message | {"content": message["content"] + _OFF_WORD} if place in places[-1:] else message
+        for place, message in enumerate(messages)
+    ]
 
 
 def _is_switch(probe: Probe, name: str) -> bool:

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from transom.services.router.text.formats import CallFormat
+from transom.services.router.text.formats.arguments import PythonArguments
 from transom.services.router.text.formats.calls import ID, INDEX
 from transom.services.router.text.templates.calls.ids import CallIds, IdStyle
 from transom.services.router.text.templates.chat import Message
@@ -64,6 +65,8 @@ def speaks(probe: Probe, call_format: CallFormat) -> bool:
     """Tell whether a template writes or describes calls in the format in which replies are going to be read."""
     samples = [CallHabits(IdStyle.SHORT, takes_text).sample() for takes_text in (False, True)]
     written = probe.text(QUESTION) + "".join(probe.text(QUESTION, *sample[:1]) for sample in samples)
+    if isinstance(call_format.arguments, PythonArguments):
+        return f"{opening_of(call_format)}{_FIRST_FUNCTION}(" in written  # Any template has a bracket.
     return (call_format.trigger or opening_of(call_format)) in written
 
 
@@ -75,6 +78,7 @@ def learn_call_habits(probe: Probe, call_format: CallFormat) -> CallHabits:
     shows_content = _shows_content(probe, habits)
     can_splice_content = opening_of(call_format) + _FIRST_FUNCTION in text
     shows_calls = speaks(probe, call_format) and _shows_calls(text, reply) and (shows_content or can_splice_content)
+    shows_calls = shows_calls and not _garbles_values(probe, habits, call_format)
 
     if shows_calls:
         shows_results = probe.shows(QUESTION, reply, result)
@@ -94,6 +98,16 @@ def learn_call_habits(probe: Probe, call_format: CallFormat) -> CallHabits:
 
 def _shows_calls(text: str, reply: Message) -> bool:
     return has_words(text, [call["function"] for call in reply["tool_calls"]])
+
+
+def _garbles_values(probe: Probe, habits: CallHabits, call_format: CallFormat) -> bool:
+    """Llama 4's pythonic template puts each value in quotes, unescaped. The model would learn that from it."""
+    if not isinstance(call_format.arguments, PythonArguments):
+        return False
+    arguments = {"count": 7, "words": 'a "b"', "flags": [True]}
+    reply = habits.sample()[0]
+    reply["tool_calls"][0]["function"]["arguments"] = arguments
+    return call_format.arguments.write(arguments) not in probe.text(QUESTION, reply)
 
 
 def _id_style(probe: Probe, call_format: CallFormat) -> IdStyle:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from support.replies import EOS, FORMATS, KINDS, Rig
+from support.replies import DISTINCT_FORMATS, EOS, FORMATS, KINDS, Rig
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.output import Function
 from transom.services.router.text.formats import Call
@@ -170,7 +170,7 @@ BOUNDED = {
 
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", DISTINCT_FORMATS)
 def test_whatever_the_grammar_allows_is_a_call_that_fits_the_schema(family, kind):
     without_thought = replace(FORMATS[family], splits_thought=False)
     rig = Rig(without_thought, kind, functions=[Function("f", BOUNDED)], mode="required")

@@ -6,6 +6,7 @@ import pytest
 
 from support.replies import (
     CALLS,
+    DISTINCT_FORMATS,
     EOS,
     FORMATS,
     FUNCTIONS,
@@ -25,6 +26,7 @@ from transom.services.router.text.formats import Call
 
 # The quick suite has each sort of format with one kind of tokenizer.
 QUICK = {"hermes": "added", "minimax": "text", "llama": "special", "mistral-list": "special", "harmony": "special"}
+QUICK["pythonic-wrapped"] = "added"
 every_family = pytest.mark.parametrize(
     ("family", "kind"),
     [
@@ -56,7 +58,7 @@ def test_a_call_that_has_begun_is_held_to_its_schema(family, kind):
     assert rig.refused(calls.replace("3", "10")).startswith("0")
     assert rig.refused(calls.replace("city", "town")).startswith("town")
     assert rig.refused(calls[: calls.index("slo")] + EOS) == EOS
-    if family != "llama":
+    if FORMATS[family].calls.trigger:
         assert rig.refused(calls.replace("weather", "climate")).startswith("climate")
 
 
@@ -104,7 +106,7 @@ def test_with_a_schema_the_reply_is_calls_or_an_answer_that_fits(family, kind):
 @every_family
 def test_only_allowed_functions_can_be_called(family, kind):
     rig = Rig(family, kind, functions=[WEATHER._replace(name="other")])
-    assert family == "llama" or rig.refused(CALLS[family]).startswith("weather")
+    assert not FORMATS[family].calls.trigger or rig.refused(CALLS[family]).startswith("weather")
     assert rig.read(CALLS[family] + EOS).calls == []
 
 
@@ -174,7 +176,7 @@ def test_tools_over_the_limit_of_a_grammar_get_none_unless_they_are_strict():
 
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["auto", "required"])
-@pytest.mark.parametrize("family", [family for family in FORMATS if family != "harmony"])
+@pytest.mark.parametrize("family", [family for family in DISTINCT_FORMATS if family != "harmony"])
 def test_a_grammar_copes_with_the_most_tools_and_with_many_calls(family, mode):
     functions = [WEATHER._replace(name=f"tool_{index}") for index in range(512)]
     calls = [Call(f"tool_{index}", {"city": "Oslo"}, "abcDEF123") for index in range(300)]

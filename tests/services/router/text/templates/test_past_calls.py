@@ -35,6 +35,8 @@ def test_each_prompt_of_a_tool_loop_begins_with_the_one_before(render, family):
         calls = [call(each, "weather", {"city": each}) for each in ids]
         messages += [assistant(content, *calls, reasoning_content="Hm."), *(result(each, "Rain") for each in ids)]
         prompts.append(render(family, *messages, tools=TOOLS, reasoning_effort="high"))
+    if family == "nemotron-v2":
+        prompts = [prompt.removesuffix("<think>\n") for prompt in prompts]  # It drops even the latest thought.
     assert all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
@@ -180,3 +182,9 @@ def test_gpt_oss_takes_a_tool_without_a_description_and_an_integer_enum_with_a_d
 @pytest.mark.parametrize("family", ["gpt-oss", "gemma4"])
 def test_a_summary_that_leaves_nothing_out_is_not_added_to(render, family):
     assert "JSON Schema" not in render(family, ASK, tools=TOOLS)
+
+
+def test_pythonic_calls_keep_the_types_that_the_template_would_put_in_quotes(render):
+    typed = call("call_1", "weather", {"city": 'The "Hub"', "days": 3, "hourly": [True, None]})
+    prompt = render("llama4-pythonic", ASK, assistant("", typed, NOW), *RESULTS, tools=TOOLS)
+    assert r'[weather(city="The \"Hub\"", days=3, hourly=[True, None]), now()]<|eot|><|header_start|>ipython' in prompt

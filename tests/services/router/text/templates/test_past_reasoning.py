@@ -107,3 +107,8 @@ def test_the_clients_own_variables_count_for_more(render):
     assert "Reasoning: odd" in render(
         "gpt-oss", ASK, reasoning_effort="high", template_kwargs={"reasoning_effort": "odd"}
     )
+
+
+def test_a_template_without_a_switch_is_told_in_words_not_to_think(render):
+    thinking = render("nemotron-v2", ASK, *exchange())
+    assert render("nemotron-v2", ASK, *exchange(), reasoning_effort="none") == thinking.removesuffix("\n") + "</think>"
