@@ -1,8 +1,9 @@
-"""`make fuzz`: odd input for the routes, the wire decoder and the parsers. None may bring a 5xx, a crash or a hang."""
+"""`make fuzz`: odd input for the routes, the decoders and the parsers. None may bring a 5xx, a crash or a hang."""
 
 import argparse
 import io
 import itertools
+import json
 import os
 import random
 import signal
@@ -16,16 +17,18 @@ from pathlib import Path
 
 import psutil
 
-from fuzzing import parsers, routes, wire
+from fuzzing import images, parsers, routes, wire
 from fuzzing.watchdog import Watchdog, cap_memory
-from support.checkpoints import build_checkpoint, edited_copy
 from support.scripted import TOOLS_TEMPLATE
 from support.servers import served
+from support.vision_checkpoints import build_vision_checkpoint
 
 HANG_SECONDS = 90
 MOST_SHOWN_CHARACTERS = 4000
 SHOWN_LOG_LINES = 60
 SERVE_OPTIONS = ["--dtype=float32", "--kv-cache-size=32MiB", "--threads=1", "--device=cpu", "--served-model-name=tiny"]
+# A damaged header may claim a size that is allowed, and whose memory would count as growth.
+SERVE_OPTIONS += [f"--max-image-pixels={images.MOST_PIXELS}"]
 # How often each kind of case is drawn. Those that need no server are far quicker.
 SERVER_WEIGHTS = {
     routes.post_to_router: 8,
@@ -38,6 +41,7 @@ WEIGHTS = SERVER_WEIGHTS | {
     wire.decode_message: 30,
     wire.split_frames: 5,
     parsers.parse_reply: 25,
+    images.decode_image: 10,
 }
 
 
@@ -102,7 +106,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Room for a prompt with tools, at a token for each byte.
-        model = edited_copy(build_checkpoint("gemma3", folder / "tiny"), folder / "model", max_position_embeddings=768)
+        model = build_vision_checkpoint("gemma3", folder / "model")
+        config = json.loads((model / "config.json").read_text())
+        config["text_config"]["max_position_embeddings"] = 768
+        (model / "config.json").write_text(json.dumps(config))
         template = folder / "tools.jinja"
         template.write_text(TOOLS_TEMPLATE)
         log = io.StringIO()

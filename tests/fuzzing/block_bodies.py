@@ -1,5 +1,6 @@
 """Well-formed bodies for Responses and Messages."""
 
+from fuzzing.images import image_url
 from fuzzing.mutations import TEXTS
 from fuzzing.values import schema, some_of, text
 from transom.services.router.api.blocks.packed_thoughts import pack_thought
@@ -13,6 +14,7 @@ def _generating(rng):
 
 
 def response(rng):
+    image = {"type": "input_image", "image_url": image_url(rng), "detail": "auto"}
     items = [
         {"role": "developer", "content": text(rng)},
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text(rng)}]},
@@ -20,7 +22,8 @@ def response(rng):
         {"type": "reasoning", "summary": [], "encrypted_content": pack_thought(text(rng))},
         {"role": "assistant", "status": "incomplete", "content": [{"type": "output_text", "text": text(rng)}]},
         {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": '{"city": "Oslo"}'},
-        {"type": "function_call_output", "call_id": "1", "output": text(rng)},
+        {"type": "function_call_output", "call_id": "1", "output": rng.choice([text(rng), [image]])},
+        {"role": "user", "content": [image, {"type": "input_text", "text": text(rng)}]},
     ]
     body = {"input": rng.choice([text(rng), rng.sample(items, 3)]), "max_output_tokens": rng.choice([2, 8, 40])}
     if rng.random() < 0.5:
@@ -47,12 +50,15 @@ def token_count(rng):
     thinking = {"type": "thinking", "thinking": "", "signature": pack_thought(text(rng))}
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"city": "Oslo"}}
     found = {"type": "tool_reference", "tool_name": "f"}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [words, found], "is_error": True}
+    url = image_url(rng)
+    encoded = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    images = rng.choice([[], [{"type": "image", "source": rng.choice([encoded, {"type": "url", "url": url}])}]])
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [words, found, *images], "is_error": True}
     removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
     messages = [
         {"role": "user", "content": text(rng)},
         {"role": "assistant", "content": [thinking, words, use]},
-        {"role": "user", "content": [result, words]},
+        {"role": "user", "content": [result, *images, words]},
         {"role": "system", "content": [words, removal], "clear_at": "next_user_message"},
         {"role": "assistant", "content": text(rng)},
     ]

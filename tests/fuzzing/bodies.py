@@ -3,6 +3,7 @@
 import json
 
 from fuzzing import block_bodies
+from fuzzing.images import image_url
 from fuzzing.mutations import TEXTS, damaged, mutated
 from fuzzing.values import schema, some_of, text, tokens
 
@@ -63,11 +64,17 @@ def _generating(rng):
     return fields | {"max_tokens": rng.choice([2, 8, 40])}
 
 
+def _parts(rng):
+    image = {"type": "image_url", "image_url": {"url": image_url(rng), "detail": "low"}}
+    return rng.choices([image, {"type": "text", "text": text(rng)}], k=rng.randint(1, 3))
+
+
 def _conversation(rng):
     call = {"id": "1", "type": "function", "function": {"name": "f0", "arguments": '{"city": "Oslo"}'}}
     turns = [
         {"role": "developer", "content": text(rng)},
         {"role": "user", "content": [{"type": "text", "text": text(rng)}], "name": "someone"},
+        {"role": rng.choice(["user", "user", "system", "assistant", "tool"]), "content": _parts(rng)},
         {"role": "assistant", "content": None, "reasoning_content": text(rng), "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": text(rng)},
         {"role": "assistant", "content": text(rng), "reasoning": text(rng), "refusal": text(rng), "annotations": []},

@@ -6,6 +6,7 @@ NUMBERS = [0, 1, -1, 2, 20, 21, 128, 129, 255, 256, 257, 299, 300, 2**31, 2**63 
 NUMBERS += [0.0, -0.0, 0.5, 2.0, -2.0, 100.0, 5e-324, 1e-40, 1e39, 1.7e308, float("inf"), float("nan")]
 TEXTS = ["", " ", "a", "0", "-1", "\0", "\n", '"', "\\", "é", "𓀀", "\ufffd", "<s>", "</s>", "<tool_call>", "<text>"]
 TEXTS += ["{{ 1 }}", "%s {0}", "{}", "[", '{"a": [1]}', "user", "assistant", "tool", "function", "auto", "required"]
+TEXTS += ["<start_of_image>", "<image_soft_token>"]
 # Twice the limit of a body. Copies of a large value would otherwise take gigabytes of the fuzzer's own memory.
 MOST_REPEATED_CHARACTERS = 32 << 20
 
