@@ -11,7 +11,6 @@ string, so a change for an existing model splits fleets and orphans disk caches.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from transom.services.models.layers.recurrent_spec import RecurrentSpec
 from transom.services.models.layers.specs import (
     AttentionSpec,
     DecoderSpec,
@@ -22,6 +21,7 @@ from transom.services.models.layers.specs import (
     MlpSpec,
     MoeSpec,
     NormSpec,
+    RecurrentSpec,
     RopeParameters,
 )
 
@@ -171,10 +171,23 @@ def _post_norms(layer: LayerSpec) -> bool | str:
 
 
 def _norm_fields(norm: NormSpec) -> Fields:
+    yield "norm_weight", norm.has_weight
+    yield from _norm_settings(norm)
+
+
+def _head_norm_fields(name: str, norm: NormSpec | None) -> Fields:
+    """These often have no weight while the other norms do, which would make `norm_weight` list every norm."""
+    if norm is None:
+        yield name, False
+        return
+    yield name, norm.has_weight or "weightless"
+    yield from _norm_settings(norm)
+
+
+def _norm_settings(norm: NormSpec) -> Fields:
     yield "norm_epsilon", norm.epsilon
     yield "layer_norm", norm.is_layer_norm
     yield "norm_offset", norm.weight_offset
-    yield "norm_weight", norm.has_weight
 
 
 def _rope_text(rope: RopeParameters | None) -> str | None:
@@ -187,12 +200,8 @@ def _attention_fields(attention: AttentionSpec) -> Fields:
     yield "output_bias", attention.output_bias
     yield "attention_soft_cap", attention.soft_cap
     yield "has_sinks", attention.has_sinks
-    yield "qk_norm", attention.qk_norm is not None
-    if attention.qk_norm is not None:
-        yield from _norm_fields(attention.qk_norm)
-    yield "value_norm", attention.value_norm is not None
-    if attention.value_norm is not None:
-        yield from _norm_fields(attention.value_norm)
+    yield from _head_norm_fields("qk_norm", attention.qk_norm)
+    yield from _head_norm_fields("value_norm", attention.value_norm)
     yield "chunked", attention.is_chunked
     yield "rotary_size", attention.rotary_size
     yield "interleaved_rope", attention.is_rope_interleaved

@@ -17,7 +17,7 @@ from transom.services.models.layers.specs import (
     RopeParameters,
 )
 from transom.services.models.vision import CHANNELS, Connector, TowerSpec
-from transom.transceiver.windows import Window
+from transom.transceiver.cache_specs import Window
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

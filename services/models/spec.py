@@ -7,13 +7,11 @@ from typing import Any
 
 from transom import TransomError
 from transom.services.models.identity import write_identity
-from transom.services.models.layers.recurrent_spec import RecurrentSpec
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, MlaSpec
+from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, MlaSpec, RecurrentSpec
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.vision import VisionSpec
 from transom.transceiver.cache_specs import CacheSpec
-from transom.transceiver.windows import Window
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,6 @@ class ModelSpec:
     def caches(self) -> tuple[CacheSpec | None, ...]:
         """What each layer keeps of a sequence. None for a layer that keeps nothing of its own."""
         return tuple(layer.cache for layer in self.decoder.layers)
-
-    @property
-    def windows(self) -> tuple[Window, ...]:
-        """One for each layer with attention."""
-        return tuple(attention.window for attention in self.attentions)
 
     @property
     def attentions(self) -> list[AttentionSpec | MlaSpec]:

@@ -17,6 +17,7 @@ from support.hybrid_checkpoints import HYBRIDS, scaled_in_a_hybrid
 from support.reference import auto_class
 
 WINDOW = 10
+CHUNK = 22
 VOCAB = 300
 POSITIONS = 256
 LATENT, ROTARY_PART = 40, 8
@@ -30,6 +31,21 @@ COMMON |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
 ROTARY = COMMON | {"intermediate_size": 88, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 WINDOWED = ROTARY | {"sliding_window": WINDOW}
 QWEN = WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}
+GEMMA4 = WINDOWED | {"intermediate_size": 96, "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+GEMMA4["rope_parameters"] = {
+    SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+    FULL: {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+}
+# As E2B and E4B: the last two layers read the KV of the two before them.
+GEMMA4_SHARING = {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, FULL]}
+GEMMA4_SHARING |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARING |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB + 4}
+LLAMA4 = ROTARY | {"head_dim": 16, "attention_chunk_size": CHUNK, "no_rope_layer_interval": 2}
+LLAMA4 |= {"floor_scale": 7, "attn_scale": 0.4, "num_local_experts": 4, "num_experts_per_tok": 1}
+LLAMA4 |= {"intermediate_size": 32, "intermediate_size_mlp": 96}
+# As in Scout, equal factors leave no frequencies between the scaled and the unscaled.
+LLAMA4["rope_parameters"] = {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 64}
+LLAMA4["rope_parameters"] |= {"factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
@@ -108,10 +124,15 @@ VARIANTS = LARGE | {
     "llama-yarn": yarn,
     "llama-yarn-tuned": lambda: yarn(beta_fast=4.0, beta_slow=0.5, truncate=False, mscale=2.0, mscale_all_dim=0.5),
 }
+# Their families' own tests run them through every scenario.
+MIXED_CACHES = {
+    "gemma4": lambda: hf.Gemma4TextConfig(**GEMMA4 | GEMMA4_SHARING),
+    "llama4": lambda: hf.Llama4TextConfig(**LLAMA4),
+}
 
 
 def build_checkpoint(name, folder, seed=0):
-    config = (ARCHITECTURES | VARIANTS | HYBRIDS)[name]()
+    config = (ARCHITECTURES | VARIANTS | MIXED_CACHES | HYBRIDS)[name]()
     # Qwen's files are sharded, and the others' are whole.
     return save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
 

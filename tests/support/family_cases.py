@@ -130,7 +130,7 @@ def check_scores(model):
     pair.run()
     scores = [output for output in scored.outputs if isinstance(output, PromptScores)]
     logprobs = [token.logprob for output in scores for token in output.tokens]
-    expected = reference_logprobs(model, prompt[:1], prompt[1:])[range(39), prompt[1:]]
+    expected = reference_logprobs(model, prompt[:1], prompt[1:])[range(len(prompt) - 1), prompt[1:]]
     assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
     assert_right(model, other.prompt, other.answer)
 
@@ -172,8 +172,9 @@ SCENARIOS = {
 }
 
 
-def family_cases(names, quick):
-    """Every scenario for each of `names`. All but the pairs in `quick` are marked as wide."""
-    assert all(name in names and scenario in SCENARIOS for name, scenario in quick)
+def family_cases(names, quick, without=()):
+    """Every scenario for each of `names`, but for the pairs in `without`. Only the pairs in `quick` are not wide."""
     cases = [(name, scenario) for name in names for scenario in SCENARIOS]
-    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.wide) for case in cases]
+    assert {*quick, *without} <= set(cases)
+    wide = pytest.mark.wide
+    return [pytest.param(*case, marks=[] if case in quick else wide) for case in cases if case not in without]

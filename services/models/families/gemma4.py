@@ -21,7 +21,7 @@ from transom.services.models.layers.specs import (
 )
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.readers import read_activation, read_attention, read_decoder, read_windows
-from transom.transceiver.windows import Window
+from transom.transceiver.cache_specs import Window
 
 _SIDE_MOE_NAMES = {
     "gate": "router.proj",

@@ -15,7 +15,7 @@ from transom.services.models.layers.specs import (
 )
 from transom.services.models.loading.names import StackedExperts, TensorNames
 from transom.services.models.readers import read_activation, read_attention, read_decoder, read_rope, read_windows
-from transom.transceiver.windows import Window
+from transom.transceiver.cache_specs import Window
 
 TENSOR_NAMES = TensorNames(
     {"mlp": "feed_forward", "gate": "router"}, stacked_experts=StackedExperts(has_inputs_first=True)

@@ -3,8 +3,15 @@
 import math
 
 from transom.services.models.family import Config, Family, check_routing, require, require_at_least, unsupported
-from transom.services.models.layers.recurrent_spec import RecurrentSpec
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoeSpec, NormSpec
+from transom.services.models.layers.specs import (
+    AttentionSpec,
+    DecoderSpec,
+    LayerSpec,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    RecurrentSpec,
+)
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.readers import read_activation, read_attention, read_decoder
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from transom.services.models.families import qwen3_moe
 from transom.services.models.family import Config, Family, check_routing, require, require_at_least, unsupported
-from transom.services.models.layers.recurrent_spec import InputLayout, RecurrentSpec
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoeSpec, NormSpec
+from transom.services.models.layers.specs.recurrent import InputLayout, RecurrentSpec
 from transom.services.models.readers import read_activation, read_attention, read_decoder, read_mlp, read_rope
 
 

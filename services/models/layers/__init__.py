@@ -1,1 +1,1 @@
-"""The layers that families share: specs.py describes each one, and the other modules load and run them."""
+"""The layers that families share: specs/ describes each one, and the other modules load and run them."""

@@ -14,7 +14,6 @@ from transom.services.models.layers.mlp import load_mlp
 from transom.services.models.layers.moe import load_moe, load_side_moe
 from transom.services.models.layers.projection import completed, load_norm
 from transom.services.models.layers.recurrent import load_recurrent, load_recurrent_output
-from transom.services.models.layers.recurrent_spec import RecurrentSpec
 from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.specs import (
     AttentionSpec,
@@ -23,6 +22,7 @@ from transom.services.models.layers.specs import (
     MlpSpec,
     MoeSpec,
     NormSpec,
+    RecurrentSpec,
     mixer_prefix,
 )
 from transom.services.models.layers.sublayers import (

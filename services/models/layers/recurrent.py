@@ -9,7 +9,7 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.recurrent import Recurrence, StateSlot
-from transom.services.models.layers.recurrent_spec import Part, RecurrentSpec, role_of
+from transom.services.models.layers.specs.recurrent import Part, RecurrentSpec, role_of
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.stored import StoredMatrix

@@ -8,8 +8,6 @@ import pytest
 from support.checkpoints import ARCHITECTURES, FULL, SLIDING, VARIANTS
 from transom.services.models.config import read_spec
 from transom.services.models.layers import specs
-from transom.services.models.layers.recurrent_spec import RecurrentSpec
-from transom.transceiver.cache_specs import KvSpec
 
 ROPE = "[('rope_theta', 10000.0), ('rope_type', 'default')]"
 YARN = (
@@ -122,7 +120,7 @@ def with_all_parts(spec):
     layer = spec.decoder.layers[0]
     attention = replace(layer.mixer, query_scaling=WHEN_SET["query_scaling"], value_norm=WHEN_SET["value_norm"])
     full = replace(layer, mixer=attention, side_moe=WHEN_SET["side_moe"], own_input=WHEN_SET["own_input"])
-    recurrent = replace(layer, mixer=RecurrentSpec("delta", 2, 4, 8, 8, 4, 1e-6, "separate"))
+    recurrent = replace(layer, mixer=specs.RecurrentSpec("delta", 2, 4, 8, 8, 4, 1e-6, "separate"))
     return replace(spec, decoder=replace(spec.decoder, layers=(full, recurrent)))
 
 
@@ -134,7 +132,7 @@ def test_each_field_of_each_spec_changes_the_identity_even_in_one_layer_alone(sp
             classes_met.update(step for step in path if isinstance(step, type))
             if specs.DeclaredSettings not in path:  # which count only where no layer overrides them
                 assert replace(spec, decoder=decoder).identity() != spec.identity(), f"{name} ignores {path}"
-    assert classes_met == {each for each in vars(specs).values() if is_dataclass(each)} - {KvSpec}
+    assert classes_met == {each for each in vars(specs).values() if is_dataclass(each)}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

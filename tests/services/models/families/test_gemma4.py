@@ -9,20 +9,26 @@ import transformers as hf
 
 from support.checkpoints import (
     FULL,
+    GEMMA4,
+    GEMMA4_SHARING,
     SLIDING,
-    VOCAB,
     WINDOW,
-    WINDOWED,
     edited_copy,
     folder_with_config,
     random_prompt,
     save_checkpoint,
     stored_tensors,
 )
-from support.family_cases import SCENARIOS, check_same_bits, check_split_experts, check_twins, family_cases
+from support.family_cases import (
+    SCENARIOS,
+    check_same_bits,
+    check_split_experts,
+    check_twins,
+    family_cases,
+)
 from support.packers import CompressedTensors, ModelOpt, quantized_copies, with_tensors
 from support.pair import Pair
-from support.reference import assert_right
+from support.reference import assert_right, reference_logprobs
 from transom import TransomError
 from transom.services.kernels.cpu import replay
 from transom.services.kernels.torch.backend import TorchBackend
@@ -31,17 +37,9 @@ from transom.services.models.decoder import LayerStack
 from transom.services.models.weight_sizes import shard_bytes
 from transom.transceiver.cache_specs import KvSpec
 
-ROPES = {
-    SLIDING: {"rope_type": "default", "rope_theta": 100.0},
-    FULL: {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25, "factor": 2.0},
-}
-TEXT = WINDOWED | {"intermediate_size": 96, "head_dim": 16, "global_head_dim": 32, "rope_parameters": ROPES}
-TEXT |= {"final_logit_softcapping": 5.0, "vocab_size_per_layer_input": VOCAB + 4}
-# As E2B and E4B. The last layer with KV of its own has a window, and the last two read those before them.
-SMALL = TEXT | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, SLIDING, FULL]}
-SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
+SMALL = GEMMA4 | GEMMA4_SHARING
 # As 31B, and with the experts as 26B-A4B.
-LARGE = TEXT | {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "hidden_size_per_layer_input": 0}
+LARGE = GEMMA4 | {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "hidden_size_per_layer_input": 0}
 LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -62,9 +60,12 @@ def checkpoint(tmp_path_factory):
     return cache(lambda name: save_checkpoint(MODELS[name](), tmp_path_factory.mktemp(name)))
 
 
-@pytest.mark.parametrize(
-    ("name", "scenario"), family_cases(["small", "experts"], quick=[("small", "same-bits"), ("experts", "reuse")])
-)
+QUICK = [("small", "same-bits"), ("experts", "reuse")]
+# Real processes take seconds, so each model has two ranks on one side only.
+LEFT_OUT = [("small", "generation-ranks"), ("experts", "context-ranks")]
+
+
+@pytest.mark.parametrize(("name", "scenario"), family_cases(["small", "experts"], QUICK, LEFT_OUT))
 def test_a_scenario(checkpoint, name, scenario):
     SCENARIOS[scenario](checkpoint(name))
 
@@ -124,6 +125,26 @@ def test_layers_that_share_kv_run_only_for_the_rows_that_are_sampled(checkpoint,
     rows.clear()
     assert_right(checkpoint("small"), PROMPT, pair.answer(PROMPT, max_tokens=1, remote=False))
     assert rows == [24] * 3 + [16] * 4 + [1] * 2
+
+
+def test_a_layer_may_share_kv_that_is_in_scratch(checkpoint):
+    model = checkpoint("small")
+    pair = Pair(model, swa_scratch_reuse="on", max_num_tokens=128, max_model_len=128, kv_cache_size="128KiB")
+    prompt = random_prompt(101)
+    assert_right(model, prompt, pair.answer(prompt, remote=False))
+    batch = pair.generation.steps[0].batch
+    assert batch.page_table.min() < 0 < len(batch.output_rows)
+
+
+@pytest.mark.wide
+def test_weights_that_are_rounded_at_load_are_the_same_on_both_workers(checkpoint):
+    """A context worker has only some layers' columns of the per-layer embeddings."""
+    pair = Pair(checkpoint("small"), backend="cpu", quantization="int8")
+    answer = pair.answer(PROMPT)
+    assert all(pair.blocks_moved)
+    assert answer == pair.answer(PROMPT, remote=False, salt=b"other")
+    expected = reference_logprobs(checkpoint("small"), PROMPT, answer.tokens)[range(4), answer.tokens]
+    assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.2)
 
 
 def test_decodes_of_a_dense_model_are_replayed(checkpoint, monkeypatch):

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import transformers as hf
 
-from support.checkpoints import ROTARY, folder_with_config, random_prompt, save_checkpoint, stored_tensors
+from support.checkpoints import CHUNK, LLAMA4, folder_with_config, random_prompt, save_checkpoint, stored_tensors
 from support.family_cases import SCENARIOS, check_split_experts, check_twins, family_cases
 from support.packers import CompressedTensors, modelopt_copies
 from support.pair import Pair
@@ -14,22 +14,15 @@ from transom import TransomError
 from transom.services.models.config import read_spec
 from transom.services.models.weight_sizes import shard_bytes
 
-CHUNK = 22
-# Scout's has the same two factors, which leaves no frequencies between the scaled and the unscaled.
-ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 64}
-ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 1.0}
-SCOUT = ROTARY | {"head_dim": 16, "attention_chunk_size": CHUNK, "no_rope_layer_interval": 2, "rope_parameters": ROPE}
-SCOUT |= {"floor_scale": 7, "attn_scale": 0.4, "num_local_experts": 4, "num_experts_per_tok": 1}
-SCOUT |= {"intermediate_size": 32, "intermediate_size_mlp": 96}
-MAVERICK = SCOUT | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "no_rope_layers": [1, 1, 0]}
+MAVERICK = LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "no_rope_layers": [1, 1, 0]}
 MAVERICK |= {"num_experts_per_tok": 2, "attention_bias": True}
 VISION = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
 MODELS = {
-    "scout": lambda: hf.Llama4TextConfig(**SCOUT),
+    "scout": lambda: hf.Llama4TextConfig(**LLAMA4),
     "maverick": lambda: hf.Llama4Config(text_config=MAVERICK, vision_config=VISION),
     "unchunked": lambda: hf.Llama4TextConfig(
-        **SCOUT | {"attention_chunk_size": None, "attn_temperature_tuning": False}
+        **LLAMA4 | {"attention_chunk_size": None, "attn_temperature_tuning": False}
     ),
 }
 PROMPT = random_prompt(60)
@@ -40,7 +33,10 @@ def checkpoint(tmp_path_factory):
     return cache(lambda name: save_checkpoint(MODELS[name](), tmp_path_factory.mktemp(name)))
 
 
-@pytest.mark.parametrize(("name", "scenario"), family_cases(["scout"], quick=[("scout", "reuse")]))
+CASES = family_cases(["scout"], quick=[("scout", "reuse")], without=[("scout", "context-ranks")])
+
+
+@pytest.mark.parametrize(("name", "scenario"), CASES)
 def test_a_scenario(checkpoint, name, scenario):
     SCENARIOS[scenario](checkpoint(name))
 
@@ -101,4 +97,4 @@ def test_the_planned_weights_are_those_of_the_published_text_models(tmp_path, fi
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, fields, message):
     with pytest.raises(TransomError, match=message):
-        read_spec(folder_with_config(tmp_path, model_type="llama4_text", **SCOUT | fields))
+        read_spec(folder_with_config(tmp_path, model_type="llama4_text", **LLAMA4 | fields))

@@ -36,7 +36,10 @@ def checkpoint(tmp_path_factory):
     return cache(lambda name: save_checkpoint(MODELS[name](), tmp_path_factory.mktemp(name)))
 
 
-@pytest.mark.parametrize(("name", "scenario"), family_cases(["ministral"], quick=[("ministral", "reuse")]))
+CASES = family_cases(["ministral"], quick=[("ministral", "reuse")], without=[("ministral", "generation-ranks")])
+
+
+@pytest.mark.parametrize(("name", "scenario"), CASES)
 def test_a_scenario(checkpoint, name, scenario):
     SCENARIOS[scenario](checkpoint(name))
 

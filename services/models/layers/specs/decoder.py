@@ -1,0 +1,137 @@
+"""The specs of a whole layer, and of a whole model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from transom.services.kernels.activations import Activation
+from transom.services.models.layers.specs.attention import AttentionSpec, MlaSpec, RopeParameters
+from transom.services.models.layers.specs.mlp import MlpSpec, MoeSpec, SideMoeSpec
+from transom.services.models.layers.specs.norm import NormSpec
+from transom.services.models.layers.specs.recurrent import RecurrentSpec
+from transom.services.models.quantization.matrices import MatrixSpec
+from transom.transceiver.cache_specs import CacheSpec
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """Per-layer embeddings: a token brings a small vector for each layer, which the residual gates and takes in."""
+
+    size: int
+    vocab_size: int
+    activation: Activation
+    norm: NormSpec
+
+    def embedding_matrices(self, layers: int, hidden_size: int) -> Iterator[MatrixSpec]:
+        yield MatrixSpec("embed_tokens_per_layer", "embedding", self.vocab_size, layers * self.size, "outputs")
+        yield MatrixSpec("per_layer_model_projection", "attention", layers * self.size, hidden_size)
+
+    def matrices(self, prefix: str, hidden_size: int) -> Iterator[MatrixSpec]:
+        yield MatrixSpec(f"{prefix}.per_layer_input_gate", "attention", self.size, hidden_size)
+        yield MatrixSpec(f"{prefix}.per_layer_projection", "attention", hidden_size, self.size)
+
+
+MixerSpec = AttentionSpec | MlaSpec | RecurrentSpec
+
+
+def mixer_prefix(layer_prefix: str, mixer: MixerSpec) -> str:
+    return f"{layer_prefix}.{'linear_attn' if isinstance(mixer, RecurrentSpec) else 'self_attn'}"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One decoder layer. It computes those of these lines that it has the parts for:
+
+    x += mixer_output_norm(mixer(mixer_norm(x)))
+    x += mlp_output_norm(mlp(mlp_norm(x)))          with `side_moe` beside the MLP
+    x += its `own_input`, gated by x
+    x *= a learned scale
+    """
+
+    mixer_norm: NormSpec | None = None
+    mixer: MixerSpec | None = None
+    """What lets a token see earlier ones."""
+    mlp_norm: NormSpec | None = None
+    mlp: MlpSpec | MoeSpec | None = None
+    mixer_output_norm: NormSpec | None = None
+    mlp_output_norm: NormSpec | None = None
+    side_moe: SideMoeSpec | None = None
+    own_input: LayerInputSpec | None = None
+    has_scale: bool = False
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return None if self.mixer is None else self.mixer.cache
+
+    def matrices(self, prefix: str, hidden_size: int, ranks: int) -> Iterator[MatrixSpec]:
+        if self.mixer is not None:
+            yield from self.mixer.matrices(mixer_prefix(prefix, self.mixer), hidden_size, ranks)
+        if self.mlp is not None:
+            yield from self.mlp.matrices(f"{prefix}.mlp", hidden_size)
+        if self.side_moe is not None:
+            yield from self.side_moe.moe.matrices(prefix, hidden_size)
+        if self.own_input is not None:
+            yield from self.own_input.matrices(prefix, hidden_size)
+
+
+@dataclass(frozen=True)
+class DeclaredSettings:
+    """Values that the identity takes from the config, even if no layer uses them. They decide nothing else.
+
+    For example, Llama's identity has a `window_rope` although no layer has a window. Dropping it would keep
+    workers of different releases from pairing.
+    """
+
+    full_rope: RopeParameters | None = None
+    window_rope: RopeParameters | None = None
+    mlp_size: int | None = None
+    mlp_bias: bool = False
+    first_moe_layer: int = 0
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """A whole model: the embedding, the layers, and the output head."""
+
+    layers: tuple[LayerSpec, ...]
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    """As the config has it. `ModelSpec.max_positions` also counts what YaRN adds."""
+    final_norm: NormSpec
+    tied_embeddings: bool
+    embedding_scale: float = 1.0
+    learned_positions: bool = False
+    """An embedding of each position is added to the token's."""
+    logit_soft_cap: float | None = None
+    draft_layers: int = 0
+    """Stored after the others for speculative decoding, and not used."""
+    declared: DeclaredSettings = DeclaredSettings()
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [layer.mixer for layer in self.layers if layer.mixer is not None]
+
+    @property
+    def attentions(self) -> list[AttentionSpec | MlaSpec]:
+        return [mixer for mixer in self.mixers if not isinstance(mixer, RecurrentSpec)]
+
+    @property
+    def last_cache_writer(self) -> int:
+        """The index of the last layer that keeps something. No later token depends on what comes after its mixer."""
+        return max(index for index, layer in enumerate(self.layers) if layer.cache is not None)
+
+    @property
+    def layer_input(self) -> LayerInputSpec | None:
+        """All layers have the same."""
+        return self.layers[0].own_input
+
+    def matrices(self, ranks: int) -> Iterator[MatrixSpec]:
+        yield MatrixSpec("embed_tokens", "embedding", self.vocab_size, self.hidden_size, "outputs")
+        if self.learned_positions:
+            yield MatrixSpec("embed_positions", "wide", self.max_positions, self.hidden_size)
+        if self.layer_input is not None:
+            yield from self.layer_input.embedding_matrices(len(self.layers), self.hidden_size)
+        for index, layer in enumerate(self.layers):
+            yield from layer.matrices(f"layers.{index}", self.hidden_size, ranks)
+        if not self.tied_embeddings:
+            yield MatrixSpec("lm_head", "head", self.vocab_size, self.hidden_size, "outputs")

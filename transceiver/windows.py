@@ -1,3 +1,0 @@
-"""An attention window counts the current token, and None is full attention."""
-
-Window = int | None
