@@ -133,13 +133,18 @@ def salted(scope: bytes, salt: bytes) -> bytes:
 
 
 def shared_tokens(content: bytes, other_content: bytes) -> int:
-    """How many tokens two blocks have in common at their start. The count stops at a digest."""
-    shorter = min(len(content), len(other_content))
-    for at in range(0, shorter, _TOKEN_BYTES):
-        token_id = content[at : at + _TOKEN_BYTES]
-        if token_id != other_content[at : at + _TOKEN_BYTES] or token_id == _DIGEST_MARKER:
-            return at // _TOKEN_BYTES
-    return shorter // _TOKEN_BYTES
+    """How many tokens two blocks have in common at their start. A digest counts as the token that it stands for."""
+    tokens = 0
+    start = 0
+    while start < len(content):
+        end = start + _TOKEN_BYTES
+        if content[start:end] == _DIGEST_MARKER:
+            end += DIGEST_BYTES
+        if content[start:end] != other_content[start:end]:
+            break
+        tokens += 1
+        start = end
+    return tokens
 
 
 def _split(data: bytes, size: int) -> list[bytes]:

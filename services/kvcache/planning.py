@@ -153,9 +153,8 @@ class Planner:
 
     def _partial_matches(self, keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
         yield from self._tree.partial_matches(keys, position)
-        # The lower tiers keep no tokens, and the tree compares none beyond a digest. So there a part of a block is
-        # found only if it is all that the block has.
-        if self._has_lower_tiers or _has_digests(keys, position):
+        if self._has_lower_tiers:
+            # The lower tiers keep no tokens, so there a part of a block is found only if it is all that the block has.
             yield from partial_matches_by_key(keys, position)
 
     def _find_sources(self, plan: Plan, cached: list[Container[bytes]], last_key: bytes | None) -> None:
@@ -192,10 +191,3 @@ class Planner:
                 plan.pages += pages_per_block
                 if not is_shared:
                     plan.borrowed_pages += pages_per_block
-
-
-def _has_digests(keys: Keys, position: int) -> bool:
-    """Whether a digest stands in for any token of the block at a position."""
-    start = position * keys.tokens_per_block
-    end = start + keys.tokens_per_block
-    return keys.content(start, end) != keys.tokens[start:end].tobytes()

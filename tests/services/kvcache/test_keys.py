@@ -46,8 +46,8 @@ def test_a_negative_id_is_refused_however_it_arrives():
 
 def test_a_digest_stands_in_for_a_token():
     cache, cat, dog = CacheManager(Layout([None], 1, 1, 1, 4), 99), b"c" * 32, b"d" * 32
-    cases = [{6: cat}, {6: cat}, {6: dog}, {}, {7: cat}]
-    assert [serve(cache, keys([0] * 13, digests=digests)) for digests in cases] == [0, 12, 6, 6, 7]
+    cases = [{6: cat}, {6: cat}, {6: dog}, {}, {7: cat}, {5: cat, 6: cat}, {5: cat, 6: dog}]
+    assert [serve(cache, keys([0] * 13, digests=digests)) for digests in cases] == [0, 12, 6, 6, 7, 5, 6]
     assert keys([0] * 13, digests={}).prefix_key(13) == keys([0] * 13).prefix_key(13)
     with pytest.raises(ValueError, match="text only"):
         keys([0]).append(cat)
