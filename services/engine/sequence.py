@@ -127,6 +127,11 @@ class Sequence:
         """Of a sequence that has no slot."""
         return len(self.tokens) - self.scheduled_tokens
 
+    @property
+    def shortest_chunk(self) -> int:
+        """The fewest tokens that a step can run next, of a sequence that has no slot: one, or an indivisible tile."""
+        return self.indivisible.round_up(self.scheduled_tokens + 1) - self.scheduled_tokens
+
     def tiles_in(self, start: int, end: int) -> tuple[Tile, ...]:
         """The tiles that have any of the tokens from `start` up to `end`."""
         return tuple(tile for tile in self.tiles if tile.start < end and start < tile.end)

@@ -61,3 +61,7 @@ class Lease:
     """The windows at this length, and at all greater ones, must be in real blocks."""
     scratch_pages: "array[int]" = field(default_factory=lambda: array("i"))
     """The pages that it has borrowed for the step in progress."""
+
+    def stop_at_snapshot(self, start: int, end: int) -> int:
+        """Cut the tokens from `start` up to `end` short, if a snapshot is to be taken between them."""
+        return next((length for length in self.snapshot_lengths if start < length < end), end)

@@ -66,12 +66,9 @@ class CacheManager:
         self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
         self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
         self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
-        self._can_rewind = all(group.spec.can_rewind for group in layout.groups)
-        self._publisher = (
-            Publisher(layout.tokens_per_block, self.arena, self.tree)
-            if self._can_rewind
-            else SnapshotPublisher(layout, self.arena, self.tree, self.tiers)
-        )
+        takes_snapshots = reuse and not all(group.spec.can_rewind for group in layout.groups)
+        self._snapshots = SnapshotPublisher(layout, self.arena, self.tree, self.tiers) if takes_snapshots else None
+        self._publisher = self._snapshots or Publisher(layout.tokens_per_block, self.arena, self.tree)
         self._scratch = Scratch(layout, self.arena)
         self._allows_reuse = reuse
         self._allows_scratch = scratch
@@ -169,13 +166,13 @@ class CacheManager:
 
     def step_end(self, lease: Lease, start: int, end: int) -> int:
         """How far towards `end` a step from `start` may go: not past a snapshot, nor to the middle of a span."""
-        stop = self._publisher.next_stop(lease, start)
-        return lease.indivisible.round_down(end if stop is None else min(end, stop))
+        return lease.indivisible.round_down(lease.stop_at_snapshot(start, end))
 
     def grow(self, lease: Lease, end: int, start: int | None = None) -> int:
         """Make room for the tokens up to `end`, or for as many as fit in one step. Returns the end that was reached.
 
         `start` is where the step begins, if that is beyond `lease.written` since the one before it is still running.
+        `end` must not be inside an indivisible span.
         """
         # Most decode steps stay within their block.
         if end <= lease.allocated_tokens and not lease.scratch_pages:
@@ -184,7 +181,8 @@ class CacheManager:
             raise ValueError("the sequence has been released, or has not advanced past its scratch")
 
         start = lease.written if start is None else start
-        end = self.step_end(lease, start, end)
+        if self._snapshots:
+            end = lease.stop_at_snapshot(start, end)
         with_scratch = self._should_use_scratch(lease, end)
         pages = self.pages_to_reach(lease, end, with_scratch)
         if pages > self.arena.available_pages:
@@ -197,11 +195,8 @@ class CacheManager:
         self._allocate(lease, end, with_scratch)
 
         # A snapshot gets only what the step has left over.
-        if self._allows_reuse:
-            self._publisher.before_step(lease, start)
-            stop = self._publisher.next_stop(lease, start)
-            if stop is not None:
-                lease.allocated_tokens = min(lease.allocated_tokens, stop)
+        if self._snapshots:
+            self._snapshots.before_step(lease, start)
         return end
 
     def can_grow_outright(self, lease: Lease, end: int) -> bool:
@@ -308,7 +303,7 @@ class CacheManager:
         """
         if lease not in self._leases:
             return
-        if scheduled is not None and scheduled > lease.written and not self._can_rewind:
+        if self._snapshots and scheduled is not None and scheduled > lease.written:
             # A running step cannot be undone. Whoever reuses its work comes after it on the device.
             self.advance(lease, min(scheduled, len(lease.keys.tokens)))
         self._leases.remove(lease)

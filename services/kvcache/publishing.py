@@ -57,13 +57,6 @@ class Publisher:
         lease.resume_points.append(node)
         lease.prompt_end = None
 
-    def next_stop(self, lease: Lease, start: int) -> int | None:
-        """Where a step that begins at `start` must end at the latest, if anywhere."""
-        return None
-
-    def before_step(self, lease: Lease, start: int) -> None:
-        """A step that begins at `start` has got its blocks. This is called at each stop, and each end of a block."""
-
     def next_duty(self, lease: Lease) -> int | None:
         """The next length at which `publish` has more to do than to add a block, if there is one."""
         return lease.prompt_end

@@ -9,17 +9,17 @@ that block was copied, and a copy is too large to make at every block's end. Wit
 1. At the last end of a block that the prompt shares with an earlier one.
 2. B tokens before the prompt's end, since a chat's next turn often rewrites the last few tokens.
 3. One token short of the prompt's end, where a repeat of the prompt resumes.
-4. At the reply's last two ends of blocks, since a next turn may lack the stop token or what followed a stop string.
+4. At the reply's last few ends of blocks, since a next turn may lack the stop token or what followed a stop string.
    These roll along as the reply grows, and are provisional until it ends: the lower tiers do not get them.
 5. At the very end, or at a preemption. The working block itself becomes this one, so it costs no copy.
 
 A step ends at each of the first three, and the copy is a Move before the step after it:
 
-    device    | forward, up to n | copy | forward, from n |
-    host         grow: ask for the copy     advance(n): publish it
+    device    | forward, up to n         | copy | forward, from n          |
+    host        | grow: ask for the copy | advance(n): publish it |
 
 Whoever finds a snapshot only copies it, by a later Move. Since the device works in order, that sees the finished copy.
-A snapshot takes only pages that are free or cached, and is skipped if there are none. It never costs anyone a step.
+A snapshot takes only pages that are free or cached, and is skipped if there are none.
 """
 
 from transom.services.kvcache.arena import Arena
@@ -32,7 +32,8 @@ from transom.services.kvcache.publishing import Publisher
 from transom.services.kvcache.tiers import Entry, LowerTiers, Move
 from transom.services.kvcache.tree import Node, PrefixTree
 
-ROLLING_SNAPSHOTS = 2
+# Rolling snapshots reach back at least this far, since a reply runs on while a router finds its stop string.
+ROLLING_TOKENS = 16
 # The rolling snapshots of all sequences may take this share of the available pages, and so never flush the cache.
 ROLLING_SHARE = 1 / 2
 
@@ -45,20 +46,20 @@ class SnapshotPublisher(Publisher):
         self._tiers = tiers
         self._groups = [index for index, group in enumerate(layout.groups) if not group.spec.can_rewind]
         self._snapshot_pages = sum(layout.groups[group].pages_per_block for group in self._groups)
+        self._most_rolling = 1 + layout.blocks_for(ROLLING_TOKENS)
+        self._unpublished_rolling = 0
 
     # At the start
 
     def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int) -> None:
-        lengths = {self._branch_point(lease, plan.tokens), prompt_length - self._block_size, prompt_length - 1}
-        wanted = {lease.indivisible.round_down(length) for length in lengths} | {plan.tokens}
-        for length in sorted(wanted):
+        lengths = (self._branch_point(lease, plan.tokens), prompt_length - self._block_size, prompt_length - 1)
+        wanted = {lease.indivisible.round_down(length) for length in lengths if length > 0} - {0}
+        # Where it starts is among these if wanted, since that state may have come from a peer or a lower tier.
+        lease.snapshot_lengths = sorted(length for length in wanted if length >= plan.tokens)
+        for length in sorted(wanted | {plan.tokens}):
             if 0 < length <= plan.tokens:
                 self._try_renew(lease, length)
 
-        # What it starts from is worth a copy only if it is wanted for its own sake, having come from elsewhere.
-        if plan.tokens not in lengths:
-            wanted.remove(plan.tokens)
-        lease.snapshot_lengths = sorted(length for length in wanted if length >= max(1, plan.tokens))
         lease.rolls_from = prompt_length
         lease.is_received = any(plan.missing)
         # The first step must not skip `before_step`.
@@ -76,11 +77,10 @@ class SnapshotPublisher(Publisher):
 
     # Before a step
 
-    def next_stop(self, lease: Lease, start: int) -> int | None:
-        return next((length for length in lease.snapshot_lengths if length > start), None)
-
     def before_step(self, lease: Lease, start: int) -> None:
-        """Copy the working blocks, which will hold `start` tokens when the copy is made, if that is wanted."""
+        """Copy the working blocks if that is wanted. They will hold `start` tokens when the copy is made."""
+        # The step after the next snapshot must come here too, so it must not find its blocks allocated.
+        lease.allocated_tokens = lease.stop_at_snapshot(start, lease.allocated_tokens)
         if start in lease.snapshot_lengths:
             lease.snapshot_lengths.remove(start)
             if not self._try_renew(lease, start) and self._snapshot_pages <= self._arena.available_pages:
@@ -93,19 +93,19 @@ class SnapshotPublisher(Publisher):
         if self._try_renew(lease, length, is_rolling=True):
             return
         rolling = lease.rolling_snapshots
-        while rolling and (len(rolling) >= ROLLING_SNAPSHOTS or not self._has_room_to_roll()):
+        while rolling and (len(rolling) >= self._most_rolling or not self._has_room_to_roll()):
             self._tree.drop_if_provisional(rolling.pop(0))
         if self._has_room_to_roll():
             self._copy(lease, length, is_rolling=True)
 
     def _has_room_to_roll(self) -> bool:
-        rolling_pages = (len(self._tree.provisional) + 1) * self._snapshot_pages
+        rolling_pages = (len(self._tree.provisional) + self._unpublished_rolling + 1) * self._snapshot_pages
         return rolling_pages <= self._arena.available_pages * ROLLING_SHARE
 
     def _try_renew(self, lease: Lease, length: int, is_rolling: bool = False) -> bool:
         """Renew the snapshot of the lease's first `length` tokens, if the device has one."""
         node = self._tree.nodes.get(lease.keys.prefix_key(length))
-        # Another reply's rolling snapshot may be dropped at any time, so this one cannot count on it.
+        # Renewing makes a snapshot permanent, and two equal replies must not do that to each other's rolling ones.
         if node is None or node.resumes_from is None or (is_rolling and node in self._tree.provisional):
             return False
         self._tree.add_resume_point(node, length, lease.tables)
@@ -124,6 +124,7 @@ class SnapshotPublisher(Publisher):
             self._tiers.moves.append(Move(Tier.DEVICE, working_pages, Tier.DEVICE, target_pages, Entry(group, key)))
 
         lease.unpublished_snapshots.append(Snapshot(length, blocks, is_rolling))
+        self._unpublished_rolling += is_rolling
         if length == lease.written:
             self._publish_snapshots(lease)
         else:
@@ -166,6 +167,7 @@ class SnapshotPublisher(Publisher):
         (lease.rolling_snapshots if snapshot.is_rolling else lease.resume_points).append(node)
 
     def _drop_refs(self, snapshot: Snapshot) -> None:
+        self._unpublished_rolling -= snapshot.is_rolling
         for group, block in snapshot.blocks.items():
             self._arena.drop_ref(group, block)
 
@@ -178,7 +180,7 @@ class SnapshotPublisher(Publisher):
             working_blocks = {group: lease.tables[group].blocks[0] for group in self._groups}
             self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))
 
-        rolling: list[Node] = lease.rolling_snapshots[::-1]
+        rolling = lease.rolling_snapshots[::-1]
         self._tree.provisional.difference_update(rolling)
         lease.resume_points += rolling
         self._renew_path(lease)

@@ -224,8 +224,8 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self._limits.tokens_per_step - decodes
         oldest = candidates[0]
-        oldests_least = oldest.indivisible.round_up(oldest.scheduled_tokens + 1) - oldest.scheduled_tokens
-        kept_for_oldest = min(oldest.unscheduled_tokens, budget, max(oldests_least, ceil(budget * OLDEST_SHARE)))
+        oldests_share = max(oldest.shortest_chunk, ceil(budget * OLDEST_SHARE))
+        kept_for_oldest = min(oldest.unscheduled_tokens, oldests_share, budget)
         for sequence in prefill_order(candidates):
             if sequence is oldest:
                 kept_for_oldest = 0
@@ -234,13 +234,7 @@ class Scheduler:
                 continue
 
             start = sequence.scheduled_tokens
-            furthest_end = self._furthest_prefill_end(sequence, sequence is oldest, decodes, chunks)
-            if sequence.tiles:
-                furthest_end = min(furthest_end, self._end_of_allowed_tiles(sequence, sequence is oldest, chunks))
-            wanted_end = min(start + budget - kept_for_oldest, furthest_end)
-            if sequence is oldest:
-                wanted_end = max(wanted_end, start + oldests_least)
-            wanted_end = self.cache.step_end(sequence.allocated, start, wanted_end)
+            wanted_end = self._wanted_end(sequence, sequence is oldest, budget - kept_for_oldest, decodes, chunks)
             if wanted_end == start:
                 continue
             end = self._grow(sequence, start, wanted_end, is_ahead)
@@ -251,6 +245,18 @@ class Scheduler:
                 chunks.append(sequence.chunk(start, end))
                 budget -= end - start
         return chunks
+
+    def _wanted_end(
+        self, sequence: Sequence, is_oldest: bool, budget: int, decodes: int, earlier_chunks: list[Chunk]
+    ) -> int:
+        """Where a sequence's next chunk is to end, if the pool has room for it."""
+        start = sequence.scheduled_tokens
+        end = min(start + budget, self._furthest_prefill_end(sequence, is_oldest, decodes, earlier_chunks))
+        if sequence.tiles:
+            end = min(end, self._end_of_allowed_tiles(sequence, is_oldest, earlier_chunks))
+        if is_oldest:
+            end = max(end, start + sequence.shortest_chunk)
+        return self.cache.step_end(sequence.allocated, start, end)
 
     def _furthest_prefill_end(
         self, sequence: Sequence, is_oldest: bool, decodes: int, earlier_chunks: list[Chunk]
