@@ -6,6 +6,8 @@ import numpy as np
 
 from support.steps import spans_of
 from transom.services.engine.step import Samples, StepResult
+from transom.services.kvcache.directory import Tier
+from transom.services.kvcache.tiers import Move
 
 VOCAB = 1000
 
@@ -19,11 +21,12 @@ def samples_of(tokens):
 
 
 class Device:
-    def __init__(self, scheduler, memory, allowed_types):
+    def __init__(self, scheduler, limits, memory, allowed_types):
         """`allowed_types` says to which types a sequence's KV may have been rounded."""
         self._allowed_types = allowed_types
-        self.scheduler, self.memory = scheduler, memory
+        self.scheduler, self.limits, self.memory = scheduler, limits, memory
         self.prefilled_tokens = self.overlapped_steps = self.discarded_tokens = 0
+        self.whole_tiles = self.steps_over_budget = self.state_copies = 0
         self._queued = deque()
         self._setups = {}
         """By slot. Each one's tokens grow by what is sampled here, so they owe nothing to the host."""
@@ -36,6 +39,7 @@ class Device:
             for sequence, _, _ in spans
             if self.memory
         ]
+        self._check_tiles(step, spans)
         self.overlapped_steps += bool(self._queued)
         self._queued.append((step, spans, views))
 
@@ -45,6 +49,8 @@ class Device:
         if self.memory:
             self._check_inputs(step, spans)
             self.memory.make(step.moves)
+            copies = [move for move in step.moves if isinstance(move, Move) and move.target is Tier.DEVICE]
+            self.state_copies += sum(not self.memory.layout.groups[move.entry.group].spec.can_rewind for move in copies)
             for (view, allowed_types), span in zip(views, spans, strict=True):
                 self.memory.run(view, span.start, span.end, allowed_types)
         for sequence, start, end in spans:
@@ -59,6 +65,24 @@ class Device:
             sampled.append(next_token(setup.tokens, setup.sampling.seed))
             setup.tokens.append(sampled[-1])
         return StepResult(samples_of(sampled), samples_of(step.scored_tokens), seconds)
+
+    def _check_tiles(self, step, spans):
+        limits = self.limits
+        touched = [
+            (tile, span)
+            for span in spans
+            for tile in span.sequence.tiles
+            if tile.start < span.end and span.start < tile.end
+        ]
+        assert len(touched) <= limits.tiles_per_step + 1, "a step has too many tiles"
+        longest_tile = 0
+        if limits.has_indivisible_tiles:
+            assert all(span.start <= tile.start and tile.end <= span.end for tile, span in touched), "a tile was cut"
+            longest_tile = max((tile.tokens for tile, _ in touched), default=0)
+            self.whole_tiles += len(touched)
+        most_tokens = max(limits.tokens_per_step, limits.sequences - 1 + longest_tile if longest_tile else 0)
+        assert step.tokens <= most_tokens, "a step has too many tokens"
+        self.steps_over_budget += step.tokens > limits.tokens_per_step
 
     def _check_inputs(self, step, spans):
         if step.batch is not None:

@@ -7,6 +7,7 @@ from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
+from simulation.models import LAYOUTS, TILE_TOKENS, Vision, with_tiles
 from simulation.precision import MIXED
 from simulation.worker import TIMEOUT
 from simulation.world import WORKER_TIMEOUT, Client, Shape, World
@@ -18,21 +19,27 @@ LAYERS = [[10, 10, None], [6, 6, None, None], [None], [7], [3, 9, None]]
 LONGEST = 56
 BUSY_SECONDS = 8.0
 SEEDS_OF_A_KIND = 200
-"""So many seeds have exact workers, the next so many a mix of KV types, and so on."""
+"""So many seeds have exact workers, and the next so many a mix of KV types. Then both follow with other caches."""
 STOP_TOKENS = tuple(range(100))
 
 
-def random_world(clock, mixes_precisions):
+def random_world(clock, mixes_precisions, has_other_caches):
     def step_seconds(tokens):
         # Now and then a device stalls, so that a whole transfer can happen within one step.
         return 0.02 + 0.004 * tokens + 0.5 * (clock.random.random() < 0.03)
 
     pick = clock.random.choice
-    layout = Layout(pick(LAYERS), 1, 1, 1, 4)
+    layout = pick(LAYOUTS) if has_other_caches else Layout(pick(LAYERS), 1, 1, 1, 4)
     options = {"reuse": pick([True] * 4 + [False]), "scratch": pick([True, False])}
     options |= {"host_pages": pick([0, 30]), "disk_bytes": pick([0, 0, 9000])}
     pages = int(layout.peak_pages(LONGEST) * pick([1, 1.3, 2, 5]))
     shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), step_seconds, options, sequences=pick([3, 16]))
+    if has_other_caches:
+        shape.vision = pick([None, Vision(False), Vision(True), Vision(True)])
+        if shape.vision and shape.vision.is_bidirectional:
+            shape.pages = max(pages, layout.prefill_pages(LONGEST, TILE_TOKENS, has_scratch=False))
+        if options["disk_bytes"]:
+            options["disk_bytes"] = 20_000
     if mixes_precisions:
         shape.choose_precision = partial(pick, MIXED)
     policy = pick(["cache", "cache", "least-load", "round-robin"])
@@ -66,7 +73,11 @@ def add_client(world):
     random = world.clock.random
     earlier = random.choice(world.clients) if world.clients else None
     shared = [*token_buffer(earlier.request.prompt), *earlier.tokens][: random.randrange(70)] if earlier else []
-    prompt = (shared + random.choices(range(1000), k=random.randrange(not shared, 30)))[: LONGEST - 1]
+    earlier_tiles = earlier.request.tiles if earlier else ()
+    if world.shape.vision:
+        prompt, tiles = with_tiles(random, shared, earlier_tiles, LONGEST - 1, world.shape.vision)
+    else:
+        prompt, tiles = (shared + random.choices(range(1000), k=random.randrange(not shared, 30)))[: LONGEST - 1], ()
     request = GenerateRequest(
         prompt=token_buffer(prompt).tobytes(),
         max_tokens=random.randint(1, min(12, LONGEST - len(prompt))),
@@ -74,6 +85,7 @@ def add_client(world):
         score_prompt=random.random() < 0.1,
         priority=random.choice([0, 0, 0, -1, 1]),
         parent_id=random.choice([b"", b"a", b"a", b"b"]),
+        tiles=tiles,
     )
     world.ask(client := Client(request, is_slow=random.random() < 0.1))
     if random.random() < 0.25:
@@ -96,7 +108,8 @@ def check_answer(client):
 
 def simulate(seed):
     """Returns counts of what happened."""
-    world = random_world(clock := Clock(seed), mixes_precisions=seed // SEEDS_OF_A_KIND % 2 == 1)
+    has_other_caches, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND % 4, 2)
+    world = random_world(clock := Clock(seed), mixes_precisions, has_other_caches)
     try:
         for _ in range(24):
             clock.after(clock.random.uniform(0, BUSY_SECONDS), add_client, world)
@@ -138,6 +151,9 @@ def simulate(seed):
         counts["preemptions"] += worker.engine.scheduler.preemptions
         counts["overlapped steps"] += worker.device.overlapped_steps
         counts["discarded tokens"] += worker.device.discarded_tokens
+        counts["state copies"] += worker.device.state_copies
+        counts["whole tiles"] += worker.device.whole_tiles
+        counts["steps over budget"] += worker.device.steps_over_budget
         counts["scratch blocks"] += worker.engine.cache.scratch_blocks
         counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.engine.cache.reused_blocks.items()})
     return counts

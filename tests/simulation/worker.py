@@ -14,6 +14,7 @@ from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
+from transom.services.engine.tiles import ImageSupport
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
@@ -40,19 +41,23 @@ class Worker:
             tokens_per_block=shape.layout.tokens_per_block,
             status=WorkerStatus(run=name),
         )
-        scheduler = Scheduler(cache, Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT))
+        limits = Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT)
+        is_indivisible = shape.vision is not None and shape.vision.is_bidirectional
+        limits = limits._replace(has_indivisible_tiles=is_indivisible, tiles_per_step=shape.tiles_per_step)
+        scheduler = Scheduler(cache, limits)
         # Here a row has the same size in every type.
         narrow_row_bytes = tuple(
             dict.fromkeys(group.narrow_formats, group.page_shape[-1] * group.item_bytes)
             for group in shape.layout.groups
         )
-        self.engine = Engine(scheduler, EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes))
+        images = shape.vision and ImageSupport(shape.vision, shape.longest)
+        self.engine = Engine(scheduler, EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes, images))
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)
         self.memory = RoundingMemory(shape.layout, precision.pool) if shape.is_tracked else None
         self.is_dead = self.is_frozen = self.is_draining = False
-        self.device = Device(scheduler, self.memory, self._allowed_types)
+        self.device = Device(scheduler, limits, self.memory, self._allowed_types)
         self._streams = {}
         self._asked = defaultdict(set)
         """By sequence, the addresses of the context workers that it has asked."""

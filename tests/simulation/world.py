@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
+from simulation.models import Vision
 from simulation.network import Network
 from simulation.precision import Precision
 from simulation.worker import MODEL, Worker
@@ -28,6 +29,8 @@ class Shape:
     is_tracked: bool = True
     sequences: int = 16
     transfers: int = 4
+    vision: Vision | None = None
+    tiles_per_step: int = 2
     choose_precision: Callable[[], Precision] = Precision
     """Called each time that a worker starts."""
 
