@@ -9,8 +9,7 @@ from transom.services.kernels.batch import flat_batch
 from transom.services.kernels.recurrent import Recurrence, StateSlot
 from transom.services.kernels.torch.recurrent import TorchRecurrent, matrices_in, tails_in
 
-# Errors are measured against each result's root mean square.
-TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 # Decodes, one of them a new sequence. Then chunks: new, of one token, shorter than the tail, and of several tiles.
 RAGGED = ((9, 10), (0, 1), (0, 37), (8, 9), (0, 2), (63, 65), (150, 281))
 
@@ -40,9 +39,11 @@ SHAPES = {
     "tiny-mamba2": Shape("mamba2", 1, 2, 4, 8, width=5),
 }
 PUBLISHED = {
+    "qwen3.5-35b": Shape("delta", 16, 32, 128, 128),
     "qwen3.5-27b": Shape("delta", 16, 48, 128, 128),
     "qwen3.5-397b": Shape("delta", 16, 64, 128, 128),
     "nemotron-3-nano": Shape("mamba2", 8, 64, 128, 64),
+    "nemotron-3-super": Shape("mamba2", 8, 128, 128, 64),
     "nemotron-h-56b": Shape("mamba2", 8, 256, 256, 64),
 }
 
@@ -128,9 +129,11 @@ def with_sudden_decays(projected, layer):
 
 
 def assert_close(actual, expected, dtype):
-    tolerance = TOLERANCES[dtype]
-    scale = expected.float().square().mean().sqrt().item()
-    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance * scale, rtol=tolerance)
+    """Compare whole tokens or matrices. Among millions of single elements, a few would be outliers by chance."""
+    errors = (actual.float() - expected.float()).flatten(1).norm(dim=1)
+    sizes = expected.float().flatten(1).norm(dim=1)
+    worst = (errors / (sizes + sizes.mean())).max().item()
+    assert worst < TOLERANCES[dtype], f"a relative error is {worst}"
 
 
 def check_scan(scan, shape, dtype, spans=RAGGED, device="cpu", alter=None):
@@ -147,3 +150,16 @@ def check_scan(scan, shape, dtype, spans=RAGGED, device="cpu", alter=None):
         for matrix in (*ours, *theirs):
             matrix.zero_()
     assert own_pool.equal(pool)
+
+
+def check_padding(scan, shape, dtype, device="cpu"):
+    """Two rows that repeat the second of three sequences get its output, and change nothing."""
+    spans = [(4, 5), (2, 3), (7, 8)]
+    (projected, layer, batch, pool), tables = scan_inputs(shape, spans, dtype, device)
+    sources = [0, 1, 2, 1, 1]
+    padded = batch_of([spans[source] for source in sources], tables[sources], device)
+    padded.table_offsets[layer.slot.group, 3:] = ~1
+    padded_pool = pool.clone()
+    expected = scan(projected, layer, batch, pool)
+    assert scan(projected[sources], layer, padded, padded_pool).equal(expected[sources])
+    assert padded_pool.equal(pool)

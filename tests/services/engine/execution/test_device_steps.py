@@ -62,6 +62,13 @@ def test_padded_batches_in_fixed_buffers_are_right(tiny):
     assert len(sizes) == len(pair.generation.steps) - 1
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h"])
+def test_padding_neither_advances_a_state_nor_spoils_later_layers_kv(tiny, name):
+    pair = with_graphs(tiny(name), noting_sizes(sizes := []))
+    assert_all_right(tiny(name), pair, range(2, 8))
+    assert set(sizes) == {1, 2, 4, 8}
+
+
 def test_a_step_too_large_for_the_buffer_runs_without_a_graph(tiny, monkeypatch):
     monkeypatch.setattr(loading, "InputBuffers", partial(InputBuffers, size=768))
     pair = with_graphs(tiny("gemma3"), noting_sizes(sizes := []))
@@ -91,7 +98,7 @@ class Operations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5", "nemotron-h"])
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 5, 2]])
 def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths, name):
     # A meta tensor has no values, so whatever would wait for a GPU raises.

@@ -1,0 +1,147 @@
+"""Launches the recurrent kernels. Nothing here reads device memory, so a step can be captured in a graph."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from transom.services.kernels.batch import Batch
+from transom.services.kernels.recurrent import Recurrence
+from transom.services.kernels.triton.recurrent import decode, prefill
+from transom.services.kernels.triton.recurrent.prefill import Chunks
+from transom.services.kernels.triton.recurrent.state import Geometry, States
+from transom.services.kernels.triton.recurrent.tokens import Weights
+from transom.services.kernels.triton.tiles import SMALLEST_TILE, padded
+
+_STATE_IN_A_WARP = 2048  # 64 registers of each thread
+_STEP_WARPS = 4
+_SCAN_STAGES = 2
+_CONVOLVED_ROWS = 16
+_NORMALIZED_AT_ONCE = 1024
+
+_Slot = tuple[States, int, int, int]
+
+
+class _Tiles(NamedTuple):
+    """How a prefill is cut. A test reads ptxas's report, and fails if a choice spills registers."""
+
+    operand: torch.dtype
+    precision: str
+    """Of products whose operands are float32."""
+    chunk: int
+    columns: int
+    warps: int
+
+
+def _prefill_tiles(dtype: torch.dtype, shape: Geometry) -> _Tiles:
+    if dtype == torch.bfloat16:
+        chunk, warps = (64, 4) if shape.padded_key <= 128 else (32, 8)
+        return _Tiles(dtype, "tf32", chunk, min(32, shape.padded_value), warps)
+    # A state can outgrow float16's range, so that type multiplies in TF32, which is as precise.
+    precision = "tf32" if dtype == torch.float16 else "ieee"
+    return _Tiles(torch.float32, precision, chunk=16, columns=16, warps=8)
+
+
+class TritonRecurrent:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def scan(self, projected: Tensor, layer: Recurrence[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
+        pools = (pool.view(torch.float32), pool.view(self._dtype))
+        states = States(*pools, batch.page_table, batch.table_offsets, batch.positions, batch.query_starts)
+        group_start = layer.slot.group * batch.table_offsets.shape[1]
+        slot = (states, group_start, layer.slot.first_matrix, layer.slot.first_tail)
+        shape = _geometry(layer, states, projected)
+        weights = Weights(*(getattr(layer, name) for name in Weights._fields))
+        out = projected.new_empty(len(projected), layer.value_heads * layer.value_size)
+        if batch.decodes:
+            _decode(slot, projected, weights, batch.decodes, shape, out)
+        if batch.decodes < len(projected):
+            _prefill(slot, projected, weights, batch, shape, out)
+        return out
+
+
+def _geometry(layer: Recurrence[Tensor], states: States, projected: Tensor) -> Geometry:
+    width, channels = layer.convolution.shape
+    return Geometry(
+        is_delta=layer.rule == "delta",
+        key_heads=layer.key_heads,
+        value_heads=layer.value_heads,
+        heads_per_key=layer.heads_per_key,
+        key_size=layer.key_size,
+        padded_key=padded(layer.key_size),
+        value_size=layer.value_size,
+        padded_value=padded(layer.value_size),
+        tail_tokens=width - 1,
+        padded_width=next_power_of_2(width),
+        tail_channels=layer.tail_channels,
+        channels=channels,
+        gates_start=channels + layer.value_heads * layer.value_size,
+        projected_width=projected.shape[1],
+        page_floats=states.matrices.stride(0),
+        page_items=states.tails.stride(0),
+        matrices_per_page=layer.slot.matrices_per_page,
+        tails_per_page=layer.slot.tails_per_page,
+        tail_column=layer.slot.tail_column,
+    )
+
+
+def _decode(slot: _Slot, projected: Tensor, weights: Weights, decodes: int, shape: Geometry, out: Tensor) -> None:
+    if shape.is_delta:
+        warps = min(16, cdiv(shape.padded_key * shape.padded_value, _STATE_IN_A_WARP))
+        decode.step_delta[shape.key_heads, decodes](*slot, projected, weights, out, decodes, shape, num_warps=warps)
+        return
+    y = out.new_empty((decodes, out.shape[1]), dtype=torch.float32)
+    columns = min(shape.padded_value, max(SMALLEST_TILE, _STEP_WARPS * _STATE_IN_A_WARP // shape.padded_key))
+    tiles = shape.value_heads * cdiv(shape.value_size, columns)
+    decode.step_mamba2[tiles, decodes](*slot, projected, weights, y, shape, columns, num_warps=_STEP_WARPS)
+    norm_size = next_power_of_2(shape.heads_per_key * shape.value_size)
+    decode.finish_mamba2[shape.key_heads, decodes](*slot, projected, weights, y, out, shape, norm_size)
+
+
+def _prefill(
+    slot: _Slot, projected: Tensor, weights: Weights, batch: Batch[Tensor], shape: Geometry, out: Tensor
+) -> None:
+    tokens = len(projected)
+    decodes = batch.decodes
+    sequences = len(batch.query_starts) - 1
+    tiles = _prefill_tiles(projected.dtype, shape)
+    scores = out.new_empty((tokens, shape.value_heads, tiles.chunk), dtype=tiles.operand)
+    chunks = Chunks(
+        qkv=scores.new_empty(tokens, shape.channels),
+        scores=scores,
+        solve=torch.empty_like(scores) if shape.is_delta else None,
+        decays=scores.new_empty((tokens, shape.value_heads, 2), dtype=torch.float32),
+        y=scores.new_empty(out.shape),
+    )
+
+    def most_tiles(rows: int) -> int:
+        """As in attention's prefill, sequence s owns the tiles from `query_starts[s] // rows + s`."""
+        return tokens // rows + sequences - (decodes // rows + decodes)
+
+    rows = max(_CONVOLVED_ROWS, shape.padded_width)
+    prefill.convolve[most_tiles(rows), 2 * shape.key_heads + shape.value_heads](
+        *slot, projected, weights, chunks.qkv, decodes, sequences, shape, rows
+    )
+    prefill.weigh_chunks[most_tiles(tiles.chunk), shape.value_heads](
+        chunks, projected, weights, batch.query_starts, decodes, sequences, shape, tiles.chunk, tiles.precision
+    )
+    prefill.scan_chunks[shape.value_heads * cdiv(shape.value_size, tiles.columns), sequences - decodes](
+        *slot,
+        chunks,
+        weights,
+        decodes,
+        shape,
+        tiles.chunk,
+        tiles.columns,
+        tiles.precision,
+        num_warps=tiles.warps,
+        num_stages=_SCAN_STAGES,
+    )
+    norm_size = shape.value_size * (1 if shape.is_delta else shape.heads_per_key)
+    padded_norm = next_power_of_2(norm_size)
+    norms = cdiv(_NORMALIZED_AT_ONCE, padded_norm)
+    prefill.normalize[tokens - decodes, cdiv(out.shape[1], norms * norm_size)](
+        chunks.y, projected, weights, out, decodes, shape, norm_size, padded_norm, norms
+    )
