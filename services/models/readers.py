@@ -81,7 +81,8 @@ def read_rope(config: Config, is_windowed: bool, handled: Collection[str] = ()) 
     layer_type = "sliding_attention" if is_windowed else "full_attention"
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     rope_type = parameters["rope_type"]
-    if rope_type not in _ROPE_FIELDS:
+    # Proportional RoPE gives `partial_rotary_factor` another meaning than a family that handles it does.
+    if rope_type not in _ROPE_FIELDS or not _ROPE_FIELDS[rope_type].isdisjoint(handled):
         raise unsupported("rope_type", rope_type)
 
     known = _ROPE_FIELDS[rope_type] | {"rope_type", "rope_theta", "original_max_position_embeddings"}

@@ -62,6 +62,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
         ("deepseek-v3", {"n_group": 5}, "n_group = 5"),
         ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob = True"),
         ("gemma2", {"sliding_window": 0}, "sliding_window = 0"),
+        ("qwen3-next", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types = 'linear_attention'"),
     ],
 )
