@@ -120,12 +120,12 @@ def _kv_rows(shard: Shard[Array], spec: AttentionSpec, prefix: str, name: str) -
 
 
 def _element_order(spec: AttentionSpec) -> Tensor:
-    """Of a head's query and key."""
+    """The order in which to load the elements of a head's query and key."""
     if not spec.is_rope_interleaved:
         return torch.arange(spec.head_size)
     has_norm_weights = spec.qk_norm is not None and spec.qk_norm.has_weight
     is_plain = spec.projects_values and not (has_norm_weights or spec.has_output_gate or spec.rotary_size)
-    assert is_plain, "these would need another order too"
+    assert is_plain, "only the rows of Q and K are reordered for interleaved RoPE"
     return paired_as_halves(spec.head_size)
 
 

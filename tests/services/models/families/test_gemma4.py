@@ -48,6 +48,7 @@ AUDIO = TOWER | {"subsampling_conv_channels": [16, 4], "output_proj_dims": 16}
 MODELS = {
     "small": lambda: hf.Gemma4TextConfig(**SMALL),
     "experts": lambda: hf.Gemma4TextConfig(**LARGE | EXPERTS),
+    "everything": lambda: hf.Gemma4TextConfig(**LARGE | EXPERTS | GEMMA4_SHARING),
     "multimodal": lambda: hf.Gemma4Config(
         text_config=LARGE | {"attention_bias": True, "pad_token_id": 0}, vision_config=VISION, audio_config=AUDIO
     ),
@@ -73,6 +74,14 @@ def test_a_scenario(checkpoint, name, scenario):
 @pytest.mark.wide
 def test_bfloat16_has_the_same_bits_however_it_was_computed(checkpoint):
     check_same_bits(checkpoint("small"), "bfloat16")
+
+
+@pytest.mark.wide
+def test_the_parts_of_the_small_and_the_large_models_work_together(checkpoint, backend):
+    model = checkpoint("everything")
+    pair = Pair(model, backend=backend)
+    assert_right(model, PROMPT, pair.answer(PROMPT))
+    assert_right(model, PROMPT[1:], pair.answer(PROMPT[1:], remote=False))
 
 
 def test_the_published_layout_serves_text(checkpoint, tmp_path):
