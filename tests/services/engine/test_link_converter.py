@@ -43,3 +43,27 @@ def test_slices_of_pages_go_there_and_back_and_nothing_else_is_touched(monkeypat
     converter_of(received, is_compiled).scatter(buffer, span)
     expected[[2, 0], :, 4:] = decode(encode(pool[[2, 0], :, 4:], FORMATS[dtype]), FORMATS[dtype]).bfloat16()
     torch.testing.assert_close(received, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_group_whose_rows_do_not_divide_its_pages_is_converted_by_its_own_format():
+    page_items, head_size = 2 * 4 * 24 + 8, 24
+    pool = torch.randn(3, page_items, generator=torch.Generator().manual_seed(0)).bfloat16()
+    received, expected = torch.zeros_like(pool), torch.zeros_like(pool)
+
+    def rows_in(pages):
+        return pages[:, :-8].view(3, 8, head_size)
+
+    def converter_with(pages):
+        converter = LinkConverter([GroupPool(pages, None, {}), GroupPool(rows_in(pages), None, FORMATS)])
+        converter._compiled = Future()
+        return converter
+
+    # The second half of the rows of pages 2 and 1.
+    offsets = np.array([2, 1]) * 2 * page_items + 4 * ROW_BYTES
+    conversion = Conversion("int8", 4 * FORMATS["int8"].row_bytes, group=1)
+    span = Span(range(2), offsets, Cut(4 * ROW_BYTES, page_bytes=2 * page_items), conversion=conversion)
+    buffer = np.empty(span.size_bytes, np.uint8)
+    converter_with(pool).gather(span, buffer)
+    converter_with(received).scatter(buffer, span)
+    rows_in(expected)[1:, 4:] = decode(encode(rows_in(pool)[1:, 4:], FORMATS["int8"]), FORMATS["int8"])
+    assert torch.equal(received, expected)

@@ -9,6 +9,7 @@ from transom.kvcache import CacheManager, Keys, Layout
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Sequence
+from transom.transceiver.cache_specs import KvSpec, StateSpec
 
 GEMMA_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024, "torch_dtype": "bfloat16"}
 GEMMA_27B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "hidden_size": 5376}
@@ -54,3 +55,10 @@ def test_plan_prints_a_table_and_refuses_what_a_worker_would(tiny):
     table = run_transom("plan", tiny("gemma3"), "--tokens-per-block=4", "--length=101").stdout
     assert re.search(r"101 .* 124 KiB .* 300 KiB .* 2\.4x", table) and "longest prompt has 255 tokens" in table
     assert "raise --kv-cache-size" in run_transom("plan", tiny("gemma3"), "--kv-cache-size=1").stderr
+
+
+def test_the_manager_admits_as_many_recurrent_requests_as_plan_counts():
+    layout = Layout.for_caches([StateSpec(16, 4, 128, 128, 3)] * 45 + [KvSpec(2, 256)] * 15, 1, 2, 32)
+    pages = (2 << 30) // layout.page_bytes
+    for length, requests in ((512, 10), (8192, 4)):
+        assert prefilled_at_once(layout, pages, [length] * 12) == pages // layout.peak_pages(length) == requests

@@ -1,5 +1,6 @@
 """Workers of several ranks, as real processes on gloo and UCX."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -17,6 +18,9 @@ from transom.proto.codec import decode, encode
 from transom.proto.generate import FRAME_HEADER_BYTES, GenerateRequest, KeepAlive, Sampling, Token
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo
+from transom.services.cli.plan import print_plan
+from transom.services.engine.options import WorkerOptions
+from transom.services.server.options import ServerOptions
 
 
 @contextmanager
@@ -114,6 +118,21 @@ def test_any_two_layouts_pair_and_a_dead_rank_ends_its_worker(tiny, name, blocks
         rank.suspend()
         double.kill()
         eventually(lambda: has_ended(rank), "the frozen rank has ended")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h", "gemma4"])
+def test_states_and_kv_of_two_shapes_are_cut_again_between_unequal_ranks_both_ways(tiny, capsys, name):
+    model, roles = tiny(name), ("context", "context", "generation", "generation")
+    kinds = [(*kind, "--backend=torch") for kind in zip(roles, (2, 1, 1, 2), (16, 8, 8, 16), strict=True)]
+    with workers(model, *kinds) as (*contexts, single, double):
+        prompt = random_prompt(97)
+        for context, generation in zip(contexts, (single, double), strict=True):
+            assert_right(model, prompt, generate(generation, context, prompt)[0])
+            layout = {"tensor_parallel_size": generation.ranks, "tokens_per_block": generation.info.tokens_per_block}
+            capsys.readouterr()
+            print_plan(str(model), ServerOptions(), WorkerOptions(dtype="float32", **layout), (97,), as_json=True)
+            assert bytes_moved(generation) == json.loads(capsys.readouterr().out)["lengths"][0]["transfer_bytes"]
 
 
 @pytest.mark.wide
