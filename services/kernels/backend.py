@@ -61,7 +61,7 @@ class Attention(Generic[Array]):
     value_norm: Norm[Array] | None = None
     """An RMS norm of each head of V, in a layer that has the other two. All three have one epsilon."""
     query_scales: Array | None = None
-    """Float32, for each position: what its queries are multiplied by, after RoPE."""
+    """Float32, for each position: what its queries are multiplied by, after RoPE. Not with MLA."""
     stores_kv: bool = True
     """If not, `store` is given only Q, and `slot` is that of the earlier layer whose KV this one reads."""
     projects_values: bool = True

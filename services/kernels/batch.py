@@ -62,7 +62,8 @@ class Batch(Generic[Array]):
     visible_ends: Array | None = None
     """Only in a step where some tokens see later ones: for each token, the position after the last that it sees.
 
-    That is never beyond its sequence's tokens in this step. A window still counts back from the token's own position.
+    Within a sequence it never falls, nor goes beyond the tokens of this step. A window still counts back from the
+    token's own position.
     """
 
     def arrays(self) -> dict[str, Array]:

@@ -40,6 +40,24 @@ def check_kernels(setting):
     return []
 
 
+def check_variants(setting):
+    """What only some families have. Each case compiles kernels of its own, so only some get 8-bit KV too."""
+    backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
+    cases.check_elementwise(backend, 1100)
+    spans = setting.pick(cases.RAGGED, [(12, 13), (8, 12)])
+    for name in setting.pick(cases.VARIANTS, ["short-chunks"]):
+        cases.check_store_and_attend(backend, cases.VARIANTS[name], spans)
+    for name in setting.pick(["long-chunks", "partial-rope", "small-images"], []):
+        cases.check_store_and_attend(backend, replace(cases.VARIANTS[name], kv_element="int8"), spans)
+    published = [cases.GEMMA_4, replace(cases.GEMMA_4, kv_element="fp8"), cases.QWEN_3_5, cases.LLAMA_4]
+    for shape in setting.pick(published, []):
+        cases.check_store_and_attend(backend, shape, [(8191, 8192), (8192, 8193), *cases.LOPSIDED, (8000, 8300)])
+    timed = setting.pick(
+        {"Gemma 4": cases.GEMMA_4, "Qwen3.5": cases.QWEN_3_5}, {"tiny": cases.VARIANTS["partial-rope"]}
+    )
+    return [time_decode(setting, setting.pick(32, 1), shape, f"{name} heads") for name, shape in timed.items()]
+
+
 def check_narrow_kv(setting):
     """The shapes take the two elements in turn, since each case compiles kernels of its own."""
     backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
@@ -51,12 +69,13 @@ def check_narrow_kv(setting):
     for element in setting.pick(["fp8", "int8"], ["int8"]):
         cases.check_expanded(backend, replace(cases.SHAPES["latent"], kv_element=element), spans)
     # Twice the streams of wide KV's measure make as many bytes.
-    return [time_decode(setting, setting.pick(128, 2), element) for element in setting.pick(["fp8", "int8"], ["fp8"])]
+    timed = [replace(gemma_heads(setting), kv_element=element) for element in setting.pick(["fp8", "int8"], ["fp8"])]
+    return [time_decode(setting, setting.pick(128, 2), shape, f"{shape.kv_element} KV") for shape in timed]
 
 
 def time_attention(setting):
     length = setting.pick(8192, 40)
-    rows = [time_decode(setting, streams) for streams in setting.pick((64, 1), (2,))]
+    rows = [time_decode(setting, streams, gemma_heads(setting), "wide KV") for streams in setting.pick((64, 1), (2,))]
     rows.append(time_lopsided_decode(setting))
     rows += time_mla(setting)
     for window, name, goal in ((None, "full", ">= 0.8"), (setting.window, "windowed", "> 1")):
@@ -67,13 +86,12 @@ def time_attention(setting):
     return rows
 
 
-def time_decode(setting, streams, kv_element=None):
+def time_decode(setting, streams, shape, name):
     length = setting.pick(8192, 40)
-    shape = replace(gemma_heads(setting), kv_element=kv_element)
     seconds = attention_seconds(setting, shape, [(length - 1, length)] * streams)
-    row_bytes = shape.kv_format.row_bytes if kv_element else shape.head_size * setting.dtype.itemsize
-    size = streams * length * shape.sides * row_bytes
-    measure = f"Decode attention, {streams} x {length} tokens of {kv_element or 'wide'} KV, against copy bandwidth"
+    row_bytes = shape.kv_format.row_bytes if shape.kv_element else shape.head_size * setting.dtype.itemsize
+    size = streams * length * shape.kv_heads * shape.sides * row_bytes
+    measure = f"Decode attention, {streams} x {length} tokens of {name}, against copy bandwidth"
     return row(measure, size / seconds / 1e9, setting.bandwidth() / 1e9, "GB/s", ">= 0.8" if streams > 1 else "")
 
 
@@ -111,7 +129,7 @@ def gemma_heads(setting, window=None):
 def attention_seconds(setting, shape, spans):
     backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
     layer, batch, pool = cases.paged_inputs(shape, spans, backend, LayerSlot(0, 1, 0, 0))
-    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides) * shape.head_size)
+    qkv = cases.random(backend, len(batch.tokens), shape.qkv_width)
     attend = partial(backend.attend, backend.store(qkv, layer, batch, pool), layer, batch, pool)
     cases.assert_close(attend(), cases.reference_for(backend).attend(*attend.args))
     return setting.kernel_seconds(attend)

@@ -69,6 +69,11 @@ def rows(backend):
     backend.norm(x, cases.random_norm(backend, 1152, has_bias=True), x)
     backend.activate(x, "gelu_tanh", gated=True)
     backend.activate(x, "clamped", gated=True)
+    backend.activate(x, "relu2", gated=False)
+    backend.activate_times(x, "gelu_tanh", x, first_column=0)
+    backend.gate(x, x)
+    backend.gate(x, torch.zeros(2, 1))
+    backend.add(x, x, 0.5)
     stack, runs = cases.stack_inputs(backend, [1] * 32, has_bias=True, outputs=256, inputs=2880)
     backend.stack(*stack).multiply_runs(*runs)
 
@@ -77,9 +82,14 @@ def moe(backend):
     x = cases.random(backend, 2, 2880)
     for experts, routing in cases.ROUTINGS.values():
         bias = None if routing.is_softmax else torch.zeros(experts)
-        expert_ids, weights = backend.moe.choose(torch.zeros(2, experts), bias, routing)
-    inputs, _, places = backend.moe.dispatch(x, expert_ids, experts)
-    backend.moe.combine(inputs, places, weights, x)
+        backend.moe.choose(torch.zeros(2, experts), bias, routing)
+    experts, routing = cases.ROUTINGS["nemotron-3"]
+    expert_ids, weights = backend.moe.choose(torch.zeros(2, experts), None, routing, torch.ones(experts))
+    for input_weights, output_weights in ((None, weights), (weights, None)):
+        inputs, _, places = backend.moe.dispatch(x, expert_ids, experts, input_weights)
+        backend.moe.combine(inputs, places, output_weights, x)
+    stack, runs = cases.stack_inputs(backend, [1] * experts, has_bias=False, outputs=128, inputs=1024)
+    backend.stack(*stack).multiply_runs(*runs)
 
 
 def sample(_):
@@ -90,8 +100,17 @@ def sample(_):
 
 def attention(shape, backend):
     layer, batch, pool = cases.paged_inputs(shape, [(0, 1), (0, 2)], backend)
-    qkv = cases.random(backend, len(batch.tokens), (shape.query_heads + shape.sides * shape.kv_heads) * shape.head_size)
+    qkv = cases.random(backend, len(batch.tokens), shape.qkv_width)
     backend.attend(backend.store(qkv, layer, batch, pool), layer, batch, pool)
+
+
+def variants(backend):
+    """To save time, float32 and 8-bit KV get only the largest heads."""
+    attention(cases.GEMMA_4, backend)
+    if backend.dtype.itemsize == 2:
+        attention(replace(cases.GEMMA_4, kv_element="fp8", page_gap=4096), backend)
+        attention(cases.QWEN_3_5, backend)
+        attention(cases.LLAMA_4, backend)
 
 
 def mla(backend):
@@ -149,6 +168,7 @@ GROUPS = {
     "64": partial(attention, GPT_OSS),
     "128": partial(attention, LLAMA),
     "256": partial(attention, GEMMA),
+    "variants": variants,
     "mla": mla,
     "kv": narrow_kv,
     "weights": weights,

@@ -46,6 +46,8 @@ class Shape:
     """Unless 0, every other run of this many positions sees all of itself that is in the step."""
     page_gap: int = 0
     """Items between the pool's pages."""
+    uses_scratch: bool = False
+    """Then half of the page table's entries name their place as a scratch slot."""
 
     @property
     def qkv_width(self):
@@ -80,15 +82,19 @@ SHAPES = {
 # What only some families have. Chunks and images divide neither blocks nor tiles, and are both smaller and larger.
 VARIANTS = {
     "short-chunks": Shape(2, 1, 32, 4, 10, is_chunked=True, qk_norm=True, scales_queries=True),
-    "long-chunks": Shape(2, 1, 32, 16, 270, is_chunked=True, page_gap=48),
+    "long-chunks": Shape(2, 1, 32, 16, 270, is_chunked=True, page_gap=48, uses_scratch=True),
     "partial-rope": Shape(4, 2, 80, 8, None, qk_norm=True, rotated=24, has_gate=True, page_gap=16),
     "keys-as-values": Shape(2, 1, 512, 8, None, qk_norm=True, value_norm=True, projects_values=False),
     "value-norm": Shape(2, 2, 32, 32, 50, qk_norm=True, value_norm=True, rotary=False, scales_queries=True),
-    "shared-kv": Shape(2, 1, 32, 8, 50, qk_norm=True, stores_kv=False),
+    "shared-kv": Shape(2, 1, 32, 8, 50, qk_norm=True, stores_kv=False, uses_scratch=True),
     "small-images": Shape(2, 1, 32, 8, None, image_tokens=7),
     "images-beyond-the-window": Shape(1, 1, 32, 8, 20, image_tokens=140),
 }
 DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
+# Published models' heads, which between them have most of the variants.
+GEMMA_4 = Shape(16, 2, 512, 32, None, qk_norm=True, value_norm=True, projects_values=False)
+QWEN_3_5 = Shape(32, 2, 256, 32, None, qk_norm=True, rotated=64, has_gate=True, page_gap=4096)
+LLAMA_4 = Shape(40, 8, 128, 32, 8192, is_chunked=True, qk_norm=True, scales_queries=True)
 # One long context among short ones, all decoding.
 LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))
 # Each with its number of experts. Between them they have sizes that are no power of two.
@@ -100,6 +106,15 @@ ROUTINGS = {
     "llama-4": (16, Routing(1, False, groups=1, top_groups=1, renormalize=False, scale=1.0)),
 }
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
+
+
+def few_spans(shape):
+    """As few tokens as will do, for the interpreter. Two decodes lie on the two sides of a chunk's end.
+
+    The first prefill crosses that end, or holds an image that crosses tiles. It also has keys that need no mask.
+    """
+    long = (140, 280) if shape.image_tokens > 128 else (262, 275)
+    return [(269, 270), (270, 271), long, (5, 12)]
 
 
 def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B008
@@ -125,6 +140,8 @@ def paged_inputs(shape, spans, backend, slot=LayerSlot(1, 2, 1, 1)):  # noqa: B0
     if shape.kv_format:
         pool = narrowed(pool, shape.kv_format)
     pool = spread_out(pool, shape.page_gap)
+    if shape.uses_scratch:
+        table = np.where(table % 2, ~(table * (slot.layer + 1) + slot.layer), table)
 
     tokens = np.zeros(sum(end - start for start, end in spans), np.int32)
     starts, ends = np.array(list(spans), np.int32).T

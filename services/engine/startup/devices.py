@@ -16,7 +16,7 @@ from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.ranks import Ranks
 from transom.transceiver.cache_specs import CacheSpec, KvSpec
 
-LARGEST_TRITON_HEAD = 256
+LARGEST_TRITON_HEAD = 512
 LARGEST_TRITON_LATENT = 512
 
 

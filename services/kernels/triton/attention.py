@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from transom.services.kernels.triton.narrow_kv import load_codes, tails_of
-from transom.services.kernels.triton.paging import Paging, locate
+from transom.services.kernels.triton.paging import Paging, items_before, locate
 
 # Finite, so that a row that has seen no key yet gives zeros rather than NaN when it meets its first.
 NO_SCORE = tl.constexpr(-1e30)
@@ -25,6 +25,12 @@ _WGMMA_ROWS = tl.constexpr(64)
 def plane_of(paging: Paging, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Point to a KV head's part of the pool's first page."""
     return paging.pool + kv_head * (SHAPE.layers * SHAPE.sides * SHAPE.block * SHAPE.row_items)
+
+
+@triton.jit
+def first_key_of(positions: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Find the first key that a query at each of `positions` sees."""
+    return positions - positions % window if SHAPE.is_chunked else tl.maximum(positions + 1 - window, 0)
 
 
 @triton.jit
@@ -54,7 +60,7 @@ def no_keys_yet(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
 def attend_keys(
     state: tl.tuple,
     asking: tl.tuple,
-    positions: tl.tensor,
+    sight: tl.tuple,
     cache: tl.tuple,
     span: tl.tuple,
     gap: tl.tuple,
@@ -66,7 +72,8 @@ def attend_keys(
     """Fold the keys of `span`, a start and an end, into the state. Unless `MASKED`, every query sees all of them.
 
     Those of `gap` are left out, if it is not None. One loop that skips them compiles faster than a loop on each side.
-    `positions` are the queries', or None if all are at the last key.
+    `sight` is None if all queries see every live key. Otherwise it has their positions, how many keys they see up to
+    their own, and the position after the last that they see.
     """
     start, end = span
     if gap is not None:
@@ -79,9 +86,9 @@ def attend_keys(
             skipped = tl.where(first < gap[0], 0, gap[1] - gap[0])
             keys += skipped
         if SHAPE.element is None:
-            state = _fold_wide(state, asking, positions, cache, keys, scoring, SHAPE, MASKED)
+            state = _fold_wide(state, asking, sight, cache, keys, scoring, SHAPE, MASKED)
         else:
-            state = _fold_narrow(state, asking, positions, cache, first + skipped, scoring, SHAPE, KEYS, MASKED)
+            state = _fold_narrow(state, asking, sight, cache, first + skipped, scoring, SHAPE, KEYS, MASKED)
     return state
 
 
@@ -89,7 +96,7 @@ def attend_keys(
 def _fold_wide(
     state: tl.tuple,
     asking: tl.tuple,
-    positions: tl.tensor,
+    sight: tl.tuple,
     cache: tl.tuple,
     keys: tl.tensor,
     scoring: tl.tuple,
@@ -101,7 +108,7 @@ def _fold_wide(
     TAIL: tl.constexpr = SHAPE.tail
     BLOCK: tl.constexpr = SHAPE.block
     vectors, tails = asking
-    plane, layer, table, pages_per_block, first_key, end_key, window = cache
+    plane, layer, table, pages_per_block, first_key, end_key = cache
     dims = tl.arange(0, vectors.shape[1])[None, :]
     tail_dims = tl.arange(0, tails.shape[1])[None, :]
     if MASKED:
@@ -114,7 +121,7 @@ def _fold_wide(
         is_loaded = dims < SIZE
         is_tail = tail_dims < TAIL
     places = locate(pages, layer, SHAPE).to(tl.int64)
-    slots = plane + ((places * (SHAPE.sides * BLOCK) + keys % BLOCK) * (SIZE + TAIL))[:, None]
+    slots = plane + items_before(places * (SHAPE.sides * BLOCK) + keys % BLOCK, pages, SHAPE)[:, None]
     cached = tl.load(slots + dims, is_loaded, 0.0)
 
     scores = tl.dot(vectors, tl.trans(cached), input_precision="ieee")
@@ -123,7 +130,7 @@ def _fold_wide(
         scores = tl.dot(tails, tl.trans(key_tails), scores, input_precision="ieee")
     scores = scaled(scores, scoring[0], scoring[1])
     if MASKED:
-        scores = _hide_unseen(scores, positions, keys, is_live, window)
+        scores = _hide_unseen(scores, sight, keys, is_live)
 
     values = cached if TAIL else tl.load(slots + BLOCK * SIZE + dims, is_loaded, 0.0)
     return fold(state, scores, values)
@@ -133,7 +140,7 @@ def _fold_wide(
 def _fold_narrow(
     state: tl.tuple,
     asking: tl.tuple,
-    positions: tl.tensor,
+    sight: tl.tuple,
     cache: tl.tuple,
     first: tl.tensor,
     scoring: tl.tuple,
@@ -149,7 +156,7 @@ def _fold_narrow(
     BLOCK: tl.constexpr = SHAPE.block
     RUN: tl.constexpr = min(KEYS, BLOCK)
     vectors, tails = asking
-    plane, layer, table, pages_per_block, first_key, end_key, window = cache
+    plane, layer, table, pages_per_block, first_key, end_key = cache
     blocks = first // BLOCK + tl.arange(0, KEYS // RUN)
     if MASKED:
         pages = tl.load(
@@ -158,7 +165,8 @@ def _fold_narrow(
     else:
         pages = tl.load(table + blocks * pages_per_block)
     first_rows = locate(pages, layer, SHAPE).to(tl.int64) * (SHAPE.sides * BLOCK) + first % BLOCK
-    rows = plane + tl.reshape(first_rows[:, None] + tl.arange(0, RUN)[None, :], (KEYS,)) * SHAPE.row_items
+    numbers, entries = tl.broadcast(first_rows[:, None] + tl.arange(0, RUN)[None, :], pages[:, None])
+    rows = plane + items_before(tl.reshape(numbers, (KEYS,)), tl.reshape(entries, (KEYS,)), SHAPE)
     codes, factors = load_codes(rows, vectors.dtype, SHAPE)
 
     if vectors.dtype.is_fp32():
@@ -180,20 +188,20 @@ def _fold_narrow(
     if MASKED:
         keys = first + tl.arange(0, KEYS)
         is_live = (keys >= first_key) & (keys < end_key)
-        scores = _hide_unseen(scores, positions, keys, is_live, window)
+        scores = _hide_unseen(scores, sight, keys, is_live)
         factors = tl.where(is_live, factors, 0.0)
     return fold(state, scores, codes, factors)
 
 
 @triton.jit
-def _hide_unseen(
-    scores: tl.tensor, positions: tl.tensor, keys: tl.tensor, is_live: tl.tensor, window: tl.tensor
-) -> tl.tensor:
-    if positions is None:
+def _hide_unseen(scores: tl.tensor, sight: tl.tuple, keys: tl.tensor, is_live: tl.tensor) -> tl.tensor:
+    if sight is None:
         is_seen = is_live[None, :]
     else:
+        positions, reaches, ends = sight
+        # Comparing with each query's first key would be plainer, but makes heads of 256 spill registers.
         distances = positions[:, None] - keys[None, :]
-        is_seen = (distances >= 0) & (distances < window)
+        is_seen = (distances < reaches) & (keys[None, :] < ends[:, None])
     return tl.where(is_seen, scores, NO_SCORE)
 
 

@@ -14,7 +14,7 @@ from transom.services.kernels.batch import Batch
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.torch.backend import TorchBackend, TorchStack, head_size_of
-from transom.services.kernels.triton import attention, decode, expanded, moe, prefill, rows, runs, tiles
+from transom.services.kernels.triton import attention, cache_write, decode, expanded, moe, prefill, rows, runs, tiles
 from transom.services.kernels.triton.paging import Geometry, Paging
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.recurrent import TritonRecurrent
@@ -61,7 +61,7 @@ class TritonStack(TorchStack):
 
 
 class TritonBackend(TorchBackend):
-    """Plain matrix products stay with torch, and so with cuBLAS. All arrays are contiguous."""
+    """Plain matrix products stay with torch, and so with cuBLAS. All arrays but the pool are contiguous."""
 
     moe: MoeKernels = moe
 
@@ -91,31 +91,38 @@ class TritonBackend(TorchBackend):
         return out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        tokens, width = x.shape
-        if gated:
-            width //= 2
-        out = x.new_empty(tokens, width)
-        grid = (tokens, cdiv(width, _COLUMNS_AT_ONCE))
-        rows.activate[grid](x, out, width, _COLUMNS_AT_ONCE, gated, activation)
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        return _activated(x, width, activation, x if gated else None, first_up=width)
+
+    def activate_times(self, x: Tensor, activation: Activation, factors: Tensor, first_column: int) -> Tensor:
+        return _activated(x, x.shape[1], activation, factors, first_column)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        rows.gate[_grid_over(x)](x, logits, out, x.shape[1], logits.shape[1], _COLUMNS_AT_ONCE)
         return out
+
+    def add(self, x: Tensor, update: Tensor, scale: float) -> None:
+        rows.add[_grid_over(x)](x, update, float(scale), x.shape[1], _COLUMNS_AT_ONCE)
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         queries = qkv.new_empty(len(qkv), layer.query_heads * head_size_of(layer, pool))
-        norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
-        if layer.query_norm is not None and layer.key_norm is not None:
-            norms = (layer.query_norm.weight, layer.key_norm.weight, layer.query_norm.epsilon)
+        norms = (layer.query_norm, layer.key_norm, layer.value_norm)
         shape = _geometry(layer, pool)
-        grid = (len(qkv), cdiv(shape.query_heads + shape.sides * shape.kv_heads, _HEADS_AT_ONCE))
-        paging = _paging(layer, batch, pool)
-        rows.store[grid](
-            *paging,
+        heads = shape.query_heads + (shape.sides * shape.kv_heads if layer.stores_kv else 0)
+        rotated_pairs = 0 if layer.rotation is None else layer.rotation.shape[1] // 2
+        cache_write.store[len(qkv), cdiv(heads, _HEADS_AT_ONCE)](
+            *_paging(layer, batch, pool),
             qkv,
             queries,
-            *norms,
+            *[None if norm is None else norm.weight for norm in norms],
+            0.0 if layer.query_norm is None else layer.query_norm.epsilon,
             layer.rotation,
+            layer.query_scales,
             layer.kv_scales,
             batch.sequence_of_token,
             shape,
+            cache_write.Projected(qkv.shape[1], heads, layer.projects_values, rotated_pairs),
             _HEADS_AT_ONCE,
         )
         return queries
@@ -227,11 +234,25 @@ class TritonBackend(TorchBackend):
             batch.query_starts,
             batch.decodes,
             sequences,
+            batch.positions if batch.visible_ends is None else batch.visible_ends,
+            int(batch.visible_ends is not None),
             *_scoring(layer),
             shape,
             tile,
             **_options(tile),
         )
+
+
+def _grid_over(x: Tensor) -> tuple[int, int]:
+    tokens, width = x.shape
+    return tokens, cdiv(width, _COLUMNS_AT_ONCE)
+
+
+def _activated(x: Tensor, width: int, activation: Activation, ups: Tensor | None, first_up: int) -> Tensor:
+    out = x.new_empty(len(x), width)
+    ups_width = 0 if ups is None else ups.shape[1]
+    rows.activate[_grid_over(out)](x, ups, first_up, out, x.shape[1], ups_width, width, _COLUMNS_AT_ONCE, activation)
+    return out
 
 
 def _gather(
@@ -263,8 +284,10 @@ def _geometry(layer: Attention[Tensor], pool: Tensor) -> Geometry:
     tail = width - size
     sizes = (size, tiles.padded(size), tail, tiles.padded(tail))
     narrow = layer.kv_format
-    row = (row_items, None, size) if narrow is None else (row_items, narrow.element, narrow.tail_offset)
-    return Geometry(layer.query_heads, kv_heads, layers, sides, block, *sizes, *row)
+    element, tail_offset = (None, size) if narrow is None else (narrow.element, narrow.tail_offset)
+    row = (row_items, element, tail_offset)
+    page_gap = pool.stride(0) - kv_heads * layers * sides * block * row_items
+    return Geometry(layer.query_heads, kv_heads, layers, sides, block, *sizes, *row, page_gap, layer.is_chunked)
 
 
 def _paging(layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> tuple[Paging, int, int, int, int]:

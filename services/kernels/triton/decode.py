@@ -18,6 +18,7 @@ from transom.services.kernels.triton import tiles
 from transom.services.kernels.triton.attention import (
     NO_SCORE,
     attend_keys,
+    first_key_of,
     load_queries,
     no_keys_yet,
     plane_of,
@@ -61,7 +62,9 @@ def decode(
     tile = tl.program_id(0) % TILES_SHARING
     kv_head = tl.program_id(0) // TILES_SHARING % SHAPE.kv_heads
     split = tl.program_id(0) // (TILES_SHARING * SHAPE.kv_heads)
-    sequence, first_split, splits = _owner_of_split(split, paging.positions, decodes, shares, window, KEYS, LEAST_TILES)
+    sequence, first_split, splits = _owner_of_split(
+        split, paging.positions, decodes, shares, window, SHAPE, KEYS, LEAST_TILES
+    )
     if sequence >= decodes:
         return
 
@@ -74,12 +77,12 @@ def decode(
     is_row = rows < SHARING
     heads = kv_head * SHARING + tl.minimum(rows, SHARING - 1)
     position = tl.load(paging.positions + sequence)
-    first_key = tl.maximum(position + 1 - window, 0)
+    first_key = first_key_of(position, window, SHAPE)
     asking = load_queries(queries, sequence.to(tl.int64) * SHAPE.query_heads + heads, is_row, SHAPE)
     table = block_table(paging, group_start, sequence, column)
-    cache = (plane_of(paging, kv_head, SHAPE), layer, table, pages_per_block, first_key, position + 1, window)
+    cache = (plane_of(paging, kv_head, SHAPE), layer, table, pages_per_block, first_key, position + 1)
 
-    key_tiles = _key_tiles(position, window, KEYS)
+    key_tiles = _key_tiles(position, window, SHAPE, KEYS)
     start = (first_key // KEYS + key_tiles * (split - first_split) // splits) * KEYS
     end = (first_key // KEYS + key_tiles * (split - first_split + 1) // splits) * KEYS
     state = no_keys_yet(TILE.rows, SHAPE.padded)
@@ -138,27 +141,28 @@ def _owner_of_split(
     decodes: tl.tensor,
     shares: tl.tensor,
     window: tl.tensor,
+    SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
     LEAST_TILES: tl.constexpr,
 ) -> tl.tuple:
     """Return the sequence that a split belongs to, its first split, and how many it has. A spare one gets `decodes`."""
     all_tiles = tl.zeros((), tl.int32)
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        all_tiles += tl.sum(_key_tiles_of_some(positions, first, decodes, window, KEYS), 0)
+        all_tiles += tl.sum(_key_tiles_of_some(positions, first, decodes, window, SHAPE, KEYS), 0)
     share = tl.maximum(tl.cdiv(all_tiles, shares), LEAST_TILES)
 
     sequence = tl.zeros((), tl.int32)
     first_split = tl.zeros((), tl.int32)
     splits_so_far = tl.zeros((), tl.int32)
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        key_tiles = _key_tiles_of_some(positions, first, decodes, window, KEYS)
+        key_tiles = _key_tiles_of_some(positions, first, decodes, window, SHAPE, KEYS)
         splits = tl.where(key_tiles > 0, _splits_for(key_tiles, share), 0)
         is_earlier = (splits_so_far + tl.cumsum(splits, 0) <= split) & (key_tiles > 0)
         sequence += tl.sum(is_earlier.to(tl.int32), 0)
         first_split += tl.sum(tl.where(is_earlier, splits, 0), 0)
         splits_so_far += tl.sum(splits, 0)
     position = tl.load(positions + sequence, sequence < decodes, 0)
-    return sequence, first_split, _splits_for(_key_tiles(position, window, KEYS), share)
+    return sequence, first_split, _splits_for(_key_tiles(position, window, SHAPE, KEYS), share)
 
 
 @triton.jit
@@ -167,16 +171,21 @@ def _splits_for(key_tiles: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _key_tiles(position: tl.tensor, window: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def _key_tiles(position: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
     """Count the tiles that hold the keys which a token at `position` sees."""
-    return position // KEYS + 1 - tl.maximum(position + 1 - window, 0) // KEYS
+    return position // KEYS + 1 - first_key_of(position, window, SHAPE) // KEYS
 
 
 @triton.jit
 def _key_tiles_of_some(
-    positions: tl.tensor, first: tl.tensor, decodes: tl.tensor, window: tl.tensor, KEYS: tl.constexpr
+    positions: tl.tensor,
+    first: tl.tensor,
+    decodes: tl.tensor,
+    window: tl.tensor,
+    SHAPE: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
     """The same for the sequences from `first` on, with 0 for those beyond the last."""
     sequences = first + tl.arange(0, _SEQUENCES_AT_ONCE)
-    key_tiles = _key_tiles(tl.load(positions + sequences, sequences < decodes, 0), window, KEYS)
+    key_tiles = _key_tiles(tl.load(positions + sequences, sequences < decodes, 0), window, SHAPE, KEYS)
     return tl.where(sequences < decodes, key_tiles, 0)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from transom.services.kernels.triton.attention import LOG2_E, NO_SCORE, fold
 from transom.services.kernels.triton.narrow_kv import load_codes, tails_of
-from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, locate
+from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, items_before, locate
 
 
 class HeadSizes(NamedTuple):
@@ -70,7 +70,7 @@ def gather(
     key = first_key + index
     entry = tl.load(block_table(paging, group_start, sequence, column) + key // SHAPE.block * pages_per_block)
     place = locate(entry, layer, SHAPE).to(tl.int64)
-    row = paging.pool + (place * SHAPE.block + key % SHAPE.block) * SHAPE.row_items
+    row = paging.pool + items_before(place * SHAPE.block + key % SHAPE.block, entry, SHAPE)
     dims = tl.arange(0, SHAPE.padded)
     targets = latents + index * SHAPE.size + dims
     if SHAPE.element is None:

@@ -66,11 +66,12 @@ def to_bfloat16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_codes(
-    rows: tl.tensor, is_row: tl.tensor, parts: tl.tuple, static_scales: tl.tensor, SHAPE: tl.constexpr
+    rows: tl.tensor, is_row: tl.tensor, parts: tl.tuple, places: tl.tuple, static_scales: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """Write the codes and the scale of each row. `rows`, `is_row` and `static_scales`, which may be None, are columns.
 
-    `parts` are float32 tiles, padded with zeros, that each have an equal share of a row's elements.
+    `parts` are float32 tiles, padded with zeros, that each have an equal share of a row's elements. `places` says for
+    each part where those are in the row.
     """
     PARTS: tl.constexpr = len(parts)
     SHARE: tl.constexpr = SHAPE.size // PARTS
@@ -86,7 +87,7 @@ def store_codes(
     dims = tl.arange(0, parts[0].shape[1])[None, :]
     for part in tl.static_range(PARTS):
         codes = _to_codes(tl.where(is_finite, tl.div_rn(parts[part], scales), 0.0), ELEMENT)
-        tl.store(rows + part * SHARE + dims, codes, is_row & (dims < SHARE))
+        tl.store(rows + places[part], codes, is_row & (dims < SHARE))
     if SHAPE.size < SHAPE.tail_offset:
         padding = SHAPE.size + tl.arange(0, 4)[None, :]
         tl.store(rows + padding, 0, is_row & (padding < SHAPE.tail_offset))

@@ -48,6 +48,9 @@ class Geometry(NamedTuple):
     """Set for 8-bit KV."""
     tail_offset: int
     """How many of a row's items come before its tail."""
+    page_gap: int
+    """The items between one page's end and the next one's start."""
+    is_chunked: bool
 
 
 @triton.jit
@@ -62,3 +65,13 @@ def locate(entries: tl.tensor, layer: tl.tensor, SHAPE: tl.constexpr) -> tl.tens
     PER_PAGE: tl.constexpr = SHAPE.kv_heads * SHAPE.layers
     slots = -1 - entries  # of scratch, if the entry is negative
     return tl.where(entries < 0, slots // SHAPE.layers * PER_PAGE + slots % SHAPE.layers, entries * PER_PAGE + layer)
+
+
+@triton.jit
+def items_before(rows: tl.tensor, entries: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Count the pool's items before each of its `rows`, with any gaps. `entries` has each row's page table entry."""
+    items = rows * SHAPE.row_items
+    if SHAPE.page_gap:
+        pages = tl.where(entries < 0, (-1 - entries) // SHAPE.layers, entries)
+        items += pages.to(tl.int64) * SHAPE.page_gap
+    return items

@@ -3,11 +3,18 @@
 import triton
 import triton.language as tl
 
-from transom.services.kernels.triton.attention import attend_keys, load_queries, no_keys_yet, plane_of, sink_weight
+from transom.services.kernels.triton.attention import (
+    attend_keys,
+    first_key_of,
+    load_queries,
+    no_keys_yet,
+    plane_of,
+    sink_weight,
+)
 from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table
 
 
-@triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "window"])
+@triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "sees_ahead", "window"])
 def prefill(
     paging: Paging,
     group_start: tl.tensor,
@@ -20,6 +27,8 @@ def prefill(
     query_starts: tl.tensor,
     decodes: tl.tensor,
     sequences: tl.tensor,
+    visible_ends: tl.tensor,
+    sees_ahead: tl.tensor,
     window: tl.tensor,
     scoring: tl.tuple,
     SHAPE: tl.constexpr,
@@ -28,6 +37,7 @@ def prefill(
     """Attend for the sequences after the first `decodes`, with one program for each head of each tile of tokens.
 
     Sequence s owns the tiles from `query_starts[s] // ROWS + s`: enough for any lengths, and found without a table.
+    `visible_ends` is read only if `sees_ahead`. That is no constant, so that the first image compiles nothing.
     """
     ROWS: tl.constexpr = TILE.rows
     KEYS: tl.constexpr = TILE.keys
@@ -47,22 +57,29 @@ def prefill(
     heads = (first_row + rows).to(tl.int64) * SHAPE.query_heads + head
     asking = load_queries(queries, heads, rows < row_count, SHAPE)
     first_position = tl.load(paging.positions + first_row)
-    first_key = tl.maximum(first_position + 1 - window, 0)
-    end_key = first_position + row_count
-    positions = tl.minimum(first_position + rows, end_key - 1)
+    last_position = first_position + row_count - 1
+    positions = tl.minimum(first_position + rows, last_position)
+    first_key = first_key_of(first_position, window, SHAPE)
+    end_key = last_position + 1
+    own_ends = positions + 1
+    if sees_ahead:
+        own_ends = tl.load(visible_ends + first_row + tl.minimum(rows, row_count - 1))
+        end_key = tl.load(visible_ends + first_row + row_count - 1)
+    reaches = (positions % window + 1)[:, None] if SHAPE.is_chunked else window
+    sight = (positions, reaches, own_ends)
 
     plane = plane_of(paging, head // (SHAPE.query_heads // SHAPE.kv_heads), SHAPE)
     table = block_table(paging, group_start, sequence, column)
-    cache = (plane, layer, table, pages_per_block, first_key, end_key, window)
+    cache = (plane, layer, table, pages_per_block, first_key, end_key)
 
     # Only the window's edge and the diagonal need masks. All rows see the keys in between.
     edge = first_key // KEYS * KEYS
     diagonal = (first_position + 1) // KEYS * KEYS
-    shared = tl.minimum(tl.cdiv(tl.maximum(end_key - window, 0), KEYS) * KEYS, diagonal)
+    shared = tl.minimum(tl.cdiv(first_key_of(last_position, window, SHAPE), KEYS) * KEYS, diagonal)
     state = no_keys_yet(ROWS, SHAPE.padded)
     between = (shared, diagonal)
-    state = attend_keys(state, asking, positions, cache, (edge, end_key), between, scoring, SHAPE, KEYS, MASKED=True)
-    state = attend_keys(state, asking, positions, cache, between, None, scoring, SHAPE, KEYS, MASKED=False)
+    state = attend_keys(state, asking, sight, cache, (edge, end_key), between, scoring, SHAPE, KEYS, MASKED=True)
+    state = attend_keys(state, asking, None, cache, between, None, scoring, SHAPE, KEYS, MASKED=False)
     mixed, highest, total = state
     if sinks is not None:
         total += sink_weight(sinks + head, highest)

@@ -69,8 +69,10 @@ def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
         choices = [Tiles(128, 32, 8, 3)]  # Widening the codes of more keys would spill.
     elif shape.padded <= 256:
         choices = [Tiles(128, 64, 8, 2), Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 2)]
+    elif shape.element is None and not shape.tail and chip.has_wgmma:
+        choices = [Tiles(64, 32, 8, 2)]
     else:
-        choices = [Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 3)]
+        choices = [Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 3), Tiles(16, 16, 8, 2)]
     return _first_that_fits(choices, chip.shared_bytes, *_paged_widths(shape), item_bytes)
 
 

@@ -70,6 +70,11 @@ def triton(dtype):
         wide("narrow-window", "fp8", torch.float16, None),
         wide("wide-window", "int8", torch.float32, None),
         wide("latent", "fp8", torch.float32, None),
+        wide("partial-rope", "int8", torch.float16, None),
+        wide("long-chunks", "fp8", torch.float16, None),
+        wide("keys-as-values", "int8", torch.float16, None),
+        wide("shared-kv", "fp8", torch.float16, None),
+        wide("small-images", "int8", torch.float16, None),
     ],
     ids=str,
 )

@@ -11,7 +11,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from gpu_check.kernels import check_kernels
+from gpu_check.kernels import check_kernels, check_variants
 from gpu_check.quantized import check_products
 from gpu_check.sampling import check_sampling
 from gpu_check.setting import Setting
@@ -31,13 +31,14 @@ from transom.transceiver.cache_specs import KvSpec
 
 CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
-KERNELS = {"norm", "activate", "store", "prefill", "decode", "combine", "multiply_runs"}
+KERNELS = {"norm", "activate", "gate", "add", "store", "prefill", "decode", "combine", "multiply_runs"}
 KERNELS |= {"rotate_tails", "gather", "attend_slice", "truncate_rows", "sum_blocks", "draw_tokens"}
 KERNELS |= {"multiply_packed", "unpack_rows", "choose_experts", "sort_pairs", "spread_tokens", "sum_outputs"}
 FP8_KERNELS = {"multiply_fp8", "round_tokens"}
 BUFFERS = {"bfloat16": 2, "float32": 1}  # the fewest tiles of keys that a decode may have in shared memory
 # Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
 QUICK_SHAPES = ("uneven-sizes", "sinks", "latent")
+QUICK_VARIANTS = ("short-chunks", "small-images")
 
 
 def wide(*values):
@@ -53,6 +54,18 @@ def triton(request):
 @pytest.mark.parametrize("name", [name if name in QUICK_SHAPES else wide(name) for name in cases.SHAPES])
 def test_store_and_attention_match_torch(triton, name):
     cases.check_store_and_attend(triton, cases.SHAPES[name])
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK_VARIANTS else wide(name) for name in cases.VARIANTS])
+def test_the_variants_of_attention_match_torch(name):
+    backend = TritonBackend(CPU, torch.float16, chip_of(CPU))
+    shape = cases.VARIANTS[name]
+    cases.check_store_and_attend(backend, shape, cases.few_spans(shape))
+
+
+def test_a_long_chunk_is_split_across_programs():
+    backend = TritonBackend(CPU, torch.float32, Chip(227 << 10, processors=20))
+    cases.check_store_and_attend(backend, cases.Shape(2, 1, 32, 16, 700, is_chunked=True), cases.LOPSIDED)
 
 
 @pytest.mark.parametrize("window", [wide(None), 700])
@@ -126,10 +139,16 @@ def test_runs_of_rows_meet_their_own_matrices(triton, has_bias):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # for the token of NaN
-@pytest.mark.parametrize("name", [wide("gpt-oss"), "deepseek-v2", wide("deepseek-v3")])
+@pytest.mark.parametrize("name", [wide("gpt-oss"), "deepseek-v2", wide("deepseek-v3"), "llama-4"])
 def test_tokens_reach_their_experts_and_come_back(triton, monkeypatch, name):
     monkeypatch.setattr("transom.services.kernels.triton.moe._PAIRS_AT_ONCE", 16)
     cases.check_moe(triton, *cases.ROUTINGS[name], tokens=5)
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_token_has_22_of_512_experts():
+    cases.check_moe(TritonBackend(CPU, torch.float16, chip_of(CPU)), *cases.ROUTINGS["nemotron-3"], tokens=2, width=8)
 
 
 @pytest.mark.wide
@@ -145,6 +164,7 @@ def test_norms_and_activations_match_torch(triton):
     for case in cases.ROW_CASES:
         cases.check_norm(triton, *case)
         cases.check_activation(triton, *case)
+    cases.check_elementwise(triton, 1100)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +206,7 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
     check_kernels(Setting(tmp_path, is_small=True))
+    check_variants(Setting(tmp_path, is_small=True))
     check_sampling(Setting(tmp_path, is_small=True))
     check_products(Setting(tmp_path, is_small=True))
     assert launched == KERNELS | FP8_KERNELS
@@ -213,7 +234,7 @@ def test_triton_is_the_default_on_a_gpu():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_size", "cause"), [(torch.bfloat16, 64, "bfloat16"), (torch.float32, 512, "up to 256, not 512")]
+    ("dtype", "head_size", "cause"), [(torch.bfloat16, 64, "bfloat16"), (torch.float32, 514, "up to 512, not 514")]
 )
 def test_what_triton_cannot_run_is_refused(dtype, head_size, cause):
     with pytest.raises(TransomError, match=cause):
