@@ -86,7 +86,7 @@ def check_same_bits(model, dtype="float32"):
 
 def _tight_pages(layout):
     """Enough for the longest sequence alone, and for three short ones to start but not to finish."""
-    return max(layout.peak_pages(86), 3 * layout.peak_pages(18))
+    return max(layout.peak_pages(86), 3 * layout.peak_pages(12))
 
 
 def check_two_ranks(model, role):
