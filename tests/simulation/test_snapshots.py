@@ -274,3 +274,12 @@ def test_routing_finds_the_worker_that_has_a_state_and_not_just_attention_blocks
     world.clock.run(1.5)
     assert [cost_of(world, text(23) + text(7, first)) for first in (300, 400)] == [7, 7]
     assert [cost_of(world, text(40)) for _ in range(2)] == [1, 1]
+
+
+def test_a_turn_that_rewrites_the_prompt_returns_to_the_worker_that_has_its_attention_blocks():
+    world = checked_world(RECURRENT, contexts=1, generations=2)
+    cost_of(world, text(41))
+    world.clock.run(1.5)
+    cost_of(world, text(39) + text(6, first=500))
+    first, second = (world.workers[member].engine.stats.transfers.blocks for member in world.fleet.generations)
+    assert (first, second) == ([1 + 1, 10 + 2], [0, 0])

@@ -24,6 +24,8 @@ Policy = Literal["cache", "least-load", "round-robin"]
 
 # A generation worker with one more stream must have this many more tokens cached to be chosen.
 TOKENS_PER_STREAM = 512
+# Attention's blocks save no prefill without their state, but need not travel again. That counts for this much of it.
+SHARE_SAVED_WITHOUT_STATE = 1 / 8
 
 
 class Placement(NamedTuple):
@@ -51,28 +53,37 @@ class CacheEstimate:
         self._prompt = request.prompt_so_far()
         self._can_reuse = not request.needs_prompt_scores  # A cached token gives no logits.
         self._specs = specs
+        self._rewinding_specs = [spec for spec in specs if spec.can_rewind]
         # One context worker stands for all whose KV would take the same path.
         self._contexts = {(each.kv_cache_dtype, each.transfer_dtype, each.capabilities): each for each in contexts}
         # Workers mostly share a model and a block size, so the prompt is hashed once for all of them.
         self._keys: dict[object, Keys] = {}
         self._partial_keys = cache(lambda keys, position: list(partial_matches_by_key(keys, position)))
         self._uncached: dict[Member, int] = {}
+        self._without_state: dict[Member, int] = {}
 
     def uncached_tokens(self, member: Member) -> int:
         if member not in self._uncached:
-            self._uncached[member] = len(self._prompt.tokens) - self._cached_tokens(member)
+            cached_tokens = self._cached_tokens(member, self._specs)
+            self._uncached[member] = len(self._prompt.tokens) - cached_tokens
+            if member.role == "generation" and self._contexts and 0 < len(self._rewinding_specs) < len(self._specs):
+                self._without_state[member] = self._cached_tokens(member, self._rewinding_specs) - cached_tokens
         return self._uncached[member]
 
-    def _cached_tokens(self, member: Member) -> int:
+    def cost(self, member: Member) -> int:
+        """The uncached tokens, less a little for those of which a generation worker lacks only the state."""
+        return self.uncached_tokens(member) - int(self._without_state.get(member, 0) * SHARE_SAVED_WITHOUT_STATE)
+
+    def _cached_tokens(self, member: Member, specs: list[CacheSpec]) -> int:
         if member.info is None or not member.blocks or not self._can_reuse:
             return 0
-        cached = [member.blocks[spec.label] for spec in self._specs]
+        cached = [member.blocks[spec.label] for spec in specs]
         all_but_last = len(self._prompt.tokens) - 1
         paths = {member.info.local_path}
         if member.role == "generation":
             paths.update(kv_path(member.info, context) for context in self._contexts.values())
         all_keys = [self._keys_on(member.info, path) for path in paths]
-        return max(longest_hit(keys, all_but_last, self._specs, cached, self._partial_keys).tokens for keys in all_keys)
+        return max(longest_hit(keys, all_but_last, specs, cached, self._partial_keys).tokens for keys in all_keys)
 
     def _keys_on(self, worker: WorkerInfo, path: KvPath) -> Keys:
         kind = (worker.tokens_per_block, path, *worker.model.values())
@@ -253,7 +264,7 @@ class Routing:
         if self._policy == "least-load":
             return member.load
         streams = member.load if member.role == "generation" else 0
-        return estimate.uncached_tokens(member) + member.backlog + TOKENS_PER_STREAM * streams
+        return estimate.cost(member) + member.backlog + TOKENS_PER_STREAM * streams
 
 
 def _takes_tiles(worker: WorkerInfo, request: GenerateRequest) -> bool:
