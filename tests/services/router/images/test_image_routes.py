@@ -81,7 +81,9 @@ def test_images_are_counted_as_their_tokens(router, expected):
     counted = router.post(f"{MESSAGES}/count_tokens", messages=bodies(URL)[MESSAGES]["messages"])
     assert counted.json() == {"input_tokens": len(tokens)}
     assert router.post(CHAT, **bodies(URL)[CHAT]).json()["usage"]["prompt_tokens"] == len(tokens)
-    assert router.post(CHAT, messages=[said(*[PICTURE] * 6)]).json()["error"]["code"] == "context_length_exceeded"
+    context = router.post("/tokenize", prompt="").json()["max_model_len"]
+    too_many = [PICTURE] * (1 + context // sum(tile.tokens for tile in expected[1]))
+    assert router.post(CHAT, messages=[said(*too_many)]).json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_tools_result_has_its_image_in_every_api(router):
