@@ -1,6 +1,7 @@
 """Nemotron-H and Nemotron 3, against Hugging Face."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -18,16 +19,10 @@ from transom.services.engine.startup.sizing import weight_bytes
 from transom.services.models.config import read_spec
 
 PROMPT = random_prompt(40)
-CASES = family_cases(
-    ["nemotron-h", "nemotron-h-latent"],
-    quick=[("nemotron-h-latent", "reuse")],
-    without=[
-        ("nemotron-h", "context-ranks"),
-        ("nemotron-h", "generation-ranks"),
-        ("nemotron-h-latent", "context-ranks"),
-        ("nemotron-h-latent", "triton"),
-    ],
-)
+NAMES = ["nemotron-h", "nemotron-h-latent"]
+# The tests of transfers, of quantized formats and of Triton's scan have Mamba-2 in these slow scenarios.
+SLOW = ["context-ranks", "generation-ranks", "triton"]
+CASES = family_cases(NAMES, quick=[("nemotron-h-latent", "reuse")], without=list(product(NAMES, SLOW)))
 
 
 @pytest.mark.parametrize(("name", "scenario"), CASES)
@@ -99,7 +94,7 @@ def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, fields):
         read_spec(edited_copy(tiny("nemotron-h"), tmp_path / "edited", **fields))
 
 
-@pytest.mark.parametrize("name", ["nemotron-h", "nemotron-h-latent"])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_planned_weights_are_the_checkpoints_matrices(tiny, name):
     matrices = [tensor for tensor in stored_tensors(tiny(name)).values() if tensor.dim() == 2]
     assert weight_bytes(read_spec(tiny(name)), WorkerOptions(dtype="float32")) == sum(each.nbytes for each in matrices)
