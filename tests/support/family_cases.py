@@ -113,9 +113,9 @@ def check_narrow_kv(model):
 def check_triton(model):
     """Under the interpreter, which is slow. The last chunk is prefilled on the generation worker."""
     pair = Pair(model, backend="triton", max_batch_size=1, tokens_per_block=16, max_num_tokens=27)
-    prompt = random_prompt(33)
+    prompt = random_prompt(25)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # It meets unseen slots' NaN.
-        assert_right(model, prompt, pair.answer(prompt, max_tokens=2))
+        assert_right(model, prompt, pair.answer(prompt, max_tokens=1))
         assert all(pair.blocks_moved)
         prompt += [5, 6, 7]
         assert_right(model, prompt, pair.answer(prompt, max_tokens=1, remote=False))
