@@ -57,10 +57,11 @@ GROUPS = {
         "narrow-kv": Part("gpu_check.kernels:check_narrow_kv", 140),
         "quantized-answers": Part("gpu_check.quantized:check_answers", 110),
     },
-    "recurrent": {
-        "scan": Part("gpu_check.recurrent:check_scans", 240),
-        "scan-speed": Part("gpu_check.recurrent:time_scans", 150),
-        "recurrent-answers": Part("gpu_check.recurrent:check_answers", 180),
+    "caches": {
+        "variants": Part("gpu_check.kernels:check_variants", 150),
+        "scan": Part("gpu_check.recurrent:check_scans", 180),
+        "scan-speed": Part("gpu_check.recurrent:time_scans", 90),
+        "recurrent-answers": Part("gpu_check.recurrent:check_answers", 150),
     },
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}

@@ -130,7 +130,6 @@ def _prefill(
     prefill.scan_chunks[shape.value_heads * cdiv(shape.value_size, tiles.columns), sequences - decodes](
         *slot,
         chunks,
-        weights,
         decodes,
         shape,
         tiles.chunk,

@@ -6,7 +6,7 @@ and let S be the state before the chunk. With a row for each token:
     U = V                                                   for Mamba-2, whose rates go into d instead
     U = solve @ (V - from_start * (K @ S))                  for the delta rule, where
         solve = inverse(I + rates * below_diagonal(d * (K @ K.T))) * rates.T
-    Y = from_start * (Q @ S) + (d * (Q @ K.T)) @ U
+    Y = from_start * (Q @ S) + (d * (Q @ K.T) + skip * I) @ U
     S = from_start[-1] * S + K.T @ (to_end * U)
 
 `convolve` and `weigh_chunks` do all that needs no state, for all chunks at once. `scan_chunks` then takes each state
@@ -43,7 +43,7 @@ class Chunks(NamedTuple):
 
     qkv: tl.tensor
     scores: tl.tensor
-    """(tokens, value heads, tokens of a chunk): d * (Q @ K.T)."""
+    """(tokens, value heads, tokens of a chunk): what U is multiplied by for Y."""
     solve: tl.tensor | None
     """The same shape."""
     decays: tl.tensor
@@ -166,8 +166,11 @@ def weigh_chunks(
         if SHAPE.is_delta:
             overlaps = tl.dot(keys, tl.trans(keys), overlaps, input_precision=PRECISION)
 
+    scores *= spans
+    if weights.skip is not None:
+        scores += tl.where(tokens[:, None] == tokens[None, :], tl.load(weights.skip + head), 0.0)
     square = heads[:, None] * CHUNK + tokens[None, :]
-    tl.store(chunks.scores + square, spans * scores, is_token[:, None])
+    tl.store(chunks.scores + square, scores, is_token[:, None])
     if SHAPE.is_delta:
         solve = _inverse(rates[:, None] * spans * overlaps, CHUNK, PRECISION) * rates[None, :]
         tl.store(chunks.solve + square, solve, is_token[:, None])
@@ -203,7 +206,6 @@ def scan_chunks(
     first_matrix: tl.tensor,
     first_tail: tl.tensor,
     chunks: Chunks,
-    weights: Weights,
     decodes: tl.tensor,
     SHAPE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -252,8 +254,6 @@ def scan_chunks(
         scores = tl.load(chunks.scores + first_head * CHUNK + square, is_token[:, None], 0.0)
         y = from_start * _read(rounded, queries, PRECISION)
         y = tl.dot(scores, updates.to(OPERAND), y, input_precision=PRECISION)
-        if weights.skip is not None:
-            y += tl.load(weights.skip + head) * values.to(tl.float32)
         results = chunks.y + first_head * SHAPE.value_size + heads[:, None] * SHAPE.value_size + columns[None, :]
         tl.store(results, y.to(OPERAND), is_token[:, None] & is_column)
         state *= tl.load(decays + 2 * last_head)
