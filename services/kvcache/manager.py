@@ -66,7 +66,7 @@ class CacheManager:
         self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
         self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
         self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
-        takes_snapshots = reuse and not all(group.spec.can_rewind for group in layout.groups)
+        takes_snapshots = reuse and bool(layout.fixed_groups)
         self._snapshots = SnapshotPublisher(layout, self.arena, self.tree, self.tiers) if takes_snapshots else None
         self._publisher = self._snapshots or Publisher(layout.tokens_per_block, self.arena, self.tree)
         self._scratch = Scratch(layout, self.arena)

@@ -45,7 +45,7 @@ class SnapshotPublisher(Publisher):
         super().__init__(layout.tokens_per_block, arena, tree)
         self._tiers = tiers
         self._groups = [index for index, group in enumerate(layout.groups) if not group.spec.can_rewind]
-        self._snapshot_pages = sum(layout.groups[group].pages_per_block for group in self._groups)
+        self._snapshot_pages = layout.fixed_pages
         self._most_rolling = 1 + layout.blocks_for(ROLLING_TOKENS)
         self._unpublished_rolling = 0
 
