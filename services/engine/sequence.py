@@ -80,6 +80,8 @@ class Sequence:
     """How many were admitted while it was the oldest to wait."""
     uncached_tokens: int | None = None
     """How many it would have to prefill, when the cache was last looked at. None until then."""
+    received_tokens: int = 0
+    """How many a context worker was known to have computed, at that time."""
     pages_to_start: int = 0
     """The fewest available pages with which it might be admitted."""
     lease: Lease | None = None

@@ -28,17 +28,26 @@ def can_prefill_remotely(request: GenerateRequest) -> bool:
     return not request.needs_prompt_scores and request.length_so_far > 1
 
 
-def should_prefill_remotely(request: GenerateRequest, uncached_tokens: int, received_tokens: int = 0) -> bool:
+def should_prefill_remotely(
+    request: GenerateRequest, uncached_tokens: int, received_tokens: int = 0, is_idle: bool = False
+) -> bool:
     """`uncached_tokens` includes the last token, which the generation worker always runs itself.
 
-    `received_tokens` is how much of the prompt a context worker has computed for earlier requests.
+    `received_tokens` is how much of the prompt a context worker has computed for earlier requests. `is_idle` says that
+    the generation worker has no other stream.
     """
     if not request.remote_prefill or not can_prefill_remotely(request):
         return False
-    threshold = request.max_local_prefill
-    cached_tokens = request.length_so_far - uncached_tokens
-    if request.max_local_turn and cached_tokens != received_tokens:
-        threshold = request.max_local_turn if cached_tokens > received_tokens else 0
+    tokens_ahead = request.length_so_far - uncached_tokens - received_tokens
+    if not request.max_local_turn or tokens_ahead == 0:
+        threshold = request.max_local_prefill
+    elif tokens_ahead < 0:
+        threshold = 0
+    elif is_idle:
+        # A context worker would first have to compute all that this one is ahead by.
+        threshold = max(request.max_local_turn, int(tokens_ahead / TOLERATED_OVERHEAD))
+    else:
+        threshold = request.max_local_turn
     return uncached_tokens > max(1, threshold)
 
 

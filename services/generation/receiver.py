@@ -21,7 +21,7 @@ from functools import partial
 from itertools import count
 
 from transom.proto.capabilities import Capability
-from transom.proto.generate import Failure
+from transom.proto.generate import Failure, GenerateRequest
 from transom.proto.precision import KvPath
 from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo, WantedBlocks
 from transom.proto.workers import WorkerInfo, both_can, kv_path, pairing_fault
@@ -147,13 +147,17 @@ class KvReceiver:
         if path != stream.kv_path and self._is_cached_enough(stream):
             return None
         self._take_path(stream, path)
-        stream.sequence.remote_prefill = RemotePrefill(partial(should_prefill_remotely, stream.request), blocks)
+        stream.sequence.remote_prefill = RemotePrefill(partial(self._wants_remote_prefill, stream.request), blocks)
         return None
+
+    def _wants_remote_prefill(self, request: GenerateRequest, uncached_tokens: int, received_tokens: int) -> bool:
+        is_idle = len(self._streams) == 1
+        return should_prefill_remotely(request, uncached_tokens, received_tokens, is_idle)
 
     def _is_cached_enough(self, stream: Stream) -> bool:
         """Whether it would be prefilled here under its present keys. Then it need not settle for narrowed KV."""
         sequence = stream.sequence
-        hit = self._engine.cache.planner.match(sequence.keys, _prefilled_tokens(sequence), fetched=None)
+        hit = self._engine.cache.planner.match(sequence.keys, _prefilled_tokens(sequence), None, is_estimate=True)
         return not should_prefill_remotely(stream.request, len(sequence.tokens) - hit.tokens)
 
     def _take_path(self, stream: Stream, path: KvPath) -> None:

@@ -11,7 +11,8 @@ The search therefore starts as far on as full attention allows, and walks back u
 
 A group that cannot rewind allows a hit only at the very length of one of its snapshots, which may be inside a block. So
 then the search walks back through the key of every length. That costs a hash for each token that it gives up, which is
-little beside computing that token.
+little beside computing that token. But it would hold up the streams of a router, or of a worker that leaves the prefill
+to another. So an *estimate* tries every length for only a short way back, and from there on only the ends of blocks.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ from transom.transceiver.cache_specs import CacheSpec
 
 # Hashing in batches is fast, and an early miss still leaves most of a long prompt unhashed.
 _BLOCKS_HASHED_AT_ONCE = 64
+ESTIMATE_REACH_TOKENS = 2048
+"""An estimate that is within this of its limit is exact."""
 
 PartialMatcher = Callable[[Keys, int], Iterable[tuple[int, bytes]]]
 """Proposes blocks that may begin as a sequence's block at some position does, each as (tokens in common, key)."""
@@ -41,6 +44,7 @@ def longest_hit(
     specs: Sequence[CacheSpec],
     cached: Sequence[Container[bytes]],
     partial_matches: PartialMatcher,
+    is_estimate: bool = False,
 ) -> Hit:
     """The longest prefix, of `limit` tokens at most, from which the sequence can resume.
 
@@ -55,6 +59,9 @@ def longest_hit(
             position = count_leading_blocks(keys, cached_keys, position)
     if not all(spec.can_rewind for spec in specs):
         most_tokens = min(limit, (position + 1) * block_size - 1)
+        if is_estimate:
+            first_position = (most_tokens - ESTIMATE_REACH_TOKENS - 1) // block_size
+            partial_matches = _whole_blocks_before(first_position, partial_matches)
         return _longest_snapshot(keys, most_tokens, specs, cached, partial_matches)
 
     while True:
@@ -93,6 +100,17 @@ def partial_matches_by_key(keys: Keys, position: int) -> Iterator[tuple[int, byt
     block_end = min(start + keys.tokens_per_block, len(keys.tokens))
     for end in range(start + 1, block_end + 1):
         yield end - start, keys.prefix_key(end)
+
+
+def _whole_blocks_before(first_position: int, partial_matches: PartialMatcher) -> PartialMatcher:
+    """Before `first_position` it proposes only each whole block, whose key takes no further hash."""
+
+    def matches(keys: Keys, position: int) -> Iterable[tuple[int, bytes]]:
+        if position >= first_position:
+            return partial_matches(keys, position)
+        return [(keys.tokens_per_block, keys.parent_key(position + 1))]
+
+    return matches
 
 
 def _longest_snapshot(

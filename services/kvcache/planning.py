@@ -85,7 +85,7 @@ class Planner:
     """Makes plans from what the cache has at this moment.
 
     Where a method takes `fetched`, a block that only the disk has counts as cached if it is in there. With None all
-    such blocks count, which is how the scheduler learns what is worth fetching.
+    such blocks count, which is how the scheduler learns what is worth fetching. matching.py explains `is_estimate`.
     """
 
     def __init__(
@@ -93,18 +93,25 @@ class Planner:
     ) -> None:
         self._layout = layout
         self._specs = [group.spec for group in layout.groups]
-        self._can_rewind = all(spec.can_rewind for spec in self._specs)
+        self._can_rewind = not layout.fixed_groups
         self._arena = arena
         self._directory = directory
         self._tree = tree
         self._has_lower_tiers = has_lower_tiers
 
-    def match(self, keys: Keys, limit: int, fetched: Fetched | None, indivisible: IndivisibleSpans = NO_SPANS) -> Hit:
+    def match(
+        self,
+        keys: Keys,
+        limit: int,
+        fetched: Fetched | None,
+        indivisible: IndivisibleSpans = NO_SPANS,
+        is_estimate: bool = False,
+    ) -> Hit:
         """Find the longest cached prefix of at most `limit` tokens that does not end inside a span."""
         cached = self._cached_keys(fetched)
         partial_matches = self._partial_matches if self._can_rewind else partial_matches_by_key
         while True:
-            hit = longest_hit(keys, limit, self._specs, cached, partial_matches)
+            hit = longest_hit(keys, limit, self._specs, cached, partial_matches, is_estimate)
             limit = indivisible.round_down(hit.tokens)
             if limit == hit.tokens:
                 return hit
@@ -123,11 +130,12 @@ class Planner:
         fetched: Fetched | None,
         needed_from: int,
         indivisible: IndivisibleSpans = NO_SPANS,
+        is_estimate: bool = False,
     ) -> Plan:
         """Plan to start on the longest cached prefix that is no longer than `limit` or `needed_from`."""
         limit = min(limit, needed_from)
         while True:
-            hit = self.match(keys, limit, fetched, indivisible)
+            hit = self.match(keys, limit, fetched, indivisible, is_estimate)
             plan = Plan(keys, hit.tokens, needed_from, fetched or {}, self._layout.live_blocks(hit.tokens), indivisible)
             last_key = keys.prefix_key(hit.tokens) if hit.partial_key is None else hit.partial_key
             self._find_sources(plan, self._cached_keys(fetched), last_key)

@@ -1,12 +1,14 @@
 """Recurrent models are reused by snapshots. The simulated device fails any step whose state is not exactly its own."""
 
+from unittest.mock import patch
+
 import pytest
 
 from simulation.device import next_token
 from simulation.faults import check_answer
 from simulation.models import FULL, RECURRENT, STATE, TOKENS_PER_BLOCK, layout_of, window
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
-from transom.kvcache import Tier
+from transom.kvcache import Keys, Tier
 from transom.proto.generate import Sampling
 
 BLOCK = TOKENS_PER_BLOCK
@@ -283,3 +285,58 @@ def test_a_turn_that_rewrites_the_prompt_returns_to_the_worker_that_has_its_atte
     cost_of(world, text(39) + text(6, first=500))
     first, second = (world.workers[member].engine.stats.transfers.blocks for member in world.fleet.generations)
     assert (first, second) == ([1 + 1, 10 + 2], [0, 0])
+
+
+def test_looking_for_a_snapshot_in_a_long_prompt_holds_up_only_the_worker_that_prefills_it(monkeypatch):
+    monkeypatch.setattr("transom.services.kvcache.matching.ESTIMATE_REACH_TOKENS", 3 * BLOCK)
+    world = checked_world(RECURRENT, contexts=1, generations=2)
+    cost_of(world, text(400))
+    world.clock.run(1.5)
+    with patch.object(Keys, "prefix_key", autospec=True, side_effect=Keys.prefix_key) as prefix_key:
+        cost_of(world, text(380) + text(20, first=600))
+    # The router and both workers find the attention blocks, but only the search of the one that prefills gets so far.
+    assert [call.args[1] for call in prefix_key.call_args_list].count(201) == 1
+
+
+@either_worker
+def test_a_prefill_finds_a_snapshot_that_is_too_far_back_for_an_estimate(monkeypatch, contexts):
+    for module in ("kvcache.matching", "engine.scheduling.admission"):
+        monkeypatch.setattr(f"transom.services.{module}.ESTIMATE_REACH_TOKENS", 3 * BLOCK)
+    for max_local_prefill in (0, 1000):
+        world = checked_world(RECURRENT, contexts, max_local_prefill=max_local_prefill)
+        cost_of(world, text(23))
+        cost_of(world, text(100))
+        assert cost_of(world, text(80) + text(20, first=600)) <= 100 - 22
+
+
+@pytest.mark.parametrize(
+    ("new_tokens", "repeated"), [(60, 1), (200, 20 + 1)], ids=["long", "far-longer-than-the-reply"]
+)
+def test_an_idle_worker_hands_a_long_turn_over_only_if_little_is_computed_again(monkeypatch, new_tokens, repeated):
+    monkeypatch.setattr("transom.services.router.fleet.routing.auto_threshold", lambda *_: 0)
+    monkeypatch.setattr("transom.services.generation.prefill_policy.IDLE_TURN_TOKENS", 16)
+    world = checked_world(RECURRENT, contexts=1, max_local_prefill="auto")
+    cost_of(world, text(41), max_tokens=20)
+    before = engine_of(world, "context").stats.prefilled_tokens
+    cost = cost_of(world, text(41) + reply_to(text(41), 20) + text(new_tokens))
+    assert cost == new_tokens + repeated
+    assert (engine_of(world, "context").stats.prefilled_tokens > before) == (repeated > 1)
+
+
+def test_a_long_turn_is_handed_over_beside_a_running_stream(monkeypatch):
+    monkeypatch.setattr("transom.services.router.fleet.routing.auto_threshold", lambda *_: 0)
+    world = checked_world(RECURRENT, contexts=1, max_local_prefill="auto")
+    cost_of(world, text(41), max_tokens=20)
+    running = ask(world, text(5, first=700), 99)
+    seconds_until(world, lambda: running.tokens)
+    before = engine_of(world).stats.prefilled_tokens
+    finish(world, running, ask(world, text(41) + reply_to(text(41), 20) + text(60)))
+    assert engine_of(world).stats.prefilled_tokens - before == 1
+
+
+def test_a_queue_for_transfer_slots_does_not_have_its_prompts_looked_up_in_every_round():
+    world = checked_world(RECURRENT, contexts=1, transfers=1)
+    planner = engine_of(world).cache.planner
+    with patch.object(planner, "received_tokens", wraps=planner.received_tokens) as look_up:
+        finish(world, *[ask(world, text(20) + text(9, 200 + 10 * index)) for index in range(12)])
+    assert look_up.call_count <= 2 * 12

@@ -28,6 +28,7 @@ from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.kvcache.manager import CacheManager
+from transom.services.kvcache.matching import ESTIMATE_REACH_TOKENS
 from transom.services.kvcache.planning import Plan
 
 # Looking for choices to preempt takes a pass over the batch, so a round gives that up after this many failures.
@@ -161,7 +162,8 @@ class Admitter:
         return not self._is_wanted(sequence.remote_prefill, sequence)
 
     def _is_wanted(self, remote: RemotePrefill, sequence: Sequence) -> bool:
-        return remote.is_wanted(self._uncached_tokens(sequence), self._cache.planner.received_tokens(sequence.keys))
+        uncached_tokens = self._uncached_tokens(sequence)
+        return remote.is_wanted(uncached_tokens, sequence.received_tokens)
 
     def _could_displace(self, sequence: Sequence) -> bool:
         if sequence.is_on_trial:
@@ -182,8 +184,14 @@ class Admitter:
         if sequence.uncached_tokens is None:
             length = len(sequence.tokens)
             longest_hit = (sequence.next_to_score or length) - 1
-            hit = self._cache.planner.match(sequence.keys, longest_hit, None, sequence.indivisible)
-            sequence.uncached_tokens = length - hit.tokens
+            hit = self._cache.planner.match(sequence.keys, longest_hit, None, sequence.indivisible, is_estimate=True)
+            return self._note_hit(sequence, hit.tokens)
+        return sequence.uncached_tokens
+
+    def _note_hit(self, sequence: Sequence, cached_tokens: int) -> int:
+        """Remember what the cache has of a sequence, for the rounds that pass it by. Returns its uncached tokens."""
+        sequence.received_tokens = self._cache.planner.received_tokens(sequence.keys)
+        sequence.uncached_tokens = len(sequence.tokens) - cached_tokens
         return sequence.uncached_tokens
 
     # Making room
@@ -242,14 +250,21 @@ class Admitter:
         longest_hit = (sequence.next_to_score or length) - 1
         needed_from = length if sequence.needed_from is None else sequence.needed_from
         planner = self._cache.planner
-        local_plan = planner.plan_resume(sequence.keys, longest_hit, from_disk, needed_from, sequence.indivisible)
-        sequence.uncached_tokens = length - local_plan.tokens
+
+        def plan_locally(is_estimate: bool) -> Plan:
+            keys = sequence.keys
+            plan = planner.plan_resume(keys, longest_hit, from_disk, needed_from, sequence.indivisible, is_estimate)
+            self._note_hit(sequence, plan.tokens)
+            return plan
 
         remote = sequence.remote_prefill
+        local_plan = plan_locally(is_estimate=remote is not None)
         if remote is not None and self._is_wanted(remote, sequence):
             if not self._has_transfer_slot(sequence):
                 return None
             return planner.plan_receive(sequence.keys, remote.blocks)
+        if remote is not None and longest_hit - local_plan.tokens > ESTIMATE_REACH_TOKENS:
+            local_plan = plan_locally(is_estimate=False)
 
         sequence.awaits_disk = from_disk is None and bool(local_plan.on_disk)
         if not sequence.awaits_disk:

@@ -83,7 +83,10 @@ class CacheEstimate:
         if member.role == "generation":
             paths.update(kv_path(member.info, context) for context in self._contexts.values())
         all_keys = [self._keys_on(member.info, path) for path in paths]
-        return max(longest_hit(keys, all_but_last, specs, cached, self._partial_keys).tokens for keys in all_keys)
+        hits = [
+            longest_hit(keys, all_but_last, specs, cached, self._partial_keys, is_estimate=True) for keys in all_keys
+        ]
+        return max(hit.tokens for hit in hits)
 
     def _keys_on(self, worker: WorkerInfo, path: KvPath) -> Keys:
         kind = (worker.tokens_per_block, path, *worker.model.values())
