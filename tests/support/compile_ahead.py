@@ -20,6 +20,7 @@ from triton.runtime import JITFunction, driver
 
 from support import kernel_cases as cases
 from support.quantized_cases import FORMATS, random_weight
+from transom.services.kernels.batch import LayerSlot
 from transom.services.kernels.triton import sampling
 from transom.services.kernels.triton.backend import TritonBackend
 from transom.services.kernels.triton.paging import Geometry
@@ -98,19 +99,19 @@ def sample(_):
     sampling.draw(probabilities, torch.ones(1, dtype=torch.float64))
 
 
-def attention(shape, backend):
-    layer, batch, pool = cases.paged_inputs(shape, [(0, 1), (0, 2)], backend)
+def attention(shape, backend, layers_in_page=2):
+    layer, batch, pool = cases.paged_inputs(shape, [(0, 1), (0, 2)], backend, LayerSlot(1, 2, 1, layers_in_page - 1))
     qkv = cases.random(backend, len(batch.tokens), shape.qkv_width)
     backend.attend(backend.store(qkv, layer, batch, pool), layer, batch, pool)
 
 
 def variants(backend):
-    """To save time, float32 and 8-bit KV get only the largest heads."""
+    """To save time, float32 gets only the largest heads, and Llama 4 only the KV that comes closest to spilling."""
     attention(cases.GEMMA_4, backend)
     if backend.dtype.itemsize == 2:
-        attention(replace(cases.GEMMA_4, kv_element="fp8", page_gap=4096), backend)
+        attention(replace(cases.GEMMA_4, kv_element="fp8", page_gap=1024), backend)
         attention(cases.QWEN_3_5, backend)
-        attention(cases.LLAMA_4, backend)
+        attention(replace(cases.LLAMA_4, kv_element="fp8"), backend, layers_in_page=12)
 
 
 def mla(backend):

@@ -93,7 +93,7 @@ VARIANTS = {
 DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
 # Published models' heads, which between them have most of the variants.
 GEMMA_4 = Shape(16, 2, 512, 32, None, qk_norm=True, value_norm=True, projects_values=False)
-QWEN_3_5 = Shape(32, 2, 256, 32, None, qk_norm=True, rotated=64, has_gate=True, page_gap=4096)
+QWEN_3_5 = Shape(32, 2, 256, 32, None, qk_norm=True, rotated=64, has_gate=True)
 LLAMA_4 = Shape(40, 8, 128, 32, 8192, is_chunked=True, qk_norm=True, scales_queries=True)
 # One long context among short ones, all decoding.
 LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))

@@ -219,10 +219,8 @@ def attend(
                 position = positions[first_token]
                 first_head = kv_head * group
                 first_key = _first_key(position, window, is_chunked)
-                end_key = position + tokens
                 own_ends = visible_ends[first_token : first_token + tokens]
-                for token in range(len(own_ends)):
-                    end_key = max(end_key, own_ends[token])
+                end_key = own_ends[-1] if len(own_ends) else position + tokens
                 task = _Task(sequence, kv_head, tokens * group, first_key, end_key - first_key, size)
 
                 for row in range(task.row_count):
@@ -232,13 +230,14 @@ def attend(
                         target[i] = query[i]
                 _score(paging, kv_format, task, rows, gathered, all_panels[part], scores)
 
-                for row in range(task.row_count):
-                    token = row // group
+                for token in range(tokens):
                     start = _first_key(position + token, window, is_chunked) - first_key
                     end = (own_ends[token] if len(own_ends) else position + token + 1) - first_key
-                    sink = sinks[first_head + row % group] if len(sinks) else float32(-np.inf)
-                    weights = scores[row, : task.key_count]
-                    scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
+                    for head in range(group):
+                        row = token * group + head
+                        sink = sinks[first_head + head] if len(sinks) else float32(-np.inf)
+                        weights = scores[row, : task.key_count]
+                        scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
 
                 _mix(paging, kv_format, task, scores, gathered, value_size, rows)
                 for row in range(task.row_count):

@@ -39,7 +39,9 @@ def store(
     rotation: Array,
     first_rotated: int,
     query_scales: Array,
-    norms: tuple[Array, Array, Array],
+    query_norm: Array,
+    key_norm: Array,
+    value_norm: Array,
     epsilon: float,
     scratch: Array,
     queries: Array,
@@ -65,7 +67,7 @@ def store(
             side = 1 if is_value else 0
             source = qkv[token, head - kv_heads if is_value and not projects_values else head]
             result = queries[token, head] if is_query else scratch[part]
-            weight = norms[0 if is_query else 1 + side]
+            weight = query_norm if is_query else value_norm if is_value else key_norm
             if len(weight):
                 rms_norm(source, weight, float32(epsilon), result)
             else:

@@ -122,18 +122,17 @@ class TorchBackend:
         output = queries.new_empty(len(queries), layer.query_heads * value_size)
         first_keys = _first_keys(batch.positions, layer)
         end_keys = batch.positions + 1 if batch.visible_ends is None else batch.visible_ends
+        key_spans = list(zip(first_keys.tolist(), end_keys.tolist(), strict=True))
         for sequence, (first, last) in enumerate(pairwise(batch.query_starts.tolist())):
             for start in range(first, last, QUERIES_AT_ONCE):
                 end = min(last, start + QUERIES_AT_ONCE)
-                firsts = first_keys[start:end, None]
-                ends = end_keys[start:end, None]
-                key_positions = torch.arange(int(firsts[0]), int(ends.max()), device=self.device)
+                key_positions = torch.arange(key_spans[start][0], key_spans[end - 1][1], device=self.device)
                 pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
                 stored = pool[pages, :, layers, :, rows]
                 cached = stored.float() if layer.kv_format is None else kv_rows.decode(stored, layer.kv_format)
                 keys = cached[:, :, 0]
                 values = cached[:, :, -1, :value_size]  # With MLA the last side is K.
-                hidden = (key_positions < firsts) | (key_positions >= ends)
+                hidden = (key_positions < first_keys[start:end, None]) | (key_positions >= end_keys[start:end, None])
                 output[start:end] = _attention(queries[start:end].float(), keys, values, hidden, layer)
         return output
 

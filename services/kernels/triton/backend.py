@@ -24,6 +24,7 @@ _NO_WINDOW = 1 << 30
 _COLUMNS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 8
 _KEYS_IN_A_SLICE = 2048  # 128 MiB, expanded into DeepSeek V3's 128 heads
+_MOST_REGISTERS = 255
 _RUN_ROWS = 64
 _RUN_COLUMNS = 128
 _RUN_DEPTH_BYTES = 128
@@ -212,6 +213,8 @@ class TritonBackend(TorchBackend):
             shape,
             tile,
             splits.least_tiles,
+            # Given no limit, ptxas aims at 128 registers, and for chunks of FP8 on sm_80 it spills to get there.
+            maxnreg=_MOST_REGISTERS if shape.is_chunked else None,
             **_options(tile),
         )
         decode.combine[batch.decodes * shape.query_heads,](out, layer.sinks, partial, shape)

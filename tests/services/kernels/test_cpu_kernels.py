@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from support import kernel_cases as cases
 from support.cpu_on_tensors import CpuOnTensors
+from support.quantized_cases import FORMATS, random_weight
+from transom.services.kernels.batch import flat_batch
+from transom.services.kernels.cpu.backend import CpuBackend
+from transom.services.kernels.cpu.cores import FixedCores
 
 
 @pytest.mark.parametrize("name", cases.VARIANTS)
@@ -50,3 +55,24 @@ def test_shapes_that_share_a_backend_do_not_disturb_each_other():
     shared = CpuOnTensors()
     for shape in shapes * 2:
         assert attended(shared, shape, [20, 21]).equal(attended(CpuOnTensors(), shape, [20, 21]))
+
+
+def test_lookups_gates_and_sums_are_replayed():
+    backend = CpuBackend(torch.float32, FixedCores(1))
+    wide = backend.matrix([torch.randn(9, 40)], None)
+    packed = backend.quantized_matrix(random_weight(FORMATS["int8"], 9, 40), None)
+    launched = []
+
+    def layers(residual, _, batch, pools):
+        launched.append(batch)
+        both = backend.concatenate([wide.rows(batch.tokens), packed.rows(batch.tokens)])
+        backend.add(residual, backend.activate_times(residual, "gelu_tanh", both, 0), 0.5)
+        return backend.gate(residual, both)
+
+    replayed, pools = backend.replaying(layers), []
+    zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
+    for token in range(3):
+        batch = flat_batch(zero + token, zero, one, zero, zero[None], zero)
+        x = torch.randn(1, 40).numpy()
+        np.testing.assert_array_equal(replayed(x.copy(), None, batch, pools), layers(x, None, batch, pools))
+    assert len(launched) == 1 + 3
