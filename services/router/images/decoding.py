@@ -1,5 +1,6 @@
 """Decodes an image's file to the upright RGB picture that a viewer would show on a white page."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,10 @@ from transom.services.router.images.limits import MAX_FILE_BYTES, MAX_SIDE
 # Pillow has dozens more, with less tried decoders. One of them runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _WHITE = 255
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_CHUNK_HEAD = struct.Struct(">I4s")
+_PNG_CHECKSUM_BYTES = 4
+_PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 
 
 def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
@@ -25,7 +30,7 @@ def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
     pixel_limit = f"the limit is {max_pixels} pixels (--max-image-pixels)"
     with _explaining_faults():
         try:
-            width, height = Image.open(BytesIO(file), formats=_FORMATS).size
+            width, height = _open(file).size
         except Image.DecompressionBombError:
             raise ImageLimitError(f"has too many pixels; {pixel_limit}") from None
     if width * height > max_pixels:
@@ -38,12 +43,31 @@ def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
 def decode(file: bytes) -> Image.Image:
     """Decode a file that `read_size` has passed. Of an animation, that gives the first frame."""
     with _explaining_faults():
-        image = Image.open(BytesIO(file), formats=_FORMATS)
+        image = _open(file)
         image.load()
         # Viewers show a picture whose metadata is broken. Pillow rotates it before it tries to rewrite that.
         with suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
+
+
+def _open(file: bytes) -> Image.Image:
+    if file.startswith(_PNG_SIGNATURE):
+        file = _without_png_metadata(file)
+    return Image.open(BytesIO(file), formats=_FORMATS)
+
+
+def _without_png_metadata(file: bytes) -> bytes:
+    """Pillow refuses a PNG over a text or a colour profile that is damaged, or as large as photo editors write them."""
+    kept = bytearray(_PNG_SIGNATURE)
+    start = len(_PNG_SIGNATURE)
+    while start + _PNG_CHUNK_HEAD.size <= len(file):
+        length, kind = _PNG_CHUNK_HEAD.unpack_from(file, start)
+        end = start + _PNG_CHUNK_HEAD.size + length + _PNG_CHECKSUM_BYTES
+        if kind in _PNG_PICTURE_CHUNKS:
+            kept += file[start:end]
+        start = end
+    return bytes(kept)
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """Files of every kind become the picture that a viewer shows, or are refused with the cause."""
 
 import base64
+import zlib
 from urllib.parse import quote
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support.images import file_of, png_header
+from support.images import file_of, png_chunk, png_header
 from transom.services.router.images.data_urls import is_data_url, read_data_url
 from transom.services.router.images.decoding import decode, read_size
 from transom.services.router.images.errors import ImageError, ImageLimitError
@@ -42,6 +43,13 @@ def sideways(kind, **settings):
     return file_of(Image.fromarray(np.rot90(RGB)), kind, exif=exif, **settings)
 
 
+def png_with(chunk, before=b"IDAT"):
+    file = file_of(PICTURE)
+    place = file.index(before) - 4
+    return file[:place] + chunk + file[place:]
+
+
+LARGE_METADATA = b"name\0\0" + zlib.compress(bytes(2 << 20))
 GREY_RGB = np.dstack([GREY] * 3)
 DEEP_GREY = Image.fromarray(GREY.astype(np.uint16) * 257)
 PALETTE = Image.fromarray(GREY).convert("P")
@@ -58,6 +66,11 @@ FILES = {
     "rotated-png": (sideways("PNG"), RGB, 0),
     "rotated-webp": (sideways("WEBP", lossless=True), RGB, 0),
     "broken-exif": (file_of(PICTURE, exif=b"Exif\0\0nonsense"), RGB, 0),
+    "large-profile": (png_with(png_chunk(b"iCCP", LARGE_METADATA)), RGB, 0),
+    "large-text-at-the-end": (png_with(png_chunk(b"zTXt", LARGE_METADATA), before=b"IEND"), RGB, 0),
+    "edited-text": (png_with(png_chunk(b"tEXt", b"Author\0Ann").replace(b"Ann", b"Bob")), RGB, 0),
+    "trailing-bytes": (file_of(PICTURE) + b"\r\n--boundary--\r\n", RGB, 0),
+    "animated-png": (file_of(PICTURE, save_all=True, append_images=[PICTURE.rotate(180)]), RGB, 0),
     "grey": (file_of(Image.fromarray(GREY)), GREY_RGB, 0),
     "bilevel": (file_of(Image.fromarray(IS_CLEAR)), on_white(0 * RGB), 0),
     "16-bit": (file_of(DEEP_GREY), GREY_RGB, 0),
