@@ -18,6 +18,7 @@ _REQUESTS_AT_ONCE = 32
 _CONNECTIONS_PER_REQUEST = 4
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": f"transom/{__version__}", "Accept": "image/*", "Accept-Encoding": "identity"}
+_MOST_HEADER_BYTES = 64 << 10  # A Content-Security-Policy can be longer than aiohttp's 8 KiB.
 _ENCODED_URL = re.compile(r"[!-~]+")
 _GZIP_WINDOW_BITS = 16 + zlib.MAX_WBITS
 _MOST_QUOTED_CHARACTERS = 100
@@ -149,6 +150,8 @@ def _new_session() -> aiohttp.ClientSession:
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=_HEADERS,
         auto_decompress=False,
+        max_line_size=_MOST_HEADER_BYTES,
+        max_field_size=_MOST_HEADER_BYTES,
     )
 
 

@@ -47,6 +47,11 @@ async def test_a_signed_url_is_sent_as_it_is_and_nothing_else_is(server):
     assert set(server.requests[1][1]) == {"Host", "User-Agent", "Accept", "Accept-Encoding"}
 
 
+async def test_a_server_may_send_long_headers(server):
+    server.pages["/page"] = (200, {"Content-Security-Policy": "a" * 20_000}, [b"file"])
+    assert await fetch(f"{server.url}/page") == [b"file"]
+
+
 async def test_without_the_option_nothing_is_fetched(server):
     assert "without --allowed-media-domains" in await refusal(f"{server.url}/file?secret", allowed=())
     assert not server.requests
