@@ -142,11 +142,13 @@ def _field_spelled_like(key: str) -> str | None:
 def _read_part(part: Any) -> str | ImageUrl:
     if not isinstance(part, dict):
         raise ValueError('a part must be an object, such as {"type": "text", "text": "Hello"}')
-    if part.get("type") == "image_url" or part.get("image_url"):
-        url = _member(part, "image_url", str) or _member(part.get("image_url"), "url", str)
-        if not url:
-            raise ValueError('an image part must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
-        return ImageUrl(url)
+    # Some clients send every field of a part, with those of the other types blank.
+    if "image_url" in part:
+        url = _member(part, "image_url", str) or _member(part["image_url"], "url", str)
+        if url:
+            return ImageUrl(url)
+    if part.get("type") == "image_url":
+        raise ValueError('an image part must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
     text = part.get("text", part.get("refusal"))
     if isinstance(text, str):
         return text

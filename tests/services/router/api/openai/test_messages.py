@@ -57,6 +57,11 @@ def test_what_the_model_would_miss_is_refused_by_name(message, cause):
     assert (refusal.value.status, refusal.value.param) == (400, "messages")
 
 
+@pytest.mark.parametrize("part", [{"type": "text", "text": "Hello"}, {"text": "Hello"}])
+def test_a_text_part_may_have_the_blank_image_of_a_client_that_sends_every_field(part):
+    assert as_chat({"role": "user", "content": [part | {"image_url": {"url": "", "detail": ""}}]}).messages == [HELLO]
+
+
 @pytest.mark.parametrize("kind", [ChatCompletionMessage, ParsedChatCompletionMessage])
 def test_a_message_is_accepted_as_the_sdk_dumps_it(kind):
     audio = {"id": "a", "data": "", "expires_at": 0, "transcript": ""}
