@@ -89,6 +89,8 @@ def read_vision(folder: Path, read_tower: Callable[[Any], TowerSpec], config: An
     if settings.get("do_normalize", True):
         mean, std = settings.get("image_mean", 0.5), settings.get("image_std", 0.5)
     normalization = Normalization(float(rescale_factor), _per_channel(mean), _per_channel(std))
+    if 0 in normalization.std:
+        raise ValueError("image_std has a 0")
     return VisionSpec(**vars(read_tower(config)), normalization=normalization)
 
 

@@ -15,7 +15,7 @@ from transom.services.router.app import add_gauges, create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
-from transom.services.router.images.processor import NoImages, load_image_processor
+from transom.services.router.images.processor import NoImages, load_image_processor, prefers_processor_template
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.options import RouterOptions
 from transom.services.router.pipeline.generation_config import GenerationConfig, read_generation_config
@@ -69,7 +69,7 @@ def load_served_model(
         folder, spec.vision, tokenizer.pretrained, options.image_limits, options.image_processor_settings
     )
     image_marker = None if isinstance(images, NoImages) else images.marker
-    if template is None and (spec.vision or not tokenizer.pretrained.chat_template):
+    if template is None and (prefers_processor_template(folder) or not tokenizer.pretrained.chat_template):
         template = read_processor_template(folder)
     end_tokens = {*read_stop_tokens(folder), tokenizer.eos_token}
     return ServedModel(

@@ -1,10 +1,11 @@
 """The model's Hugging Face processor, which resizes an image, cuts it into tiles and writes its placeholders."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,6 +14,8 @@ from transom import TransomError
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.vision import VisionSpec
 from transom.services.router.images.limits import ImageLimits
+
+log = logging.getLogger(__name__)
 
 # Workers do these, so that a value takes one byte on its way there.
 _LEFT_TO_WORKERS = {"do_rescale": False, "do_normalize": False}
@@ -35,8 +38,10 @@ class NoImages:
 class ImageProcessor(ABC):
     """What the families' processors have in common. Only their PIL backend is used, which needs no torchvision."""
 
-    settable: tuple[str, ...]
+    settable: ClassVar[tuple[str, ...]]
     """What `--mm-processor-kwargs` may have."""
+    has_own_template: ClassVar[bool] = False
+    """Its `chat_template.json` overrules the tokenizer's template."""
 
     def __init__(self, processor: Any, model_type: str, vision: VisionSpec, limits: ImageLimits) -> None:
         self._processor = processor
@@ -77,6 +82,7 @@ class ImageProcessor(ABC):
 
 class _SmolVlmProcessor(ImageProcessor):
     settable = ("size", "do_image_splitting")
+    has_own_template = True  # The tokenizer may have kept that of the text model from which this one was trained.
 
     @staticmethod
     def load(folder: Path, model_type: str, tokens_per_tile: int, tokenizer: Any, settings: Mapping[str, Any]) -> Any:
@@ -133,23 +139,27 @@ _PROCESSORS: dict[str, type[ImageProcessor]] = {
 }
 
 
+def prefers_processor_template(folder: Path) -> bool:
+    """It does not depend on whether images are served, so neither does a prompt of text."""
+    kind = _PROCESSORS.get(_read_model_type(folder))
+    return kind is not None and kind.has_own_template
+
+
 def load_image_processor(
     folder: Path, vision: VisionSpec | None, tokenizer: Any, limits: ImageLimits, settings: Mapping[str, Any]
 ) -> ImageProcessor | NoImages:
     """Return the processor, or why the model takes no images. `tokenizer` is the transformers object."""
-    # A spec has the type of the text model inside.
-    model_type = read_json(folder / "config.json")["model_type"]
+    model_type = _read_model_type(folder)
     this_model = f"this model, of the family {model_type},"
     kind = _PROCESSORS.get(model_type)
     if kind is None:
         return NoImages(f"{this_model} is served with text only; images work with {', '.join(_PROCESSORS)}")
     if vision is None:
-        return NoImages(f"{this_model} is served with text only: its folder has no vision tower or no processor files")
+        cause = "its folder has no vision tower, or no processor files that can be used"
+        return NoImages(f"{this_model} is served with text only: {cause}")
     if limits.images == 0:
         return NoImages(f"{this_model} is served with text only: --limit-mm-per-prompt allows no images")
-    unknown = set(settings) - set(kind.settable)
-    if unknown:
-        raise TransomError(f"--mm-processor-kwargs has {min(unknown)}; it may have {', '.join(kind.settable)}")
+    _check_settings(settings, kind.settable)
     try:
         pretrained = kind.load(folder, model_type, vision.tokens_per_tile, tokenizer, settings)
         processor = kind(pretrained, model_type, vision, limits)
@@ -158,5 +168,20 @@ def load_image_processor(
         if settings:
             raise TransomError(f"the image processor does not work with --mm-processor-kwargs: {error}") from None
         # The model's text does not depend on these files.
+        log.warning("this model will take no images, since its image processor does not work: %s", error)
         return NoImages(f"{this_model} is served with text only, since its image processor does not work: {error}")
     return processor
+
+
+def _read_model_type(folder: Path) -> str:
+    """A spec has the type of the text model inside."""
+    return str(read_json(folder / "config.json")["model_type"])
+
+
+def _check_settings(settings: Mapping[str, Any], settable: tuple[str, ...]) -> None:
+    for name, value in settings.items():
+        if name not in settable:
+            raise TransomError(f"--mm-processor-kwargs has {name}; it may have {', '.join(settable)}")
+        # The processors would take "false" for true.
+        if name.startswith("do_") and not isinstance(value, bool):
+            raise TransomError(f"in --mm-processor-kwargs, {name} must be true or false")

@@ -1,5 +1,6 @@
 """A chat template as its makers wrote it: reading one from a file, and running it."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from jinja2 import Environment, TemplateSyntaxError
 from transom import TransomError
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.router.text.templates.chat import Message, Tool
+
+log = logging.getLogger(__name__)
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
@@ -44,7 +47,11 @@ def _with_parts(message: Message) -> Message:
 def read_processor_template(folder: Path) -> str | None:
     """Read the template that a model with a vision tower may keep for its processor, and that its tokenizer misses."""
     file = folder / "chat_template.json"
-    template = read_json(file).get("chat_template") if file.exists() else None
+    try:
+        template = read_json(file).get("chat_template") if file.exists() else None
+    except TransomError as error:
+        log.warning("the processor's chat template is not used: %s", error)
+        return None
     return template if isinstance(template, str) else None
 
 

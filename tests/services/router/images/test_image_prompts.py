@@ -85,7 +85,14 @@ def test_the_processors_settings_can_be_changed(tiny_vision, family, settings, t
     assert len(assert_as_hugging_face(tiny_vision(family), [said(SECOND, "?")], model, **settings).tiles) == tiles
 
 
-@pytest.mark.parametrize(("settings", "cause"), [('{"do_rescale": true}', "has do_rescale"), ('{"size": "a"}', "work")])
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ('{"do_rescale": true}', "has do_rescale"),
+        ('{"size": {"a": 1}}', "does not work"),
+        ('{"do_image_splitting": "false"}', "do_image_splitting must be true or false"),
+    ],
+)
 def test_a_bad_setting_stops_the_start(tiny_vision, settings, cause):
     with pytest.raises(TransomError, match=cause):
         router_model(tiny_vision("smolvlm"), mm_processor_kwargs=settings)
@@ -96,6 +103,69 @@ def with_template(folder, copy, template):
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.jinja"))
     (copy / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     return copy
+
+
+def with_files(folder, copy, **files):
+    """A copy in which each of these JSON files has the given text, or these fields changed."""
+    shutil.copytree(folder, copy)
+    for name, content in files.items():
+        file = copy / f"{name}.json"
+        old = json.loads(file.read_text()) if file.exists() else {}
+        file.write_text(content if isinstance(content, str) else json.dumps(old | content))
+    return copy
+
+
+@pytest.mark.parametrize("content", [{"chat_template": STRINGS_ONLY}, "{"], ids=["another", "broken"])
+def test_gemmas_text_keeps_the_template_of_its_tokenizer(tiny_vision, tmp_path, content):
+    model = router_model(with_files(tiny_vision("gemma3"), tmp_path / "model", chat_template=content))
+    assert prompt_text(model, messages=[said("Hi")]) == "<s>user: Hi\nassistant:"
+
+
+def test_smolvlm_prefers_the_template_of_its_processor(tiny_vision, tmp_path):
+    folder = with_files(tiny_vision("smolvlm"), tmp_path / "model", chat_template={"chat_template": PARTS_ONLY})
+    for limit in (0, 1):
+        model = router_model(folder, limit_mm_per_prompt=json.dumps({"image": limit}))
+        assert prompt_text(model, messages=[said("Hi")]) == "<s>user: Hi;"
+
+
+def test_completions_do_not_need_the_processors_template(tiny_vision, tmp_path, caplog):
+    folder = with_template(tiny_vision("gemma3"), tmp_path / "model", "")
+    (folder / "chat_template.json").write_text("{")
+    assert preprocess(router_model(folder), prompt="Hi").jobs
+    assert "chat_template.json" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("{", "cannot read"), ({"image_processor": {"image_std": 0}}, "image_std"), ({"image_processor": {}}, "24 x 24")],
+    ids=["not-json", "no-deviation", "wrong-size"],
+)
+def test_a_broken_processor_is_logged_and_leaves_text_alone(tiny_vision, tmp_path, caplog, content, cause):
+    model = router_model(with_files(tiny_vision("gemma3"), tmp_path / "model", processor_config=content))
+    assert cause in caplog.text
+    assert prompt_of(model, said("Hi")) == prompt_of(router_model(tiny_vision("gemma3")), said("Hi"))
+    with pytest.raises(ApiError, match="text only"):
+        prompt_of(model, said(FIRST))
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type", "name", "settings"),
+    [("gemma3", "gemma3", "Gemma3", {"do_pan_and_scan": None}), ("smolvlm", "smolvlm", "SmolVLM", {})],
+    ids=FAMILIES,
+)
+def test_the_published_layout_gives_the_same_prompt(tiny_vision, tmp_path, family, model_type, name, settings):
+    """There the image processor has a file of its own. SmolVLM 2 has its own types, whose processor is for videos."""
+    folder = tiny_vision(family)
+    saved = json.loads((folder / "processor_config.json").read_text())["image_processor"]
+    published = with_files(
+        folder,
+        tmp_path / "model",
+        config={"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"]},
+        processor_config=json.dumps({"processor_class": f"{name}Processor"}),
+        preprocessor_config=saved | settings | {"image_processor_type": f"{name}ImageProcessor"},
+    )
+    chat = CHATS["interleaved"]
+    assert prompt_of(router_model(published), *chat) == prompt_of(router_model(folder), *chat)
 
 
 def test_a_template_that_shows_only_parts_gets_parts(tiny_vision, tmp_path):
