@@ -1,6 +1,7 @@
 """Reads config.json into a ModelSpec, by way of the family that its `model_type` names."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,7 @@ def _compose(folder: Path, raw: dict[str, Any], quantization: Quantization) -> M
     outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = outer.get_text_config()
     outer_family = find_family(outer.model_type)
+    is_head_optional = outer_family.inherits_tie and bool(outer.tie_word_embeddings or config.tie_word_embeddings)
     # In a multimodal model the head belongs to the outer model, and so does the tie.
     if "tie_word_embeddings" in raw or not outer_family.inherits_tie:
         config.tie_word_embeddings = bool(outer.tie_word_embeddings)
@@ -98,7 +100,7 @@ def _compose(folder: Path, raw: dict[str, Any], quantization: Quantization) -> M
     family = find_family(config.model_type)
     if family.compose is None:
         raise unsupported("text_config.model_type", config.model_type)
-    decoder = family.compose(config)
+    decoder = replace(family.compose(config), is_head_optional=is_head_optional)
     if not decoder.layers:
         raise unsupported("num_hidden_layers", config.num_hidden_layers)
     if not decoder.mixers:

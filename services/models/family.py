@@ -29,7 +29,10 @@ class Family:
     own_fields: tuple[str, ...] = ()
     """Config fields that `compose` deals with, and that are refused in any other family."""
     inherits_tie: bool = False
-    """An outer config that leaves out `tie_word_embeddings` means its text model's, and not transformers' default."""
+    """An outer config that leaves out `tie_word_embeddings` means its text model's, and not transformers' default.
+
+    Where the two configs disagree, a checkpoint may or may not store a head.
+    """
 
 
 def unsupported(name: str, value: object) -> TransomError:

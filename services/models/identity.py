@@ -55,6 +55,7 @@ _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(["rotary_size", "query_scaling", "kv_source", "recurrence", "moe_latent_size", "layer_input"]),
     **dict.fromkeys(["shared_expert_gate", "side_moe", "layer_scale"], False),
     "gated_experts": True,
+    "optional_head": False,
 }
 
 
@@ -87,6 +88,7 @@ def _decoder_fields(decoder: DecoderSpec) -> Fields:
         "max_positions": decoder.max_positions,
         "windows": tuple(attention.window for attention in decoder.attentions),
         "tied_embeddings": decoder.tied_embeddings,
+        "optional_head": decoder.is_head_optional,
         "embedding_scale": decoder.embedding_scale,
         "logit_soft_cap": decoder.logit_soft_cap,
         "draft_layers": decoder.draft_layers,

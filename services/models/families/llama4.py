@@ -81,4 +81,5 @@ FAMILY = Family(
     compose,
     TENSOR_NAMES,
     own_fields=("attention_chunk_size",),
+    inherits_tie=True,
 )

@@ -114,7 +114,7 @@ def _is_stored(shard: Shard[Array], name: str) -> bool:
 def _is_tied(shard: Shard[Array], spec: DecoderSpec) -> bool:
     """As in transformers, a stored head that differs from the embedding overrides the config's tie."""
     if not spec.tied_embeddings:
-        return False
+        return spec.is_head_optional and not _is_stored(shard, "lm_head")
     if _embedding_name(shard, spec) == "lm_head" or not _is_stored(shard, "lm_head"):
         return True
     if shard.weights.is_quantized("lm_head") or shard.weights.is_quantized("embed_tokens"):

@@ -99,6 +99,8 @@ class DecoderSpec:
     """As the config has it. `ModelSpec.max_positions` also counts what YaRN adds."""
     final_norm: NormSpec
     tied_embeddings: bool
+    is_head_optional: bool = False
+    """Even without `tied_embeddings`, the embedding is the head of a checkpoint that stores none."""
     embedding_scale: float = 1.0
     learned_positions: bool = False
     """An embedding of each position is added to the token's."""

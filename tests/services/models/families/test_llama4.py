@@ -49,6 +49,13 @@ def test_the_published_layout_serves_text(checkpoint, backend):
     assert_right(model, PROMPT, Pair(model, backend=backend).answer(PROMPT, max_tokens=12))
 
 
+def test_the_text_config_alone_may_tie_the_head(tmp_path):
+    config = hf.Llama4Config(text_config=LLAMA4 | {"tie_word_embeddings": True}, vision_config=VISION)
+    model = save_checkpoint(config, tmp_path)
+    assert "language_model.lm_head.weight" not in stored_tensors(model)
+    assert_right(model, PROMPT, Pair(model, backend="torch").answer(PROMPT))
+
+
 def test_chunks_and_the_temperature_can_be_turned_off(checkpoint):
     assert_right(checkpoint("unchunked"), PROMPT, Pair(checkpoint("unchunked")).answer(PROMPT))
 

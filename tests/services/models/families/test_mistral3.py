@@ -1,12 +1,13 @@
 """Mistral 3, with either text model inside, against Hugging Face."""
 
 import json
+import shutil
 from functools import cache
 
 import pytest
 import transformers as hf
 
-from support.checkpoints import ROTARY, folder_with_config, random_prompt, save_checkpoint, stored_tensors
+from support.checkpoints import ROTARY, edited_copy, folder_with_config, random_prompt, save_checkpoint, stored_tensors
 from support.family_cases import SCENARIOS, check_twins, family_cases
 from support.packers import BlockFp8, quantized_copies
 from support.pair import Pair
@@ -48,14 +49,22 @@ def test_ministral_3_runs_without_the_wrapper_and_with_a_window(checkpoint):
     assert_right(checkpoint("text-alone"), PROMPT, Pair(checkpoint("text-alone")).answer(PROMPT))
 
 
-def test_mistral_small_has_a_head_that_its_published_config_does_not_mention(checkpoint):
-    model = checkpoint("small")
+@pytest.mark.parametrize(("name", "has_head"), [("small", True), ("ministral", False)])
+def test_a_config_that_does_not_mention_the_tie_may_come_with_a_head_or_without(checkpoint, tmp_path, name, has_head):
+    """Mistral Small is published with one. transformers saves none for the same config."""
+    model = shutil.copytree(checkpoint(name), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     del config["tie_word_embeddings"]
     (model / "config.json").write_text(json.dumps(config))
-    assert "language_model.lm_head.weight" in stored_tensors(model)
+    assert ("language_model.lm_head.weight" in stored_tensors(model)) == has_head
     assert not read_spec(model).decoder.tied_embeddings
-    assert_right(model, PROMPT, Pair(model).answer(PROMPT))
+    assert_right(model, PROMPT, Pair(model, backend="torch").answer(PROMPT))
+
+
+def test_a_head_that_neither_config_ties_must_be_stored(checkpoint, tmp_path):
+    model = edited_copy(checkpoint("ministral"), tmp_path / "model", tie_word_embeddings=False)
+    with pytest.raises(TransomError, match=r"no tensor lm_head\.weight"):
+        Pair(model, backend="torch")
 
 
 @pytest.mark.wide
