@@ -79,11 +79,11 @@ def _read_mamba(config: Config) -> RecurrentSpec:
 
 
 def _read_attention(config: Config) -> AttentionSpec:
-    """Positions are left to the Mamba layers, although some configs have a `rope_theta`."""
+    """Positions are left to the Mamba layers, although some configs have a `rope_theta`.
+
+    As in transformers, `attention_head_dim` is not read. Weights that follow it rather than `head_dim` fail to load.
+    """
     require(config, attention_bias=False, sliding_window=None)
-    # Nemotron-H's configs have this name for `head_dim`, which transformers does not read.
-    if getattr(config, "attention_head_dim", None) not in (None, config.head_dim):
-        raise unsupported("attention_head_dim", config.attention_head_dim)
     return read_attention(config, None, rope=None)
 
 

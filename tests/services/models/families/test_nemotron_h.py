@@ -39,7 +39,7 @@ def test_a_published_folder_loads_and_its_code_is_never_run(tiny, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     del config["layers_block_type"]
     config |= {"hybrid_override_pattern": "M-M*-ME", "rope_theta": 10000, "partial_rotary_factor": 1.0}
-    config |= {"time_step_limit": [0.0, float("inf")], "num_nextn_predict_layers": 1, "attention_head_dim": 32}
+    config |= {"time_step_limit": [0.0, float("inf")], "num_nextn_predict_layers": 1, "attention_head_dim": 128}
     config["auto_map"] = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "remote.Class")
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "remote.py").write_text("raise SystemExit('the code of the checkpoint has run')")
@@ -81,7 +81,6 @@ def test_other_patterns_and_settings(tmp_path, backend, pattern, fields):
         {"conv_kernel": 1},
         {"use_bias": True},
         {"attention_bias": True},
-        {"attention_head_dim": 64},
         {"sliding_window": 16},
         {"mlp_bias": True},
         {"n_shared_experts": 2},

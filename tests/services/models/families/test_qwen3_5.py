@@ -71,6 +71,12 @@ def test_a_tied_head_biases_weights_that_are_not_renormalized_and_yarn(tmp_path)
     assert_right(model, PROMPT, Pair(model, backend="torch").answer(PROMPT))
 
 
+def test_qwen3_5_renormalizes_an_moe_in_every_layer_whatever_the_config_says(tiny, tmp_path):
+    leftovers = {"norm_topk_prob": False, "mlp_only_layers": [0], "decoder_sparse_step": 2}
+    model = edited_copy(tiny("qwen3.5-moe"), tmp_path / "edited", **leftovers)
+    assert_right(model, PROMPT, Pair(model, backend="torch").answer(PROMPT))
+
+
 def test_an_older_config_gives_an_interval_and_a_rope_without_sections(tmp_path):
     older = {"full_attention_interval": 3, "partial_rotary_factor": 0.5, "rope_theta": 1e7, "rope_scaling": None}
     spec = read_spec(folder_with_config(tmp_path, model_type="qwen3_next", num_hidden_layers=4, **older))
@@ -89,7 +95,6 @@ def test_an_older_config_gives_an_interval_and_a_rope_without_sections(tmp_path)
         ("qwen3.5", {"linear_num_key_heads": 4}),
         ("qwen3.5", {"linear_num_key_heads": 0}),
         ("qwen3.5", {"linear_conv_kernel_dim": 1}),
-        ("qwen3.5-moe", {"norm_topk_prob": False}),
         ("qwen3.5-moe", {"num_experts_per_tok": 7}),
         ("qwen3.5-moe", {"shared_expert_intermediate_size": 0}),
         ("qwen3-next", {"decoder_sparse_step": 0}),
