@@ -11,6 +11,7 @@ that block was copied, and a copy is too large to make at every block's end. Wit
 3. One token short of the prompt's end, where a repeat of the prompt resumes.
 4. At the reply's last few ends of blocks, since a next turn may lack the stop token or what followed a stop string.
    These roll along as the reply grows, and are provisional until it ends: the lower tiers do not get them.
+   Once a request has started from the reply's very end, they have low priority.
 5. At the very end, or at a preemption. The working block itself becomes this one, so it costs no copy.
 
 A step ends at each of the first three, and the copy is a Move before the step after it:
@@ -59,6 +60,9 @@ class SnapshotPublisher(Publisher):
         for length in sorted(wanted | {plan.tokens}):
             if 0 < length <= plan.tokens:
                 self._try_renew(lease, length)
+        start_node = self._tree.nodes.get(lease.keys.prefix_key(plan.tokens))
+        if start_node is not None:
+            self._tree.demote_fallbacks(start_node)
 
         lease.rolls_from = prompt_length
         lease.is_received = any(plan.missing)
@@ -150,7 +154,7 @@ class SnapshotPublisher(Publisher):
             self._add_resume_point(lease, snapshot)
             self._drop_refs(snapshot)
 
-    def _add_resume_point(self, lease: Lease, snapshot: Snapshot) -> None:
+    def _add_resume_point(self, lease: Lease, snapshot: Snapshot) -> Node:
         position = (snapshot.length - 1) // self._block_size
         tables = list(lease.tables)
         for group, block in snapshot.blocks.items():
@@ -165,6 +169,7 @@ class SnapshotPublisher(Publisher):
             self._tree.provisional.add(node)
         self._tree.release(node)
         (lease.rolling_snapshots if snapshot.is_rolling else lease.resume_points).append(node)
+        return node
 
     def _drop_refs(self, snapshot: Snapshot) -> None:
         self._unpublished_rolling -= snapshot.is_rolling
@@ -178,7 +183,8 @@ class SnapshotPublisher(Publisher):
             self._drop_refs(snapshot)
         if lease.written and is_exact:
             working_blocks = {group: lease.tables[group].blocks[0] for group in self._groups}
-            self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))
+            end = self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))
+            end.fallbacks = tuple(node for node in lease.rolling_snapshots if node is not end)
 
         rolling = lease.rolling_snapshots[::-1]
         self._tree.provisional.difference_update(rolling)

@@ -57,6 +57,8 @@ class Node:
     """If it is a resume point: the shortest length that it serves, which decides where its windows begin."""
     is_offloaded: bool = False
     """Whether the lower tiers were given this resume point's blocks when the one after it was evicted."""
+    fallbacks: "tuple[Node, ...]" = ()
+    """Resume points shortly before it, which are there only in case the next turn cannot start from this one."""
 
 
 class PrefixTree:
@@ -170,7 +172,7 @@ class PrefixTree:
     ) -> None:
         """Make a node a resume point for lengths of `resumes_from` and more, or renew it as the most recently used.
 
-        Nothing happens unless the tree and `tables` together have its windows. A resume point never loses priority.
+        Nothing happens unless the tree and `tables` together have its windows. This never lowers its priority.
         """
         if is_low_priority and (node in self.high_priority or not self._windowed_groups):
             return
@@ -192,6 +194,14 @@ class PrefixTree:
             del self.high_priority[node]
             self._release_windows(node)
             self.release(node)
+
+    def demote_fallbacks(self, node: Node) -> None:
+        """A request has started from the node, so its fallbacks can be the first to go."""
+        for fallback in node.fallbacks:
+            if fallback in self.high_priority and fallback not in self.provisional:
+                del self.high_priority[fallback]
+                self.low_priority[fallback] = None
+        node.fallbacks = ()
 
     def touch_low_priority(self, last: Node | None) -> None:
         """Renew the low-priority resume points from `last` back to the root, so that tails go before heads."""

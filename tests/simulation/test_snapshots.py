@@ -340,3 +340,15 @@ def test_a_queue_for_transfer_slots_does_not_have_its_prompts_looked_up_in_every
     with patch.object(planner, "received_tokens", wraps=planner.received_tokens) as look_up:
         finish(world, *[ask(world, text(20) + text(9, 200 + 10 * index)) for index in range(12)])
     assert look_up.call_count <= 2 * 12
+
+
+def test_a_chat_of_many_turns_does_not_keep_the_rolling_snapshots_that_its_turns_have_passed():
+    world = checked_world(RECURRENT, cache_options={"host_pages": 400})
+    history = text(10)
+    for turn in range(4):
+        cost_of(world, history, max_tokens=30)
+        history += reply_to(history, 30) + text(6, first=300 + 10 * turn)
+    cache = engine_of(world).cache
+    while cache.tree.nodes:
+        cache.tree.evict_one()
+    assert cache.directory.counts[0][Tier.HOST] == 4 * 3 + ROLLING
