@@ -158,7 +158,7 @@ class KvReceiver:
         """Whether it would be prefilled here under its present keys. Then it need not settle for narrowed KV."""
         sequence = stream.sequence
         hit = self._engine.cache.planner.match(sequence.keys, _prefilled_tokens(sequence), None, is_estimate=True)
-        return not should_prefill_remotely(stream.request, len(sequence.tokens) - hit.tokens)
+        return not self._wants_remote_prefill(stream.request, len(sequence.tokens) - hit.tokens, received_tokens=0)
 
     def _take_path(self, stream: Stream, path: KvPath) -> None:
         """Give a stream that has no blocks the keys of a path."""

@@ -7,6 +7,7 @@ import pytest
 from simulation.device import next_token
 from simulation.faults import check_answer
 from simulation.models import FULL, RECURRENT, STATE, TOKENS_PER_BLOCK, layout_of, window
+from simulation.precision import Precision
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
 from transom.kvcache import Keys, Tier
 from transom.proto.generate import Sampling
@@ -352,3 +353,13 @@ def test_a_chat_of_many_turns_does_not_keep_the_rolling_snapshots_that_its_turns
     while cache.tree.nodes:
         cache.tree.evict_one()
     assert cache.directory.counts[0][Tier.HOST] == 4 * 3 + ROLLING
+
+
+def test_an_idle_worker_does_not_give_up_a_long_chat_of_its_own_for_a_narrowing_link(monkeypatch):
+    thresholds = [1000, 0]
+    monkeypatch.setattr("transom.services.router.fleet.routing.auto_threshold", lambda *_: thresholds.pop(0))
+    monkeypatch.setattr("transom.services.generation.prefill_policy.IDLE_TURN_TOKENS", 16)
+    precisions = iter([Precision(link="fp8"), Precision()])
+    world = checked_world(RECURRENT, 1, max_local_prefill="auto", choose_precision=lambda: next(precisions))
+    cost_of(world, text(41), max_tokens=20)
+    assert cost_of(world, text(41) + reply_to(text(41), 20) + text(60)) == 60 + 1
