@@ -106,8 +106,9 @@ def attention(shape, backend, layers_in_page=2):
 
 
 def variants(backend):
-    """To save time, float32 gets only the largest heads, and Llama 4 only the KV that comes closest to spilling."""
+    """To save time, this keeps to the cases that come closest to spilling."""
     attention(cases.GEMMA_4, backend)
+    attention(replace(GEMMA, image_tokens=256), backend)
     if backend.dtype.itemsize == 2:
         attention(replace(cases.GEMMA_4, kv_element="fp8", page_gap=1024), backend)
         attention(cases.QWEN_3_5, backend)

@@ -73,7 +73,7 @@ def attend_keys(
 
     Those of `gap` are left out, if it is not None. One loop that skips them compiles faster than a loop on each side.
     `sight` is None if all queries see every live key. Otherwise it has their positions, how many keys they see up to
-    their own, and the position after the last that they see.
+    their own, and in a step with images their `visible_ends`.
     """
     start, end = span
     if gap is not None:
@@ -198,10 +198,10 @@ def _hide_unseen(scores: tl.tensor, sight: tl.tuple, keys: tl.tensor, is_live: t
     if sight is None:
         is_seen = is_live[None, :]
     else:
-        positions, reaches, ends = sight
         # Comparing with each query's first key would be plainer, but makes heads of 256 spill registers.
-        distances = positions[:, None] - keys[None, :]
-        is_seen = (distances < reaches) & (keys[None, :] < ends[:, None])
+        distances = sight[0][:, None] - keys[None, :]
+        is_before_end = distances >= 0 if len(sight) == 2 else keys[None, :] < sight[2][:, None]
+        is_seen = is_before_end & (distances < sight[1])
     return tl.where(is_seen, scores, NO_SCORE)
 
 

@@ -24,6 +24,7 @@ _NO_WINDOW = 1 << 30
 _COLUMNS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 8
 _KEYS_IN_A_SLICE = 2048  # 128 MiB, expanded into DeepSeek V3's 128 heads
+# Given no limit, ptxas aims lower. On sm_80, decoding in chunks and prefilling images then spill to get there.
 _MOST_REGISTERS = 255
 _RUN_ROWS = 64
 _RUN_COLUMNS = 128
@@ -213,7 +214,6 @@ class TritonBackend(TorchBackend):
             shape,
             tile,
             splits.least_tiles,
-            # Given no limit, ptxas aims at 128 registers, and for chunks of FP8 on sm_80 it spills to get there.
             maxnreg=_MOST_REGISTERS if shape.is_chunked else None,
             **_options(tile),
         )
@@ -237,11 +237,11 @@ class TritonBackend(TorchBackend):
             batch.query_starts,
             batch.decodes,
             sequences,
-            batch.positions if batch.visible_ends is None else batch.visible_ends,
-            int(batch.visible_ends is not None),
+            batch.visible_ends,
             *_scoring(layer),
             shape,
             tile,
+            maxnreg=None if batch.visible_ends is None else _MOST_REGISTERS,
             **_options(tile),
         )
 

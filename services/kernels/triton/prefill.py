@@ -14,7 +14,7 @@ from transom.services.kernels.triton.attention import (
 from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table
 
 
-@triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "sees_ahead", "window"])
+@triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "window"])
 def prefill(
     paging: Paging,
     group_start: tl.tensor,
@@ -28,7 +28,6 @@ def prefill(
     decodes: tl.tensor,
     sequences: tl.tensor,
     visible_ends: tl.tensor,
-    sees_ahead: tl.tensor,
     window: tl.tensor,
     scoring: tl.tuple,
     SHAPE: tl.constexpr,
@@ -37,7 +36,7 @@ def prefill(
     """Attend for the sequences after the first `decodes`, with one program for each head of each tile of tokens.
 
     Sequence s owns the tiles from `query_starts[s] // ROWS + s`: enough for any lengths, and found without a table.
-    `visible_ends` is read only if `sees_ahead`. That is no constant, so that the first image compiles nothing.
+    `visible_ends` may be None.
     """
     ROWS: tl.constexpr = TILE.rows
     KEYS: tl.constexpr = TILE.keys
@@ -61,12 +60,11 @@ def prefill(
     positions = tl.minimum(first_position + rows, last_position)
     first_key = first_key_of(first_position, window, SHAPE)
     end_key = last_position + 1
-    own_ends = positions + 1
-    if sees_ahead:
+    reaches = (positions % window + 1)[:, None] if SHAPE.is_chunked else window
+    if visible_ends is not None:
         own_ends = tl.load(visible_ends + first_row + tl.minimum(rows, row_count - 1))
         end_key = tl.load(visible_ends + first_row + row_count - 1)
-    reaches = (positions % window + 1)[:, None] if SHAPE.is_chunked else window
-    sight = (positions, reaches, own_ends)
+    sight = (positions, reaches) if visible_ends is None else (positions, reaches, own_ends)
 
     plane = plane_of(paging, head // (SHAPE.query_heads // SHAPE.kv_heads), SHAPE)
     table = block_table(paging, group_start, sequence, column)
