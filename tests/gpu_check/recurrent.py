@@ -25,12 +25,16 @@ def check_scans(setting):
     shapes = published("qwen3.5-27b", "nemotron-3-nano", "nemotron-h-56b")
     shapes |= {rule: cases.SHAPES[rule] for rule in SMALL_SHAPES}
     for shape in setting.pick(shapes, SMALL_SHAPES).values():
-        for alter in setting.pick([None, cases.with_a_repeated_token, cases.with_sudden_decays], [None]):
+        for alter in setting.pick([None, cases.with_a_repeated_token], [None]):
             cases.check_scan(scan, shape, dtype, spans, device, alter)
         cases.check_padding(scan, shape, dtype, device)
     for other in setting.pick([torch.float16, torch.float32], []):
         for shape in published("qwen3.5-27b", "nemotron-3-nano").values():
             cases.check_scan(TritonRecurrent(other).scan, shape, other, spans, device)
+    # After a sudden decay an output rests on one product of q and k, which their rounding to 16 bits can spoil.
+    for rule in setting.pick(SMALL_SHAPES, []):
+        scan = TritonRecurrent(torch.float32).scan
+        cases.check_scan(scan, cases.SHAPES[rule], torch.float32, spans, device, cases.with_sudden_decays)
     return []
 
 

@@ -123,9 +123,9 @@ def with_sudden_decays(projected, layer):
     """Most tokens keep the state, and some wipe it out, by far more than float32 can say."""
     first = projected.shape[1] - layer.value_heads * (2 if layer.rule == "delta" else 1)
     sudden = projected.clone()
-    sudden[:, first : first + layer.value_heads] = -6
-    sudden[3::29, first : first + layer.value_heads] = 100
-    return sudden, replace(layer, decay_rate=torch.full_like(layer.decay_rate, -80), least_step=0.0)
+    sudden[:, first : first + layer.value_heads] = -13
+    sudden[3::29, first : first + layer.value_heads] = 2
+    return sudden, replace(layer, decay_rate=torch.full_like(layer.decay_rate, -5000), least_step=0.0)
 
 
 def assert_close(actual, expected, dtype):

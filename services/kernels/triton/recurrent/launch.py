@@ -16,6 +16,7 @@ from transom.services.kernels.triton.tiles import SMALLEST_TILE, padded
 
 _STATE_IN_A_WARP = 2048  # 64 registers of each thread
 _STEP_WARPS = 4
+_WEIGHING_REGISTERS = 168  # Left to itself, ptxas spills to stay within 128.
 _SCAN_STAGES = 2
 _CONVOLVED_ROWS = 16
 _NORMALIZED_AT_ONCE = 1024
@@ -36,8 +37,8 @@ class _Tiles(NamedTuple):
 
 def _prefill_tiles(dtype: torch.dtype, shape: Geometry) -> _Tiles:
     if dtype == torch.bfloat16:
-        chunk, warps = (64, 4) if shape.padded_key <= 128 else (32, 8)
-        return _Tiles(dtype, "tf32", chunk, min(32, shape.padded_value), warps)
+        warps = 4 if shape.padded_key <= 128 else 8
+        return _Tiles(dtype, "tf32", chunk=32, columns=min(32, shape.padded_value), warps=warps)
     # A state can outgrow float16's range, so that type multiplies in TF32, which is as precise.
     precision = "tf32" if dtype == torch.float16 else "ieee"
     return _Tiles(torch.float32, precision, chunk=16, columns=16, warps=8)
@@ -111,7 +112,7 @@ def _prefill(
     chunks = Chunks(
         qkv=scores.new_empty(tokens, shape.channels),
         scores=scores,
-        solve=torch.empty_like(scores) if shape.is_delta else None,
+        solve=torch.empty_like(scores, dtype=torch.float32) if shape.is_delta else None,
         decays=scores.new_empty((tokens, shape.value_heads, 2), dtype=torch.float32),
         y=scores.new_empty(out.shape),
     )
@@ -125,7 +126,16 @@ def _prefill(
         *slot, projected, weights, chunks.qkv, decodes, sequences, shape, rows
     )
     prefill.weigh_chunks[most_tiles(tiles.chunk), shape.value_heads](
-        chunks, projected, weights, batch.query_starts, decodes, sequences, shape, tiles.chunk, tiles.precision
+        chunks,
+        projected,
+        weights,
+        batch.query_starts,
+        decodes,
+        sequences,
+        shape,
+        tiles.chunk,
+        tiles.precision,
+        maxnreg=_WEIGHING_REGISTERS,
     )
     prefill.scan_chunks[shape.value_heads * cdiv(shape.value_size, tiles.columns), sequences - decodes](
         *slot,

@@ -45,7 +45,7 @@ class Chunks(NamedTuple):
     scores: tl.tensor
     """(tokens, value heads, tokens of a chunk): what U is multiplied by for Y."""
     solve: tl.tensor | None
-    """The same shape."""
+    """The same shape, but float32. For repeated keys its rows cancel, and bfloat16's errors would add up instead."""
     decays: tl.tensor
     """Float32, (tokens, value heads, 2): from_start and to_end."""
     y: tl.tensor
@@ -183,7 +183,7 @@ def _inverse(lower: tl.tensor, SIZE: tl.constexpr, PRECISION: tl.constexpr) -> t
         inverse [A 0]  =  [ A'       0 ]
                 [C B]     [-B' C A'  B']
 
-    Summing the powers of `lower` would take as many products, but for repeated keys they reach 1e17 before they cancel.
+    Summing the powers of `lower` would take as many products, but for repeated keys they reach 1e8 before they cancel.
     """
     rows = tl.arange(0, SIZE)[:, None]
     columns = tl.arange(0, SIZE)[None, :]
@@ -250,7 +250,7 @@ def scan_chunks(
         if SHAPE.is_delta:
             surprises = updates - from_start * _read(rounded, keys, PRECISION)
             solve = tl.load(chunks.solve + first_head * CHUNK + square, is_token[:, None], 0.0)
-            updates = tl.dot(solve, surprises.to(OPERAND), input_precision=PRECISION)
+            updates = tl.dot(solve, surprises, input_precision=PRECISION)
         scores = tl.load(chunks.scores + first_head * CHUNK + square, is_token[:, None], 0.0)
         y = from_start * _read(rounded, queries, PRECISION)
         y = tl.dot(scores, updates.to(OPERAND), y, input_precision=PRECISION)
