@@ -122,7 +122,7 @@ def _describe_memory(plan: Plan) -> str:
 
 def _groups_table(plan: Plan) -> Table:
     on_link = "On the link, to all ranks" if plan["tensor_parallel_size"] > 1 else "On the link"
-    table = Table("Group", "Layers", f"A block of {plan['tokens_per_block']} tokens", on_link)
+    table = Table("Group", "Layers", f"A block ({plan['tokens_per_block']} tokens, or a whole state)", on_link)
     for group in plan["groups"]:
         sizes = _format_size(group["block_bytes"]), _format_size(group["transfer_block_bytes"])
         table.add_row(group["window"], str(group["layers"]), *sizes)

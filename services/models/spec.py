@@ -7,7 +7,7 @@ from typing import Any
 
 from transom import TransomError
 from transom.services.models.identity import write_identity
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, MlaSpec, RecurrentSpec
+from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, RecurrentSpec
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.vision import VisionSpec
@@ -43,10 +43,6 @@ class ModelSpec:
     def caches(self) -> tuple[CacheSpec | None, ...]:
         """What each layer keeps of a sequence. None for a layer that keeps nothing of its own."""
         return tuple(layer.cache for layer in self.decoder.layers)
-
-    @property
-    def attentions(self) -> list[AttentionSpec | MlaSpec]:
-        return self.decoder.attentions
 
     def identity(self) -> dict[str, str]:
         """The fields that two workers must share, as text. It also names the disk cache's entries."""

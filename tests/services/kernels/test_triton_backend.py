@@ -107,7 +107,11 @@ def test_expanded_mla_matches_the_absorbed_form(triton, monkeypatch, keys_in_a_s
 )
 def test_deepseek_expands_long_chunks_only(tiny, spans, is_expanded):
     spec = replace(
-        read_spec(tiny("deepseek-v3")).attentions[0], latent_size=512, rope_size=64, nope_size=128, value_size=128
+        read_spec(tiny("deepseek-v3")).decoder.attentions[0],
+        latent_size=512,
+        rope_size=64,
+        nope_size=128,
+        value_size=128,
     )
     assert mla.is_cheaper_expanded(spec, tuple(spans)) == is_expanded
 
