@@ -13,6 +13,7 @@ import torch
 
 from support import recurrent_cases as cases
 from support.interpreted_bfloat16 import teach_bfloat16
+from support.interpreted_tf32 import teach_tf32
 from transom.services.kernels.torch.recurrent import TorchRecurrent
 from transom.services.kernels.triton.recurrent import TritonRecurrent
 
@@ -32,12 +33,14 @@ def wide(*values, id=None):
         pytest.param(cases.Shape("delta", 1, 2, 40, 12), torch.float32, SHORT[:3], id="delta"),
         pytest.param(cases.Shape("mamba2", 1, 1, 4, 8, width=5), torch.float16, SHORT, id="mamba2"),
         wide(cases.SHAPES["delta"], torch.bfloat16, [*SHORT[:2], (8, 10), (3, 70)], id="delta-bfloat16"),
+        wide(cases.Shape("delta", 1, 1, 128, 16), torch.float16, [(150, 200)], id="delta-float16"),
         wide(cases.Shape("mamba2", 2, 4, 130, 80), torch.bfloat16, [SHORT[0], (3, 40)], id="mamba2-bfloat16"),
         wide(cases.SHAPES["tiny-delta"], torch.float32, cases.RAGGED, id="ragged"),
     ],
 )
 def test_the_scan_matches_torch(monkeypatch, shape, dtype, spans):
     teach_bfloat16(monkeypatch)
+    teach_tf32(monkeypatch)
     cases.check_scan(TritonRecurrent(dtype).scan, shape, dtype, spans)
 
 
@@ -51,6 +54,7 @@ def test_the_scan_matches_torch(monkeypatch, shape, dtype, spans):
 )
 def test_chunks_stay_accurate_on_hard_inputs(monkeypatch, rule, alter, dtype):
     teach_bfloat16(monkeypatch)
+    teach_tf32(monkeypatch)
     cases.check_scan(TritonRecurrent(dtype).scan, cases.Shape(rule, 1, 1, 16, 16), dtype, [(5, 75)], alter=alter)
 
 
