@@ -28,6 +28,7 @@ from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.startup import devices, images, memory, sizing
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.step import Step
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.groups import Slot
 from transom.services.kvcache.layout import Layout
@@ -127,22 +128,18 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
             kernels = sampling_kernels(placement.backend_name, device)
             sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
         log.info("warming up; kernels are compiled on the first start, and cached")
-        trial_pool = allocate_pool(layout, layout.blank_pages, device)
+        # With one page, torch's views would drop the gap between pages, for which kernels are compiled.
+        trial_pool = allocate_pool(layout, max(2, layout.blank_pages), device)
         trial = ModelRunner(decoder, layout, trial_pool, placement.dtype, input_buffers, sampler, limits.sequences)
         trial.run(memory.trial_step([1, 2], layout, task.kv_only))
-        # On a CPU, a large tower takes so long over one tile that it would hold up every start.
-        if (
-            tower is not None
-            and placement.backend_name == "triton"
-            and tower.spec.tokens_per_tile < at_most.max_model_len
-        ):
+        if tower is not None:
             trial.tile_encoder = TileEncoder(tower, cache_bytes=0)
-            trial.run(images.trial_step(tower.spec, layout, task.kv_only))
         if cache_bytes is None:
             # All ranks share one page table, so their pools must be equal.
             cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
-        elif placement.on_gpu:  # Long chunks have kernels of their own, which profiling would have compiled.
-            trial.run(memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), layout, task.kv_only))
+        elif placement.on_gpu:  # Profiling would have compiled their kernels.
+            for step in _steps_with_own_kernels(task, trial, limits, at_most):
+                trial.run(step)
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
     pool = allocate_pool(layout, capacity.pages, device)
@@ -196,12 +193,21 @@ def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
         log.warning("float32 does not use the GPU's tensor cores; --dtype bfloat16 is faster, in half the memory")
 
 
+def _steps_with_own_kernels(task: Task, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity) -> list[Step]:
+    """A long chunk, and an image if the model takes them. A CPU would take too long over these at every start."""
+    steps = [memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), at_most.layout, task.kv_only)]
+    encoder = trial.tile_encoder
+    if encoder is not None and encoder.vision.tokens_per_tile < at_most.max_model_len:
+        steps.append(images.trial_step(encoder.vision, at_most.layout, task.kv_only))
+    return steps
+
+
 def _profile_cache_bytes(
     task: Task, placement: _Placement, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity
 ) -> int:
     """Run the largest steps that the limits allow, and return what they leave of the GPU for this rank's KV cache."""
-    batches = memory.fullest_batch(limits, at_most.max_model_len), memory.longest_chunk(limits, at_most.max_model_len)
-    used = memory.measure(trial, [memory.trial_step(lengths, at_most.layout, task.kv_only) for lengths in batches])
+    fullest = memory.trial_step(memory.fullest_batch(limits, at_most.max_model_len), at_most.layout, task.kv_only)
+    used = memory.measure(trial, [fullest, *_steps_with_own_kernels(task, trial, limits, at_most)])
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
     # The link's buffers and the cache of images come after the pool, so they are not in the measurement.
     later_bytes = at_most.staging.size_bytes + (task.options.image_cache_size if trial.tile_encoder else 0)

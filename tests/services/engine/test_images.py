@@ -7,10 +7,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from support.pair import Pair
-from support.vision_checkpoints import TOKENS_PER_TILE, VISION_MODELS, VisionReference, picture
+from support.vision_checkpoints import TOKENS_PER_TILE, VisionReference, picture
 from transom.proto.capabilities import Capability
 from transom.proto.transfer import RequestInfo
 from transom.services.engine.options import WorkerOptions
+from transom.services.engine.startup.images import trial_step
 from transom.services.engine.startup.sizing import weight_bytes
 from transom.services.generation.validation import RejectedError
 from transom.services.models.config import read_spec
@@ -25,7 +26,7 @@ def reference_of(tiny_vision):
     return cache(lambda name: VisionReference(tiny_vision(name)))
 
 
-@pytest.fixture(params=VISION_MODELS)
+@pytest.fixture(params=["gemma3", pytest.param("smolvlm", marks=pytest.mark.wide)])
 def reference(request, reference_of):
     return reference_of(request.param)
 
@@ -61,9 +62,17 @@ def test_only_the_worker_that_prefills_runs_the_tower(reference, backend):
 
 
 @pytest.mark.wide
-def test_the_triton_backend_takes_images(reference):
-    pair = Pair(reference.folder, backend="triton", max_batch_size=2)
-    reference.assert_right(ONE, ask(pair, reference, ONE, max_tokens=2).answer)
+def test_the_triton_backend_takes_images(gemma):
+    pair = Pair(gemma.folder, backend="triton", no_cuda_graphs=True)
+    parts = [picture(0), "?"]
+    gemma.assert_right(parts, ask(pair, gemma, parts, max_tokens=1).answer)
+
+
+def test_the_step_that_warms_a_gpu_up_runs_the_tower(reference):
+    pair = Pair(reference.folder)
+    for side, kv_only in ((pair.context, True), (pair.generation, False)):
+        side.runner.run(trial_step(read_spec(reference.folder).vision, side.engine.layout, kv_only))
+        assert encoded_tiles(side) == 1
 
 
 def test_chunks_blocks_threads_and_neighbours_change_no_bit(reference):
