@@ -14,7 +14,7 @@ from support.servers import TINY, metrics, started_apart
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.channel import CancelStream
 from transom.proto.codec import MAX_MESSAGE_BYTES
-from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.generate import GenerateRequest, Sampling, frame
 from transom.services.router.fleet import connections
 from transom.services.router.fleet.attempt import Attempt
 from transom.services.router.fleet.routing import Placement
@@ -101,6 +101,6 @@ async def test_a_router_closes_a_channel_that_it_has_not_used_for_long(fleet, mo
     monkeypatch.setattr(connections, "IDLE_CHANNEL_SECONDS", 1)
     async with aiohttp.ClientSession() as session, asyncio.timeout(PATIENCE_SECONDS):
         channel = connections.Channel(session, fleet.worker_url("generation"))
-        channel._send(CancelStream(stream_id=0))  # a request begins with its first frame
+        channel._send(frame(CancelStream(stream_id=0)))  # a request begins with its first frame
         await asyncio.wait([channel._task])
     assert channel.is_closed and channel._task.exception() is None

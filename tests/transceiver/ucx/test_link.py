@@ -537,7 +537,7 @@ def paused_receiver(sender):
         child.join()
 
 
-@pytest.mark.parametrize("pages", [(0, 1), (0, 2)], ids=["a run", "scattered"])
+@pytest.mark.parametrize("pages", [pytest.param((0, 1), marks=pytest.mark.wide), (0, 2)], ids=["a run", "scattered"])
 def test_a_paused_receiver_does_not_trust_pages_that_the_sender_has_reused(make_end, pages):
     sender = make_end(10)
     with paused_receiver(sender) as (child, pipe, route):

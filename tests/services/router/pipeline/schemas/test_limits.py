@@ -57,7 +57,7 @@ def test_a_refusal_names_the_field_and_the_limit(carry, field, make_schema, n, c
 @pytest.mark.parametrize(("characters", "at_once"), [(100_000, 128), (200_000, 83), (4_000_000, 4)])
 def test_with_a_large_schema_fewer_choices_run_at_once(characters, at_once):
     grammar = chat_grammar(n=128, **as_response_format({"const": "x" * characters}))
-    request = Mock(jobs=[Mock(grammar=grammar)])
+    request = Mock(jobs=[Mock(grammar=grammar)], pixel_bytes=0)
     assert PreprocessedRequest.concurrent_choices.fget(request) == at_once
 
 
