@@ -250,7 +250,7 @@ def test_every_request_ends_within_a_bound_whatever_keeps_arriving(seeds):
     ("owner", "name", "value"),
     [
         (fairness, "MOST_PASSES", 1 << 30),
-        (scheduler, "OLDEST_SHARE", 0),
+        (scheduler, "_assured_tokens", lambda oldest, budget: 0),
         (admission.Admitter, "_is_starved_of_pages", lambda self, sequence: False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

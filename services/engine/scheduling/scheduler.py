@@ -224,8 +224,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self._limits.tokens_per_step - decodes
         oldest = candidates[0]
-        oldests_share = max(oldest.shortest_chunk, ceil(budget * OLDEST_SHARE))
-        kept_for_oldest = min(oldest.unscheduled_tokens, oldests_share, budget)
+        kept_for_oldest = _assured_tokens(oldest, budget)
         for sequence in prefill_order(candidates):
             if sequence is oldest:
                 kept_for_oldest = 0
@@ -322,3 +321,9 @@ class Scheduler:
         if len(sampled_slots):
             joined, self._joined = self._joined, []
         return Schedule(decode_tokens, chunks, sampled_slots, joined)
+
+
+def _assured_tokens(oldest: Sequence, budget: int) -> int:
+    """How much of a step's budget for prefill no other sequence may take."""
+    share = max(oldest.shortest_chunk, ceil(budget * OLDEST_SHARE))
+    return min(share, oldest.unscheduled_tokens, budget)
