@@ -53,14 +53,19 @@ class BodyBudget:
 
     def give_up_oldest(self) -> None:
         oldest = next(iter(self.unfinished))
-        self._untrimmed_bytes += oldest.size
+        self._count_churn(oldest.size)
         oldest.give_up()
-        if self._untrimmed_bytes > _BYTES_BETWEEN_TRIMS:
-            # The holes that thousands of growing bodies leave in the heap would take over half as much again.
+
+    def _count_churn(self, size: int) -> None:
+        """The holes that thousands of growing and dropped bodies leave in the heap would take half as much again."""
+        self._untrimmed_bytes += size
+        is_crowded = self.held_bytes + self._unclaimed_bytes > MAX_HELD_BYTES // 2
+        if is_crowded and self._untrimmed_bytes > _BYTES_BETWEEN_TRIMS:
             ctypes.CDLL(None).malloc_trim(0)
             self._untrimmed_bytes = 0
 
     def _end_turn(self) -> None:
+        self._count_churn(self._unclaimed_bytes)
         self._unclaimed_bytes = 0
 
     def has_room_for_large(self, size: int) -> bool:
