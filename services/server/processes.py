@@ -27,8 +27,15 @@ def fork(name: str, run: Callable[[], None]) -> BaseProcess:
     The child has a copy of each open socket, and must close those that are not its own. It has none of the parent's
     other threads, so the parent must not have used a GPU, UCX or a pool of compute threads.
     """
-    process = multiprocessing.get_context("fork").Process(target=_run_child, args=(name, run, os.getpid()), name=name)
-    process.start()
+    # Until the child has dropped its parent's handlers, a signal would run one of those in the middle of the fork.
+    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+    arguments = (name, run, os.getpid(), handled, mask)
+    process = multiprocessing.get_context("fork").Process(target=_run_child, args=arguments, name=name)
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process
 
 
@@ -58,12 +65,11 @@ def end_with_parent(parent_pid: int) -> None:
         os._exit(0)  # The parent died before the kernel was asked to tell us.
 
 
-def _run_child(name: str, run: Callable[[], None], parent_pid: int) -> None:
+def _run_child(name: str, run: Callable[[], None], parent_pid: int, handled: list[int], mask: set[int]) -> None:
     end_with_parent(parent_pid)
-    for number in signal.valid_signals():
-        is_parents_handler = callable(signal.getsignal(number))
-        if is_parents_handler:
-            signal.signal(number, signal.SIG_DFL)
+    for number in handled:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     # This also keeps any secret in the parent's command line out of the child's.
     setproctitle(f"transom {name}")
     try:
