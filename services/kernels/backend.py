@@ -17,6 +17,7 @@ from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
+from transom.services.kernels.sparse import SparseKernels
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ class Backend(Protocol[Array]):
     @property
     def recurrent(self) -> RecurrentKernels[Array]:
         """The kernels of recurrent layers."""
+
+    @property
+    def sparse(self) -> SparseKernels[Array]:
+        """The kernels of sparse and of compressed attention."""
 
     def array(self, tensor: Tensor) -> Array:
         """Convert a tensor to this backend's array. One that is on the right device already is not copied."""

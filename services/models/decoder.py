@@ -135,7 +135,7 @@ class Decoder(Generic[Array]):
 def load_decoder(
     shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], max_length: int, kv_only: bool
 ) -> Decoder[Array]:
-    """Load a decoder for sequences of up to `max_length` tokens, whose layers keep their KV in `slots`.
+    """Load a decoder for sequences of up to `max_length` tokens, with a slot for each of `ModelSpec.caches`.
 
     With `kv_only`, leave out the weights that no K or V depends on.
     """
@@ -171,12 +171,13 @@ def load_decoder(
 def _layer_loaders(
     shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], ropes: RopeTables[Array]
 ) -> Iterator[LayerLoader[Array]]:
-    """Give each layer the slot that it reads, which may be an earlier layer's."""
-    earlier_slots: list[Slot] = []
-    for index, (layer, slot) in enumerate(zip(spec.layers, slots, strict=True)):
-        earlier_slots.append(slot)
+    """Give each layer the slots that it reads, which may be an earlier layer's."""
+    remaining = iter(slots)
+    by_layer: list[tuple[Slot, ...]] = []
+    for index, layer in enumerate(spec.layers):
+        by_layer.append(tuple(islice(remaining, len(layer.caches) or 1)))
         source = layer.mixer.kv_source if isinstance(layer.mixer, AttentionSpec) else None
-        yield LayerLoader(shard, layer, index, slot if source is None else earlier_slots[source], ropes)
+        yield LayerLoader(shard, layer, index, by_layer[index if source is None else source], ropes)
 
 
 def _load_ending(

@@ -41,8 +41,8 @@ class ModelSpec:
 
     @property
     def caches(self) -> tuple[CacheSpec | None, ...]:
-        """What each layer keeps of a sequence. None for a layer that keeps nothing of its own."""
-        return tuple(layer.cache for layer in self.decoder.layers)
+        """What the layers keep of a sequence, in order: one cache or several for each, or None if it keeps nothing."""
+        return tuple(cache for layer in self.decoder.layers for cache in layer.caches or [None])
 
     def identity(self) -> dict[str, str]:
         """The fields that two workers must share, as text. It also names the disk cache's entries."""

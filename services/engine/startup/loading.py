@@ -168,7 +168,9 @@ def _load_weights(
     weights = Weights(task.checkpoint.weight_files(), spec.tensor_names, spec.quantization)
     device = placement.device
     form = sizing.quantization_name(spec, task.options) or sizing.dtype_name(spec, task.options)
-    log.info("loading %d layers as %s on %s, %s backend", len(spec.caches), form, device, placement.backend_name)
+    log.info(
+        "loading %d layers as %s on %s, %s backend", len(spec.decoder.layers), form, device, placement.backend_name
+    )
     advise_on_dtype(device, placement.dtype)
     devices.enter_device(device)
     ranks.join(device)
@@ -180,6 +182,7 @@ def _load_weights(
         placement.dtype,
         ranks,
         spec.decoder.hidden_size,
+        at_most.layout.tokens_per_block,
         at_most.layout.kv_element,
         task.options.quantization,
     )

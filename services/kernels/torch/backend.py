@@ -15,7 +15,8 @@ from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
-from transom.services.kernels.torch import moe
+from transom.services.kernels.sparse import SparseKernels
+from transom.services.kernels.torch import moe, sparse
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
 from transom.services.kernels.torch.recurrent import TorchRecurrent
 
@@ -58,6 +59,7 @@ class TorchBackend:
         self.device = device
         self.dtype = dtype
         self.recurrent: RecurrentKernels[Tensor] = TorchRecurrent(dtype)
+        self.sparse: SparseKernels[Tensor] = sparse
 
     def array(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, Norm
-from transom.services.kernels.batch import Array, Batch, LayerSlot
+from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import AttentionSpec, NormSpec
+from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
 
@@ -23,12 +24,12 @@ class PagedAttention(Generic[Array]):
     qkv: Projection[Array]
     settings: Attention[Array]
 
-    def store(self, x: Array, batch: Batch[Array], pool: Array) -> Array:
+    def store(self, x: Array, step: Pass) -> Array:
         """Write the batch's K and V to the pool, and return its queries."""
-        return self.backend.store(self.qkv(x), self.settings, batch, pool)
+        return self.backend.store(self.qkv(x), self.settings, step.batch, step.pools[self.settings.slot.group])
 
-    def attend(self, queries: Array, batch: Batch[Array], pool: Array) -> Array:
-        return self.backend.attend(queries, self.settings, batch, pool)
+    def attend(self, queries: Array, step: Pass) -> Array:
+        return self.backend.attend(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class GatedAttention(Generic[Array]):
     qkv: Projection[Array]
     settings: Attention[Array]
 
-    def store(self, x: Array, batch: Batch[Array], pool: Array) -> tuple[Array, Array]:
+    def store(self, x: Array, step: Pass) -> tuple[Array, Array]:
         qkv = self.qkv(x)
-        return self.backend.store(qkv, self.settings, batch, pool), qkv
+        return self.backend.store(qkv, self.settings, step.batch, step.pools[self.settings.slot.group]), qkv
 
-    def attend(self, stored: tuple[Array, Array], batch: Batch[Array], pool: Array) -> Array:
+    def attend(self, stored: tuple[Array, Array], step: Pass) -> Array:
         queries, qkv = stored
-        return self.backend.gate(self.backend.attend(queries, self.settings, batch, pool), qkv)
+        attended = self.backend.attend(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
+        return self.backend.gate(attended, qkv)
 
 
 class _Rows(NamedTuple):

@@ -47,7 +47,8 @@ class LayerLoader(Generic[Array]):
     shard: Shard[Array]
     spec: LayerSpec
     index: int
-    slot: Slot
+    slots: tuple[Slot, ...]
+    """One for each of the mixer's caches."""
     ropes: RopeTables[Array]
 
     @property
@@ -61,20 +62,19 @@ class LayerLoader(Generic[Array]):
 
     def front(self) -> MixerFront[Array]:
         spec = self.spec.mixer
-        slot = self.slot
-        assert spec is not None and slot is not None
+        assert spec is not None
         prefix = mixer_prefix(self._prefix, spec)
         mixer: Mixer[Array]
-        match spec, slot:
-            case AttentionSpec(), LayerSlot():
+        match spec, self.slots:
+            case AttentionSpec(), [LayerSlot() as slot]:
                 mixer = load_attention(self.shard, spec, prefix, slot, self.ropes)
-            case MlaSpec(), LayerSlot():
+            case MlaSpec(), [LayerSlot() as slot]:
                 mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
-            case RecurrentSpec(), StateSlot():
+            case RecurrentSpec(), [StateSlot() as slot]:
                 mixer = load_recurrent(self.shard, spec, prefix, slot)
             case _:
-                raise AssertionError(f"layer {self.index} cannot keep its cache in {slot}")
-        return MixerFront(self.shard.backend, self._norm(self.spec.mixer_norm, "attention_norm"), mixer, slot.group)
+                raise AssertionError(f"layer {self.index} cannot keep its cache in {self.slots}")
+        return MixerFront(self.shard.backend, self._norm(self.spec.mixer_norm, "attention_norm"), mixer)
 
     def mixer_output(self) -> Projection[Array]:
         spec = self.spec.mixer

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Stack
-from transom.services.kernels.batch import Array, Batch, LayerSlot
+from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.models.layers.projection import Normalized, load_norm
 from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import MlaSpec, NormSpec
+from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.kv_scales import skip_kv_scales
 from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
@@ -44,15 +45,18 @@ class Mla(Generic[Array]):
     values: Stack[Array]
     """For each head, the matrix from the latent to its value."""
 
-    def store(self, x: Array, batch: Batch[Array], pool: Array) -> Array:
+    def store(self, x: Array, step: Pass) -> Array:
         heads = self._absorbed(self._queries(x))
         qkv = torch.cat([heads.flatten(1), *self._cached_parts(x)], dim=1)
-        return self.backend.store(self.backend.array(qkv), self.settings, batch, pool)
+        return self.backend.store(self.backend.array(qkv), self.settings, step.batch, self._pool(step))
 
-    def attend(self, queries: Array, batch: Batch[Array], pool: Array) -> Array:
-        latents = self.backend.tensor(self.backend.attend(queries, self.settings, batch, pool))
+    def attend(self, queries: Array, step: Pass) -> Array:
+        latents = self.backend.tensor(self.backend.attend(queries, self.settings, step.batch, self._pool(step)))
         values = self._multiply_by_head(self.values, latents.view(len(latents), -1, self.spec.latent_size))
         return self.backend.array(values.flatten(1).contiguous())
+
+    def _pool(self, step: Pass) -> Any:
+        return step.pools[self.settings.slot.group]
 
     def _queries(self, x: Array) -> Tensor:
         query_input = x if self.compress_query is None else self.compress_query(x)
@@ -78,21 +82,25 @@ class ExpandingMla(Mla[Any]):
     expanding: ExpandingBackend
     """The backend again, as one that can."""
 
-    def store(self, x: Tensor, batch: Batch[Tensor], pool: Tensor) -> Any:
+    def store(self, x: Tensor, step: Pass) -> Any:
+        batch = step.batch
         if not is_cheaper_expanded(self.spec, batch.prefill_spans):
-            return super().store(x, batch, pool)
+            return super().store(x, step)
         queries = self._queries(x)
-        self.expanding.store_latents(queries, torch.cat(self._cached_parts(x), dim=1), self.settings, batch, pool)
+        cached = torch.cat(self._cached_parts(x), dim=1)
+        self.expanding.store_latents(queries, cached, self.settings, batch, self._pool(step))
         return queries
 
-    def attend(self, queries: Tensor, batch: Batch[Tensor], pool: Tensor) -> Any:
+    def attend(self, queries: Tensor, step: Pass) -> Any:
+        batch = step.batch
         if not is_cheaper_expanded(self.spec, batch.prefill_spans):
-            return super().attend(queries, batch, pool)
+            return super().attend(queries, step)
         decodes, prefill = queries.tensor_split([batch.decodes])
+        pool = self._pool(step)
         attended = self.expanding.attend_expanded(prefill, self.absorbed_keys, self.values, self.settings, batch, pool)
         if not batch.decodes:
             return attended
-        decoded = super().attend(self._absorbed(decodes).flatten(1), batch, pool)
+        decoded = super().attend(self._absorbed(decodes).flatten(1), step)
         return torch.cat([decoded, attended])
 
 

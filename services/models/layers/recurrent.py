@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Backend
-from transom.services.kernels.batch import Array, Batch
+from transom.services.kernels.batch import Array
 from transom.services.kernels.recurrent import Recurrence, StateSlot
 from transom.services.models.layers.specs.recurrent import Part, RecurrentSpec, role_of
+from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.stored import StoredMatrix
@@ -27,11 +28,12 @@ class Recurrent(Generic[Array]):
     inputs: Projection[Array]
     settings: Recurrence[Array]
 
-    def store(self, x: Array, batch: Batch[Array], pool: Array) -> Array:
+    def store(self, x: Array, step: Pass) -> Array:
         """Take each sequence's state through its tokens, and return what they read from it on the way."""
-        return self.backend.recurrent.scan(self.inputs(x), self.settings, batch, pool)
+        pool = step.pools[self.settings.slot.group]
+        return self.backend.recurrent.scan(self.inputs(x), self.settings, step.batch, pool)
 
-    def attend(self, outputs: Array, batch: Batch[Array], pool: Array) -> Array:
+    def attend(self, outputs: Array, step: Pass) -> Array:
         """Nothing is left to do, since a token can read the state only before the next one changes it."""
         return outputs
 

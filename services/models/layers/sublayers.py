@@ -6,20 +6,23 @@ kernel that normalizes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, Generic, Protocol
 
 from transom.services.kernels.backend import Backend, Norm
 from transom.services.kernels.batch import Array, Batch
 from transom.services.models.loading.projections import Projection
 
 
-class Pass(NamedTuple):
+@dataclass(slots=True)
+class Pass:
     """What a forward pass gives its sublayers besides the residual."""
 
     batch: Batch[Any]
     pools: Sequence[Any]
     extra: Any
     """What the embedding made besides the residual, if anything, with a row for each token."""
+    chosen: Any = None
+    """The entries that the latest indexer has chosen for each token, which later layers may attend to as well."""
 
 
 # It takes the residual, the update that is yet to be added to it, and the pass. It returns the next update.
@@ -29,10 +32,10 @@ Sublayer = Callable[[Array, Array | None, Pass], Array | None]
 class Mixer(Protocol[Array]):
     """Attention or a recurrence, up to its output projection. A layer may be run for its cache alone."""
 
-    def store(self, x: Array, batch: Batch[Array], pool: Array, /) -> Any:
+    def store(self, x: Array, step: Pass, /) -> Any:
         """Write the batch to the cache, and return what `attend` needs."""
 
-    def attend(self, stored: Any, batch: Batch[Array], pool: Array, /) -> Array:
+    def attend(self, stored: Any, step: Pass, /) -> Array:
         """Return what each token reads from the cache."""
 
 
@@ -43,13 +46,12 @@ class MixerFront(Generic[Array]):
     backend: Backend[Array]
     norm: Norm[Array]
     mixer: Mixer[Array]
-    group: int
 
     def store(self, residual: Array, update: Array | None, step: Pass) -> Any:
-        return self.mixer.store(self.backend.norm(residual, self.norm, update), step.batch, step.pools[self.group])
+        return self.mixer.store(self.backend.norm(residual, self.norm, update), step)
 
     def attend(self, stored: Any, step: Pass) -> Array:
-        return self.mixer.attend(stored, step.batch, step.pools[self.group])
+        return self.mixer.attend(stored, step)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Shard(Generic[Array]):
     dtype: torch.dtype
     ranks: Ranks
     hidden_size: int
+    tokens_per_block: int
     kv_element: NarrowKv | None = None
     """Set if the pool holds 8-bit KV."""
     round_to: str | None = None

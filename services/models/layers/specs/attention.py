@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.quantization.matrices import MatrixSpec
-from transom.transceiver.cache_specs import KvSpec, Window
+from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window
 from transom.transceiver.slices import Sharding
 
 # RoPE's type, base and scaling, under the names that `rope_parameters` has for them in a config.
@@ -58,10 +58,10 @@ class AttentionSpec:
     """The earlier layer whose K and V this one reads, if it has none of its own."""
 
     @property
-    def cache(self) -> KvSpec | None:
+    def caches(self) -> tuple[CacheSpec, ...]:
         if self.kv_source is not None:
-            return None
-        return KvSpec(self.kv_heads, self.head_size, self.window, self.is_chunked)
+            return ()
+        return (KvSpec(self.kv_heads, self.head_size, self.window, self.is_chunked),)
 
     @property
     def query_outputs(self) -> int:
@@ -122,8 +122,8 @@ class MlaSpec:
         return self.latent_size + self.rope_size
 
     @property
-    def cache(self) -> KvSpec:
-        return KvSpec(self.kv_heads, self.head_size, self.window, is_latent=True, rope_size=self.rope_size)
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (KvSpec(self.kv_heads, self.head_size, self.window, is_latent=True, rope_size=self.rope_size),)
 
     def describe_heads(self) -> str:
         return f"{self.query_heads} query heads and {self.kv_heads} KV heads"

@@ -59,8 +59,8 @@ class LayerSpec:
     has_scale: bool = False
 
     @property
-    def cache(self) -> CacheSpec | None:
-        return None if self.mixer is None else self.mixer.cache
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return () if self.mixer is None else self.mixer.caches
 
     def matrices(self, prefix: str, hidden_size: int, ranks: int) -> Iterator[MatrixSpec]:
         if self.mixer is not None:
@@ -120,7 +120,7 @@ class DecoderSpec:
     @property
     def last_cache_writer(self) -> int:
         """The index of the last layer that keeps something. No later token depends on what comes after its mixer."""
-        return max(index for index, layer in enumerate(self.layers) if layer.cache is not None)
+        return max(index for index, layer in enumerate(self.layers) if layer.caches)
 
     @property
     def layer_input(self) -> LayerInputSpec | None:

@@ -48,7 +48,11 @@ class RecurrentSpec:
         return self.value_heads // self.key_heads
 
     @property
-    def cache(self) -> StateSpec:
+    def caches(self) -> tuple[StateSpec]:
+        return (self.state,)
+
+    @property
+    def state(self) -> StateSpec:
         tail_tokens = self.convolution_width - 1
         return StateSpec(self.key_heads, self.values_per_key, self.key_size, self.value_size, tail_tokens)
 
