@@ -1,8 +1,8 @@
 """What a layer keeps of a sequence, and which of that the next token needs.
 
-Layers with equal specs form a group. The arena, reuse, eviction, scratch, the tiers, transfers, routing, metrics and
-`transom plan` ask a group's spec, and never test which kind it is. With 14 tokens cached in blocks of 4, the next token
-(*) reads these:
+A layer may keep several caches, and caches with equal specs form a group. The arena, reuse, eviction, scratch, the
+tiers, transfers, routing, metrics and `transom plan` ask a group's spec, and never test which kind it is. With 14
+tokens cached in blocks of 4, the next token (*) reads these:
 
     block      |      0      |      1      |      2      |      3      |
     token      |  0  1  2  3 |  4  5  6  7 |  8  9 10 11 | 12 13  *    |
@@ -10,6 +10,9 @@ Layers with equal specs form a group. The arena, reuse, eviction, scratch, the t
     window 6                                     <----------------*        blocks 2 and 3
     chunks of 6                                             <-----*        block 3
     recurrent                                                 [S] *        one state, which counts as block 3
+    entries of 3        e          e          e        e          *        blocks 0 to 3
+    their buffer                                            <-----*        block 3
+    with overlap                                 <----------------*        blocks 2 and 3
 """
 
 from abc import ABC, abstractmethod
@@ -43,7 +46,7 @@ class CacheSpec(ABC):
     @property
     @abstractmethod
     def most_live_tokens(self) -> int | None:
-        """The most entries that one token reads, its own included. None if it reads all."""
+        """The most tokens whose entries one token reads, itself included. None if it reads all."""
 
     @property
     @abstractmethod
@@ -77,11 +80,27 @@ class CacheSpec(ABC):
         return range(first_token // tokens_per_block, last_token // tokens_per_block + 1)
 
 
-@dataclass(frozen=True)
-class KvSpec(CacheSpec):
-    """Attention's keys and values, with an entry for each token."""
+class RowSpec(CacheSpec):
+    """A cache that grows by rows, each of which is written once. It has a block for every block of tokens."""
 
     can_rewind = True
+
+    def all_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
+        return range(-(-cached_tokens // tokens_per_block))
+
+    def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
+        blocks = -(-tokens // tokens_per_block)
+        window = self.most_live_tokens
+        if window is None:
+            return blocks
+        # The tokens that a step attends to span the most blocks when the last of them begins a block.
+        attended_tokens = window - 1 + step_tokens
+        return min(blocks, -(-(attended_tokens - 1) // tokens_per_block) + 1)
+
+
+@dataclass(frozen=True)
+class KvSpec(RowSpec):
+    """Attention's keys and values, with an entry for each token."""
 
     heads: int
     head_size: int
@@ -120,16 +139,79 @@ class KvSpec(CacheSpec):
         start = token - token % self.window if self.is_chunked else token
         return start + self.window - 1
 
-    def all_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
-        return range(-(-cached_tokens // tokens_per_block))
 
-    def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
-        blocks = -(-tokens // tokens_per_block)
-        if self.window is None:
-            return blocks
-        # The tokens that a step attends to span the most blocks when the last of them begins a block.
-        attended_tokens = self.window - 1 + step_tokens
-        return min(blocks, -(-(attended_tokens - 1) // tokens_per_block) + 1)
+@dataclass(frozen=True)
+class EntrySpec(RowSpec):
+    """An indexer's keys, or compressed KV: one row for every `tokens_per_entry` tokens, which all ranks copy.
+
+    An entry lies in the block of its last token, as kernels/sparse.py pictures.
+    """
+
+    heads = 1
+
+    size: int
+    tokens_per_entry: int = 1
+    rope_size: int = 0
+    """The end of a row that stays wide in 8-bit KV."""
+    is_indexer: bool = False
+
+    @property
+    def label(self) -> str:
+        if not self.is_indexer:
+            return f"compressed-{self.tokens_per_entry}"
+        return "indexer" if self.tokens_per_entry == 1 else f"indexer-{self.tokens_per_entry}"
+
+    @property
+    def most_live_tokens(self) -> None:
+        return None
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (self.heads, self.size, self.rope_size, self.tokens_per_entry)
+
+    def first_live_token(self, cached_tokens: int) -> int:
+        return 0
+
+    def last_live_length(self, token: int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class BufferSpec(RowSpec):
+    """One series of a compressor, with a row for each token that an unfinished entry needs. It is never 8-bit."""
+
+    heads = 1
+
+    size: int
+    tokens_per_entry: int
+    overlaps: bool = False
+    """An entry also takes in the tokens of the one before it."""
+    is_indexer: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"indexer-buffer-{self.tokens_per_entry}" if self.is_indexer else f"buffer-{self.tokens_per_entry}"
+
+    @property
+    def most_live_tokens(self) -> int:
+        return self.tokens_per_entry + self._overlap_tokens
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (self.heads, self.size)
+
+    def first_live_token(self, cached_tokens: int) -> int:
+        return max(0, self._start_of_entry(cached_tokens) - self._overlap_tokens)
+
+    def last_live_length(self, token: int) -> int:
+        return self._start_of_entry(token) + self.most_live_tokens - 1
+
+    @property
+    def _overlap_tokens(self) -> int:
+        return self.tokens_per_entry if self.overlaps else 0
+
+    def _start_of_entry(self, token: int) -> int:
+        return token - token % self.tokens_per_entry
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple, get_args
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kernels.recurrent import StateSlot
-from transom.transceiver.cache_specs import CacheSpec, KvSpec, StateSpec
+from transom.transceiver.cache_specs import BufferSpec, CacheSpec, EntrySpec, KvSpec, StateSpec
 from transom.transceiver.parts import KvPart, Part, StatePart
 
 Slot = LayerSlot | StateSlot
@@ -110,13 +110,13 @@ class Group(ABC):
 
 
 @dataclass(frozen=True)
-class KvGroup(Group):
-    spec: KvSpec
+class RowGroup(Group):
+    """A group whose pages have the axes of KV."""
 
     @property
     def unit_bytes(self) -> int:
         """One layer's part of a block."""
-        return self.heads * self._sides * self.storage.tokens_per_block * self._row_items * self.item_bytes
+        return self.heads * self._sides * self._rows_per_block * self._row_items * self.item_bytes
 
     @cached_property
     def used_bytes(self) -> int:
@@ -128,32 +128,80 @@ class KvGroup(Group):
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        return (self.heads, self.layers_per_page, self._sides, self.storage.tokens_per_block, self._row_items)
+        return (self.heads, self.layers_per_page, self._sides, self._rows_per_block, self._row_items)
 
     @property
     def item_bytes(self) -> int:
-        return self.storage.item_bytes if self.storage.kv_element is None else 1
+        return self.storage.item_bytes if self.kv_format is None else 1
 
     def slot(self, group: int, layer: int) -> LayerSlot:
         column, layer_in_page = divmod(layer, self.layers_per_page)
         return LayerSlot(group, self.pages_per_block, column, layer_in_page)
 
     def parts(self, slice_layers: int) -> tuple[Part, ...]:
-        block_size = self.storage.tokens_per_block
         token_bytes = self._row_items * self.item_bytes
-        return (KvPart(self.layers, slice_layers, self.layers_per_page, self._sides, block_size, token_bytes),)
+        return (
+            KvPart(self.layers, slice_layers, self.layers_per_page, self._sides, self._rows_per_block, token_bytes),
+        )
+
+    @property
+    @abstractmethod
+    def _row_size(self) -> int:
+        """In elements."""
+
+    @property
+    def _sides(self) -> int:
+        return 1
+
+    @property
+    def _rows_per_block(self) -> int:
+        return self.storage.tokens_per_block
+
+    @property
+    def _row_items(self) -> int:
+        kv_format = self.kv_format
+        return self._row_size if kv_format is None else kv_format.row_bytes
+
+
+@dataclass(frozen=True)
+class KvGroup(RowGroup):
+    spec: KvSpec
 
     def format_in(self, element: NarrowKv | None) -> KvFormat | None:
         return None if element is None else KvFormat(element, self.spec.head_size, self.spec.rope_size)
 
     @property
+    def _row_size(self) -> int:
+        return self.spec.head_size
+
+    @property
     def _sides(self) -> int:
         return 1 if self.spec.is_latent else 2
 
+
+@dataclass(frozen=True)
+class EntryGroup(RowGroup):
+    spec: EntrySpec
+
+    def format_in(self, element: NarrowKv | None) -> KvFormat | None:
+        return None if element is None else KvFormat(element, self.spec.size, self.spec.rope_size)
+
     @property
-    def _row_items(self) -> int:
-        kv_format = self.kv_format
-        return self.spec.head_size if kv_format is None else kv_format.row_bytes
+    def _row_size(self) -> int:
+        return self.spec.size
+
+    @property
+    def _rows_per_block(self) -> int:
+        return -(-self.storage.tokens_per_block // self.spec.tokens_per_entry)
+
+
+@dataclass(frozen=True)
+class BufferGroup(RowGroup):
+    spec: BufferSpec
+
+    @property
+    def _row_size(self) -> int:
+        return self.spec.size
 
 
 @dataclass(frozen=True)
@@ -224,6 +272,10 @@ def group_of(spec: CacheSpec, layers: int, storage: Storage) -> Group:
     match spec:
         case KvSpec():
             return KvGroup(spec, layers, storage, page_bytes=0)
+        case EntrySpec():
+            return EntryGroup(spec, layers, storage, page_bytes=0)
+        case BufferSpec():
+            return BufferGroup(spec, layers, storage, page_bytes=0)
         case StateSpec(tail_tokens=0):
             raise ValueError("a recurrent layer's convolution must be at least 2 wide")
         case StateSpec():

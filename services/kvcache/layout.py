@@ -205,7 +205,7 @@ def _form_groups(caches: Sequence[CacheSpec | None], storage: Storage) -> list[G
 
 def _have_one_shape(groups: Sequence[Group]) -> bool:
     """Whether they differ in nothing but their windows, and so fill pages alike whatever a worker's options are."""
-    return len({group.spec.entry_shape for group in groups}) == 1
+    return len({(type(group.spec), group.spec.entry_shape) for group in groups}) == 1
 
 
 def _slice_layers(groups: Sequence[Group]) -> int:
