@@ -10,7 +10,8 @@ _USUAL_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention
 _WRAPPERS = re.compile(r"^((language_model|text_model|model|transformer|backbone)\.)+")
 _NEVER_USED = (
     # The other halves of a multimodal checkpoint.
-    r"^(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|audio_tower|embed_audio)\.",
+    r"^(vision_tower|vision_model|visual|embed_vision|audio_tower|embed_audio)\.",
+    r"^(multi_modal_projector|mm_projector|connector)\.",
     # Layers that draft tokens for speculative decoding.
     r"^mtp\.",
     # Constants that older files store.
@@ -46,14 +47,22 @@ class TensorNames:
     ignored: tuple[str, ...] = ()
     """Regular expressions for the stored tensors that the decoder is right not to read."""
     stacked_experts: StackedExperts = StackedExperts()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Regular expressions, with what replaces each in a stored name that has lost its wrappers, in this order.
+
+    They are for names that `parts` cannot reach, and for a second spelling, such as that of `save_pretrained`.
+    """
 
     def translate(self, name: str) -> str:
         stored_parts = {**_USUAL_PARTS, **self.parts}
-        return ".".join(stored_parts.get(part, part) for part in name.split("."))
+        return ".".join([stored_parts.get(part, part) for part in name.split(".")])
+
+    def normalize(self, stored_name: str) -> str:
+        """Return the name of a stored tensor as `translate` gives it."""
+        name = _WRAPPERS.sub("", stored_name)
+        for pattern, replacement in self.aliases.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
     def is_ignored(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in (*_NEVER_USED, *self.ignored))
-
-
-def without_wrappers(stored_name: str) -> str:
-    return _WRAPPERS.sub("", stored_name)

@@ -30,7 +30,7 @@ def open_quantized(module: Linear) -> StoredMatrix:
     weights = module.weights
     stored_name = weights.names.translate(module.name)
     scheme = weights.quantization.scheme_for(stored_name)
-    if scheme is None or scheme.storage not in _READERS:
+    if scheme is None:
         raise TransomError(f"the checkpoint's {stored_name} is quantized, but its quantization_config does not say how")
     weights.skip_tensors(*map(module.name_of, _ACTIVATION_TENSORS))
     return _READERS[scheme.storage](module, scheme)
@@ -40,10 +40,22 @@ def _open_fp8(module: Linear, scheme: Scheme) -> StoredMatrix:
     def read() -> QuantizedWeight:
         codes = module.read("weight", "F8_E4M3", module.rows, module.columns).view(torch.uint8)
         # `weight_scale_inv` multiplies too: it is the inverse of what the weight was scaled by.
-        name = module.first_of("weight_scale", "weight_scale_inv")
+        name = module.first_of("weight_scale", "weight_scale_inv", "scale")
         groups = scheme.format.groups_in(module.columns)
         scales = module.spread(name, (*SCALE_TYPES, "F8_E8M0"), groups, scheme.block_rows)
         return QuantizedWeight(scheme.format, module.columns, codes, scales.float())
+
+    return StoredMatrix(read, scheme.format)
+
+
+def _open_mxfp4(module: Linear, scheme: Scheme) -> StoredMatrix:
+    """As DeepSeek V4 stores an expert. Its bytes are called signed, but each is two codes."""
+
+    def read() -> QuantizedWeight:
+        codes = module.fetch("weight", ("I8", "U8"), (module.rows, module.columns // 2)).view(torch.uint8)
+        shape = (module.rows, scheme.format.groups_in(module.columns))
+        scales = module.fetch(module.first_of("scale", "weight_scale_inv"), ("F8_E8M0", "U8"), shape)
+        return QuantizedWeight(scheme.format, module.columns, codes, scales.view(torch.float8_e8m0fnu))
 
     return StoredMatrix(read, scheme.format)
 
@@ -177,6 +189,7 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 
 _READERS = {
     "fp8": _open_fp8,
+    "mxfp4": _open_mxfp4,
     "nvfp4": _open_nvfp4,
     "int": _open_compressed_integers,
     "packed": _open_compressed_integers,

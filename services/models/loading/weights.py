@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from transom import TransomError
-from transom.services.models.loading.names import TensorNames, without_wrappers
+from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 
 FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
@@ -30,7 +30,7 @@ class Weights:
     def __init__(self, paths: list[Path], names: TensorNames, quantization: Quantization) -> None:
         self.names = names
         self.quantization = quantization
-        self._entries = {without_wrappers(entry.stored_name): entry for path in paths for entry in _entries_in(path)}
+        self._entries = {names.normalize(entry.stored_name): entry for path in paths for entry in _entries_in(path)}
         self._unused = {name for name in self._entries if not names.is_ignored(name)}
 
     def __contains__(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Finds where a checkpoint announces its quantization, and reads that as its maker means it."""
 
+from dataclasses import replace
 from typing import Any
 
 from transom import TransomError
@@ -26,6 +27,7 @@ def read_quantization(config: dict[str, Any], modelopt: dict[str, Any], is_mxfp4
 
     section = section or {}
     method = section.get("quant_method")
+    fp8_section = section if method == "fp8" else {}
     if "quant_algo" in section or "quantization" in section or (modelopt and method in (None, "modelopt")):
         method = "modelopt"
     if method == "modelopt" and modelopt:
@@ -39,19 +41,32 @@ def read_quantization(config: dict[str, Any], modelopt: dict[str, Any], is_mxfp4
         case "mxfp4" if is_mxfp4_only:
             return Quantization((Rule(Scheme("mxfp4", MXFP4), ModuleSet(["experts"])),))
         case "fp8":
-            return Fp8.read(section, where).quantization()
+            return _read_fp8(fp8_section, text_config | config)
         case "awq":
             return Awq.read(section, where).quantization()
         case "gptq":
             return Gptq.read(section, where).quantization()
         case "modelopt":
-            return ModelOpt.read(section, where).quantization()
+            converted = ModelOpt.read(section, where).quantization()
+            if not fp8_section or any(rule.modules is None for rule in converted.rules):
+                return converted
+            # ModelOpt has converted the layers that it lists, in an FP8 checkpoint. The others are as they were.
+            original = _read_fp8(fp8_section, text_config | config)
+            return replace(converted, rules=converted.rules + original.rules, excluded=original.excluded)
         case "compressed-tensors":
             return CompressedTensors.read(section, where).quantization(_scale_type(text_config | config))
     raise TransomError(
         f"{where}.quant_method = {method!r} is not supported, "
         "only fp8, compressed-tensors, modelopt, awq, gptq, and mxfp4 for gpt_oss"
     )
+
+
+def _read_fp8(section: dict[str, Any], config: dict[str, Any]) -> Quantization:
+    """DeepSeek V4 gives the type of its experts beside the section, and not in it."""
+    expert_dtype = config.get("expert_dtype")
+    if expert_dtype not in (None, "fp8", "fp4"):
+        raise TransomError(f"the config's expert_dtype = {expert_dtype!r} is not supported: it must be 'fp8' or 'fp4'")
+    return Fp8.read({"expert_dtype": expert_dtype} | section, _IN_CONFIG).quantization()
 
 
 def _scale_type(config: dict[str, Any]) -> ScaleType:

@@ -5,21 +5,24 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field, PositiveInt
 
 from transom.services.kernels.quantization.formats import Element, WeightFormat
-from transom.services.models.quantization.modules import ModuleSet
-from transom.services.models.quantization.scheme import Quantization, Rule, Scheme, Storage, fp8_scheme
+from transom.services.models.quantization.modules import OUTPUT_HEAD, ModuleSet
+from transom.services.models.quantization.scheme import MXFP4, Quantization, Rule, Scheme, Storage, fp8_scheme
 from transom.services.models.quantization.sections import LOWER_CASE, Group, GroupOrRow, Section
 
 
 class Fp8(Section):
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
-    expert_dtype: Literal["fp8"] = "fp8"
+    expert_dtype: Literal["fp8", "fp4"] = "fp8"
+    """With "fp4" the routed experts are MXFP4, as DeepSeek V4's are."""
     weight_block_size: tuple[PositiveInt, Group] | None = None
     modules_to_not_convert: tuple[str, ...] = ()
     ignored_layers: tuple[str, ...] = ()
 
     def quantization(self) -> Quantization:
-        scheme = fp8_scheme(self.weight_block_size, rounds_activations=True)
-        return Quantization((Rule(scheme),), ModuleSet(["lm_head", *self.modules_to_not_convert, *self.ignored_layers]))
+        rules = [Rule(fp8_scheme(self.weight_block_size, rounds_activations=True))]
+        if self.expert_dtype == "fp4":
+            rules.insert(0, Rule(Scheme("mxfp4", MXFP4), ModuleSet(["experts"])))
+        return Quantization(tuple(rules), ModuleSet([*OUTPUT_HEAD, *self.modules_to_not_convert, *self.ignored_layers]))
 
 
 class Awq(Section):
@@ -32,7 +35,7 @@ class Awq(Section):
 
     def quantization(self) -> Quantization:
         scheme = Scheme("awq", WeightFormat("int4", self.group_size, "float16", has_zeros=True))
-        excluded = ModuleSet(["lm_head", *self.modules_to_not_convert])
+        excluded = ModuleSet([*OUTPUT_HEAD, *self.modules_to_not_convert])
         return Quantization((Rule(scheme),), excluded, default_dtype="float16")
 
 
@@ -56,7 +59,7 @@ class Gptq(_GptqOverride):
     def quantization(self) -> Quantization:
         rules = []
         # Qwen lists the embedding among the exceptions, but those only change layers that GPTQ has packed.
-        excluded = ["embed_tokens"] if self.lm_head else ["embed_tokens", "lm_head"]
+        excluded = ["embed_tokens"] if self.lm_head else ["embed_tokens", *OUTPUT_HEAD]
         for pattern, override in self.dynamic.items():
             if pattern.startswith("-:"):
                 excluded.append(f"re:{pattern.removeprefix('-:')}")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from transom.services.models.quantization.modules import ModuleSet
+from transom.services.models.quantization.modules import OUTPUT_HEAD, ModuleSet
 from transom.services.models.quantization.scheme import NVFP4, Quantization, Rule, Scheme, fp8_scheme
 from transom.services.models.quantization.sections import Section
 
@@ -40,7 +40,7 @@ class ModelOpt(Section):
         excluded = [*self.exclude_modules, *self.ignore]
         if self.quant_algo in _SCHEMES:
             rules.append(Rule(_SCHEMES[self.quant_algo]))
-            excluded.append("lm_head")  # which older versions leave wide without saying so
+            excluded += OUTPUT_HEAD
         return Quantization(tuple(rules), ModuleSet(excluded), self._has_fp8_kv())
 
     def _has_fp8_kv(self) -> bool:

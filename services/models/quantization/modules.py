@@ -18,6 +18,8 @@ _WRAPPERS = (
     "model.",
     "",
 )
+# Most makers leave the output head wide without saying so. DeepSeek V4 has the second name for it.
+OUTPUT_HEAD = ("lm_head", "head")
 
 
 class ModuleSet:
