@@ -32,6 +32,8 @@ class Entries(NamedTuple):
     tokens_per_block: int
     kv_format: KvFormat | None
     """Set if the pool holds 8-bit rows."""
+    most_tokens: int
+    """In a sequence. It bounds the scratch of a step whose lengths are not known when it is launched."""
 
 
 class Window(NamedTuple):
@@ -113,8 +115,8 @@ class SparseKernels(Protocol[Array]):
     ) -> Array:
         """The indexer: choose each token's `top_k` best entries of those that it sees, or all if it sees no more.
 
-        An entry scores the sum over heads of weight * ReLU(query . key), in float32. Among equal scores, of which 0 and
-        -0 are two, the earlier entry wins. `queries` is (tokens, heads * entry size), and `weights` is (tokens, heads).
+        An entry scores the sum over heads of weight * ReLU(query . key), in float32. Among equal scores, such as 0 and
+        -0, the earlier entry wins. `queries` is (tokens, heads * entry size), and `weights` is (tokens, heads).
 
         Returns int32, (tokens, top_k): the entries' numbers in rising order, and then NO_ENTRY.
         """

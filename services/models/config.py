@@ -11,6 +11,7 @@ from transom import TransomError
 from transom.services.models.families import find_family
 from transom.services.models.family import Config, Family, unsupported
 from transom.services.models.loading.checkpoint import read_json
+from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.announcement import MODELOPT_FILE, read_quantization
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.spec import ModelSpec
@@ -47,7 +48,7 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
     quantization = read_quantization(raw, modelopt, family.tensor_names.stacked_experts.is_mxfp4_only)
 
     try:
-        return _compose(folder, raw, quantization)
+        return _compose(folder, raw, family, quantization)
     except TransomError:
         raise
     except Exception as error:  # transformers raises many types for a bad value
@@ -55,10 +56,11 @@ def read_spec(folder: Path, by_type_alone: bool = False) -> ModelSpec:
         raise TransomError(f"{path} is not valid: {reason}") from None
 
 
-def _check_architectures(raw: dict[str, Any], supported: str) -> None:
+def _check_architectures(raw: dict[str, Any], supported: str | tuple[str, ...]) -> None:
+    names = (supported,) if isinstance(supported, str) else supported
     for architecture in raw.get("architectures") or []:
-        if architecture != supported:
-            raise TransomError(f"architecture {architecture} is not supported, only {supported}")
+        if architecture not in names:
+            raise TransomError(f"architecture {architecture} is not supported, only {names[0]}")
 
 
 def _check_features(raw: dict[str, Any], family: Family) -> None:
@@ -88,10 +90,15 @@ def _sections(raw: dict[str, Any]) -> list[dict[str, Any]]:
     return [raw, raw.get("text_config") or {}]
 
 
-def _compose(folder: Path, raw: dict[str, Any], quantization: Quantization) -> ModelSpec:
-    outer: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def _parse(folder: Path, raw: dict[str, Any], family: Family) -> Config:
+    if family.prepare_config is None:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return AutoConfig.for_model(**family.prepare_config(raw))
+
+
+def _compose(folder: Path, raw: dict[str, Any], outer_family: Family, quantization: Quantization) -> ModelSpec:
+    outer = _parse(folder, raw, outer_family)
     config = outer.get_text_config()
-    outer_family = find_family(outer.model_type)
     is_head_optional = outer_family.inherits_tie and bool(outer.tie_word_embeddings or config.tie_word_embeddings)
     # In a multimodal model the head belongs to the outer model, and so does the tie.
     if "tie_word_embeddings" in raw or not outer_family.inherits_tie:
@@ -106,9 +113,8 @@ def _compose(folder: Path, raw: dict[str, Any], quantization: Quantization) -> M
     if not decoder.mixers:
         raise TransomError("a model with neither attention nor recurrent layers is not supported")
     vision = _read_vision(folder, outer_family, outer)
-    return ModelSpec(
-        config.model_type, family.identity_version, decoder, dtype, family.tensor_names, quantization, vision
-    )
+    names = family.tensor_names if outer_family.tensor_names == TensorNames() else outer_family.tensor_names
+    return ModelSpec(config.model_type, family.identity_version, decoder, dtype, names, quantization, vision)
 
 
 def _read_vision(folder: Path, family: Family, outer: Config) -> VisionSpec | None:

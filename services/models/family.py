@@ -17,11 +17,12 @@ Config = Any
 class Family:
     """Models that one function can compose. Each module in families/ has one, named FAMILY."""
 
-    architectures: Mapping[str, str]
-    """Each `model_type` of the family, with the one class that its config may name in `architectures`."""
+    architectures: Mapping[str, str | tuple[str, ...]]
+    """Each `model_type` of the family, with the class that its config may name in `architectures`, in any spelling."""
     compose: Callable[[Config], DecoderSpec] | None = None
-    """None for a multimodal wrapper. It is always the family of the text model that composes, and names tensors."""
+    """None for a multimodal wrapper. It is always the family of the text model that composes."""
     tensor_names: TensorNames = field(default_factory=TensorNames)
+    """A wrapper that has none of its own takes its text model's."""
     identity_version: int = 1
     """Raise it when a fix changes the KV that the family computes, so that old KV is neither received nor reused."""
     read_tower: Callable[[Config], TowerSpec] | None = None
@@ -33,6 +34,8 @@ class Family:
 
     Where the two configs disagree, a checkpoint may or may not store a head.
     """
+    prepare_config: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """For a config.json that transformers cannot parse as it is, or would refuse without naming the cause."""
 
 
 def unsupported(name: str, value: object) -> TransomError:

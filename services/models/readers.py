@@ -1,7 +1,7 @@
 """Readers for the config fields that most families spell alike. Each refuses by name what the layers cannot do."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -79,7 +79,10 @@ def read_rope(config: Config, is_windowed: bool, handled: Collection[str] = ()) 
     `handled` names the fields that the family deals with itself.
     """
     layer_type = "sliding_attention" if is_windowed else "full_attention"
-    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+    return read_rope_parameters(config.rope_parameters.get(layer_type, config.rope_parameters), handled)
+
+
+def read_rope_parameters(parameters: Mapping[str, Any], handled: Collection[str] = ()) -> RopeParameters:
     rope_type = parameters["rope_type"]
     # Proportional RoPE gives `partial_rotary_factor` another meaning than a family that handles it does.
     if rope_type not in _ROPE_FIELDS or not _ROPE_FIELDS[rope_type].isdisjoint(handled):
@@ -106,6 +109,15 @@ def _check_yarn(rope: RopeParameters) -> None:
         is_positive = isinstance(value, float) and 0 < value < math.inf
         if not is_positive and (name, value) != ("factor", None):
             raise unsupported(f"RoPE field {name}", value)
+
+
+def read_rotary_size(config: Config) -> int:
+    """How many of a head's first elements RoPE rotates. `read_rope` must be told that the factor is handled."""
+    share = config.rope_parameters.get("partial_rotary_factor", 1)
+    rotary_size = int(config.head_dim * share)
+    if rotary_size % 2 or not 0 < rotary_size <= config.head_dim:
+        raise unsupported("partial_rotary_factor", share)
+    return rotary_size
 
 
 def read_attention(config: Config, window: Window, **changes: Any) -> AttentionSpec:

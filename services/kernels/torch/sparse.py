@@ -38,7 +38,7 @@ def unrotate(x: Tensor, head_size: int, rotation: Tensor, batch: Batch[Tensor]) 
 def compress(series: Tensor, layer: Compressor[Tensor], batch: Batch[Tensor], pools: Sequence[Tensor]) -> None:
     entries = layer.entries
     rate = entries.tokens_per_entry
-    buffers = [Entries(slot, entries.size, 1, entries.tokens_per_block, None) for slot in layer.buffers]
+    buffers = [entries._replace(slot=slot, tokens_per_entry=1, kv_format=None) for slot in layer.buffers]
     rounded = series.to(pools[layer.buffers[0].group].dtype).view(len(series), len(buffers), entries.size)
 
     for run in _runs(batch, len(series)):

@@ -6,7 +6,14 @@ from transom.services.models.families import qwen3_moe
 from transom.services.models.family import Config, Family, check_routing, require, require_at_least, unsupported
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoeSpec, NormSpec
 from transom.services.models.layers.specs.recurrent import InputLayout, RecurrentSpec
-from transom.services.models.readers import read_activation, read_attention, read_decoder, read_mlp, read_rope
+from transom.services.models.readers import (
+    read_activation,
+    read_attention,
+    read_decoder,
+    read_mlp,
+    read_rope,
+    read_rotary_size,
+)
 
 
 def compose(config: Config) -> DecoderSpec:
@@ -73,10 +80,7 @@ def _read_delta_rule(config: Config, input_layout: InputLayout) -> RecurrentSpec
 
 def _read_gated_attention(config: Config, norm: NormSpec) -> AttentionSpec:
     require(config, attn_output_gate=True, use_sliding_window=False)
-    share = config.rope_parameters.get("partial_rotary_factor", 1)
-    rotary_size = int(config.head_dim * share)
-    if rotary_size % 2 or not 0 < rotary_size <= config.head_dim:
-        raise unsupported("partial_rotary_factor", share)
+    rotary_size = read_rotary_size(config)
     # M-RoPE gives sections of the channels a position each, and in text those positions are all equal.
     rope = read_rope(config, is_windowed=False, handled=("partial_rotary_factor", "mrope_section", "mrope_interleaved"))
     return read_attention(config, None, rope=rope, rotary_size=rotary_size, qk_norm=norm, has_output_gate=True)
