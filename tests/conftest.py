@@ -18,7 +18,7 @@ def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in support.checkpoints."""
     from support.checkpoints import build_checkpoint
 
-    return cache(lambda name, seed=0: build_checkpoint(name, tmp_path_factory.mktemp(name), seed))
+    return cache(lambda name, seed=0, **fields: build_checkpoint(name, tmp_path_factory.mktemp(name), seed, **fields))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from transom.services.models.layers.specs import (
     AttentionSpec,
     DecoderSpec,
+    IndexerSpec,
     LayerInputSpec,
     LayerSpec,
     MixerSpec,
@@ -56,6 +57,9 @@ _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(["shared_expert_gate", "side_moe", "layer_scale"], False),
     "gated_experts": True,
     "optional_head": False,
+    "joint_qk_norm": False,
+    "indexer": None,
+    "shares_choice": False,
 }
 
 
@@ -204,6 +208,7 @@ def _attention_fields(attention: AttentionSpec) -> Fields:
     yield "has_sinks", attention.has_sinks
     yield from _head_norm_fields("qk_norm", attention.qk_norm)
     yield from _head_norm_fields("value_norm", attention.value_norm)
+    yield from _head_norm_fields("joint_qk_norm", attention.joint_qk_norm)
     yield "chunked", attention.is_chunked
     yield "rotary_size", attention.rotary_size
     yield "interleaved_rope", attention.is_rope_interleaved
@@ -223,6 +228,15 @@ def _mla_fields(mla: MlaSpec) -> Fields:
     yield "qkv_bias", mla.has_bias
     yield "output_bias", mla.has_bias
     yield "mla_norm_epsilon", mla.norm_epsilon
+    yield "indexer", mla.indexer and _indexer_text(mla.indexer)
+    yield "shares_choice", mla.shares_choice
+
+
+def _indexer_text(indexer: IndexerSpec) -> str:
+    """Its norm is written here, since among the others it would make their fields list every norm."""
+    norm = ", ".join(f"{name}={value}" for name, value in _norm_fields(indexer.key_norm))
+    shape = f"top {indexer.top_k} by {indexer.heads}x{indexer.head_size}"
+    return f"({shape}, is_interleaved={indexer.is_rope_interleaved}, {norm})"
 
 
 def _mlp_fields(mlp: MlpSpec) -> Fields:

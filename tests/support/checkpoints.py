@@ -7,10 +7,11 @@ family's tests need belongs in that family's test file, which passes it to `save
 import json
 import random
 import shutil
+from functools import partial
 
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.hybrid_checkpoints import HYBRIDS, scaled_in_a_hybrid
@@ -21,6 +22,7 @@ CHUNK = 22
 VOCAB = 300
 POSITIONS = 256
 LATENT, ROTARY_PART = 40, 8
+TOP_K = 11
 BOS, EOS = 256, 257
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,6 +98,36 @@ def deepseek(kind, **fields):
     return kind(**shape | {"q_lora_rank": 24, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5} | fields)
 
 
+def sparse_mla(kind, **fields):
+    # With few heads, ReLU would give many tokens a score of 0, and transformers breaks ties in no fixed way.
+    return deepseek(kind, **{"index_topk": TOP_K, "index_n_heads": 20, "index_head_dim": 24} | fields)
+
+
+def glm_5(**fields):
+    sharing = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
+    plain = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "n_group": 1, "topk_group": 1}
+    return sparse_mla(hf.GlmMoeDsaConfig, **sharing | plain | fields)
+
+
+def kimi_k2(**fields):
+    """`as_kimi` gives its checkpoint the published names. Its epsilon is not that of MLA's two inner norms."""
+    return deepseek(hf.DeepseekV3Config, **{"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-2} | fields)
+
+
+def kimi_k25(**fields):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"pos_emb_height": 2, "pos_emb_width": 2}
+    text = kimi_k2(**fields)
+    return hf.Kimi_K25Config(
+        text_config=text, vision_config=vision, projection_hidden_size=16, tie_word_embeddings=False
+    )
+
+
+def minimax(**fields):
+    shape = ROTARY | {"head_dim": 24, "rotary_dim": 8, "rope_theta": 500.0, "intermediate_size": 24}
+    return hf.MiniMaxM2Config(**shape | {"num_local_experts": 12, "num_experts_per_tok": 3} | fields)
+
+
 ARCHITECTURES = {
     "gemma3": gemma3_text,
     "gemma3-multimodal": gemma3_multimodal,
@@ -131,10 +163,35 @@ MIXED_CACHES = {
 }
 
 
-def build_checkpoint(name, folder, seed=0):
-    config = (ARCHITECTURES | VARIANTS | MIXED_CACHES | HYBRIDS)[name]()
+# These take changes to their configs' fields, and also have tests of their own.
+FLAGSHIPS = {
+    "deepseek-v3.2": partial(sparse_mla, hf.DeepseekV32Config),
+    "glm-5": glm_5,
+    "kimi": kimi_k25,
+    "kimi-k2": kimi_k2,
+    "minimax": minimax,
+}
+
+
+def build_checkpoint(name, folder, seed=0, **fields):
+    config = (ARCHITECTURES | VARIANTS | MIXED_CACHES | HYBRIDS | FLAGSHIPS)[name](**fields)
     # Qwen's files are sharded, and the others' are whole.
-    return save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+    save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+    return as_kimi(folder) if name.startswith("kimi") else folder
+
+
+def as_kimi(folder):
+    """Rewrite what transformers has saved as Moonshot publishes it, with classes that are the checkpoint's own."""
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["model_type"] = "kimi_k2"
+    config["auto_map"] = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "remote.Class")
+    if "text_config" in config:
+        config["architectures"] = ["KimiK25ForConditionalGeneration"]
+    (folder / "config.json").write_text(json.dumps(config))
+    stored = stored_tensors(folder)
+    tensors = {name.replace(".model.blocks.", ".model.layers."): tensor for name, tensor in stored.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def save_checkpoint(config, folder, seed=0, max_shard_size="1GB"):

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 TOLERANCE = 1e-3
 
@@ -16,13 +16,24 @@ class Answer(NamedTuple):
 
 def auto_class(config):
     """For these multimodal models, AutoModelForCausalLM has nothing, or only their text half."""
-    return AutoModelForImageTextToText if config.model_type in ("llama4", "mistral3") else AutoModelForCausalLM
+    return (
+        AutoModelForImageTextToText if config.model_type in ("llama4", "mistral3", "kimi_k25") else AutoModelForCausalLM
+    )
+
+
+def reference_config(model):
+    """Kimi K2 is DeepSeek V3, by a name that transformers does not know."""
+    raw, _ = PreTrainedConfig.get_config_dict(model)
+    if raw["model_type"] == "kimi_k2":
+        return AutoConfig.for_model(**raw | {"model_type": "deepseek_v3"})
+    return AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
 @lru_cache(maxsize=2)
 def reference_model(model):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32, **eager).eval()
+    config = reference_config(model)
+    return auto_class(config).from_pretrained(model, config=config, dtype=torch.float32, **eager).eval()
 
 
 def reference_logprobs(model, prompt, tokens):

@@ -16,9 +16,9 @@ def compose(config: Config) -> DecoderSpec:
     require(config, moe_layer_freq=1, sliding_window=None, num_key_value_heads=config.num_attention_heads)
     is_v3 = config.model_type == "deepseek_v3"
     norm = NormSpec(config.rms_norm_eps)
-    mla = _read_mla(config, is_rope_interleaved=bool(config.rope_interleave) if is_v3 else True)
+    mla = read_mla(config, is_rope_interleaved=bool(config.rope_interleave) if is_v3 else True)
     dense = read_mlp(config)
-    moe = _read_v3_moe(config, dense) if is_v3 else _read_v2_moe(config, dense)
+    moe = read_v3_moe(config, dense) if is_v3 else _read_v2_moe(config, dense)
 
     first_moe_layer = config.first_k_dense_replace
     if first_moe_layer < len(windows):
@@ -36,7 +36,7 @@ def compose(config: Config) -> DecoderSpec:
     )
 
 
-def _read_mla(config: Config, is_rope_interleaved: bool) -> MlaSpec:
+def read_mla(config: Config, is_rope_interleaved: bool) -> MlaSpec:
     return MlaSpec(
         query_heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
@@ -73,7 +73,7 @@ def _read_v2_moe(config: Config, dense: MlpSpec) -> MoeSpec:
     return replace(moe, groups=config.n_group, top_groups=config.topk_group)
 
 
-def _read_v3_moe(config: Config, dense: MlpSpec) -> MoeSpec:
+def read_v3_moe(config: Config, dense: MlpSpec) -> MoeSpec:
     require(config, scoring_func="sigmoid", topk_method="noaux_tc")
     moe = _read_ungrouped_moe(config, dense)
     return replace(moe, scoring="sigmoid", groups=config.n_group, top_groups=config.topk_group)

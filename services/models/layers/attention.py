@@ -14,6 +14,7 @@ from transom.services.models.layers.specs import AttentionSpec, NormSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
+from transom.services.models.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,26 @@ class GatedAttention(Generic[Array]):
         return self.backend.gate(attended, qkv)
 
 
+@dataclass(frozen=True)
+class JointlyNormalized(Generic[Array]):
+    """Projects to Q, K and V, and normalizes all of Q as one vector, and all of K, though other ranks have parts."""
+
+    backend: Backend[Array]
+    ranks: Ranks
+    projection: Projection[Array]
+    widths: tuple[int, int]
+    """Of this rank's Q and K. Where ranks have copies of a KV head, each copy counts in the sum and in the width."""
+    norm: Norm[Array]
+
+    def __call__(self, x: Array) -> Array:
+        qkv = self.projection(x)
+        sums = self.backend.sum_squares(qkv, self.widths)
+        if self.ranks.count > 1:
+            self.ranks.all_reduce(self.backend.tensor(sums))
+        self.backend.normalize_by(qkv, sums, self.widths, self.ranks.count, self.norm)
+        return qkv
+
+
 class _Rows(NamedTuple):
     """Some rows of a stored matrix out of the hidden state."""
 
@@ -67,10 +88,13 @@ def load_attention(
             shard.weights.skip(f"{prefix}.{name}")
     settings = _load_settings(shard, spec, prefix, slot, ropes)
     parts = [_query_rows(shard, spec, prefix), *(_kv_rows(shard, spec, prefix, name) for name in spec.kv_names)]
-    if not spec.has_output_gate:
-        return PagedAttention(shard.backend, _load_fused(shard, parts, spec.qkv_bias), settings)
-    parts.append(_query_rows(shard, spec, prefix, first_element=spec.head_size))
-    return GatedAttention(shard.backend, _load_fused(shard, parts, spec.qkv_bias), settings)
+    if spec.has_output_gate:
+        parts.append(_query_rows(shard, spec, prefix, first_element=spec.head_size))
+    qkv = _load_fused(shard, parts, spec.qkv_bias)
+    if spec.joint_qk_norm is not None:
+        qkv = _jointly_normalized(shard, qkv, spec.joint_qk_norm, prefix, queries=parts[0], keys=parts[1])
+    kind = GatedAttention if spec.has_output_gate else PagedAttention
+    return kind(shard.backend, qkv, settings)
 
 
 def load_attention_output(shard: Shard[Array], spec: AttentionSpec, prefix: str) -> Projection[Array]:
@@ -139,6 +163,16 @@ def _load_fused(shard: Shard[Array], parts: list[_Rows], has_bias: bool) -> Proj
         if has_bias:
             biases.append(shard.vector(f"{name}.bias", outputs)[own])
     return load_projection(shard.backend, matrices, biases)
+
+
+def _jointly_normalized(
+    shard: Shard[Array], qkv: Projection[Array], spec: NormSpec, prefix: str, queries: _Rows, keys: _Rows
+) -> Projection[Array]:
+    query_weight = shard.vector(f"{prefix}.q_norm.weight", queries.outputs)[queries.own]
+    key_weight = shard.vector(f"{prefix}.k_norm.weight", keys.outputs)[keys.own]
+    weight = shard.backend.array(torch.cat([query_weight, key_weight]) + spec.weight_offset)
+    widths = (len(query_weight), len(key_weight))
+    return JointlyNormalized(shard.backend, shard.ranks, qkv, widths, Norm(weight, None, spec.epsilon))
 
 
 def _load_sinks(shard: Shard[Array], spec: AttentionSpec, name: str) -> Array | None:

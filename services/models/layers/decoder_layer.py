@@ -15,6 +15,7 @@ from transom.services.models.layers.moe import load_moe, load_side_moe
 from transom.services.models.layers.projection import completed, load_norm
 from transom.services.models.layers.recurrent import load_recurrent, load_recurrent_output
 from transom.services.models.layers.rope import RopeTables
+from transom.services.models.layers.sparse_mla import load_sparse_mla
 from transom.services.models.layers.specs import (
     AttentionSpec,
     LayerSpec,
@@ -55,6 +56,10 @@ class LayerLoader(Generic[Array]):
     def _prefix(self) -> str:
         return f"layers.{self.index}"
 
+    @property
+    def _layer_slots(self) -> list[LayerSlot]:
+        return [slot for slot in self.slots if isinstance(slot, LayerSlot)]
+
     def whole(self) -> Iterator[Sublayer[Array]]:
         if self.spec.mixer is not None:
             yield Mixing(self.front(), self.mixer_output())
@@ -68,6 +73,8 @@ class LayerLoader(Generic[Array]):
         match spec, self.slots:
             case AttentionSpec(), [LayerSlot() as slot]:
                 mixer = load_attention(self.shard, spec, prefix, slot, self.ropes)
+            case MlaSpec(is_sparse=True), _:
+                mixer = load_sparse_mla(self.shard, spec, prefix, self._layer_slots, self.ropes)
             case MlaSpec(), [LayerSlot() as slot]:
                 mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
             case RecurrentSpec(), [StateSlot() as slot]:

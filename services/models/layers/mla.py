@@ -46,20 +46,29 @@ class Mla(Generic[Array]):
     """For each head, the matrix from the latent to its value."""
 
     def store(self, x: Array, step: Pass) -> Array:
-        heads = self._absorbed(self._queries(x))
+        return self.store_absorbed(x, self.query_input(x), step)
+
+    def attend(self, queries: Array, step: Pass) -> Array:
+        return self.values_of(self.backend.attend(queries, self.settings, step.batch, self._pool(step)))
+
+    def query_input(self, x: Array) -> Array:
+        return x if self.compress_query is None else self.compress_query(x)
+
+    def store_absorbed(self, x: Array, query_input: Array, step: Pass) -> Array:
+        heads = self._absorbed(self._queries(query_input))
         qkv = torch.cat([heads.flatten(1), *self._cached_parts(x)], dim=1)
         return self.backend.store(self.backend.array(qkv), self.settings, step.batch, self._pool(step))
 
-    def attend(self, queries: Array, step: Pass) -> Array:
-        latents = self.backend.tensor(self.backend.attend(queries, self.settings, step.batch, self._pool(step)))
+    def values_of(self, attended: Array) -> Array:
+        """Turn each head's mean of the latents into its value."""
+        latents = self.backend.tensor(attended)
         values = self._multiply_by_head(self.values, latents.view(len(latents), -1, self.spec.latent_size))
         return self.backend.array(values.flatten(1).contiguous())
 
     def _pool(self, step: Pass) -> Any:
         return step.pools[self.settings.slot.group]
 
-    def _queries(self, x: Array) -> Tensor:
-        query_input = x if self.compress_query is None else self.compress_query(x)
+    def _queries(self, query_input: Array) -> Tensor:
         queries = self.backend.tensor(self.query(query_input))
         return queries.view(len(queries), -1, self.spec.nope_size + self.spec.rope_size)
 
@@ -86,7 +95,7 @@ class ExpandingMla(Mla[Any]):
         batch = step.batch
         if not is_cheaper_expanded(self.spec, batch.prefill_spans):
             return super().store(x, step)
-        queries = self._queries(x)
+        queries = self._queries(self.query_input(x))
         cached = torch.cat(self._cached_parts(x), dim=1)
         self.expanding.store_latents(queries, cached, self.settings, batch, self._pool(step))
         return queries
@@ -136,7 +145,7 @@ def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, r
     latent, rotary_key = _load_cached_row(shard, spec, prefix)
     keys, values = _read_expansion(shard, spec, prefix).tensor_split([spec.nope_size], dim=1)
     projections = (compress_query, query, latent, rotary_key, _stack(shard, keys.mT), _stack(shard, values))
-    if isinstance(shard.backend, ExpandingBackend) and spec.window is None:
+    if isinstance(shard.backend, ExpandingBackend) and spec.window is None and not spec.is_sparse:
         return ExpandingMla(shard.backend, spec, settings, *projections, shard.backend)
     return Mla(shard.backend, spec, settings, *projections)
 

@@ -25,8 +25,11 @@ WHEN_SET = {
     "shared_expert": specs.MlpSpec(8, "silu"),
     "query_scaling": specs.QueryScaling(0.1, 8),
     "side_moe": specs.SideMoeSpec(specs.MoeSpec(4, 2, 8, "silu", renormalize=True), specs.NormSpec(1e-6)),
+    "indexer": specs.IndexerSpec(4, 16, 8, False, specs.NormSpec(1e-6, is_layer_norm=True)),
     "own_input": specs.LayerInputSpec(8, 300, "silu", specs.NormSpec(1e-6)),
-    **dict.fromkeys(["qk_norm", "value_norm", "mixer_output_norm", "mlp_output_norm"], specs.NormSpec(1e-6)),
+    **dict.fromkeys(
+        ["qk_norm", "joint_qk_norm", "value_norm", "mixer_output_norm", "mlp_output_norm"], specs.NormSpec(1e-6)
+    ),
 }
 
 
@@ -121,7 +124,8 @@ def with_all_parts(spec):
     attention = replace(layer.mixer, query_scaling=WHEN_SET["query_scaling"], value_norm=WHEN_SET["value_norm"])
     full = replace(layer, mixer=attention, side_moe=WHEN_SET["side_moe"], own_input=WHEN_SET["own_input"])
     recurrent = replace(layer, mixer=specs.RecurrentSpec("delta", 2, 4, 8, 8, 4, 1e-6, "separate"))
-    return replace(spec, decoder=replace(spec.decoder, layers=(full, recurrent)))
+    mla = specs.MlaSpec(4, 24, 40, 8, 12, 20, 0.2, None, WHEN_SET["rope"], True, 1e-6, False, WHEN_SET["indexer"])
+    return replace(spec, decoder=replace(spec.decoder, layers=(full, recurrent, replace(layer, mixer=mla))))
 
 
 def test_each_field_of_each_spec_changes_the_identity_even_in_one_layer_alone(spec_of):

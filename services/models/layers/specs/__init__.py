@@ -7,6 +7,7 @@ A new field that changes the model's KV or its answers needs a place in identity
 
 from transom.services.models.layers.specs.attention import (
     AttentionSpec,
+    IndexerSpec,
     MlaSpec,
     QueryScaling,
     RopeParameters,
@@ -28,6 +29,7 @@ __all__ = [
     "AttentionSpec",
     "DeclaredSettings",
     "DecoderSpec",
+    "IndexerSpec",
     "LayerInputSpec",
     "LayerSpec",
     "MixerSpec",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.quantization.matrices import MatrixSpec
-from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window
+from transom.transceiver.cache_specs import CacheSpec, EntrySpec, KvSpec, Window
 from transom.transceiver.slices import Sharding
 
 # RoPE's type, base and scaling, under the names that `rope_parameters` has for them in a config.
@@ -56,6 +56,8 @@ class AttentionSpec:
     """`q_proj` has each head's query, and then the logits of a sigmoid gate on its output."""
     kv_source: int | None = None
     """The earlier layer whose K and V this one reads, if it has none of its own."""
+    joint_qk_norm: NormSpec | None = None
+    """Applied to all heads' queries as one vector, and likewise to their keys, before RoPE."""
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -91,6 +93,26 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """Chooses the tokens that sparse MLA attends to, by small keys that it caches itself.
+
+    Its queries come from MLA's compressed query. It has MLA's RoPE, on the first elements of a head.
+    """
+
+    heads: int
+    head_size: int
+    top_k: int
+    is_rope_interleaved: bool
+    key_norm: NormSpec
+
+    def matrices(self, prefix: str, hidden_size: int, query_rank: int) -> Iterator[MatrixSpec]:
+        """Every rank has them whole, so that all choose alike without a word between them."""
+        yield MatrixSpec(f"{prefix}.wq_b", "attention", self.heads * self.head_size, query_rank)
+        yield MatrixSpec(f"{prefix}.wk", "attention", self.head_size, hidden_size)
+        yield MatrixSpec(f"{prefix}.weights_proj", "wide", self.heads, hidden_size)
+
+
+@dataclass(frozen=True)
 class MlaSpec:
     """Multi-head latent attention. The cache has one row for all heads: the latent, then the rotary part of the key."""
 
@@ -111,6 +133,13 @@ class MlaSpec:
     norm_epsilon: float
     """Of the RMS norms on the latent and on the compressed query."""
     has_bias: bool
+    indexer: IndexerSpec | None = None
+    shares_choice: bool = False
+    """It has no indexer, and attends to the tokens that the latest one before it chose."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.indexer is not None or self.shares_choice
 
     @property
     def kv_heads(self) -> int:
@@ -123,7 +152,10 @@ class MlaSpec:
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return (KvSpec(self.kv_heads, self.head_size, self.window, is_latent=True, rope_size=self.rope_size),)
+        latents = KvSpec(self.kv_heads, self.head_size, self.window, is_latent=True, rope_size=self.rope_size)
+        if self.indexer is None:
+            return (latents,)
+        return (latents, EntrySpec(self.indexer.head_size, is_indexer=True))
 
     def describe_heads(self) -> str:
         return f"{self.query_heads} query heads and {self.kv_heads} KV heads"
@@ -142,3 +174,5 @@ class MlaSpec:
         yield MatrixSpec(f"{prefix}.kv_a_proj_with_mqa", "attention", self.head_size, hidden_size)
         yield MatrixSpec(f"{prefix}.kv_b_proj", "wide", expanded, self.latent_size, "outputs")
         yield MatrixSpec(f"{prefix}.o_proj", "attention", hidden_size, self.query_heads * self.value_size, "inputs")
+        if self.indexer is not None:
+            yield from self.indexer.matrices(f"{prefix}.indexer", hidden_size, self.query_rank or hidden_size)
