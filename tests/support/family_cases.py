@@ -13,12 +13,14 @@ from functools import partial
 import pytest
 import torch
 
-from support.checkpoints import random_prompt, stored_tensors
+from support.checkpoints import edited_copy, random_prompt, stored_tensors
 from support.packers import quantized_copies, with_tensors
 from support.pair import Pair
 from support.reference import TOLERANCE, assert_right, reference_logprobs
 from support.servers import TINY, started_apart
+from transom import TransomError
 from transom.proto.generate import PromptScores
+from transom.services.models.config import read_spec
 
 # No two of these, nor a tiny model's window or attention chunk, divide each other.
 UNEVEN = {"tokens_per_block": 8, "max_num_tokens": 27}
@@ -36,8 +38,9 @@ def conversation(ask):
     return answers | {name: (prompt, ask(prompt)) for name, prompt in later.items()}
 
 
-def check_reuse(model, backend):
-    pair = Pair(model, backend=backend, **UNEVEN)
+def check_reuse(model, backend, **sides):
+    """`sides` has the options of `context` or `generation`, where they differ."""
+    pair = Pair(model, backend=backend, **UNEVEN, **sides)
     reused = []
 
     def ask(prompt):
@@ -139,6 +142,19 @@ def check_twins(quantized, twin, backend):
     """A quantized checkpoint answers as its dequantized twin does. `support.packers` makes both."""
     prompt = random_prompt(40)
     assert_right(twin, prompt, Pair(quantized, backend=backend).answer(prompt))
+
+
+def check_draft_layers_are_skipped(model, folder, **config_fields):
+    """Layers for multi-token prediction follow the last one, and the config says how many."""
+    layers = len(read_spec(model).decoder.layers)
+    tensors = stored_tensors(model)
+    drafts = {name.replace("layers.1.", f"layers.{layers}."): tensors[name] for name in tensors if "layers.1." in name}
+    drafts = {name: torch.full_like(tensor, torch.nan) for name, tensor in drafts.items()}
+    undeclared = with_tensors(model, folder / "undeclared", tensors | drafts)
+    with pytest.raises(TransomError, match=rf"layers\.{layers}\..* has no place"):
+        Pair(undeclared, backend="torch")
+    declared = edited_copy(undeclared, folder / "declared", **config_fields)
+    check_twins(declared, model, "torch")
 
 
 def check_split_experts(model, folder, packer, backend, has_inputs_first=False):

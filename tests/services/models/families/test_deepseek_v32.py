@@ -1,0 +1,61 @@
+"""DeepSeek V3.2 against Hugging Face. Its indexer chooses 11 tokens, so the prompts are several times as long."""
+
+import pytest
+
+from support.checkpoints import TOP_K, build_checkpoint, edited_copy, folder_with_config, random_prompt
+from support.family_cases import SCENARIOS, check_draft_layers_are_skipped, check_reuse, family_cases
+from support.pair import Pair
+from support.reference import assert_right
+from transom import TransomError
+from transom.services.models.config import read_spec
+
+NAME = "deepseek-v3.2"
+
+
+@pytest.mark.parametrize(("name", "scenario"), family_cases([NAME], quick=[(NAME, "reuse")]))
+def test_a_scenario(tiny, name, scenario):
+    SCENARIOS[scenario](tiny(name))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("context_block_size", [4, 32])
+def test_block_sizes_may_differ(tiny, context_block_size):
+    check_reuse(tiny(NAME), "cpu", context={"tokens_per_block": context_block_size})
+
+
+@pytest.mark.parametrize("top_k", [TOP_K + 1, 256], ids=["one-more", "dense"])
+def test_attending_to_more_than_the_chosen_tokens_is_wrong_once_there_are_more(tiny, tmp_path, top_k):
+    pair = Pair(edited_copy(tiny(NAME), tmp_path / "model", index_topk=top_k), backend="torch")
+    short, long = random_prompt(TOP_K), random_prompt(60)
+    assert_right(tiny(NAME), short, pair.answer(short, max_tokens=1))
+    with pytest.raises(AssertionError, match=r"wrong tokens|off by"):
+        assert_right(tiny(NAME), long, pair.answer(long))
+
+
+def test_the_layer_for_multi_token_prediction_is_skipped(tiny, tmp_path):
+    check_draft_layers_are_skipped(tiny(NAME), tmp_path, num_nextn_predict_layers=1)
+
+
+@pytest.mark.wide
+def test_dense_and_sparse_mlps_may_come_in_any_order(tmp_path):
+    model = build_checkpoint(NAME, tmp_path, mlp_layer_types=["sparse", "dense", "sparse"])
+    prompt = random_prompt(40)
+    assert_right(model, prompt, Pair(model, backend="torch").answer(prompt))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("index_topk", 0),
+        ("index_head_dim", 64),
+        ("q_lora_rank", 0),
+        ("indexer_rope_interleave", True),
+        ("rope_interleave", False),
+        ("scoring_func", "softmax"),
+        ("mlp_bias", True),
+        ("layer_types", ["full_attention"]),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, field, value):
+    with pytest.raises(TransomError, match=field):
+        read_spec(folder_with_config(tmp_path, model_type="deepseek_v32", num_hidden_layers=1, **{field: value}))
