@@ -54,6 +54,11 @@ class CacheSpec(ABC):
         """All that decides the size of an entry, with the heads first."""
 
     @property
+    def tokens_per_row(self) -> int:
+        """How many tokens a row of a page stands for. The last of them finishes it."""
+        return 1
+
+    @property
     def keeps_all(self) -> bool:
         return self.most_live_tokens is None
 
@@ -72,6 +77,10 @@ class CacheSpec(ABC):
     @abstractmethod
     def peak_blocks(self, tokens: int, step_tokens: int, tokens_per_block: int) -> int:
         """How many blocks are enough for any one step of `step_tokens`, in a sequence of `tokens`."""
+
+    def rows_per_block(self, tokens_per_block: int) -> int:
+        """The most rows that a block's tokens can finish."""
+        return -(-tokens_per_block // self.tokens_per_row)
 
     def live_blocks(self, cached_tokens: int, tokens_per_block: int) -> range:
         """The positions of the cached blocks that the next token reads."""
@@ -168,6 +177,10 @@ class EntrySpec(RowSpec):
     @property
     def entry_shape(self) -> tuple[int, ...]:
         return (self.heads, self.size, self.rope_size, self.tokens_per_entry)
+
+    @property
+    def tokens_per_row(self) -> int:
+        return self.tokens_per_entry
 
     def first_live_token(self, cached_tokens: int) -> int:
         return 0

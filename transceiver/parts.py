@@ -1,20 +1,22 @@
 """Where the slices of a block are in one rank's pages. A block of KV has one part, and a state has two.
 
-What a slice holds depends only on the model and on both sides' ranks and block sizes. How many layers or matrices a
+What a slice holds depends only on the model and on both sides' ranks and block sizes. How many caches or matrices a
 page has is each side's own affair, so neither needs to know that of the other, and unused room never travels.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from transom.transceiver.cache_specs import CacheSpec
+from transom.transceiver.slices import Sharding
 from transom.transceiver.spans import Cut, Integers
 
 
 class Places(NamedTuple):
-    """Where each slice of some heads starts in a block, in the order in which they are numbered."""
+    """Where each piece of the slices of some heads starts in a block, in the order in which they travel."""
 
     columns: Integers
     """Which of the block's pages."""
@@ -22,7 +24,7 @@ class Places(NamedTuple):
 
 
 class Part(Protocol):
-    """Heads are counted within the rank."""
+    """Heads are counted within the rank. Where a row stands for several tokens, it counts as one token here."""
 
     @property
     def token_bytes(self) -> int:
@@ -38,23 +40,23 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class KvPart:
-    """Pages of (head, layer, K or V, token, byte). A slice has some heads and tokens of `slice_layers` layers."""
+    """Pages of (head, cache, K or V, token, byte). A slice has some heads and tokens of `slice_caches` caches."""
 
-    layers: int
-    slice_layers: int
-    """It divides both the layers and, on every worker, the layers in a page."""
-    layers_per_page: int
+    caches: int
+    slice_caches: int
+    """It divides both the caches and, on every worker, the caches in a page."""
+    caches_per_page: int
     sides: int
     tokens_per_block: int
     token_bytes: int
 
     def slice_count(self, heads: int) -> int:
-        return self.layers // self.slice_layers
+        return self.caches // self.slice_caches
 
     def cut(self, heads: int, tokens: int) -> Cut:
-        rows = self.slice_layers * self.sides
+        rows = self.slice_caches * self.sides
         repeats = heads
-        if self.slice_layers == self.layers_per_page:  # One head's rows then go straight on with the next one's.
+        if self.slice_caches == self.caches_per_page:  # One head's rows then go straight on with the next one's.
             rows *= heads
             repeats = 1
         if tokens == self.tokens_per_block:
@@ -62,8 +64,8 @@ class KvPart:
         return Cut(tokens * self.token_bytes, rows, self._side_bytes, repeats, self._head_bytes)
 
     def places(self, heads: range) -> Places:
-        columns, layers_in_page = np.divmod(np.arange(0, self.layers, self.slice_layers), self.layers_per_page)
-        return Places(columns, heads.start * self._head_bytes + layers_in_page * self.sides * self._side_bytes)
+        columns, caches_in_page = np.divmod(np.arange(0, self.caches, self.slice_caches), self.caches_per_page)
+        return Places(columns, heads.start * self._head_bytes + caches_in_page * self.sides * self._side_bytes)
 
     @property
     def _side_bytes(self) -> int:
@@ -71,7 +73,30 @@ class KvPart:
 
     @property
     def _head_bytes(self) -> int:
-        return self.layers_per_page * self.sides * self._side_bytes
+        return self.caches_per_page * self.sides * self._side_bytes
+
+
+@dataclass(frozen=True)
+class JoinedPart:
+    """Another part, whose slices are the pieces of a single one.
+
+    Both ends keep books on every slice, so a slice for each of a hundred caches would stall them on a long prompt.
+    """
+
+    part: Part
+
+    @property
+    def token_bytes(self) -> int:
+        return self.part.token_bytes
+
+    def slice_count(self, heads: int) -> int:
+        return 1
+
+    def cut(self, heads: int, tokens: int) -> Cut:
+        return self.part.cut(heads, tokens)._replace(pieces=self.part.slice_count(heads))
+
+    def places(self, heads: range) -> Places:
+        return self.part.places(heads)
 
 
 @dataclass(frozen=True)
@@ -122,5 +147,16 @@ class Geometry(NamedTuple):
         return in_pool // part.token_bytes * self.link_format.token_bytes
 
     def stretch_bytes(self, heads: int, tokens: int) -> int:
-        """What travels for some heads and tokens of all the group's layers."""
+        """What travels for some heads and tokens of all the group's caches."""
         return sum(part.slice_count(heads) * self.slice_bytes(part, heads, tokens) for part in self.parts)
+
+    def blocks_bytes(self, receiver: Sharding, positions: Collection[int], length: int) -> int:
+        """What travels to all of a receiver's ranks for some of its blocks, in a sequence of `length` tokens."""
+        heads = receiver.heads_per_rank(self.spec.heads)
+        block_size = receiver.tokens_per_block
+        rate = self.spec.tokens_per_row
+        if rate == 1:
+            return receiver.ranks * len(positions) * self.stretch_bytes(heads, block_size)
+        starts = np.fromiter(positions, np.int64) * block_size
+        finished_rows = np.minimum(starts + block_size, length) // rate - starts // rate
+        return receiver.ranks * self.stretch_bytes(heads, int(finished_rows.sum()))

@@ -1,8 +1,7 @@
 """Numbers the slices of a transfer, and finds them in a pool. It works on arrays, since it runs on the event loop.
 
 Both sides make the same plan from the RequestInfo, so only numbers have to be sent. The wanted tokens of a group are
-cut into stretches as long as the smaller of the two block sizes. A state is one stretch, which starts at the last token
-and so is complete only when the prefill is. The slices are numbered as these loops would:
+cut into `stretches`, and the slices are numbered as these loops would:
 
     for each group
         for each of its stretches
@@ -14,14 +13,15 @@ Only a state has several parts, and it has a single stretch. So the numbers of e
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from transom.transceiver.cache_specs import CacheSpec
 from transom.transceiver.parts import Geometry
 from transom.transceiver.slices import Sharding, pair_ranks
 from transom.transceiver.spans import Conversion, Integers, Span
+from transom.transceiver.stretches import stretches_in
 
 
 class Side(NamedTuple):
@@ -50,18 +50,22 @@ class Plan:
         self._sender = sender
         self._receiver = receiver
         self._pairings = [pair_ranks(geometry.spec.heads, sender, receiver) for geometry in geometries]
-        self._slice_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
+        stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
+        self._stretches = [
+            stretches_in(geometry.spec, positions, receiver.tokens_per_block, stretch_tokens, length)
+            for geometry, positions in zip(geometries, wanted, strict=True)
+        ]
 
-        self.stretches: list[Integers] = []
+        self.stretches = [each.first_tokens for each in self._stretches]
         """For each group, the first token of each stretch."""
         self.group_bytes: list[int] = []
         """On the link."""
         self._slices_per_stretch: list[int] = []
-        for geometry, pairings, positions in zip(geometries, self._pairings, wanted, strict=True):
-            stretches = self._stretches_in(geometry.spec, positions, length)
+        for geometry, pairings, stretches in zip(geometries, self._pairings, self._stretches, strict=True):
             heads = len(pairings[0].heads)
-            self.stretches.append(stretches)
-            self.group_bytes.append(len(stretches) * len(pairings) * geometry.stretch_bytes(heads, self._slice_tokens))
+            runs = stretches.by_length(range(len(stretches.first_tokens)))
+            pairing_bytes = sum(len(run) * geometry.stretch_bytes(heads, rows) for run, rows in runs)
+            self.group_bytes.append(len(pairings) * pairing_bytes)
             self._slices_per_stretch.append(len(pairings) * sum(part.slice_count(heads) for part in geometry.parts))
 
         counts = [len(firsts) * each for firsts, each in zip(self.stretches, self._slices_per_stretch, strict=True)]
@@ -84,40 +88,48 @@ class Plan:
 
     def spans(self, side: Side, group: int, stretches: range, pages: Integers) -> list[Span]:
         """Find the slices of some stretches in a side's pools. `pages` has the pages of each one's block."""
+        spans = []
+        for run, rows in self._stretches[group].by_length(stretches):
+            its_pages = pages[run.start - stretches.start : run.stop - stretches.start]
+            spans += self._spans_of_run(side, group, run, rows, its_pages)
+        return spans
+
+    def _spans_of_run(self, side: Side, group: int, stretches: range, rows: int, pages: Integers) -> list[Span]:
+        """The same for stretches that each have that many rows."""
         own = self._sharding_of(side)
         geometry = self._geometries[group]
         pairings = self._pairings[group]
         slice_heads = len(pairings[0].heads)
         tokens_into_block = self.stretches[group][stretches.start : stretches.stop] % own.tokens_per_block
+        rows_into_block = tokens_into_block // geometry.spec.tokens_per_row
+        is_cut_short = rows < self._stretches[group].rows
 
         numbers = self.numbers(group, stretches)
         spans = []
         for part in geometry.parts:
             count = len(stretches) * part.slice_count(slice_heads) * len(pairings)
             part_numbers, numbers = numbers[:count], numbers[count:]
-            cut = part.cut(slice_heads, self._slice_tokens)._replace(page_bytes=geometry.page_bytes)
+            # The length of a stretch that is cut short need not divide its place in the page.
+            alignment_bytes = gcd(geometry.page_bytes, part.token_bytes) if is_cut_short else geometry.page_bytes
+            cut = part.cut(slice_heads, rows)._replace(alignment_bytes=alignment_bytes)
             conversion = None
             if geometry.link_format is not None:
-                slice_bytes = geometry.slice_bytes(part, slice_heads, self._slice_tokens)
+                slice_bytes = geometry.slice_bytes(part, slice_heads, rows)
                 conversion = Conversion(geometry.link_format.dtype, slice_bytes, group)
-            starts = pages * geometry.page_bytes + tokens_into_block[:, None] * part.token_bytes
+            starts = pages * geometry.page_bytes + rows_into_block[:, None] * part.token_bytes
 
+            # Ranks that hold their heads alike share one array, which for a long prompt has megabytes.
+            offsets_by_head: dict[int, Integers] = {}
             for index, (heads, sender, receiver) in enumerate(pairings):
                 rank, other_rank = (sender, receiver) if side.is_sender else (receiver, sender)
                 peer = b"" if rank == other_rank == 0 else side.peer_addresses[other_rank]
                 first_head = heads.start - own.heads_of(rank, geometry.spec.heads).start
-                places = part.places(range(first_head, first_head + slice_heads))
-                offsets = (starts[:, places.columns] + places.offsets).ravel()
+                if first_head not in offsets_by_head:
+                    places = part.places(range(first_head, first_head + slice_heads))
+                    offsets_by_head[first_head] = (starts[:, places.columns] + places.offsets).ravel()
+                offsets = offsets_by_head[first_head]
                 spans.append(Span(part_numbers[index :: len(pairings)], offsets, cut, rank, peer, conversion))
         return spans
-
-    def _stretches_in(self, spec: CacheSpec, positions: Sequence[int], length: int) -> Integers:
-        if not spec.can_rewind:
-            return np.array([length - 1] if positions else [], np.int64)
-        block_size = self._receiver.tokens_per_block
-        block_starts = np.array(positions, np.int64) * block_size
-        firsts = (block_starts[:, None] + np.arange(0, min(block_size, length), self._slice_tokens)).ravel()
-        return firsts[firsts < length]
 
     def _sharding_of(self, side: Side) -> Sharding:
         return self._sender if side.is_sender else self._receiver

@@ -1,6 +1,6 @@
 """How KV is cut into slices, so that workers with different numbers of ranks or block sizes can pair.
 
-A slice lies within one page of one rank on either side. Here a sender with 2 ranks and blocks of 4 tokens fills one
+A slice lies within one block of one rank on either side. Here a sender with 2 ranks and blocks of 4 tokens fills one
 page of a receiver with 1 rank and blocks of 8. The model has 4 KV heads.
 
     sender           tokens 0-3    tokens 4-7         receiver       tokens 0-7

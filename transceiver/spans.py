@@ -29,7 +29,7 @@ Integers = NDArray[np.int64]
 
 
 class Cut(NamedTuple):
-    """The shape of a slice in its page: equal rows at equal distances. A whole page is one row."""
+    """The shape of each piece of a slice in its page: equal rows at equal distances. A whole page is one row."""
 
     row_bytes: int
     rows: int = 1
@@ -37,21 +37,28 @@ class Cut(NamedTuple):
     repeats: int = 1
     """The rows recur for each head, if the slice has only some of the page's layers."""
     repeat_bytes: int = 0
-    page_bytes: int = 0
-    """It matters only if rows do not divide it."""
+    alignment_bytes: int = 0
+    """A row starts a whole number of rows after some multiple of this, such as the start of its page."""
+    pieces: int = 1
+    """Of one slice. They may be in different pages."""
 
     @property
-    def slice_bytes(self) -> int:
+    def piece_bytes(self) -> int:
         return self.repeats * self.rows * self.row_bytes
 
     @property
+    def slice_bytes(self) -> int:
+        return self.pieces * self.piece_bytes
+
+    @property
     def is_contiguous(self) -> bool:
+        """Whether each piece is."""
         return self.repeats == self.rows == 1
 
     @property
     def step_bytes(self) -> int:
         """Every row starts at a multiple of this in the pool. It is `row_bytes`, if rows divide a page."""
-        return gcd(self.row_bytes, self.page_bytes)
+        return gcd(self.row_bytes, self.alignment_bytes)
 
 
 class Conversion(NamedTuple):
@@ -68,7 +75,7 @@ class Span:
 
     numbers: range
     offsets: Integers
-    """Where each slice starts in the rank's pool, in bytes. Within a page, these are multiples of `row_bytes`."""
+    """Where each piece of each slice starts in the rank's pool, in bytes."""
     cut: Cut
     rank: int = 0
     peer: bytes = b""
@@ -85,7 +92,8 @@ class Span:
         return len(self.numbers) * self.slice_bytes
 
     def part(self, start: int, stop: int) -> "Span":
-        return Span(self.numbers[start:stop], self.offsets[start:stop], self.cut, self.rank, self.peer, self.conversion)
+        offsets = self.offsets[start * self.cut.pieces : stop * self.cut.pieces]
+        return Span(self.numbers[start:stop], offsets, self.cut, self.rank, self.peer, self.conversion)
 
     def messages(self, most_bytes: int) -> Iterator["Span"]:
         """Split the span into as few messages as the limit allows. A message has at least one slice."""
@@ -96,8 +104,8 @@ class Span:
     def row_offsets(self) -> Integers:
         """Where each of the span's rows starts in the pool, in bytes and in the order in which they travel."""
         cut = self.cut
-        in_slice = np.arange(cut.repeats)[:, None] * cut.repeat_bytes + np.arange(cut.rows) * cut.stride_bytes
-        return (self.offsets[:, None] + in_slice.ravel()).ravel()
+        in_piece = np.arange(cut.repeats)[:, None] * cut.repeat_bytes + np.arange(cut.rows) * cut.stride_bytes
+        return (self.offsets[:, None] + in_piece.ravel()).ravel()
 
     def rows(self) -> Integers:
         """The same as indices, into a view of the pool that has a row of the cut's length at each of its steps."""
@@ -113,10 +121,10 @@ class Span:
         """The span's bytes in the pool, if they follow each other there without a gap."""
         if not self.cut.is_contiguous:
             return None
-        if len(self.numbers) > 1 and (np.diff(self.offsets) != self.cut.row_bytes).any():
+        if len(self.offsets) > 1 and (np.diff(self.offsets) != self.cut.row_bytes).any():
             return None
         start = int(self.offsets[0])
-        return slice(start, start + len(self.numbers) * self.cut.row_bytes)
+        return slice(start, start + len(self.offsets) * self.cut.row_bytes)
 
 
 class Claim(NamedTuple):

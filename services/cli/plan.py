@@ -74,7 +74,7 @@ def _make_plan(
         "groups": [
             {
                 "window": group.label,
-                "layers": group.layers,
+                "layers": group.caches,
                 "block_bytes": group.pages_per_block * layout.page_bytes,
                 "transfer_block_bytes": link_bytes,
             }

@@ -25,8 +25,8 @@ from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.step import Sample, Samples
 from transom.services.engine.transfers import (
     TRANSFER_CAPABILITIES,
-    block_bytes_on_link,
     concerned_by,
+    geometries_on_link,
     plan_of,
     spans_in,
 )
@@ -146,6 +146,9 @@ class KvSender:
         receiver = engine.sharding_of(request)
         wanted = [request.windows[group.label].positions for group in engine.layout.groups]
         plan = plan_of(engine, engine.sharding, receiver, wanted, len(keys.tokens), request.link_dtype)
+        if not plan.slice_count:
+            self._refuse(route, request, "no block that is asked for has a finished entry")
+            return
         unsent = [range(len(stretches)) for stretches in plan.stretches]
         sequence = Sequence(
             keys,
@@ -242,8 +245,8 @@ class KvSender:
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
         receiver = self._engine.sharding_of(prefill.request)
-        block_bytes = block_bytes_on_link(self._engine, receiver, prefill.request.link_dtype)
-        stats.transfers.add(receiver, block_bytes, prefill.wanted, prefill.plan.group_bytes, tokens)
+        geometries = geometries_on_link(self._engine, prefill.request.link_dtype)
+        stats.transfers.add(receiver, geometries, prefill.wanted, prefill.plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds
         log.info(
             "sent %d blocks for %d tokens, %d of them cached",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from transom.services.engine.step import Step
 from transom.services.kvcache.layout import Layout
+from transom.transceiver.parts import Geometry
 from transom.transceiver.slices import Sharding
 
 _DECAY = 0.8  # the weight that the past keeps at each new measurement
@@ -40,7 +41,6 @@ class TransferTotals:
     """What committed transfers have moved, by group, and what did not have to move."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
         self.blocks = [0] * len(layout.groups)
         """Counted in the receiver's block size."""
         self.bytes = [0] * len(layout.groups)
@@ -51,7 +51,7 @@ class TransferTotals:
     def add(
         self,
         receiver: Sharding,
-        block_bytes: Sequence[int],
+        geometries: Sequence[Geometry],
         moved: Sequence[Sequence[int]],
         group_bytes: Sequence[int],
         tokens: int,
@@ -63,14 +63,14 @@ class TransferTotals:
         for index, size in enumerate(group_bytes):
             self.bytes[index] += size
 
-        for index, (group, positions) in enumerate(zip(self._layout.groups, moved, strict=True)):
-            live = group.spec.live_blocks(tokens, receiver.tokens_per_block)
-            written = group.spec.all_blocks(tokens, receiver.tokens_per_block)
+        for index, (geometry, positions) in enumerate(zip(geometries, moved, strict=True)):
+            live = geometry.spec.live_blocks(tokens, receiver.tokens_per_block)
+            written = geometry.spec.all_blocks(tokens, receiver.tokens_per_block)
             outside_window = set(range(written.start, live.start)).difference(positions)
             already_cached = set(live).difference(positions)
             self.blocks[index] += len(positions)
-            self.bytes_outside_windows += len(outside_window) * block_bytes[index]
-            self.bytes_already_cached += len(already_cached) * block_bytes[index]
+            self.bytes_outside_windows += geometry.blocks_bytes(receiver, outside_window, tokens)
+            self.bytes_already_cached += geometry.blocks_bytes(receiver, already_cached, tokens)
 
 
 class Stats:

@@ -21,7 +21,7 @@ def plan_of(
     engine: Engine, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], tokens: int, link_dtype: str
 ) -> Plan:
     """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same plan."""
-    return Plan(_geometries(engine, link_dtype), sender, receiver, wanted, tokens)
+    return Plan(geometries_on_link(engine, link_dtype), sender, receiver, wanted, tokens)
 
 
 def sharding_fault(engine: Engine, peer: Sharding) -> str | None:
@@ -31,21 +31,16 @@ def sharding_fault(engine: Engine, peer: Sharding) -> str | None:
 def page_bytes_on_link(engine: Engine, receiver: Sharding, link_dtype: str) -> int:
     """The largest slice that one of the receiver's ranks can take. Where all KV has one shape, that is a page."""
     return max(
-        geometry.slice_bytes(part, receiver.heads_per_rank(geometry.spec.heads), receiver.tokens_per_block)
-        for geometry in _geometries(engine, link_dtype)
+        geometry.slice_bytes(
+            part, receiver.heads_per_rank(geometry.spec.heads), geometry.spec.rows_per_block(receiver.tokens_per_block)
+        )
+        for geometry in geometries_on_link(engine, link_dtype)
         for part in geometry.parts
     )
 
 
-def block_bytes_on_link(engine: Engine, receiver: Sharding, link_dtype: str) -> list[int]:
-    """For each group, how many bytes travel for one of the receiver's blocks, to all its ranks."""
-    return [
-        receiver.ranks * geometry.stretch_bytes(receiver.heads_per_rank(geometry.spec.heads), receiver.tokens_per_block)
-        for geometry in _geometries(engine, link_dtype)
-    ]
-
-
-def _geometries(engine: Engine, link_dtype: str) -> list[Geometry]:
+def geometries_on_link(engine: Engine, link_dtype: str) -> list[Geometry]:
+    """Each group's blocks, as they travel in `link_dtype`."""
     geometries = engine.layout.geometries
     if link_dtype == engine.info.kv_cache_dtype:
         return geometries

@@ -28,8 +28,8 @@ from transom.proto.workers import WorkerInfo, both_can, kv_path, pairing_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.engine.transfers import (
-    block_bytes_on_link,
     concerned_by,
+    geometries_on_link,
     page_bytes_on_link,
     plan_of,
     sharding_fault,
@@ -178,6 +178,13 @@ class KvReceiver:
     def _ask(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
         engine = self._engine
         sequence = stream.sequence
+        sender = engine.sharding_of(context)
+        plan = plan_of(engine, sender, engine.sharding, missing, _prefilled_tokens(sequence), stream.kv_path.link)
+        if not plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
+            self._resume(stream, missing, plan)
+            sequence.reused_tokens = _prefilled_tokens(sequence)
+            return
+
         in_flight = []
         for group, positions in enumerate(missing):
             for position in positions:
@@ -185,8 +192,6 @@ class KvReceiver:
                 engine.cache.arena.add_ref(group, block)
                 in_flight.append((group, block))
 
-        sender = engine.sharding_of(context)
-        plan = plan_of(engine, sender, engine.sharding, missing, _prefilled_tokens(sequence), stream.kv_path.link)
         route = Route(context.address, next(self._transfer_ids))
         destinations = _destinations(plan, sequence, context)
         stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
@@ -237,13 +242,17 @@ class KvReceiver:
 
     def _on_committed(self, reception: Reception, now: float) -> None:
         stream = reception.stream
-        self._engine.scheduler.advance(stream.sequence, _prefilled_tokens(stream.sequence))
-        self._count_transfer(stream, reception.missing, reception.plan.group_bytes)
+        self._resume(stream, reception.missing, reception.plan)
 
         commit = reception.transfer.commit
         stream.sequence.reused_tokens = commit.reused_tokens
         stream.remote_prefill_seconds = commit.prefill_seconds
         stream.transfer_seconds = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
+
+    def _resume(self, stream: Stream, moved: list[list[int]], plan: Plan) -> None:
+        """Let a stream run, now that all its blocks are filled."""
+        self._engine.scheduler.advance(stream.sequence, _prefilled_tokens(stream.sequence))
+        self._count_transfer(stream, moved, plan.group_bytes)
 
     def _on_failed(self, stream: Stream, transfer: IncomingTransfer, reason: str) -> None:
         stream.transfer = None
@@ -256,8 +265,8 @@ class KvReceiver:
     def _count_transfer(self, stream: Stream, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
-        block_bytes = block_bytes_on_link(engine, engine.sharding, stream.kv_path.link)
-        engine.stats.transfers.add(engine.sharding, block_bytes, moved, group_bytes, tokens)
+        geometries = geometries_on_link(engine, stream.kv_path.link)
+        engine.stats.transfers.add(engine.sharding, geometries, moved, group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1

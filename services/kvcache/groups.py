@@ -1,14 +1,15 @@
-"""How the layers of one group fill the pages of a block, on one rank. Only this file tells kinds of cache apart.
+"""How the caches of one group fill the pages of a block, on one rank. Only this file tells kinds of cache apart.
 
-A page of KV has the axes (head, layer, K or V, token, row), and as many of the group's layers as fit. A state's pages
-are pictured in kernels/recurrent.py. Either may leave the end of a page unused, and a block's last page partly so.
+A page of KV has the axes (head, cache, K or V, token, row), and as many of the group's caches as fit. Entries and
+buffers lie as KV does, with one head and only K. A state's pages are pictured in kernels/recurrent.py. Any of them may
+leave the end of a page unused, and a block's last page partly so.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, get_args
+from typing import ClassVar, NamedTuple, get_args
 
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
@@ -31,10 +32,13 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Group(ABC):
-    """The layers that have one spec. A block holds `tokens_per_block` tokens of all of them, or their state."""
+    """The caches that have one spec. A block holds `tokens_per_block` tokens of all of them, or their state."""
+
+    is_sparse: ClassVar[bool] = False
+    """Whether it is one of the small caches that sparse and compressed attention keep beside their KV."""
 
     spec: CacheSpec
-    layers: int
+    caches: int
     storage: Storage
     page_bytes: int
     """0 until the layout has chosen it."""
@@ -73,12 +77,12 @@ class Group(ABC):
         """Of an element of `page_shape`. With 1 the kernels see bytes, and otherwise the model's dtype."""
 
     @abstractmethod
-    def slot(self, group: int, layer: int) -> Slot:
-        """Where the group's layer number `layer` is, if the group is number `group` in its layout."""
+    def slot(self, group: int, cache: int) -> Slot:
+        """Where the group's cache number `cache` is, if the group is number `group` in its layout."""
 
     @abstractmethod
-    def parts(self, slice_layers: int) -> tuple[Part, ...]:
-        """A block as a transfer sees it, if a slice of KV has that many layers."""
+    def parts(self, slice_caches: int) -> tuple[Part, ...]:
+        """A block as a transfer sees it, if a slice of KV has that many caches."""
 
     def format_in(self, element: NarrowKv | None) -> KvFormat | None:
         """What the group's rows are in 8-bit KV of some type. None if they stay as they are."""
@@ -95,18 +99,18 @@ class Group(ABC):
         return self.format_in(self.storage.kv_element)
 
     @property
-    def layers_per_page(self) -> int:
-        """How many whole layers a page has room for, each of which can be a scratch slot."""
-        return max(1, min(self.layers, self.page_bytes * self.layers // self.used_bytes))
+    def caches_per_page(self) -> int:
+        """How many whole caches a page has room for, each of which can be a scratch slot."""
+        return max(1, min(self.caches, self.page_bytes * self.caches // self.used_bytes))
 
     def scratch_pages(self, slots: int) -> int:
-        """How many pages make `slots` scratch slots. A slot holds one layer's part of a block."""
-        return -(-slots // self.layers_per_page)
+        """How many pages make `slots` scratch slots. A slot holds one cache's part of a block."""
+        return -(-slots // self.caches_per_page)
 
     def scratch_slots(self, pages: Iterable[int]) -> list[int]:
         """The slots in some pages, as block tables name them: negative, to tell them from real pages."""
-        layers = self.layers_per_page
-        return [~(page * layers + layer) for page in pages for layer in range(layers)]
+        caches = self.caches_per_page
+        return [~(page * caches + cache) for page in pages for cache in range(caches)]
 
 
 @dataclass(frozen=True)
@@ -115,33 +119,33 @@ class RowGroup(Group):
 
     @property
     def unit_bytes(self) -> int:
-        """One layer's part of a block."""
+        """One cache's part of a block."""
         return self.heads * self._sides * self._rows_per_block * self._row_items * self.item_bytes
 
     @cached_property
     def used_bytes(self) -> int:
-        return self.layers * self.unit_bytes
+        return self.caches * self.unit_bytes
 
     @cached_property
     def pages_per_block(self) -> int:
-        return -(-self.layers // self.layers_per_page)
+        return -(-self.caches // self.caches_per_page)
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        return (self.heads, self.layers_per_page, self._sides, self._rows_per_block, self._row_items)
+        return (self.heads, self.caches_per_page, self._sides, self._rows_per_block, self._row_items)
 
     @property
     def item_bytes(self) -> int:
         return self.storage.item_bytes if self.kv_format is None else 1
 
-    def slot(self, group: int, layer: int) -> LayerSlot:
-        column, layer_in_page = divmod(layer, self.layers_per_page)
-        return LayerSlot(group, self.pages_per_block, column, layer_in_page)
+    def slot(self, group: int, cache: int) -> LayerSlot:
+        column, cache_in_page = divmod(cache, self.caches_per_page)
+        return LayerSlot(group, self.pages_per_block, column, cache_in_page)
 
-    def parts(self, slice_layers: int) -> tuple[Part, ...]:
+    def parts(self, slice_caches: int) -> tuple[Part, ...]:
         token_bytes = self._row_items * self.item_bytes
         return (
-            KvPart(self.layers, slice_layers, self.layers_per_page, self._sides, self._rows_per_block, token_bytes),
+            KvPart(self.caches, slice_caches, self.caches_per_page, self._sides, self._rows_per_block, token_bytes),
         )
 
     @property
@@ -155,7 +159,7 @@ class RowGroup(Group):
 
     @property
     def _rows_per_block(self) -> int:
-        return self.storage.tokens_per_block
+        return self.spec.rows_per_block(self.storage.tokens_per_block)
 
     @property
     def _row_items(self) -> int:
@@ -181,6 +185,8 @@ class KvGroup(RowGroup):
 
 @dataclass(frozen=True)
 class EntryGroup(RowGroup):
+    is_sparse = True
+
     spec: EntrySpec
 
     def format_in(self, element: NarrowKv | None) -> KvFormat | None:
@@ -190,13 +196,11 @@ class EntryGroup(RowGroup):
     def _row_size(self) -> int:
         return self.spec.size
 
-    @property
-    def _rows_per_block(self) -> int:
-        return -(-self.storage.tokens_per_block // self.spec.tokens_per_entry)
-
 
 @dataclass(frozen=True)
 class BufferGroup(RowGroup):
+    is_sparse = True
+
     spec: BufferSpec
 
     @property
@@ -214,11 +218,11 @@ class StateGroup(Group):
 
     @property
     def used_bytes(self) -> int:
-        return self.layers * (self._matrices * self.spec.matrix_bytes + self.heads * self._tail_bytes)
+        return self.caches * (self._matrices * self.spec.matrix_bytes + self.heads * self._tail_bytes)
 
     @cached_property
     def pages_per_block(self) -> int:
-        return self._tail_column + -(-self.layers * self.heads // self._tails_per_page)
+        return self._tail_column + -(-self.caches * self.heads // self._tails_per_page)
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -228,21 +232,21 @@ class StateGroup(Group):
     def item_bytes(self) -> int:
         return 1
 
-    def slot(self, group: int, layer: int) -> StateSlot:
+    def slot(self, group: int, cache: int) -> StateSlot:
         return StateSlot(
             group,
-            first_matrix=layer * self._matrices,
+            first_matrix=cache * self._matrices,
             matrices_per_page=self._matrices_per_page,
             tail_column=self._tail_column,
-            first_tail=layer * self.heads,
+            first_tail=cache * self.heads,
             tails_per_page=self._tails_per_page,
         )
 
-    def parts(self, slice_layers: int) -> tuple[Part, ...]:
+    def parts(self, slice_caches: int) -> tuple[Part, ...]:
         spec = self.spec
         return (
-            StatePart(self.layers, self.heads, spec.matrices_per_head, spec.matrix_bytes, 0, self._matrices_per_page),
-            StatePart(self.layers, self.heads, 1, self._tail_bytes, self._tail_column, self._tails_per_page),
+            StatePart(self.caches, self.heads, spec.matrices_per_head, spec.matrix_bytes, 0, self._matrices_per_page),
+            StatePart(self.caches, self.heads, 1, self._tail_bytes, self._tail_column, self._tails_per_page),
         )
 
     @property
@@ -264,20 +268,20 @@ class StateGroup(Group):
 
     @property
     def _tail_column(self) -> int:
-        return -(-self.layers * self._matrices // self._matrices_per_page)
+        return -(-self.caches * self._matrices // self._matrices_per_page)
 
 
-def group_of(spec: CacheSpec, layers: int, storage: Storage) -> Group:
+def group_of(spec: CacheSpec, caches: int, storage: Storage) -> Group:
     """A group that has no pages yet."""
     match spec:
         case KvSpec():
-            return KvGroup(spec, layers, storage, page_bytes=0)
+            return KvGroup(spec, caches, storage, page_bytes=0)
         case EntrySpec():
-            return EntryGroup(spec, layers, storage, page_bytes=0)
+            return EntryGroup(spec, caches, storage, page_bytes=0)
         case BufferSpec():
-            return BufferGroup(spec, layers, storage, page_bytes=0)
+            return BufferGroup(spec, caches, storage, page_bytes=0)
         case StateSpec(tail_tokens=0):
             raise ValueError("a recurrent layer's convolution must be at least 2 wide")
         case StateSpec():
-            return StateGroup(spec, layers, storage, page_bytes=0)
+            return StateGroup(spec, caches, storage, page_bytes=0)
     raise TypeError(f"{type(spec).__name__} has no way to fill pages")

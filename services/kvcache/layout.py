@@ -1,8 +1,9 @@
-"""How a model's layers map onto equal pages, and how many pages a sequence needs.
+"""How a model's caches map onto equal pages, and how many pages a sequence needs.
 
-Layers with the same spec form a group. A page holds one block's tokens for a few layers of one group. Where all KV has
-one shape, that is as many as the greatest common divisor of the groups' sizes, so that no page has unused room. For six
-layers, of which 2 and 5 have full attention, a page holds two layers:
+Most layers keep one cache, and those with sparse or compressed attention keep several. Caches with the same spec form a
+group. A page holds one block's tokens for a few caches of one group. Where all KV has one shape, that is as many as the
+greatest common divisor of the groups' sizes, so that no page has unused room. For six layers, of which 2 and 5 have
+full attention, a page holds two:
 
                            column 0        column 1
                        +---------------+---------------+
@@ -24,10 +25,12 @@ from typing import Self
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
 from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window, labelled
-from transom.transceiver.parts import Geometry
+from transom.transceiver.parts import Geometry, JoinedPart
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
 _TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
+_TYPICAL_SPARSE_TOKENS = 131_072
+_SPARSE_SLACK = 1.02  # Every step copies the numbers of its sequences' pages, so fewer are worth this much memory.
 
 
 class Layout:
@@ -66,7 +69,7 @@ class Layout:
         tokens_per_block: int,
         kv_element: NarrowKv | None = None,
     ) -> Self:
-        """Lay out one of `ranks` ranks, given what each layer keeps. `kv_element` narrows attention's KV alone."""
+        """Lay out one of `ranks` ranks, given the layers' caches in a row. `kv_element` narrows only KV and entries."""
         layout = cls.__new__(cls)
         layout._arrange(caches, Storage(ranks, item_bytes, tokens_per_block, kv_element))
         return layout
@@ -79,8 +82,8 @@ class Layout:
         self.page_bytes = _choose_page_bytes(unpaged, storage.tokens_per_block)
         self.groups = tuple(replace(group, page_bytes=self.page_bytes) for group in unpaged)
         """Those that read the fewest tokens come first."""
-        self.slots = self._place_layers(caches)
-        """Where each layer's entries are within its group's blocks. None for a layer that keeps nothing."""
+        self.slots = self._place_caches(caches)
+        """Where each cache is within its group's blocks. None for a layer that keeps nothing."""
 
         self.fixed_groups = [group for group in self.groups if not group.spec.can_rewind]
         """Those of which a sequence has one block, whatever its length."""
@@ -90,15 +93,14 @@ class Layout:
         """Whether all groups fill their pages, with KV of one shape."""
         self.page_shape = self.groups[0].page_shape if self.is_uniform else (self.page_bytes,)
         """In bytes, unless the layout is uniform."""
-        slice_layers = _slice_layers(self.groups)
-        self.geometries = [Geometry(group.spec, self.page_bytes, group.parts(slice_layers)) for group in self.groups]
+        self.geometries = _geometries(self.groups)
         """Each group's blocks as a transfer sees them."""
 
         self._windowed_specs = [group.spec for group in self.groups if _has_window(group)]
         self.windows = [spec.most_live_tokens for spec in self._windowed_specs if spec.most_live_tokens]
         """Those of the groups that leave blocks behind, whether they slide or are chunks."""
 
-    def _place_layers(self, caches: Sequence[CacheSpec | None]) -> list[Slot | None]:
+    def _place_caches(self, caches: Sequence[CacheSpec | None]) -> list[Slot | None]:
         index_of = {group.spec: index for index, group in enumerate(self.groups)}
         placed: Counter[CacheSpec] = Counter()
         slots: list[Slot | None] = []
@@ -138,6 +140,13 @@ class Layout:
 
     def _end_of_block(self, token: int) -> int:
         return (token // self.tokens_per_block + 1) * self.tokens_per_block
+
+    @property
+    def largest_slice_bytes(self) -> int:
+        """No slice of a transfer, to or from any peer, is larger."""
+        if _is_sparse(self.groups):
+            return max(group.used_bytes for group in self.groups)
+        return self.page_bytes
 
     def peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence has at once on its way to `tokens`, if it runs one token at a time."""
@@ -208,23 +217,41 @@ def _have_one_shape(groups: Sequence[Group]) -> bool:
     return len({(type(group.spec), group.spec.entry_shape) for group in groups}) == 1
 
 
-def _slice_layers(groups: Sequence[Group]) -> int:
-    """How many layers of KV travel as one slice. This is part of the wire protocol, so it follows from the specs."""
+def _is_sparse(groups: Sequence[Group]) -> bool:
+    return any(group.is_sparse for group in groups)
+
+
+def _geometries(groups: Sequence[Group]) -> list[Geometry]:
+    slice_caches = _slice_caches(groups)
+    geometries = []
+    for group in groups:
+        parts = group.parts(slice_caches)
+        if _is_sparse(groups):
+            parts = tuple(map(JoinedPart, parts))
+        geometries.append(Geometry(group.spec, group.page_bytes, parts))
+    return geometries
+
+
+def _slice_caches(groups: Sequence[Group]) -> int:
+    """How many caches of KV travel as one piece. This is part of the wire protocol, so it follows from the specs."""
     kv_groups = [group for group in groups if group.spec.can_rewind]
     if len(kv_groups) == 1 or _have_one_shape(groups):
-        return gcd(*(group.layers for group in kv_groups))
+        return gcd(*(group.caches for group in kv_groups))
     return 1
 
 
 def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
-    """Find the size at which a typical sequence takes the fewest bytes, and among equals the smallest."""
+    """Find the size at which a typical sequence takes the fewest bytes, and among equals the smallest.
+
+    Sparse attention is made for long sequences, which have many pages. So it gets the largest that is nearly as good.
+    """
     kv_groups = [group for group in groups if group.spec.can_rewind]
     if _have_one_shape(kv_groups):
-        snug_sizes = {gcd(*(group.layers for group in kv_groups)) * kv_groups[0].unit_bytes}
+        snug_sizes = {gcd(*(group.caches for group in kv_groups)) * kv_groups[0].unit_bytes}
         if len(kv_groups) == len(groups):
             return snug_sizes.pop()
     else:
-        snug_sizes = {layers * group.unit_bytes for group in kv_groups for layers in range(1, group.layers + 1)}
+        snug_sizes = {caches * group.unit_bytes for group in kv_groups for caches in range(1, group.caches + 1)}
 
     def rounded_up(size: int, unit: int) -> int:
         return size + -size % unit
@@ -233,11 +260,18 @@ def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
     sizes = {max(size, largest_unit) for size in snug_sizes or [0]}
     sizes |= {rounded_up(size, group.unit_bytes) for size in sizes for group in groups if not group.spec.can_rewind}
 
+    aligned_sizes = sorted(rounded_up(size, _PAGE_ALIGNMENT) for size in sizes)
+    typical_tokens = _TYPICAL_SPARSE_TOKENS if _is_sparse(groups) else _TYPICAL_TOKENS
+
     def typical_bytes(page_bytes: int) -> int:
         paged = [replace(group, page_bytes=page_bytes) for group in groups]
-        return page_bytes * _peak_pages(paged, _TYPICAL_TOKENS, 1, tokens_per_block)
+        return page_bytes * _peak_pages(paged, typical_tokens, 1, tokens_per_block)
 
-    return min(sorted(rounded_up(size, _PAGE_ALIGNMENT) for size in sizes), key=typical_bytes)
+    snuggest = min(aligned_sizes, key=typical_bytes)
+    if not _is_sparse(groups):
+        return snuggest
+    most_bytes = typical_bytes(snuggest) * _SPARSE_SLACK
+    return max(size for size in aligned_sizes if typical_bytes(size) <= most_bytes)
 
 
 def _peak_pages(groups: Sequence[Group], tokens: int, chunk: int, tokens_per_block: int) -> int:

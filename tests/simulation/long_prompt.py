@@ -34,7 +34,7 @@ class CountingNetwork(Network):
     def __init__(self, clock, layout):
         super().__init__(clock, loss_rate=0.0)
         self.messages = 0
-        self.buffers = [range(staging_for(layout.page_bytes, PAGES).buffer_bytes)]
+        self.buffers = [range(staging_for(layout.page_bytes, PAGES * layout.page_bytes).buffer_bytes)]
         self._pages = PageExchange(
             memory=self, driver=None, endpoints=self, staging=None, offers=Offers(), send_message=None
         )

@@ -43,11 +43,13 @@ class MarkedPools:
 
     def _mark_kv(self, pool, spec, slot, heads, random, tokens):
         view = view_of(torch.from_numpy(pool), self.layout.groups[slot.group], torch.float16).numpy().view(np.uint8)
-        *_, sides, block_size, row_bytes = view.shape
+        *_, sides, _, row_bytes = view.shape
+        block_size, rate = self.sharding.tokens_per_block, spec.tokens_per_row
         marks = random.integers(UNTOUCHED, size=(max(tokens, default=0) + 1, spec.heads, sides, row_bytes))
         for token in tokens:
-            page = self.tables[slot.group][token // block_size][slot.column]
-            view[page, :, slot.layer, :, token % block_size] = marks[token, heads]
+            if (token + 1) % rate == 0:
+                page = self.tables[slot.group][token // block_size][slot.column]
+                view[page, :, slot.layer, :, token % block_size // rate] = marks[token, heads]
 
     def _mark_state(self, pool, spec, slot, heads, random):
         (pages,) = self.tables[slot.group].values()
@@ -82,9 +84,10 @@ def marked_ends(caches, length, sender_options, receiver_options):
     sender = MarkedPools(caches, length, *sender_options)
     receiver, expected = (MarkedPools(caches, length, *receiver_options) for _ in range(2))
     block_size = receiver.sharding.tokens_per_block
-    # The last block travels to the end of the smaller of the two sizes.
+    # The last block travels to the end of the smaller of the two sizes, but for compressed entries that are unfinished.
     end = length + -length % min(sender.sharding.tokens_per_block, block_size)
     sender.mark([range(end)] * len(sender.tables))
     live = receiver.layout.live_blocks(length)
-    expected.mark([range(blocks.start * block_size, end) for blocks in live])
+    ends = [end if group.spec.tokens_per_row == 1 else length for group in receiver.layout.groups]
+    expected.mark([range(blocks.start * block_size, end) for blocks, end in zip(live, ends, strict=True)])
     return sender, receiver, expected.pools

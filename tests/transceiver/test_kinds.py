@@ -82,7 +82,7 @@ def test_an_answer_is_wrong_if_the_link_drops_the_state_or_only_its_tails(tiny, 
 
     # The state is the first group, and its matrices are numbered before its tails.
     state = pair.context.engine.layout.groups[0]
-    tails = state.layers * state.heads
+    tails = state.caches * state.heads
     matrices = tails * state.spec.matrices_per_head
     lost = range(matrices if dropped == "tails" else 0, matrices + tails)
     pack = pair.context.pack

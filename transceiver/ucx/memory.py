@@ -110,7 +110,7 @@ class HostMemory:
             process_id=os.getpid(),
             proof=self._proof.tobytes(),
             proof_address=self._proof.ctypes.data,
-            slice_bytes=span.cut.slice_bytes,
+            slice_bytes=span.cut.piece_bytes,
             addresses=addresses.tobytes(),
         )
 

@@ -153,8 +153,8 @@ class PageExchange:
         if claim is None:
             return
         fault = claim.fault
-        if offer.slice_bytes != claim.span.cut.slice_bytes:
-            fault = f"an offer has slices of {offer.slice_bytes} bytes, not {claim.span.cut.slice_bytes}"
+        if offer.slice_bytes != claim.span.cut.piece_bytes:
+            fault = f"an offer has slices of {offer.slice_bytes} bytes, not {claim.span.cut.piece_bytes}"
         reception.in_flight += 1
         on_end = self._watched(reception.route, claim.span, partial(self._end_receive, reception, claim.span))
         on_end(fault or self._memory.read(offer, claim.span))

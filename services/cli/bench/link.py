@@ -55,7 +55,7 @@ class _End:
 
         # As in a worker, the link has the pool before anything is written to it.
         self._pool = torch.empty(workload.pages, workload.page_bytes, dtype=torch.uint8, device=device)
-        staging = staging_for(workload.page_bytes, workload.pages)
+        staging = staging_for(workload.page_bytes, workload.pages * workload.page_bytes)
         self.link = UcxLink(link_memory(self._pool, staging), loopback_only=True)
         self._pool.zero_()
         if is_sender:
@@ -73,7 +73,7 @@ class _End:
     def plan_spans(self) -> tuple[Span, ...]:
         blocks = range(self._workload.pages)
         page_bytes = self._workload.page_bytes
-        page = KvPart(layers=1, slice_layers=1, layers_per_page=1, sides=1, tokens_per_block=1, token_bytes=page_bytes)
+        page = KvPart(caches=1, slice_caches=1, caches_per_page=1, sides=1, tokens_per_block=1, token_bytes=page_bytes)
         geometry = Geometry(KvSpec(heads=1, head_size=page_bytes), page_bytes, (page,))
         plan = Plan([geometry], _ONE_TOKEN_BLOCKS, _ONE_TOKEN_BLOCKS, [blocks], len(blocks))
         return tuple(plan.spans(self._side, 0, blocks, self._block_table[:, None]))

@@ -14,10 +14,12 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.cpu.cores import Cores, FixedCores, SharedCores
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.ranks import Ranks
-from transom.transceiver.cache_specs import CacheSpec, KvSpec
+from transom.transceiver.cache_specs import CacheSpec, EntrySpec, KvSpec
 
 LARGEST_TRITON_HEAD = 512
 LARGEST_TRITON_LATENT = 512
+LARGEST_TRITON_ENTRY = 576
+LARGEST_TRITON_INDEXER_KEY = 256
 
 
 def choose_cores(threads: int | None, share: Share, ranks: Ranks) -> Cores:
@@ -92,6 +94,8 @@ def _check_triton(device: torch.device, dtype: torch.dtype, caches: Iterable[Cac
     for cache in caches:
         if isinstance(cache, KvSpec):
             _check_triton_attention(cache)
+        elif isinstance(cache, EntrySpec):
+            _check_triton_entries(cache)
     if device.type == "cpu" and dtype == torch.bfloat16:
         raise TransomError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
 
@@ -111,6 +115,14 @@ def _check_triton_attention(cache: KvSpec) -> None:
         raise TransomError(
             f"the triton backend takes even head sizes up to {LARGEST_TRITON_HEAD}, not {head_size}; "
             "use --backend torch"
+        )
+
+
+def _check_triton_entries(cache: EntrySpec) -> None:
+    largest = LARGEST_TRITON_INDEXER_KEY if cache.is_indexer else LARGEST_TRITON_ENTRY
+    if cache.size > largest:
+        raise TransomError(
+            f"the triton backend takes '{cache.label}' entries up to {largest}, not {cache.size}; use --backend torch"
         )
 
 

@@ -31,10 +31,10 @@ class Staging(NamedTuple):
         return self.buffers * self.buffer_bytes
 
 
-def staging_for(page_bytes: int, pages: int) -> Staging:
-    """A buffer holds any message: a packed one or a single page, but neither can be larger than the pool."""
-    largest_message = max(PACKED_MESSAGE_BYTES, page_bytes)
-    return Staging(STAGING_BUFFERS, min(largest_message, pages * page_bytes))
+def staging_for(slice_bytes: int, pool_bytes: int) -> Staging:
+    """A buffer holds any message: a packed one or a single slice, but neither can be larger than the pool."""
+    largest_message = max(PACKED_MESSAGE_BYTES, slice_bytes)
+    return Staging(STAGING_BUFFERS, min(largest_message, pool_bytes))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Capacity:
 
     @property
     def staging(self) -> Staging:
-        return staging_for(self.layout.page_bytes, self.pages)
+        return staging_for(self.layout.largest_slice_bytes, self.pages * self.layout.page_bytes)
 
     def describe_states(self) -> list[str]:
         """What a request takes before its first token, and so limits the batch."""

@@ -61,7 +61,7 @@ def test_a_group_whose_rows_do_not_divide_its_pages_is_converted_by_its_own_form
     # The second half of the rows of pages 2 and 1.
     offsets = np.array([2, 1]) * 2 * page_items + 4 * ROW_BYTES
     conversion = Conversion("int8", 4 * FORMATS["int8"].row_bytes, group=1)
-    span = Span(range(2), offsets, Cut(4 * ROW_BYTES, page_bytes=2 * page_items), conversion=conversion)
+    span = Span(range(2), offsets, Cut(4 * ROW_BYTES, alignment_bytes=2 * page_items), conversion=conversion)
     buffer = np.empty(span.size_bytes, np.uint8)
     converter_with(pool).gather(span, buffer)
     converter_with(received).scatter(buffer, span)

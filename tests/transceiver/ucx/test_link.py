@@ -27,7 +27,7 @@ from transom.services.engine.startup.link_converter import GroupPool, LinkConver
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.transceiver import link
-from transom.transceiver.cache_specs import KvSpec, StateSpec
+from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import Route
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
@@ -609,3 +609,19 @@ def test_a_state_and_kv_of_two_shapes_cross_in_few_messages_between_unequal_page
     # One for the matrices, the tails, and each group of KV.
     assert receives.call_count + reads.call_count == 4
     assert (reads.call_count >= 2) == (transport == "direct reads" and kind is HostMemory)
+
+
+@pytest.mark.parametrize("kind", [HostMemory, PretendedGpuMemory])
+def test_slices_in_many_pieces_cross_between_unequal_pages(make_end, monkeypatch, transport, kind):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    reads = spy_on(monkeypatch, HostMemory, "read")
+    caches = [EntrySpec(6, 4)] * 5 + [EntrySpec(10, 12)] * 3 + [BufferSpec(6, 4, overlaps=True)] * 8
+    source, target, expected = marked_ends(caches, 61, (1, 16), (1, 32))
+    sender, receiver = (make_end(pool=end.pools[0], kind=kind) for end in (source, target))
+
+    route = expect(receiver, sender, target.spans(source, target, ()))
+    sender.perform(send(route, source.spans(source, target, ())))
+    slices = source.plan(source, target).slice_count
+    assert sender.ended_pages(slices) == receiver.ended_pages(slices) == dict.fromkeys(range(slices))
+    assert np.array_equal(target.pools, expected)
+    assert bool(reads.call_count) == (transport == "direct reads" and kind is HostMemory)

@@ -21,7 +21,7 @@ def hand_out_all(staging):
 
 @pytest.mark.parametrize(("page_mebibytes", "pages", "buffer_mebibytes"), [(1, 1000, 8), (10, 1000, 10), (1, 3, 3)])
 def test_a_buffer_holds_a_packed_message_or_a_page_but_no_more_than_the_pool(page_mebibytes, pages, buffer_mebibytes):
-    assert staging_for(page_mebibytes << 20, pages).buffer_bytes == buffer_mebibytes << 20
+    assert staging_for(page_mebibytes << 20, (pages * page_mebibytes) << 20).buffer_bytes == buffer_mebibytes << 20
 
 
 def test_frozen_peers_leave_staging_buffers_for_the_others():
