@@ -1,4 +1,4 @@
-"""The cpu backend, called as `kernel_cases` calls the others."""
+"""The cpu backend, called as `kernel_cases` and `sparse_cases` call the others."""
 
 from dataclasses import is_dataclass, replace
 
@@ -8,26 +8,37 @@ import torch
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
 
+_STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
-class CpuOnTensors:
-    device = torch.device("cpu")
-    dtype = torch.float32
 
-    def __init__(self, threads=1):
-        self._backend = CpuBackend(self.dtype, FixedCores(threads))
+class OnTensors:
+    """Has the methods of `kernels`, but they take and return tensors."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
 
     def __getattr__(self, name):
         def call(*arguments):
-            result = getattr(self._backend, name)(*map(on_arrays, arguments))
+            result = getattr(self._kernels, name)(*map(on_arrays, arguments))
             return torch.from_numpy(result) if isinstance(result, np.ndarray) else result
 
         return call
 
 
+class CpuOnTensors(OnTensors):
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, threads=1):
+        backend = CpuBackend(self.dtype, FixedCores(threads))
+        super().__init__(backend)
+        self.sparse = OnTensors(backend.sparse)
+
+
 def on_arrays(value):
     """The same value, with a NumPy view in place of each tensor."""
     if isinstance(value, torch.Tensor):
-        return value.numpy()
+        return value.view(_STORED_AS.get(value.dtype, value.dtype)).numpy()
     if isinstance(value, list):
         return [on_arrays(each) for each in value]
     if is_dataclass(value):

@@ -132,7 +132,7 @@ def create_backend(name: str, device: torch.device, dtype: torch.dtype, cores: C
     if name == "cpu":
         from transom.services.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(dtype, cores)  # type: ignore[return-value]
+        return CpuBackend(dtype, cores)
     if name == "triton":
         if device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined

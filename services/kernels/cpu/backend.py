@@ -22,6 +22,7 @@ from transom.services.kernels.cpu.quantized.instruction_sets import host_instruc
 from transom.services.kernels.cpu.quantized.matrices import QuantizedMatrices
 from transom.services.kernels.cpu.recurrent import CpuRecurrent
 from transom.services.kernels.cpu.replay import ReplayedLayers
+from transom.services.kernels.cpu.sparse import CpuSparse
 from transom.services.kernels.cpu.team import Team
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
@@ -127,6 +128,7 @@ class CpuBackend:
         self._dtype = dtype
         self._team = Team(cores)
         self.recurrent = CpuRecurrent(self._team, dtype)
+        self.sparse = CpuSparse(self._team)
         self._most_threads = cores.most
         self._memory = HugePages()
         self._scratch = attention.Scratch(cores.most)

@@ -11,7 +11,7 @@ from transom.services.kernels.cpu.threading_intrinsics import this_call
 
 
 @helper
-def _rotate(head: Array, rotation: Array) -> None:
+def rotate_halves(head: Array, rotation: Array) -> None:
     """Apply RoPE in place. Each element of the first half turns with its partner in the second."""
     half = len(head) // 2
     second_half = head[half:]
@@ -74,7 +74,7 @@ def store(
                 for i in range(size):
                     result[i] = source[i]
             if len(rotation) and not is_value:
-                _rotate(result[first_rotated : first_rotated + rotation.shape[1]], rotation[position])
+                rotate_halves(result[first_rotated : first_rotated + rotation.shape[1]], rotation[position])
             if not is_query:
                 cached = page[(head - query_heads) % kv_heads, layer, side, row]
                 write_row(kv_format, result, kv_scales[side], cached)

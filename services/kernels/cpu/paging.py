@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import extending, types
 
+from transom.services.kernels.batch import Batch, LayerSlot
 from transom.services.kernels.cpu.intrinsics import I64, narrow, widen_row
 from transom.services.kernels.cpu.jit import Array, helper, intrinsic
 from transom.services.kernels.cpu.narrow_kv.intrinsics import prefetch_row
@@ -30,6 +31,11 @@ PagingFields = tuple[Array, int, Array, Array, int, int, int]
 """How Python hands a Paging to a kernel. Numba takes longer to accept a named tuple than a plain one."""
 
 
+def paging_for(slot: LayerSlot, batch: Batch[Array], pool: Array) -> PagingFields:
+    group, pages_per_block, column, layer = slot
+    return pool[0], pool.strides[0], batch.page_table, batch.table_offsets[group], pages_per_block, column, layer
+
+
 @intrinsic
 def _moved(_: Any, array: Any, offset: Any) -> Any:
     """View the memory that lies `offset` bytes after an array, in that array's shape."""
@@ -43,10 +49,20 @@ def _moved(_: Any, array: Any, offset: Any) -> Any:
 
 
 @helper
+def _table_entry(paging: Paging, sequence: int, block: int) -> np.int64:
+    first_entry = paging.table_offsets[sequence] + paging.column
+    return np.int64(paging.page_table[first_entry + block * paging.pages_per_block])
+
+
+@helper
+def is_in_scratch(paging: Paging, sequence: int, block: int) -> np.bool_:
+    return _table_entry(paging, sequence, block) < 0
+
+
+@helper
 def locate(paging: Paging, sequence: int, block: int) -> tuple[Array, int]:
     """Find the page that has a block of a sequence, and the layer's number in that page."""
-    first_entry = paging.table_offsets[sequence] + paging.column
-    entry = np.int64(paging.page_table[first_entry + block * paging.pages_per_block])
+    entry = _table_entry(paging, sequence, block)
     is_scratch = entry < 0
     page, layer = divmod(-1 - entry, paging.first_page.shape[1]) if is_scratch else (entry, paging.layer)
     return _moved(paging.first_page, page * paging.page_stride), layer
