@@ -10,10 +10,14 @@ from rich.table import Table
 from transom.proto.precision import is_exact, link_dtype
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup import sizing
+from transom.services.kvcache.layout import Layout
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
+from transom.services.models.weight_sizes import parameter_count
 from transom.services.server.options import ServerOptions
+from transom.transceiver.parts import Geometry
+from transom.transceiver.slices import Sharding
 
 USUAL_LENGTHS = (512, 2048, 8192, 32768, 131072)
 _SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -54,14 +58,14 @@ def _make_plan(
     ranks = options.tensor_parallel_size
     on_link = link_dtype(options.kv_cache_dtype, options.transfer_dtype)
     link_layout = sizing.layout_for(spec, options.model_copy(update={"kv_cache_dtype": on_link}))
-    # Every rank is sent its share, and the unused room in its pages does not travel.
-    link_block_bytes = [group.used_bytes * ranks for group in link_layout.groups]
+    receiver = Sharding(ranks, layout.tokens_per_block)
     max_prompt_tokens = capacity.max_model_len - 1
     if not lengths:
         shorter = [length for length in USUAL_LENGTHS if length < max_prompt_tokens]
         lengths = (*shorter, max_prompt_tokens)
     return {
         "model": model,
+        "parameters": parameter_count(spec),
         "dtype": sizing.dtype_name(spec, options),
         "quantization": sizing.quantization_name(spec, options),
         "kv_cache_dtype": options.kv_cache_dtype,
@@ -71,37 +75,50 @@ def _make_plan(
         "staging_bytes": capacity.staging.size_bytes,
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
         "tokens_per_block": layout.tokens_per_block,
+        "page_bytes": layout.page_bytes,
         "groups": [
             {
                 "window": group.label,
-                "layers": group.caches,
+                "layers": sum(group.spec in layer.caches for layer in spec.decoder.layers),
+                "caches": group.caches,
                 "block_bytes": group.pages_per_block * layout.page_bytes,
-                "transfer_block_bytes": link_bytes,
+                "unused_block_bytes": group.unused_bytes,
+                "transfer_block_bytes": _average_block_bytes(geometry, receiver),
             }
-            for group, link_bytes in zip(layout.groups, link_block_bytes, strict=True)
+            for group, geometry in zip(layout.groups, link_layout.geometries, strict=True)
         ],
         "max_prompt_tokens": max_prompt_tokens,
         "scratch_reuse": capacity.why_no_scratch is None,
-        "lengths": [_figures_at_length(capacity, length, link_block_bytes) for length in lengths],
+        "lengths": [_figures_at_length(capacity, length, link_layout, receiver) for length in lengths],
     }
 
 
-def _figures_at_length(capacity: sizing.Capacity, tokens: int, block_bytes: list[int]) -> dict[str, int]:
-    """`block_bytes` is what a block of each group takes on the link."""
+def _average_block_bytes(geometry: Geometry, receiver: Sharding) -> int:
+    """On the link. Blocks may differ in how many entries end in them, in a cycle of `tokens_per_row` blocks."""
+    blocks = geometry.spec.tokens_per_row
+    return geometry.blocks_bytes(receiver, range(blocks), blocks * receiver.tokens_per_block) // blocks
+
+
+def _figures_at_length(capacity: sizing.Capacity, tokens: int, on_link: Layout, receiver: Sharding) -> dict[str, int]:
     layout = capacity.layout
     concurrent_requests = 0
     if tokens <= capacity.max_model_len:
         concurrent_requests = capacity.pages // layout.peak_pages(tokens)
 
-    def bytes_of(blocks: list[range]) -> int:
-        return sum(len(positions) * size for positions, size in zip(blocks, block_bytes, strict=True))
-
     # A context worker prefills all but the last token of a prompt.
+    prefilled = tokens - 1
+
+    def bytes_of(blocks: list[range]) -> int:
+        groups = zip(on_link.geometries, blocks, strict=True)
+        return sum(geometry.blocks_bytes(receiver, positions, prefilled) for geometry, positions in groups)
+
     return {
         "tokens": tokens,
         "concurrent_requests": concurrent_requests,
-        "transfer_bytes": bytes_of(layout.live_blocks(tokens - 1)),
-        "transfer_bytes_all_blocks": bytes_of(layout.all_blocks(tokens - 1)),
+        "cache_bytes": layout.peak_pages(tokens) * layout.page_bytes,
+        "unused_bytes": layout.unused_bytes(tokens),
+        "transfer_bytes": bytes_of(layout.live_blocks(prefilled)),
+        "transfer_bytes_all_blocks": bytes_of(layout.all_blocks(prefilled)),
     }
 
 
@@ -109,7 +126,8 @@ def _describe_cache(plan: Plan, is_default_size: bool) -> str:
     note = " (the default on a CPU; for a GPU give --kv-cache-size)" if is_default_size else ""
     size = _format_size(plan["kv_cache_bytes"])
     kv_type = "" if is_exact(plan["kv_cache_dtype"]) else f" in {plan['kv_cache_dtype']}"
-    return f"{plan['model']} as {plan['quantization'] or plan['dtype']}, with a KV cache{kv_type} of {size}{note}"
+    weights = f"{plan['parameters']:,} parameters as {plan['quantization'] or plan['dtype']}"
+    return f"{plan['model']}: {weights}, with a KV cache{kv_type} of {size}{note}"
 
 
 def _describe_memory(plan: Plan) -> str:
@@ -122,15 +140,22 @@ def _describe_memory(plan: Plan) -> str:
 
 def _groups_table(plan: Plan) -> Table:
     on_link = "On the link, to all ranks" if plan["tensor_parallel_size"] > 1 else "On the link"
-    table = Table("Group", "Layers", f"A block ({plan['tokens_per_block']} tokens, or a whole state)", on_link)
+    table = Table(
+        "Group", "Layers", f"A block ({plan['tokens_per_block']} tokens, or a whole state)", "Unused", on_link
+    )
     for group in plan["groups"]:
-        sizes = _format_size(group["block_bytes"]), _format_size(group["transfer_block_bytes"])
-        table.add_row(group["window"], str(group["layers"]), *sizes)
+        table.add_row(
+            group["window"],
+            str(group["layers"]),
+            _format_size(group["block_bytes"]),
+            f"{group['unused_block_bytes'] / group['block_bytes']:.0%}",
+            _format_size(group["transfer_block_bytes"]),
+        )
     return table
 
 
 def _lengths_table(plan: Plan) -> Table:
-    table = Table("Tokens", "Requests at once", "Transfer", "With all blocks", "Saving")
+    table = Table("Tokens", "Requests at once", "Unused", "Transfer", "With all blocks", "Saving")
     for row in plan["lengths"]:
         live_bytes = row["transfer_bytes"]
         all_bytes = row["transfer_bytes_all_blocks"]
@@ -138,6 +163,7 @@ def _lengths_table(plan: Plan) -> Table:
         table.add_row(
             f"{row['tokens']:,}",
             f"{row['concurrent_requests']:,}",
+            f"{row['unused_bytes'] / row['cache_bytes']:.0%}",
             _format_size(live_bytes),
             _format_size(all_bytes),
             saving,

@@ -99,6 +99,13 @@ class Group(ABC):
         return self.format_in(self.storage.kv_element)
 
     @property
+    def unused_bytes(self) -> int:
+        """Of an average block: the room that its pages have left, and its rows in which no entry ends."""
+        block_size = self.storage.tokens_per_block
+        tokens_of_all_rows = self.spec.rows_per_block(block_size) * self.spec.tokens_per_row
+        return self.pages_per_block * self.page_bytes - self.used_bytes * block_size // tokens_of_all_rows
+
+    @property
     def caches_per_page(self) -> int:
         """How many whole caches a page has room for, each of which can be a scratch slot."""
         return max(1, min(self.caches, self.page_bytes * self.caches // self.used_bytes))

@@ -152,6 +152,11 @@ class Layout:
         """The most pages that a sequence has at once on its way to `tokens`, if it runs one token at a time."""
         return _peak_pages(self.groups, tokens, 1, self.tokens_per_block)
 
+    def unused_bytes(self, tokens: int) -> int:
+        """How much of those pages holds nothing, even when all their blocks are full."""
+        block_size = self.tokens_per_block
+        return sum(group.spec.peak_blocks(tokens, 1, block_size) * group.unused_bytes for group in self.groups)
+
     def longest_sequence(self, pages: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence alone can reach in a pool of `pages`."""
         return bisect_right(range(1, limit + 1), pages, key=self.peak_pages)

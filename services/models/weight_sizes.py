@@ -1,4 +1,4 @@
-"""How many bytes a rank's weights take, from the config alone."""
+"""How many parameters a model has, and how many bytes a rank's weights take, from the config alone."""
 
 from fractions import Fraction
 from math import floor
@@ -6,6 +6,11 @@ from math import floor
 from transom.services.kernels.quantization.formats import WeightFormat
 from transom.services.models.quantization.matrices import MatrixSpec, packed_mlp_share, rounded_format
 from transom.services.models.spec import ModelSpec
+
+
+def parameter_count(spec: ModelSpec) -> int:
+    """Those of the text model's matrices, with a tied head counted once. Layers for speculation are left out."""
+    return sum(matrix.copies * matrix.outputs * matrix.inputs for matrix in spec.decoder.matrices(ranks=1))
 
 
 def shard_bytes(spec: ModelSpec, ranks: int, item_bytes: int, quantization: str | None) -> int:

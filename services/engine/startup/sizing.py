@@ -76,7 +76,7 @@ class Capacity:
             found.append("no snapshot fits beside a running request, so little will be reused; raise --kv-cache-size")
         # A page is at least as large as a state's matrix, which a short block of KV does not fill.
         for group in layout.groups if layout.fixed_groups else ():
-            unused = 1 - group.used_bytes / (group.pages_per_block * layout.page_bytes)
+            unused = group.unused_bytes / (group.pages_per_block * layout.page_bytes)
             if unused > _MOST_UNUSED and group.spec.can_rewind:
                 found.append(f"{unused:.0%} of each '{group.label}' block is unused; raise --tokens-per-block")
         return found
