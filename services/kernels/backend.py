@@ -13,6 +13,7 @@ from torch import Tensor
 
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.batch import Array, Batch, LayerSlot
+from transom.services.kernels.hyper_connections import HyperConnectionKernels
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
@@ -112,7 +113,13 @@ class Layers(Protocol[Array]):
 class Backend(Protocol[Array]):
     """Holds a model's weights, and computes with them on one device."""
 
-    moe: MoeKernels
+    @property
+    def moe(self) -> MoeKernels[Array]:
+        """The kernels around the products of a mixture of experts."""
+
+    @property
+    def hyper_connections(self) -> HyperConnectionKernels[Array]:
+        """The kernels of a residual that has several streams."""
 
     @property
     def recurrent(self) -> RecurrentKernels[Array]:
@@ -145,11 +152,13 @@ class Backend(Protocol[Array]):
     def norm(self, x: Array, norm: Norm[Array], update: Array | None = None) -> Array:
         """Add `update` to the residual stream x in place, then return the normalized x. All are (tokens, width)."""
 
-    def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
+    def activate(self, x: Array, activation: Activation, gated: bool, limit: float | None = None) -> Array:
         """Apply an MLP's activation. (tokens, width) -> (tokens, width).
 
         If gated, each row is a gate and then an up projection, and the result is the gate's activation times the
         other: (tokens, 2 * width) -> (tokens, width). "clamped" is always gated.
+
+        A `limit` first clamps the gate from above, and the up projection from both sides.
         """
 
     def activate_times(self, x: Array, activation: Activation, factors: Array, first_column: int) -> Array:
@@ -163,6 +172,18 @@ class Backend(Protocol[Array]):
 
     def concatenate(self, parts: list[Array]) -> Array:
         """Put activations side by side. Each is (tokens, some width)."""
+
+    def split(self, x: Array, parts: int) -> list[Array]:
+        """Cut activations into equally wide parts, each of which a matrix can multiply."""
+
+    def sum_squares(self, qkv: Array, widths: tuple[int, int]) -> Array:
+        """Add up the squares of each row's Q and of its K, which are this wide. Returns float32, (tokens, 2)."""
+
+    def normalize_by(self, qkv: Array, sums: Array, widths: tuple[int, int], ranks: int, norm: Norm[Array]) -> None:
+        """Apply RMS norms that span all ranks' heads to Q and to K, in place. `sums` is the ranks' `sum_squares`.
+
+        The norm's weight has an element for each of this rank's columns of Q and K.
+        """
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         """Normalize and rotate Q and K, write K and V to the pool, and return Q.

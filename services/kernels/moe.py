@@ -10,48 +10,67 @@ Each expert multiplies one run of rows, so `dispatch` sorts the pairs of token a
 No operation reads a value back from the device, and each token's arithmetic is the same in any batch.
 """
 
-from typing import NamedTuple, Protocol
+from enum import IntEnum
+from typing import Generic, NamedTuple, Protocol
 
-from torch import Tensor
+from transom.services.kernels.batch import Array
+
+
+class Scoring(IntEnum):
+    """What turns the router's logits into scores. These are numbers, since kernels cannot take strings."""
+
+    SIGMOID = 0
+    SOFTMAX = 1
+    SQRT_SOFTPLUS = 2
 
 
 class Routing(NamedTuple):
     """How a token's experts follow from the router's logits."""
 
     top_k: int
-    is_softmax: bool
-    """Otherwise the scores are sigmoids."""
+    scoring: Scoring
     groups: int
     top_groups: int
-    """Experts come from this many of the groups. A group scores as its best expert, or with sigmoids its best two."""
+    """Experts come from this many of the groups. A group scores as its best two experts, or with softmax its best."""
     renormalize: bool
     """The chosen scores are divided by their sum."""
     scale: float
 
+    @property
+    def is_softmax(self) -> bool:
+        return self.scoring == Scoring.SOFTMAX
 
-class Dispatch(NamedTuple):
-    inputs: Tensor
+
+class Dispatch(NamedTuple, Generic[Array]):
+    inputs: Array
     """A copy of a token for each of its experts, sorted by expert."""
-    starts: Tensor
+    starts: Array
     """Int32, (experts + 1,): where each expert's run of `inputs` starts."""
-    places: Tensor
+    places: Array
     """(tokens, top_k): where each of a token's copies is."""
 
 
-class MoeKernels(Protocol):
-    """What a backend's `moe` module has."""
-
+class MoeKernels(Protocol[Array]):
     def choose(
-        self, logits: Tensor, selection_bias: Tensor | None, routing: Routing, expert_scales: Tensor | None = None, /
-    ) -> tuple[Tensor, Tensor]:
+        self, logits: Array, selection_bias: Array | None, routing: Routing, expert_scales: Array | None = None, /
+    ) -> tuple[Array, Array]:
         """Return the ids of each token's experts, the best first, and their weights. Logits and weights are float32.
 
-        `selection_bias` is added to the scores to select experts, and not to weight them. `expert_scales` has a float32
-        for each expert, which multiplies its weight last of all.
+        Of equal experts or groups, the one with the lower id wins. `selection_bias` is added to the scores to select
+        experts, and not to weight them. `expert_scales` has a float32 for each expert, which multiplies its weight last
+        of all.
         """
 
-    def dispatch(self, tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None, /) -> Dispatch:
+    def look_up(self, logits: Array, table: Array, tokens: Array, routing: Routing, /) -> tuple[Array, Array]:
+        """Do as `choose` does, but with each token's row of `table` as its experts, which may repeat.
+
+        The table is int32, (vocabulary, top_k).
+        """
+
+    def dispatch(
+        self, tokens: Array, expert_ids: Array, experts: int, weights: Array | None = None, /
+    ) -> Dispatch[Array]:
         """Sort copies of the tokens by expert. If there are `weights`, each copy is multiplied by its own."""
 
-    def combine(self, outputs: Tensor, places: Tensor, weights: Tensor | None, shared: Tensor | None, /) -> Tensor:
+    def combine(self, outputs: Array, places: Array, weights: Array | None, shared: Array | None, /) -> Array:
         """Add up each token's rows of `outputs` times any weights, and then its row of `shared`."""

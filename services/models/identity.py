@@ -56,6 +56,8 @@ _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(["rotary_size", "query_scaling", "kv_source", "recurrence", "moe_latent_size", "layer_input"]),
     **dict.fromkeys(["shared_expert_gate", "side_moe", "layer_scale"], False),
     "gated_experts": True,
+    "activation_limit": None,
+    "hashed_experts": False,
     "optional_head": False,
     "joint_qk_norm": False,
     "indexer": None,
@@ -244,6 +246,7 @@ def _mlp_fields(mlp: MlpSpec) -> Fields:
     yield "activation", mlp.activation
     yield "gated_mlp", mlp.is_gated
     yield "mlp_bias", mlp.has_bias
+    yield "activation_limit", mlp.activation_limit
 
 
 def _moe_fields(moe: MoeSpec, first_moe_layer: int) -> Fields:
@@ -259,6 +262,8 @@ def _moe_fields(moe: MoeSpec, first_moe_layer: int) -> Fields:
     is_implied = moe.has_bias == (moe.activation == "clamped")
     yield "moe_bias", None if is_implied else moe.has_bias
     yield "gated_experts", moe.is_gated
+    yield "activation_limit", moe.activation_limit
+    yield "hashed_experts", moe.is_hashed
     yield "moe_latent_size", moe.latent_size
     yield "shared_expert_gate", moe.has_shared_gate
     if moe.shared_expert is not None:

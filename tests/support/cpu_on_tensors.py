@@ -7,6 +7,7 @@ import torch
 
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
+from transom.services.kernels.hyper_connections import HyperConnection
 
 _STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
@@ -18,11 +19,7 @@ class OnTensors:
         self._kernels = kernels
 
     def __getattr__(self, name):
-        def call(*arguments):
-            result = getattr(self._kernels, name)(*map(on_arrays, arguments))
-            return torch.from_numpy(result) if isinstance(result, np.ndarray) else result
-
-        return call
+        return on_tensors(getattr(self._kernels, name))
 
 
 class CpuOnTensors(OnTensors):
@@ -33,6 +30,19 @@ class CpuOnTensors(OnTensors):
         backend = CpuBackend(self.dtype, FixedCores(threads))
         super().__init__(backend)
         self.sparse = OnTensors(backend.sparse)
+        self.moe = OnTensors(backend.moe)
+        self.hyper_connections = OnTensors(backend.hyper_connections)
+
+
+def on_tensors(value):
+    """The same value with a tensor in place of each array, or the same function for tensors."""
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
+    if isinstance(value, list | tuple):
+        return [on_tensors(each) for each in value]
+    if callable(value):
+        return lambda *arguments: on_tensors(value(*map(on_arrays, arguments)))
+    return value
 
 
 def on_arrays(value):
@@ -41,6 +51,6 @@ def on_arrays(value):
         return value.view(_STORED_AS.get(value.dtype, value.dtype)).numpy()
     if isinstance(value, list):
         return [on_arrays(each) for each in value]
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, HyperConnection):  # which has tensors on every backend
         return replace(value, **{name: on_arrays(field) for name, field in vars(value).items()})
     return value

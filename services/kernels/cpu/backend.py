@@ -1,7 +1,6 @@
 """The `cpu` backend: float32 NumPy activations, with weights and KV in their own type."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu import attention, cache_write, matmul, rows
 from transom.services.kernels.cpu.cores import Cores
 from transom.services.kernels.cpu.huge_pages import HugePages
+from transom.services.kernels.cpu.hyper_connections import CpuHyperConnections
 from transom.services.kernels.cpu.intrinsics import PANEL
+from transom.services.kernels.cpu.moe import CpuMoe
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, row_format
 from transom.services.kernels.cpu.paging import PagingFields
 from transom.services.kernels.cpu.quantized.instruction_sets import host_instruction_sets
@@ -24,9 +25,7 @@ from transom.services.kernels.cpu.recurrent import CpuRecurrent
 from transom.services.kernels.cpu.replay import ReplayedLayers
 from transom.services.kernels.cpu.sparse import CpuSparse
 from transom.services.kernels.cpu.team import Team
-from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
-from transom.services.kernels.torch import moe
 
 Array = NDArray[Any]
 
@@ -38,6 +37,8 @@ _NO_VECTOR = np.empty(0, np.float32)
 _NO_ROWS = np.empty((0, 0), np.float32)
 _NO_INDICES = np.empty(0, np.int32)
 _NO_SCALES = (0.0, 0.0)
+_NO_LIMIT = float("inf")
+_ONE_RUN = np.array([0, np.iinfo(np.int32).max], np.int32)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -72,61 +73,70 @@ def _rows_of(layer: Attention[Array], pool: Array) -> tuple[int, RowFormat | Non
     return layer.kv_format.head_size, row_format(layer.kv_format)
 
 
-class PackedMatrix:
-    """A weight cut into panels of PANEL outputs, each stored input by input, so that a product reads it in order."""
+class PackedMatrices:
+    """`count` weights of one shape: the backend's `Stack`, and with a single one its `Matrix`.
+
+    Each is cut into panels of PANEL outputs, stored input by input, so that a product reads it in order.
+    """
 
     def __init__(
-        self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, memory: HugePages, team: Team
+        self,
+        count: int,
+        parts_of: Callable[[int], list[Tensor]],
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        memory: HugePages,
+        team: Team,
     ) -> None:
-        self._outputs = sum(map(len, parts))
-        self._inputs = parts[0].shape[1]
+        first = parts_of(0)
+        self._outputs = sum(map(len, first))
+        self._inputs = first[0].shape[1]
         self._width = _round_up(self._outputs, PANEL)
         self._team = team
-        panels = memory.zeros((self._width // PANEL, self._inputs, PANEL), dtype)
-        first = 0
-        for part in parts:
-            for piece in torch.split(part, _PACKED_AT_ONCE):
-                outputs = torch.arange(first, first + len(piece))
-                panels[outputs // PANEL, :, outputs % PANEL] = piece.to(dtype)
-                first += len(piece)
-        self._panels = _as_array(panels.flatten(1))
-        self._bias = _NO_VECTOR if bias is None else np.pad(bias.numpy(), (0, self._width - self._outputs))
+        panels = memory.zeros((count, self._width // PANEL, self._inputs, PANEL), dtype)
+        for index in range(count):
+            _pack(parts_of(index) if index else first, panels[index])
+        self._panels = _as_array(panels.flatten(2))
+        self._biases = _NO_ROWS if bias is None else np.pad(bias.numpy(), [(0, 0), (0, self._width - self._outputs)])
 
     def multiply(self, x: Array) -> Array:
+        return self.multiply_runs(x, _ONE_RUN)
+
+    def multiply_runs(self, x: Array, starts: Array) -> Array:
         out = np.empty((len(x), self._width), np.float32)
-        self._team.launch(matmul.multiply, x, self._panels, self._bias, out)
+        self._team.launch(matmul.multiply, x, starts, self._panels, self._biases, out)
         return rows.first_columns(out, self._outputs, self._team)
-
-    def rows(self, indices: Array) -> Array:
-        out = np.empty((len(indices), self._inputs), np.float32)
-        self._team.launch(matmul.look_up, self._panels, indices, out)
-        return out
-
-
-class PackedStack:
-    def __init__(self, matrices: list[PackedMatrix], team: Team) -> None:
-        self._matrices = matrices
-        self._team = team
 
     def multiply_each(self, x: Array) -> Array:
         self._team.note_work_outside_kernels()
-        contiguous = x.copy()
-        return np.stack([matrix.multiply(some) for matrix, some in zip(self._matrices, contiguous, strict=True)])
+        count, tokens, inputs = x.shape
+        starts = np.arange(count + 1, dtype=np.int32) * tokens
+        products = self.multiply_runs(np.ascontiguousarray(x).reshape(-1, inputs), starts)
+        return products.reshape(count, tokens, self._outputs)
 
-    def multiply_runs(self, x: Array, starts: Array) -> Array:
-        self._team.note_work_outside_kernels()
-        runs = zip(self._matrices, pairwise(starts.tolist()), strict=True)
-        return np.concatenate([matrix.multiply(x[start:end]) for matrix, (start, end) in runs if start < end])
+    def rows(self, indices: Array) -> Array:
+        out = np.empty((len(indices), self._inputs), np.float32)
+        self._team.launch(matmul.look_up, self._panels[0], indices, out)
+        return out
+
+
+def _pack(parts: list[Tensor], panels: Tensor) -> None:
+    first = 0
+    for part in parts:
+        for piece in torch.split(part, _PACKED_AT_ONCE):
+            outputs = torch.arange(first, first + len(piece))
+            panels[outputs // PANEL, :, outputs % PANEL] = piece.to(panels.dtype)
+            first += len(piece)
 
 
 class CpuBackend:
     """Runs the Numba kernels, with a thread for each of `cores`. `dtype` is that of the weights."""
 
-    moe: MoeKernels = moe
-
     def __init__(self, dtype: torch.dtype, cores: Cores) -> None:
         self._dtype = dtype
         self._team = Team(cores)
+        self.moe = CpuMoe(self._team)
+        self.hyper_connections = CpuHyperConnections(self._team)
         self.recurrent = CpuRecurrent(self._team, dtype)
         self.sparse = CpuSparse(self._team)
         self._most_threads = cores.most
@@ -136,12 +146,12 @@ class CpuBackend:
     def array(self, tensor: Tensor) -> Array:
         return _as_array(tensor)
 
-    def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> PackedMatrix:
-        return PackedMatrix(parts, bias, dtype or self._dtype, self._memory, self._team)
+    def matrix(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype | None = None) -> PackedMatrices:
+        biases = None if bias is None else bias[None]
+        return PackedMatrices(1, lambda _: parts, biases, dtype or self._dtype, self._memory, self._team)
 
-    def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> PackedStack:
-        matrices = [self.matrix(parts_of(i), None if bias is None else bias[i]) for i in range(count)]
-        return PackedStack(matrices, self._team)
+    def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> PackedMatrices:
+        return PackedMatrices(count, parts_of, bias, self._dtype, self._memory, self._team)
 
     def quantized_matrix(self, weight: QuantizedWeight, bias: Tensor | None) -> QuantizedMatrices:
         return self.quantized_experts(1, lambda _: weight, None if bias is None else bias[None])
@@ -157,15 +167,16 @@ class CpuBackend:
         self._team.launch(rows.norm, x, _NO_ROWS if update is None else update, norm.weight, bias, norm.epsilon, out)
         return out
 
-    def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
+    def activate(self, x: Array, activation: Activation, gated: bool, limit: float | None = None) -> Array:
         width = x.shape[1] // 2 if gated else x.shape[1]
         out = np.empty((len(x), width), np.float32)
-        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], x if gated else _NO_ROWS, width, out)
+        most = _NO_LIMIT if limit is None else float(limit)
+        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], most, x if gated else _NO_ROWS, width, out)
         return out
 
     def activate_times(self, x: Array, activation: Activation, factors: Array, first_column: int) -> Array:
         out = np.empty_like(x)
-        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], factors, first_column, out)
+        self._team.launch(rows.activate, x, rows.ACTIVATIONS[activation], _NO_LIMIT, factors, first_column, out)
         return out
 
     def gate(self, x: Array, logits: Array) -> Array:
@@ -183,6 +194,21 @@ class CpuBackend:
             self._team.launch(rows.copy_columns, part, out, first_column)
             first_column += part.shape[1]
         return out
+
+    def split(self, x: Array, parts: int) -> list[Array]:
+        out = np.empty((parts, len(x), x.shape[1] // parts), np.float32)
+        self._team.launch(rows.split, x, out)
+        return list(out)
+
+    def sum_squares(self, qkv: Array, widths: tuple[int, int]) -> Array:
+        sums = np.empty((len(qkv), 2), np.float32)
+        self._team.launch(
+            rows.sum_squares, qkv, widths[0], np.empty((self._most_threads, sum(widths)), np.float32), sums
+        )
+        return sums
+
+    def normalize_by(self, qkv: Array, sums: Array, widths: tuple[int, int], ranks: int, norm: Norm[Array]) -> None:
+        self._team.launch(rows.normalize_by, qkv, widths[0], sums, ranks, norm.weight, norm.epsilon)
 
     def store(self, qkv: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         tokens = len(qkv)

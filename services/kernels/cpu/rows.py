@@ -11,7 +11,7 @@ from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 
 # Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
-_ROUNDER = float32(1.5 * 2**23 + 127)
+ROUNDER = float32(1.5 * 2**23 + 127)
 _LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(np.log(2))
 _LN2_LOW = float32(np.log(2) - float(_LN2_HIGH))
@@ -31,8 +31,8 @@ def exp(x: float32) -> float32:
     """
     x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
     x = _EXP_LIMIT if x > _EXP_LIMIT else x
-    biased = fma(x, _LOG2_E, _ROUNDER)
-    rest = fma(_ROUNDER - biased, _LN2_LOW, fma(_ROUNDER - biased, _LN2_HIGH, x))
+    biased = fma(x, _LOG2_E, ROUNDER)
+    rest = fma(ROUNDER - biased, _LN2_LOW, fma(ROUNDER - biased, _LN2_HIGH, x))
     series = float32(1 / 5040)
     for coefficient in _EXP_SERIES:
         series = fma(series, rest, coefficient)
@@ -86,10 +86,54 @@ def norm(
 
 
 @kernel
-def activate(part: int, team: Array, threads: int, x: Array, kind: int, ups: Array, first_up: int, out: Array) -> None:
+def sum_squares(part: int, team: Array, threads: int, qkv: Array, q_width: int, scratch: Array, sums: Array) -> None:
+    """`scratch` has a row for each part, which is as wide as Q and K together."""
+    parts = min(threads, len(qkv))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    squares = scratch[part]
+    for token in share(len(qkv), part, parts):
+        for i in range(len(squares)):
+            squares[i] = qkv[token, i] * qkv[token, i]
+        sums[token, 0] = total(squares[:q_width])
+        sums[token, 1] = total(squares[q_width:])
+
+
+@helper
+def _normalize_in_place(x: Array, all_squares: float32, ranks: int, weight: Array, epsilon: float32) -> None:
+    scale = float32(1) / np.sqrt(all_squares / float32(len(weight) * ranks) + epsilon)
+    for i in range(len(weight)):
+        x[i] = x[i] * scale * weight[i]
+
+
+@kernel
+def normalize_by(
+    part: int,
+    team: Array,
+    threads: int,
+    qkv: Array,
+    q_width: int,
+    sums: Array,
+    ranks: int,
+    weight: Array,
+    epsilon: float,
+) -> None:
+    parts = min(threads, len(qkv))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    for token in share(len(qkv), part, parts):
+        _normalize_in_place(qkv[token], sums[token, 0], ranks, weight[:q_width], float32(epsilon))
+        _normalize_in_place(qkv[token, q_width:], sums[token, 1], ranks, weight[q_width:], float32(epsilon))
+
+
+@kernel
+def activate(
+    part: int, team: Array, threads: int, x: Array, kind: int, limit: float, ups: Array, first_up: int, out: Array
+) -> None:
     """Apply the activation `kind`, one of `ACTIVATIONS`, to the first columns of x.
 
-    Unless `ups` is empty it is gated, and the up projection is the columns of `ups` from `first_up` on.
+    Unless `ups` is empty it is gated, and the up projection is the columns of `ups` from `first_up` on. `limit` may
+    be infinite.
     """
     parts = min(threads, len(x))
     if part == UNSPLIT:
@@ -98,7 +142,7 @@ def activate(part: int, team: Array, threads: int, x: Array, kind: int, ups: Arr
     # SiLU and GELU are each x times a sigmoid of a polynomial in x.
     linear = _GELU_LINEAR if kind == _GELU else float32(1)
     cubic = _GELU_CUBIC if kind == _GELU else float32(0)
-    limit = float32(CLAMPED_LIMIT)
+    most = float32(min(limit, CLAMPED_LIMIT) if kind == _CLAMPED else limit)
     slope = float32(CLAMPED_SLOPE)
     for token in share(len(x), part, parts):
         gate = x[token]
@@ -106,18 +150,21 @@ def activate(part: int, team: Array, threads: int, x: Array, kind: int, ups: Arr
         result = out[token]
         if kind == _CLAMPED:
             for i in range(width):
-                value = min(gate[i], limit)
-                factor = max(min(up[i], limit), -limit) + float32(1)
+                value = min(gate[i], most)
+                factor = max(min(up[i], most), -most) + float32(1)
                 result[i] = value / (float32(1) + exp(-slope * value)) * factor
             continue
         if kind == _RELU2:
             for i in range(width):
-                result[i] = float32(0) if gate[i] < 0 else gate[i] * gate[i]
+                value = most if gate[i] > most else gate[i]
+                result[i] = float32(0) if value < 0 else value * value
         else:
             for i in range(width):
-                result[i] = gate[i] / (float32(1) + exp(-gate[i] * fma(cubic * gate[i], gate[i], linear)))
+                value = most if gate[i] > most else gate[i]
+                result[i] = value / (float32(1) + exp(-value * fma(cubic * value, value, linear)))
         for i in range(len(up)):
-            result[i] *= up[i]
+            factor = most if up[i] > most else up[i]
+            result[i] *= -most if factor < -most else factor
 
 
 @kernel
@@ -148,6 +195,20 @@ def add(part: int, team: Array, threads: int, x: Array, update: Array, scale: fl
     for token in share(len(x), part, parts):
         for i in range(x.shape[1]):
             x[token, i] = (x[token, i] + update[token, i]) * float32(scale)
+
+
+@kernel
+def split(part: int, team: Array, threads: int, x: Array, out: Array) -> None:
+    """Copy x to `out`, whose axes are (piece of the columns, token, column)."""
+    parts = min(threads, len(x))
+    if part == UNSPLIT:
+        return run_parts(team, this_call(), parts)
+    pieces, _, width = out.shape
+    for token in share(len(x), part, parts):
+        for piece in range(pieces):
+            source = x[token, piece * width :]
+            for i in range(width):
+                out[piece, token, i] = source[i]
 
 
 def first_columns(x: NDArray[float32], count: int, team: Team) -> NDArray[float32]:

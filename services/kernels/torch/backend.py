@@ -11,12 +11,13 @@ from torch.nn import functional
 from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
 from transom.services.kernels.backend import Attention, Experts, Matrix, Norm
 from transom.services.kernels.batch import Batch
+from transom.services.kernels.hyper_connections import HyperConnectionKernels
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
 from transom.services.kernels.sparse import SparseKernels
-from transom.services.kernels.torch import moe, sparse
+from transom.services.kernels.torch import hyper_connections, moe, sparse
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
 from transom.services.kernels.torch.recurrent import TorchRecurrent
 
@@ -53,7 +54,8 @@ class TorchStack:
 
 
 class TorchBackend:
-    moe: MoeKernels = moe
+    moe: MoeKernels[Tensor] = moe
+    hyper_connections: HyperConnectionKernels[Tensor] = hyper_connections
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -92,8 +94,11 @@ class TorchBackend:
             x += update
         return _normalized(x, norm).to(x.dtype)
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    def activate(self, x: Tensor, activation: Activation, gated: bool, limit: float | None = None) -> Tensor:
         gate, up = x.chunk(2, dim=-1) if gated else (x, None)
+        if limit is not None:
+            gate = gate.clamp(max=limit)
+            up = None if up is None else up.clamp(-limit, limit)
         return _activated(gate, up, activation)
 
     def activate_times(self, x: Tensor, activation: Activation, factors: Tensor, first_column: int) -> Tensor:
@@ -107,6 +112,18 @@ class TorchBackend:
 
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=1)
+
+    def split(self, x: Tensor, parts: int) -> list[Tensor]:
+        return list(torch.unflatten(x, 1, (parts, -1)).transpose(0, 1).contiguous())
+
+    def sum_squares(self, qkv: Tensor, widths: tuple[int, int]) -> Tensor:
+        squares = qkv[:, : sum(widths)].float().square()
+        return torch.stack([part.sum(dim=1) for part in squares.split_with_sizes(widths, dim=1)], dim=1)
+
+    def normalize_by(self, qkv: Tensor, sums: Tensor, widths: tuple[int, int], ranks: int, norm: Norm[Tensor]) -> None:
+        for index, columns in enumerate([slice(widths[0]), slice(widths[0], sum(widths))]):
+            scales = torch.rsqrt(sums[:, index, None] / (widths[index] * ranks) + norm.epsilon)
+            qkv[:, columns] = qkv[:, columns] * scales * norm.weight[columns]
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         kv_heads = pool.shape[1]

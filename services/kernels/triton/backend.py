@@ -11,10 +11,22 @@ from triton.runtime import driver
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Norm, Stack
 from transom.services.kernels.batch import Batch
+from transom.services.kernels.hyper_connections import HyperConnectionKernels
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.torch.backend import TorchBackend, TorchStack, head_size_of
-from transom.services.kernels.triton import attention, cache_write, decode, expanded, moe, prefill, rows, runs, tiles
+from transom.services.kernels.triton import (
+    attention,
+    cache_write,
+    decode,
+    expanded,
+    hyper_connections,
+    moe,
+    prefill,
+    rows,
+    runs,
+    tiles,
+)
 from transom.services.kernels.triton.paging import Geometry, Paging
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.recurrent import TritonRecurrent
@@ -65,7 +77,8 @@ class TritonStack(TorchStack):
 class TritonBackend(TorchBackend):
     """Plain matrix products stay with torch, and so with cuBLAS. All arrays but the pool are contiguous."""
 
-    moe: MoeKernels = moe
+    moe: MoeKernels[Tensor] = moe
+    hyper_connections: HyperConnectionKernels[Tensor] = hyper_connections
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
         super().__init__(device, dtype)
@@ -92,9 +105,9 @@ class TritonBackend(TorchBackend):
         rows.norm[tokens,](x, update, norm.weight, norm.bias, out, norm.epsilon, width, padded, num_warps=warps)
         return out
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    def activate(self, x: Tensor, activation: Activation, gated: bool, limit: float | None = None) -> Tensor:
         width = x.shape[1] // 2 if gated else x.shape[1]
-        return _activated(x, width, activation, x if gated else None, first_up=width)
+        return _activated(x, width, activation, x if gated else None, first_up=width, limit=limit)
 
     def activate_times(self, x: Tensor, activation: Activation, factors: Tensor, first_column: int) -> Tensor:
         return _activated(x, x.shape[1], activation, factors, first_column)
@@ -106,6 +119,15 @@ class TritonBackend(TorchBackend):
 
     def add(self, x: Tensor, update: Tensor, scale: float) -> None:
         rows.add[_grid_over(x)](x, update, float(scale), x.shape[1], _COLUMNS_AT_ONCE)
+
+    def sum_squares(self, qkv: Tensor, widths: tuple[int, int]) -> Tensor:
+        sums = qkv.new_empty(len(qkv), 2, dtype=torch.float32)
+        rows.sum_squares[len(qkv), 2](qkv, sums, qkv.shape[1], *widths, _COLUMNS_AT_ONCE)
+        return sums
+
+    def normalize_by(self, qkv: Tensor, sums: Tensor, widths: tuple[int, int], ranks: int, norm: Norm[Tensor]) -> None:
+        grid = (len(qkv), cdiv(sum(widths), _COLUMNS_AT_ONCE))
+        rows.normalize_by[grid](qkv, sums, norm.weight, norm.epsilon, ranks, qkv.shape[1], *widths, _COLUMNS_AT_ONCE)
 
     def store(self, qkv: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         queries = qkv.new_empty(len(qkv), layer.query_heads * head_size_of(layer, pool))
@@ -251,10 +273,13 @@ def _grid_over(x: Tensor) -> tuple[int, int]:
     return tokens, cdiv(width, _COLUMNS_AT_ONCE)
 
 
-def _activated(x: Tensor, width: int, activation: Activation, ups: Tensor | None, first_up: int) -> Tensor:
+def _activated(
+    x: Tensor, width: int, activation: Activation, ups: Tensor | None, first_up: int, limit: float | None = None
+) -> Tensor:
     out = x.new_empty(len(x), width)
     ups_width = 0 if ups is None else ups.shape[1]
-    rows.activate[_grid_over(out)](x, ups, first_up, out, x.shape[1], ups_width, width, _COLUMNS_AT_ONCE, activation)
+    sizes = (x.shape[1], ups_width, width, _COLUMNS_AT_ONCE)
+    rows.activate[_grid_over(out)](x, ups, first_up, out, *sizes, activation, limit)
     return out
 
 

@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from transom.services.kernels.moe import Dispatch, Routing
+from transom.services.kernels.moe import Dispatch, Routing, Scoring
 
 _COLUMNS_AT_ONCE = 1024
 _PAIRS_AT_ONCE = 2048
 _INFINITY = tl.constexpr(float("inf"))
+_SOFTMAX = tl.constexpr(Scoring.SOFTMAX.value)
+_SIGMOID = tl.constexpr(Scoring.SIGMOID.value)
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
@@ -28,7 +30,18 @@ def choose(
     return expert_ids, weights
 
 
-def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch:
+def look_up(logits: Tensor, table: Tensor, tokens: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    experts = logits.shape[1]
+    expert_ids = table.new_empty(len(tokens), routing.top_k)
+    weights = logits.new_empty(len(tokens), routing.top_k)
+    padded_sizes = map(next_power_of_2, (experts, routing.top_k))
+    look_up_experts[len(tokens),](
+        logits, table, tokens, expert_ids, weights, routing, experts, *padded_sizes, num_warps=1
+    )
+    return expert_ids, weights
+
+
+def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch[Tensor]:
     pairs = expert_ids.numel()
     width = tokens.shape[1]
     inputs = tokens.new_empty(pairs, width)
@@ -70,12 +83,7 @@ def choose_experts(
     members = tl.arange(0, PADDED_SIZE)[None, :]
     is_expert = (groups < ROUTING.groups) & (members < GROUP_SIZE)
     ids = tl.where(is_expert, groups * GROUP_SIZE + members, EXPERTS)
-    own_logits = tl.load(logits + token * EXPERTS + ids, is_expert, -_INFINITY)
-    if ROUTING.is_softmax:
-        powers = tl.exp(own_logits - tl.max(own_logits))
-        scores = powers / tl.sum(powers)
-    else:
-        scores = tl.sigmoid(own_logits)
+    scores = _scores(tl.load(logits + token * EXPERTS + ids, is_expert, -_INFINITY), ROUTING)
 
     merits = scores if selection_bias is None else scores + tl.load(selection_bias + ids, is_expert, 0.0)
     # A token of NaN must still get real experts, or other kernels would look for its rows outside their arrays.
@@ -92,19 +100,64 @@ def choose_experts(
         chosen_ids = tl.where(ranks == rank, best, chosen_ids)
         chosen_scores = tl.where(ranks == rank, tl.sum(tl.where(ids == best, scores, 0.0)), chosen_scores)
         merits = tl.where(ids == best, -_INFINITY, merits)
-    if ROUTING.renormalize:
-        chosen_scores /= tl.sum(chosen_scores) + _TINY
-    chosen_scores *= ROUTING.scale
+    chosen_scores = _weights(chosen_scores, ROUTING)
     if expert_scales is not None:
         chosen_scores *= tl.load(expert_scales + chosen_ids)
     tl.store(expert_ids + token * TOP_K + ranks, chosen_ids, ranks < TOP_K)
     tl.store(weights + token * TOP_K + ranks, chosen_scores, ranks < TOP_K)
 
 
+@triton.jit(do_not_specialize_on_alignment=["tokens"])
+def look_up_experts(
+    logits: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    expert_ids: tl.tensor,
+    weights: tl.tensor,
+    ROUTING: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
+) -> None:
+    """Look up with one program for each token."""
+    TOP_K: tl.constexpr = ROUTING.top_k
+    token = tl.program_id(0).to(tl.int64)
+    ids = tl.arange(0, PADDED_EXPERTS)
+    scores = _scores(tl.load(logits + token * EXPERTS + ids, ids < EXPERTS, -_INFINITY), ROUTING)
+    ranks = tl.arange(0, PADDED_TOP_K)
+    chosen_ids = tl.load(table + tl.load(tokens + token) * TOP_K + ranks, ranks < TOP_K, -1)
+    chosen_scores = tl.sum(tl.where(chosen_ids[:, None] == ids[None, :], scores[None, :], 0.0), 1)
+    tl.store(expert_ids + token * TOP_K + ranks, chosen_ids, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, _weights(chosen_scores, ROUTING), ranks < TOP_K)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    if ROUTING.scoring == _SOFTMAX:
+        powers = tl.exp(logits - tl.max(logits))
+        scores = powers / tl.sum(powers)
+    elif ROUTING.scoring == _SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        # Adding 1 loses most digits of a small power, which the second term puts back.
+        power = tl.exp(-tl.abs(logits))
+        rounded = 1 + power
+        log1p = tl.log(rounded) + (power - (rounded - 1)) / rounded
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
+
+
+@triton.jit
+def _weights(chosen_scores: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    if ROUTING.renormalize:
+        chosen_scores /= tl.sum(chosen_scores) + _TINY
+    return chosen_scores * ROUTING.scale
+
+
 @triton.jit
 def _mask_losing_groups(merits: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
     group_merits, best_members = tl.max(merits, 1, return_indices=True)
-    if not ROUTING.is_softmax:
+    if ROUTING.scoring != _SOFTMAX:
         is_best = tl.arange(0, merits.shape[1])[None, :] == best_members[:, None]
         group_merits += tl.max(tl.where(is_best, -_INFINITY, merits), 1)
     groups = tl.arange(0, merits.shape[0])

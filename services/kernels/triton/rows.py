@@ -38,6 +38,50 @@ def norm(
 
 
 @triton.jit
+def sum_squares(
+    qkv: tl.tensor,
+    sums: tl.tensor,
+    WIDTH: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    K_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Add up with one program for each row's Q, and one for its K."""
+    row = tl.program_id(0).to(tl.int64)
+    is_k = tl.program_id(1)
+    end = Q_WIDTH + is_k * K_WIDTH
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(is_k * Q_WIDTH, end, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        values = tl.load(qkv + row * WIDTH + columns, columns < end, 0.0).to(tl.float32)
+        total += values * values
+    tl.store(sums + 2 * row + is_k, tl.sum(total))
+
+
+@triton.jit
+def normalize_by(
+    qkv: tl.tensor,
+    sums: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    RANKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    K_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Normalize Q and K in place, with one program for each `COLUMNS` of each row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < Q_WIDTH + K_WIDTH
+    q_scale = tl.rsqrt(tl.load(sums + 2 * row) / (Q_WIDTH * RANKS) + epsilon)
+    k_scale = tl.rsqrt(tl.load(sums + 2 * row + 1) / (K_WIDTH * RANKS) + epsilon)
+    values = tl.load(qkv + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values *= tl.where(columns < Q_WIDTH, q_scale, k_scale) * tl.load(weight + columns, inside, 0.0)
+    tl.store(qkv + row * WIDTH + columns, values.to(qkv.dtype.element_ty), inside)
+
+
+@triton.jit
 def activate(
     x: tl.tensor,
     ups: tl.tensor,
@@ -48,15 +92,19 @@ def activate(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     """Apply the activation `KIND` to the first `WIDTH` columns of x, with one program for each `COLUMNS` of each row.
 
-    Unless `ups` is None it is gated, and the up projection is the columns of `ups` from `first_up` on.
+    Unless `ups` is None it is gated, and the up projection is the columns of `ups` from `first_up` on. `LIMIT` may
+    be None.
     """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     gate = tl.load(x + row * X_WIDTH + columns, inside, 0.0).to(tl.float32)
+    if LIMIT is not None:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, it keeps NaN
     if KIND == "clamped":
         gate = tl.minimum(gate, _LIMIT)
         result = gate * tl.sigmoid(gate * _SLOPE)
@@ -69,6 +117,8 @@ def activate(
         result = gate * tl.sigmoid(gate)
     if ups is not None:
         up = tl.load(ups + row * UPS_WIDTH + first_up + columns, inside, 0.0).to(tl.float32)
+        if LIMIT is not None:
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         if KIND == "clamped":
             up = tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1
         result *= up

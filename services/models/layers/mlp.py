@@ -23,7 +23,8 @@ class Mlp(Generic[Array]):
     down: Projection[Array]
 
     def __call__(self, x: Array) -> Array:
-        hidden = self.backend.activate(self.up(x), self.spec.activation, self.spec.is_gated)
+        spec = self.spec
+        hidden = self.backend.activate(self.up(x), spec.activation, spec.is_gated, spec.activation_limit)
         return self.down(hidden)
 
 

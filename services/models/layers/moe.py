@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Generic
 
 import torch
-from torch import Tensor
 
+from transom import TransomError
 from transom.services.kernels.backend import Backend, Matrix, Norm
 from transom.services.kernels.batch import Array
-from transom.services.kernels.moe import Routing
+from transom.services.kernels.moe import Routing, Scoring
 from transom.services.models.layers.mlp import load_mlp, share_mlp
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.specs import MoeSpec, SideMoeSpec
@@ -17,8 +17,15 @@ from transom.services.models.loading.experts import open_experts
 from transom.services.models.loading.projections import ExpertProjection, Projection, load_experts
 from transom.services.models.loading.shard import Shard
 
+_SCORINGS = {
+    "softmax": Scoring.SOFTMAX,
+    "sigmoid": Scoring.SIGMOID,
+    "sqrt_softplus": Scoring.SQRT_SOFTPLUS,
+    "input_sigmoid": Scoring.SOFTMAX,
+}
+
 # It returns the ids of each token's `top_k` experts, and their weights.
-Router = Callable[[Array], tuple[Tensor, Tensor]]
+Router = Callable[[Array], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,11 @@ class TopKRouter(Generic[Array]):
     backend: Backend[Array]
     routing: Routing
     matrix: Matrix[Array]
-    selection_bias: Tensor | None
-    expert_scales: Tensor | None
+    selection_bias: Array | None
+    expert_scales: Array | None
 
-    def __call__(self, x: Array) -> tuple[Tensor, Tensor]:
-        logits = self.backend.tensor(self.matrix.multiply(x))
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        logits = self.matrix.multiply(x)
         return self.backend.moe.choose(logits, self.selection_bias, self.routing, self.expert_scales)
 
 
@@ -42,13 +49,26 @@ class LogitRouter(Generic[Array]):
     routing: Routing
     matrix: Matrix[Array]
 
-    def __call__(self, x: Array) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Array) -> tuple[Array, Array]:
         backend = self.backend
-        logits = backend.tensor(self.matrix.multiply(x))
+        logits = self.matrix.multiply(x)
         expert_ids, _ = backend.moe.choose(logits, None, self.routing)
-        chosen = logits.gather(1, expert_ids.long())
+        chosen = backend.tensor(logits).gather(1, backend.tensor(expert_ids).long())
         weights = backend.gate(backend.array(torch.ones_like(chosen)), backend.array(chosen))
-        return expert_ids, backend.tensor(weights)
+        return expert_ids, weights
+
+
+@dataclass(frozen=True)
+class HashRouter(Generic[Array]):
+    """Looks a token's experts up by its id, and weights them by their scores."""
+
+    backend: Backend[Array]
+    routing: Routing
+    matrix: Matrix[Array]
+    table: Array
+
+    def __call__(self, x: Array, tokens: Array) -> tuple[Array, Array]:
+        return self.backend.moe.look_up(self.matrix.multiply(x), self.table, tokens, self.routing)
 
 
 @dataclass(frozen=True)
@@ -60,15 +80,13 @@ class RoutedExperts(Generic[Array]):
     up: ExpertProjection[Array]
     down: ExpertProjection[Array]
 
-    def __call__(self, x: Array, expert_ids: Tensor, weights: Tensor, shared: Array | None = None) -> Array:
+    def __call__(self, x: Array, expert_ids: Array, weights: Array, shared: Array | None = None) -> Array:
         backend = self.backend
-        input_weights, output_weights = (weights, None) if self.spec.scoring == "input_sigmoid" else (None, weights)
-        dispatch = backend.moe.dispatch(backend.tensor(x), expert_ids, self.spec.experts, input_weights)
-        starts = backend.array(dispatch.starts)
-        projected = self.up(backend.array(dispatch.inputs), starts)
-        outputs = self.down(backend.activate(projected, self.spec.activation, self.spec.is_gated), starts)
-        addend = None if shared is None else backend.tensor(shared)
-        return backend.array(backend.moe.combine(backend.tensor(outputs), dispatch.places, output_weights, addend))
+        spec = self.spec
+        input_weights, output_weights = (weights, None) if spec.scoring == "input_sigmoid" else (None, weights)
+        inputs, starts, places = backend.moe.dispatch(x, expert_ids, spec.experts, input_weights)
+        hidden = backend.activate(self.up(inputs, starts), spec.activation, spec.is_gated, spec.activation_limit)
+        return backend.moe.combine(self.down(hidden, starts), places, output_weights, shared)
 
 
 @dataclass(frozen=True)
@@ -80,7 +98,7 @@ class LatentExperts(Generic[Array]):
     experts: RoutedExperts[Array]
     from_latent: Projection[Array]
 
-    def __call__(self, x: Array, expert_ids: Tensor, weights: Tensor, shared: Array | None) -> Array:
+    def __call__(self, x: Array, expert_ids: Array, weights: Array, shared: Array | None) -> Array:
         output = self.from_latent(self.experts(self.to_latent(x), expert_ids, weights))
         if shared is not None:
             self.backend.add(output, shared, 1.0)
@@ -98,15 +116,30 @@ class GatedSharedExpert(Generic[Array]):
 
 
 @dataclass(frozen=True)
+class AllExperts(Generic[Array]):
+    routed: RoutedExperts[Array] | LatentExperts[Array]
+    shared: Projection[Array] | None
+
+    def __call__(self, x: Array, expert_ids: Array, weights: Array) -> Array:
+        return self.routed(x, expert_ids, weights, None if self.shared is None else self.shared(x))
+
+
+@dataclass(frozen=True)
 class Moe(Generic[Array]):
     router: Router[Array]
-    experts: RoutedExperts[Array] | LatentExperts[Array]
-    shared_expert: Projection[Array] | None
+    experts: AllExperts[Array]
 
     def __call__(self, x: Array) -> Array:
-        expert_ids, weights = self.router(x)
-        shared = None if self.shared_expert is None else self.shared_expert(x)
-        return self.experts(x, expert_ids, weights, shared)
+        return self.experts(x, *self.router(x))
+
+
+@dataclass(frozen=True)
+class HashedMoe(Generic[Array]):
+    router: HashRouter[Array]
+    experts: AllExperts[Array]
+
+    def __call__(self, x: Array, tokens: Array) -> Array:
+        return self.experts(x, *self.router(x, tokens))
 
 
 @dataclass(frozen=True)
@@ -125,20 +158,21 @@ class SideMoe(Generic[Array]):
 
 
 def load_moe(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Moe[Array]:
-    router = _load_router(shard, spec, f"{prefix}.gate")
-    experts = _load_routed_experts(shard, spec, f"{prefix}.experts")
-    shared_expert = _load_shared_expert(shard, spec, prefix)
-    if spec.latent_size is None:
-        return Moe(router, experts, shared_expert)
-    to_latent = shard.project(shard.open(f"{prefix}.to_latent", spec.latent_size, shard.hidden_size))
-    from_latent = shard.project(shard.open(f"{prefix}.from_latent", shard.hidden_size, spec.latent_size))
-    return Moe(router, LatentExperts(shard.backend, to_latent, experts, from_latent), shared_expert)
+    assert not spec.is_hashed
+    return Moe(_load_router(shard, spec, f"{prefix}.gate"), _load_all_experts(shard, spec, prefix))
+
+
+def load_hashed_moe(shard: Shard[Array], spec: MoeSpec, prefix: str, vocab_size: int) -> HashedMoe[Array]:
+    name = f"{prefix}.gate"
+    table = _load_expert_table(shard, spec, f"{name}.token_experts", vocab_size)
+    router = HashRouter(shard.backend, _routing(spec), _load_router_matrix(shard, spec, name), table)
+    return HashedMoe(router, _load_all_experts(shard, spec, prefix))
 
 
 def load_side_moe(shard: Shard[Array], spec: SideMoeSpec, prefix: str) -> SideMoe[Array]:
     hidden_size = shard.hidden_size
     router_weight = shard.vector(f"{prefix}.router_scale", hidden_size) * hidden_size**-0.5
-    expert_scales = _on_device(shard, shard.vector(f"{prefix}.expert_scales", spec.moe.experts))
+    expert_scales = shard.backend.array(shard.vector(f"{prefix}.expert_scales", spec.moe.experts))
     return SideMoe(
         backend=shard.backend,
         router_norm=Norm(shard.backend.array(router_weight), None, spec.norm.epsilon),
@@ -148,24 +182,50 @@ def load_side_moe(shard: Shard[Array], spec: SideMoeSpec, prefix: str) -> SideMo
     )
 
 
-def _load_router(shard: Shard[Array], spec: MoeSpec, name: str, expert_scales: Tensor | None = None) -> Router[Array]:
+def _routing(spec: MoeSpec) -> Routing:
+    scoring = _SCORINGS[spec.scoring]
+    return Routing(spec.top_k, scoring, spec.groups, spec.top_groups, spec.renormalize, spec.routed_scale)
+
+
+def _load_router(shard: Shard[Array], spec: MoeSpec, name: str, expert_scales: Array | None = None) -> Router[Array]:
+    matrix = _load_router_matrix(shard, spec, name)
+    if spec.scoring == "input_sigmoid":
+        return LogitRouter(shard.backend, _routing(spec), matrix)
+    selection_bias = None
+    if spec.scoring != "softmax":
+        stored = shard.weights.read(f"{name}.selection_bias", spec.experts)
+        selection_bias = shard.backend.array(stored.to(torch.float32, copy=True))
+    return TopKRouter(shard.backend, _routing(spec), matrix, selection_bias, expert_scales)
+
+
+def _load_router_matrix(shard: Shard[Array], spec: MoeSpec, name: str) -> Matrix[Array]:
     """The router stays in float32, since rounded scores would choose other experts."""
     weight = shard.open(name, spec.experts, shard.hidden_size).plain()
     bias = shard.vector(f"{name}.bias", spec.experts) if spec.has_bias else None
-    matrix = shard.backend.matrix([weight], bias, torch.float32)
-    is_softmax = spec.scoring != "sigmoid"
-    routing = Routing(spec.top_k, is_softmax, spec.groups, spec.top_groups, spec.renormalize, spec.routed_scale)
-    if spec.scoring == "input_sigmoid":
-        return LogitRouter(shard.backend, routing, matrix)
-    selection_bias = None
-    if spec.scoring == "sigmoid":
-        stored = shard.weights.read(f"{name}.selection_bias", spec.experts)
-        selection_bias = _on_device(shard, stored.to(torch.float32, copy=True))
-    return TopKRouter(shard.backend, routing, matrix, selection_bias, expert_scales)
+    return shard.backend.matrix([weight], bias, torch.float32)
 
 
-def _on_device(shard: Shard[Array], vector: Tensor) -> Tensor:
-    return shard.backend.tensor(shard.backend.array(vector))
+def _load_expert_table(shard: Shard[Array], spec: MoeSpec, name: str, vocab_size: int) -> Array:
+    """Kernels do not check the table's ids, and would read and write outside their arrays for a wrong one."""
+    table = shard.weights.read(name, vocab_size, spec.top_k, dtypes=("I64", "I32"))
+    wrong = ((table < 0) | (table >= spec.experts)).nonzero()
+    if len(wrong):
+        token, rank = wrong[0].tolist()
+        raise TransomError(
+            f"{shard.weights.names.translate(name)} sends token {token} to expert {int(table[token, rank])}, "
+            f"but the config has {spec.experts} experts"
+        )
+    return shard.backend.array(table.to(torch.int32, copy=True))
+
+
+def _load_all_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> AllExperts[Array]:
+    routed = _load_routed_experts(shard, spec, f"{prefix}.experts")
+    shared = _load_shared_expert(shard, spec, prefix)
+    if spec.latent_size is None:
+        return AllExperts(routed, shared)
+    to_latent = shard.project(shard.open(f"{prefix}.to_latent", spec.latent_size, shard.hidden_size))
+    from_latent = shard.project(shard.open(f"{prefix}.from_latent", shard.hidden_size, spec.latent_size))
+    return AllExperts(LatentExperts(shard.backend, to_latent, routed, from_latent), shared)
 
 
 def _load_routed_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> RoutedExperts[Array]:

@@ -17,6 +17,8 @@ class MlpSpec:
     activation: Activation
     is_gated: bool = True
     has_bias: bool = False
+    activation_limit: float | None = None
+    """Before the activation, the gate is clamped to at most this, and the up projection to within it."""
 
     @property
     def up_names(self) -> tuple[str, ...]:
@@ -39,9 +41,9 @@ class MoeSpec:
     activation: Activation
     renormalize: bool
     """The weights of a token's experts are divided by their sum."""
-    scoring: Literal["softmax", "sigmoid", "input_sigmoid"] = "softmax"
-    """With "sigmoid" comes a learned bias, which selects experts but does not weight them. "input_sigmoid" has no
-    bias, and weights an expert's input rather than its output."""
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus", "input_sigmoid"] = "softmax"
+    """With "sigmoid" and "sqrt_softplus" comes a learned bias, which selects experts but does not weight them.
+    "input_sigmoid" has no bias, and weights an expert's input rather than its output."""
     routed_scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
@@ -55,10 +57,14 @@ class MoeSpec:
     """The routed experts' inputs and outputs are this wide, between two projections that they all share."""
     has_shared_gate: bool = False
     """The shared expert's output is multiplied by the sigmoid of one more logit."""
+    activation_limit: float | None = None
+    """Of the routed experts, as in `MlpSpec`."""
+    is_hashed: bool = False
+    """A table gives the experts for each token id. The scores only weight them, so there is no bias to select with."""
 
     @property
     def expert(self) -> MlpSpec:
-        return MlpSpec(self.expert_size, self.activation, self.is_gated)
+        return MlpSpec(self.expert_size, self.activation, self.is_gated, activation_limit=self.activation_limit)
 
     def matrices(self, prefix: str, hidden_size: int) -> Iterator[MatrixSpec]:
         """The first expert stands for all."""

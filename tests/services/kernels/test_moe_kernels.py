@@ -1,0 +1,86 @@
+"""Routing among hundreds of experts, and the products with them, on every backend."""
+
+import pytest
+import torch
+
+from support import kernel_cases
+from support import moe_cases as cases
+from support.cpu_on_tensors import CpuOnTensors
+from transom.services.kernels.cpu.backend import CpuBackend
+from transom.services.kernels.cpu.cores import FixedCores
+from transom.services.kernels.torch import moe as reference
+from transom.services.kernels.triton.backend import TritonBackend, chip_of
+
+CPU = torch.device("cpu")
+ROUTINGS = kernel_cases.ROUTINGS | cases.MANY_EXPERTS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, for NaN
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def backend(request):
+    return CpuOnTensors(threads=2) if request.param == "cpu" else TritonBackend(CPU, torch.float16, chip_of(CPU))
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2", *cases.MANY_EXPERTS])
+def test_of_equal_experts_the_first_wins(backend, name):
+    cases.check_ties(backend, *ROUTINGS[name], tokens=3)
+
+
+def test_experts_are_looked_up_by_token_and_weighted_by_score(backend):
+    _, routing = ROUTINGS["deepseek-v4"]
+    cases.check_look_up(backend, 24, routing, tokens=3)
+
+
+def test_a_limit_clamps_the_gate_and_the_up_projection(backend):
+    cases.check_activation_limit(backend, 70)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["deepseek-v4", "kimi"])
+def test_tokens_reach_their_experts_and_come_back_in_triton(name):
+    kernel_cases.check_moe(TritonBackend(CPU, torch.float16, chip_of(CPU)), *ROUTINGS[name], tokens=2, width=8)
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_tokens_reach_their_experts_and_come_back_on_the_cpu(name):
+    kernel_cases.check_moe(CpuOnTensors(threads=2), *ROUTINGS[name], tokens=40, width=50)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v2", "deepseek-v3", "kimi"])
+def test_the_cpu_backend_has_the_bits_that_torch_gave_released_models(name):
+    torch.manual_seed(0)
+    experts, routing = ROUTINGS[name]
+    logits = torch.randn(500, experts) * torch.logspace(-2, 0.8, 500)[:, None]
+    bias = None if routing.is_softmax else 0.1 * torch.randn(experts)
+    if not routing.is_softmax:
+        logits[::5] -= 100 * torch.rand(100, 1)
+    outputs, shared = torch.randn(500, routing.top_k, 20), torch.randn(500, 20)
+
+    def run(moe):
+        expert_ids, weights = moe.choose(logits, bias, routing)
+        places = torch.arange(weights.numel(), dtype=torch.int32).view(weights.shape)
+        return expert_ids.int(), weights, moe.combine(outputs.flatten(0, 1), places, weights, shared)
+
+    torch.testing.assert_close(run(CpuOnTensors().moe), run(reference), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", cases.MANY_EXPERTS)
+def test_a_token_is_routed_alike_in_any_batch(name):
+    torch.manual_seed(0)
+    experts, routing = ROUTINGS[name]
+    logits, bias = 3 * torch.randn(21, experts), 0.1 * torch.randn(experts)
+    moe = CpuOnTensors(threads=2).moe
+    alone = zip(*(moe.choose(token, bias, routing) for token in logits.split(1)), strict=True)
+    torch.testing.assert_close([torch.cat(each) for each in alone], moe.choose(logits, bias, routing), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_run_has_the_bits_that_its_matrix_gives_alone(threads):
+    """The rows fill several of the kernel's groups, and runs cross from one to the next."""
+    backend = CpuBackend(torch.bfloat16, FixedCores(threads))
+    lengths = [0, 1, 0, 45, 2, 0, 31, 1, 0]
+    (count, parts_of, bias), (x, starts) = kernel_cases.stack_inputs(CpuOnTensors(), lengths, True, 70, 3000)
+    products = torch.from_numpy(backend.stack(count, parts_of, bias).multiply_runs(x.numpy(), starts.numpy()))
+    for index, (run, product) in enumerate(zip(x.split(lengths), products.split(lengths), strict=True)):
+        assert product.equal(torch.from_numpy(backend.matrix(parts_of(index), bias[index]).multiply(run.numpy())))

@@ -1,0 +1,61 @@
+"""How a backend's routing among hundreds of experts is checked, on any device, and launched to be compiled."""
+
+import torch
+
+from support.kernel_cases import assert_close, random, reference_for
+from transom.services.kernels.moe import Routing, Scoring
+
+MANY_EXPERTS = {
+    "deepseek-v3.2": (256, Routing(8, Scoring.SIGMOID, groups=8, top_groups=4, renormalize=True, scale=2.5)),
+    "deepseek-v4": (256, Routing(6, Scoring.SQRT_SOFTPLUS, groups=1, top_groups=1, renormalize=True, scale=1.5)),
+    "kimi": (384, Routing(8, Scoring.SIGMOID, groups=1, top_groups=1, renormalize=True, scale=2.827)),
+}
+
+
+def check_ties(backend, experts, routing, tokens):
+    """With so few different logits, every token has equal experts at the edge of its choice."""
+    reference = reference_for(backend)
+    logits = torch.randint(-20, 10, (tokens, experts), device=backend.device) / 4
+    logits[0] = 1
+    expert_ids, weights = backend.moe.choose(logits, None, routing)
+    expected_ids, expected_weights = reference.moe.choose(logits, None, routing)
+    assert expert_ids[0].tolist() == list(range(routing.top_k))
+    assert expert_ids.tolist() == expected_ids.tolist()
+    assert_close(weights, expected_weights)
+
+
+def check_look_up(backend, experts, routing, tokens):
+    """The first token has only poor experts, whose small scores must still be in proportion. Another has one twice."""
+    reference = reference_for(backend)
+    table = torch.randint(experts, (50, routing.top_k), dtype=torch.int32, device=backend.device)
+    ids = torch.randint(len(table), (tokens,), dtype=torch.int32, device=backend.device)
+    table[ids[-1], 0] = table[ids[-1], -1]
+    logits = 3 * torch.randn(tokens, experts, device=backend.device)
+    logits[0] -= 18
+    expert_ids, weights = backend.moe.look_up(logits, table, ids, routing)
+    assert expert_ids.tolist() == table[ids].tolist()
+    assert_close(weights, reference.moe.look_up(logits, table, ids, routing)[1])
+
+    x = random(backend, tokens, 8)
+    inputs, starts, places = backend.moe.dispatch(x, expert_ids, experts)
+    expert_of_row = torch.arange(experts, device=backend.device).repeat_interleave(starts.diff())
+    assert expert_of_row[places].tolist() == expert_ids.tolist()
+    assert inputs[places].equal(x[:, None].expand(-1, routing.top_k, -1))
+
+
+def check_activation_limit(backend, width):
+    reference = reference_for(backend)
+    x = 3 * random(backend, 3, 2 * width)
+    x[0, 0] = x[1, width] = torch.nan
+    for activation, gated in (("silu", True), ("relu2", False)):
+        expected = reference.activate(x.float(), activation, gated, 1.5).to(x.dtype)
+        assert_close(backend.activate(x, activation, gated, 1.5), expected, equal_nan=True)
+
+
+def launch_many_experts(backend):
+    for experts, routing in MANY_EXPERTS.values():
+        backend.moe.choose(torch.zeros(2, experts), torch.zeros(experts), routing)
+    experts, routing = MANY_EXPERTS["deepseek-v4"]
+    table = torch.zeros(1, routing.top_k, dtype=torch.int32)
+    backend.moe.look_up(torch.zeros(2, experts), table, torch.zeros(2, dtype=torch.int32), routing)
+    backend.activate(random(backend, 2, 4096), "silu", gated=True, limit=10.0)
