@@ -11,8 +11,9 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from transom.services.kernels.backend import Backend, Layers, Norm, ReplayingBackend
+from transom.services.kernels.backend import Backend, Layers, ReplayingBackend
 from transom.services.kernels.batch import Array, Batch
+from transom.services.kernels.hyper_connections import Reader
 from transom.services.models.layers.decoder_layer import LayerLoader, Slot
 from transom.services.models.layers.embedding import (
     OutputHead,
@@ -23,9 +24,10 @@ from transom.services.models.layers.embedding import (
 )
 from transom.services.models.layers.layer_inputs import LayerInput, load_layer_input_embedding
 from transom.services.models.layers.projection import load_norm
+from transom.services.models.layers.residual import Residual, residual_of
 from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec
-from transom.services.models.layers.sublayers import MixerFront, Mixing, Pass, Sublayer
+from transom.services.models.layers.sublayers import HashedFeedForward, MixerFront, Mixing, Pass, Sublayer
 from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.ranks import Ranks
@@ -41,9 +43,10 @@ class Ending(Generic[Array]):
     backend: Backend[Array]
     mixer_output: Projection[Array]
     sublayers: list[Sublayer[Array]]
-    final_norm: Norm[Array]
+    read: Reader[Array]
+    """With the final norm."""
     reads_pass: bool
-    """Some sublayer needs more of a token than its residual: another layer's KV, or its own input."""
+    """Some sublayer needs more of a token than its residual: another layer's KV, its own input, or its id."""
 
     def __call__(self, residual: Any, mixed: Any, step: Pass) -> Any:
         batch = step.batch
@@ -63,7 +66,7 @@ class Ending(Generic[Array]):
         update: Array | None = self.mixer_output(mixed)
         for sublayer in self.sublayers:
             update = sublayer(residual, update, step)
-        return self.backend.norm(residual, self.final_norm, update)
+        return self.read(residual, update)
 
     def _as_decodes(self, batch: Batch[Any]) -> Batch[Array]:
         """Make each output row a sequence with a single token, which reads the pages that it would have read."""
@@ -141,7 +144,8 @@ def load_decoder(
     """
     embedding = load_embedding(shard, spec)
     extra_embedding = _load_extra_embedding(shard, spec, kv_only)
-    loaders = _layer_loaders(shard, spec, slots, RopeTables(shard.backend, max_length, spec.max_positions))
+    residual = residual_of(shard, spec)
+    loaders = _layer_loaders(shard, spec, slots, RopeTables(shard.backend, max_length, spec.max_positions), residual)
 
     sublayers: list[Sublayer[Array]] = [_take_positions] if spec.learned_positions else []
     for loader in islice(loaders, spec.last_cache_writer):
@@ -155,6 +159,7 @@ def load_decoder(
     if kv_only:
         unread += [f"layers.{index}" for index in range(spec.last_cache_writer, len(spec.layers))]
         unread += ["norm", "lm_head"]
+        residual.skip_head()
     else:
         ending = _load_ending(spec, last_writer, loaders)
         head = load_output_head(shard, spec, embedding)
@@ -162,14 +167,14 @@ def load_decoder(
         shard.weights.skip(module)
     shard.weights.refuse_unused()
 
-    layers: Layers[Array] = LayerStack(sublayers, front, ending)
+    layers = residual.around(LayerStack(sublayers, front, ending))
     if head is not None and isinstance(shard.backend, ReplayingBackend):
         layers = shard.backend.replaying(layers)
     return Decoder(shard.backend, shard.ranks, embedding, extra_embedding, layers, head)
 
 
 def _layer_loaders(
-    shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], ropes: RopeTables[Array]
+    shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], ropes: RopeTables[Array], residual: Residual[Array]
 ) -> Iterator[LayerLoader[Array]]:
     """Give each layer the slots that it reads, which may be an earlier layer's."""
     remaining = iter(slots)
@@ -177,7 +182,8 @@ def _layer_loaders(
     for index, layer in enumerate(spec.layers):
         by_layer.append(tuple(islice(remaining, len(layer.caches) or 1)))
         source = layer.mixer.kv_source if isinstance(layer.mixer, AttentionSpec) else None
-        yield LayerLoader(shard, layer, index, by_layer[index if source is None else source], ropes)
+        read_slots = by_layer[index if source is None else source]
+        yield LayerLoader(shard, layer, index, read_slots, ropes, residual, spec.vocab_size)
 
 
 def _load_ending(
@@ -188,9 +194,9 @@ def _load_ending(
     sublayers = list(last_writer.after_mixer())
     for loader in later_layers:
         sublayers += loader.whole()
-    reads_pass = any(isinstance(sublayer, Mixing | LayerInput) for sublayer in sublayers)
+    reads_pass = any(isinstance(sublayer, Mixing | LayerInput | HashedFeedForward) for sublayer in sublayers)
     final_norm = load_norm(shard, spec.final_norm, "norm", spec.hidden_size)
-    return Ending(shard.backend, mixer_output, sublayers, final_norm, reads_pass)
+    return Ending(shard.backend, mixer_output, sublayers, last_writer.residual.head_reader(final_norm), reads_pass)
 
 
 def _load_extra_embedding(shard: Shard[Array], spec: DecoderSpec, kv_only: bool) -> ExtraEmbedding[Array] | None:

@@ -13,7 +13,9 @@ from collections.abc import Iterator, Sequence
 
 from transom.services.models.layers.specs import (
     AttentionSpec,
+    CompressedAttentionSpec,
     DecoderSpec,
+    HyperConnectionSpec,
     IndexerSpec,
     LayerInputSpec,
     LayerSpec,
@@ -58,6 +60,7 @@ _DEFAULTS: dict[str, object] = {
     "gated_experts": True,
     "activation_limit": None,
     "hashed_experts": False,
+    **dict.fromkeys(["compressed_attention", "compressor", "entry_indexer", "hyper_connections"]),
     "optional_head": False,
     "joint_qk_norm": False,
     "indexer": None,
@@ -98,6 +101,7 @@ def _decoder_fields(decoder: DecoderSpec) -> Fields:
         "embedding_scale": decoder.embedding_scale,
         "logit_soft_cap": decoder.logit_soft_cap,
         "draft_layers": decoder.draft_layers,
+        "hyper_connections": _hyper_connections_text(decoder.hyper_connections),
     }.items()
 
     # A model without RoPE is taken to have learned positions.
@@ -155,13 +159,20 @@ def _mixer_fields(mixer: MixerSpec | None) -> Fields:
         yield "recurrence", mixer.identity
         return
     yield "mixer", "attention"
-    rope_field = "full_rope" if mixer.window is None else "window_rope"
+    has_entries = isinstance(mixer, CompressedAttentionSpec) and mixer.compressor is not None
+    rope_field = "full_rope" if mixer.window is None or has_entries else "window_rope"
     yield rope_field, _rope_text(mixer.rope)
     yield "query_heads", mixer.query_heads
     yield "kv_heads", mixer.kv_heads
     yield "head_size", mixer.head_size
     yield "attention_scale", mixer.scale
-    yield from _mla_fields(mixer) if isinstance(mixer, MlaSpec) else _attention_fields(mixer)
+    match mixer:
+        case AttentionSpec():
+            yield from _attention_fields(mixer)
+        case MlaSpec():
+            yield from _mla_fields(mixer)
+        case CompressedAttentionSpec():
+            yield from _compressed_attention_fields(mixer)
 
 
 def _layer_input_fields(spec: LayerInputSpec | None) -> Fields:
@@ -239,6 +250,22 @@ def _indexer_text(indexer: IndexerSpec) -> str:
     norm = ", ".join(f"{name}={value}" for name, value in _norm_fields(indexer.key_norm))
     shape = f"top {indexer.top_k} by {indexer.heads}x{indexer.head_size}"
     return f"({shape}, is_interleaved={indexer.is_rope_interleaved}, {norm})"
+
+
+def _compressed_attention_fields(attention: CompressedAttentionSpec) -> Fields:
+    output = f"{attention.output_groups} output groups of {attention.output_rank}"
+    yield "compressed_attention", f"query rank {attention.query_rank}, {output}, epsilon {attention.norm_epsilon}"
+    yield "rotary_size", attention.rope_size
+    compressor = attention.compressor
+    yield "compressor", compressor and f"{compressor.tokens_per_entry}{' overlapping' if compressor.overlaps else ''}"
+    indexer = attention.indexer
+    yield "entry_indexer", indexer and f"top {indexer.top_k} by {indexer.heads}x{indexer.head_size}"
+
+
+def _hyper_connections_text(spec: HyperConnectionSpec | None) -> str | None:
+    if spec is None:
+        return None
+    return f"{spec.streams} streams, {spec.sinkhorn_rounds} rounds, epsilons {spec.epsilon} and {spec.input_epsilon}"
 
 
 def _mlp_fields(mlp: MlpSpec) -> Fields:

@@ -7,7 +7,14 @@ from typing import Any
 
 from transom import TransomError
 from transom.services.models.identity import write_identity
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, MixerSpec, RecurrentSpec
+from transom.services.models.layers.specs import (
+    AttentionSpec,
+    CompressedAttentionSpec,
+    CompressorSpec,
+    DecoderSpec,
+    MixerSpec,
+    RecurrentSpec,
+)
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 from transom.services.models.vision import VisionSpec
@@ -99,6 +106,8 @@ def _describe_reach(mixer: MixerSpec) -> str:
             return "another layer's KV"
         case AttentionSpec(is_chunked=True):
             return f"{mixer.window}-token chunks"
+        case CompressedAttentionSpec(compressor=CompressorSpec(tokens_per_entry=rate)):
+            return f"a {mixer.window}-token window and an entry for every {rate} tokens"
     return "full attention" if mixer.window is None else f"a {mixer.window}-token window"
 
 
@@ -108,9 +117,10 @@ def _yarn_positions(decoder: DecoderSpec) -> int:
     for attention in decoder.attentions:
         rope: Mapping[str, Any] = attention.rope or {}
         rope_type = rope.get("rope_type")
+        sees_all = attention.window is None or any(cache.keeps_all for cache in attention.caches)
         if rope_type == "yarn" and rope["factor"]:
             lengths.append(int(rope["original_max_position_embeddings"] * rope["factor"]))
         # A windowed layer sees the same distances at any length, unless its angles change with the length.
-        elif attention.window is None or rope_type == "dynamic":
+        elif sees_all or rope_type == "dynamic":
             return 0
     return min(lengths, default=0)

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.hybrid_checkpoints import HYBRIDS, scaled_in_a_hybrid
 from support.reference import auto_class
+from support.v4_checkpoints import as_published_v4, deepseek_v4
 
 WINDOW = 10
 CHUNK = 22
@@ -166,6 +167,7 @@ MIXED_CACHES = {
 # These take changes to their configs' fields, and also have tests of their own.
 FLAGSHIPS = {
     "deepseek-v3.2": partial(sparse_mla, hf.DeepseekV32Config),
+    "deepseek-v4": partial(deepseek_v4, **COMMON),
     "glm-5": glm_5,
     "kimi": kimi_k25,
     "kimi-k2": kimi_k2,
@@ -177,6 +179,8 @@ def build_checkpoint(name, folder, seed=0, **fields):
     config = (ARCHITECTURES | VARIANTS | MIXED_CACHES | HYBRIDS | FLAGSHIPS)[name](**fields)
     # Qwen's files are sharded, and the others' are whole.
     save_checkpoint(config, folder, seed, max_shard_size="100KB" if name.startswith("qwen") else "1GB")
+    if name == "deepseek-v4":
+        return as_published_v4(folder, seed, **COMMON | fields)
     return as_kimi(folder) if name.startswith("kimi") else folder
 
 

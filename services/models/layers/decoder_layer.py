@@ -6,18 +6,23 @@ from typing import Generic
 
 from transom.services.kernels.backend import Norm
 from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.kernels.hyper_connections import Reader
 from transom.services.kernels.recurrent import StateSlot
 from transom.services.models.layers.attention import load_attention, load_attention_output
+from transom.services.models.layers.compressed.attention import load_compressed_attention
+from transom.services.models.layers.compressed.output import load_grouped_output
 from transom.services.models.layers.layer_inputs import load_layer_input
 from transom.services.models.layers.mla import load_mla, load_mla_output
 from transom.services.models.layers.mlp import load_mlp
-from transom.services.models.layers.moe import load_moe, load_side_moe
+from transom.services.models.layers.moe import load_hashed_moe, load_moe, load_side_moe
 from transom.services.models.layers.projection import completed, load_norm
 from transom.services.models.layers.recurrent import load_recurrent, load_recurrent_output
+from transom.services.models.layers.residual import Residual
 from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.sparse_mla import load_sparse_mla
 from transom.services.models.layers.specs import (
     AttentionSpec,
+    CompressedAttentionSpec,
     LayerSpec,
     MlaSpec,
     MlpSpec,
@@ -28,6 +33,7 @@ from transom.services.models.layers.specs import (
 )
 from transom.services.models.layers.sublayers import (
     FeedForward,
+    HashedFeedForward,
     Mixer,
     MixerFront,
     Mixing,
@@ -51,6 +57,8 @@ class LayerLoader(Generic[Array]):
     slots: tuple[Slot, ...]
     """One for each of the mixer's caches."""
     ropes: RopeTables[Array]
+    residual: Residual[Array]
+    vocab_size: int
 
     @property
     def _prefix(self) -> str:
@@ -77,11 +85,13 @@ class LayerLoader(Generic[Array]):
                 mixer = load_sparse_mla(self.shard, spec, prefix, self._layer_slots, self.ropes)
             case MlaSpec(), [LayerSlot() as slot]:
                 mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
+            case CompressedAttentionSpec(), slots:
+                mixer = load_compressed_attention(self.shard, spec, prefix, slots, self.ropes)
             case RecurrentSpec(), [StateSlot() as slot]:
                 mixer = load_recurrent(self.shard, spec, prefix, slot)
             case _:
                 raise AssertionError(f"layer {self.index} cannot keep its cache in {self.slots}")
-        return MixerFront(self.shard.backend, self._norm(self.spec.mixer_norm, "attention_norm"), mixer)
+        return MixerFront(self._reader(self.spec.mixer_norm, "attention_norm", "hc_attn"), mixer)
 
     def mixer_output(self) -> Projection[Array]:
         spec = self.spec.mixer
@@ -92,6 +102,8 @@ class LayerLoader(Generic[Array]):
                 output = load_attention_output(self.shard, spec, prefix)
             case MlaSpec():
                 output = load_mla_output(self.shard, spec, prefix)
+            case CompressedAttentionSpec():
+                output = load_grouped_output(self.shard, spec, prefix)
             case RecurrentSpec():
                 output = load_recurrent_output(self.shard, spec, prefix)
         return self._completed(output, self.spec.mixer_output_norm, "attention_output_norm")
@@ -108,15 +120,22 @@ class LayerLoader(Generic[Array]):
     def _feed_forward(self, spec: MlpSpec | MoeSpec) -> Sublayer[Array]:
         shard = self.shard
         prefix = f"{self._prefix}.mlp"
-        norm = self._norm(self.spec.mlp_norm, "mlp_norm")
+        read = self._reader(self.spec.mlp_norm, "mlp_norm", "hc_ffn")
+        if isinstance(spec, MoeSpec) and spec.is_hashed:
+            complete = self._completed(lambda term: term, self.spec.mlp_output_norm, "mlp_output_norm")
+            return HashedFeedForward(read, load_hashed_moe(shard, spec, prefix, self.vocab_size), complete)
+
         mlp = load_mlp(shard, spec, prefix) if isinstance(spec, MlpSpec) else load_moe(shard, spec, prefix)
         side = self.spec.side_moe
         if side is None:
-            return FeedForward(shard.backend, norm, self._completed(mlp, self.spec.mlp_output_norm, "mlp_output_norm"))
+            return FeedForward(read, self._completed(mlp, self.spec.mlp_output_norm, "mlp_output_norm"))
 
-        dense = FeedForward(shard.backend, norm, self._completed(mlp, side.norm, "dense_output_norm"))
+        dense = FeedForward(read, self._completed(mlp, side.norm, "dense_output_norm"))
         experts = self._completed(load_side_moe(shard, side, self._prefix), side.norm, "experts_output_norm")
         return WithSideMoe(shard.backend, dense, experts, self._norm(self.spec.mlp_output_norm, "mlp_output_norm"))
+
+    def _reader(self, norm: NormSpec | None, norm_name: str, connection: str) -> Reader[Array]:
+        return self.residual.reader(f"{self._prefix}.{connection}", self._norm(norm, norm_name))
 
     def _norm(self, spec: NormSpec | None, name: str) -> Norm[Array]:
         assert spec is not None, f"layer {self.index} needs a {name}"

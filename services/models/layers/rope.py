@@ -11,6 +11,9 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
 from transom.services.models.layers.specs import QueryScaling, RopeParameters
 
+# This bounds the float64 intermediates, which for a million positions would take gigabytes.
+_POSITIONS_AT_ONCE = 1 << 14
+
 
 class RopeTables(Generic[Array]):
     """Makes each distinct table once, for all the layers that use it. A table has a row for each of `positions`."""
@@ -63,9 +66,11 @@ def _rotation_table(rope: Mapping[str, Any], rotary_size: int, positions: int, m
         factor = rope["factor"] or max_positions / rope["original_max_position_embeddings"]
         frequencies = _interpolated(frequencies, factor, _yarn_ramp(rope, rotary_size))
         magnitude = _yarn_magnitude(rope, factor)
-    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return (table * magnitude).float()
+    table = torch.empty(positions, 2 * len(frequencies))
+    for some_positions in torch.split(torch.arange(positions), _POSITIONS_AT_ONCE):
+        angles = torch.outer(some_positions.float(), frequencies).double()
+        table[some_positions] = (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).float()
+    return table
 
 
 def _interpolated(frequencies: Tensor, factor: float, ramp: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The parts of a decoder layer, each of which reads the residual and has something to add to it.
 
 The residual is added to in place, and late: a sublayer returns its `update`, and the next one adds that in the same
-kernel that normalizes.
+kernel that normalizes. That is its `read`, which residual.py makes.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol
 
 from transom.services.kernels.backend import Backend, Norm
 from transom.services.kernels.batch import Array, Batch
+from transom.services.kernels.hyper_connections import Reader
 from transom.services.models.loading.projections import Projection
 
 
@@ -43,12 +44,11 @@ class Mixer(Protocol[Array]):
 class MixerFront(Generic[Array]):
     """All of a layer that its own cache depends on."""
 
-    backend: Backend[Array]
-    norm: Norm[Array]
+    read: Reader[Array]
     mixer: Mixer[Array]
 
     def store(self, residual: Array, update: Array | None, step: Pass) -> Any:
-        return self.mixer.store(self.backend.norm(residual, self.norm, update), step)
+        return self.mixer.store(self.read(residual, update), step)
 
     def attend(self, stored: Any, step: Pass) -> Array:
         return self.mixer.attend(stored, step)
@@ -66,12 +66,24 @@ class Mixing(Generic[Array]):
 
 @dataclass(frozen=True)
 class FeedForward(Generic[Array]):
-    backend: Backend[Array]
-    norm: Norm[Array]
+    read: Reader[Array]
     mlp: Projection[Array]
 
     def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
-        return self.mlp(self.backend.norm(residual, self.norm, update))
+        return self.mlp(self.read(residual, update))
+
+
+@dataclass(frozen=True)
+class HashedFeedForward(Generic[Array]):
+    """An MoE that looks each token's experts up by its id."""
+
+    read: Reader[Array]
+    moe: Callable[[Array, Array], Array]
+    complete: Projection[Array]
+    """What comes between a rank's term and the residual."""
+
+    def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
+        return self.complete(self.moe(self.read(residual, update), step.batch.tokens))
 
 
 @dataclass(frozen=True)

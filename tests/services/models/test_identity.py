@@ -27,6 +27,8 @@ WHEN_SET = {
     "side_moe": specs.SideMoeSpec(specs.MoeSpec(4, 2, 8, "silu", renormalize=True), specs.NormSpec(1e-6)),
     "indexer": specs.IndexerSpec(4, 16, 8, False, specs.NormSpec(1e-6, is_layer_norm=True)),
     "own_input": specs.LayerInputSpec(8, 300, "silu", specs.NormSpec(1e-6)),
+    "compressor": specs.CompressorSpec(4, overlaps=True),
+    "hyper_connections": specs.HyperConnectionSpec(4, 20, 1e-6, 1e-6),
     **dict.fromkeys(
         ["qk_norm", "joint_qk_norm", "value_norm", "mixer_output_norm", "mlp_output_norm"], specs.NormSpec(1e-6)
     ),
@@ -125,7 +127,12 @@ def with_all_parts(spec):
     full = replace(layer, mixer=attention, side_moe=WHEN_SET["side_moe"], own_input=WHEN_SET["own_input"])
     recurrent = replace(layer, mixer=specs.RecurrentSpec("delta", 2, 4, 8, 8, 4, 1e-6, "separate"))
     mla = specs.MlaSpec(4, 24, 40, 8, 12, 20, 0.2, None, WHEN_SET["rope"], True, 1e-6, False, WHEN_SET["indexer"])
-    return replace(spec, decoder=replace(spec.decoder, layers=(full, recurrent, replace(layer, mixer=mla))))
+    entries = {"compressor": WHEN_SET["compressor"], "indexer": specs.EntryIndexerSpec(4, 16, 8)}
+    compressed = replace(
+        layer, mixer=specs.CompressedAttentionSpec(4, 8, 16, 4, 10, WHEN_SET["rope"], 2, 8, 1e-6, **entries)
+    )
+    decoder = replace(spec.decoder, hyper_connections=WHEN_SET["hyper_connections"])
+    return replace(spec, decoder=replace(decoder, layers=(full, compressed, recurrent, replace(layer, mixer=mla))))
 
 
 def test_each_field_of_each_spec_changes_the_identity_even_in_one_layer_alone(spec_of):

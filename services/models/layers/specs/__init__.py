@@ -13,6 +13,7 @@ from transom.services.models.layers.specs.attention import (
     RopeParameters,
     kv_heads_per_rank,
 )
+from transom.services.models.layers.specs.compressed import CompressedAttentionSpec, CompressorSpec, EntryIndexerSpec
 from transom.services.models.layers.specs.decoder import (
     DeclaredSettings,
     DecoderSpec,
@@ -21,14 +22,19 @@ from transom.services.models.layers.specs.decoder import (
     MixerSpec,
     mixer_prefix,
 )
+from transom.services.models.layers.specs.hyper_connections import HyperConnectionSpec
 from transom.services.models.layers.specs.mlp import MlpSpec, MoeSpec, SideMoeSpec
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.layers.specs.recurrent import RecurrentSpec
 
 __all__ = [
     "AttentionSpec",
+    "CompressedAttentionSpec",
+    "CompressorSpec",
     "DeclaredSettings",
     "DecoderSpec",
+    "EntryIndexerSpec",
+    "HyperConnectionSpec",
     "IndexerSpec",
     "LayerInputSpec",
     "LayerSpec",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from transom.services.kernels.activations import Activation
 from transom.services.models.layers.specs.attention import AttentionSpec, MlaSpec, RopeParameters
+from transom.services.models.layers.specs.compressed import CompressedAttentionSpec
+from transom.services.models.layers.specs.hyper_connections import HyperConnectionSpec
 from transom.services.models.layers.specs.mlp import MlpSpec, MoeSpec, SideMoeSpec
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.layers.specs.recurrent import RecurrentSpec
@@ -30,7 +32,7 @@ class LayerInputSpec:
         yield MatrixSpec(f"{prefix}.per_layer_projection", "attention", hidden_size, self.size)
 
 
-MixerSpec = AttentionSpec | MlaSpec | RecurrentSpec
+MixerSpec = AttentionSpec | MlaSpec | CompressedAttentionSpec | RecurrentSpec
 
 
 def mixer_prefix(layer_prefix: str, mixer: MixerSpec) -> str:
@@ -108,13 +110,15 @@ class DecoderSpec:
     draft_layers: int = 0
     """Stored after the others for speculative decoding, and not used."""
     declared: DeclaredSettings = DeclaredSettings()
+    hyper_connections: HyperConnectionSpec | None = None
+    """They take the place of each `x +=` in the layers, which may then have only a mixer and an MLP."""
 
     @property
     def mixers(self) -> list[MixerSpec]:
         return [layer.mixer for layer in self.layers if layer.mixer is not None]
 
     @property
-    def attentions(self) -> list[AttentionSpec | MlaSpec]:
+    def attentions(self) -> list[AttentionSpec | MlaSpec | CompressedAttentionSpec]:
         return [mixer for mixer in self.mixers if not isinstance(mixer, RecurrentSpec)]
 
     @property
@@ -135,5 +139,7 @@ class DecoderSpec:
             yield from self.layer_input.embedding_matrices(len(self.layers), self.hidden_size)
         for index, layer in enumerate(self.layers):
             yield from layer.matrices(f"layers.{index}", self.hidden_size, ranks)
+        if self.hyper_connections is not None:
+            yield from self.hyper_connections.matrices(len(self.layers), self.hidden_size)
         if not self.tied_embeddings:
             yield MatrixSpec("lm_head", "head", self.vocab_size, self.hidden_size, "outputs")
