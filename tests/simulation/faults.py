@@ -7,7 +7,7 @@ from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
-from simulation.models import LAYOUTS, TILE_TOKENS, Vision, with_tiles
+from simulation.models import LAYOUTS, SPARSE_LAYOUTS, TILE_TOKENS, Vision, with_tiles
 from simulation.precision import MIXED
 from simulation.worker import TIMEOUT
 from simulation.world import WORKER_TIMEOUT, Client, Shape, World
@@ -19,22 +19,28 @@ LAYERS = [[10, 10, None], [6, 6, None, None], [None], [7], [3, 9, None]]
 LONGEST = 56
 BUSY_SECONDS = 8.0
 SEEDS_OF_A_KIND = 200
-"""So many seeds have exact workers, and the next so many a mix of KV types. Then both follow with other caches."""
+"""So many seeds have exact workers, and the next so many a mix of KV types. Both follow for each of `CACHES`."""
+CACHES = ("windows", "other", "sparse")
 STOP_TOKENS = tuple(range(100))
 
 
-def random_world(clock, mixes_precisions, has_other_caches):
+def random_world(clock, mixes_precisions, caches):
     def step_seconds(tokens):
         # Now and then a device stalls, so that a whole transfer can happen within one step.
         return 0.02 + 0.004 * tokens + 0.5 * (clock.random.random() < 0.03)
 
     pick = clock.random.choice
-    layout = pick(LAYOUTS) if has_other_caches else Layout(pick(LAYERS), 1, 1, 1, 4)
+    if caches == "windows":
+        layout = Layout(pick(LAYERS), 1, 1, 1, 4)
+    else:
+        layout = pick(SPARSE_LAYOUTS if caches == "sparse" else LAYOUTS)
     options = {"reuse": pick([True] * 4 + [False]), "scratch": pick([True, False])}
     options |= {"host_pages": pick([0, 30]), "disk_bytes": pick([0, 0, 9000])}
     pages = int(layout.peak_pages(LONGEST) * pick([1, 1.3, 2, 5]))
     shape = Shape(layout, pages, LONGEST, pick([3, 16, 64]), step_seconds, options, sequences=pick([3, 16]))
-    if has_other_caches:
+    if caches == "sparse":  # Their prefixes have more blocks.
+        options |= {"host_pages": 3 * options["host_pages"], "disk_bytes": 4 * options["disk_bytes"]}
+    if caches == "other":
         shape.vision = pick([None, Vision(False), Vision(True), Vision(True)])
         if shape.vision and shape.vision.is_bidirectional:
             shape.pages = max(pages, layout.prefill_pages(LONGEST, TILE_TOKENS, has_scratch=False))
@@ -108,8 +114,8 @@ def check_answer(client):
 
 def simulate(seed):
     """Returns counts of what happened."""
-    has_other_caches, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND % 4, 2)
-    world = random_world(clock := Clock(seed), mixes_precisions, has_other_caches)
+    kind, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND, 2)
+    world = random_world(clock := Clock(seed), mixes_precisions, CACHES[kind % len(CACHES)])
     try:
         for _ in range(24):
             clock.after(clock.random.uniform(0, BUSY_SECONDS), add_client, world)

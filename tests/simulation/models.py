@@ -1,13 +1,13 @@
 """The caches of simulated models that have more than sliding windows, and their images.
 
-Each layer's KV, each matrix and each tail fills one page, since the simulated network carries whole pages.
+Each cache, each matrix and each tail fills one page, since the memory model tells only pages and rows apart.
 """
 
 from dataclasses import dataclass
 
 from transom.kvcache import Layout
 from transom.proto.images import Tile, tile_digest
-from transom.transceiver.cache_specs import KvSpec, StateSpec
+from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 
 TOKENS_PER_BLOCK = 4
 TILE_TOKENS = 7
@@ -25,6 +25,16 @@ def chunks(tokens):
     return KvSpec(1, 4, tokens, is_chunked=True)
 
 
+def entries(rate, is_indexer=False):
+    """Its rows are as long as it takes to fill a page."""
+    return EntrySpec(32 // -(-TOKENS_PER_BLOCK // rate), rate, is_indexer=is_indexer)
+
+
+def compressor(rate, overlaps=False, is_indexer=False):
+    buffer = BufferSpec(8, rate, overlaps, is_indexer)
+    return entries(rate, is_indexer), buffer, buffer
+
+
 def layout_of(*caches):
     return Layout.for_caches(caches, 1, 1, TOKENS_PER_BLOCK)
 
@@ -38,6 +48,12 @@ LAYOUTS = [
     layout_of(chunks(10), chunks(10), FULL),
     layout_of(chunks(8), window(5), FULL),
     layout_of(window(3), window(3), window(3), FULL),
+]
+SPARSE_LAYOUTS = [
+    layout_of(FULL, entries(1, is_indexer=True), FULL, FULL),
+    layout_of(window(5), *compressor(2, overlaps=True), *compressor(2, overlaps=True, is_indexer=True)),
+    layout_of(window(6), *compressor(3, overlaps=True), *compressor(12)),
+    layout_of(window(3), *compressor(4), *compressor(16), *compressor(16)),
 ]
 
 

@@ -23,24 +23,43 @@ SHARE_THAT_CANNOT_PACK = 0.2
 
 @dataclass
 class Region:
-    """Some pages of a memory model's device or of a staging buffer. It is sliced by bytes, as a real buffer is."""
+    """Equal runs of bytes in a memory model's device or in a staging buffer, each as (page, offset in it)."""
 
     store: dict
-    pages: list
-    page_bytes: int
+    runs: list
+    run_bytes: int
 
     def __len__(self):
-        return len(self.pages) * self.page_bytes
+        return len(self.runs) * self.run_bytes
 
     def __getitem__(self, cut):
-        return Region(self.store, self.pages[: cut.stop // self.page_bytes], self.page_bytes)
+        """The start of a staging buffer, which is one run."""
+        assert cut.stop <= self.run_bytes, "a message is larger than a staging buffer"
+        return Region(self.store, self.runs, cut.stop)
+
+    def read(self):
+        """What it holds, by offset from its start."""
+        return {
+            index * self.run_bytes + offset - start: kv
+            for index, (page, start) in enumerate(self.runs)
+            for offset, kv in self.store.get(page, {}).items()
+            if start <= offset < start + self.run_bytes
+        }
+
+    def write(self, contents):
+        for page, start in self.runs:
+            slots = self.store.get(page, {}).items()
+            self.store[page] = {offset: kv for offset, kv in slots if not start <= offset < start + self.run_bytes}
+        for offset, kv in contents.items():
+            page, start = self.runs[offset // self.run_bytes]
+            self.store[page][start + offset % self.run_bytes] = kv
 
     def copy_from(self, source):
-        for page, source_page in zip(self.pages, source.pages, strict=True):
-            self.store[page] = dict(source.store.get(source_page, {}))
+        assert len(self) == len(source)
+        self.write(source.read())
 
     def spoil(self):
-        self.store.update({page: {} for page in self.pages})
+        self.write({})
 
 
 class Memory:
@@ -48,9 +67,11 @@ class Memory:
 
     def __init__(self, network, worker, buffer_count, is_on_gpu):
         self._network, self._device, self.is_on_gpu = network, worker.memory.device, is_on_gpu
-        self._page_bytes = page_bytes = worker.shape.layout.page_bytes
+        layout = worker.shape.layout
+        self._page_bytes = layout.page_bytes
         self._process_id = len(network.workers)
-        self.buffers = [Region({}, [0, 1, 2], page_bytes) for _ in range(buffer_count)]
+        buffer_bytes = max(3 * layout.page_bytes, layout.largest_slice_bytes)
+        self.buffers = [Region({}, [(0, 0)], buffer_bytes) for _ in range(buffer_count)]
 
     def as_run(self, span):
         return None if self.is_on_gpu or span.as_run() is None else self._region(span)
@@ -68,8 +89,8 @@ class Memory:
     def offer(self, span):
         if self.is_on_gpu:
             return None
-        pages = span.rows().tobytes()
-        fields = {"first_number": span.numbers[0], "slice_bytes": self._page_bytes, "addresses": pages}
+        addresses = span.offsets.tobytes()
+        fields = {"first_number": span.numbers[0], "slice_bytes": span.cut.piece_bytes, "addresses": addresses}
         return ReadOffer(process_id=self._process_id, proof=bytes(PROOF_BYTES), proof_address=1, **fields)
 
     def can_read(self, offer):
@@ -80,11 +101,14 @@ class Memory:
         sender = list(self._network.workers.values())[offer.process_id - 1]
         if sender.is_dead:
             return "no such process"
-        pages = np.frombuffer(offer.addresses, np.int64).tolist()
-        self._region(span).copy_from(Region(sender.memory.device, pages, self._page_bytes))
+        runs = self._runs(np.frombuffer(offer.addresses, np.int64))
+        self._region(span).copy_from(Region(sender.memory.device, runs, offer.slice_bytes))
 
     def _region(self, span):
-        return Region(self._device, span.rows().tolist(), self._page_bytes)
+        return Region(self._device, self._runs(span.rows() * span.cut.step_bytes), span.cut.row_bytes)
+
+    def _runs(self, offsets):
+        return [divmod(offset, self._page_bytes) for offset in offsets.tolist()]
 
 
 @dataclass(eq=False)
@@ -133,7 +157,7 @@ class Link:
     def send(self, peer, buffer, tag, on_end):
         send = Send(self, peer, buffer, on_end)
         self.sends[send] = None
-        self.network.packed_messages += len(buffer.pages) > 1
+        self.network.packed_messages += len(buffer) > self.worker.shape.layout.largest_slice_bytes
         receiver = self.network.links[peer]
         receiver.announce_pages()
         if self.network.gets_through(self.worker.address, peer):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from support.memory_model import MemoryModel
 from transom.proto.capabilities import Capability
+from transom.transceiver.cache_specs import BufferSpec, StateSpec
 
 
 class Precision(NamedTuple):
@@ -51,7 +52,7 @@ class RoundingMemory(MemoryModel):
             self.device[page].clear()
         types = frozenset([self.dtype])
         for group, spec in enumerate(group.spec for group in self.layout.groups):
-            for position in range(spec.first_live_token(start), start):
+            for position in self.with_rows(group, range(spec.first_live_token(start), start)):
                 slots = self.slots(lease, group, position)
                 assert slots, "scratch from an earlier step was read"
                 for page, origin in slots:
@@ -63,13 +64,13 @@ class RoundingMemory(MemoryModel):
         self.narrowed_reads += bool(types - {"auto", self.dtype})
 
         for group in range(len(self.layout.groups)):
-            for position in range(start, end):
+            for position in self.with_rows(group, range(start, end)):
                 for page, origin in self.slots(lease, group, position):
                     page[self.offset(group, position)] = Kv(origin, self._dtype_of(group), types)
 
     def _dtype_of(self, group):
-        """A state is never narrowed."""
-        return self.dtype if self.layout.groups[group].spec.can_rewind else "auto"
+        """States and buffers are never narrowed."""
+        return "auto" if isinstance(self.layout.groups[group].spec, StateSpec | BufferSpec) else self.dtype
 
 
 class Converter:
@@ -89,6 +90,4 @@ class Converter:
 
 def _convert(region, source, target):
     """What is not of the source's type turns into garbage."""
-    for page in region.pages:
-        slots = region.store[page].items()
-        region.store[page] = {offset: kv.converted(target) for offset, kv in slots if kv.dtype == source}
+    region.write({offset: kv.converted(target) for offset, kv in region.read().items() if kv.dtype == source})

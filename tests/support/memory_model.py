@@ -8,10 +8,15 @@ from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.tiers import Fetch
 
 
+def _row_offsets(group, tokens_per_block):
+    row_bytes = group.page_shape[-1] * group.item_bytes if group.spec.can_rewind else 0
+    return [token // group.spec.tokens_per_row * row_bytes for token in range(tokens_per_block)]
+
+
 class MemoryModel:
     """Makes a cache manager's copies and runs its steps, and fails when a step reads KV that is not its own.
 
-    A page is a dict from a token's offset in its block to (hash of the prefix, group, column).
+    A page is a dict from a row's offset in it, in bytes, to (hash of the prefix, group, column).
     """
 
     def __init__(self, layout):
@@ -19,6 +24,7 @@ class MemoryModel:
         self.pages = {tier: defaultdict(dict) for tier in (Tier.DEVICE, Tier.HOST)}
         self.device = self.pages[Tier.DEVICE]
         self.files = {}
+        self._offsets = [_row_offsets(group, layout.tokens_per_block) for group in layout.groups]
 
     def make(self, moves):
         """Carry out what `take_moves` has listed."""
@@ -49,7 +55,7 @@ class MemoryModel:
         return lease.keys.parent_key(0)
 
     def slots(self, lease, group, position):
-        """The pages that have the token at a position, each with what it should hold there. Scratch has none."""
+        """The pages that have the row which a position finishes, each with what it should hold. Scratch has none."""
         table = lease.tables[group]
         pages = table.pages
         if self.layout.groups[group].spec.can_rewind:
@@ -63,11 +69,16 @@ class MemoryModel:
         return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
 
     def offset(self, group, position):
-        """Where a token is in its page. A state has one place, which each token overwrites."""
-        return position % self.layout.tokens_per_block if self.layout.groups[group].spec.can_rewind else 0
+        """Where a token's row is in its page. A state has one place, which each token overwrites."""
+        return self._offsets[group][position % self.layout.tokens_per_block]
+
+    def with_rows(self, group, positions):
+        """Those of the positions that finish a row."""
+        rate = self.layout.groups[group].spec.tokens_per_row
+        return [position for position in positions if (position + 1) % rate == 0]
 
     def write(self, lease, group, positions):
-        for position in positions:
+        for position in self.with_rows(group, positions):
             for page, value in self.slots(lease, group, position):
                 page[self.offset(group, position)] = value
 
@@ -84,6 +95,6 @@ class MemoryModel:
                 self._read(lease, group, range(earlier.start, end))
 
     def _read(self, lease, group, positions):
-        for position in positions:
+        for position in self.with_rows(group, positions):
             for page, value in self.slots(lease, group, position):
                 assert page.get(self.offset(group, position)) == value, "wrong or unwritten KV was read"
