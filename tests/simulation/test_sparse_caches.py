@@ -1,4 +1,4 @@
-"""Random fleets whose models keep indexer keys, entries and buffers keep their promises, and planted bugs show there."""
+"""Random fleets with indexer keys, entries and buffers keep their promises, and planted bugs show there."""
 
 from collections import Counter
 
