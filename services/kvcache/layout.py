@@ -29,7 +29,6 @@ from transom.transceiver.parts import Geometry, JoinedPart
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
 _TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
-_TYPICAL_SPARSE_TOKENS = 131_072
 _SPARSE_SLACK = 1.02  # Every step copies the numbers of its sequences' pages, so fewer are worth this much memory.
 
 
@@ -266,11 +265,10 @@ def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
     sizes |= {rounded_up(size, group.unit_bytes) for size in sizes for group in groups if not group.spec.can_rewind}
 
     aligned_sizes = sorted(rounded_up(size, _PAGE_ALIGNMENT) for size in sizes)
-    typical_tokens = _TYPICAL_SPARSE_TOKENS if _is_sparse(groups) else _TYPICAL_TOKENS
 
     def typical_bytes(page_bytes: int) -> int:
         paged = [replace(group, page_bytes=page_bytes) for group in groups]
-        return page_bytes * _peak_pages(paged, typical_tokens, 1, tokens_per_block)
+        return page_bytes * _peak_pages(paged, _TYPICAL_TOKENS, 1, tokens_per_block)
 
     snuggest = min(aligned_sizes, key=typical_bytes)
     if not _is_sparse(groups):

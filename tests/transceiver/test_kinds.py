@@ -1,4 +1,4 @@
-"""Whole requests whose caches are states, chunks, or KV of two shapes: what crosses the link, and that it is enough."""
+"""Whole requests whose caches are states, chunks, entries or KV of two shapes: what crosses the link, and that it is enough."""
 
 import json
 
@@ -10,15 +10,19 @@ from support.pair import Page, Pair
 from support.reference import assert_right, reference_logprobs
 from transom import TransomError
 from transom.kvcache import KvFormat, Tier
+from transom.proto.prompt import Prompt
+from transom.proto.tokens import token_buffer
 from transom.proto.transfer import Refuse, RequestInfo, WantedBlocks
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
 from transom.services.kernels.quantization.kv_rows import encode
+from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.config import read_spec
 from transom.services.server.options import ServerOptions
 
 RECURRENT = ["qwen3.5", "nemotron-h"]
 KINDS = [*RECURRENT, "gemma4", "llama4"]
+SPARSE = ["deepseek-v3.2", "glm-5", "deepseek-v4"]
 OPTIONS = {"dtype": "float32", "backend": "torch", "tokens_per_block": 4, "max_num_tokens": 13, "kv_cache_size": "2MiB"}
 PROMPT = random_prompt(42)
 
@@ -52,7 +56,7 @@ def plan_for(model, capsys, lengths, **options):
     ],
     ids=lambda options: "-".join(options) or "defaults",
 )
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", KINDS + SPARSE)
 def test_the_bytes_that_cross_are_those_of_plan_and_of_the_metrics(tiny, capsys, name, options):
     pair = Pair(tiny(name), no_block_reuse=True, **OPTIONS | options)
     spans = watched(pair)
@@ -147,8 +151,8 @@ def test_block_sizes_may_differ_for_every_kind_whichever_side_has_the_prefix(tin
     pair.assert_clean()
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
-def test_only_attention_is_narrowed_on_its_way_into_an_8_bit_pool(tiny, name):
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "deepseek-v4", pytest.param("glm-5", marks=pytest.mark.wide)])
+def test_only_kv_and_entries_are_narrowed_on_their_way_into_an_8_bit_pool(tiny, name):
     pair = Pair(tiny(name), {"tokens_per_block": 8}, {"kv_cache_dtype": "int8"}, no_block_reuse=True, **OPTIONS)
     sender = pair.context
     pack = sender.pack
@@ -161,20 +165,73 @@ def test_only_attention_is_narrowed_on_its_way_into_an_8_bit_pool(tiny, name):
             assert torch.equal(packed, in_pool)
         else:
             group = sender.engine.layout.groups[span.conversion.group]
-            rows = in_pool.view(torch.float32).view(-1, group.spec.head_size)
+            rows = in_pool.view(torch.float32).view(-1, group.page_shape[-1])
             is_written = rows.isfinite().all(1)
-            expected = encode(rows[is_written], KvFormat("int8", group.spec.head_size))
+            expected = encode(rows[is_written], KvFormat("int8", rows.shape[1], group.spec.rope_size))
             assert torch.equal(packed.view(len(rows), -1)[is_written], expected)
             checked.add(group.label)
         return packed
 
     sender.pack = checking_pack
     answer = pair.answer(PROMPT, max_tokens=1)
-    assert checked == {group.label for group in sender.engine.layout.groups} - {"state"}
+    labels = {group.label for group in sender.engine.layout.groups}
+    assert checked == {label for label in labels if label != "state" and "buffer" not in label}
     # Rounding moves it a little, and a misplaced row or state would move it a lot.
     exact = reference_logprobs(tiny(name), PROMPT, answer.tokens)[0, answer.tokens[0]]
     assert answer.logprobs[0] == pytest.approx(exact.item(), abs=0.1)
     assert pair.failures == 0
+
+
+def test_of_compressed_attention_only_finished_entries_and_live_blocks_cross(tiny):
+    pair = Pair(tiny("deepseek-v4"), **OPTIONS)
+    assert_right(tiny("deepseek-v4"), PROMPT, pair.answer(PROMPT))
+    engine = pair.generation.engine
+    rows = {
+        group.label: size / (group.caches * group.page_shape[-1] * 4)
+        for group, size in zip(engine.layout.groups, engine.stats.transfers.bytes, strict=True)
+    }
+    # 41 tokens are prefilled, so the last block has tokens 40 to 43.
+    entries = {"compressed-3": 41 // 3, "indexer-3": 41 // 3, "compressed-12": 41 // 12}
+    assert rows == entries | {"10": 44 - 32, "buffer-3": 44 - 36, "indexer-buffer-3": 44 - 36, "buffer-12": 44 - 36}
+
+
+def test_blocks_in_which_no_entry_ends_are_not_worth_a_transfer(tiny):
+    model, prompt = tiny("deepseek-v4"), random_prompt(41)
+    pair = Pair(model, host_cache_size="2MiB", **OPTIONS)
+    pair.answer(prompt, max_tokens=1)
+    engine = pair.generation.engine
+    cache = engine.cache
+    while cache.tree.nodes:
+        cache.tree.evict_one()
+    pair.generation.runner.block_copier.make(cache.take_moves())
+
+    # The host forgets the first block of the entries of 12 tokens, as it does when it is full.
+    group = [each.label for each in engine.layout.groups].index("compressed-12")
+    key = prompt_keys(Prompt(token_buffer(prompt)), engine.scope, 4).prefix_key(4)
+    cache.tiers.free_host_pages += cache.tiers.host.pop((group, key))
+    cache.directory.remove(group, key, Tier.HOST)
+
+    pair.generation.sent.clear()
+    client = pair.submit(prompt)
+    pair.run()
+    assert_right(model, prompt, client.answer)
+    assert (pair.generation.sent, pair.failures, client.outputs[0].reused_tokens) == ([], 0, 40)
+    pair.assert_clean()
+
+
+def test_a_request_for_only_such_blocks_is_refused(tiny):
+    def ask_for_the_first_block(item):
+        if not isinstance(item, RequestInfo):
+            return item
+        windows = dict.fromkeys(item.windows, WantedBlocks(positions=(), hashes=()))
+        windows["compressed-12"] = WantedBlocks(positions=(0,), hashes=item.windows["compressed-12"].hashes[:1])
+        return item.model_copy(update={"windows": windows})
+
+    pair = Pair(tiny("deepseek-v4"), **OPTIONS)
+    pair.tamper = ask_for_the_first_block
+    assert_right(tiny("deepseek-v4"), PROMPT, pair.answer(PROMPT))
+    assert pair.context.sent == [Refuse(reason="no block that is asked for has a finished entry")]
+    pair.assert_clean()
 
 
 def test_a_state_is_refused_at_any_position_but_the_last(tiny):
@@ -192,7 +249,8 @@ def test_a_state_is_refused_at_any_position_but_the_last(tiny):
 
 
 @pytest.mark.parametrize(
-    "name", ["nemotron-h", *(pytest.param(name, marks=pytest.mark.wide) for name in ("qwen3.5", "gemma4", "llama4"))]
+    "name",
+    ["nemotron-h", *(pytest.param(name, marks=pytest.mark.wide) for name in ("qwen3.5", "gemma4", "llama4", *SPARSE))],
 )
 def test_blocks_of_every_kind_come_back_from_the_host_and_the_disk(tiny, capsys, tmp_path, name):
     plan = plan_for(tiny(name), capsys, (42,))

@@ -4,8 +4,12 @@ import json
 import re
 from array import array
 
+import pytest
+
 from support.servers import run_transom
+from support.sparse_caches import GLM_5, V3_2, V4_FLASH
 from transom.kvcache import CacheManager, Keys, Layout
+from transom.services.engine.execution.input_buffers import BUFFER_BYTES
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Sequence
@@ -44,6 +48,8 @@ def test_the_manager_admits_what_plan_promises_for_gemma_27b(tmp_path):
     assert plan["lengths"][0] | {"transfer_bytes": 0} == {
         "tokens": 512,
         "concurrent_requests": 8,
+        "cache_bytes": 512 * 62 * 8192,
+        "unused_bytes": 0,
         "transfer_bytes": 0,
         "transfer_bytes_all_blocks": 512 * 62 * 8192,
     }
@@ -62,3 +68,18 @@ def test_the_manager_admits_as_many_recurrent_requests_as_plan_counts():
     pages = (2 << 30) // layout.page_bytes
     for length, requests in ((512, 10), (8192, 4)):
         assert prefilled_at_once(layout, pages, [length] * 12) == pages // layout.peak_pages(length) == requests
+
+
+def test_the_manager_admits_as_many_requests_of_v4_as_plan_counts():
+    layout = Layout.for_caches(V4_FLASH, 1, 2, 32)
+    pages = (512 << 20) // layout.page_bytes
+    # At this length its windows and buffers span nearly as many blocks as they ever do.
+    assert prefilled_at_once(layout, pages, [8190] * 7) == pages // layout.peak_pages(8190) == 5
+
+
+@pytest.mark.parametrize("kv_element", [None, "fp8"])
+@pytest.mark.parametrize("caches", [V3_2, GLM_5, V4_FLASH], ids=["v3.2", "glm-5", "v4"])
+def test_the_page_tables_of_a_full_gpu_leave_room_in_the_input_buffers(caches, kv_element):
+    """Otherwise decode steps could not use CUDA graphs."""
+    pages = (141 << 30) // Layout.for_caches(caches, 8, 2, 32, kv_element).page_bytes
+    assert pages * 4 < 0.6 * BUFFER_BYTES

@@ -1,0 +1,81 @@
+"""What `transom plan` says of models of the published sizes, which are transformers' defaults."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+from support.reference import auto_class
+from transom.services.cli.plan import print_plan
+from transom.services.engine.options import WorkerOptions
+from transom.services.server.options import ServerOptions
+
+V4_RATES = [0, 0, *[4, 128] * 20, 4]
+CONFIGS = {
+    "deepseek-v3.2": hf.DeepseekV32Config,
+    "deepseek-v4": lambda: hf.DeepseekV4Config(compress_ratios=V4_RATES),
+    "glm-5": lambda: hf.GlmMoeDsaConfig(indexer_types=["full", "shared"] * 39),
+    "kimi-k2.5": hf.Kimi_K25Config,
+    "minimax-m2": hf.MiniMaxM2Config,
+    "gemma3": hf.Gemma3Config,
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def printed(config, as_json=True, **options):
+        config.save_pretrained(tmp_path)
+        options = WorkerOptions(dtype="bfloat16", kv_cache_size="20GiB", **options)
+        capsys.readouterr()
+        print_plan(str(tmp_path), ServerOptions(), options, (8000, 128_000), as_json)
+        output = capsys.readouterr().out
+        return json.loads(output) if as_json else output
+
+    return printed
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "gemma3" else pytest.param(name, marks=pytest.mark.wide) for name in CONFIGS]
+)
+def test_the_parameters_are_those_of_transformers_text_model(plan, name):
+    config = CONFIGS[name]()
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config)
+    text_model = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+    parameters = plan(config)["parameters"]
+    assert parameters == pytest.approx(sum(each.numel() for each in text_model.parameters()), rel=1e-3)
+    assert f"{parameters:,}" in plan(config, as_json=False)
+
+
+def test_v4_sends_its_finished_entries_and_a_few_blocks_to_each_rank(plan):
+    short, _ = plan(CONFIGS["deepseek-v4"](), tensor_parallel_size=2)["lengths"]
+    entries = 21 * (7999 // 4) * (512 + 128) + 20 * (7999 // 128) * 512
+    # The last block has tokens 7968 to 7999. The window begins at 7872, and the unfinished entry of 128 at 7936.
+    rows = 43 * 128 * 512 + 20 * 2 * 64 * 512 + 21 * 4 * 32 * (512 + 128)
+    assert short["transfer_bytes"] == 2 * (entries + rows) * 2
+
+
+def test_a_group_counts_its_layers_and_its_caches_apart(plan):
+    groups = plan(CONFIGS["deepseek-v4"]())["groups"]
+    counts = {group["window"]: (group["layers"], group["caches"]) for group in groups}
+    assert counts == {
+        "buffer-4": (21, 84),
+        "indexer-buffer-4": (21, 84),
+        "128": (43, 43),
+        "buffer-128": (20, 40),
+        "compressed-128": (20, 20),
+        "compressed-4": (21, 21),
+        "indexer-4": (21, 21),
+    }
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize(("name", "most_unused"), [("deepseek-v3.2", 0.05), ("glm-5", 0.05), ("deepseek-v4", 0.26)])
+def test_the_unused_room_is_what_does_not_travel(plan, name, most_unused, kv_cache_dtype):
+    figures = plan(CONFIGS[name](), kv_cache_dtype=kv_cache_dtype)
+    for group in figures["groups"]:
+        assert group["unused_block_bytes"] == group["block_bytes"] - group["transfer_block_bytes"]
+    _, long = figures["lengths"]
+    assert 0 < long["unused_bytes"] < most_unused * long["cache_bytes"]
+    assert long["cache_bytes"] - long["unused_bytes"] == pytest.approx(long["transfer_bytes"], rel=0.02)
