@@ -48,6 +48,8 @@ class Shape:
     """Items between the pool's pages."""
     uses_scratch: bool = False
     """Then half of the page table's entries name their place as a scratch slot."""
+    has_wide_tail: bool = True
+    """Whether 8-bit KV keeps what follows a latent in 16 bits."""
 
     @property
     def qkv_width(self):
@@ -61,7 +63,7 @@ class Shape:
 
     @property
     def kv_format(self):
-        wide_tail = self.head_size - self.latent_size if self.latent_size else 0
+        wide_tail = self.head_size - self.latent_size if self.latent_size and self.has_wide_tail else 0
         return self.kv_element and KvFormat(self.kv_element, self.head_size, wide_tail)
 
     @property
@@ -89,6 +91,15 @@ VARIANTS = {
     "shared-kv": Shape(2, 1, 32, 8, 50, qk_norm=True, stores_kv=False, uses_scratch=True),
     "small-images": Shape(2, 1, 32, 8, None, image_tokens=7),
     "images-beyond-the-window": Shape(1, 1, 32, 8, 20, image_tokens=140),
+}
+# What only `store` sees of sparse attention: DeepSeek V4's window, whose norms span the latent, and an indexer's keys.
+_WINDOW = Shape(9, 1, 48, 8, 10, qk_norm=True, latent_size=40, uses_scratch=True)
+_INDEXER = Shape(3, 1, 42, 8, None, latent_size=34, has_wide_tail=False)
+LATENT_VARIANTS = {
+    "normed-window": _WINDOW,
+    "normed-window-fp8": replace(_WINDOW, kv_element="fp8"),
+    "indexer-fp8": replace(_INDEXER, kv_element="fp8"),
+    "indexer-int8": replace(_INDEXER, kv_element="int8", page_gap=16),
 }
 DEEPSEEK = Shape(70, 1, 576, 32, None, latent_size=512)
 # Published models' heads, which between them have most of the variants.
@@ -217,7 +228,8 @@ def assert_same_kv(actual, expected, kv_format, dtype):
     assert (errors > TOLERANCES[dtype]).float().mean() < 0.01
 
 
-def check_store_and_attend(backend, shape, spans=RAGGED):
+def check_store(backend, shape, spans=RAGGED):
+    """Returns the arguments of `attend`."""
     reference = reference_for(backend)
     layer, batch, pool = paged_inputs(shape, spans, backend)
     qkv = random(backend, len(batch.tokens), shape.qkv_width)
@@ -225,7 +237,12 @@ def check_store_and_attend(backend, shape, spans=RAGGED):
     queries = reference.store(qkv, layer, batch, pool).contiguous()
     assert_close(backend.store(qkv, layer, batch, own_pool), queries)
     assert_same_kv(own_pool, pool, layer.kv_format, backend.dtype)
-    assert_close(backend.attend(queries, layer, batch, pool), reference.attend(queries, layer, batch, pool))
+    return queries, layer, batch, pool
+
+
+def check_store_and_attend(backend, shape, spans=RAGGED):
+    arguments = check_store(backend, shape, spans)
+    assert_close(backend.attend(*arguments), reference_for(backend).attend(*arguments))
 
 
 def expanded_inputs(backend, shape, spans, key_size, value_size):

@@ -18,7 +18,7 @@ from transom.services.kernels.triton.paging import Paging, items_before, locate
 # Finite, so that a row that has seen no key yet gives zeros rather than NaN when it meets its first.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
-_WGMMA_ROWS = tl.constexpr(64)
+WGMMA_ROWS = tl.constexpr(64)
 
 
 @triton.jit
@@ -179,7 +179,7 @@ def _fold_narrow(
         tail_dims = tl.arange(0, SHAPE.padded_tail)[None, :]
         key_tails = tl.load(tails_of(rows, SHAPE)[:, None] + tail_dims, tail_dims < SHAPE.tail, 0.0)
         scores = tl.dot(tails, tl.trans(key_tails.to(tails.dtype)), scores, input_precision="ieee")
-        if vectors.shape[0] < _WGMMA_ROWS:
+        if vectors.shape[0] < WGMMA_ROWS:
             # Triton would not prefetch one load for two operands' layouts. An eviction policy keeps the two apart.
             codes, _ = load_codes(rows, vectors.dtype, SHAPE, IS_LAST_USE=True)
     else:

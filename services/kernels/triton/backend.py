@@ -27,17 +27,16 @@ from transom.services.kernels.triton import (
     runs,
     tiles,
 )
-from transom.services.kernels.triton.paging import Geometry, Paging
+from transom.services.kernels.triton.paging import Geometry, paging_arguments
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.recurrent import TritonRecurrent
-from transom.services.kernels.triton.tiles import Chip
+from transom.services.kernels.triton.sparse import TritonSparse
+from transom.services.kernels.triton.tiles import MOST_REGISTERS, Chip, launch_options
 
 _NO_WINDOW = 1 << 30
 _COLUMNS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 8
 _KEYS_IN_A_SLICE = 2048  # 128 MiB, expanded into DeepSeek V3's 128 heads
-# Given no limit, ptxas aims lower. On sm_80, decoding in chunks and prefilling images then spill to get there.
-_MOST_REGISTERS = 255
 _RUN_ROWS = 64
 _RUN_COLUMNS = 128
 _RUN_DEPTH_BYTES = 128
@@ -84,6 +83,7 @@ class TritonBackend(TorchBackend):
         super().__init__(device, dtype)
         self._chip = chip
         self.recurrent = TritonRecurrent(dtype)
+        self.sparse = TritonSparse(device, chip)
 
     def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> TritonStack:
         plain = super().stack(count, parts_of, bias)
@@ -135,8 +135,9 @@ class TritonBackend(TorchBackend):
         shape = _geometry(layer, pool)
         heads = shape.query_heads + (shape.sides * shape.kv_heads if layer.stores_kv else 0)
         rotated_pairs = 0 if layer.rotation is None else layer.rotation.shape[1] // 2
+        codes = 0 if layer.kv_format is None else layer.kv_format.codes
         cache_write.store[len(qkv), cdiv(heads, _HEADS_AT_ONCE)](
-            *_paging(layer, batch, pool),
+            *paging_arguments(layer.slot, batch, pool),
             qkv,
             queries,
             *[None if norm is None else norm.weight for norm in norms],
@@ -146,7 +147,7 @@ class TritonBackend(TorchBackend):
             layer.kv_scales,
             batch.sequence_of_token,
             shape,
-            cache_write.Projected(qkv.shape[1], heads, layer.projects_values, rotated_pairs),
+            cache_write.Projected(qkv.shape[1], heads, layer.projects_values, rotated_pairs, codes),
             _HEADS_AT_ONCE,
         )
         return queries
@@ -207,7 +208,7 @@ class TritonBackend(TorchBackend):
                     float(layer.scale),
                     sizes,
                     tile,
-                    **_options(tile, dependent_loads=1),
+                    **launch_options(tile, dependent_loads=1),
                 )
         return means.to(queries.dtype).flatten(1)
 
@@ -225,7 +226,7 @@ class TritonBackend(TorchBackend):
         splits_of = queries.new_empty(batch.decodes, 2, dtype=torch.int32)
         partial = (parts, log_totals, splits_of)
         decode.decode[splits.most * head_tiles,](
-            *_paging(layer, batch, pool),
+            *paging_arguments(layer.slot, batch, pool),
             out,
             queries,
             layer.sinks,
@@ -236,8 +237,8 @@ class TritonBackend(TorchBackend):
             shape,
             tile,
             splits.least_tiles,
-            maxnreg=_MOST_REGISTERS if shape.is_chunked else None,
-            **_options(tile),
+            maxnreg=MOST_REGISTERS if shape.is_chunked else None,
+            **launch_options(tile),
         )
         decode.combine[batch.decodes * shape.query_heads,](out, layer.sinks, partial, shape)
 
@@ -252,7 +253,7 @@ class TritonBackend(TorchBackend):
         first_tile = batch.decodes // tile.rows + batch.decodes
         end_tile = len(queries) // tile.rows + sequences
         prefill.prefill[(end_tile - first_tile) * shape.query_heads,](
-            *_paging(layer, batch, pool),
+            *paging_arguments(layer.slot, batch, pool),
             out,
             queries,
             layer.sinks,
@@ -263,8 +264,8 @@ class TritonBackend(TorchBackend):
             *_scoring(layer),
             shape,
             tile,
-            maxnreg=None if batch.visible_ends is None else _MOST_REGISTERS,
-            **_options(tile),
+            maxnreg=None if batch.visible_ends is None else MOST_REGISTERS,
+            **launch_options(tile),
         )
 
 
@@ -296,7 +297,7 @@ def _gather(
     shape = _geometry(layer, pool)
     latents = pool.new_empty(keys, shape.size, dtype=dtype)
     tails = pool.new_empty(keys, shape.tail, dtype=dtype)
-    expanded.gather[keys,](*_paging(layer, batch, pool), latents, tails, sequence, first_key, shape)
+    expanded.gather[keys,](*paging_arguments(layer.slot, batch, pool), latents, tails, sequence, first_key, shape)
     return latents, tails
 
 
@@ -318,21 +319,8 @@ def _geometry(layer: Attention[Tensor], pool: Tensor) -> Geometry:
     return Geometry(layer.query_heads, kv_heads, layers, sides, block, *sizes, *row, page_gap, layer.is_chunked)
 
 
-def _paging(layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> tuple[Paging, int, int, int, int]:
-    """Return the arguments with which every kernel that touches the pool begins."""
-    slot = layer.slot
-    paging = Paging(pool, batch.page_table, batch.table_offsets, batch.positions)
-    group_start = slot.group * batch.table_offsets.shape[1]
-    return paging, group_start, slot.pages_per_block, slot.column, slot.layer
-
-
 def _scoring(layer: Attention[Tensor]) -> tuple[int, tuple[float, float | None]]:
     """Return the attention kernels' arguments `window` and `scoring`."""
     window = min(layer.window or _NO_WINDOW, _NO_WINDOW)
     soft_cap = None if layer.soft_cap is None else float(layer.soft_cap)
     return window, (float(layer.scale), soft_cap)
-
-
-def _options(tile: tiles.Tiles, dependent_loads: int = 2) -> dict[str, int]:
-    # Triton shares its stages between the loads that wait for each other: the pages' numbers, and then the pages.
-    return {"num_warps": tile.warps, "num_stages": dependent_loads * (tile.buffers - 1) + 1}

@@ -7,7 +7,7 @@ If only the head's start is rotated, the rest is paired up too, and turned by no
     first     0 1     | 4 5 6
     second        2 3 |       7 8 9
 
-With MLA the pairs are the row's tail, and the latent before them is copied as it is.
+With MLA the pairs are the row's tail, and the latent before them is not turned. A norm spans both.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,8 @@ class Projected(NamedTuple):
     """Those of Q, and those of K and V to write."""
     projects_values: bool
     rotated_pairs: int
+    codes: int
+    """With 8-bit KV, how many of a head's elements become codes. An indexer's keys are like MLA's, but all do."""
 
 
 @triton.jit(do_not_specialize=SLOT_ARGUMENTS)
@@ -80,8 +82,17 @@ def store(
     source = qkv + token * ROW.width + source_heads * WIDTH
     first = tl.load(source + firsts, is_head & is_pair, 0.0).to(tl.float32)
     second = tl.load(source + seconds, is_head & is_pair, 0.0).to(tl.float32)
+    dims = tl.arange(0, SHAPE.padded)[None, :]
+    is_latent = dims < SHAPE.size
+    if SHAPE.tail:
+        latent = tl.load(source + dims, is_head & is_latent, 0.0).to(tl.float32)
     if query_weight is not None:
-        factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SHAPE.size + epsilon)
+        squares = tl.sum(first * first + second * second, 1)
+        if SHAPE.tail:
+            squares += tl.sum(latent * latent, 1)
+        factor = tl.rsqrt(squares[:, None] / WIDTH + epsilon)
+        if SHAPE.tail:
+            latent *= _norm_factors(factor, query_weight, key_weight, None, is_query, is_value, dims, is_latent)
         first *= _norm_factors(factor, query_weight, key_weight, value_weight, is_query, is_value, firsts, is_pair)
         second *= _norm_factors(factor, query_weight, key_weight, value_weight, is_query, is_value, seconds, is_pair)
     if rotation is not None:
@@ -110,23 +121,26 @@ def store(
     if SHAPE.element is None:
         tl.store(slot + firsts, rounded[0], is_cached & is_pair)
         tl.store(slot + seconds, rounded[1], is_cached & is_pair)
-    elif SHAPE.tail:
+    elif ROW.codes < WIDTH:
         tl.store(tails_of(slot, SHAPE) + pairs, to_bfloat16(first), is_cached & is_pair)
         tl.store(tails_of(slot, SHAPE) + pairs + HALF, to_bfloat16(second), is_cached & is_pair)
 
     if SHAPE.tail:
-        dims = tl.arange(0, SHAPE.padded)[None, :]
-        is_latent = is_head & (dims < SHAPE.size)
-        latent = tl.load(source + dims, is_latent, 0.0)
-        tl.store(target + dims, latent, is_latent & is_query)
+        rounded_latent = latent.to(qkv.dtype.element_ty)
+        tl.store(target + dims, rounded_latent, is_latent & is_query)
         if SHAPE.element is None:
-            tl.store(slot + dims, latent, is_latent & is_cached)
+            tl.store(slot + dims, rounded_latent, is_latent & is_cached)
 
     if SHAPE.element is not None and (tl.program_id(1) + 1) * HEADS > QUERY_HEADS:
-        parts = (latent.to(tl.float32),) if SHAPE.tail else (first, second)
-        places = (dims,) if SHAPE.tail else (firsts, seconds)
         scales = None if kv_scales is None else tl.where(is_value, kv_scales[1], kv_scales[0])
-        store_codes(slot, is_cached, parts, places, scales, SHAPE)
+        halves = ((firsts, is_pair), (seconds, is_pair))
+        if ROW.codes < WIDTH:
+            store_codes(slot, is_cached, (latent,), ((dims, is_latent),), scales, SHAPE, ROW.codes)
+        elif SHAPE.tail:
+            places = ((dims, is_latent), halves[0], halves[1])
+            store_codes(slot, is_cached, (latent, first, second), places, scales, SHAPE, ROW.codes)
+        else:
+            store_codes(slot, is_cached, (first, second), halves, scales, SHAPE, ROW.codes)
 
 
 @triton.jit

@@ -62,8 +62,8 @@ def decode(
     tile = tl.program_id(0) % TILES_SHARING
     kv_head = tl.program_id(0) // TILES_SHARING % SHAPE.kv_heads
     split = tl.program_id(0) // (TILES_SHARING * SHAPE.kv_heads)
-    sequence, first_split, splits = _owner_of_split(
-        split, paging.positions, decodes, shares, window, SHAPE, KEYS, LEAST_TILES
+    sequence, first_split, splits = owner_of_split(
+        split, paging.positions, decodes, shares, window, _key_tiles, SHAPE, KEYS, LEAST_TILES
     )
     if sequence >= decodes:
         return
@@ -135,34 +135,38 @@ def combine(out: tl.tensor, sinks: tl.tensor, partial: tl.tuple, SHAPE: tl.const
 
 
 @triton.jit
-def _owner_of_split(
+def owner_of_split(
     split: tl.tensor,
     positions: tl.tensor,
     decodes: tl.tensor,
     shares: tl.tensor,
-    window: tl.tensor,
+    reach: tl.tensor,
+    COUNT_TILES: tl.constexpr,
     SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
     LEAST_TILES: tl.constexpr,
 ) -> tl.tuple:
-    """Return the sequence that a split belongs to, its first split, and how many it has. A spare one gets `decodes`."""
+    """Return the sequence that a split belongs to, its first split, and how many it has. A spare one gets `decodes`.
+
+    `COUNT_TILES(position, reach, SHAPE, KEYS)` says how many tiles of keys a token has, which must be at least one.
+    """
     all_tiles = tl.zeros((), tl.int32)
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        all_tiles += tl.sum(_key_tiles_of_some(positions, first, decodes, window, SHAPE, KEYS), 0)
+        all_tiles += tl.sum(_key_tiles_of_some(positions, first, decodes, reach, COUNT_TILES, SHAPE, KEYS), 0)
     share = tl.maximum(tl.cdiv(all_tiles, shares), LEAST_TILES)
 
     sequence = tl.zeros((), tl.int32)
     first_split = tl.zeros((), tl.int32)
     splits_so_far = tl.zeros((), tl.int32)
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        key_tiles = _key_tiles_of_some(positions, first, decodes, window, SHAPE, KEYS)
+        key_tiles = _key_tiles_of_some(positions, first, decodes, reach, COUNT_TILES, SHAPE, KEYS)
         splits = tl.where(key_tiles > 0, _splits_for(key_tiles, share), 0)
         is_earlier = (splits_so_far + tl.cumsum(splits, 0) <= split) & (key_tiles > 0)
         sequence += tl.sum(is_earlier.to(tl.int32), 0)
         first_split += tl.sum(tl.where(is_earlier, splits, 0), 0)
         splits_so_far += tl.sum(splits, 0)
     position = tl.load(positions + sequence, sequence < decodes, 0)
-    return sequence, first_split, _splits_for(_key_tiles(position, window, SHAPE, KEYS), share)
+    return sequence, first_split, _splits_for(COUNT_TILES(position, reach, SHAPE, KEYS), share)
 
 
 @triton.jit
@@ -181,11 +185,12 @@ def _key_tiles_of_some(
     positions: tl.tensor,
     first: tl.tensor,
     decodes: tl.tensor,
-    window: tl.tensor,
+    reach: tl.tensor,
+    COUNT_TILES: tl.constexpr,
     SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """The same for the sequences from `first` on, with 0 for those beyond the last."""
+    """Count the tiles of the sequences from `first` on, with 0 for those beyond the last."""
     sequences = first + tl.arange(0, _SEQUENCES_AT_ONCE)
-    key_tiles = _key_tiles(tl.load(positions + sequences, sequences < decodes, 0), window, SHAPE, KEYS)
+    key_tiles = COUNT_TILES(tl.load(positions + sequences, sequences < decodes, 0), reach, SHAPE, KEYS)
     return tl.where(sequences < decodes, key_tiles, 0)

@@ -66,30 +66,34 @@ def to_bfloat16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_codes(
-    rows: tl.tensor, is_row: tl.tensor, parts: tl.tuple, places: tl.tuple, static_scales: tl.tensor, SHAPE: tl.constexpr
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    parts: tl.tuple,
+    places: tl.tuple,
+    static_scales: tl.tensor,
+    SHAPE: tl.constexpr,
+    CODES: tl.constexpr,
 ) -> None:
     """Write the codes and the scale of each row. `rows`, `is_row` and `static_scales`, which may be None, are columns.
 
-    `parts` are float32 tiles, padded with zeros, that each have an equal share of a row's elements. `places` says for
-    each part where those are in the row.
+    `parts` are float32 tiles, padded with zeros, that between them have a row's `CODES` elements. `places` has for
+    each part where its columns are in the row, and which of them are not padding.
     """
     PARTS: tl.constexpr = len(parts)
-    SHARE: tl.constexpr = SHAPE.size // PARTS
     ELEMENT: tl.constexpr = SHAPE.element  # Triton 3.6 cannot pass on a string straight from a tuple
     # As integers, magnitudes keep their order, and NaN is above them all.
-    peak_bits = tl.zeros(parts[0].shape, tl.int32)
-    for part in tl.static_range(PARTS):
-        peak_bits = tl.maximum(peak_bits, _bits(tl.abs(parts[part])))
+    peak_bits = _bits(tl.abs(parts[0]))
+    for part in tl.static_range(1, PARTS):
+        peak_bits = _larger(peak_bits, _bits(tl.abs(parts[part])))
     peak_bits = tl.max(peak_bits, 1, keep_dims=True)
     is_finite = peak_bits < _EXPONENT
     scales = _own_scales(parts, _from_bits(peak_bits), ELEMENT) if static_scales is None else static_scales
 
-    dims = tl.arange(0, parts[0].shape[1])[None, :]
     for part in tl.static_range(PARTS):
         codes = _to_codes(tl.where(is_finite, tl.div_rn(parts[part], scales), 0.0), ELEMENT)
-        tl.store(rows + places[part], codes, is_row & (dims < SHARE))
-    if SHAPE.size < SHAPE.tail_offset:
-        padding = SHAPE.size + tl.arange(0, 4)[None, :]
+        tl.store(rows + places[part][0], codes, is_row & places[part][1])
+    if SHAPE.tail_offset > CODES:
+        padding = CODES + tl.arange(0, 4)[None, :]
         tl.store(rows + padding, 0, is_row & (padding < SHAPE.tail_offset))
     scale_words = (rows + (SHAPE.row_items - _SCALE_BYTES)).to(tl.pointer_type(tl.int32))
     tl.store(scale_words, tl.where(is_finite, _bits(scales), _NAN), is_row)
@@ -117,8 +121,16 @@ def _worst_e4m3_error(parts: tl.tuple, factors: tl.tensor) -> tl.tensor:
     for part in tl.static_range(len(parts)):
         scaled = parts[part] * factors
         rounded = _from_bits((_bits(scaled) + _E4M3_STEP // 2) & -_E4M3_STEP)
-        errors = tl.maximum(errors, tl.abs(scaled - rounded))
+        errors = _larger(errors, tl.abs(scaled - rounded))
     return tl.max(errors, 1, keep_dims=True)
+
+
+@triton.jit
+def _larger(so_far: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Take a tile into a running maximum of each row. Only one of another width needs a reduction."""
+    if tile.shape[1] != so_far.shape[1]:
+        tile = tl.max(tile, 1, keep_dims=True)
+    return tl.maximum(so_far, tile)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from transom.services.kernels.batch import Batch, LayerSlot
 from transom.services.kernels.quantization.kv_format import NarrowKv
 
 SLOT_ARGUMENTS = ["group_start", "pages_per_block", "column", "layer"]
@@ -51,6 +52,15 @@ class Geometry(NamedTuple):
     page_gap: int
     """The items between one page's end and the next one's start."""
     is_chunked: bool
+    tokens_per_entry: int = 1
+    """How many tokens a row stands for. Only the kernels in `sparse` take more than one."""
+
+
+def paging_arguments(slot: LayerSlot, batch: Batch[Tensor], pool: Tensor) -> tuple[Paging, int, int, int, int]:
+    """Return the arguments with which every kernel that touches the pool begins."""
+    paging = Paging(pool, batch.page_table, batch.table_offsets, batch.positions)
+    group_start = slot.group * batch.table_offsets.shape[1]
+    return paging, group_start, slot.pages_per_block, slot.column, slot.layer
 
 
 @triton.jit

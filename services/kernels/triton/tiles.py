@@ -11,6 +11,8 @@ from transom.services.kernels.triton.paging import Geometry
 
 MOST_SPLITS = 128
 SMALLEST_TILE = 16  # of tl.dot
+# Given no limit, ptxas aims lower. On sm_80, decoding in chunks and prefilling images then spill to get there.
+MOST_REGISTERS = 255
 _PROGRAMS_PER_PROCESSOR = 2
 _WAVES = 2  # of programs, so that the last to start leave little of the chip idle
 _LEAST_KEYS_FOR_A_ROW = 4
@@ -55,6 +57,11 @@ def padded(size: int) -> int:
     return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
 
 
+def launch_options(tile: Tiles, dependent_loads: int = 2) -> dict[str, int]:
+    # Triton shares its stages between the loads that wait for each other: the pages' numbers, and then the pages.
+    return {"num_warps": tile.warps, "num_stages": dependent_loads * (tile.buffers - 1) + 1}
+
+
 def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     """Choose the largest tiles that fit the chip."""
     if item_bytes > 2:
@@ -73,7 +80,7 @@ def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
         choices = [Tiles(64, 32, 8, 2)]
     else:
         choices = [Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 3), Tiles(16, 16, 8, 2)]
-    return _first_that_fits(choices, chip.shared_bytes, *_paged_widths(shape), item_bytes)
+    return first_that_fits(choices, chip.shared_bytes, *paged_widths(shape), item_bytes)
 
 
 def expanded_tiles(chip: Chip, query_width: int, value_width: int, item_bytes: int) -> Tiles:
@@ -81,7 +88,7 @@ def expanded_tiles(chip: Chip, query_width: int, value_width: int, item_bytes: i
     choices = [Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3)]
     if item_bytes > 2:
         choices = [Tiles(16, 16, 8, 2)]
-    return _first_that_fits(choices, chip.shared_bytes, query_width, query_width + value_width, item_bytes)
+    return first_that_fits(choices, chip.shared_bytes, query_width, query_width + value_width, item_bytes)
 
 
 def decode_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
@@ -102,10 +109,10 @@ def decode_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
         # With MLA's many heads it is better still to have one program, and so to load each key fewer times.
         room = chip.shared_bytes
         choices = [Tiles(rows, 32, 8, 3), Tiles(rows, 16, 8, 4), Tiles(32, 16, 8, 3)]
-    query_width, kv_width = _paged_widths(shape)
+    query_width, kv_width = paged_widths(shape)
     if shape.element is not None:  # The buffers hold K's bytes and V's, even where MLA has them in one row.
         kv_width = math.ceil(2 * shape.row_items / item_bytes)
-    return _first_that_fits(choices, room, query_width, kv_width, item_bytes)
+    return first_that_fits(choices, room, query_width, kv_width, item_bytes)
 
 
 def decode_splits(chip: Chip, tile: Tiles, head_tiles: int, decodes: int, window: int | None) -> Splits:
@@ -120,13 +127,13 @@ def decode_splits(chip: Chip, tile: Tiles, head_tiles: int, decodes: int, window
     return Splits(shares, least_tiles, most=min(shares + decodes, most_for_one * decodes))
 
 
-def _paged_widths(shape: Geometry) -> tuple[int, int]:
+def paged_widths(shape: Geometry) -> tuple[int, int]:
     """Return the elements that a program holds of a query, and of a key with its value."""
     query_width = shape.padded + (shape.padded_tail if shape.tail else 0)
     return query_width, query_width * shape.sides
 
 
-def _first_that_fits(choices: list[Tiles], room: int, query_width: int, kv_width: int, item_bytes: int) -> Tiles:
+def first_that_fits(choices: list[Tiles], room: int, query_width: int, kv_width: int, item_bytes: int) -> Tiles:
     """Return the first choice that fits in `room` bytes of shared memory, or else the last."""
     for tiles in choices:
         vectors = tiles.rows * query_width + tiles.buffers * tiles.keys * kv_width

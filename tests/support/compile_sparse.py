@@ -1,0 +1,48 @@
+"""Does what `compile_ahead` does, for the sparse kernels. A group is a published case, as in "attend:v3.2:16:fp8".
+
+After the kernel and the case's name come, if wanted, a rank's heads and the element of 8-bit KV.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+from support import compile_ahead
+from support import sparse_cases as cases
+
+
+def compress(backend, case, spans):
+    series, layer, caches = cases.compress_inputs(backend, case, spans)
+    backend.sparse.compress(series, layer, caches.batch(), caches.pools)
+
+
+def select(backend, case, spans):
+    backend.sparse.select(*cases.select_inputs(backend, case, spans)[0])
+
+
+def attend(backend, case, spans):
+    backend.sparse.attend(*cases.attend_inputs(backend, case, spans))
+
+
+KINDS = {
+    "compress": (compress, cases.PUBLISHED_COMPRESSIONS),
+    "select": (select, cases.PUBLISHED_SELECTIONS),
+    "attend": (attend, cases.PUBLISHED_ATTENDINGS),
+}
+
+
+def compile_group(group, backend):
+    """A worker warms up with a decode and a chunk of two tokens. No other step may compile anything."""
+    kind, name, *changes = group.split(":")
+    launch, published = KINDS[kind]
+    case = published[name]
+    for change in changes:
+        case = replace(case, heads=int(change)) if change.isdecimal() else replace(case, kv_element=change)
+    launch(backend, case, [(0, 1), (0, 2)])
+    with compile_ahead.refusing_to_compile():
+        launch(backend, case, [(511, 512)] * 16 + [(0, 16)] * 16)
+
+
+if __name__ == "__main__":
+    compile_ahead.GROUPS = {group: partial(compile_group, group) for group in sys.argv[4:]}
+    compile_ahead.main(*sys.argv[1:])
