@@ -1,4 +1,4 @@
-"""Whole requests whose caches are states, chunks, entries or KV of two shapes: what crosses the link, and that it is enough."""
+"""Whole requests with states, chunks, entries or KV of two shapes: what crosses the link, and that it is enough."""
 
 import json
 
