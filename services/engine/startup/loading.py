@@ -2,9 +2,8 @@
 
 import logging
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,16 +27,16 @@ from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.startup import devices, images, memory, sizing
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.startup.progress import showing_progress
 from transom.services.engine.step import Step
 from transom.services.engine.tiles import ImageSupport
-from transom.services.kvcache.groups import Slot
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import Decoder, load_decoder
 from transom.services.models.layers.vision_tower import VisionTower
 from transom.services.models.loading.checkpoint import Checkpoint
-from transom.services.models.loading.fingerprint import fingerprint
+from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
 from transom.services.models.ranks import Ranks
@@ -45,8 +44,6 @@ from transom.services.models.spec import ModelSpec
 from transom.transceiver.ucx.link import UcxLink
 
 log = logging.getLogger(__name__)
-
-PROGRESS_SECONDS = 2.0
 
 
 class Task(NamedTuple):
@@ -69,6 +66,11 @@ class Task(NamedTuple):
     def kv_only(self) -> bool:
         """A context worker never samples, so it needs no output head."""
         return self.role == "context"
+
+    @property
+    def may_draw(self) -> bool:
+        """The workers of `transom serve` share a terminal, so only the first has a progress bar."""
+        return self.share.place == 0
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,11 @@ class _Placement:
         return self.device.type == "cuda"
 
 
-def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
-    """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together."""
+def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
+    """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
+
+    The first rank has a `fingerprinter`, which is started as soon as the files have been fetched.
+    """
     options = task.options
     spec = read_spec(task.checkpoint.folder)
     spec.check_quantization(options.quantization)
@@ -120,8 +125,13 @@ def load_rank(task: Task, ranks: Ranks) -> LoadedRank:
     layout = at_most.layout
     limits = sizing.limits_for(options, placement.on_gpu)
 
+    files = task.checkpoint.weight_files()
+    weights = Weights(files, spec.tensor_names, spec.quantization)
+    if fingerprinter is not None:
+        fingerprinter.start(files)
+
     with _reporting_lack_of_memory(device):
-        decoder, tower = _load_weights(task, spec, placement, ranks, at_most)
+        decoder, tower = _load_weights(task, spec, placement, ranks, at_most, weights)
         input_buffers = InputBuffers(device)
         sampler = None
         if ranks.index == 0 and not task.kv_only:
@@ -162,10 +172,9 @@ def _place(task: Task, spec: ModelSpec, ranks: Ranks) -> _Placement:
 
 
 def _load_weights(
-    task: Task, spec: ModelSpec, placement: _Placement, ranks: Ranks, at_most: sizing.Capacity
+    task: Task, spec: ModelSpec, placement: _Placement, ranks: Ranks, at_most: sizing.Capacity, weights: Weights
 ) -> tuple[Decoder[Any], VisionTower[Any] | None]:
-    """Fetch the weights, meet the other ranks, and copy this rank's shard to its device."""
-    weights = Weights(task.checkpoint.weight_files(), spec.tensor_names, spec.quantization)
+    """Meet the other ranks, and copy this rank's shard to its device."""
     device = placement.device
     form = sizing.quantization_name(spec, task.options) or sizing.dtype_name(spec, task.options)
     log.info(
@@ -186,9 +195,9 @@ def _load_weights(
         at_most.layout.kv_element,
         task.options.quantization,
     )
-    slots = _with_progress(at_most.layout.slots)
-    decoder = load_decoder(shard, spec.decoder, slots, at_most.max_model_len, task.kv_only)
-    return decoder, images.load_tower(shard, sizing.vision_for(spec, task.options))
+    with showing_progress("loading weights", weights, task.may_draw) if ranks.index == 0 else nullcontext():
+        decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only)
+        return decoder, images.load_tower(shard, sizing.vision_for(spec, task.options))
 
 
 def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
@@ -221,13 +230,15 @@ def _profile_cache_bytes(
 def load_model(task: Task, ranks: Ranks) -> LoadedModel:
     """Load the first rank, and give it the worker's cache manager, scheduler and identity."""
     options = task.options
-    loaded = load_rank(task, ranks)
+    with Fingerprinter() as fingerprinter:
+        loaded = load_rank(task, ranks, fingerprinter)
+        with showing_progress("hashing weights", fingerprinter, task.may_draw):
+            fingerprint = fingerprinter.result()
     capacity = loaded.capacity
     _log_capacity(task, loaded, ranks)
     identity = loaded.spec.identity()
     identity["dtype"] = sizing.dtype_name(loaded.spec, options)
-    files = fingerprint(task.checkpoint.weight_files())
-    identity["weights"] = loaded.spec.weights_identity(files, options.quantization)
+    identity["weights"] = loaded.spec.weights_identity(fingerprint, options.quantization)
     cache = CacheManager(
         capacity.layout,
         capacity.pages,
@@ -314,13 +325,3 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
             f"{device} has no room for the weights and one step; free it, raise --tensor-parallel-size, "
             "or lower --max-num-tokens or --max-batch-size"
         ) from None
-
-
-def _with_progress(slots: Sequence[Slot | None]) -> Iterator[Slot | None]:
-    """Report progress as the layers' slots are taken. It logs lines, since several workers may share a terminal."""
-    reported_at = time.monotonic()
-    for loaded, slot in enumerate(slots):
-        if time.monotonic() - reported_at > PROGRESS_SECONDS:
-            reported_at = time.monotonic()
-            log.info("loaded %d of %d layers", loaded, len(slots))
-        yield slot

@@ -22,7 +22,8 @@ from safetensors import SafetensorError, safe_open
 
 from transom import TransomError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+# DeepSeek V4's encoder is only read as text, and never run.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model", "encoding/encoding_dsv4.py"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"

@@ -7,6 +7,7 @@ import torch
 
 from transom import TransomError
 from transom.services.kernels.quantization.weights import QuantizedWeight
+from transom.services.models.loading.files.read_ahead import Footprint
 from transom.services.models.loading.linear import StackedLinear
 from transom.services.models.loading.quantized import open_matrix, open_quantized
 from transom.services.models.loading.stored import StoredMatrix
@@ -49,12 +50,17 @@ def _open_stack(weights: Weights, name: str, experts: int, rows: int, columns: i
         return _open_mxfp4(weights, name, experts, rows, columns)
     linears = [StackedLinear(weights, name, rows, columns, expert, experts) for expert in range(experts)]
     if weights.dtype_of(name) in FLOAT_TYPES:
-        return [StoredMatrix(partial(linear.fetch, "weight", FLOAT_TYPES, (rows, columns))) for linear in linears]
+        return [_open_wide(linear) for linear in linears]
     stored_name = weights.names.translate(name)
     scheme = weights.quantization.scheme_for(stored_name)
     if scheme is not None and scheme.storage not in ("fp8", "nvfp4"):
         raise TransomError(f"the checkpoint's {stored_name} holds all experts, and cannot be read as {scheme.storage}")
     return [open_quantized(linear) for linear in linears]
+
+
+def _open_wide(linear: StackedLinear) -> StoredMatrix:
+    read = partial(linear.fetch, "weight", FLOAT_TYPES, (linear.rows, linear.columns))
+    return StoredMatrix(read, footprint=linear.footprint())
 
 
 def _open_mxfp4(weights: Weights, name: str, experts: int, rows: int, columns: int) -> list[StoredMatrix]:
@@ -66,4 +72,8 @@ def _open_mxfp4(weights: Weights, name: str, experts: int, rows: int, columns: i
         codes = blocks()[expert].flatten(1)[:, : -(-columns // 2)]
         return QuantizedWeight(MXFP4, columns, codes, scales()[expert].view(torch.float8_e8m0fnu))
 
-    return [StoredMatrix(partial(read, expert), MXFP4) for expert in range(experts)]
+    def footprint(expert: int) -> Footprint:
+        stacks = (weights.extent_of(f"{name}_{tensor}") for tensor in ("blocks", "scales"))
+        return Footprint(tuple(stack.part(expert, expert + 1, experts) for stack in stacks), (), rows, range(rows))
+
+    return [StoredMatrix(partial(read, expert), MXFP4, footprint=footprint(expert)) for expert in range(experts)]

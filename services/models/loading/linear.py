@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.quantization.formats import ScaleType
+from transom.services.models.loading.files.read_ahead import Footprint
+from transom.services.models.loading.files.tensors import Extent
 from transom.services.models.loading.weights import Weights
 
 SCALE_TYPES: dict[str, ScaleType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Every maker's names for the tensors that grow with a matrix.
+_CODES = ("weight", "weight_packed", "qweight")
+_SCALES_AND_ZEROS = ("weight_scale", "weight_scale_inv", "scale", "scales", "weight_zero_point", "qzeros")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,21 @@ class Linear:
     def scale_type(self, tensor: str) -> ScaleType:
         return SCALE_TYPES.get(self.weights.dtype_of(self.name_of(tensor)), "float32")
 
+    def footprint(self, is_read_whole: bool = False) -> Footprint:
+        """A format `is_read_whole` if its bytes must be rearranged before rows can be cut."""
+        by_row: list[Extent] = []
+        whole: list[Extent] = []
+        for tensor in filter(self.has, (*_CODES, *_SCALES_AND_ZEROS)):
+            can_be_cut = not is_read_whole and self._lies_by_row(tensor)
+            (by_row if can_be_cut else whole).append(self._extent_of(tensor))
+        return Footprint(tuple(by_row), tuple(whole), self.rows, range(self.rows))
+
+    def _extent_of(self, tensor: str) -> Extent:
+        return self.weights.extent_of(self.name_of(tensor))
+
+    def _lies_by_row(self, tensor: str) -> bool:
+        return self.shape_of(tensor)[:1] == (self.rows,)
+
 
 @dataclass(frozen=True)
 class StackedLinear(Linear):
@@ -79,6 +99,12 @@ class StackedLinear(Linear):
             return super().fetch(tensor, dtypes, super().shape_of(tensor))
         own = super().fetch(tensor, dtypes, (self.experts, *self._in_other_order(shape)))[self.expert]
         return own.permute(self._in_other_order(tuple(range(own.dim()))))
+
+    def _extent_of(self, tensor: str) -> Extent:
+        return super()._extent_of(tensor).part(self.expert, self.expert + 1, self.experts)
+
+    def _lies_by_row(self, tensor: str) -> bool:
+        return not self.weights.names.stacked_experts.has_inputs_first and super()._lies_by_row(tensor)
 
     def _is_shared(self, tensor: str) -> bool:
         """One scale may serve all experts."""

@@ -12,9 +12,10 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from transom.services.kernels.backend import Backend, Matrix
+from transom.services.kernels.backend import Backend, Experts, Matrix
 from transom.services.kernels.batch import Array
 from transom.services.kernels.quantization.weights import concatenate
+from transom.services.models.loading.files.read_ahead import read_now, reading_ahead
 from transom.services.models.loading.stored import StoredMatrix
 
 # Anything that maps each token's row to another on its own: a matrix, an MLP, or a chain of such.
@@ -59,6 +60,7 @@ class _ReorderedByExpert(Generic[Array]):
 
 def load_matrix(backend: Backend[Array], parts: list[StoredMatrix], bias: Tensor | None) -> Matrix[Array]:
     """Fuse parts of one format into a matrix, whose columns stay in their stored order."""
+    read_now(part.footprint for part in parts)
     weights = [part.read() for part in parts]
     if parts[0].format is None:
         return backend.matrix(weights, bias)
@@ -92,14 +94,7 @@ def load_experts(
     if len({parts[0].format for parts in experts}) > 1:
         experts = [[part.widened() for part in parts] for parts in experts]
 
-    def read(expert: int) -> list[Any]:
-        return [part.read() for part in experts[expert]]
-
-    bias = torch.cat(biases, dim=1) if biases else None
-    if experts[0][0].format is None:
-        multiply = backend.stack(len(experts), read, bias).multiply_runs
-    else:
-        multiply = backend.quantized_experts(len(experts), lambda expert: concatenate(read(expert)), bias).multiply_runs
+    multiply = _copy_experts(backend, experts, torch.cat(biases, dim=1) if biases else None).multiply_runs
 
     orders = [parts[0].order for parts in experts]
     inputs = max(0 if order is None else len(order) for order in orders)
@@ -107,6 +102,18 @@ def load_experts(
         return multiply
     stacked = torch.stack([torch.arange(inputs) if order is None else order for order in orders])
     return _ReorderedByExpert(backend, multiply, _on_device(backend, stacked))
+
+
+def _copy_experts(backend: Backend[Array], experts: list[list[StoredMatrix]], bias: Tensor | None) -> Experts[Array]:
+    with reading_ahead([[part.footprint for part in parts] for parts in experts]) as wait_for:
+
+        def read(expert: int) -> list[Any]:
+            wait_for(expert)
+            return [part.read() for part in experts[expert]]
+
+        if experts[0][0].format is None:
+            return backend.stack(len(experts), read, bias)
+        return backend.quantized_experts(len(experts), lambda expert: concatenate(read(expert)), bias)
 
 
 def _on_device(backend: Backend[Array], indices: Tensor) -> Tensor:

@@ -16,14 +16,17 @@ from transom.services.models.quantization.scheme import Scheme
 
 # Activations stay wide, or are rounded with scales from each token, so their calibrated scales are of no use.
 _ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "output_scale")
+# The codes of these are used as they lie in the file, so a cut leaves the other rows unread.
+_READ_AS_VIEWS = ("fp8", "mxfp4", "nvfp4", "packed")
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def open_matrix(weights: Weights, name: str, rows: int, columns: int) -> StoredMatrix:
     """Open a linear layer's weight. Whether it is quantized goes by its tensors, since the config's list can be off."""
-    if not weights.is_quantized(name):
-        return StoredMatrix(weights.reader(f"{name}.weight", rows, columns))
-    return open_quantized(Linear(weights, name, rows, columns))
+    module = Linear(weights, name, rows, columns)
+    if weights.is_quantized(name):
+        return open_quantized(module)
+    return StoredMatrix(weights.reader(f"{name}.weight", rows, columns), footprint=module.footprint())
 
 
 def open_quantized(module: Linear) -> StoredMatrix:
@@ -33,7 +36,9 @@ def open_quantized(module: Linear) -> StoredMatrix:
     if scheme is None:
         raise TransomError(f"the checkpoint's {stored_name} is quantized, but its quantization_config does not say how")
     weights.skip_tensors(*map(module.name_of, _ACTIVATION_TENSORS))
-    return _READERS[scheme.storage](module, scheme)
+    stored = _READERS[scheme.storage](module, scheme)
+    is_read_whole = scheme.storage not in _READ_AS_VIEWS or stored.order is not None
+    return replace(stored, footprint=module.footprint(is_read_whole))
 
 
 def _open_fp8(module: Linear, scheme: Scheme) -> StoredMatrix:

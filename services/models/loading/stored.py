@@ -1,7 +1,7 @@
 """A matrix of a checkpoint, or a cut of one, which is read only when its turn comes to be copied."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from transom.services.kernels.quantization.formats import WeightFormat
 from transom.services.kernels.quantization.rounding import quantize
+from transom.services.models.loading.files.read_ahead import Footprint, read_now
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,22 @@ class StoredMatrix:
     format: WeightFormat | None = None
     order: Tensor | None = None
     """With act-order, columns are sorted by their group. This is the input that each of them belongs to."""
+    footprint: Footprint = field(default_factory=Footprint)
+    """The bytes of the files that `read` touches."""
 
     def take_rows(self, rows: slice | Tensor) -> Self:
+        footprint = self.footprint.take_rows(rows)
         if self.format is None:
-            return replace(self, read=lambda: self.read()[rows])
-        return replace(self, read=lambda: self.read().take_rows(rows))
+            return replace(self, read=lambda: self.read()[rows], footprint=footprint)
+        return replace(self, read=lambda: self.read().take_rows(rows), footprint=footprint)
 
     def take_columns(self, columns: slice) -> Self:
         """A cut that the format cannot have leaves the matrix wide."""
         cut = self.format and self.format.cut_at(columns.start)
         order = None if self.order is None else self.order[columns]
         if cut is None:
-            return type(self)(lambda: self.widened().read()[:, columns], None, order)
-        return type(self)(lambda: self.read().take_columns(columns), cut, order)
+            return replace(self, read=lambda: self.widened().read()[:, columns], format=None, order=order)
+        return replace(self, read=lambda: self.read().take_columns(columns), format=cut, order=order)
 
     def rounded(self, target: WeightFormat | None) -> Self:
         return self if target is None else replace(self, read=lambda: quantize(self.read(), target), format=target)
@@ -40,6 +44,7 @@ class StoredMatrix:
 
     def plain(self) -> Tensor:
         """Read it as a wide tensor whose columns are in the order of the inputs."""
+        read_now([self.footprint])
         weight: Tensor = self.widened().read()
         return weight if self.order is None else weight[:, self.order.argsort()]
 

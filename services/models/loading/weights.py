@@ -1,24 +1,18 @@
 """Reads tensors from a checkpoint's safetensors files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from transom import TransomError
+from transom.services.models.loading.files.tensors import Extent, StoredTensor, tensors_in
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.scheme import Quantization
 
 FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
-
-
-class _Entry(NamedTuple):
-    path: Path
-    stored_name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class Weights:
@@ -30,8 +24,14 @@ class Weights:
     def __init__(self, paths: list[Path], names: TensorNames, quantization: Quantization) -> None:
         self.names = names
         self.quantization = quantization
-        self._entries = {names.normalize(entry.stored_name): entry for path in paths for entry in _entries_in(path)}
+        with ThreadPoolExecutor() as threads:
+            stored = chain.from_iterable(threads.map(tensors_in, paths))
+            self._entries = {names.normalize(entry.name): entry for entry in stored}
         self._unused = {name for name in self._entries if not names.is_ignored(name)}
+        self._unread = set(self._unused)
+        self.total_bytes = sum(self._entries[name].extent.size for name in self._unread)
+        self.done_bytes = 0
+        """The whole size of the tensors that have been read. Other ranks read the rest of each meanwhile."""
 
     def __contains__(self, name: str) -> bool:
         return self.names.translate(name) in self._entries
@@ -41,6 +41,9 @@ class Weights:
 
     def dtype_of(self, name: str) -> str:
         return self._entry(name).dtype
+
+    def extent_of(self, name: str) -> Extent:
+        return self._entry(name).extent
 
     def is_quantized(self, module: str) -> bool:
         if f"{module}.weight" in self:
@@ -55,20 +58,22 @@ class Weights:
         """Check a tensor now, and leave the file unmapped until it is read."""
         entry = self._entry(name)
         if entry.dtype not in dtypes:
-            raise TransomError(f"{entry.stored_name} is {entry.dtype}; it must be {' or '.join(dtypes)}")
+            raise TransomError(f"{entry.name} is {entry.dtype}; it must be {' or '.join(dtypes)}")
         if entry.shape != shape:
-            raise TransomError(f"{entry.stored_name} has shape {entry.shape}, but the config says {shape}")
+            raise TransomError(f"{entry.name} has shape {entry.shape}, but the config says {shape}")
         self.skip_tensors(name)
         return lambda: self.peek(name)
 
     def peek(self, name: str) -> Tensor:
         """View a tensor of any shape and type, which does not count as using it."""
         entry = self._entry(name)
-        with safe_open(entry.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(entry.stored_name)
-        return tensor
+        key = self.names.translate(name)
+        if key in self._unread:
+            self._unread.remove(key)
+            self.done_bytes += entry.extent.size
+        return entry.view()
 
-    def _entry(self, name: str) -> _Entry:
+    def _entry(self, name: str) -> StoredTensor:
         name = self.names.translate(name)
         if name not in self._entries:
             raise TransomError(f"the checkpoint has no tensor {name}")
@@ -84,15 +89,5 @@ class Weights:
 
     def refuse_unused(self) -> None:
         if self._unused:
-            name = self._entries[min(self._unused)].stored_name
+            name = self._entries[min(self._unused)].name
             raise TransomError(f"the checkpoint's tensor {name} is not supported: its config has no place for it")
-
-
-def _entries_in(path: Path) -> Iterator[_Entry]:
-    try:
-        with safe_open(path, "pt") as file:
-            for stored_name in file.keys():  # noqa: SIM118
-                header = file.get_slice(stored_name)
-                yield _Entry(path, stored_name, tuple(header.get_shape()), header.get_dtype())
-    except (SafetensorError, OSError) as error:
-        raise TransomError(f"{path} is not a valid safetensors file: {error}") from None

@@ -1,5 +1,6 @@
 """Which of a folder's files are served, against transformers, and what is said of a folder that is refused."""
 
+import hashlib
 import json
 import shutil
 
@@ -13,7 +14,6 @@ from support.reference import assert_right
 from support.servers import TINY, run_transom, served
 from transom import TransomError
 from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.models.loading.fingerprint import fingerprint
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROMPT = random_prompt(20)
@@ -141,7 +141,8 @@ def test_the_weights_are_those_that_transformers_loads(tiny, tmp_path, arrange):
     files = arrange(folder, stored_tensors(tiny("qwen2", seed=1)))
     pair = Pair(folder, backend="torch")
     assert_right(folder, PROMPT, pair.answer(PROMPT))
-    assert pair.generation.engine.info.model["weights"] == fingerprint(files)
+    digests = b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)
+    assert pair.generation.engine.info.model["weights"] == hashlib.sha256(digests).hexdigest()[:32]
 
 
 def test_a_shard_may_have_the_name_of_the_single_file(tiny, tmp_path):

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from transom.services.models.loading import fingerprint as module
-from transom.services.models.loading.fingerprint import fingerprint
+from support.waiting import eventually
+from transom.services.models.loading.files import fingerprint as module
+from transom.services.models.loading.files.fingerprint import Fingerprinter
 
 SIZE = 2 << 20
 # No sample of the file covers this byte.
@@ -35,9 +36,17 @@ def weights(tmp_path, monkeypatch):
 def hashed(monkeypatch):
     """The files that have been hashed so far."""
     names = []
-    file_digest = hashlib.file_digest
-    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: names.append(file.name) or file_digest(file, kind))
+    hash_file = Fingerprinter._hash
+    monkeypatch.setattr(Fingerprinter, "_hash", lambda *given: names.append(given[-1].name) or hash_file(*given))
     return names
+
+
+def fingerprint(paths):
+    with Fingerprinter() as fingerprinter:
+        fingerprinter.start(paths)
+        result = fingerprinter.result()
+    assert fingerprinter.done_bytes == fingerprinter.total_bytes == sum(path.stat().st_size for path in paths)
+    return result
 
 
 def expected(*paths):
@@ -129,3 +138,18 @@ def test_workers_that_start_together_agree_and_leave_a_good_record(weights, hash
     hashed.clear()
     assert fingerprint([weights]) == expected(weights)
     assert not hashed
+
+
+def test_a_file_of_several_chunks_has_the_digest_of_its_bytes(weights):
+    weights.write_bytes(os.urandom((9 << 20) + 1))
+    assert fingerprint([weights]) == expected(weights)
+
+
+def test_a_start_that_fails_does_not_wait_for_the_digest(weights, tmp_path):
+    os.truncate(weights, 1 << 36)
+    with Fingerprinter() as fingerprinter:
+        fingerprinter.start([weights])
+        eventually(lambda: fingerprinter.done_bytes, "hashing has begun")
+    assert fingerprinter.done_bytes < fingerprinter.total_bytes
+    assert not (tmp_path / "cache").exists()
+    weights.unlink()

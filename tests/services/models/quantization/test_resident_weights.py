@@ -1,65 +1,18 @@
 """What a real worker holds in memory, against what `transom plan` says."""
 
 import json
+import re
+from pathlib import Path
 
 import psutil
 import pytest
-import torch
-import transformers as hf
 from click.testing import CliRunner
 
-from support.checkpoints import COMMON, byte_tokenizer
-from support.packers import with_tensors
+from support.noise import awq, fp8, moe_checkpoint, nvfp4, wide
 from support.servers import Forked
 from transom.services.cli.main import transom
 
 pytestmark = pytest.mark.wide
-
-
-def random_bytes(*shape):
-    # Below 120, no byte is an e4m3 NaN.
-    return torch.randint(120, shape, dtype=torch.uint8)
-
-
-def wide(rows, columns):
-    return {"weight": torch.empty(rows, columns, dtype=torch.bfloat16).uniform_(-0.02, 0.02)}
-
-
-def fp8(rows, columns):
-    codes = random_bytes(rows, columns).view(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": torch.full((rows // 128, columns // 128), 1e-4)}
-
-
-def nvfp4(rows, columns):
-    scales = random_bytes(rows, columns // 16).view(torch.float8_e4m3fn)
-    return {"weight": random_bytes(rows, columns // 2), "weight_scale": scales, "weight_scale_2": torch.tensor(1e-4)}
-
-
-def awq(rows, columns):
-    codes, zeros = (random_bytes(length, rows // 2).view(torch.int32) for length in (columns, columns // 128))
-    return {"qweight": codes, "qzeros": zeros, "scales": torch.full((columns // 128, rows), 1e-3).half()}
-
-
-def moe_checkpoint(folder, experts, size, linear, section):
-    """Four layers, with noise for weights: only their size matters here."""
-    shape = {"hidden_size": size, "moe_intermediate_size": size, "num_hidden_layers": 4, "num_experts": experts}
-    config = hf.Qwen3MoeConfig(**COMMON | shape, num_attention_heads=4, num_experts_per_tok=2, dtype="bfloat16")
-    config.num_key_value_heads = 4
-    config.save_pretrained(folder / "config")
-    byte_tokenizer().save_pretrained(folder / "config")
-    vocabulary = wide(config.vocab_size, size)
-    modules = {"embed_tokens": vocabulary, "lm_head": vocabulary, "norm": {"weight": torch.ones(size)}}
-    matrix = linear(size, size)
-    for layer in (f"layers.{index}" for index in range(4)):
-        norms = {"input_layernorm": size, "post_attention_layernorm": size}
-        norms |= {"self_attn.q_norm": size // 4, "self_attn.k_norm": size // 4}
-        modules |= {f"{layer}.{name}": {"weight": torch.ones(length)} for name, length in norms.items()}
-        modules[f"{layer}.mlp.gate"] = wide(experts, size)
-        modules |= {f"{layer}.self_attn.{name}_proj": matrix for name in "qkvo"}
-        for expert in range(experts):
-            modules |= {f"{layer}.mlp.experts.{expert}.{name}_proj": matrix for name in ("gate", "up", "down")}
-    tensors = {f"{module}.{name}": tensor for module, parts in modules.items() for name, tensor in parts.items()}
-    return with_tensors(folder / "config", folder / "model", tensors, quantization_config=section)
 
 
 def held_and_planned(model, options):
@@ -71,18 +24,30 @@ def held_and_planned(model, options):
     return memory.rss - memory.shared, plan["weight_bytes"]
 
 
-@pytest.mark.parametrize(
-    ("linear", "section", "options"),
-    [
-        (fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}, []),
-        (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, []),
-        (awq, {"quant_method": "awq"}, []),
-        (wide, None, ["--quantization=int8"]),
-    ],
-)
-def test_a_workers_weights_take_what_was_planned(tmp_path, linear, section, options):
-    small = moe_checkpoint(tmp_path / "small", 2, 128, linear, section)
+@pytest.mark.parametrize(("linear", "options"), [(fp8, []), (nvfp4, []), (awq, []), (wide, ["--quantization=int8"])])
+def test_a_workers_weights_take_what_was_planned(tmp_path, linear, options):
+    small = moe_checkpoint(tmp_path / "small", 2, 128, linear)
     held_and_planned(small, options)  # A start that compiles kernels holds more.
     held_before, planned_before = held_and_planned(small, options)
-    held, planned = held_and_planned(moe_checkpoint(tmp_path / "large", 40, 1024, linear, section), options)
+    held, planned = held_and_planned(moe_checkpoint(tmp_path / "large", 40, 1024, linear), options)
     assert held - held_before == pytest.approx(planned - planned_before, rel=0.05)
+
+
+def peaks_and_planned(model):
+    """The most that each rank has had resident, with the pages of files, and what the plan gives for one rank."""
+    options = ["--tensor-parallel-size=2"]
+    with Forked("generation", model, "--port=0", "--kv-cache-size=4MiB", "--threads=1", *options) as worker:
+        worker.wait_for("ready at")
+        followers = [child for child in psutil.Process(worker.pid).children() if "rank" in " ".join(child.cmdline())]
+        statuses = [Path(f"/proc/{rank.pid}/status").read_text() for rank in (worker, *followers)]
+    plan = json.loads(CliRunner().invoke(transom, ["plan", str(model), "--json", *options]).stdout)
+    return [int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10 for status in statuses], plan["weight_bytes"]
+
+
+def test_no_rank_ever_holds_much_more_than_its_share(tmp_path):
+    small = moe_checkpoint(tmp_path / "small", 2, 128, fp8)
+    peaks_and_planned(small)  # A start that compiles kernels holds more.
+    peaks_before, planned_before = peaks_and_planned(small)
+    peaks, planned = peaks_and_planned(moe_checkpoint(tmp_path / "large", 200, 512, fp8))
+    growth = [peak - before for peak, before in zip(peaks, peaks_before, strict=True)]
+    assert growth == pytest.approx([planned - planned_before] * 2, rel=0.15)

@@ -6,16 +6,21 @@ stale, corrupt or half written by another worker just has the file hashed again.
 """
 
 import hashlib
+import mmap
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 # File systems keep times as coarsely as 2 s, so a file that is younger than this could change and keep its times.
 SETTLED_AFTER_SECONDS = 3.0
 
+_THREADS = 16
+# Between chunks a thread needs the interpreter's lock, which it takes from the thread that loads.
+_CHUNK_BYTES = 4 << 20
 _DIGEST_BYTES = 32
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
@@ -23,29 +28,68 @@ _SAMPLE_BYTES = 4096
 _WORTH_REMEMBERING_BYTES = 1 << 20
 
 
-def fingerprint(paths: list[Path]) -> str:
-    """A digest of every byte of the weights. It does not depend on the folder that they are in."""
-    with ThreadPoolExecutor() as threads:
-        digests = b"".join(threads.map(_digest_of, paths))
-    return hashlib.sha256(digests).hexdigest()[:32]
+class Fingerprinter:
+    """Makes a digest of every byte of the weights, which does not depend on the folder that they are in.
 
+    It works in the background until its `with` block ends. So hashing and loading share one read of the disk.
+    """
 
-def _digest_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        stamp = _stamp(file)
-        digest = _recall(path, stamp)
-        if digest is not None:
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self._done_bytes: list[int] = []
+        """Of each file."""
+        self._digests: list[Future[bytes]] = []
+        self._threads = ThreadPoolExecutor(_THREADS, "fingerprint")
+        self._is_abandoned = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_abandoned = True
+        self._threads.shutdown(cancel_futures=True)
+
+    @property
+    def done_bytes(self) -> int:
+        return sum(self._done_bytes)
+
+    def start(self, paths: list[Path]) -> None:
+        self.total_bytes = sum(path.stat().st_size for path in paths)
+        self._done_bytes = [0] * len(paths)
+        self._digests = [self._threads.submit(self._digest_of, index, path) for index, path in enumerate(paths)]
+
+    def result(self) -> str:
+        digests = b"".join(digest.result() for digest in self._digests)
+        return hashlib.sha256(digests).hexdigest()[:32]
+
+    def _digest_of(self, index: int, path: Path) -> bytes:
+        with path.open("rb") as file:
+            stamp = _stamp(file)
+            digest = _recall(path, stamp)
+            if digest is not None:
+                self._done_bytes[index] = os.fstat(file.fileno()).st_size
+                return digest
+
+            may_remember = _is_large_and_settled(file)
+            if may_remember:
+                # A write through a memory map moves the file's times only if its page is clean.
+                with suppress(OSError):
+                    os.fdatasync(file)
+            digest = self._hash(index, file)
+            if may_remember and _stamp(file) == stamp:
+                _remember(path, stamp, digest)
             return digest
 
-        may_remember = _is_large_and_settled(file)
-        if may_remember:
-            # A write through a memory map moves the file's times only if its page is clean.
-            with suppress(OSError):
-                os.fdatasync(file)
-        digest = hashlib.file_digest(file, "sha256").digest()
-        if may_remember and _stamp(file) == stamp:
-            _remember(path, stamp, digest)
-        return digest
+    def _hash(self, index: int, file: BufferedReader) -> bytes:
+        digest = hashlib.sha256()
+        # Unlike the heap's memory, a mapping of its own is given back when it is closed.
+        with mmap.mmap(-1, _CHUNK_BYTES, mmap.MAP_PRIVATE) as chunk:
+            while size := file.readinto(chunk):
+                if self._is_abandoned:
+                    raise CancelledError
+                digest.update(memoryview(chunk)[:size])
+                self._done_bytes[index] += size
+        return digest.digest()
 
 
 def _stamp(file: BinaryIO) -> bytes:
