@@ -20,6 +20,7 @@ from support.reference import TOLERANCE, assert_right, reference_logprobs
 from support.servers import TINY, started_apart
 from transom import TransomError
 from transom.proto.generate import PromptScores
+from transom.services.kernels.torch import sparse as torch_sparse
 from transom.services.models.config import read_spec
 
 # No two of these, nor a tiny model's window or attention chunk, divide each other.
@@ -111,6 +112,32 @@ def check_narrow_kv(model):
     assert pair.answer(prompt, max_tokens=16, remote=False, salt=b"other") == answer
     expected = reference_logprobs(model, prompt, answer.tokens)[range(16), answer.tokens]
     assert 1e-5 < (expected - torch.tensor(answer.logprobs)).abs().median() < 0.05
+
+
+def check_narrow_kv_with_an_indexer(model, folder, monkeypatch):
+    """Rounding can swap tokens at the edge of the top-k, which changes a random model's answer by any amount.
+
+    So the answer is compared where all tokens are chosen, and the choices by themselves.
+    """
+    check_narrow_kv(edited_copy(model, folder / "dense", index_topk=256))
+
+    prompt = random_prompt(70)
+    pair = Pair(model, backend="cpu", kv_cache_dtype="int8", **UNEVEN)
+    assert pair.answer(prompt, max_tokens=16) == pair.answer(prompt, max_tokens=16, remote=False, salt=b"other")
+
+    select = torch_sparse.select
+    choices = []
+    monkeypatch.setattr(torch_sparse, "select", lambda *arguments: choices.append(select(*arguments)) or choices[-1])
+
+    def first_layers_choice(**options):
+        pair = Pair(model, backend="torch", max_num_tokens=256, **options)
+        choices.clear()
+        pair.answer(prompt, max_tokens=1, remote=False)
+        return {(token, entry) for token, row in enumerate(choices[0].tolist()) for entry in row if entry >= 0}
+
+    wide = first_layers_choice()
+    for element, most_swapped in (("int8", 0.02), ("fp8", 0.05)):
+        assert 0 < len(wide - first_layers_choice(kv_cache_dtype=element)) < most_swapped * len(wide)
 
 
 def check_triton(model):

@@ -3,18 +3,30 @@
 import pytest
 
 from support.checkpoints import TOP_K, build_checkpoint, edited_copy, folder_with_config, random_prompt
-from support.family_cases import SCENARIOS, check_draft_layers_are_skipped, check_reuse, family_cases
+from support.family_cases import (
+    SCENARIOS,
+    check_draft_layers_are_skipped,
+    check_narrow_kv_with_an_indexer,
+    check_reuse,
+    family_cases,
+)
 from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
 from transom.services.models.config import read_spec
 
 NAME = "deepseek-v3.2"
+CASES = family_cases([NAME], quick=[(NAME, "reuse")], without=[(NAME, "narrow-kv")])
 
 
-@pytest.mark.parametrize(("name", "scenario"), family_cases([NAME], quick=[(NAME, "reuse")]))
+@pytest.mark.parametrize(("name", "scenario"), CASES)
 def test_a_scenario(tiny, name, scenario):
     SCENARIOS[scenario](tiny(name))
+
+
+@pytest.mark.wide
+def test_8_bit_kv_changes_few_choices_and_little_else(tiny, tmp_path, monkeypatch):
+    check_narrow_kv_with_an_indexer(tiny(NAME), tmp_path, monkeypatch)
 
 
 @pytest.mark.wide

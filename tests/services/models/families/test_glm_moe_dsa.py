@@ -3,7 +3,12 @@
 import pytest
 
 from support.checkpoints import edited_copy, folder_with_config, random_prompt, stored_tensors
-from support.family_cases import SCENARIOS, check_draft_layers_are_skipped, family_cases
+from support.family_cases import (
+    SCENARIOS,
+    check_draft_layers_are_skipped,
+    check_narrow_kv_with_an_indexer,
+    family_cases,
+)
 from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
@@ -11,11 +16,17 @@ from transom.services.models.config import read_spec
 
 NAME = "glm-5"
 PROMPT = random_prompt(60)
+CASES = family_cases([NAME], quick=[(NAME, "reuse")], without=[(NAME, "narrow-kv")])
 
 
-@pytest.mark.parametrize(("name", "scenario"), family_cases([NAME], quick=[(NAME, "reuse")]))
+@pytest.mark.parametrize(("name", "scenario"), CASES)
 def test_a_scenario(tiny, name, scenario):
     SCENARIOS[scenario](tiny(name))
+
+
+@pytest.mark.wide
+def test_8_bit_kv_changes_few_choices_and_little_else(tiny, tmp_path, monkeypatch):
+    check_narrow_kv_with_an_indexer(tiny(NAME), tmp_path, monkeypatch)
 
 
 def test_a_layer_that_shares_a_choice_keeps_no_keys_for_an_indexer(tiny):
