@@ -176,7 +176,7 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         read = data_of(context, builder, source, args[0])
         write = data_of(context, builder, target, args[2])
-        rows = _spaced(builder, read, args[1], LANES)
+        rows = spaced(builder, read, args[1], LANES)
         # Shuffles are cheap only within a quad of four lanes. So loads place the quads, and shuffles turn each over.
         for column in range(0, LANES, QUAD):
             vectors = [_load_quads(builder, rows[first::QUAD], column) for first in range(QUAD)]
@@ -217,8 +217,8 @@ def multiply_tile(
             data_of(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))
         )
         for count in cases(builder, rows, TILE_ROWS):
-            a_rows = _spaced(builder, a_start, a_stride, count)
-            outputs = [[c_row] for c_row in _spaced(builder, c_start, c_stride, count)]
+            a_rows = spaced(builder, a_start, a_stride, count)
+            outputs = [[c_row] for c_row in spaced(builder, c_start, c_stride, count)]
             _tile(builder, depth, a_rows, [b_start], b_stride, b.dtype, outputs, add)
 
     size = types.int64
@@ -240,8 +240,8 @@ def multiply_row(_: Any, panels: Any, depth: Any, a: Any, b: Any, c: Any, spacin
         c_spacing = builder.mul(spacing, I64(PANEL))
         b_spacing = builder.mul(c_spacing, depth)
         for count in cases(builder, panels, STREAMS):
-            b_panels = _spaced(builder, b_start, b_spacing, count)
-            outputs = [_spaced(builder, c_start, c_spacing, count)]
+            b_panels = spaced(builder, b_start, b_spacing, count)
+            outputs = [spaced(builder, c_start, c_spacing, count)]
             _tile(builder, depth, [a_start], b_panels, I64(PANEL), b.dtype, outputs, cgutils.false_bit)
 
     size = types.int64
@@ -261,7 +261,7 @@ def cases(builder: Any, count: Any, most: int) -> Iterator[int]:
     builder.position_at_end(done)
 
 
-def _spaced(builder: Any, first: Any, spacing: Any, count: int) -> list[Any]:
+def spaced(builder: Any, first: Any, spacing: Any, count: int) -> list[Any]:
     return [builder.gep(first, [builder.mul(spacing, I64(i))]) for i in range(count)]
 
 
@@ -284,6 +284,21 @@ def _tile(
     with builder.if_then(add):
         for key, target in targets.items():
             builder.store(builder.load(target, align=4), sums[key])
+    add_products(builder, depth, a_rows, b_panels, b_stride, b_type, sums)
+    for key, target in targets.items():
+        builder.store(builder.load(sums[key]), target, align=4)
+
+
+def add_products(
+    builder: Any,
+    depth: Any,
+    a_rows: list[Any],
+    b_panels: list[Any],
+    b_stride: Any,
+    b_type: Any,
+    sums: dict[tuple[int, int, int], Any],
+) -> None:
+    """Write a tile's loop over the depth. `sums[row, panel, vector]` is a variable, which LLVM keeps in a register."""
     with cgutils.for_range(builder, depth) as loop:
         b_offset = builder.mul(b_stride, loop.index)
         for panel, b_panel in enumerate(b_panels):
@@ -293,8 +308,6 @@ def _tile(
                 for vector, factor in enumerate(factors):
                     slot = sums[row, panel, vector]
                     builder.store(call(builder, "llvm.fma.v16f32", VECTOR, scalar, factor, builder.load(slot)), slot)
-    for key, target in targets.items():
-        builder.store(builder.load(sums[key]), target, align=4)
 
 
 def _load_panel_row(builder: Any, b_row: Any, b_type: Any) -> list[Any]:

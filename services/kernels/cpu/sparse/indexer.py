@@ -8,9 +8,9 @@ counting. That is at most 32 passes, but they vectorize, which a histogram's wou
 """
 
 import numpy as np
-from numpy import float32, int32
+from numpy import int32
 
-from transom.services.kernels.cpu.intrinsics import PANEL, TILE_ROWS, multiply_tile
+from transom.services.kernels.cpu.intrinsics import PANEL
 from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.sparse.entries import (
     Cache,
@@ -20,6 +20,7 @@ from transom.services.kernels.cpu.sparse.entries import (
     fill_panel,
     read_entry,
 )
+from transom.services.kernels.cpu.sparse.intrinsics import score_panel
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 from transom.services.kernels.sparse import NO_ENTRY
@@ -27,30 +28,6 @@ from transom.services.kernels.sparse import NO_ENTRY
 # These share each load of a key. Their queries have to stay in the second-level cache.
 _TOKENS_IN_A_RUN = 8
 _LOWEST = int(np.iinfo(int32).min)
-_HIGHEST = int(np.iinfo(int32).max)
-
-
-@helper
-def _ordered(score: float32) -> int32:
-    """Both zeros become 0. NaN is above all numbers, as in the reference."""
-    bits = float32(score).view(int32)
-    magnitude = int32(bits & _HIGHEST)
-    return int32(_HIGHEST if np.isnan(score) else -magnitude if bits < 0 else magnitude)
-
-
-@helper
-def _score_panel(queries: Array, weights: Array, panel: Array, products: Array, scores: Array) -> None:
-    """Score a panel of keys for one token. `products` is flat, with a row of PANEL for each head and one more."""
-    heads, size = queries.shape
-    for head in range(0, heads, TILE_ROWS):
-        height = min(TILE_ROWS, heads - head)
-        multiply_tile(height, size, queries[head], size, panel, PANEL, products[head * PANEL :], PANEL, False)
-    for i in range(heads * PANEL):
-        products[i] = float32(0) if products[i] < 0 else products[i]
-    sums = products[heads * PANEL :]
-    multiply_tile(1, heads, weights, heads, products, PANEL, sums, PANEL, False)
-    for lane in range(PANEL):
-        scores[lane] = _ordered(sums[lane])
 
 
 @helper
@@ -74,7 +51,6 @@ def score(
     top_k: int,
     all_gathered: Array,
     all_panels: Array,
-    all_products: Array,
     scores: Array,
 ) -> None:
     """Fill the row of `scores` of each token that sees more than `top_k` entries, in whole panels.
@@ -100,7 +76,7 @@ def score(
             first = number * PANEL
             _load_panel(keys, sequence, first, seen, size, all_gathered[part], panel)
             for token in range(start, end):
-                _score_panel(queries[token], weights[token], panel, all_products[part], scores[token, first:])
+                score_panel(queries[token], weights[token], panel, scores[token, first:])
 
 
 @helper

@@ -60,7 +60,7 @@ class CpuSparse:
         cache = _cache(keys, batch, pools)
         by_head = queries.reshape(tokens, heads, keys.size)
         width = _padded(keys.size)
-        scratch = self._scratch((PANEL, width), (width, PANEL), ((heads + 1) * PANEL,))
+        scratch = self._scratch((PANEL, width), (width, PANEL))
         # A replay uses these scores again, for contexts of up to `keys_to_hold`.
         most_entries = keys_to_hold(batch.positions) // keys.tokens_per_entry
         scores = self._scores_for(min(tokens, TOKENS_SCORED_AT_ONCE), _padded(most_entries))
