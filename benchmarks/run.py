@@ -14,6 +14,7 @@ from feeding import feeding
 from growth import scaling
 from isolation import isolation, waiting
 from link import transfer
+from long_contexts import sparse
 from perplexity import perplexity
 from rig import Setup
 from sampling import sampling
@@ -32,7 +33,7 @@ def routing(setup):
 
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
-PARTS = {part.__name__: part for part in (*OUR_OWN, recurrent, cores, quantized, perplexity, alone, mixed)}
+PARTS = {part.__name__: part for part in (*OUR_OWN, sparse, recurrent, cores, quantized, perplexity, alone, mixed)}
 
 
 def main():
