@@ -44,6 +44,7 @@ def answers(model, lengths, **options):
         ("gemma3", {}),
         pytest.param("gpt-neo", {}, marks=pytest.mark.wide),
         pytest.param("qwen3.5", {}, marks=pytest.mark.wide),
+        pytest.param("deepseek-v4", {}, marks=pytest.mark.wide),
         pytest.param("qwen2", {"quantization": "int4", "kv_cache_dtype": "int8"}, marks=pytest.mark.wide),
     ],
 )

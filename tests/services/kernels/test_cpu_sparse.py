@@ -10,7 +10,7 @@ import torch
 
 from support import sparse_cases as cases
 from support.cpu_on_tensors import CpuOnTensors, on_arrays
-from support.kernel_cases import reference_for
+from support.kernel_cases import LATENT_VARIANTS, check_store, reference_for
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.sparse import SparseAttention
@@ -39,6 +39,11 @@ def steps_of(batch):
         rows = slice(start, end)
         own = {"positions": batch.positions[rows], "sequence_of_token": batch.sequence_of_token[rows]}
         yield rows, replace(batch, query_starts=torch.tensor([0, end - start], dtype=torch.int32), **own)
+
+
+@pytest.mark.parametrize("shape", each_of(LATENT_VARIANTS, {}))
+def test_windows_and_indexer_keys_are_stored_as_torch_stores_them(shape):
+    check_store(CpuOnTensors(threads=2), shape)
 
 
 def test_rotations_match_torch():
