@@ -195,6 +195,22 @@ def test_of_compressed_attention_only_finished_entries_and_live_blocks_cross(tin
     assert rows == entries | {"10": 44 - 32, "buffer-3": 44 - 36, "indexer-buffer-3": 44 - 36, "buffer-12": 44 - 36}
 
 
+@pytest.mark.wide
+def test_narrowed_entries_give_the_same_bits_however_the_blocks_cut_them(tiny):
+    # With the published rates, 44 tokens end a stretch of 16 or 32 after three entries.
+    model, prompt = tiny("deepseek-v4", compress_rates=None), random_prompt(128 + 45)
+    options = OPTIONS | {"backend": "cpu", "kv_cache_size": "8MiB", "no_block_reuse": True}
+    answers = []
+    for sender, receiver, dtype in ((4, 4, "int8"), (32, 16, "int8"), (16, 32, "int8"), (16, 32, "auto")):
+        pair = Pair(
+            model, {"tokens_per_block": sender}, {"tokens_per_block": receiver}, transfer_dtype=dtype, **options
+        )
+        answers.append(pair.answer(prompt))
+        assert not pair.failures
+    assert answers[0] == answers[1] == answers[2] != answers[3]
+    assert_right(model, prompt, answers[3])
+
+
 def test_blocks_in_which_no_entry_ends_are_not_worth_a_transfer(tiny):
     model, prompt = tiny("deepseek-v4"), random_prompt(41)
     pair = Pair(model, host_cache_size="2MiB", **OPTIONS)
