@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from fuzzing import images, parsers, routes, wire
+from fuzzing import declarations, images, parsers, routes, wire
 from fuzzing.watchdog import Watchdog, cap_memory
 from support.scripted import TOOLS_TEMPLATE
 from support.servers import served
@@ -41,6 +41,7 @@ WEIGHTS = SERVER_WEIGHTS | {
     wire.decode_message: 30,
     wire.split_frames: 5,
     parsers.parse_reply: 25,
+    declarations.declare_tools: 5,
     images.decode_image: 10,
 }
 

@@ -22,6 +22,7 @@ from transom.services.router.pipeline.generation_config import GenerationConfig,
 from transom.services.router.pipeline.served_model import ServedModel
 from transom.services.router.setup import RouterSetup
 from transom.services.router.text.templates import ChatTemplates, read_processor_template, read_template
+from transom.services.router.text.templates.built_in.deepseek import built_in_template
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.server import sockets
 from transom.services.server.options import ServerOptions
@@ -71,6 +72,8 @@ def load_served_model(
     image_marker = None if isinstance(images, NoImages) else images.marker
     if template is None and (prefers_processor_template(folder) or not tokenizer.pretrained.chat_template):
         template = read_processor_template(folder)
+    if template is None and not tokenizer.pretrained.chat_template:
+        template = built_in_template(spec.model_type, folder)
     end_tokens = {*read_stop_tokens(folder), tokenizer.eos_token}
     return ServedModel(
         name=name,

@@ -14,6 +14,7 @@ from transom.services.router.text.parsers.tool_calls import merge_call_deltas
 
 _TYPES = [{"string"}, {"string", "null"}, {"integer"}, {"object", "null"}, {"string", "number"}]
 _ODD_VALUES = ["\\ud800", '\\"', "\\", "1e999", "NaN", "None", "9" * 5000, "[" * 300, " " * 20, "\n", "<|return|>"]
+_ODD_VALUES += ['" string="true">', '" string="false">', '" string="">']
 
 
 def _odd_text(rng, family):

@@ -46,6 +46,8 @@ FORMATS = {
     "kimi": ReplyFormat(families.THINK_TAGS, families.KIMI),
     "deepseek-v3": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V3),
     "deepseek-v3.1": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V31),
+    "deepseek-v3.2": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V32),
+    "deepseek-v4": ReplyFormat(families.THINK_TAGS, families.DEEPSEEK_V4),
     "llama": ReplyFormat(None, families.LLAMA),
     "llama4-json": ReplyFormat(None, families.LLAMA),
     "pythonic": ReplyFormat(None, families.PYTHONIC),
@@ -66,6 +68,16 @@ DISTINCT_FORMATS = [family for family in FORMATS if family not in ("llama4-json"
 def _deepseek(text):
     return text.replace("|", "\uff5c").replace("_", "\u2581")
 
+
+def dsml(text):
+    """Spell out DeepSeek's token, for which `text` has a bar."""
+    return text.replace("|", "\uff5cDSML\uff5c")
+
+
+_INVOKES = (
+    '<|invoke name="weather">\n<|parameter name="city" string="true">Øslo</|parameter>\n'
+    '<|parameter name="days" string="false">3</|parameter>\n</|invoke>\n<|invoke name="now">\n\n</|invoke>'
+)
 
 # How each family's models write the calls OSLO and NOW. These are spelled out, so that they check the descriptions.
 CALLS = {
@@ -91,6 +103,8 @@ CALLS = {
         '<|tool_calls_begin|><|tool_call_begin|>weather<|tool_sep|>{"city": "Øslo", "days": 3}<|tool_call_end|>'
         "<|tool_call_begin|>now<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>"
     ),
+    "deepseek-v3.2": dsml(f"<|function_calls>\n{_INVOKES}\n</|function_calls>"),
+    "deepseek-v4": dsml(f"<|tool_calls>\n{_INVOKES}\n</|tool_calls>"),
     "llama": '<|python_tag|>{"name": "weather", "parameters": {"city": "Øslo", "days": 3}}; '
     '{"type": "function", "name": "now", "parameters": {}}',
     "llama4-json": '<|python_start|><|python_end|>{"name": "weather", "parameters": {"city": "Øslo", "days": 3}}'

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from support.chats import assistant, call, result, user
 from support.templates import markers_in
 from transom.services.router.text.formats import Call
+from transom.services.router.text.formats.calls import INDEX
 from transom.services.router.text.templates.template import Template
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -91,9 +92,15 @@ class Speller:
 
     def _histories(self, reply, ids):
         """Render a reply in each shape that some template wants, and keep the prompts that have all of it."""
-        prompts = [self._render_ending_in(message) for message in _shapes_of(reply, ids)]
+        prompts = [self._render_ending_in(message) for message in _shapes_of(reply, self._own_ids(reply, ids))]
         # A shape that the template did not expect comes out quoted, or as Python prints it.
         return [text for text in prompts if _shows(text, reply) and not _GARBLED.search(text)]
+
+    def _own_ids(self, reply, ids):
+        """Kimi names a function only in the call's id, which its later templates copy."""
+        if INDEX not in self._format.calls.call:
+            return ids
+        return [f"functions.{name}:{place}" for place, (name, _) in enumerate(reply.calls)]
 
     def spell(self, reply):
         for text in self._histories(reply, _IDS):
@@ -135,6 +142,7 @@ class Speller:
     def least_lost(self, reply, text, ids):
         """Count the characters of a turn that the template, left to itself, fails to write again in the next prompt."""
         generated = self._prompt + text
+        ids = self._own_ids(reply, ids)
         following = next_messages(ids)
         prompts = [self._render([message, *following], True) for message in _shapes_of(reply, ids)]
         kept = max(shared_length(generated, prompt) for prompt in prompts)

@@ -1,14 +1,21 @@
-"""Small chat templates of our own, each with the markers and the quirks of one family's. A file's head lists them."""
+"""Small chat templates of our own, each with the markers and the quirks of one family's. A file's head lists them.
+
+The templates that Transom has built in are tested along with these.
+"""
 
 import re
 from pathlib import Path
 
+from transom.services.router.text.templates import built_in
+
 FOLDER = Path(__file__).parent
-FAMILIES = sorted(file.stem for file in FOLDER.glob("*.jinja"))
+_FILES = {file.stem: file for folder in (FOLDER, Path(built_in.__file__).parent) for file in folder.glob("*.jinja")}
+FAMILIES = sorted(_FILES)
 
 _MARKER = re.compile(
     r"""
-      <[|\uff5c][^\s<>]+> | <[^\s<>|]+\|>
+      \uff5cDSML\uff5c
+    | <(?!\uff5cDSML)[|\uff5c][^\s<>]+> | <[^\s<>|]+\|>
     | </?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|start_of_turn|end_of_turn|sop)>
     | </?TOOLCALL> | <SPECIAL_\d+>
     | \[/?[A-Z][A-Z_]{3,}\] | \[gMASK\]
@@ -19,7 +26,7 @@ _MARKER = re.compile(
 
 
 def template_file(family):
-    return FOLDER / f"{family}.jinja"
+    return _FILES[family]
 
 
 def template_of(family):

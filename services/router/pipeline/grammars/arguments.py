@@ -87,15 +87,31 @@ class _TaggedRules:
 
     def _entry(self, key: str, schema: Any) -> str:
         text = self._grammar.text
-        tagged_key = f"{text(self._tags.before_key)} {key} {text(self._tags.before_value)}"
-        return self._grammar.rule("entry", f'{tagged_key} {self._value(schema)} "\\n"?')
+        tags = self._tags
+        shapes = self._parameters.shapes(schema)
+        if tags.before_json is None:
+            value = f"{text(tags.before_value)} {self._value(schema, shapes)}"
+        else:
+            value = self._declared_value(schema, shapes, tags.before_json)
+        return self._grammar.rule("entry", f'{text(tags.before_key)} {key} {value} "\\n"?')
 
-    def _value(self, schema: Any) -> str:
-        """Match a value with its padding and its closing tag."""
+    def _declared_value(self, schema: Any, shapes: list[Shape] | None, before_json: str) -> str:
+        """Match the end of a tag that tells a string from JSON, and then a value of that kind."""
+        text = self._grammar.text
+        strings = [shape for shape in shapes or [] if shape.type == "string"]
+        others = [shape for shape in shapes or [] if shape.type != "string"]
+        alternatives = []
+        if strings:
+            alternatives.append(f"{text(self._tags.before_value)} {self._value(schema, strings)}")
+        if others or not strings:
+            alternatives.append(f"{text(before_json)} {self._value(schema, others)}")
+        return either(alternatives)
+
+    def _value(self, schema: Any, shapes: list[Shape] | None) -> str:
+        """Match a value of one of the shapes, or without any the schema's JSON, with its padding and closing tag."""
         grammar = self._grammar
         padding, closing = self._tags.padding, self._tags.after_value
         ending = f"{quoted(padding)} {grammar.closing(closing)}"
-        shapes = self._parameters.shapes(schema)
         if not shapes:
             return f"{quoted(padding)} {values.json_value(grammar, self._parameters, schema)} {ending}"
         if any(map(values.is_any_string, shapes)):

@@ -73,10 +73,10 @@ def _pattern(pattern: str) -> str:
 def ended_value(grammar: GrammarWriter, terminals: Sequence[str], padding: str, marker: str) -> str:
     """Match one of the terminals, and then the padding and the marker, which the value itself must not contain."""
     value = f"({either(terminals)} & ~({_ANYTHING} {quoted(marker)} {_ANYTHING}))"
-    if grammar.is_opaque(marker):
-        return f"{grammar.rule('VALUE', f'{value} {quoted(padding)}')} {grammar.closing(marker)}"
+    text, from_token = grammar.split_before_opaque(marker)
     # As one lexeme, or the value would take the beginning of the marker for its own.
-    return grammar.rule("VALUE", f"{value} {quoted(padding + marker)}")
+    ended = grammar.rule("VALUE", f"{value} {quoted(padding + text)}")
+    return f"{ended} {grammar.closing(from_token)}" if from_token else ended
 
 
 def other_key(grammar: GrammarWriter, listed: Collection[str]) -> str:

@@ -1,7 +1,8 @@
 """Collects the rules of a grammar, and spells a format's text in the terms of one tokenizer.
 
 To llguidance, a special token and any added token of the form `<...>` is opaque: no text matches it, only its id. Other
-added tokens are text like any other. A marker can be either, or can take several ordinary tokens.
+added tokens are text like any other. A marker can be either, or can take several ordinary tokens. DeepSeek's tags have
+one such token amid ordinary ones.
 """
 
 import json
@@ -95,8 +96,15 @@ class GrammarWriter:
             self._names[kind, body, options] = name
         return self._names[kind, body, options]
 
-    def is_opaque(self, marker: str) -> bool:
-        return marker in self._opaque_markers
+    def split_before_opaque(self, marker: str) -> tuple[str, str]:
+        """Return as much of a marker as is ordinary text, and the rest, which begins with an opaque token."""
+        place = min((marker.index(name) for name in self._opaque_markers if name in marker), default=len(marker))
+        return marker[:place], marker[place:]
+
+    def _opaque_token_in(self, marker: str) -> int | None:
+        _, from_token = self.split_before_opaque(marker)
+        name, _ = self.split_opaque_marker(from_token)
+        return self._opaque_markers.get(name)
 
     def split_opaque_marker(self, text: str) -> tuple[str, str]:
         """Return the opaque marker with which some text of the format begins, if any, and the rest."""
@@ -130,7 +138,7 @@ class GrammarWriter:
         `across` has those of `lexeme_up_to` that may be under way at the same time. Where one of them is complete it
         ends all other lexemes, so this text must be able to go on from it.
         """
-        tokens = self._free_tokens_without(frozenset(map(self._opaque_markers.get, without)))
+        tokens = self._free_tokens_without(frozenset(map(self._opaque_token_in, without)))
         parts = [self.rule("BYTES", _SOME_BYTES), *across, *([tokens] if tokens else [])]
         return self.rule("free", either(parts) + "*")
 
@@ -141,7 +149,11 @@ class GrammarWriter:
     def free_text_up_to(self, marker: str, without: Collection[str] = (), across: Collection[str] = ()) -> str:
         """Match free text and then a marker, even one that is spelled out though it has a token, as the parser does."""
         endings = [self.lexeme_up_to(quoted(marker))]
-        if self.is_opaque(marker):
+        text, from_token = self.split_before_opaque(marker)
+        if text and from_token:
+            # Free text takes all the bytes before a token, so the marker's own must be part of such a lexeme.
+            endings.append(f"{self.rule('ENDING_IN', f'{_ANY_BYTES} {quoted(text)}')} {self.text(from_token)}")
+        elif from_token:
             endings.append(self.text(marker))
         return self.rule("ended", f"{self.free_text([marker, *without], across)} {either(endings)}")
 

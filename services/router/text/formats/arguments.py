@@ -16,20 +16,25 @@ class JsonArguments:
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Each argument between tags. A string is written as it is, so only the schema tells `7` from `"7"`."""
+    """Each argument between tags. A string is written as it is, so the tag or the schema must tell `7` from `"7"`."""
 
     before_key: str
     before_value: str
     after_value: str
     padding: str = ""
     """What stands on either side of a value, and is no part of it."""
+    before_json: str | None = None
+    """If the tag tells which values are JSON, what it has for those in place of `before_value`."""
 
     def write(self, arguments: dict[str, Any]) -> str:
         entries = []
         for key, value in arguments.items():
-            text = value if isinstance(value, str) else to_json(value)
+            if isinstance(value, str):
+                before_value, text = self.before_value, value
+            else:
+                before_value, text = self.before_json or self.before_value, to_json(value)
             padded = f"{self.padding}{text}{self.padding}"
-            entries.append(f"{self.before_key}{key}{self.before_value}{padded}{self.after_value}\n")
+            entries.append(f"{self.before_key}{key}{before_value}{padded}{self.after_value}\n")
         return "".join(entries)
 
 

@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
+from dataclasses import replace
+
 from transom.services.router.text.formats import harmony
 from transom.services.router.text.formats.arguments import PythonArguments, QuotedArguments, TaggedArguments
 from transom.services.router.text.formats.calls import CallFormat
@@ -54,6 +56,19 @@ DEEPSEEK_V31 = CallFormat(
     opening="<｜tool▁calls▁begin｜>",
     closing="<｜tool▁calls▁end｜>",
 )
+DEEPSEEK_V32 = CallFormat(
+    '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>',
+    TaggedArguments(
+        '<｜DSML｜parameter name="', '" string="true">', "</｜DSML｜parameter>", before_json='" string="false">'
+    ),
+    opening="<｜DSML｜function_calls>\n",
+    separator="\n",
+    closing="\n</｜DSML｜function_calls>",
+    # A call without arguments has an empty line in their place.
+    variants=('<｜DSML｜invoke name="$name">\n$arguments\n</｜DSML｜invoke>',),
+    lead="\n\n",
+)
+DEEPSEEK_V4 = replace(DEEPSEEK_V32, opening="<｜DSML｜tool_calls>\n", closing="\n</｜DSML｜tool_calls>")
 NEMOTRON = CallFormat(
     '{"name": "$name", "arguments": $arguments}',
     opening="<TOOLCALL>[",
@@ -99,6 +114,7 @@ GEMMA = CallFormat(
 THOUGHT_FORMATS = {
     "deepseek_r1": THINK_TAGS,
     "deepseek_v3": THINK_TAGS,
+    "deepseek_v4": THINK_TAGS,
     "gemma4": GEMMA_THOUGHT,
     "glm45": THINK_TAGS,
     "glm47": THINK_TAGS,
@@ -113,6 +129,8 @@ THOUGHT_FORMATS = {
 CALL_FORMATS = {
     "deepseek_v3": [DEEPSEEK_V3],
     "deepseek_v31": [DEEPSEEK_V31],
+    "deepseek_v32": [DEEPSEEK_V32],
+    "deepseek_v4": [DEEPSEEK_V4],
     "gemma4": [GEMMA],
     "glm45": [GLM],
     "glm47": [GLM],

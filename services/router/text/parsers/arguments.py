@@ -6,7 +6,7 @@ from functools import cache
 
 import regex
 from pydantic_core import from_json
-from regex import Pattern
+from regex import Match, Pattern
 
 from transom.services.router.text.formats.arguments import (
     JSON_TYPES,
@@ -89,10 +89,17 @@ def _read_tagged(stream: TextStream, tags: TaggedArguments, types: ArgumentTypes
             break
         sink(f"{separator}{to_json(entry['key'])}: ")
         separator = ", "
-        yield from _read_tagged_value(stream, tags, types.by_key.get(entry["key"], types.others), sink)
+        yield from _read_tagged_value(stream, tags, _types_of_value(entry, tags, types), sink)
     is_cut_short = yield from stream.is_at_end()
     if not is_cut_short:
         sink("}")
+
+
+def _types_of_value(entry: Match[str], tags: TaggedArguments, types: ArgumentTypes) -> frozenset[str]:
+    """The tag has the last word, if it tells a string from JSON."""
+    if tags.before_json is None:
+        return types.by_key.get(entry["key"], types.others)
+    return JSON_TYPES - {"string"} if entry["json"] else frozenset({"string"})
 
 
 def _read_tagged_value(stream: TextStream, tags: TaggedArguments, types: frozenset[str], sink: Sink) -> Reading[None]:
@@ -152,7 +159,10 @@ def _read_quoted(stream: TextStream, quote: str, sink: Sink) -> Reading[None]:
 @cache
 def _key_pattern(tags: TaggedArguments) -> Pattern[str]:
     key = f"(?P<key>[^<>]{{0,{LONGEST_KEY}}})"
-    return regex.compile(GAP + regex.escape(tags.before_key) + key + loosely(tags.before_value))
+    before_value = loosely(tags.before_value)
+    if tags.before_json is not None:
+        before_value = f"(?:{before_value}|(?P<json>{loosely(tags.before_json)}))"
+    return regex.compile(GAP + regex.escape(tags.before_key) + key + before_value)
 
 
 @cache

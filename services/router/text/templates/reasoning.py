@@ -1,6 +1,7 @@
 """Hands a template the past thoughts, the reasoning effort and the verbosity, in the terms that it has."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, get_args
@@ -64,8 +65,9 @@ class ReasoningHabits:
         """Return the template's variables. Those that the client has set itself count for more."""
         variables: dict[str, Any] = {}
         effort = chat.reasoning_effort
-        if effort and chat.template_kwargs.keys().isdisjoint(self.switches):
-            variables = dict.fromkeys(self.switches, effort != "none")
+        thinks = _wish_to_think(chat)
+        if thinks is not None and chat.template_kwargs.keys().isdisjoint(self.switches):
+            variables = dict.fromkeys(self.switches, thinks)
         if effort and self.efforts:
             # To think a little is nearer to thinking much than to not thinking.
             thinking_efforts = [each for each in self.efforts if each != "none"]
@@ -89,6 +91,14 @@ class ReasoningHabits:
             has_thought = thought is not None and message["role"] == "assistant"
             adapted.append(self.place_thought(message, str(thought)) if has_thought else message)
         return adapted
+
+
+def _wish_to_think(chat: Chat) -> bool | None:
+    """Clients often set a switch that the template lacks, such as `enable_thinking` for Kimi's `thinking`."""
+    for name in _SWITCHES:
+        if isinstance(value := chat.template_kwargs.get(name), bool):
+            return value
+    return chat.reasoning_effort != "none" if chat.reasoning_effort else None
 
 
 def with_whole_content(message: Message, thought_format: ThoughtFormat, splices: Splices) -> Message:
@@ -172,9 +182,19 @@ def _find_levels(probe: Probe, variable: str, scale: tuple[str, ...]) -> tuple[s
         return ()
     with_nonsense = probe.text(QUESTION, **{variable: NONSENSE})
     accepted = [level for level in scale if prompts[level]]
+    # GLM-5.2's template takes any word but `high` for `max`, and says so. It must not be given `low`.
+    fallbacks = [level for level in accepted if prompts[level] == with_nonsense]
+    named = [level for level in fallbacks if _is_named_only_in(with_nonsense, level, prompts.values())]
+    if named:
+        return tuple(level for level in accepted if level in named or level not in fallbacks)
     return tuple(
         level for level in accepted if level in _USUAL_LEVELS or is_understood(level, prompts[level], with_nonsense)
     )
+
+
+def _is_named_only_in(prompt: str, level: str, prompts: Iterable[str]) -> bool:
+    word = re.compile(rf"\b{level}\b", re.IGNORECASE)
+    return {each for each in prompts if word.search(each)} == {prompt}
 
 
 def _nearest(wanted: str, levels: tuple[str, ...], scale: tuple[str, ...]) -> str:

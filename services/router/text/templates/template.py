@@ -10,6 +10,7 @@ from jinja2 import Environment, TemplateSyntaxError
 
 from transom import TransomError
 from transom.services.models.loading.checkpoint import read_json
+from transom.services.router.text.templates.built_in import kimi
 from transom.services.router.text.templates.chat import Message, Tool
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,10 @@ class Template:
 
         if self.needs_parts:
             messages = [_with_parts(message) for message in messages]
+        if tools and kimi.TOOLS_HEADER in self.source:
+            tools = kimi.with_sorted_keys(tools)
+        if tools and kimi.TYPESCRIPT_VARIABLE in self.source:
+            variables = {kimi.TYPESCRIPT_VARIABLE: kimi.as_typescript(tools)} | variables
         # `apply_chat_template` would take out a null `content`, which is how some templates tell that calls follow.
         arguments = {**self.special_tokens, **variables, "tools": tools or None}
         prompts, _ = cast(Any, render_jinja_template([messages], chat_template=self.source, **arguments))

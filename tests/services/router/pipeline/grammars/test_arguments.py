@@ -18,11 +18,13 @@ CODE = '\n    if a < b:\n\t\tprint("</param", \'\\n\', "<think>")\n\n'
 FOUR_DIGITS = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,4}|(?=[\d.]{1,5}0*$)\d*\.\d*0*$)"
 TREE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/Tree"}, {"type": "null"}]}}}
 
+# Each format that has rules of its own, and the kind of tokenizer that it has in the quick suite.
+QUICK = {"qwen-xml": "added", "gemma": "special", "glm-4.6": None, "minimax": None, "deepseek-v4": None}
 families = pytest.mark.parametrize(
     ("family", "kind"),
     [
         pytest.param(family, kind, marks=[] if kind == quick_kind else [pytest.mark.wide])
-        for family, quick_kind in {"qwen-xml": "added", "gemma": "special", "glm-4.6": None, "minimax": None}.items()
+        for family, quick_kind in QUICK.items()
         for kind in KINDS
     ],
 )
@@ -132,7 +134,7 @@ def test_an_argument_that_only_a_pattern_names_is_typed_by_that():
     assert rig.generate(written("qwen-xml", PORT="80")).arguments == {"PORT": "80"}
 
 
-@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma"])
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma", "deepseek-v4"])
 def test_a_long_argument_streams(family):
     rig = rig_for(family, "special", {"properties": {"text": {"type": ["string", "null"]}}})
     deltas = rig.deltas(written(family, text="none" + " word" * 20) + EOS)

@@ -17,6 +17,7 @@ from support.replies import (
     Rig,
     answer_of,
     calls_of,
+    dsml,
     thought_of,
 )
 from transom.services.router.errors import ApiError
@@ -26,7 +27,7 @@ from transom.services.router.text.formats import Call
 
 # The quick suite has each sort of format with one kind of tokenizer.
 QUICK = {"hermes": "added", "minimax": "text", "llama": "special", "mistral-list": "special", "harmony": "special"}
-QUICK["pythonic-wrapped"] = "added"
+QUICK |= {"pythonic-wrapped": "added", "deepseek-v4": "special"}
 every_family = pytest.mark.parametrize(
     ("family", "kind"),
     [
@@ -119,7 +120,10 @@ def test_free_text_may_have_any_token_that_is_no_marker(family, kind):
     vocabulary = range(len(rig.tokenizer.pretrained))
     barred = {rig.tokenizer.token_bytes(token) for token in vocabulary if not mask[token // 8] & (1 << token % 8)}
     in_headers = {b"<|start|>", b"<|channel|>", b"<|constrain|>", b"<|message|>"}
-    assert barred == (in_headers if family == "harmony" and kind != "text" else set())
+    if family in ("deepseek-v3.2", "deepseek-v4") and kind == "special":
+        assert barred == {dsml("|").encode()}  # It is a part of markers, and comes only after their `<`.
+    else:
+        assert barred == (in_headers if family == "harmony" and kind != "text" else set())
 
 
 def test_required_calls_may_end_in_a_newline_as_nemotrons_do():

@@ -68,7 +68,8 @@ def test_qwen3s_empty_thought_is_written_again(render):
 def test_none_turns_thinking_off_and_any_other_effort_turns_it_on(render, family):
     for effort in EFFORTS:
         prompt = render(family, ASK, reasoning_effort=effort, verbosity="low")
-        if family != "gpt-oss":
+        is_put_in_words = family == "gpt-oss" or (family == "deepseek_v4" and effort in ("xhigh", "max"))
+        if not is_put_in_words:
             assert prompt == render(family, ASK, template_kwargs={"enable_thinking": effort != "none"})
 
 
@@ -84,6 +85,7 @@ def test_none_turns_thinking_off_and_any_other_effort_turns_it_on(render, family
             "{{ {'': '', 'none': 'none', 'high': 'high'}[reasoning_effort or ''] + '' }}",
             "none high high high high high high",
         ),
+        ("{{ 'High' if reasoning_effort == 'high' else 'Max' }}.", "High. High. High. High. High. Max. Max."),
     ],
 )
 def test_each_effort_becomes_the_nearest_that_the_template_has(render, source, expected):
@@ -107,6 +109,12 @@ def test_the_clients_own_variables_count_for_more(render):
     assert "Reasoning: odd" in render(
         "gpt-oss", ASK, reasoning_effort="high", template_kwargs={"reasoning_effort": "odd"}
     )
+
+
+@pytest.mark.parametrize(("family", "other_name"), [("kimi-k2.5", "enable_thinking"), ("glm4.7", "thinking")])
+def test_a_switch_works_under_either_name(render, family, other_name):
+    assert render(family, ASK).endswith("<think>")
+    assert render(family, ASK, reasoning_effort="high", template_kwargs={other_name: False}).endswith("</think>")
 
 
 def test_a_template_without_a_switch_is_told_in_words_not_to_think(render):
