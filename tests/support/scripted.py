@@ -4,8 +4,6 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from transformers import AutoTokenizer
-
 from support.servers import Forked, Service
 from support.waiting import eventually
 from transom.proto.codec import decode, encode
@@ -13,6 +11,7 @@ from transom.proto.generate import Failure, GenerateRequest, Token, frame
 from transom.proto.workers import WorkerInfo
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.models.loading.tokenizer import load_tokenizer
 
 TOOLS_TEMPLATE = (
     "{% if tools %}Write calls as JSON in <tool_call> tags. Tools: {{ tools | tojson }}\n{% endif %}"
@@ -68,7 +67,8 @@ def scripted_service(model, *options, api_key="none", capabilities=()):
     Set its `script` to the text of the reply, and `fails` to end that in a failure. `requests` has what it was sent.
     It reports `reused_tokens` as cached, and is silent while the event `may_answer` is cleared.
     """
-    identity = read_spec(find_checkpoint(model, None).folder).identity()
+    folder = find_checkpoint(model, None).folder
+    identity = read_spec(folder).identity()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as worker:
         info = WorkerInfo(
             role="generation", address=b"", max_model_len=999, transfer_all_blocks=False, model=identity, transport={}
@@ -76,7 +76,7 @@ def scripted_service(model, *options, api_key="none", capabilities=()):
         info = info.model_copy(update={"capabilities": capabilities})
         # The router probes all the time, and msgpack's buffer of 256 KiB would count in other tests' peaks of memory.
         worker.encoded_info = encode(info)
-        worker.tokenizer = AutoTokenizer.from_pretrained(model)
+        worker.tokenizer = load_tokenizer(folder)
         worker.requests = []
         worker.fails = False
         worker.reused_tokens = 0

@@ -7,20 +7,24 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from transom import TransomError
+from transom.services.models.loading.kimi_tokenizer import RANKS_FILE, is_kimi_tokenizer, load_kimi_tokenizer
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
+_ADD_TOKENIZER_JSON = (
+    "serve a folder that also has the model's tokenizer.json, from its makers or from the model that it was made of"
+)
+_CONVERT_TIKTOKEN = (
+    "for a tiktoken vocabulary, make one with transformers.integrations.tiktoken.convert_tiktoken_to_fast"
+)
 
 
 def load_tokenizer(folder: Path) -> Any:
     """Return the transformers tokenizer of the model in `folder`. Its `backend_tokenizer` neither cuts nor pads."""
-    # Only here, since the import takes seconds and grammars can usually do without it.
-    from transformers import AutoTokenizer
-
     present = [name for name in _TOKENIZER_FILES if (folder / name).exists()]
     if not present:
-        raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}")
+        raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}; {_ADD_TOKENIZER_JSON}")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = _load(folder, present)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers and tokenizers raise many types for a bad file
         raise _refusal(folder, present, str(error)) from None
@@ -34,11 +38,32 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def _load(folder: Path, present: list[str]) -> Any:
+    # Only here, since the import takes seconds and grammars can usually do without it.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    config_file = folder / "tokenizer_config.json"
+    config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+    if "tokenizer.json" not in present and RANKS_FILE in present and is_kimi_tokenizer(config):
+        return load_kimi_tokenizer(folder, config)
+    if present == [RANKS_FILE]:
+        # transformers would guess the pattern, and so give other tokens than the model was trained on.
+        raise TransomError(f"{RANKS_FILE} does not say how to split text, and the checkpoint's code is never run")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError:
+        # It insists on a class of the checkpoint's own, even where tokenizer.json describes the whole tokenizer.
+        if "auto_map" in config and "tokenizer.json" in present:
+            return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        raise
+
+
 def _refusal(folder: Path, present: list[str], cause: str) -> TransomError:
     # transformers takes any other file of this name for tiktoken's, and only says that tiktoken is missing.
     if present == ["tokenizer.model"] and not _is_sentencepiece(folder / "tokenizer.model"):
         cause = "tokenizer.model is not a SentencePiece model, and there is no tokenizer.json"
-    return TransomError(f"cannot load the tokenizer in {folder}: {cause}")
+    advice = ["download its files again"] if "tokenizer.json" in present else [_ADD_TOKENIZER_JSON, _CONVERT_TIKTOKEN]
+    return TransomError("; ".join([f"cannot load the tokenizer in {folder}: {cause}", *advice]))
 
 
 def _is_sentencepiece(path: Path) -> bool:

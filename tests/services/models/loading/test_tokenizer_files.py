@@ -74,7 +74,7 @@ def test_a_model_with_only_a_sentencepiece_model_is_served(tmp_path, model_type)
         assert json.loads(reply.choices[0].message.content) == {"a b": phrase}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "deepseek_v32", "deepseek_v4"])
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_text(tmp_path, model_type):
     """DeepSeek's distilled models are published like this."""
     backend = byte_tokenizer().backend_tokenizer
@@ -90,7 +90,7 @@ def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_text(tmp_pa
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "has no tokenizer"),
+        ({}, "has no tokenizer: .*serve a folder that also has the model's tokenizer.json"),
         ({"tokenizer.json": "{"}, "cannot load the tokenizer"),
         ({"tokenizer.model": "version https://git-lfs.github.com/spec/v1"}, "is not a SentencePiece model"),
         ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "is not a SentencePiece model"),
