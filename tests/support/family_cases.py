@@ -76,9 +76,13 @@ def check_same_bits(model, dtype="float32"):
     assert together(prompts, **UNEVEN)[0] == alone
 
     layout = local.generation.engine.layout
-    answers, tight = together(prompts, kv_cache_size=_tight_pages(layout) * layout.page_bytes)
-    assert tight.generation.engine.scheduler.preemptions > 0
-    assert answers == alone
+    for pages in _tight_pools(layout):
+        answers, tight = together(prompts, kv_cache_size=pages * layout.page_bytes)
+        assert answers == alone
+        if tight.generation.engine.scheduler.preemptions:
+            break
+    else:
+        pytest.fail("no pool was tight enough for a preemption")
     if dtype == "float32":
         for prompt, answer in zip(prompts, answers, strict=True):
             assert_right(model, prompt, answer)
@@ -88,9 +92,13 @@ def check_same_bits(model, dtype="float32"):
         assert local.answer(prompt, max_tokens=9, remote=False, salt=bytes([salt])) == answer
 
 
-def _tight_pages(layout):
-    """Enough for the longest sequence alone, and for three short ones to start but not to finish."""
-    return max(layout.peak_pages(86), 3 * layout.peak_pages(12))
+def _tight_pools(layout):
+    """Pages for the longest sequence alone, and for three short ones to start but not to finish.
+
+    Where windows take most of the pages, those three do finish. So next come pools that are nearer the least.
+    """
+    least = layout.peak_pages(86)
+    return [max(least, 3 * layout.peak_pages(12)), *range(least, least + 20, 5)]
 
 
 def check_two_ranks(model, role):

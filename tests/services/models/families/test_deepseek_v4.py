@@ -9,10 +9,20 @@ import torch
 import transformers as hf
 
 from support.checkpoints import COMMON, edited_copy, folder_with_config, random_prompt, stored_tensors
-from support.family_cases import SCENARIOS, UNEVEN, check_same_bits, check_two_ranks, conversation, family_cases
+from support.family_cases import (
+    SCENARIOS,
+    UNEVEN,
+    check_narrow_kv_with_an_indexer,
+    check_same_bits,
+    check_triton,
+    check_two_ranks,
+    conversation,
+    family_cases,
+)
 from support.packers import with_tensors
 from support.pair import Pair
 from support.reference import assert_right, reference_model
+from support.servers import TINY, served
 from support.v4_checkpoints import CONFIG, DENSE, SPARSE
 from transom import TransomError
 from transom.services.kernels.cpu import replay
@@ -21,6 +31,7 @@ from transom.services.models.decoder import LayerStack
 from transom.services.models.layers import rope
 
 NAME = "deepseek-v4"
+WIDE = pytest.mark.wide
 # It ends within an entry of either rate, and within a block.
 PROMPT = random_prompt(71)
 CACHES = ["10", "buffer-12", "buffer-3", "compressed-12", "compressed-3", "indexer-3", "indexer-buffer-3"]
@@ -31,13 +42,33 @@ def model(tiny):
     return tiny(NAME)
 
 
-def answer_on_torch(model, prompt=PROMPT):
-    return Pair(model, backend="torch").answer(prompt)
+def answer_on_torch(model):
+    return Pair(model, backend="torch").answer(PROMPT)
 
 
-@pytest.mark.parametrize(("name", "scenario"), family_cases([NAME], quick=[(NAME, "reuse")]))
+def assert_wrong(model, answer):
+    with pytest.raises(AssertionError, match=r"wrong tokens|are off by"):
+        assert_right(model, PROMPT, answer)
+
+
+# These have tests of their own below.
+LEFT_OUT = [(NAME, scenario) for scenario in ("generation-ranks", "narrow-kv", "triton")]
+
+
+@pytest.mark.parametrize(("name", "scenario"), family_cases([NAME], quick=[(NAME, "reuse")], without=LEFT_OUT))
 def test_a_scenario(tiny, name, scenario):
     SCENARIOS[scenario](tiny(name))
+
+
+@pytest.mark.wide
+def test_8_bit_kv_changes_little(model, tmp_path, monkeypatch):
+    check_narrow_kv_with_an_indexer(model, tmp_path, monkeypatch)
+
+
+@pytest.mark.wide
+def test_triton_gives_the_right_answer(tiny):
+    """The interpreter is slow, so this has one layer of each rate."""
+    check_triton(tiny(NAME, num_hidden_layers=2, compress_ratios=(4, 128), num_hash_layers=1))
 
 
 @pytest.mark.wide
@@ -74,12 +105,12 @@ def test_the_published_rates_and_window_cross_the_link_and_are_reused(tiny, back
 
 @pytest.mark.parametrize("scratch", ["on", "off"])
 def test_windows_and_buffers_may_be_in_scratch(model, scratch):
-    pair = Pair(model, backend="cpu", swa_scratch_reuse=scratch, max_num_tokens=128)
+    """Scratch is used only if the pool has no room for a whole step."""
+    pair = Pair(model, backend="cpu", swa_scratch_reuse=scratch, max_num_tokens=128, kv_cache_size="256KiB")
     for remote, side in ((True, pair.context), (False, pair.generation)):
         prompt = random_prompt(101, seed=remote)
-        side.steps.clear()
         assert_right(model, prompt, pair.answer(prompt, remote=remote))
-        assert (side.steps[0].batch.page_table.min() < 0) == (scratch == "on")
+        assert (side.engine.cache.scratch_blocks > 0) == (scratch == "on")
 
 
 @pytest.mark.wide
@@ -87,31 +118,39 @@ def test_there_may_be_more_ranks_than_output_groups(tiny):
     check_two_ranks(tiny(NAME, o_groups=1), "generation")
 
 
+@pytest.mark.wide
+def test_two_ranks_give_the_same_bits_across_the_link_as_alone(model):
+    options = [*TINY, "--tensor-parallel-size=2"]
+    with served(model, *options, "--tokens-per-block=8", "--max-num-tokens=27") as apart:
+        turns = conversation(partial(apart.answer, max_tokens=9))
+        assert all(apart.blocks_moved().values()) and not apart.failures()
+    with served(model, *options, "--context=0", "--no-block-reuse") as alone:
+        for prompt, answer in turns.values():
+            assert alone.answer(prompt, max_tokens=9) == answer
+
+
 def test_attending_to_all_entries_is_another_answer(model, tmp_path):
     dense = edited_copy(model, tmp_path / "dense", index_topk=100)
     answer = answer_on_torch(dense)
     assert_right(dense, PROMPT, answer)
-    with pytest.raises(AssertionError):
-        assert_right(model, PROMPT, answer)
+    assert_wrong(model, answer)
 
 
-@pytest.mark.parametrize("label", [None, *CACHES])
+@pytest.mark.parametrize("label", [pytest.param(each, marks=[] if "12" in each else WIDE) for each in CACHES])
 def test_the_answer_needs_every_cache_that_crosses_the_link(model, label):
+    """Each is lost as soon as it has arrived."""
     pair = Pair(model, backend="cpu", no_async_scheduling=True, **UNEVEN)
     engine = pair.generation.engine
     labels = [group.spec.label for group in engine.layout.groups]
     assert sorted(labels) == CACHES
     client = pair.submit(PROMPT, max_tokens=16)
     pair.run(until=lambda: engine.scheduler.running)
-    if label is None:
-        pair.run()
-        return assert_right(model, PROMPT, client.answer)
-
     [sequence] = engine.scheduler.running
     pair.generation.runner.pool[list(sequence.lease.tables[labels.index(label)].pages)] = 0
     pair.run()
-    with pytest.raises(AssertionError, match=r"wrong tokens|are off by"):
-        assert_right(model, PROMPT, client.answer)
+    assert all(pair.blocks_moved)
+    assert_wrong(model, client.answer)
+    assert_right(model, PROMPT, pair.answer(PROMPT, salt=b"intact"))
 
 
 @pytest.mark.wide
@@ -121,8 +160,7 @@ def test_the_answer_needs_every_cache_that_crosses_the_link(model, label):
 def test_each_small_tensor_of_the_tiny_model_shows_in_the_answer(model, tmp_path, part):
     tensors = stored_tensors(model)
     flipped = {name: tensor.flip(0) for name, tensor in tensors.items() if name.endswith(part)}
-    with pytest.raises(AssertionError, match=r"wrong tokens|are off by"):
-        assert_right(model, PROMPT, answer_on_torch(with_tensors(model, tmp_path / "other", tensors | flipped)))
+    assert_wrong(model, answer_on_torch(with_tensors(model, tmp_path / "other", tensors | flipped)))
 
 
 @pytest.mark.wide
@@ -135,8 +173,7 @@ def test_each_setting_shows_in_the_answer(model, tmp_path, change):
     changed = edited_copy(model, tmp_path / "changed", **change)
     answer = answer_on_torch(changed)
     assert_right(changed, PROMPT, answer)
-    with pytest.raises(AssertionError, match=r"wrong tokens|are off by"):
-        assert_right(model, PROMPT, answer)
+    assert_wrong(model, answer)
 
 
 @pytest.mark.wide
