@@ -2,7 +2,8 @@
 
 import torch
 
-from support.kernel_cases import assert_close, random, reference_for
+from support.kernel_cases import assert_close, random, reference_for, stack_inputs
+from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.moe import Routing, Scoring
 
 MANY_EXPERTS = {
@@ -52,6 +53,15 @@ def check_activation_limit(backend, width):
         assert_close(backend.activate(x, activation, gated, 1.5), expected, equal_nan=True)
 
 
+def check_few_of_many_runs(backend, experts=384, outputs=70, inputs=300):
+    """A decode step: most runs are empty, and one is longer than a small tile."""
+    reference = reference_for(backend)
+    lengths = [0] * experts
+    lengths[0], lengths[experts // 3], lengths[-1] = 1, 18, 2
+    stack, runs = stack_inputs(backend, lengths, has_bias=True, outputs=outputs, inputs=inputs)
+    assert_close(backend.stack(*stack).multiply_runs(*runs), reference.stack(*stack).multiply_runs(*runs))
+
+
 def launch_many_experts(backend):
     for experts, routing in MANY_EXPERTS.values():
         backend.moe.choose(torch.zeros(2, experts), torch.zeros(experts), routing)
@@ -59,3 +69,19 @@ def launch_many_experts(backend):
     table = torch.zeros(1, routing.top_k, dtype=torch.int32)
     backend.moe.look_up(torch.zeros(2, experts), table, torch.zeros(2, dtype=torch.int32), routing)
     backend.activate(random(backend, 2, 4096), "silu", gated=True, limit=10.0)
+    starts = torch.zeros(385, dtype=torch.int32)
+    wide = backend.stack(384, lambda _: [torch.zeros(32, 7168)], None)
+    for rows in (8, 512):
+        wide.multiply_runs(random(backend, rows, 7168), starts)
+
+
+def launch_many_packed_experts(backend):
+    """Finding a tile among 384 runs takes registers. To save time, this keeps to the first and the last tile."""
+    if backend.dtype.itemsize > 2:
+        return
+    x = random(backend, 8, 1024)
+    for name in ("fp8-by-block", "nvfp4"):
+        weight = random_weight(FORMATS[name], 32, 1024)
+        experts = backend.quantized_experts(384, lambda _, weight=weight: weight, None)
+        for tile in (experts.tiles[0], experts.tiles[-1]):
+            experts.launch(x, torch.zeros(385, dtype=torch.int32), tile)

@@ -37,9 +37,6 @@ _NO_WINDOW = 1 << 30
 _COLUMNS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 8
 _KEYS_IN_A_SLICE = 2048  # 128 MiB, expanded into DeepSeek V3's 128 heads
-_RUN_ROWS = 64
-_RUN_COLUMNS = 128
-_RUN_DEPTH_BYTES = 128
 # Few processors, since the interpreter runs programs one after another.
 _INTERPRETER = Chip(shared_bytes=99 << 10, processors=2)
 
@@ -56,8 +53,9 @@ class TritonStack(TorchStack):
     def multiply_runs(self, x: Tensor, starts: Tensor) -> Tensor:
         count, outputs, inputs = self.weights.shape
         out = x.new_empty(len(x), outputs)
-        band, bands = runs.bands_of(runs.most_tiles(len(x), count, _RUN_ROWS))
-        runs.multiply_runs[band, cdiv(outputs, _RUN_COLUMNS), bands](
+        tile = runs.choose_tile(len(x), count, outputs)
+        band, bands = runs.bands_of(runs.most_tiles(len(x), count, tile.rows))
+        runs.multiply_runs[band, cdiv(outputs, tile.columns), bands](
             x,
             self.weights,
             self.bias,
@@ -66,9 +64,9 @@ class TritonStack(TorchStack):
             RUNS=count,
             OUTPUTS=outputs,
             INPUTS=inputs,
-            ROWS=_RUN_ROWS,
-            COLUMNS=_RUN_COLUMNS,
-            DEPTH=_RUN_DEPTH_BYTES // x.itemsize,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            DEPTH=tile.depth_bytes // x.itemsize,
         )
         return out
 

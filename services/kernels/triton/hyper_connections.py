@@ -18,7 +18,7 @@ __all__ = ["reader", "spread"]
 
 _SMALLEST_DOT = 16
 _TOKENS_AT_ONCE = 16
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE = 32  # with 64, registers spill
 _SLICE_COLUMNS = 128
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -111,18 +111,20 @@ def expand_and_project(
         columns = tl.program_id(1) * SLICE + first + tl.arange(0, COLUMNS)
         inside = is_row & (columns < WIDTH)[None, :]
         first_stream = residual + rows * SIZES.row_stride + columns[None, :]
-        before: tl.tuple = ()
-        for stream in tl.static_range(STREAMS):
-            before += (tl.load(first_stream + stream * WIDTH, inside, 0.0),)
         if update is not None:
             own_update = tl.load(update + rows * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
-        for stream in tl.static_range(STREAMS):
-            after = before[stream]
-            if update is not None:
+            before: tl.tuple = ()
+            for source in tl.static_range(STREAMS):
+                before += (tl.load(first_stream + source * WIDTH, inside, 0.0),)
+        # Unrolled, this loop would keep all gates and all addresses of weights in registers, and spill.
+        for stream in range(STREAMS):
+            if update is None:
+                after = tl.load(first_stream + stream * WIDTH, inside, 0.0)
+            else:
                 mixed = tl.load(own_gates + stream, is_row, 0.0) * own_update
                 for source in tl.static_range(STREAMS):
                     mixed += tl.load(own_gates + (1 + source) * STREAMS + stream, is_row, 0.0) * before[source]
-                after = mixed.to(after.dtype)
+                after = mixed.to(residual.dtype.element_ty)
                 tl.store(first_stream + stream * WIDTH, after, inside)
             values = after.to(tl.float32)
             places = (logits * STREAMS + stream) * WIDTH + columns[:, None]

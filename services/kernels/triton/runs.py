@@ -1,9 +1,32 @@
 """MoE's grouped GEMM: each run of rows times its own matrix. cuBLAS would need the runs' lengths on the host."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 _TILES_IN_A_BAND = 16
+_MOST_NARROW_OUTPUTS = 1024  # 8 experts then make 64 large tiles, for an H100's 132 processors
+
+
+class RunTile(NamedTuple):
+    """The work of one program."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+
+
+LARGE_TILE = RunTile(64, 128, 128)
+SMALL_TILE = RunTile(16, 32, 512)
+
+
+def choose_tile(rows: int, runs: int, outputs: int) -> RunTile:
+    """A decode's few experts, if they are narrow, make too few large tiles for all processors to read weights.
+
+    A worker's shortest and longest trial steps thus compile both tiles, before any request needs one.
+    """
+    return SMALL_TILE if rows <= runs and outputs <= _MOST_NARROW_OUTPUTS else LARGE_TILE
 
 
 def most_tiles(rows: int, runs: int, tile_rows: int) -> int:

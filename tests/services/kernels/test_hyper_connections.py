@@ -77,7 +77,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_on_any_threads():
 
 @pytest.mark.parametrize(
     ("dtype", "row", "tokens"),
-    [(torch.float16, cases.UNEVEN, 2), pytest.param(torch.float32, ResidualRow(4, 300), 18, marks=pytest.mark.wide)],
+    [(torch.float16, cases.UNEVEN, 2), pytest.param(torch.float32, ResidualRow(4, 130), 17, marks=pytest.mark.wide)],
     ids=str,
 )
 def test_triton_matches_torch(dtype, row, tokens):

@@ -1,15 +1,20 @@
 """Routing among hundreds of experts, and the products with them, on every backend."""
 
+import mmap
+
 import pytest
 import torch
 
 from support import kernel_cases
 from support import moe_cases as cases
 from support.cpu_on_tensors import CpuOnTensors
+from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.torch import moe as reference
-from transom.services.kernels.triton.backend import TritonBackend, chip_of
+from transom.services.kernels.triton import runs
+from transom.services.kernels.triton.backend import TritonBackend, TritonStack, chip_of
+from transom.services.kernels.triton.quantized import packing
 
 CPU = torch.device("cpu")
 ROUTINGS = kernel_cases.ROUTINGS | cases.MANY_EXPERTS
@@ -84,3 +89,38 @@ def test_a_run_has_the_bits_that_its_matrix_gives_alone(threads):
     products = torch.from_numpy(backend.stack(count, parts_of, bias).multiply_runs(x.numpy(), starts.numpy()))
     for index, (run, product) in enumerate(zip(x.split(lengths), products.split(lengths), strict=True)):
         assert product.equal(torch.from_numpy(backend.matrix(parts_of(index), bias[index]).multiply(run.numpy())))
+
+
+def test_a_decodes_few_experts_get_small_tiles(monkeypatch):
+    tiles = []
+    monkeypatch.setattr(runs.multiply_runs, "pre_run_hooks", [lambda *_, **sizes: tiles.append(sizes["COLUMNS"])])
+    cases.check_few_of_many_runs(TritonBackend(CPU, torch.float16, chip_of(CPU)))
+    assert tiles == [runs.SMALL_TILE.columns]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", [None, "fp8-by-block"])
+def test_triton_reaches_an_expert_beyond_int32s_offsets(name):
+    """Only the last expert is written, so the others take no memory."""
+    torch.manual_seed(0)
+    backend = TritonBackend(CPU, torch.float16, chip_of(CPU))
+    outputs, inputs = 256, 1024
+    weight = random_weight(FORMATS[name or "int8"], outputs, inputs)
+    if name is None:
+        count = 2**31 // (outputs * inputs) + 1
+        experts = TritonStack(untouched(count, torch.empty(outputs, inputs).half()), None)
+        experts.weights[-1] = weight.dequantize()
+    else:
+        experts = backend.quantized_experts(1, lambda _: weight, None)
+        count = 2**31 // (outputs * inputs) + 1
+        codes, scales = (untouched(count, each[0]) for each in (experts.packed.codes, experts.packed.scales))
+        experts.packed = experts.packed._replace(codes=codes, scales=scales)
+        packing.write(experts.packed, count - 1, weight)
+    x = kernel_cases.random(backend, 1, inputs)
+    starts = torch.tensor([0] * count + [1], dtype=torch.int32)
+    kernel_cases.assert_close(experts.multiply_runs(x, starts), (x.float() @ weight.dequantize().T).half())
+
+
+def untouched(count, like):
+    memory = mmap.mmap(-1, count * like.nbytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=like.dtype).view(count, *like.shape)
