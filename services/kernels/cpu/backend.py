@@ -18,7 +18,7 @@ from transom.services.kernels.cpu.hyper_connections import CpuHyperConnections
 from transom.services.kernels.cpu.intrinsics import PANEL
 from transom.services.kernels.cpu.moe import CpuMoe
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, row_format
-from transom.services.kernels.cpu.paging import PagingFields
+from transom.services.kernels.cpu.paging import paging_for
 from transom.services.kernels.cpu.quantized.instruction_sets import host_instruction_sets
 from transom.services.kernels.cpu.quantized.matrices import QuantizedMatrices
 from transom.services.kernels.cpu.recurrent import CpuRecurrent
@@ -38,7 +38,6 @@ _NO_ROWS = np.empty((0, 0), np.float32)
 _NO_INDICES = np.empty(0, np.int32)
 _NO_SCALES = (0.0, 0.0)
 _NO_LIMIT = float("inf")
-_ONE_RUN = np.array([0, np.iinfo(np.int32).max], np.int32)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -51,19 +50,6 @@ def _as_array(tensor: Tensor) -> Array:
 
 def _weight_of(norm: Norm[Array] | None) -> Array:
     return _NO_VECTOR if norm is None else norm.weight
-
-
-def _paging(layer: Attention[Array], batch: Batch[Array], pool: Array) -> PagingFields:
-    group, pages_per_block, column, layer_in_page = layer.slot
-    return (
-        pool[0],
-        pool.strides[0],
-        batch.page_table,
-        batch.table_offsets[group],
-        pages_per_block,
-        column,
-        layer_in_page,
-    )
 
 
 def _rows_of(layer: Attention[Array], pool: Array) -> tuple[int, RowFormat | None]:
@@ -100,7 +86,7 @@ class PackedMatrices:
         self._biases = _NO_ROWS if bias is None else np.pad(bias.numpy(), [(0, 0), (0, self._width - self._outputs)])
 
     def multiply(self, x: Array) -> Array:
-        return self.multiply_runs(x, _ONE_RUN)
+        return self.multiply_runs(x, matmul.ONE_RUN)
 
     def multiply_runs(self, x: Array, starts: Array) -> Array:
         out = np.empty((len(x), self._width), np.float32)
@@ -217,7 +203,7 @@ class CpuBackend:
         _, kv_heads, _, sides, _, _ = pool.shape
         self._team.launch(
             cache_write.store,
-            _paging(layer, batch, pool),
+            paging_for(layer.slot, batch, pool),
             kv_format,
             layer.kv_scales or _NO_SCALES,
             qkv.reshape(tokens, -1, size),
@@ -243,7 +229,7 @@ class CpuBackend:
         out = np.empty((tokens, layer.query_heads, layer.latent_size or size), np.float32)
         self._team.launch(
             attention.attend,
-            _paging(layer, batch, pool),
+            paging_for(layer.slot, batch, pool),
             kv_format,
             queries.reshape(tokens, -1, size),
             batch.positions,

@@ -1,5 +1,7 @@
 """Matrix products on weights that are packed into panels, and widened to float32 only in registers."""
 
+import numpy as np
+
 from transom.services.kernels.cpu.intrinsics import PANEL, STREAMS, TILE_ROWS, multiply_row, multiply_tile, widen
 from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
@@ -8,6 +10,8 @@ from transom.services.kernels.cpu.threading_intrinsics import this_call
 # Input rows are taken in groups that stay in the second-level cache while all panels pass by.
 _GROUP_ELEMENTS = 1 << 16
 _FEWEST_GROUP_TILES = 4
+# The `starts` of a single matrix, for any number of rows.
+ONE_RUN = np.array([0, np.iinfo(np.int32).max], np.int32)
 
 
 @helper

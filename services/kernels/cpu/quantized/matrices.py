@@ -8,6 +8,7 @@ from torch import Tensor
 
 from transom.services.kernels.cpu.huge_pages import HugePages
 from transom.services.kernels.cpu.jit import Array
+from transom.services.kernels.cpu.matmul import ONE_RUN
 from transom.services.kernels.cpu.quantized import kernels
 from transom.services.kernels.cpu.quantized.arithmetic import arithmetic_for
 from transom.services.kernels.cpu.quantized.compiling import compiled_routines
@@ -16,7 +17,6 @@ from transom.services.kernels.cpu.rows import first_columns
 from transom.services.kernels.cpu.team import Team
 from transom.services.kernels.quantization.weights import QuantizedWeight
 
-_ONE_RUN = np.array([0, np.iinfo(np.int32).max], np.int32)
 _NO_BIASES = np.empty((0, 0), np.float32)
 
 
@@ -65,7 +65,7 @@ class QuantizedMatrices:
             self._biases[:, : self._outputs] = bias.float().numpy()
 
     def multiply(self, x: Array) -> Array:
-        return self.multiply_runs(x, _ONE_RUN)
+        return self.multiply_runs(x, ONE_RUN)
 
     def multiply_runs(self, x: Array, starts: Array) -> Array:
         records = np.empty((len(x), self._token_bytes), np.uint8)
