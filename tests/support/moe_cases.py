@@ -70,8 +70,8 @@ def launch_many_experts(backend):
     backend.moe.look_up(torch.zeros(2, experts), table, torch.zeros(2, dtype=torch.int32), routing)
     backend.activate(random(backend, 2, 4096), "silu", gated=True, limit=10.0)
     starts = torch.zeros(385, dtype=torch.int32)
-    wide = backend.stack(384, lambda _: [torch.zeros(32, 7168)], None)
-    for rows in (8, 512):
+    for rows, bias in ((8, None), (512, None), (512, torch.zeros(384, 32))):
+        wide = backend.stack(384, lambda _: [torch.zeros(32, 7168)], bias)
         wide.multiply_runs(random(backend, rows, 7168), starts)
 
 
