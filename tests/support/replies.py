@@ -62,7 +62,7 @@ FORMATS = {
 
 
 # Without those that are only another spelling of the same calls.
-DISTINCT_FORMATS = [family for family in FORMATS if family not in ("llama4-json", "pythonic-wrapped")]
+DISTINCT_FORMATS = [family for family in FORMATS if family not in ("deepseek-v3.2", "llama4-json", "pythonic-wrapped")]
 
 
 def _deepseek(text):
