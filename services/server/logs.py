@@ -2,7 +2,12 @@
 
 import json
 import logging
+import os
+import sys
 from datetime import UTC, datetime
+from typing import TextIO
+
+ERASE_LINE = "\x1b[K"
 
 
 class TextFormatter(logging.Formatter):
@@ -37,11 +42,23 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+class TerminalHandler(logging.StreamHandler[TextIO]):
+    """Erases the line before it writes one, since another process may have drawn a progress bar there."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return ERASE_LINE + super().format(record)
+
+
 def set_up_logging(role: str, log_format: str, level: str) -> None:
     """Send this process's logs to stderr. `level` is for Transom's own; libraries log only warnings and errors."""
     formatter = JsonFormatter(role) if log_format == "json" else TextFormatter(role)
-    handler = logging.StreamHandler()
+    is_for_a_terminal = log_format != "json" and _is_a_terminal(sys.stderr)
+    handler = TerminalHandler() if is_for_a_terminal else logging.StreamHandler()
     handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], force=True)  # A forked child has its parent's handler.
     logging.captureWarnings(True)
     logging.getLogger("transom").setLevel(level.upper())
+
+
+def _is_a_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from huggingface_hub.utils.tqdm import tqdm
 
-from transom.services.server.logs import TextFormatter
+from transom.services.server.logs import ERASE_LINE, TerminalHandler
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,6 @@ _FIGURES = "{n_fmt}B of {total_fmt}B, {rate_noinv_fmt}, {remaining} left"
 _BAR = "{desc} {percentage:3.0f}% |{bar}| " + _FIGURES
 _LINE = "{desc}: {percentage:.0f}%, " + _FIGURES
 _USUAL_COLUMNS = 80
-_ERASE_REST_OF_LINE = "\x1b[K"
 
 
 class Work(Protocol):
@@ -65,8 +64,8 @@ def showing_progress(title: str, work: Work, may_draw: bool) -> Iterator[None]:
 
 
 def _logs_to_a_terminal() -> bool:
-    is_text = any(isinstance(handler.formatter, TextFormatter) for handler in logging.root.handlers)
-    return is_text and log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    is_terminal = any(isinstance(handler, TerminalHandler) for handler in logging.root.handlers)
+    return is_terminal and log.isEnabledFor(logging.INFO)
 
 
 def _columns() -> int:
@@ -78,7 +77,7 @@ def _columns() -> int:
 def _draw(bar: str) -> None:
     """The cursor goes back to the start of the line, so that a log line of any process replaces the bar."""
     with suppress(OSError):  # The terminal may have been closed.
-        sys.stderr.write(f"{bar}{_ERASE_REST_OF_LINE}\r")
+        sys.stderr.write(f"{bar}{ERASE_LINE}\r")
         sys.stderr.flush()
 
 

@@ -13,7 +13,7 @@ from support.pair import Pair
 from support.waiting import eventually
 from transom.services.engine.startup import loading, progress
 from transom.services.engine.startup.progress import showing_progress
-from transom.services.server.logs import JsonFormatter, TextFormatter
+from transom.services.server.logs import set_up_logging
 
 FIGURES = r"250GB of 1.00TB, [\d.]+\w?B/s, [\d:]+ left"
 
@@ -25,7 +25,7 @@ def often(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "transom")
 
 
-def shown_on_a_terminal(formatter, may_draw):
+def shown_on_a_terminal(log_format="text", may_draw=True, term="xterm"):
     reader, writer = os.openpty()
     termios.tcsetwinsize(writer, (24, 100))
     os.set_blocking(reader, False)
@@ -36,11 +36,11 @@ def shown_on_a_terminal(formatter, may_draw):
         os.fdopen(writer, "w", 1, "utf-8") as terminal,
         pytest.MonkeyPatch.context() as patch,
     ):
-        handler = logging.StreamHandler(terminal)
-        handler.setFormatter(formatter("context"))
-        patch.setattr(logging.root, "handlers", [handler])
+        patch.setattr(logging.root, "handlers", [])
+        patch.setattr(logging, "captureWarnings", lambda _: None)
         patch.setattr(sys, "stderr", terminal)
-        patch.setenv("TERM", "xterm")
+        patch.setenv("TERM", term)
+        set_up_logging("context", log_format, "info")
 
         def has_shown(text):
             shown.extend(screen.read() or b"")
@@ -49,22 +49,26 @@ def shown_on_a_terminal(formatter, may_draw):
         with showing_progress("loading weights", work, may_draw):
             work.done_bytes = 250 * 10**9
             eventually(lambda: has_shown(b"250GB"), "the progress is shown")
-        terminal.write("end")
-        terminal.flush()
-        eventually(lambda: has_shown(b"end"), "all is shown")
+        progress.log.info("the end")
+        eventually(lambda: has_shown(b"the end"), "all is shown")
     return shown.decode()
 
 
 def test_a_terminal_has_a_bar_that_fits_its_width_and_is_erased():
-    *_, bar, erased, _ = shown_on_a_terminal(TextFormatter, may_draw=True).split("\x1b[K\r")
+    *_, bar, erased, line = shown_on_a_terminal().split("\x1b[K\r")
     assert re.fullmatch(rf"loading weights  25% \|█+.? +\| {FIGURES}", bar)
     assert len(bar) == 99
     assert not erased
+    assert re.match(r"\x1b\[K[\d:]+ context +the end", line)
 
 
-@pytest.mark.parametrize(("formatter", "may_draw"), [(TextFormatter, False), (JsonFormatter, True)])
-def test_a_second_worker_and_a_json_log_have_lines(formatter, may_draw):
-    shown = shown_on_a_terminal(formatter, may_draw)
+def test_a_second_worker_has_lines_that_erase_the_bar_of_the_first():
+    assert re.search(rf"\x1b\[K[\d:]+ context +loading weights: 25%, {FIGURES}", shown_on_a_terminal(may_draw=False))
+
+
+@pytest.mark.parametrize("choice", [{"log_format": "json"}, {"term": "dumb"}])
+def test_a_json_log_and_a_dumb_terminal_have_plain_lines(choice):
+    shown = shown_on_a_terminal(**choice)
     assert re.search(f"loading weights: 25%, {FIGURES}", shown)
     assert "\x1b" not in shown
 
