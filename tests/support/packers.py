@@ -178,6 +178,20 @@ class ModelOpt:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
 
 
+def mxfp4_by_modelopt(weight):
+    """An expert's matrix as DeepSeek V4 stores it. ModelOpt packs it, and transformers says what its bytes mean."""
+    with warnings.catch_warnings(action="ignore"):  # of untested versions of transformers
+        from modelopt.torch.quantization.qtensor import MXFP4QTensor
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    packed, exponents = MXFP4QTensor.quantize(weight, 32)
+    codes = packed._quantized_data.view(torch.int8)
+    scales = exponents.view(len(weight), -1).view(torch.float8_e8m0fnu)
+    twin = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    assert (twin - weight).norm() < 0.15 * weight.norm()
+    return {"weight": codes, "scale": scales}, twin
+
+
 def modelopt_copies(source, folder, recipe):
     """Return what ModelOpt exports after calibrating a checkpoint by one of its recipes, and that export's twin."""
     with warnings.catch_warnings(action="ignore"):  # of untested versions of transformers

@@ -147,3 +147,9 @@ def test_plan_sizes_narrow_kv_in_the_pool_and_on_the_link(tmp_path, option, pool
     rows_in_a_block = 32 * 32 * 2 * 32  # layers, heads, K and V, tokens
     assert plan["groups"][0]["block_bytes"] == rows_in_a_block * pool_row
     assert plan["lengths"][0]["transfer_bytes"] == 2 * rows_in_a_block * link_row
+
+
+def test_an_unknown_type_of_experts_is_refused_by_name(tmp_path):
+    folder_with_config(tmp_path, **LLAMA, quantization_config={"quant_method": "fp8"}, expert_dtype="int4")
+    with pytest.raises(TransomError, match="config's expert_dtype = 'int4' is not supported"):
+        read_spec(tmp_path)
