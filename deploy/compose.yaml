@@ -17,7 +17,7 @@ x-transom: &transom
 x-health: &health
   interval: 5s
   timeout: 5s
-  start_period: 30m # the first start downloads the model
+  start_period: 3h # the first start downloads the model
 
 # For direct copies, UCX needs both workers in one PID and one IPC namespace, and each to see the other's GPU.
 x-worker: &worker

@@ -22,7 +22,8 @@ spec:
             - configMapRef: { name: transom }
             - secretRef: { name: transom }
           ports: [{ name: http, containerPort: 8000 }]
-          startupProbe: { httpGet: { path: /live, port: http }, periodSeconds: 5, failureThreshold: 360 }
+          # Three hours, since the first start may download a terabyte.
+          startupProbe: { httpGet: { path: /live, port: http }, periodSeconds: 5, failureThreshold: 2160 }
           readinessProbe: { httpGet: { path: /health, port: http }, periodSeconds: 2, timeoutSeconds: 2 }
           livenessProbe: { httpGet: { path: /live, port: http }, timeoutSeconds: 5 }
           # Time for Services to stop sending requests, before SIGTERM starts the drain.
