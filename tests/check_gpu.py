@@ -63,6 +63,15 @@ GROUPS = {
         "scan-speed": Part("gpu_check.recurrent:time_scans", 90),
         "recurrent-answers": Part("gpu_check.recurrent:check_answers", 150),
     },
+    "sparse": {
+        "sparse-kernels": Part("gpu_check.sparse:check_kernels", 200),
+        "sparse-speed": Part("gpu_check.sparse:time_kernels", 170),
+        "sparse-answers": Part("gpu_check.sparse:check_answers", 200),
+    },
+    "flagships": {
+        "flagship-kernels": Part("gpu_check.kernels:check_flagship_kernels", 120),
+        "real-widths": Part("gpu_check.large:check_real_widths", 300),
+    },
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 

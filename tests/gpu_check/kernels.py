@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from gpu_check.setting import row
+from support import hyper_connection_cases, moe_cases, row_cases
 from support import kernel_cases as cases
 from transom.services.kernels.batch import LayerSlot
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
@@ -56,6 +57,22 @@ def check_variants(setting):
         {"Gemma 4": cases.GEMMA_4, "Qwen3.5": cases.QWEN_3_5}, {"tiny": cases.VARIANTS["partial-rope"]}
     )
     return [time_decode(setting, setting.pick(32, 1), shape, f"{name} heads") for name, shape in timed.items()]
+
+
+def check_flagship_kernels(setting):
+    """What the largest families need besides their attention: residual streams, many experts, norms across ranks."""
+    backend = TritonBackend(setting.device, setting.dtype, chip_of(setting.device))
+    tokens = setting.pick(70, 1)
+    for streams in [hyper_connection_cases.UNEVEN, *setting.pick([hyper_connection_cases.DEEPSEEK_V4_FLASH], [])]:
+        hyper_connection_cases.check_hyper_connections(backend, streams, tokens=tokens)
+    for experts, routing in setting.pick(moe_cases.MANY_EXPERTS.values(), []):
+        cases.check_moe(backend, experts, routing, tokens=700)
+        moe_cases.check_ties(backend, experts, routing, tokens=tokens)
+    moe_cases.check_look_up(backend, setting.pick(256, 8), moe_cases.MANY_EXPERTS["deepseek-v4"][1], tokens=tokens)
+    moe_cases.check_few_of_many_runs(backend)
+    moe_cases.check_activation_limit(backend, 1100)
+    row_cases.check_norms_across_ranks(backend)
+    return []
 
 
 def check_narrow_kv(setting):

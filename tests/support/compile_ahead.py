@@ -6,11 +6,14 @@ It is a program of its own, since kernels that were defined for the interpreter 
 
 import io
 import json
+import os
 import re
+import subprocess
 import sys
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -18,6 +21,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from support import hyper_connection_cases, moe_cases, row_cases
 from support import kernel_cases as cases
 from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.batch import LayerSlot
@@ -32,7 +36,20 @@ GPT_OSS = cases.Shape(64, 8, 64, 32, 128, has_sinks=True)
 LLAMA = cases.Shape(32, 8, 128, 32, None)
 GEMMA = cases.Shape(4, 1, 256, 32, 512, soft_cap=50.0, qk_norm=True)
 
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+
 launch = JITFunction.run
+
+
+def compiled_kernels(program, capability, dtype, groups):
+    """Run this program or one like it, and return its facts. All kernels must fit in shared memory and registers."""
+    limit = SHARED_BYTES[capability]
+    command = [sys.executable, "-m", f"support.{program}", str(capability), str(limit), dtype, *groups]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=os.environ | {"TRITON_INTERPRET": "0"})
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= limit, kernels
+    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
+    return kernels
 
 
 def compile_only(kernel, *arguments, **options):
@@ -174,6 +191,10 @@ GROUPS = {
     "mla": mla,
     "kv": narrow_kv,
     "weights": weights,
+    "streams": hyper_connection_cases.launch_hyper_connections,
+    "experts": moe_cases.launch_many_experts,
+    "packed-experts": moe_cases.launch_many_packed_experts,
+    "qk-norms": row_cases.launch_norms_across_ranks,
 }
 
 

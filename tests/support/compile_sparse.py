@@ -1,13 +1,16 @@
 """Does what `compile_ahead` does, for the sparse kernels. A group is a published case, as in "attend:v3.2:16:fp8".
 
-After the kernel and the case's name come, if wanted, a rank's heads and the element of 8-bit KV.
+After the kernel and the case's name come, if wanted, a rank's heads and the element of 8-bit KV. A group can also be a
+model type of `real_widths`, and then compiles all that a step of its layers launches.
 """
 
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from support import compile_ahead
+from support import compile_ahead, real_widths
 from support import sparse_cases as cases
 
 
@@ -31,7 +34,7 @@ KINDS = {
 }
 
 
-def compile_group(group, backend):
+def compile_case(group, backend):
     """A worker warms up with a decode and a chunk of two tokens. No other step may compile anything."""
     kind, name, *changes = group.split(":")
     launch, published = KINDS[kind]
@@ -41,6 +44,14 @@ def compile_group(group, backend):
     launch(backend, case, [(0, 1), (0, 2)])
     with compile_ahead.refusing_to_compile():
         launch(backend, case, [(511, 512)] * 16 + [(0, 16)] * 16)
+
+
+def compile_group(group, backend):
+    if group not in real_widths.CONFIGS:
+        compile_case(group, backend)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        real_widths.Layers(group, Path(folder), backend, backend.dtype).step()
 
 
 if __name__ == "__main__":

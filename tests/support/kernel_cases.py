@@ -8,7 +8,7 @@ import torch
 
 from transom.services.kernels.backend import Attention, Norm
 from transom.services.kernels.batch import LayerSlot, flat_batch
-from transom.services.kernels.moe import Routing
+from transom.services.kernels.moe import Routing, Scoring
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.torch.backend import TorchBackend
@@ -110,11 +110,11 @@ LLAMA_4 = Shape(40, 8, 128, 32, 8192, is_chunked=True, qk_norm=True, scales_quer
 LOPSIDED = ((3, 4), (2000, 2001), (130, 131), (700, 701))
 # Each with its number of experts. Between them they have sizes that are no power of two.
 ROUTINGS = {
-    "gpt-oss": (32, Routing(4, True, groups=1, top_groups=1, renormalize=True, scale=1.0)),
-    "deepseek-v2": (60, Routing(6, True, groups=3, top_groups=2, renormalize=False, scale=16.0)),
-    "deepseek-v3": (256, Routing(8, False, groups=8, top_groups=4, renormalize=True, scale=2.5)),
-    "nemotron-3": (512, Routing(22, False, groups=1, top_groups=1, renormalize=True, scale=5.0)),
-    "llama-4": (16, Routing(1, False, groups=1, top_groups=1, renormalize=False, scale=1.0)),
+    "gpt-oss": (32, Routing(4, Scoring.SOFTMAX, groups=1, top_groups=1, renormalize=True, scale=1.0)),
+    "deepseek-v2": (60, Routing(6, Scoring.SOFTMAX, groups=3, top_groups=2, renormalize=False, scale=16.0)),
+    "deepseek-v3": (256, Routing(8, Scoring.SIGMOID, groups=8, top_groups=4, renormalize=True, scale=2.5)),
+    "nemotron-3": (512, Routing(22, Scoring.SIGMOID, groups=1, top_groups=1, renormalize=True, scale=5.0)),
+    "llama-4": (16, Routing(1, Scoring.SIGMOID, groups=1, top_groups=1, renormalize=False, scale=1.0)),
 }
 ROW_CASES = list(product((64, 1152, 2100), (False, True), (False, True)))
 

@@ -1,6 +1,7 @@
 """Inputs on which a backend's sparse kernels are compared with the torch backend's, on any device.
 
 A backend needs only `device`, `dtype` and a `sparse` that takes tensors. Rows that a step must not read are NaN.
+The checks of `select` and `attend` return the arguments that they made.
 """
 
 from dataclasses import dataclass
@@ -275,6 +276,7 @@ def check_select(backend, case, spans=RAGGED):
         scores = (weights[token].double() @ products.relu())[: (batch.positions[token] + 1) // case.tokens_per_entry]
         disputed = scores[list(set(our_choice) ^ set(their_choice))]
         assert disputed.max() - disputed.min() < 1e-5 * scores.abs().max()
+    return arguments
 
 
 def random_choice(backend, case, positions):
@@ -320,3 +322,4 @@ def check_attend(backend, case, spans=RAGGED):
     reference = reference_for(backend)
     arguments = attend_inputs(backend, case, spans)
     assert_close(backend.sparse.attend(*arguments), reference.sparse.attend(*arguments))
+    return arguments

@@ -84,11 +84,10 @@ def store(
     second = tl.load(source + seconds, is_head & is_pair, 0.0).to(tl.float32)
     dims = tl.arange(0, SHAPE.padded)[None, :]
     is_latent = dims < SHAPE.size
-    if SHAPE.tail:
-        latent = tl.load(source + dims, is_head & is_latent, 0.0).to(tl.float32)
     if query_weight is not None:
         squares = tl.sum(first * first + second * second, 1)
         if SHAPE.tail:
+            latent = tl.load(source + dims, is_head & is_latent, 0.0).to(tl.float32)
             squares += tl.sum(latent * latent, 1)
         factor = tl.rsqrt(squares[:, None] / WIDTH + epsilon)
         if SHAPE.tail:
@@ -126,6 +125,8 @@ def store(
         tl.store(tails_of(slot, SHAPE) + pairs + HALF, to_bfloat16(second), is_cached & is_pair)
 
     if SHAPE.tail:
+        if query_weight is None:  # Loaded any earlier, it would spill registers.
+            latent = tl.load(source + dims, is_head & is_latent, 0.0)
         rounded_latent = latent.to(qkv.dtype.element_ty)
         tl.store(target + dims, rounded_latent, is_latent & is_query)
         if SHAPE.element is None:
@@ -135,10 +136,10 @@ def store(
         scales = None if kv_scales is None else tl.where(is_value, kv_scales[1], kv_scales[0])
         halves = ((firsts, is_pair), (seconds, is_pair))
         if ROW.codes < WIDTH:
-            store_codes(slot, is_cached, (latent,), ((dims, is_latent),), scales, SHAPE, ROW.codes)
+            store_codes(slot, is_cached, (latent.to(tl.float32),), ((dims, is_latent),), scales, SHAPE, ROW.codes)
         elif SHAPE.tail:
             places = ((dims, is_latent), halves[0], halves[1])
-            store_codes(slot, is_cached, (latent, first, second), places, scales, SHAPE, ROW.codes)
+            store_codes(slot, is_cached, (latent.to(tl.float32), first, second), places, scales, SHAPE, ROW.codes)
         else:
             store_codes(slot, is_cached, (first, second), halves, scales, SHAPE, ROW.codes)
 

@@ -1,22 +1,18 @@
 """The Triton kernels without a GPU: run by the interpreter, and compiled for real chips."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from gpu_check.kernels import check_kernels, check_variants
+from gpu_check.kernels import check_flagship_kernels, check_kernels, check_variants
 from gpu_check.quantized import check_products
 from gpu_check.sampling import check_sampling
 from gpu_check.setting import Setting
 from support import kernel_cases as cases
 from support.checkpoints import LARGE, random_prompt
+from support.compile_ahead import compiled_kernels
 from support.pair import Pair
 from support.reference import assert_right
 from support.servers import TINY, served
@@ -30,10 +26,10 @@ from transom.services.models.layers import mla
 from transom.transceiver.cache_specs import KvSpec
 
 CPU = torch.device("cpu")
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 KERNELS = {"norm", "activate", "gate", "add", "store", "prefill", "decode", "combine", "multiply_runs"}
 KERNELS |= {"rotate_tails", "gather", "attend_slice", "truncate_rows", "sum_blocks", "draw_tokens"}
 KERNELS |= {"multiply_packed", "unpack_rows", "choose_experts", "sort_pairs", "spread_tokens", "sum_outputs"}
+KERNELS |= {"expand_and_project", "collapse_streams", "look_up_experts", "sum_squares", "normalize_by"}
 FP8_KERNELS = {"multiply_fp8", "round_tokens"}
 BUFFERS = {"bfloat16": 2, "float32": 1}  # the fewest tiles of keys that a decode may have in shared memory
 # Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
@@ -183,15 +179,9 @@ def test_norms_and_activations_match_torch(triton):
     ids=str,
 )
 def test_every_kernel_compiles_within_the_chips_shared_memory_and_registers(capability, dtype, groups):
-    limit = SHARED_BYTES[capability]
-    command = [sys.executable, "-m", "support.compile_ahead", str(capability), str(limit), dtype, *groups]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compiled_kernels("compile_ahead", capability, dtype, groups)
     has_fp8 = (capability, dtype) == (90, "bfloat16")
     assert groups or {kernel["name"] for kernel in kernels} == KERNELS | (FP8_KERNELS if has_fp8 else set())
-    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= limit, kernels
-    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
     assert not [kernel for kernel in kernels if kernel["name"] == "decode" and kernel["buffers"] < BUFFERS[dtype]]
     for kernel in kernels:
         if kernel["name"] in ("multiply_packed", "multiply_fp8") and dtype == "bfloat16":
@@ -211,6 +201,7 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
     check_kernels(Setting(tmp_path, is_small=True))
     check_variants(Setting(tmp_path, is_small=True))
+    check_flagship_kernels(Setting(tmp_path, is_small=True))
     check_sampling(Setting(tmp_path, is_small=True))
     check_products(Setting(tmp_path, is_small=True))
     assert launched == KERNELS | FP8_KERNELS

@@ -24,20 +24,21 @@ def score_tiles(chip: Chip, shape: Geometry, item_bytes: int, is_decode: bool) -
 def attention_tiles(chip: Chip, shape: Geometry, item_bytes: int, queries: int, has_window: bool) -> Tiles:
     """Choose tiles that have, if registers allow, a row for each of the `queries` that read the same rows.
 
-    A window takes more registers: it has a loop of its own, and in 8 bits its rows' tails are part of V.
+    Widening 8-bit codes takes registers. So does a window: it has a loop of its own, and its tails are part of V.
     """
     if item_bytes > 2:
         return Tiles(16, 16, 8, 2)
     rows = min(padded(queries), 32)
     has_wgmma = chip.has_wgmma and queries >= _WGMMA_ROWS
-    if shape.element is not None:
-        # Widening the codes takes registers too.
-        choices = [Tiles(_WGMMA_ROWS, 16, 8, 3)] if has_wgmma and not has_window else [Tiles(rows, 32, 8, 3)]
+    if shape.element is not None and has_window:
+        best = Tiles(rows, 16, 8, 3)
+    elif shape.element is not None:
+        best = Tiles(_WGMMA_ROWS, 16, 8, 3) if has_wgmma else Tiles(rows, 32, 8, 3)
     elif has_wgmma:
-        choices = [Tiles(_WGMMA_ROWS, 32, 8, 2 if has_window else 3)]
+        best = Tiles(_WGMMA_ROWS, 32, 8, 2 if has_window else 3)
     else:
-        choices = [Tiles(rows, 32, rows // 4, 3)]
-    return first_that_fits([*choices, Tiles(16, 16, 8, 3)], chip.shared_bytes, *paged_widths(shape), item_bytes)
+        best = Tiles(32, 32, 8, 3) if rows == 32 else Tiles(16, 16, 4, 3)
+    return first_that_fits([best, Tiles(16, 16, 8, 3)], chip.shared_bytes, *paged_widths(shape), item_bytes)
 
 
 def tokens_in_tile(tile: Tiles, heads: int) -> int:
