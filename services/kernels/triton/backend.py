@@ -67,6 +67,7 @@ class TritonStack(TorchStack):
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTH=tile.depth_bytes // x.itemsize,
+            maxnreg=MOST_REGISTERS if x.itemsize > 2 else None,
         )
         return out
 
