@@ -98,7 +98,12 @@ class Operations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5", "nemotron-h", "gemma4", "llama4"])
+SPARSE = [pytest.param(name, marks=pytest.mark.wide) for name in ("glm-5", "deepseek-v4")]
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5", "nemotron-h", "gemma4", "llama4", *SPARSE]
+)
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 5, 2]])
 def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypatch, lengths, name):
     # A meta tensor has no values, so whatever would wait for a GPU raises.
