@@ -22,6 +22,31 @@ from transom.services.models.readers import read_activation, read_decoder, read_
 _SLIDING = "sliding_attention"
 _SPARSE = "compressed_sparse_attention"
 
+# From transformers' own names to the published ones. `save_pretrained` keeps a few of its own, or if asked all of them.
+_ALIASES = {
+    r"^embed_tokens\.": "embed.",
+    r"^lm_head\.": "head.",
+    r"^hc_head\.hc_": "hc_head_",
+    r"\.(attn|ffn)_hc\.": r".hc_\1_",
+    r"\.input_layernorm\.": ".attn_norm.",
+    r"\.post_attention_layernorm\.": ".ffn_norm.",
+    r"\.self_attn\.": ".attn.",
+    r"\.attn\.norm\.": ".attn.kv_norm.",
+    r"\.([qo]_[ab]|kv)_proj\.": r".w\1.",
+    r"\.q_a_norm\.": ".q_norm.",
+    r"\.sinks$": ".attn_sink",
+    r"\.compressor\.indexer\.(?:scorer\.)?(wq_b|weights_proj)\.": r".indexer.\1.",
+    r"\.compressor\.indexer\.": ".indexer.compressor.",
+    r"\.compressor\.kv_norm\.": ".compressor.norm.",
+    r"\.compressor\.gate_proj\.": ".compressor.wgate.",
+    r"\.position_bias$": ".ape",
+    r"\.mlp\.": ".ffn.",
+    r"\.e_score_correction_bias$": ".bias",
+    r"\.gate_proj\b": ".w1",
+    r"\.up_proj\b": ".w3",
+    r"\.down_proj\b": ".w2",
+}
+
 TENSOR_NAMES = TensorNames(
     {
         "embed_tokens": "embed",
@@ -37,8 +62,7 @@ TENSOR_NAMES = TensorNames(
         "selection_bias": "bias",
         "token_experts": "tid2eid",
     },
-    # What `save_pretrained` writes in place of the published names.
-    aliases={r"^embed_tokens\.": "embed.", r"^hc_head\.hc_": "hc_head_", r"\.attn\.norm\.": ".attn.kv_norm."},
+    aliases=_ALIASES,
 )
 
 

@@ -85,8 +85,8 @@ class LayerLoader(Generic[Array]):
                 mixer = load_sparse_mla(self.shard, spec, prefix, self._layer_slots, self.ropes)
             case MlaSpec(), [LayerSlot() as slot]:
                 mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
-            case CompressedAttentionSpec(), slots:
-                mixer = load_compressed_attention(self.shard, spec, prefix, slots, self.ropes)
+            case CompressedAttentionSpec(), _:
+                mixer = load_compressed_attention(self.shard, spec, prefix, self._layer_slots, self.ropes)
             case RecurrentSpec(), [StateSlot() as slot]:
                 mixer = load_recurrent(self.shard, spec, prefix, slot)
             case _:

@@ -7,7 +7,7 @@ from typing import Any, Generic
 import torch
 
 from transom.services.kernels.backend import Attention, Backend, Norm
-from transom.services.kernels.batch import Array
+from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.sparse import Entries, SparseAttention, Window
 from transom.services.models.layers.compressed.entries import EntryIndexer, EntryLoader, EntryWriter
 from transom.services.models.layers.compressed.heads import element_order, load_head_norm_weight
@@ -66,7 +66,11 @@ class CompressedAttention(Generic[Array]):
 
 
 def load_compressed_attention(
-    shard: Shard[Array], spec: CompressedAttentionSpec, prefix: str, slots: Sequence[Any], ropes: RopeTables[Array]
+    shard: Shard[Array],
+    spec: CompressedAttentionSpec,
+    prefix: str,
+    slots: Sequence[LayerSlot],
+    ropes: RopeTables[Array],
 ) -> CompressedAttention[Array]:
     """There is a slot for each of the spec's caches."""
     skip_kv_scales(shard.weights, prefix)  # Rows get their own, as entries do.

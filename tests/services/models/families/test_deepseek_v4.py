@@ -186,13 +186,17 @@ def test_the_last_layer_may_be_hashed_and_have_only_a_window(tiny, backend):
         assert_right(model, client.prompt, client.answer)
 
 
-def test_what_transformers_saves_is_the_same_model(model, tmp_path):
+@pytest.mark.parametrize(
+    ("save_original_format", "a_name"),
+    [(True, "model.layers.0.attn.norm.weight"), pytest.param(False, "model.layers.0.self_attn.sinks", marks=WIDE)],
+)
+def test_what_transformers_saves_is_the_same_model(model, tmp_path, save_original_format, a_name):
     saved = shutil.copytree(model, tmp_path / "saved")
     fresh = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(model))
     fresh.load_state_dict(reference_model(str(model)).state_dict())
-    fresh.save_pretrained(saved)
+    fresh.save_pretrained(saved, save_original_format=save_original_format)
     assert "compress_ratios" not in json.loads((saved / "config.json").read_text())
-    assert {"model.embed_tokens.weight", "model.layers.0.attn.norm.weight"} <= set(stored_tensors(saved))
+    assert {"model.embed_tokens.weight", a_name} <= set(stored_tensors(saved))
     assert read_spec(saved).identity() == read_spec(model).identity()
     assert answer_on_torch(saved) == answer_on_torch(model)
 
