@@ -14,7 +14,7 @@ from transom.services.kvcache.layout import Layout
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
-from transom.services.models.weight_sizes import parameter_count
+from transom.services.models.weight_sizes import parameter_count, rope_bytes
 from transom.services.server.options import ServerOptions
 from transom.transceiver.parts import Geometry
 from transom.transceiver.slices import Sharding
@@ -72,6 +72,7 @@ def _make_plan(
         "transfer_dtype": on_link,
         "tensor_parallel_size": ranks,
         "weight_bytes": sizing.weight_bytes(spec, options),
+        "rope_bytes": rope_bytes(spec, capacity.max_model_len),
         "staging_bytes": capacity.staging.size_bytes,
         "kv_cache_bytes": capacity.pages * layout.page_bytes,
         "tokens_per_block": layout.tokens_per_block,
@@ -134,8 +135,9 @@ def _describe_memory(plan: Plan) -> str:
     ranks = plan["tensor_parallel_size"]
     holder = f"Each of {ranks} ranks" if ranks > 1 else "A worker"
     weights = _format_size(plan["weight_bytes"])
+    rope = _format_size(plan["rope_bytes"])
     staging = _format_size(plan["staging_bytes"])
-    return f"{holder} holds that, {weights} of weights, and {staging} of staging buffers."
+    return f"{holder} holds that, {weights} of weights, {rope} of RoPE tables, and {staging} of staging buffers."
 
 
 def _groups_table(plan: Plan) -> Table:

@@ -1,11 +1,14 @@
-"""How many parameters a model has, and how many bytes a rank's weights take, from the config alone."""
+"""How many parameters a model has, and how many bytes a rank's weights and RoPE tables take, from the config alone."""
 
 from fractions import Fraction
 from math import floor
 
 from transom.services.kernels.quantization.formats import WeightFormat
+from transom.services.models.layers.specs import AttentionSpec, CompressedAttentionSpec, MlaSpec
 from transom.services.models.quantization.matrices import MatrixSpec, packed_mlp_share, rounded_format
 from transom.services.models.spec import ModelSpec
+
+_FLOAT32_BYTES = 4
 
 
 def parameter_count(spec: ModelSpec) -> int:
@@ -26,6 +29,18 @@ def shard_bytes(spec: ModelSpec, ranks: int, item_bytes: int, quantization: str 
         for rank in range(ranks):
             packed[rank] += matrix.copies * _share_bytes(matrix, whole, rank, ranks, item_bytes)
     return floor(wide) * item_bytes + max(packed)
+
+
+def rope_bytes(spec: ModelSpec, positions: int) -> int:
+    """The size of the float32 tables that each rank has. Layers with the same RoPE share one."""
+    tables = {(str(each.rope), _rotated_size(each)) for each in spec.decoder.attentions if each.rope is not None}
+    return sum(size for _, size in tables) * positions * _FLOAT32_BYTES
+
+
+def _rotated_size(attention: AttentionSpec | MlaSpec | CompressedAttentionSpec) -> int:
+    if isinstance(attention, AttentionSpec):
+        return attention.rotary_size or attention.head_size
+    return attention.rope_size
 
 
 def _stored_format(spec: ModelSpec, matrix: MatrixSpec) -> WeightFormat | None:

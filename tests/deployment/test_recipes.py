@@ -73,7 +73,7 @@ def test_the_weights_and_the_cache_fit_as_the_recipe_and_the_manual_say(name, tm
     assert "NOT YET RUN ON GPUS" in text
     config, options, plan = plan_of(RECIPES[name], tmp_path, capsys)
     [gpu] = re.findall(rf"with {GPUS_PER_MACHINE} (H\d+)s", text)
-    held_bytes = plan["weight_bytes"] + plan["kv_cache_bytes"] + plan["staging_bytes"] + UNTRACKED_BYTES
+    held_bytes = sum(plan[f"{part}_bytes"] for part in ("weight", "rope", "kv_cache", "staging")) + UNTRACKED_BYTES
     assert held_bytes + STEP_BYTES <= GPU_BYTES[gpu] * options.gpu_memory_fraction
     assert plan["max_prompt_tokens"] == config.max_position_embeddings - 1
 

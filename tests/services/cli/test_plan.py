@@ -6,9 +6,11 @@ import pytest
 import torch
 import transformers as hf
 
+from support.pair import DEFAULTS, Side
 from support.reference import auto_class
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
+from transom.services.models.layers import rope
 from transom.services.server.options import ServerOptions
 
 V4_RATES = [0, 0, *[4, 128] * 20, 4]
@@ -79,3 +81,16 @@ def test_the_unused_room_is_what_does_not_travel(plan, name, most_unused, kv_cac
     _, long = figures["lengths"]
     assert 0 < long["unused_bytes"] < most_unused * long["cache_bytes"]
     assert long["cache_bytes"] - long["unused_bytes"] == pytest.approx(long["transfer_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3", *(pytest.param(name, marks=pytest.mark.wide) for name in ("deepseek-v4", "glm-5", "minimax"))]
+)
+def test_the_rope_tables_are_those_that_a_worker_makes(tiny, name, monkeypatch, capsys):
+    tables = []
+    make = rope._rotation_table
+    monkeypatch.setattr(rope, "_rotation_table", lambda *arguments: tables.append(make(*arguments)) or tables[-1])
+    Side(None, "generation", tiny(name), max_model_len=100, backend="torch")
+    capsys.readouterr()
+    print_plan(str(tiny(name)), ServerOptions(max_model_len=100), WorkerOptions(**DEFAULTS), (), as_json=True)
+    assert json.loads(capsys.readouterr().out)["rope_bytes"] == sum(table.nbytes for table in tables) > 0
