@@ -20,6 +20,8 @@ _KEY_NORM = NormSpec(1e-6, is_layer_norm=True)  # whatever the config says of th
 
 
 def compose(config: Config) -> DecoderSpec:
+    # With these, other servers let V3.2's layers share a choice, as GLM-5's do. transformers ignores them here.
+    require(config, index_topk_freq=1, index_topk_pattern=None, indexer_types=["full"] * config.num_hidden_layers)
     mla = read_sparse_mla(config, is_indexer_interleaved=False)
     return read_sparse_decoder(config, [mla] * config.num_hidden_layers)
 
@@ -28,7 +30,8 @@ def read_sparse_mla(config: Config, is_indexer_interleaved: bool) -> MlaSpec:
     require(config, sliding_window=None, num_key_value_heads=config.num_attention_heads)
     # transformers ignores these two, but other servers do not, so a model that sets them would be computed wrongly.
     require(config, rope_interleave=True, indexer_rope_interleave=is_indexer_interleaved)
-    require_at_least(config, index_topk=1, index_n_heads=1, index_head_dim=config.qk_rope_head_dim + 1, q_lora_rank=1)
+    require_at_least(config, q_lora_rank=1, kv_lora_rank=1, qk_nope_head_dim=1, qk_rope_head_dim=2, v_head_dim=1)
+    require_at_least(config, index_topk=1, index_n_heads=1, index_head_dim=config.qk_rope_head_dim + 1)
     for layer_type in config.layer_types:
         if layer_type != "indexed_attention":
             raise unsupported("layer_types", layer_type)

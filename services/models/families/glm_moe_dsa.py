@@ -1,6 +1,7 @@
 """GLM-5: DeepSeek V3.2, but the indexer's RoPE pairs neighbours, and a layer may share the choice of an earlier one."""
 
 from dataclasses import replace
+from typing import Any
 
 from transom.services.models.families import deepseek, deepseek_v32
 from transom.services.models.family import Config, Family, unsupported
@@ -16,4 +17,12 @@ def compose(config: Config) -> DecoderSpec:
     return deepseek_v32.read_sparse_decoder(config, [mixers[each] for each in types])
 
 
-FAMILY = Family({"glm_moe_dsa": "GlmMoeDsaForCausalLM"}, compose, deepseek.TENSOR_NAMES)
+def prepare_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Of a pattern with another letter than F for full and S for shared, transformers would name only that letter."""
+    pattern = raw.get("index_topk_pattern")
+    if isinstance(pattern, str) and not set(pattern) <= set("FS"):
+        raise unsupported("index_topk_pattern", pattern)
+    return raw
+
+
+FAMILY = Family({"glm_moe_dsa": "GlmMoeDsaForCausalLM"}, compose, deepseek.TENSOR_NAMES, prepare_config=prepare_config)

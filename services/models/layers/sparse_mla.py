@@ -103,14 +103,15 @@ def _load_indexer(
         key_norm=None,
         kv_format=shard.kv_format(size),
     )
+    keys = _entries(shard, storing, size)
     return Indexer(
         backend=backend,
-        top_k=spec.top_k,
+        top_k=min(spec.top_k, keys.most_tokens),  # Each token's choice takes this many places, however few it sees.
         query=shard.project(query.take_rows(query_rows)),
         key=Normalized(backend, key, Norm(weight, bias, spec.key_norm.epsilon)),
         head_weights=backend.matrix([head_weights], None, torch.float32).multiply,
         storing=storing,
-        keys=_entries(shard, storing, size),
+        keys=keys,
     )
 
 

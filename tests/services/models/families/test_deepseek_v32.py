@@ -1,10 +1,14 @@
 """DeepSeek V3.2 against Hugging Face. Its indexer chooses 11 tokens, so the prompts are several times as long."""
 
+from functools import partial
+
 import pytest
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 from support.checkpoints import TOP_K, build_checkpoint, edited_copy, folder_with_config, random_prompt
 from support.family_cases import (
     SCENARIOS,
+    UNEVEN,
     check_draft_layers_are_skipped,
     check_narrow_kv_with_an_indexer,
     check_reuse,
@@ -44,6 +48,24 @@ def test_attending_to_more_than_the_chosen_tokens_is_wrong_once_there_are_more(t
         assert_right(tiny(NAME), long, pair.answer(long))
 
 
+def test_a_top_k_far_past_the_context_takes_no_more_memory_than_the_context(tiny, tmp_path):
+    dense, boundless = (edited_copy(tiny(NAME), tmp_path / str(top_k), index_topk=top_k) for top_k in (256, 1 << 50))
+    prompt = random_prompt(60)
+    assert_right(dense, prompt, Pair(boundless, backend="torch").answer(prompt))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_ties_fall_as_in_a_stable_sort_also_with_odd_sizes_and_biases(tmp_path, monkeypatch, backend):
+    """With one head, ReLU gives about half of all tokens a score of 0."""
+    stable = partial(modeling_deepseek_v32.select_topk_indices, deterministic=True)
+    monkeypatch.setattr(modeling_deepseek_v32, "select_topk_indices", stable)
+    sizes = {"index_head_dim": 9, "kv_lora_rank": 37, "qk_rope_head_dim": 6, "qk_nope_head_dim": 7, "v_head_dim": 5}
+    model = build_checkpoint(NAME, tmp_path, index_n_heads=1, attention_bias=True, **sizes)
+    prompt = random_prompt(90)
+    assert_right(model, prompt, Pair(model, backend=backend, **UNEVEN).answer(prompt))
+
+
 def test_the_layer_for_multi_token_prediction_is_skipped(tiny, tmp_path):
     check_draft_layers_are_skipped(tiny(NAME), tmp_path, num_nextn_predict_layers=1)
 
@@ -61,6 +83,13 @@ def test_dense_and_sparse_mlps_may_come_in_any_order(tmp_path):
         ("index_topk", 0),
         ("index_head_dim", 64),
         ("q_lora_rank", 0),
+        ("kv_lora_rank", 0),
+        ("qk_nope_head_dim", 0),
+        ("qk_rope_head_dim", 0),
+        ("v_head_dim", 0),
+        ("index_topk_freq", 4),
+        ("index_topk_pattern", "S"),
+        ("indexer_types", ["shared"]),
         ("indexer_rope_interleave", True),
         ("rope_interleave", False),
         ("scoring_func", "softmax"),

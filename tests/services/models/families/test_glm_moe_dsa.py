@@ -60,6 +60,7 @@ def test_the_layer_for_multi_token_prediction_is_skipped(tiny, tmp_path):
         ("indexer_types", ["shared", "full"]),
         ("indexer_types", ["full", "partial"]),
         ("indexer_types", ["full"]),
+        ("index_topk_pattern", "Fs"),
         ("indexer_rope_interleave", False),
     ],
 )
