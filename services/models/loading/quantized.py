@@ -18,7 +18,6 @@ from transom.services.models.quantization.scheme import Scheme
 _ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale", "output_scale")
 # The codes of these are used as they lie in the file, so a cut leaves the other rows unread.
 _READ_AS_VIEWS = ("fp8", "mxfp4", "nvfp4", "packed")
-_AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def open_matrix(weights: Weights, name: str, rows: int, columns: int) -> StoredMatrix:
@@ -113,15 +112,21 @@ def _open_awq(module: Linear, scheme: Scheme) -> StoredMatrix:
     stored = replace(scheme.format, scale_type=module.scale_type("scales"))
     groups = stored.groups_in(module.columns)
 
-    def by_output(tensor: str, length: int) -> Tensor:
-        nibbles = _numbers(module.words(tensor, length, module.rows // 8), bits=4).view(length, -1, 8)
-        return nibbles[..., _AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
-
     def read() -> QuantizedWeight:
-        codes = pack_nibbles(by_output("qweight", module.columns))
-        return QuantizedWeight(stored, module.columns, codes, _scales(module, groups), by_output("qzeros", groups))
+        # Every rank does this for the whole matrix. So it works on whole bytes, and the transpose is left as a view.
+        by_input = _bytes(module.words("qweight", module.columns, module.rows // 8))
+        even, odd = by_input[0::2], by_input[1::2]
+        pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], dim=-1).flatten(1)
+        zeros = _numbers(module.words("qzeros", groups, module.rows // 8), bits=4)
+        return QuantizedWeight(stored, module.columns, _awq_rows(pairs), _scales(module, groups), _awq_rows(zeros))
 
     return StoredMatrix(read, stored)
+
+
+def _awq_rows(by_nibble: Tensor) -> Tensor:
+    """Make a row for each output. Outputs 0 to 7 of a word are its nibbles 0, 4, 1, 5, 2, 6, 3 and 7."""
+    halves = by_nibble.view(len(by_nibble), -1, 2, 4).unbind(2)
+    return torch.stack(halves, dim=-1).flatten(1).T
 
 
 def _open_gptq(module: Linear, scheme: Scheme) -> StoredMatrix:
