@@ -58,8 +58,8 @@ SECTIONS = {
 def moe_checkpoint(folder, experts, size, linear):
     """Four layers, all of whose matrices are square."""
     shape = {"hidden_size": size, "moe_intermediate_size": size, "num_hidden_layers": 4, "num_experts": experts}
-    config = hf.Qwen3MoeConfig(**COMMON | shape, num_attention_heads=4, num_experts_per_tok=2, dtype="bfloat16")
-    config.num_key_value_heads = 4
+    config = hf.Qwen3MoeConfig(**COMMON | shape, num_attention_heads=8, num_experts_per_tok=2, dtype="bfloat16")
+    config.num_key_value_heads = 8
     config.save_pretrained(folder / "config")
     byte_tokenizer().save_pretrained(folder / "config")
     vocabulary = wide(config.vocab_size, size)
@@ -67,7 +67,7 @@ def moe_checkpoint(folder, experts, size, linear):
     matrix = linear(size, size)
     for layer in (f"layers.{index}" for index in range(4)):
         norms = {"input_layernorm": size, "post_attention_layernorm": size}
-        norms |= {"self_attn.q_norm": size // 4, "self_attn.k_norm": size // 4}
+        norms |= {"self_attn.q_norm": size // 8, "self_attn.k_norm": size // 8}
         modules |= {f"{layer}.{name}": {"weight": torch.ones(length)} for name, length in norms.items()}
         modules[f"{layer}.mlp.gate"] = wide(experts, size)
         modules |= {f"{layer}.self_attn.{name}_proj": matrix for name in "qkvo"}
