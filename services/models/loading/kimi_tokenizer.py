@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from transom import TransomError
+from transom.services.models.loading.checkpoint import read_json
 
+CONFIG_FILE = "tokenizer_config.json"
 RANKS_FILE = "tiktoken.model"
 
 _CLASS = "tokenization_kimi.TikTokenTokenizer"
@@ -29,19 +31,25 @@ _PIECES = (
 )
 
 
-def is_kimi_tokenizer(config: dict[str, Any]) -> bool:
-    """Tell from tokenizer_config.json. A class's name may follow that of the repository that has its code."""
-    auto_map = config.get("auto_map") or {}
-    classes = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map
-    return any(str(name).rpartition("--")[2] == _CLASS for name in classes)
+def has_kimi_tokenizer(folder: Path) -> bool:
+    """Tell whether a folder has all that Kimi's class reads.
+
+    The class heeds no tokenizer.json, and one that a tool has saved beside these files may have a guessed pattern.
+    """
+    if not (folder / RANKS_FILE).exists() or not (folder / CONFIG_FILE).exists():
+        return False
+    config = read_json(folder / CONFIG_FILE)
+    # The class is in a list or in a map, and may follow the name of the repository that has its code.
+    return _CLASS in str(config.get("auto_map")) and bool(config.get("added_tokens_decoder"))
 
 
-def load_kimi_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
-    """Return a transformers tokenizer that has the same tokens. `config` is the content of tokenizer_config.json."""
+def load_kimi_tokenizer(folder: Path) -> Any:
+    """Return a transformers tokenizer that has the same tokens."""
     # Only here, since the import takes seconds and grammars can usually do without it.
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
+    config = read_json(folder / CONFIG_FILE)
     ranks = _read_ranks(folder / RANKS_FILE)
 
     class Converter(TikTokenConverter):
@@ -55,9 +63,13 @@ def load_kimi_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
     backend.add_tokens(list(added_tokens.values()))
     for token_id, token in added_tokens.items():
         if backend.token_to_id(token.content) != token_id:
-            raise TransomError(f"the token {token.content!r} of tokenizer_config.json cannot have the id {token_id}")
+            raise TransomError(f"the token {token.content!r} of {CONFIG_FILE} cannot have the id {token_id}")
 
     named = {name: _content(config[name]) for name in _NAMED_TOKENS if config.get(name)}
+    for name, content in named.items():
+        # transformers would give it a new id, which the model does not have.
+        if backend.token_to_id(content) is None:
+            raise TransomError(f"the {name} of {CONFIG_FILE}, {content!r}, is not in the vocabulary")
     template = _read_template(folder, config)
     return cast(Any, PreTrainedTokenizerFast)(tokenizer_object=backend, chat_template=template, **named)
 
@@ -68,7 +80,7 @@ def _read_ranks(file: Path) -> dict[bytes, int]:
         lines = [line.split() for line in file.read_bytes().splitlines() if line]
         ranks = {b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError:
-        raise TransomError(f"{file.name} is not a tiktoken vocabulary, but perhaps a Git LFS pointer") from None
+        raise TransomError(f"{file.name} is damaged, or is only a Git LFS pointer") from None
     has_all_bytes = all(bytes([byte]) in ranks for byte in range(256))
     if not has_all_bytes or sorted(ranks.values()) != list(range(len(ranks))):
         raise TransomError(f"{file.name} is incomplete")
@@ -79,7 +91,7 @@ def _added_tokens(config: dict[str, Any], first_id: int) -> dict[int, Any]:
     """The ids after the ranks are reserved, and the config names some of them."""
     from transformers import AddedToken
 
-    listed = {int(token_id): token for token_id, token in config.get("added_tokens_decoder", {}).items()}
+    listed = {int(token_id): token for token_id, token in config["added_tokens_decoder"].items()}
     ids = range(first_id, first_id + _RESERVED_IDS)
     # A file that was cut short at the end of a line shows only here.
     if strays := listed.keys() - set(ids):
@@ -97,4 +109,7 @@ def _content(token: str | dict[str, Any]) -> str:
 
 def _read_template(folder: Path, config: dict[str, Any]) -> Any:
     file = folder / "chat_template.jinja"
-    return file.read_text(encoding="utf-8") if file.exists() else config.get("chat_template")
+    try:
+        return file.read_text(encoding="utf-8-sig") if file.exists() else config.get("chat_template")
+    except UnicodeError:
+        raise TransomError(f"{file.name} is not UTF-8 text") from None

@@ -7,14 +7,20 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from transom import TransomError
-from transom.services.models.loading.kimi_tokenizer import RANKS_FILE, is_kimi_tokenizer, load_kimi_tokenizer
+from transom.services.models.loading.checkpoint import read_json
+from transom.services.models.loading.kimi_tokenizer import (
+    CONFIG_FILE,
+    RANKS_FILE,
+    has_kimi_tokenizer,
+    load_kimi_tokenizer,
+)
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
-_ADD_TOKENIZER_JSON = (
-    "serve a folder that also has the model's tokenizer.json, from its makers or from the model that it was made of"
-)
-_CONVERT_TIKTOKEN = (
-    "for a tiktoken vocabulary, make one with transformers.integrations.tiktoken.convert_tiktoken_to_fast"
+_ADD_FILES = "copy in the tokenizer files that were published with the model, or with the model that it was made of"
+_UNKNOWN_PATTERN = (
+    f"{RANKS_FILE} does not say how to split text, and the checkpoint's code is never run; for Kimi, use the "
+    f"{CONFIG_FILE} that Moonshot published; for another model, add a tokenizer.json, which "
+    "transformers.integrations.tiktoken.convert_tiktoken_to_fast can make"
 )
 
 
@@ -22,9 +28,13 @@ def load_tokenizer(folder: Path) -> Any:
     """Return the transformers tokenizer of the model in `folder`. Its `backend_tokenizer` neither cuts nor pads."""
     present = [name for name in _TOKENIZER_FILES if (folder / name).exists()]
     if not present:
-        raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}; {_ADD_TOKENIZER_JSON}")
+        raise TransomError(f"{folder} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}; {_ADD_FILES}")
+    is_kimis = has_kimi_tokenizer(folder)
+    if present == [RANKS_FILE] and not is_kimis:
+        # transformers would guess the pattern, and so give other tokens than the model was trained on.
+        raise TransomError(f"cannot load the tokenizer in {folder}: {_UNKNOWN_PATTERN}")
     try:
-        tokenizer = _load(folder, present)
+        tokenizer = load_kimi_tokenizer(folder) if is_kimis else _load_with_transformers(folder)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers and tokenizers raise many types for a bad file
         raise _refusal(folder, present, str(error)) from None
@@ -38,22 +48,16 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _load(folder: Path, present: list[str]) -> Any:
+def _load_with_transformers(folder: Path) -> Any:
     # Only here, since the import takes seconds and grammars can usually do without it.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    config_file = folder / "tokenizer_config.json"
-    config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
-    if "tokenizer.json" not in present and RANKS_FILE in present and is_kimi_tokenizer(config):
-        return load_kimi_tokenizer(folder, config)
-    if present == [RANKS_FILE]:
-        # transformers would guess the pattern, and so give other tokens than the model was trained on.
-        raise TransomError(f"{RANKS_FILE} does not say how to split text, and the checkpoint's code is never run")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except ValueError:
         # It insists on a class of the checkpoint's own, even where tokenizer.json describes the whole tokenizer.
-        if "auto_map" in config and "tokenizer.json" in present:
+        has_own_class = (folder / CONFIG_FILE).exists() and "auto_map" in read_json(folder / CONFIG_FILE)
+        if has_own_class and (folder / "tokenizer.json").exists():
             return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
         raise
 
@@ -62,8 +66,7 @@ def _refusal(folder: Path, present: list[str], cause: str) -> TransomError:
     # transformers takes any other file of this name for tiktoken's, and only says that tiktoken is missing.
     if present == ["tokenizer.model"] and not _is_sentencepiece(folder / "tokenizer.model"):
         cause = "tokenizer.model is not a SentencePiece model, and there is no tokenizer.json"
-    advice = ["download its files again"] if "tokenizer.json" in present else [_ADD_TOKENIZER_JSON, _CONVERT_TIKTOKEN]
-    return TransomError("; ".join([f"cannot load the tokenizer in {folder}: {cause}", *advice]))
+    return TransomError(f"cannot load the tokenizer in {folder}: {cause}; {_ADD_FILES}")
 
 
 def _is_sentencepiece(path: Path) -> bool:
@@ -81,7 +84,8 @@ def tokenizer_json_for_grammars(folder: Path) -> str:
     as a space before it, would make those tokens spell something else.
     """
     file = folder / "tokenizer.json"
-    text: str = file.read_text(encoding="utf-8") if file.exists() else load_tokenizer(folder).backend_tokenizer.to_str()
+    is_described = file.exists() and not has_kimi_tokenizer(folder)
+    text: str = file.read_text(encoding="utf-8") if is_described else load_tokenizer(folder).backend_tokenizer.to_str()
     if '"ByteFallback"' not in text:  # not SentencePiece's, and slow to parse
         return text
     description = json.loads(text)

@@ -69,25 +69,50 @@ def test_a_template_may_be_in_the_config(folder):
     assert load_tokenizer(folder).chat_template == "{{ messages }}"
 
 
-def test_a_tokenizer_json_beside_it_is_taken_first(folder):
+def test_an_editors_byte_order_mark_is_no_part_of_the_template(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }}", encoding="utf-8-sig")
+    assert load_tokenizer(folder).chat_template == "{{ messages }}"
+
+
+def add_tokenizer_json(folder):
     backend = load_tokenizer(folder).backend_tokenizer
     backend.add_tokens(["only here"])
     backend.save(str(folder / "tokenizer.json"))
+
+
+def test_a_tokenizer_json_beside_it_counts_for_nothing_as_in_kimis_class(published, folder):
+    add_tokenizer_json(folder)
+    expected = published[1].encode("only here")
+    assert Tokenizer(folder).encode("only here") == index_vocabulary(folder, []).tokenize_str("only here") == expected
+
+
+@pytest.mark.parametrize("word", ["tokenization_kimi", "added_tokens_decoder"])
+def test_without_kimis_config_a_tokenizer_json_stands_in_for_the_checkpoints_class(folder, word):
+    add_tokenizer_json(folder)
+    config = folder / "tokenizer_config.json"
+    config.write_text(config.read_text().replace(word, "other"))
     assert Tokenizer(folder).encode("only here") == [2000 + RESERVED_IDS]
+
+
+UNKNOWN = "how to split .*that Moonshot published.*tiktoken_to_fast"
 
 
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("tiktoken.model", lambda _: "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
-        ("tiktoken.model", lambda _: "", "is incomplete"),
-        ("tiktoken.model", lambda text: "\n".join(text.splitlines()[:-1]), "1999 tokens, which does not fit"),
-        ("tokenizer_config.json", lambda text: text.replace("<think>", "a"), "'a' .* cannot have the id 2022"),
-        ("tokenizer_config.json", lambda text: text.replace("_kimi", "_other"), "how to split .*tiktoken_to_fast"),
+        ("tiktoken.model", lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer; copy in the"),
+        ("tiktoken.model", lambda _: b"", "is incomplete"),
+        ("tiktoken.model", lambda data: b"\n".join(data.splitlines()[:-1]), "1999 tokens, which does not fit"),
+        ("tokenizer_config.json", lambda data: data[:99], "cannot read .*tokenizer_config.json"),
+        ("tokenizer_config.json", lambda data: data.replace(b"<think>", b"a"), "'a' .* cannot have the id 2022"),
+        ("tokenizer_config.json", lambda data: data.replace(b"[EOS]", b"</s>", 1), "eos_token .* not in the vocab"),
+        ("tokenizer_config.json", lambda data: data.replace(b"added_tokens_", b""), UNKNOWN),
+        ("tokenizer_config.json", lambda data: data.replace(b"_kimi", b"_other"), UNKNOWN),
+        ("chat_template.jinja", lambda data: data.decode().encode("utf-16"), "chat_template.jinja is not UTF-8"),
     ],
-    ids=["pointer", "empty", "cut short", "clash", "another class"],
+    ids=["pointer", "empty", "cut short", "cut config", "clash", "unknown end", "no names", "another class", "utf-16"],
 )
 def test_files_that_would_give_other_tokens_are_refused(folder, name, edit, message):
-    (folder / name).write_text(edit((folder / name).read_text()))
+    (folder / name).write_bytes(edit((folder / name).read_bytes()))
     with pytest.raises(TransomError, match=message):
         load_tokenizer(folder)

@@ -90,7 +90,7 @@ def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_text(tmp_pa
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "has no tokenizer: .*serve a folder that also has the model's tokenizer.json"),
+        ({}, "has no tokenizer: .*copy in the tokenizer files that were published"),
         ({"tokenizer.json": "{"}, "cannot load the tokenizer"),
         ({"tokenizer.model": "version https://git-lfs.github.com/spec/v1"}, "is not a SentencePiece model"),
         ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "is not a SentencePiece model"),
