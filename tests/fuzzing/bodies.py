@@ -86,6 +86,7 @@ def _conversation(rng):
     tools = [{"type": "function", "function": function} for function in functions]
     options = some_of(rng, chat_template_kwargs={"mood": "calm"}, continue_final_message=True)
     options |= some_of(rng, reasoning_effort=rng.choice(["none", "minimal", "xhigh"]), verbosity="low")
+    options |= some_of(rng, thinking={"type": rng.choice(["enabled", "disabled"])})
     return {"messages": rng.sample(turns, rng.randint(1, 3)), **options} | rng.choice([{}, {"tools": tools}])
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
+from transom.services.router.api.blocks.bodies import Part
 from transom.services.router.api.bodies import Json, Open, Strict
 from transom.services.router.api.chat.history import check_past_calls
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
@@ -171,6 +172,12 @@ def _called_functions(message: Any) -> list[Any]:
     return [older] if older and not functions else functions
 
 
+class ThinkingSwitch(Part):
+    """How the APIs of DeepSeek, Kimi and GLM turn thinking on and off."""
+
+    type: Literal["enabled", "disabled"]
+
+
 class Conversation(Strict):
     """The fields of a body that decide what the chat template writes."""
 
@@ -178,6 +185,7 @@ class Conversation(Strict):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: Json = Field({})
     reasoning_effort: ReasoningEffort | None = None
+    thinking: ThinkingSwitch | None = None
     verbosity: Verbosity | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -196,8 +204,16 @@ class Conversation(Strict):
             messages=[message.for_template() for message in self.messages],
             tools=[tool.offered().for_template() for tool in self.tools],
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self._effort(),
             verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
+
+    def _effort(self) -> ReasoningEffort | None:
+        """`thinking` means what it does in the Messages API."""
+        if self.thinking is None:
+            return self.reasoning_effort
+        if self.thinking.type == "disabled":
+            return "none"
+        return self.reasoning_effort or "medium"

@@ -116,6 +116,26 @@ def test_every_effort_is_taken_and_none_turns_thinking_off(effort):
     assert as_chat(HELLO, verbosity="low").verbosity == "low"
 
 
+@pytest.mark.parametrize(
+    ("switch", "effort", "expected"),
+    [("enabled", None, "medium"), ("enabled", "max", "max"), ("disabled", None, "none"), ("disabled", "high", "none")],
+)
+def test_thinking_is_switched_as_in_the_apis_of_deepseek_kimi_and_glm(switch, effort, expected):
+    assert as_chat(HELLO, thinking={"type": switch}, reasoning_effort=effort).reasoning_effort == expected
+
+
+@pytest.mark.parametrize(
+    ("thinking", "cause"),
+    [
+        ({"type": "on"}, "'enabled' or 'disabled'"),
+        ({"type": "enabled", "keep": "all"}, "thinking: keep is not supported"),
+    ],
+)
+def test_a_switch_that_would_not_be_heeded_is_refused(thinking, cause):
+    with pytest.raises(ApiError, match=cause):
+        as_chat(HELLO, thinking=thinking)
+
+
 @pytest.mark.parametrize("field", ["reasoning_effort", "verbosity"])
 def test_an_unknown_level_is_answered_with_the_known_ones(field):
     with pytest.raises(ApiError, match=f"{field}: .*'low', 'medium'"):
