@@ -59,6 +59,7 @@ def test_v4_keeps_all_thoughts_if_it_has_tools_and_otherwise_none(render):
 @pytest.mark.parametrize(("family", "by_default"), [("deepseek_v32", "</think>"), ("deepseek_v4", "<think>")])
 def test_thinking_can_be_switched(render, family, by_default):
     assert render(family, user("Ask")) == spelled("[BOS][USER]Ask[BOT]") + by_default
+    assert render(family, user("Ask"), template_kwargs={"thinking": None}).endswith(spelled("[BOT]") + by_default)
     assert render(family, user("Ask"), template_kwargs={"thinking": True}).endswith("<think>")
     without_thoughts = render(family, *HISTORY, reasoning_effort="none")
     assert without_thoughts.endswith("</think>") and "<think>" not in without_thoughts
@@ -81,19 +82,17 @@ def test_the_text_about_tools_is_exact(render, family, expected):
     assert digest(render(family, system("Rules"), user("Ask"), tools=TOOLS, reasoning_effort="none")) == expected
 
 
+NO_TEXT, ABSOLUTE, BEYOND = "36b5a5253c32", "64549997e452", "eccf3bcd2c54"
+
+
 @pytest.mark.parametrize(
     ("encoder", "expected"),
     [
-        (None, ["36b5a5253c32", "36b5a5253c32", "64549997e452", "64549997e452"]),
-        (
-            "PROMPT = 'Reasoning Effort: Absolute maximum'",
-            ["36b5a5253c32", "36b5a5253c32", "64549997e452", "64549997e452"],
-        ),
-        (
-            "PROMPT = 'Reasoning Effort: Beyond maximum'",
-            ["36b5a5253c32", "64549997e452", "eccf3bcd2c54", "eccf3bcd2c54"],
-        ),
+        (None, [NO_TEXT, NO_TEXT, ABSOLUTE, ABSOLUTE]),
+        ("PROMPT = 'Reasoning Effort: Absolute maximum'", [NO_TEXT, NO_TEXT, ABSOLUTE, ABSOLUTE]),
+        ("PROMPT = 'Reasoning Effort: Beyond maximum'", [NO_TEXT, ABSOLUTE, BEYOND, BEYOND]),
     ],
+    ids=["no encoder", "first", "0731"],
 )
 def test_v4s_efforts_are_those_of_its_release(render, tmp_path, encoder, expected):
     if encoder:
