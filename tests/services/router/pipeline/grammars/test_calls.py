@@ -34,6 +34,8 @@ every_family = pytest.mark.parametrize(
         pytest.param(family, kind, marks=[] if QUICK.get(family) == kind else [pytest.mark.wide])
         for family in FORMATS
         for kind in KINDS
+        # Its rules are V4's but for one word.
+        if family != "deepseek-v3.2" or kind == "special"
     ],
 )
 PERSON = JsonSchema({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
