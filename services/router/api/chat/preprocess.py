@@ -1,5 +1,7 @@
 """Checks a chat against the model, renders and tokenizes it, and says what the workers are to generate."""
 
+from dataclasses import replace
+
 from transom.proto.prompt import Prompt
 from transom.services.router.api.chat.prompt import ChatPrompt, write_prompt
 from transom.services.router.api.chat.request import ChatRequest
@@ -64,7 +66,12 @@ def _plan_output(prompt_text: str, request: ChatRequest, model: ServedModel) -> 
     chat = request.chat
     reply_format = model.chat_templates.reply_format(has_tools=bool(chat.tools))
     continued = chat.continued_text()
-    return plan_output(request.output, reply_format, prompt_text, model.tokenizer, model.stop_tokens, continued)
+    wishes = request.output
+    # A grammar keeps to a schema's order, so a model that saw another would lose the arguments that it passes over.
+    if sort := model.chat_templates.schema_sorter(chat.tools):
+        functions = [each._replace(parameters=sort(each.parameters)) for each in wishes.functions]
+        wishes = replace(wishes, functions=functions)
+    return plan_output(wishes, reply_format, prompt_text, model.tokenizer, model.stop_tokens, continued)
 
 
 def _job(prompt: Prompt, plan: OutputPlan, request: ChatRequest, model: ServedModel) -> PromptJob:

@@ -8,13 +8,13 @@ from transom.services.router.errors import ApiError
 from transom.services.router.text.formats import ReplyFormat, detect_format
 from transom.services.router.text.templates.calls.habits import CallHabits, learn_call_habits, speaks
 from transom.services.router.text.templates.calls.writer import CallWriter
-from transom.services.router.text.templates.chat import Chat, Message, join_messages
+from transom.services.router.text.templates.chat import Chat, Message, Tool, join_messages
 from transom.services.router.text.templates.images import ImageHabits, ImageTags, PromptText
 from transom.services.router.text.templates.probe import ANSWER, FOLLOW_UP, QUESTION, Probe, sample_tool
 from transom.services.router.text.templates.reasoning import ReasoningHabits, with_whole_content
 from transom.services.router.text.templates.splices import Splices
 from transom.services.router.text.templates.system import SYSTEM_ROLES
-from transom.services.router.text.templates.template import Template
+from transom.services.router.text.templates.template import SchemaSorter, Template
 from transom.services.router.text.templates.tools import ToolHabits, shows_tool
 from transom.services.router.text.templates.turns import TurnHabits
 from transom.services.router.text.tokenizer import Tokenizer
@@ -54,6 +54,10 @@ class ChatTemplates:
     def reply_format(self, has_tools: bool) -> ReplyFormat:
         """Return how the model marks its thoughts and writes its calls."""
         return self._renderer(has_tools).reply_format
+
+    def schema_sorter(self, tools: list[Tool]) -> SchemaSorter | None:
+        """Return what puts parameters in the order that the model sees them in, or None if that is the client's."""
+        return self._renderer(bool(tools)).schema_sorter(tools)
 
     def render(self, chat: Chat) -> str:
         """Write a chat without images out as the text of a prompt, special tokens included."""
@@ -109,6 +113,9 @@ class _Renderer:
         self._calls = learn_call_habits(probe, reply_format.calls) if is_ordinary else CallHabits()
         self._reasoning = ReasoningHabits.learn(probe, reply_format.thought, self._calls.sample())
         self._images = ImageHabits.learn(probe, image_marker) if image_marker else ImageHabits()
+
+    def schema_sorter(self, tools: list[Tool]) -> SchemaSorter | None:
+        return self._template.schema_sorter(tools) if self._shows_tools else None
 
     def render_with_images(self, chat: Chat) -> PromptText:
         tags = ImageTags(self._images)

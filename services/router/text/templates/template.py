@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +15,9 @@ from transom.services.router.text.templates.built_in import kimi
 from transom.services.router.text.templates.chat import Message, Tool
 
 log = logging.getLogger(__name__)
+
+SchemaSorter = Callable[[Any], Any]
+"""Returns a schema with its properties in another order."""
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
@@ -42,6 +46,12 @@ class Template:
         arguments = {**self.special_tokens, **variables, "tools": tools or None}
         prompts, _ = cast(Any, render_jinja_template([messages], chat_template=self.source, **arguments))
         return str(prompts[0])
+
+    def schema_sorter(self, tools: list[Tool]) -> SchemaSorter | None:
+        """Return what puts parameters in the order in which `render` shows them, or None if that is the client's."""
+        if kimi.TYPESCRIPT_VARIABLE in self.source and kimi.as_typescript(tools):
+            return kimi.with_required_first
+        return kimi.with_sorted_keys if kimi.TOOLS_HEADER in self.source else None
 
 
 def _with_parts(message: Message) -> Message:

@@ -10,6 +10,7 @@
 Its comments have only a few of a schema's keywords. Ours also have those that the model would otherwise never see.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from transom.services.router.text.formats.arguments import to_json
@@ -50,6 +51,21 @@ def with_sorted_keys(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: with_sorted_keys(value[key]) for key in sorted(value)}
     return list(map(with_sorted_keys, value)) if isinstance(value, list) else value
+
+
+def with_required_first(value: Any) -> Any:
+    """Put the properties of all objects in a schema in the order that TypeScript declares them in."""
+    if not isinstance(value, dict):
+        return list(map(with_required_first, value)) if isinstance(value, list) else value
+    schema = {key: with_required_first(value[key]) for key in sorted(value)}
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict) and isinstance(required, list):
+        schema["properties"] = {name: properties[name] for name in _in_order(properties, set(map(str, required)))}
+    return schema
+
+
+def _in_order(names: Iterable[str], required: set[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name not in required, name))
 
 
 def as_typescript(tools: list[Tool]) -> str | None:
@@ -124,7 +140,7 @@ class _Function:
         inner = indent + _INDENT
         members = [
             self._member(name if name in required else f"{name}?", properties[name], inner)
-            for name in sorted(properties, key=lambda name: (name not in required, name))
+            for name in _in_order(properties, required)
         ]
         others = schema.get("additionalProperties")
         if others is False:

@@ -2,11 +2,17 @@
 
 import json
 import random
+import re
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from fuzzing.declarations import declare_tools
 from support.chats import tool, user
+from support.preprocessing import preprocess
+from support.templates import template_of
+from transom.services.router.pipeline.served_model import ServedModel
+from transom.services.router.text.templates import ChatTemplates
 
 TEXT = {"type": "string"}
 
@@ -93,12 +99,32 @@ def test_a_schema_that_typescript_cannot_declare_leaves_all_tools_in_json(render
     assert json.loads(declaration(render, *tools)) == tools
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.wide)])
-def test_no_schema_makes_the_declaration_fail(count):
-    for seed in range(count):
+def test_no_schema_makes_the_declaration_fail():
+    """`make fuzz` tries many more."""
+    for seed in range(100):
         list(declare_tools(random.Random(seed), None))
 
 
 def test_k2_gets_json_with_sorted_keys(render):
     tools = [tool("trip", "Goes", to=TEXT, by=TEXT)]
     assert declaration(render, *tools, family="kimi-k2") == json.dumps(tools, sort_keys=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "others", "order"),
+    [("kimi-k2", [], "abcz"), ("kimi-k2.5", [], "czab"), ("kimi-k2.5", [tool("odd", value={"oneOf": [TEXT]})], "abcz")],
+    ids=["K2", "K2.5", "K2.5 in JSON"],
+)
+def test_arguments_may_come_in_the_order_that_the_model_sees_them_in(bytewise, family, others, order):
+    inner = {"type": "object", "properties": dict.fromkeys("zbca", TEXT), "required": ["z", "c"]}
+    tools = [function({"properties": {"rows": {"type": "array", "items": inner}}}), *others]
+    model = ServedModel("m", bytewise, ChatTemplates(bytewise, template_of(family)), 999, 9999, (bytewise.eos_token,))
+    fields = {"tools": tools, "tool_choice": "required", "reasoning_effort": "none"}
+    [job] = preprocess(model, messages=[user("Ask")], **fields).jobs
+    assert "".join(re.findall(r'[ "]([abcz])["?]?:', bytewise.decode(job.prompt.tokens.tolist()))) == order
+
+    arguments = json.dumps({"rows": [dict.fromkeys(order, "")]})
+    call = f"<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{arguments}"
+    vocabulary = LLTokenizer(bytewise.pretrained.backend_tokenizer.to_str(), eos_token=bytewise.eos_token)
+    matcher = LLMatcher(vocabulary, job.grammar)
+    assert matcher.consume_tokens(bytewise.encode(call, add_special_tokens=False))
