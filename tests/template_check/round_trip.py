@@ -93,6 +93,7 @@ def _check_prompt(router, messages, tools, **fields):
 def _trip(router, speller, case, thinks):
     reply, tool_choice = CASES[case]
     reply = reply._replace(reasoning=_THOUGHT if speller.has_thought else "")
+    reply = speller.in_declared_order(reply)
     effort = "medium" if thinks else "none"
     request = _check_prompt(router, [QUESTION], TOOLS, reasoning_effort=effort, tool_choice=tool_choice)
 

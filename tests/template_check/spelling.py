@@ -10,6 +10,7 @@ from support.chats import assistant, call, result, user
 from support.templates import markers_in
 from transom.services.router.text.formats import Call
 from transom.services.router.text.formats.calls import INDEX
+from transom.services.router.text.templates.built_in.kimi import with_sorted_keys
 from transom.services.router.text.templates.template import Template
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -101,6 +102,12 @@ class Speller:
         if INDEX not in self._format.calls.call:
             return ids
         return [f"functions.{name}:{place}" for place, (name, _) in enumerate(reply.calls)]
+
+    def in_declared_order(self, reply):
+        """A model writes arguments as its prompt lists them. Kimi's sorts them, and these tools require all or none."""
+        if self._template.schema_sorter(self._tools) is None:
+            return reply
+        return reply._replace(calls=tuple((name, with_sorted_keys(arguments)) for name, arguments in reply.calls))
 
     def spell(self, reply):
         for text in self._histories(reply, _IDS):
