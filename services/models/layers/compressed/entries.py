@@ -72,12 +72,14 @@ class EntryLoader(Generic[Array]):
         rows = element_order(indexer.head_size, self.spec.rope_size, slice(0, indexer.heads))
         query = shard.open(f"{prefix}.wq_b", len(rows), self.spec.query_rank)
         head_weights = shard.open(f"{prefix}.weights_proj", indexer.heads, shard.hidden_size).plain()
+        write_keys = self._writer(f"{prefix}.compressor", indexer.head_size, shard.kv_format(indexer.head_size))
         return EntryIndexer(
             backend=shard.backend,
-            write_keys=self._writer(f"{prefix}.compressor", indexer.head_size, shard.kv_format(indexer.head_size)),
+            write_keys=write_keys,
             query=shard.project(query.take_rows(rows)),
             head_weights=shard.backend.matrix([head_weights], None).multiply,
-            top_k=indexer.top_k,
+            # A choice takes room for all `top_k`, which a config may set very high in order to choose everything.
+            top_k=min(indexer.top_k, write_keys.compressor.entries.most_tokens),
         )
 
     def next_entries(self, size: int, tokens_per_entry: int, kv_format: KvFormat | None) -> Entries:

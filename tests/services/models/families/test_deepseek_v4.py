@@ -130,7 +130,7 @@ def test_two_ranks_give_the_same_bits_across_the_link_as_alone(model):
 
 
 def test_attending_to_all_entries_is_another_answer(model, tmp_path):
-    dense = edited_copy(model, tmp_path / "dense", index_topk=100)
+    dense = edited_copy(model, tmp_path / "dense", index_topk=10**12)
     answer = answer_on_torch(dense)
     assert_right(dense, PROMPT, answer)
     assert_wrong(model, answer)
