@@ -23,9 +23,9 @@ from transom.services.models.layers.embedding import (
     load_output_head,
 )
 from transom.services.models.layers.layer_inputs import LayerInput, load_layer_input_embedding
+from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.residual import Residual, residual_of
-from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec
 from transom.services.models.layers.sublayers import HashedFeedForward, MixerFront, Mixing, Pass, Sublayer
 from transom.services.models.loading.projections import Projection

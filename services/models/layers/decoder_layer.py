@@ -8,18 +8,18 @@ from transom.services.kernels.backend import Norm
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.hyper_connections import Reader
 from transom.services.kernels.recurrent import StateSlot
-from transom.services.models.layers.attention import load_attention, load_attention_output
-from transom.services.models.layers.compressed.attention import load_compressed_attention
-from transom.services.models.layers.compressed.output import load_grouped_output
 from transom.services.models.layers.layer_inputs import load_layer_input
-from transom.services.models.layers.mla import load_mla, load_mla_output
+from transom.services.models.layers.mixers.attention import load_attention, load_attention_output
+from transom.services.models.layers.mixers.compressed.attention import load_compressed_attention
+from transom.services.models.layers.mixers.compressed.output import load_grouped_output
+from transom.services.models.layers.mixers.mla import load_mla, load_mla_output
+from transom.services.models.layers.mixers.recurrent import load_recurrent, load_recurrent_output
+from transom.services.models.layers.mixers.rope import RopeTables
+from transom.services.models.layers.mixers.sparse_mla import load_sparse_mla
 from transom.services.models.layers.mlp import load_mlp
 from transom.services.models.layers.moe import load_hashed_moe, load_moe, load_side_moe
 from transom.services.models.layers.projection import completed, load_norm
-from transom.services.models.layers.recurrent import load_recurrent, load_recurrent_output
 from transom.services.models.layers.residual import Residual
-from transom.services.models.layers.rope import RopeTables
-from transom.services.models.layers.sparse_mla import load_sparse_mla
 from transom.services.models.layers.specs import (
     AttentionSpec,
     CompressedAttentionSpec,

@@ -10,7 +10,7 @@ from support.pair import DEFAULTS, Side
 from support.reference import auto_class
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
-from transom.services.models.layers import rope
+from transom.services.models.layers.mixers import rope
 from transom.services.server.options import ServerOptions
 
 V4_RATES = [0, 0, *[4, 128] * 20, 4]

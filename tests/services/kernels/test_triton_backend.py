@@ -22,7 +22,7 @@ from transom.services.kernels.triton import decode
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
 from transom.services.kernels.triton.tiles import Chip
 from transom.services.models.config import read_spec
-from transom.services.models.layers import mla
+from transom.services.models.layers.mixers import mla
 from transom.transceiver.cache_specs import KvSpec
 
 CPU = torch.device("cpu")

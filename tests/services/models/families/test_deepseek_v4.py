@@ -28,7 +28,7 @@ from transom import TransomError
 from transom.services.kernels.cpu import replay
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import LayerStack
-from transom.services.models.layers import rope
+from transom.services.models.layers.mixers import rope
 
 NAME = "deepseek-v4"
 WIDE = pytest.mark.wide

@@ -8,7 +8,7 @@ from support.packers import BlockFp8, Gptq, quantized_copies
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.kernels.torch.quantized import DequantizingMatrix
 from transom.services.models.config import read_spec
-from transom.services.models.layers.compressed.output import load_grouped_output
+from transom.services.models.layers.mixers.compressed.output import load_grouped_output
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
 from transom.services.models.ranks import Ranks

@@ -9,10 +9,10 @@ import torch
 from transom.services.kernels.backend import Attention, Backend, Norm
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.sparse import Entries, SparseAttention, Window
-from transom.services.models.layers.compressed.entries import EntryIndexer, EntryLoader, EntryWriter
-from transom.services.models.layers.compressed.heads import element_order, load_head_norm_weight
+from transom.services.models.layers.mixers.compressed.entries import EntryIndexer, EntryLoader, EntryWriter
+from transom.services.models.layers.mixers.compressed.heads import element_order, load_head_norm_weight
+from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import Normalized, load_norm
-from transom.services.models.layers.rope import RopeTables
 from transom.services.models.layers.specs import CompressedAttentionSpec, NormSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.kv_scales import skip_kv_scales

@@ -14,9 +14,9 @@ from torch import Tensor
 from transom.services.kernels.backend import Attention, Backend, Norm
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.sparse import Entries, SparseAttention
-from transom.services.models.layers.mla import Mla, load_mla
+from transom.services.models.layers.mixers.mla import Mla, load_mla
+from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import Normalized
-from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import IndexerSpec, MlaSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, Norm
 from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import load_norm
-from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import AttentionSpec, NormSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection

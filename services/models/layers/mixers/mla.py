@@ -14,8 +14,8 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Stack
 from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import Normalized, load_norm
-from transom.services.models.layers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.specs import MlaSpec, NormSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.kv_scales import skip_kv_scales

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.batch import Array
-from transom.services.models.layers.rope import paired_as_halves
+from transom.services.models.layers.mixers.rope import paired_as_halves
 from transom.services.models.loading.shard import Shard
 
 

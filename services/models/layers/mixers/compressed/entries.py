@@ -14,7 +14,7 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.sparse import Compressor, Entries
-from transom.services.models.layers.compressed.heads import element_order, load_head_norm_weight
+from transom.services.models.layers.mixers.compressed.heads import element_order, load_head_norm_weight
 from transom.services.models.layers.specs import CompressedAttentionSpec
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection
