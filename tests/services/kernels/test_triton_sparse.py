@@ -127,8 +127,8 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "dtype", "groups"),
     [
-        (90, "bfloat16", ["attend:v3.2:16", "attend:v4-rate-4:8", "attend:v4-rate-4:fp8", "compress:v4-rate-4:fp8"]),
-        (80, "bfloat16", ["attend:v3.2", "attend:v4-rate-4", "select:v4:fp8"]),
+        (90, "bfloat16", ["attend:v3.2:16", "attend:v4-rate-4:8", "attend:v4-rate-128:8:int8"]),
+        (80, "bfloat16", ["attend:v3.2", "attend:v4-rate-4", "select:v4:fp8", "compress:v4-rate-4:fp8"]),
         (90, "float32", ["attend:v4-rate-4", "select:v3.2"]),
     ],
     ids=str,

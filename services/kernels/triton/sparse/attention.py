@@ -209,10 +209,12 @@ def _attend_rows(
         is_live = numbers < end
         if choice is not None:
             numbers = tl.load(choice + numbers, is_live, 0)
-        is_seen = is_live[None, :]
-        if sight is not None:
-            distances = sight[0][:, None] - numbers[None, :]
-            is_seen = is_seen & (distances >= 0) & (distances < sight[1])
+        if sight is None:
+            is_seen = is_live[None, :]
+        else:
+            # Unsigned, the distance to a later row is too great as well. Two comparisons would spill registers.
+            distances = (sight[0][:, None] - numbers[None, :]).to(tl.uint32, bitcast=True)
+            is_seen = distances < sight[1].to(tl.uint32)
         rows, _ = find_rows(cache, numbers, is_live, SHAPE)
         state = _fold(state, asking, rows, is_live, is_seen, scale, SHAPE, VALUE_SIZE)
     return state
