@@ -126,9 +126,9 @@ def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = No
     limits = sizing.limits_for(options, placement.on_gpu)
 
     files = task.checkpoint.weight_files()
-    weights = Weights(files, spec.tensor_names, spec.quantization)
     if fingerprinter is not None:
         fingerprinter.start(files)
+    weights = Weights(files, spec.tensor_names, spec.quantization)
 
     with _reporting_lack_of_memory(device):
         decoder, tower = _load_weights(task, spec, placement, ranks, at_most, weights)

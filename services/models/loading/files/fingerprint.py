@@ -9,11 +9,14 @@ import hashlib
 import mmap
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
+
+from transom import TransomError
 
 # File systems keep times as coarsely as 2 s, so a file that is younger than this could change and keep its times.
 SETTLED_AFTER_SECONDS = 3.0
@@ -28,6 +31,13 @@ _SAMPLE_BYTES = 4096
 _WORTH_REMEMBERING_BYTES = 1 << 20
 
 
+class _Version(NamedTuple):
+    """Unlike a stamp it has no inode or ctime, which a new link or a network mount may change under the same bytes."""
+
+    size: int
+    mtime_ns: int
+
+
 class Fingerprinter:
     """Makes a digest of every byte of the weights, which does not depend on the folder that they are in.
 
@@ -35,7 +45,7 @@ class Fingerprinter:
     """
 
     def __init__(self) -> None:
-        self.total_bytes = 0
+        self._versions: dict[Path, _Version] = {}
         self._done_bytes: list[int] = []
         """Of each file."""
         self._digests: list[Future[bytes]] = []
@@ -50,20 +60,28 @@ class Fingerprinter:
         self._threads.shutdown(cancel_futures=True)
 
     @property
+    def total_bytes(self) -> int:
+        return sum(version.size for version in self._versions.values())
+
+    @property
     def done_bytes(self) -> int:
         return sum(self._done_bytes)
 
     def start(self, paths: list[Path]) -> None:
-        self.total_bytes = sum(path.stat().st_size for path in paths)
+        self._versions = {path: _version_of(path) for path in paths}
         self._done_bytes = [0] * len(paths)
         self._digests = [self._threads.submit(self._digest_of, index, path) for index, path in enumerate(paths)]
 
     def result(self) -> str:
+        """Ask once the weights are loaded. If a file has changed since `start`, they may be of both its versions."""
         digests = b"".join(digest.result() for digest in self._digests)
+        for path, version in self._versions.items():
+            if _version_of(path) != version:
+                raise TransomError(f"{path} changed while it was being loaded; start again once it is complete")
         return hashlib.sha256(digests).hexdigest()[:32]
 
     def _digest_of(self, index: int, path: Path) -> bytes:
-        with path.open("rb") as file:
+        with _reading(path), path.open("rb") as file:
             stamp = _stamp(file)
             digest = _recall(path, stamp)
             if digest is not None:
@@ -90,6 +108,20 @@ class Fingerprinter:
                 digest.update(memoryview(chunk)[:size])
                 self._done_bytes[index] += size
         return digest.digest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TransomError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _version_of(path: Path) -> _Version:
+    with _reading(path):
+        status = path.stat()
+    return _Version(status.st_size, status.st_mtime_ns)
 
 
 def _stamp(file: BinaryIO) -> bytes:

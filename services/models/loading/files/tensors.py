@@ -8,7 +8,7 @@ import json
 import mmap
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -87,12 +87,13 @@ def tensors_in(path: Path) -> list[StoredTensor]:
         with safe_open(path, "numpy"), path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
             header = json.loads(file.read(header_bytes))
-    except (SafetensorError, OSError) as error:
+        header.pop("__metadata__", None)
+        return [_described(name, fields, path, _LENGTH_BYTES + header_bytes) for name, fields in header.items()]
+    except (SafetensorError, OSError, TypeError) as error:  # The library also takes a list for a tensor's fields.
         raise TransomError(f"{path} is not a valid safetensors file: {error}") from None
-    header.pop("__metadata__", None)
-    tensors = []
-    for name, fields in header.items():
-        start, end = fields["data_offsets"]
-        extent = Extent(path, _LENGTH_BYTES + header_bytes + start, end - start)
-        tensors.append(StoredTensor(name, fields["dtype"], tuple(fields["shape"]), extent))
-    return tensors
+
+
+def _described(name: str, fields: dict[str, Any], path: Path, data_start: int) -> StoredTensor:
+    start, end = fields["data_offsets"]
+    extent = Extent(path, data_start + start, end - start)
+    return StoredTensor(name, str(fields["dtype"]), tuple(fields["shape"]), extent)

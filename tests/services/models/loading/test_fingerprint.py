@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.pair import Pair
 from support.waiting import eventually
+from transom import TransomError
+from transom.services.engine.startup import loading
 from transom.services.models.loading.files import fingerprint as module
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 
@@ -143,6 +147,37 @@ def test_workers_that_start_together_agree_and_leave_a_good_record(weights, hash
 def test_a_file_of_several_chunks_has_the_digest_of_its_bytes(weights):
     weights.write_bytes(os.urandom((9 << 20) + 1))
     assert fingerprint([weights]) == expected(weights)
+
+
+def test_a_worker_refuses_weights_that_are_replaced_while_it_loads(tiny, tmp_path, monkeypatch):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    load_decoder = loading.load_decoder
+
+    def replace_and_load(*arguments):
+        shutil.copy(tiny("llama", seed=1) / "model.safetensors", tmp_path / "new").rename(model / "model.safetensors")
+        return load_decoder(*arguments)
+
+    monkeypatch.setattr(loading, "load_decoder", replace_and_load)
+    with pytest.raises(TransomError, match=r"model\.safetensors changed while it was being loaded"):
+        Pair(model, backend="torch")
+
+
+def test_a_new_link_or_mode_is_no_change_of_the_weights(weights):
+    with Fingerprinter() as fingerprinter:
+        fingerprinter.start([weights])
+        weights.with_name("backup").hardlink_to(weights)
+        weights.chmod(0o444)
+        assert fingerprinter.result() == expected(weights)
+
+
+def test_a_file_that_is_removed_or_cannot_be_read_is_named(weights, tmp_path):
+    with pytest.raises(TransomError, match=f"cannot read {tmp_path}: Is a directory"):
+        fingerprint([tmp_path])
+    with Fingerprinter() as fingerprinter:
+        fingerprinter.start([weights])
+        weights.unlink()
+        with pytest.raises(TransomError, match=f"cannot read {weights}: No such file"):
+            fingerprinter.result()
 
 
 def test_a_start_that_fails_does_not_wait_for_the_digest(weights, tmp_path):

@@ -73,8 +73,9 @@ def test_a_file_that_is_cut_short_while_it_is_loaded_is_named(tmp_path, size):
         stored.view()
 
 
-def test_a_header_that_does_not_fit_its_file_is_refused(tmp_path):
-    header = json.dumps({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}).encode()
+@pytest.mark.parametrize("fields", [{"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}, ["F32", [1], [0, 4]]])
+def test_a_header_that_does_not_describe_its_file_is_refused(tmp_path, fields):
+    header = json.dumps({"a": fields}).encode()
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     with pytest.raises(TransomError, match="not a valid safetensors file"):
         tensors_in(tmp_path / "model.safetensors")
