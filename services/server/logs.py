@@ -7,7 +7,7 @@ import sys
 from datetime import UTC, datetime
 from typing import TextIO
 
-ERASE_LINE = "\x1b[K"
+ERASE_LINE = "\r\x1b[K"
 
 
 class TextFormatter(logging.Formatter):

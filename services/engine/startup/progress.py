@@ -57,7 +57,7 @@ def showing_progress(title: str, work: Work, may_draw: bool) -> Iterator[None]:
             yield
         return
     try:
-        with _repeating(BAR_SECONDS, lambda: _draw(meter(_BAR, _columns() - 1))):
+        with _repeating(BAR_SECONDS, lambda: _draw(meter(_BAR, _columns()))):
             yield
     finally:
         _draw("")
@@ -75,9 +75,9 @@ def _columns() -> int:
 
 
 def _draw(bar: str) -> None:
-    """The cursor goes back to the start of the line, so that a log line of any process replaces the bar."""
+    """A log line replaces the bar. As the bar fills its line, other text, such as an error, wraps to the next."""
     with suppress(OSError):  # The terminal may have been closed.
-        sys.stderr.write(f"{bar}{ERASE_LINE}\r")
+        sys.stderr.write(ERASE_LINE + bar)
         sys.stderr.flush()
 
 

@@ -54,16 +54,16 @@ def shown_on_a_terminal(log_format="text", may_draw=True, term="xterm"):
     return shown.decode()
 
 
-def test_a_terminal_has_a_bar_that_fits_its_width_and_is_erased():
-    *_, bar, erased, line = shown_on_a_terminal().split("\x1b[K\r")
+def test_a_terminal_has_a_bar_that_fills_its_width_and_is_erased():
+    *_, bar, erased, line = shown_on_a_terminal().split("\r\x1b[K")
     assert re.fullmatch(rf"loading weights  25% \|█+.? +\| {FIGURES}", bar)
-    assert len(bar) == 99
+    assert len(bar) == 100
     assert not erased
-    assert re.match(r"\x1b\[K[\d:]+ context +the end", line)
+    assert re.match(r"[\d:]+ context +the end", line)
 
 
 def test_a_second_worker_has_lines_that_erase_the_bar_of_the_first():
-    assert re.search(rf"\x1b\[K[\d:]+ context +loading weights: 25%, {FIGURES}", shown_on_a_terminal(may_draw=False))
+    assert re.search(rf"\r\x1b\[K[\d:]+ context +loading weights: 25%, {FIGURES}", shown_on_a_terminal(may_draw=False))
 
 
 @pytest.mark.parametrize("choice", [{"log_format": "json"}, {"term": "dumb"}])
