@@ -14,10 +14,13 @@ from transom.services.cli.main import transom
 
 pytestmark = pytest.mark.wide
 
+# A fork has imported torch before `transom` tells its threads not to spin. On busy cores, two load for minutes.
+SMALL_WORKER = ["--port=0", "--kv-cache-size=4MiB", "--threads=1"]
+
 
 def held_and_planned(model, options):
     """The worker's anonymous memory, which leaves out libraries and the checkpoint's files."""
-    with Forked("generation", model, "--port=0", "--kv-cache-size=4MiB", *options) as worker:
+    with Forked("generation", model, *SMALL_WORKER, *options) as worker:
         worker.wait_for("ready at")
         memory = psutil.Process(worker.pid).memory_info()
     plan = json.loads(CliRunner().invoke(transom, ["plan", str(model), "--json", *options]).stdout)
@@ -36,7 +39,7 @@ def test_a_workers_weights_take_what_was_planned(tmp_path, linear, options):
 def peaks_and_planned(model):
     """The most that each rank has had resident, with the pages of files, and what the plan gives for one rank."""
     options = ["--tensor-parallel-size=2"]
-    with Forked("generation", model, "--port=0", "--kv-cache-size=4MiB", "--threads=1", *options) as worker:
+    with Forked("generation", model, *SMALL_WORKER, *options) as worker:
         worker.wait_for("ready at")
         followers = [child for child in psutil.Process(worker.pid).children() if "rank" in " ".join(child.cmdline())]
         statuses = [Path(f"/proc/{rank.pid}/status").read_text() for rank in (worker, *followers)]
