@@ -5,6 +5,7 @@ usual tolerance holds with prompts well past top-k.
 """
 
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -33,11 +34,13 @@ def copies(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_family_answers_as_its_twin(copies, name, backend):
+def test_a_family_answers_as_its_twin_and_keeps_no_view_of_its_file(copies, name, backend, monkeypatch):
     quantized, twin, *_ = copies(name)
+    monkeypatch.setattr(f"{StoredTensor.__module__}.WORTH_MAPPING_BYTES", 0)  # as if the tensors had their real sizes
     pair = Pair(quantized, backend=backend)
     assert_right(twin, PROMPT, pair.answer(PROMPT))
     assert pair.context.spans
+    assert str(quantized) not in Path("/proc/self/maps").read_text()
 
 
 def spy(monkeypatch, owner, method):
