@@ -102,7 +102,7 @@ class LayerStack(Generic[Array]):
         stored = self.last_writer.store(residual, update, step)
         if self.ending is None or len(batch.output_rows) == 0:
             return None
-        return self.ending(residual, self.last_writer.attend(stored, step), step)
+        return self.ending(residual, self.last_writer.mixer.attend(stored, step), step)
 
 
 @dataclass(frozen=True)

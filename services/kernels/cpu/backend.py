@@ -85,13 +85,12 @@ class PackedMatrices:
         self._panels = _as_array(panels.flatten(2))
         self._biases = _NO_ROWS if bias is None else np.pad(bias.numpy(), [(0, 0), (0, self._width - self._outputs)])
 
-    def multiply(self, x: Array) -> Array:
-        return self.multiply_runs(x, matmul.ONE_RUN)
-
-    def multiply_runs(self, x: Array, starts: Array) -> Array:
+    def multiply_runs(self, x: Array, starts: Array = matmul.ONE_RUN) -> Array:
         out = np.empty((len(x), self._width), np.float32)
         self._team.launch(matmul.multiply, x, starts, self._panels, self._biases, out)
-        return rows.first_columns(out, self._outputs, self._team)
+        return out if self._width == self._outputs else rows.first_columns(out, self._outputs, self._team)
+
+    multiply = multiply_runs  # A call in between would show in the time of a small product.
 
     def multiply_each(self, x: Array) -> Array:
         self._team.note_work_outside_kernels()

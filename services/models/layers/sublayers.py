@@ -50,9 +50,6 @@ class MixerFront(Generic[Array]):
     def store(self, residual: Array, update: Array | None, step: Pass) -> Any:
         return self.mixer.store(self.read(residual, update), step)
 
-    def attend(self, stored: Any, step: Pass) -> Array:
-        return self.mixer.attend(stored, step)
-
 
 @dataclass(frozen=True)
 class Mixing(Generic[Array]):
@@ -61,7 +58,7 @@ class Mixing(Generic[Array]):
 
     def __call__(self, residual: Array, update: Array | None, step: Pass) -> Array:
         front = self.front
-        return self.output(front.attend(front.store(residual, update, step), step))
+        return self.output(front.mixer.attend(front.store(residual, update, step), step))
 
 
 @dataclass(frozen=True)
