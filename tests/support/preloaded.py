@@ -15,6 +15,8 @@ LIBRARIES = [
 
 def fork(arguments, log_path):
     """Start `transom ARGUMENTS`, with its output appended to a file, and return its multiprocessing.Process."""
+    # `transom` sets this before it imports torch, and here the fork server imports torch first.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(LIBRARIES)
     process = processes.Process(target=_run, args=(arguments, log_path), daemon=True)
