@@ -157,6 +157,13 @@ class Geometry(NamedTuple):
         rate = self.spec.tokens_per_row
         if rate == 1:
             return receiver.ranks * len(positions) * self.stretch_bytes(heads, block_size)
-        starts = np.fromiter(positions, np.int64) * block_size
-        finished_rows = np.minimum(starts + block_size, length) // rate - starts // rate
-        return receiver.ranks * self.stretch_bytes(heads, int(finished_rows.sum()))
+        return receiver.ranks * self.stretch_bytes(heads, _finished_rows(positions, block_size, rate, length))
+
+
+def _finished_rows(positions: Collection[int], block_size: int, rate: int, length: int) -> int:
+    """How many rows end in some blocks. A range of them is not listed, since `transom plan` takes any length."""
+    if isinstance(positions, range) and positions:
+        return min(positions.stop * block_size, length) // rate - positions.start * block_size // rate
+    starts = np.fromiter(positions, np.int64) * block_size
+    rows = np.minimum(starts + block_size, length) // rate - starts // rate
+    return int(rows.sum())

@@ -128,7 +128,7 @@ def _describe_cache(plan: Plan, is_default_size: bool) -> str:
     size = _format_size(plan["kv_cache_bytes"])
     kv_type = "" if is_exact(plan["kv_cache_dtype"]) else f" in {plan['kv_cache_dtype']}"
     weights = f"{plan['parameters']:,} parameters as {plan['quantization'] or plan['dtype']}"
-    return f"{plan['model']}: {weights}, with a KV cache{kv_type} of {size}{note}"
+    return f"{plan['model']}: {weights}, with a KV cache{kv_type} of {size}{note}."
 
 
 def _describe_memory(plan: Plan) -> str:

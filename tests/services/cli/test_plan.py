@@ -26,11 +26,11 @@ CONFIGS = {
 
 @pytest.fixture
 def plan(tmp_path, capsys):
-    def printed(config, as_json=True, **options):
+    def printed(config, as_json=True, lengths=(8000, 128_000), **options):
         config.save_pretrained(tmp_path)
         options = WorkerOptions(dtype="bfloat16", kv_cache_size="20GiB", **options)
         capsys.readouterr()
-        print_plan(str(tmp_path), ServerOptions(), options, (8000, 128_000), as_json)
+        print_plan(str(tmp_path), ServerOptions(), options, lengths, as_json)
         output = capsys.readouterr().out
         return json.loads(output) if as_json else output
 
@@ -94,3 +94,11 @@ def test_the_rope_tables_are_those_that_a_worker_makes(tiny, name, monkeypatch, 
     capsys.readouterr()
     print_plan(str(tiny(name)), ServerOptions(max_model_len=100), WorkerOptions(**DEFAULTS), (), as_json=True)
     assert json.loads(capsys.readouterr().out)["rope_bytes"] == sum(table.nbytes for table in tables) > 0
+
+
+def test_a_length_far_beyond_the_model_takes_no_memory_to_size(plan):
+    tokens = 1 << 50
+    [figures] = plan(CONFIGS["deepseek-v4"](), lengths=(tokens,))["lengths"]
+    bytes_per_token = 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128)
+    assert figures["concurrent_requests"] == 0
+    assert figures["transfer_bytes"] == pytest.approx(tokens * bytes_per_token)
