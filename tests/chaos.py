@@ -18,7 +18,7 @@ from support.hooks.sitecustomize import SLOW
 from support.servers import metrics
 
 CLIENTS = 4
-MODELS = ["gemma3", "qwen3.5"]  # one with windows, and one with recurrent layers
+MODELS = ["gemma3", "qwen3.5", "deepseek-v4"]  # with windows, with recurrent layers, and with compressed attention
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8}
 # The kinds of request: greedy, sampled with stop strings, with two choices, and with a grammar.
 KINDS = [
@@ -136,7 +136,7 @@ def run(service, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="for all models together")
-    parser.add_argument("--model", action="append", help=f"a tiny checkpoint; by default {' and '.join(MODELS)}")
+    parser.add_argument("--model", action="append", help=f"a tiny checkpoint; by default {', '.join(MODELS)}")
     options = parser.parse_args()
     os.environ["UCX_NET_DEVICES"] = "lo"
     names = options.model or MODELS
