@@ -297,8 +297,10 @@ class PrefixTree:
         positions = [range(live.start, node.position + 1) for live in self._layout.live_blocks(node.resumes_from)]
         if self._layout.pages_in(positions) > self._tiers.page_count:
             return False
-        # The tiers evict in this order too: windows first, and tails before heads.
-        needed = self._needed_blocks(node, node.resumes_from, self._windowed_groups + self._full_groups)
+        # The tiers evict in this order too: windows first, and then the tails of all other groups before their heads.
+        windowed = self._needed_blocks(node, node.resumes_from, self._windowed_groups)
+        full = self._needed_blocks(node, node.resumes_from, self._full_groups)
+        needed = windowed + sorted(full, key=lambda each: -each[1].position)
         pages_of = self._arena.pages_of
         self._tiers.offload([(Entry(group, member.key), pages_of[member.blocks[group]]) for group, member in needed])
         return True

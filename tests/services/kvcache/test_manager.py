@@ -17,12 +17,13 @@ from hypothesis.stateful import (
 from support.audit import audit, path_of
 from support.memory_model import MemoryModel
 from transom.kvcache import CacheManager, Keys, Layout, Tier
-from transom.services.kvcache.tiers import Fetch
-from transom.transceiver.cache_specs import KvSpec, StateSpec
+from transom.services.kvcache.tiers import DISK_HEADER_BYTES, Fetch
+from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 
 LAYERS = [[None], [6], [1, None], [10, 10, None], [10, 10, None, None], [3, 3, 9, None], [4, 8]]
 BLOCK = 4
 FULL, STATE = KvSpec(1, 4), StateSpec(1, 1, 2, 4, 3)
+SPARSE = [KvSpec(1, 16, is_latent=True), EntrySpec(16, is_indexer=True)]
 LAYOUTS = [Layout(windows, 1, 1, 1, BLOCK) for windows in LAYERS] + [
     Layout.for_caches(caches, 1, 1, BLOCK)
     for caches in (
@@ -33,6 +34,8 @@ LAYOUTS = [Layout(windows, 1, 1, 1, BLOCK) for windows in LAYERS] + [
         [STATE, None, STATE, FULL],
         [STATE],
         [STATE, KvSpec(1, 4, 6), FULL],
+        SPARSE,
+        [KvSpec(1, 4, 5), EntrySpec(4, 3), BufferSpec(4, 3, overlaps=True), EntrySpec(4, 8), BufferSpec(4, 8)],
     )
 ]
 picks = st.integers(0, 99)
@@ -182,7 +185,7 @@ class Cache(RuleBasedStateMachine):
                 length = len(tokens) // 4
                 first = node.position * BLOCK if self.layout.groups[group].spec.can_rewind else length - 1
                 for column, page in enumerate(self.cache.arena.pages_of.get(block, ())):
-                    for at in range(first, length):
+                    for at in self.memory.with_rows(group, range(first, length)):
                         prefix = hash((path[0].parent_key, tokens[: 4 * at + 4], at))
                         assert self.memory.device[page].get(self.memory.offset(group, at)) == (prefix, group, column)
         assert set(self.memory.files) == set(self.cache.tiers.disk)
@@ -207,3 +210,20 @@ class Cache(RuleBasedStateMachine):
 @pytest.mark.parametrize("examples", [70, pytest.param(300, marks=pytest.mark.wide)])
 def test_any_order_of_operations_keeps_the_cache_sound(examples):
     run_state_machine_as_test(Cache, settings=settings(max_examples=examples, stateful_step_count=40))
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_tier_gives_up_a_prefix_from_its_end_in_all_groups_together(tier):
+    layout = Layout.for_caches(SPARSE, 1, 1, BLOCK)
+    pages = layout.peak_pages(10 * BLOCK)
+    sizes = {"host": {"host_pages": pages}, "disk": {"disk_bytes": pages * (layout.page_bytes + DISK_HEADER_BYTES)}}
+    cache = CacheManager(layout, pages, **sizes[tier])
+
+    long, short = (Keys(array("i", [blocks] * blocks * BLOCK), BLOCK) for blocks in (10, 3))
+    for keys in (long, short):
+        lease = cache.open(keys)
+        cache.advance(lease, cache.grow(lease, len(keys.tokens)))
+        cache.release(lease)
+        while cache.tree.nodes:
+            cache.tree.evict_one()
+    assert cache.planner.match(long, 10 * BLOCK, fetched=None).tokens == 7 * BLOCK
