@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     rows: int = 1
     stride_bytes: int = 0
     repeats: int = 1
-    """The rows recur for each head, if the slice has only some of the page's layers."""
+    """The rows recur for each head, if the slice has only some of the page's caches."""
     repeat_bytes: int = 0
     alignment_bytes: int = 0
     """A row starts a whole number of rows after some multiple of this, such as the start of its page."""

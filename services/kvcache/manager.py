@@ -2,7 +2,7 @@
 
 Theory of operation
 -------------------
-Layers with the same `CacheSpec` form a *group*. A *block* holds a fixed number of tokens for all layers of one
+Caches with the same `CacheSpec` form a *group*. A *block* holds a fixed number of tokens for all caches of one
 group, and is made of one or more *pages* (layout.py). All groups draw their pages from one pool (arena.py). An open
 sequence has a *lease*, with a block table for each group (block_table.py). The life of a lease is:
 

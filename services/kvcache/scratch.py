@@ -12,6 +12,8 @@ layer, which every layer of every windowed group overwrites in turn:
 
 The slots are in pages that the lease borrows from the arena for that step. A tight pool can thus run large steps. It
 cannot run longer prompts, since without scratch the steps would shrink until they fit.
+
+A layer's buffers get the same slots as its window, so a compressor neither writes nor reads them (kernels/sparse.py).
 """
 
 from array import array
