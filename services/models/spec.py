@@ -13,6 +13,7 @@ from transom.services.models.layers.specs import (
     CompressorSpec,
     DecoderSpec,
     MixerSpec,
+    MlaSpec,
     RecurrentSpec,
 )
 from transom.services.models.loading.names import TensorNames
@@ -106,6 +107,8 @@ def _describe_reach(mixer: MixerSpec) -> str:
             return "another layer's KV"
         case AttentionSpec(is_chunked=True):
             return f"{mixer.window}-token chunks"
+        case MlaSpec(is_sparse=True):
+            return "sparse attention"
         case CompressedAttentionSpec(compressor=CompressorSpec(tokens_per_entry=rate)):
             return f"a {mixer.window}-token window and an entry for every {rate} tokens"
     return "full attention" if mixer.window is None else f"a {mixer.window}-token window"

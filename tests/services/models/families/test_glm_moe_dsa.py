@@ -33,6 +33,10 @@ def test_a_layer_that_shares_a_choice_keeps_no_keys_for_an_indexer(tiny):
     assert [cache.label for cache in read_spec(tiny(NAME)).caches] == ["full", "indexer", "full"] * 2
 
 
+def test_the_welcome_calls_every_layer_sparse(tiny):
+    assert read_spec(tiny(NAME)).describe_windows() == "4 layers with sparse attention"
+
+
 def test_attending_densely_is_wrong(tiny, tmp_path):
     pair = Pair(edited_copy(tiny(NAME), tmp_path / "model", index_topk=256), backend="torch")
     with pytest.raises(AssertionError, match=r"wrong tokens|off by"):
