@@ -2,10 +2,9 @@
 
 from triton import next_power_of_2
 
+from transom.services.kernels.triton.attention import WGMMA_ROWS
 from transom.services.kernels.triton.paging import Geometry
 from transom.services.kernels.triton.tiles import Chip, Tiles, first_that_fits, padded, paged_widths
-
-_WGMMA_ROWS = 64
 
 
 def score_tiles(chip: Chip, shape: Geometry, item_bytes: int, is_decode: bool) -> Tiles:
@@ -26,16 +25,17 @@ def attention_tiles(chip: Chip, shape: Geometry, item_bytes: int, queries: int, 
 
     Widening 8-bit codes takes registers. So does a window: it has a loop of its own, and its tails are part of V.
     """
+    is_crowded = shape.element is not None and has_window
     if item_bytes > 2:
-        return Tiles(16, 16, 8, 2)
+        return Tiles(16, 16, 8, 1 if is_crowded else 2)
     rows = min(padded(queries), 32)
-    has_wgmma = chip.has_wgmma and queries >= _WGMMA_ROWS
-    if shape.element is not None and has_window:
+    has_wgmma = chip.has_wgmma and queries >= WGMMA_ROWS.value
+    if is_crowded:
         best = Tiles(rows, 16, 8, 3)
     elif shape.element is not None:
-        best = Tiles(_WGMMA_ROWS, 16, 8, 3) if has_wgmma else Tiles(rows, 32, 8, 3)
+        best = Tiles(WGMMA_ROWS.value, 16, 8, 3) if has_wgmma else Tiles(rows, 32, 8, 3)
     elif has_wgmma:
-        best = Tiles(_WGMMA_ROWS, 32, 8, 2 if has_window else 3)
+        best = Tiles(WGMMA_ROWS.value, 32, 8, 2 if has_window else 3)
     else:
         best = Tiles(32, 32, 8, 3) if rows == 32 else Tiles(16, 16, 4, 3)
     return first_that_fits([best, Tiles(16, 16, 8, 3)], chip.shared_bytes, *paged_widths(shape), item_bytes)
