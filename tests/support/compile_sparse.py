@@ -1,7 +1,7 @@
 """Does what `compile_ahead` does, for the sparse kernels. A group is a published case, as in "attend:v3.2:16:fp8".
 
-After the kernel and the case's name come, if wanted, a rank's heads and the element of 8-bit KV. A group can also be a
-model type of `real_widths`, and then compiles all that a step of its layers launches.
+After the kernel and the case's name come, if wanted, a rank's heads, the element of 8-bit KV, and another top-k, as in
+"top-4096". A group can also be a model type of `real_widths`, and then compiles all that a step of its layers launches.
 """
 
 import sys
@@ -40,7 +40,12 @@ def compile_case(group, backend):
     launch, published = KINDS[kind]
     case = published[name]
     for change in changes:
-        case = replace(case, heads=int(change)) if change.isdecimal() else replace(case, kv_element=change)
+        if change.startswith("top-"):
+            case = replace(case, top_k=int(change.removeprefix("top-")))
+        elif change.isdecimal():
+            case = replace(case, heads=int(change))
+        else:
+            case = replace(case, kv_element=change)
     launch(backend, case, [(0, 1), (0, 2)])
     with compile_ahead.refusing_to_compile():
         launch(backend, case, [(511, 512)] * 16 + [(0, 16)] * 16)

@@ -30,6 +30,7 @@ from transom.services.kernels.triton import (
 from transom.services.kernels.triton.paging import Geometry, paging_arguments
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.recurrent import TritonRecurrent
+from transom.services.kernels.triton.rotation import rotate_heads
 from transom.services.kernels.triton.sparse import TritonSparse
 from transom.services.kernels.triton.tiles import MOST_REGISTERS, Chip, launch_options
 
@@ -164,11 +165,8 @@ class TritonBackend(TorchBackend):
         self, queries: Tensor, cached: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor
     ) -> None:
         self.store(cached, replace(layer, query_heads=0), batch, pool)
-        tokens, heads, width = queries.shape
-        half = (head_size_of(layer, pool) - layer.latent_size) // 2
-        expanded.rotate_tails[tokens, cdiv(heads, _HEADS_AT_ONCE)](
-            queries, layer.rotation, batch.positions, heads, width, half, next_power_of_2(half), _HEADS_AT_ONCE
-        )
+        assert layer.rotation is not None
+        rotate_heads(queries, layer.rotation, batch.positions)
 
     def attend_expanded(
         self,

@@ -25,33 +25,6 @@ class HeadSizes(NamedTuple):
     padded_value: int
 
 
-@triton.jit
-def rotate_tails(
-    queries: tl.tensor,
-    rotation: tl.tensor,
-    positions: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    """Apply RoPE in place to each head's last `2 * HALF` elements, with one program for `AT_ONCE` heads of a token."""
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    pairs = tl.arange(0, PADDED_HALF)[None, :]
-    inside = (heads < HEADS) & (pairs < HALF)
-    angles = rotation + tl.load(positions + token).to(tl.int64) * (2 * HALF) + pairs
-    cos = tl.load(angles, pairs < HALF, 0.0)
-    sin = tl.load(angles + HALF, pairs < HALF, 0.0)
-    tails = queries + (token * HEADS + heads) * WIDTH + (WIDTH - 2 * HALF) + pairs
-    first = tl.load(tails, inside, 0.0)
-    second = tl.load(tails + HALF, inside, 0.0)
-    tl.debug_barrier()  # In a small tile, several threads load the same element.
-    tl.store(tails, (first * cos - second * sin).to(first.dtype), inside)
-    tl.store(tails + HALF, (second * cos + first * sin).to(first.dtype), inside)
-
-
 @triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "sequence", "first_key"])
 def gather(
     paging: Paging,

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime.interpreter import InterpretedFunction
 
 from gpu_check.kernels import check_flagship_kernels, check_kernels, check_variants
 from gpu_check.quantized import check_products
@@ -13,6 +12,7 @@ from gpu_check.setting import Setting
 from support import kernel_cases as cases
 from support.checkpoints import LARGE, random_prompt
 from support.compile_ahead import compiled_kernels
+from support.launches import note_launches
 from support.pair import Pair
 from support.reference import assert_right
 from support.servers import TINY, served
@@ -191,14 +191,7 @@ def test_every_kernel_compiles_within_the_chips_shared_memory_and_registers(capa
 
 @pytest.mark.wide
 def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
-    launched = set()
-    run = InterpretedFunction.run
-
-    def run_and_note(kernel, *arguments, **options):
-        launched.add(kernel.fn.__name__)
-        return run(kernel, *arguments, **options)
-
-    monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
+    launched = note_launches(monkeypatch)
     check_kernels(Setting(tmp_path, is_small=True))
     check_variants(Setting(tmp_path, is_small=True))
     check_flagship_kernels(Setting(tmp_path, is_small=True))

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime.interpreter import InterpretedFunction
 
 from gpu_check.setting import Setting
 from gpu_check.sparse import check_kernels
@@ -12,6 +11,7 @@ from support import kernel_cases
 from support import sparse_cases as cases
 from support.compile_ahead import compiled_kernels
 from support.interpreted_bfloat16 import teach_bfloat16
+from support.launches import note_launches
 from transom.services.kernels.triton import decode
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
 from transom.services.kernels.triton.sparse import launch, top_k
@@ -20,7 +20,7 @@ from transom.services.kernels.triton.tiles import Chip
 CPU = torch.device("cpu")
 LARGE_CHIP = Chip(227 << 10, processors=20, has_wgmma=True)
 PIPELINED = {"score_decodes", "score_chunks", "decode_sparse", "prefill_sparse"}
-KERNELS = PIPELINED | {"store", "rotate_tails", "unrotate_tails", "compress", "choose_entries", "combine"}
+KERNELS = PIPELINED | {"store", "rotate_tails", "compress", "choose_entries", "combine"}
 
 
 def names(all_cases, *quick):
@@ -34,7 +34,7 @@ def triton(dtype=torch.float16, chip=None):
 @pytest.fixture
 def few_lanes(monkeypatch):
     """Then short contexts fill the top-k's lanes several times over, as long ones do on a GPU."""
-    monkeypatch.setattr(launch, "_LEAST_LANES", 16)
+    monkeypatch.setattr(launch, "_LANES", 32)
 
 
 def test_rotations_match_torch():
@@ -59,6 +59,13 @@ def test_a_compressor_keeps_nothing_in_scratch():
 @pytest.mark.parametrize("name", names(cases.SELECTIONS, "ties"))
 def test_indexers_choose_as_torch_does(few_lanes, name):
     cases.check_select(triton(), cases.SELECTIONS[name], [(71, 72), (198, 199), (0, 2), (142, 145)])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("count", [13, 16, 37])
+def test_a_top_k_may_fill_the_lanes_or_outnumber_them(monkeypatch, count):
+    monkeypatch.setattr(launch, "_LANES", 16)
+    cases.check_select(triton(), replace(cases.SELECTIONS["ties"], top_k=count), [(19, 20), (37, 38), (99, 100)])
 
 
 @pytest.mark.wide
@@ -111,14 +118,7 @@ def test_a_decodes_rows_are_split_across_programs(monkeypatch, top_k):
 
 @pytest.mark.wide
 def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
-    launched = set()
-    run = InterpretedFunction.run
-
-    def run_and_note(kernel, *arguments, **options):
-        launched.add(kernel.fn.__name__)
-        return run(kernel, *arguments, **options)
-
-    monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
+    launched = note_launches(monkeypatch)
     check_kernels(Setting(tmp_path, is_small=True))
     assert launched == KERNELS
 
@@ -129,7 +129,7 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
     [
         (90, "bfloat16", ["attend:v3.2:16", "attend:v4-rate-4:8", "attend:v4-rate-128:8:int8"]),
         (80, "bfloat16", ["attend:v3.2", "attend:v4-rate-4", "select:v4:fp8", "compress:v4-rate-4:fp8"]),
-        (90, "float32", ["attend:v4-rate-4", "select:v3.2"]),
+        (90, "float32", ["attend:v4-rate-4", "attend:v4-rate-128:8:fp8", "select:v3.2:top-20000"]),
     ],
     ids=str,
 )

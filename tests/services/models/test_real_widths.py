@@ -17,7 +17,7 @@ ATTENTION_KERNELS = {
     "minimax_m2": {"decode", "prefill"},
     "deepseek_v32": SPARSE,
     "glm_moe_dsa": SPARSE,
-    "deepseek_v4": SPARSE | {"compress", "rotate_tails", "unrotate_tails"},
+    "deepseek_v4": SPARSE | {"compress", "rotate_tails"},
 }
 
 

@@ -1,6 +1,6 @@
 """Launches the sparse kernels. Nothing here reads device memory, so a step can be captured in a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,21 +10,21 @@ from triton import cdiv, next_power_of_2
 
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.sparse import Compressor, Entries, SparseAttention
-from transom.services.kernels.triton import expanded, tiles
-from transom.services.kernels.triton.sparse import compressor, rotation, scores, top_k
+from transom.services.kernels.triton import tiles
+from transom.services.kernels.triton.rotation import rotate_heads
+from transom.services.kernels.triton.sparse import compressor, scores, top_k
 from transom.services.kernels.triton.sparse.attention_launch import AttentionLaunch
 from transom.services.kernels.triton.sparse.entries import cache_arguments, geometry_of
 from transom.services.kernels.triton.sparse.tiles import score_tiles
 from transom.services.kernels.triton.tiles import Chip, launch_options
 
 SCRATCH_BYTES = 256 << 20
-_HEADS_AT_ONCE = 8
 _MOST_BUFFERS = 4
 _POOLED_IN_A_WARP = 1024  # elements of a compressor's tile
 _MOST_POOLED_TOKENS = 16
 _SCORED_TOKENS = 64
-_LEAST_LANES = 4096
-_LANES_IN_A_WARP = 512
+_LANES = 4096  # of the top-k. More would spill registers.
+_TOP_K_WARPS = 8
 
 
 class _Band(NamedTuple):
@@ -46,10 +46,10 @@ class TritonSparse:
         return torch.empty(SCRATCH_BYTES // 4, dtype=torch.int32, device=self._device)
 
     def rotate(self, x: Tensor, head_size: int, angles: Tensor, batch: Batch[Tensor]) -> None:
-        _turn(expanded.rotate_tails, x, head_size, angles, batch)
+        rotate_heads(x.view(len(x), -1, head_size), angles, batch.positions)
 
     def unrotate(self, x: Tensor, head_size: int, angles: Tensor, batch: Batch[Tensor]) -> None:
-        _turn(rotation.unrotate_tails, x, head_size, angles, batch)
+        rotate_heads(x.view(len(x), -1, head_size), angles, batch.positions, undo=True)
 
     def compress(
         self, series: Tensor, layer: Compressor[Tensor], batch: Batch[Tensor], pools: Sequence[Tensor]
@@ -84,7 +84,6 @@ class TritonSparse:
         assert not shape.tail, "an indexer's 8-bit keys have no wide tail"
         chosen = queries.new_empty(len(queries), count, dtype=torch.int32)
         cache = cache_arguments(keys.slot, batch, pools)
-        lanes = max(2 * next_power_of_2(count), _LEAST_LANES)
         for band in self._bands(keys, batch):
             is_decode = band.first_token < batch.decodes
             tile = score_tiles(self._chip, shape, queries.itemsize, is_decode)
@@ -110,8 +109,8 @@ class TritonSparse:
                 band.first_token,
                 keys.tokens_per_entry,
                 count,
-                lanes,
-                num_warps=min(cdiv(lanes, _LANES_IN_A_WARP), 16),
+                _LANES,
+                num_warps=_TOP_K_WARPS,
             )
         return chosen
 
@@ -136,12 +135,3 @@ class TritonSparse:
             most_tokens = len(self._scratch) // (2 * width)
             for first_token in range(start, end, most_tokens):
                 yield _Band(first_token, min(most_tokens, end - first_token), width)
-
-
-def _turn(
-    kernel: dict[tuple[int, int], Callable[..., None]], x: Tensor, head_size: int, angles: Tensor, batch: Batch[Tensor]
-) -> None:
-    heads, half = x.shape[1] // head_size, angles.shape[1] // 2
-    kernel[len(x), cdiv(heads, _HEADS_AT_ONCE)](
-        x, angles, batch.positions, heads, head_size, half, next_power_of_2(half), _HEADS_AT_ONCE
-    )

@@ -1,7 +1,7 @@
 """An exact top-k that reads a token's ranks only twice, with one program for each token.
 
-1. The ranks are dealt out to `LANES` lanes, at least twice as many as are wanted, and each lane keeps its best. The
-   k-th best of those is a floor that at least k entries reach, and usually not many more.
+1. The ranks are dealt out to `LANES` lanes, and each lane keeps its best. The k-th best of those is a floor that at
+   least k entries reach, and with twice k lanes usually not many more. With fewer than k, it is below every rank.
 2. The entries that reach it are listed in order, in the second half of the token's scratch.
 3. Bisection finds the k-th best rank on that list. The entries above it are chosen, and the earliest that equal it.
 
@@ -36,7 +36,9 @@ def choose_entries(
     seen = (tl.load(positions + token) + 1) // TOKENS_PER_ENTRY
     lanes = tl.arange(0, LANES)
     if seen <= TOP_K:
-        tl.store(out + lanes, tl.where(lanes < seen, lanes, _NO_ENTRY), lanes < TOP_K)
+        for first in range(0, TOP_K, LANES):
+            places = first + lanes
+            tl.store(out + places, tl.where(places < seen, places, _NO_ENTRY), places < TOP_K)
         return
 
     ranks = scratch + tl.program_id(0) * (2 * width)
@@ -44,9 +46,12 @@ def choose_entries(
     for first in tl.range(0, seen, LANES, num_stages=_LOADS_IN_FLIGHT):
         bests = tl.maximum(bests, _load_ranks(ranks, first + lanes, seen))
     highest = tl.max(bests, 0)
-    lowest = tl.min(tl.where(lanes < seen, bests, highest), 0)
-    # A floor that is a little too low spares turns of bisection.
-    floor = _bisect(lowest, highest, bests, None, TOP_K, TOP_K + TOP_K // 8)
+    if TOP_K > LANES:
+        floor = tl.full((), _NO_RANK + 1, tl.int32)
+    else:
+        lowest = tl.min(tl.where(lanes < seen, bests, highest), 0)
+        # A floor that is a little too low spares turns of bisection.
+        floor = _bisect(lowest, highest, bests, None, TOP_K, TOP_K + TOP_K // 8)
 
     numbers = ranks + width
     count = tl.zeros((), tl.int32)
