@@ -16,7 +16,7 @@ from transom.services.kernels.triton.sparse import compressor, scores, top_k
 from transom.services.kernels.triton.sparse.attention_launch import AttentionLaunch
 from transom.services.kernels.triton.sparse.entries import cache_arguments, geometry_of
 from transom.services.kernels.triton.sparse.tiles import score_tiles
-from transom.services.kernels.triton.tiles import Chip, launch_options
+from transom.services.kernels.triton.tiles import MOST_REGISTERS, Chip, launch_options
 
 SCRATCH_BYTES = 256 << 20
 _MOST_BUFFERS = 4
@@ -111,6 +111,7 @@ class TritonSparse:
                 count,
                 _LANES,
                 num_warps=_TOP_K_WARPS,
+                maxnreg=MOST_REGISTERS,
             )
         return chosen
 

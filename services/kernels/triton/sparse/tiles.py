@@ -25,12 +25,11 @@ def attention_tiles(chip: Chip, shape: Geometry, item_bytes: int, queries: int, 
 
     Widening 8-bit codes takes registers. So does a window: it has a loop of its own, and its tails are part of V.
     """
-    is_crowded = shape.element is not None and has_window
     if item_bytes > 2:
-        return Tiles(16, 16, 8, 1 if is_crowded else 2)
+        return Tiles(16, 16, 8, 1 if has_window else 2)
     rows = min(padded(queries), 32)
     has_wgmma = chip.has_wgmma and queries >= WGMMA_ROWS.value
-    if is_crowded:
+    if shape.element is not None and has_window:
         best = Tiles(rows, 16, 8, 3)
     elif shape.element is not None:
         best = Tiles(WGMMA_ROWS.value, 16, 8, 3) if has_wgmma else Tiles(rows, 32, 8, 3)
