@@ -3,11 +3,14 @@
 `serve` forks its workers, so they inherit this.
 """
 
+import os
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from transom.services.cli.main import main
+from transom.services.models.loading.files.tensors import Extent
 from transom.services.models.loading.weights import Weights
 
 # The embedding outweighs what the layers add to it. Otherwise all tokens grow alike, and choose the same few experts.
@@ -32,6 +35,12 @@ def made_up_reader(weights, name, *shape, **_):
     return cache(lambda: make_up(name, shape))
 
 
+def no_extent(weights, name):
+    """There is nothing to read ahead."""
+    return Extent(Path(os.devnull), 0, 0)
+
+
 if __name__ == "__main__":
     Weights.reader = made_up_reader
+    Weights.extent_of = no_extent
     main()
