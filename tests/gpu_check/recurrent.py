@@ -4,11 +4,10 @@ from functools import partial
 
 import torch
 
+from gpu_check.answers import check_streams
 from gpu_check.setting import row
 from support import recurrent_cases as cases
-from support.checkpoints import build_checkpoint, random_prompt
-from support.pair import Pair
-from support.reference import assert_right
+from support.checkpoints import build_checkpoint
 from transom.services.kernels.triton.recurrent import TritonRecurrent
 
 SMALL_SHAPES = {rule: cases.Shape(rule, 1, 1, 8, 8) for rule in ("delta", "mamba2")}
@@ -61,14 +60,7 @@ def scan_seconds(setting, shape, spans):
 
 
 def check_answers(setting):
-    """Three streams decode together, so their graph has a row of padding. In float32, against transformers."""
     for name in setting.pick(["qwen3.5", "nemotron-h"], ["nemotron-h"]):
         model = build_checkpoint(name, setting.folder / name)
-        pair = Pair(model, device=str(setting.device), backend="triton", max_batch_size=setting.pick(4, 1))
-        assert pair.generation.runner.graphs, "no graphs were captured"
-        lengths = setting.pick((150, 37, 3), (3,))
-        clients = [pair.submit(random_prompt(length), max_tokens=setting.pick(24, 1)) for length in lengths]
-        pair.run()
-        for client in clients:
-            assert_right(model, client.prompt, client.answer)
+        check_streams(setting, model, setting.pick((150, 37, 3), (3,)), max_tokens=setting.pick(24, 1))
     return []

@@ -5,13 +5,12 @@ from functools import partial
 
 import torch
 
+from gpu_check.answers import check_streams
 from gpu_check.kernels import attention_seconds
 from gpu_check.setting import row
 from support import kernel_cases
 from support import sparse_cases as cases
-from support.checkpoints import build_checkpoint, random_prompt
-from support.pair import Pair
-from support.reference import assert_right
+from support.checkpoints import build_checkpoint
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
 
 # Each case compiles kernels of its own, so these are only those that the published shapes do not stand in for.
@@ -100,16 +99,9 @@ def time_growth(setting):
 
 
 def check_answers(setting):
-    """Three streams decode together, so their graph has a row of padding. In float32, against transformers."""
     for name, fields in setting.pick({"deepseek-v3.2": {}, "deepseek-v4": {}}, {"glm-5": SHORT_GLM}).items():
         model = build_checkpoint(name, setting.folder / name, **fields)
-        pair = Pair(model, device=str(setting.device), backend="triton", max_batch_size=setting.pick(4, 1))
-        assert pair.generation.runner.graphs, "no graphs were captured"
-        lengths = setting.pick((100, 37, 3), (4,))
-        clients = [pair.submit(random_prompt(length), max_tokens=setting.pick(16, 1)) for length in lengths]
-        pair.run()
-        for client in clients:
-            assert_right(model, client.prompt, client.answer)
+        check_streams(setting, model, setting.pick((100, 37, 3), (4,)), max_tokens=setting.pick(16, 1))
     return []
 
 
