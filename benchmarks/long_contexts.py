@@ -11,12 +11,12 @@ import torch
 import transformers as hf
 
 from support.checkpoints import save_checkpoint
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup.loading import Task, load_rank
 from transom.services.engine.startup.memory import trial_step
 from transom.services.kernels.batch import flat_batch
 from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.models.ranks import Ranks
 
 CONTEXTS = (4000, 40000)
 STEPS = 15
@@ -88,7 +88,7 @@ def load(setup, config):
     options = WorkerOptions(device="cpu", backend="cpu", dtype="bfloat16", threads=1, kv_cache_size="1GiB")
     with TemporaryDirectory(dir=setup.folder) as folder:
         save_checkpoint(config, folder)
-        return load_rank(Task("generation", find_checkpoint(folder, None), options), Ranks())
+        return load_rank(Task("generation", find_checkpoint(folder, None), options), Rendezvous())
 
 
 def decode_step(position, layout, pages):

@@ -35,6 +35,8 @@ class CacheSpec(ABC):
     One that cannot is overwritten by every token, so it can be reused only at the very length at which it was copied,
     and is final only once the whole prompt has been computed.
     """
+    is_cut_by_position: ClassVar[bool] = False
+    """Whether context ranks split its tokens. If not, each has a copy."""
     heads: int
     """The equal parts that ranks share out."""
 
@@ -110,6 +112,8 @@ class RowSpec(CacheSpec):
 @dataclass(frozen=True)
 class KvSpec(RowSpec):
     """Attention's keys and values, with an entry for each token."""
+
+    is_cut_by_position = True
 
     heads: int
     head_size: int

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transom.transceiver.cache_specs import CacheSpec
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Cut, Integers
 
 

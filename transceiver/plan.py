@@ -19,7 +19,8 @@ from typing import NamedTuple
 import numpy as np
 
 from transom.transceiver.parts import Geometry
-from transom.transceiver.slices import Sharding, pair_ranks
+from transom.transceiver.sharding import Sharding
+from transom.transceiver.slices import pair_ranks
 from transom.transceiver.spans import Conversion, Integers, Span
 from transom.transceiver.stretches import stretches_in
 

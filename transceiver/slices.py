@@ -14,11 +14,10 @@ Between equal layouts of one shape every slice is a whole page. `parts` has the 
 numbers the slices of a transfer.
 """
 
-from collections.abc import Iterable
 from math import gcd
 from typing import NamedTuple
 
-MOST_RANKS = 256
+from transom.transceiver.sharding import Sharding
 
 
 class Pairing(NamedTuple):
@@ -27,32 +26,6 @@ class Pairing(NamedTuple):
     heads: range
     sender: int
     receiver: int
-
-
-class Sharding(NamedTuple):
-    """How a worker holds its cache. Ranks split each group's heads; where there are too few, neighbours have copies."""
-
-    ranks: int
-    tokens_per_block: int
-
-    def fault(self, heads_of_groups: Iterable[int]) -> str | None:
-        """Say why no worker of a model can have this sharding, if none can. A peer's numbers are checked with it."""
-        is_power_of_two = self.tokens_per_block.bit_count() == 1
-        if self.tokens_per_block < 4 or not is_power_of_two:
-            return f"tokens_per_block is {self.tokens_per_block}, which is not a power of two from 4 up"
-        for heads in heads_of_groups:
-            divides_evenly = heads % self.ranks == 0 or self.ranks % heads == 0
-            if self.ranks > MOST_RANKS or not divides_evenly:
-                return f"{self.ranks} ranks cannot share {heads} KV heads"
-        return None
-
-    def heads_per_rank(self, heads: int) -> int:
-        return max(1, heads // self.ranks)
-
-    def heads_of(self, rank: int, heads: int) -> range:
-        """A rank's share of a group's heads."""
-        first = rank * heads // self.ranks
-        return range(first, first + self.heads_per_rank(heads))
 
 
 def pair_ranks(heads: int, sender: Sharding, receiver: Sharding) -> list[Pairing]:

@@ -17,7 +17,7 @@ from transom.services.models.spec import ModelSpec
 from transom.services.models.weight_sizes import parameter_count, rope_bytes
 from transom.services.server.options import ServerOptions
 from transom.transceiver.parts import Geometry
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 
 USUAL_LENGTHS = (512, 2048, 8192, 32768, 131072)
 _SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")

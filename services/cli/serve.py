@@ -108,12 +108,12 @@ def _for_folder(server: ServerOptions, name: str) -> ServerOptions:
 def _shares(workers: list[WorkerSettings]) -> list[Share]:
     """From the devices of all ranks and its own place among them, each worker works out its share of the machine."""
     all_devices = ",".join(worker.options.rank_devices() for worker in workers)
-    board = create_board(sum(worker.options.tensor_parallel_size for worker in workers))
+    board = create_board(sum(worker.options.local_ranks for worker in workers))
     shares = []
     first_rank = 0
     for worker in workers:
         shares.append(Share(first_rank, all_devices, board))
-        first_rank += worker.options.tensor_parallel_size
+        first_rank += worker.options.local_ranks
     return shares
 
 

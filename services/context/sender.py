@@ -34,7 +34,7 @@ from transom.services.kvcache.keys import Keys, prompt_keys
 from transom.transceiver.link import LinkAction, LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 from transom.transceiver.outgoing import OutgoingTransfer, answer_unknown_transfer
 from transom.transceiver.plan import Plan, Side
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from transom.services.engine.step import Sample, Samples, Step, StepResult, buil
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from transom.services.server.options import Options, Size
-from transom.transceiver.slices import MOST_RANKS
+from transom.transceiver.sharding import MOST_RANKS, Degrees
 
 
 def _power_of_two(value: int) -> int:
@@ -39,6 +39,25 @@ class WorkerOptions(Options):
     tensor_parallel_size: int = Field(
         1, ge=1, le=MOST_RANKS, description="Tensor-parallel ranks of each worker, each on a GPU of its own."
     )
+    pipeline_parallel_size: int = Field(
+        1, ge=1, le=MOST_RANKS, description="Stages of each worker, each of which has some of the layers."
+    )
+    pipeline_layer_partition: str = Field(
+        "", description="How many layers each stage has, such as 20,21,20. Default: as even as the model allows."
+    )
+    context_parallel_size: int = Field(
+        1, ge=1, le=MOST_RANKS, description="Ranks that split each sequence's KV by position, on generation workers."
+    )
+    data_parallel_size: int = Field(
+        1, ge=1, le=MOST_RANKS, description="Replicas within each worker, each with its own requests and KV cache."
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="Give each rank whole experts, dealt out across all replicas, instead of a part of each."
+    )
+    nnodes: int = Field(1, ge=1, le=MOST_RANKS, description="Machines over which one worker's ranks are spread.")
+    node_rank: int = Field(0, ge=0, description="This machine's number among them. Number 0 serves the worker's port.")
+    master_addr: str = Field("127.0.0.1", description="The address of machine 0, as the others reach it.")
+    master_port: int = Field(29501, ge=1, le=65535, description="The port on machine 0 where the ranks meet.")
     threads: int | None = Field(
         None, ge=1, description="CPU threads of each rank. Default: its share of cores, and those of idle workers."
     )
@@ -91,13 +110,28 @@ class WorkerOptions(Options):
     disk_cache_size: Size = Field(ByteSize(0), description="Disk space to which each worker offloads evicted KV.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
 
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(
+            self.tensor_parallel_size, self.context_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
+        )
+
+    @property
+    def local_ranks(self) -> int:
+        """How many of the worker's ranks are on each of its machines."""
+        return self.degrees.ranks // self.nnodes
+
+    @property
+    def layer_counts(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"[0-9]+", self.pipeline_layer_partition)))
+
     def rank_devices(self) -> str:
-        """The device of each of this worker's ranks, in the form of `Share.devices`."""
+        """The device of each of this worker's ranks on this machine, in the form of `Share.devices`."""
         named_gpu = re.fullmatch(r"cuda:([0-9]+)", self.device)
         if named_gpu is None:
-            return ",".join([self.device] * self.tensor_parallel_size)
+            return ",".join([self.device] * self.local_ranks)
         first = int(named_gpu[1])
-        return ",".join(f"cuda:{first + rank}" for rank in range(self.tensor_parallel_size))
+        return ",".join(f"cuda:{first + rank}" for rank in range(self.local_ranks))
 
     @model_validator(mode="after")
     def _tiers_can_work(self) -> Self:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from transom.services.engine.step import Step
 from transom.services.kvcache.layout import Layout
 from transom.transceiver.parts import Geometry
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 
 _DECAY = 0.8  # the weight that the past keeps at each new measurement
 _FEWEST_PREFILL_TOKENS = 8  # the time of a smaller step is mostly the reading of the weights

@@ -9,7 +9,7 @@ from transom.services.kvcache.block_table import BlockTable
 from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.parts import Geometry, LinkFormat
 from transom.transceiver.plan import Plan, Side
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
 
 Transfer = TypeVar("Transfer")

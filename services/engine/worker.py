@@ -91,7 +91,7 @@ class Worker:
         compute_thread = ThreadPoolExecutor(1, "compute")
         with rank_group.blaming_dead_ranks():
             # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
-            model = compute_thread.submit(load_model, task, rank_group.ranks).result()
+            model = compute_thread.submit(load_model, task, rank_group.rendezvous).result()
             self._link = open_link(task, model, 0)
             rank_addresses = rank_group.assemble(model.runner, self._link)
 

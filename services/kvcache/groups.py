@@ -28,6 +28,7 @@ class Storage(NamedTuple):
     """Of the model's dtype."""
     tokens_per_block: int
     kv_element: NarrowKv | None
+    context_ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,8 @@ class RowGroup(Group):
 
     @property
     def _rows_per_block(self) -> int:
-        return self.spec.rows_per_block(self.storage.tokens_per_block)
+        stripes = self.storage.context_ranks if self.spec.is_cut_by_position else 1
+        return self.spec.rows_per_block(self.storage.tokens_per_block) // stripes
 
     @property
     def _row_items(self) -> int:

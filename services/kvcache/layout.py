@@ -19,6 +19,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, pairwise
 from math import gcd
 from typing import Self
 
@@ -26,6 +27,7 @@ from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
 from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window, labelled
 from transom.transceiver.parts import Geometry, JoinedPart
+from transom.transceiver.sharding import Sharding
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
 _TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
@@ -57,7 +59,7 @@ class Layout:
             raise ValueError(f"the KV format is for heads of {kv_format.head_size}, not {head_size}")
         element, rope_size = (None, 0) if kv_format is None else (kv_format.element, kv_format.wide_tail)
         caches = [KvSpec(kv_heads, head_size, window, is_latent=is_latent, rope_size=rope_size) for window in windows]
-        self._arrange(caches, Storage(1, item_bytes, tokens_per_block, element))
+        self._arrange(caches, Sharding(1, tokens_per_block), item_bytes, element)
 
     @classmethod
     def for_caches(
@@ -69,20 +71,34 @@ class Layout:
         kv_element: NarrowKv | None = None,
     ) -> Self:
         """Lay out one of `ranks` ranks, given the layers' caches in a row. `kv_element` narrows only KV and entries."""
+        return cls.for_sharding(caches, Sharding(ranks, tokens_per_block), item_bytes, kv_element)
+
+    @classmethod
+    def for_sharding(
+        cls, caches: Sequence[CacheSpec | None], sharding: Sharding, item_bytes: int, kv_element: NarrowKv | None = None
+    ) -> Self:
+        """The layout that all ranks of a replica have. A group's block has room for the stage that has most of it."""
         layout = cls.__new__(cls)
-        layout._arrange(caches, Storage(ranks, item_bytes, tokens_per_block, kv_element))
+        layout._arrange(caches, sharding, item_bytes, kv_element)
         return layout
 
-    def _arrange(self, caches: Sequence[CacheSpec | None], storage: Storage) -> None:
+    def _arrange(
+        self, caches: Sequence[CacheSpec | None], sharding: Sharding, item_bytes: int, kv_element: NarrowKv | None
+    ) -> None:
+        storage = Storage(
+            sharding.tensor_ranks, item_bytes, sharding.tokens_per_block, kv_element, sharding.context_ranks
+        )
+        by_stage = [caches[start:stop] for start, stop in pairwise((*sharding.stage_starts, len(caches)))]
+        self.sharding = sharding
         self.tokens_per_block = storage.tokens_per_block
         self.kv_element = storage.kv_element
 
-        unpaged = _form_groups(caches, storage)
+        unpaged = _form_groups(by_stage, storage)
         self.page_bytes = _choose_page_bytes(unpaged, storage.tokens_per_block)
         self.groups = tuple(replace(group, page_bytes=self.page_bytes) for group in unpaged)
         """Those that read the fewest tokens come first."""
-        self.slots = self._place_caches(caches)
-        """Where each cache is within its group's blocks. None for a layer that keeps nothing."""
+        self.slots = [slot for of_stage in by_stage for slot in self._place_caches(of_stage)]
+        """Where each cache is within its group's blocks, in its own stage. None for a layer that keeps nothing."""
 
         self.fixed_groups = [group for group in self.groups if not group.spec.can_rewind]
         """Those of which a sequence has one block, whatever its length."""
@@ -209,8 +225,9 @@ def _has_window(group: Group) -> bool:
     return group.spec.can_rewind and not group.spec.keeps_all
 
 
-def _form_groups(caches: Sequence[CacheSpec | None], storage: Storage) -> list[Group]:
-    groups = [group_of(spec, caches.count(spec), storage) for spec in labelled(caches).values()]
+def _form_groups(by_stage: Sequence[Sequence[CacheSpec | None]], storage: Storage) -> list[Group]:
+    specs = labelled(chain.from_iterable(by_stage)).values()
+    groups = [group_of(spec, max(caches.count(spec) for caches in by_stage), storage) for spec in specs]
     if not groups:
         raise ValueError("no layer keeps a cache")
     return groups

@@ -1,43 +1,21 @@
-"""The collectives of tensor parallelism, on torch.distributed."""
+"""A group of ranks and its collectives, on torch.distributed."""
 
-import os
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import reduce
-from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
 
-# A dead rank is noticed by its pipe and a hung one by --step-timeout. This only has to outlast the slowest load.
-_COLLECTIVE_TIMEOUT = timedelta(days=1)
-
 
 @dataclass(frozen=True)
 class Ranks:
-    """One rank's place among the ranks of its worker. A single rank needs no process group, and talks to nobody."""
+    """One rank's place in a group, which mesh.py makes. A single rank needs no process group, and talks to nobody."""
 
     index: int = 0
     count: int = 1
-    rendezvous_file: Path | None = None
-    """Where the ranks find each other."""
-
-    def join(self, device: torch.device) -> None:
-        """Set up the process group, and wait for the other ranks."""
-        if self.rendezvous_file is None:
-            return
-        # All ranks are on one machine, so nothing needs to listen on the network.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        on_gpu = device.type == "cuda"
-        distributed.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            self.rendezvous_file.as_uri(),
-            _COLLECTIVE_TIMEOUT,
-            world_size=self.count,
-            rank=self.index,
-            device_id=device if on_gpu else None,
-        )
+    members: tuple[int, ...] = (0,)
+    """The number that each has in the whole worker."""
+    group: distributed.ProcessGroup | None = None
 
     def share(self, size: int, unit: int = 1) -> slice:
         """This rank's part of `size` things that each have `unit` elements. With too few, ranks have the same one."""
@@ -48,7 +26,7 @@ class Ranks:
     def all_reduce(self, x: Tensor) -> None:
         """Replace x by the sum of every rank's."""
         if x.is_cuda:
-            distributed.all_reduce(x)
+            distributed.all_reduce(x, group=self.group)
         else:
             # gloo's own sum takes an order that depends on the element's place, and so on the batch.
             x.copy_(reduce(torch.add, self.all_gather(x)))
@@ -58,13 +36,13 @@ class Ranks:
         if self.count == 1:
             return x[None]
         everyone = x.new_empty(self.count, *x.shape)
-        distributed.all_gather(list(everyone), x.contiguous())
+        distributed.all_gather(list(everyone), x.contiguous(), group=self.group)
         return everyone
 
     def broadcast(self, x: Tensor) -> None:
         """Replace x by the first rank's."""
         if self.count > 1:
-            distributed.broadcast(x, src=0)
+            distributed.broadcast(x, src=self.members[0], group=self.group)
 
     def min_over_ranks(self, number: int, device: torch.device) -> int:
         """Return the smallest of the numbers that the ranks give."""

@@ -6,7 +6,7 @@ import torch
 from transom.kvcache import Layout
 from transom.services.engine.execution.model_runner import view_of
 from transom.transceiver.plan import Plan, Side
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 
 UNTOUCHED = 0xFF
 

@@ -15,6 +15,7 @@ from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_buffer
 from transom.services.context.sender import KvSender
 from transom.services.engine.engine import Engine
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.sequence import Sequence
@@ -26,7 +27,6 @@ from transom.services.generation.validation import check_request
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.loading.checkpoint import find_checkpoint
-from transom.services.models.ranks import Ranks
 from transom.transceiver import link
 from transom.transceiver.link import Route
 from transom.transceiver.spans import Expected, Span
@@ -49,7 +49,7 @@ class Side:
     def __init__(self, pair, name, model, max_model_len=None, loaded_as=None, **options):
         options = WorkerOptions(**DEFAULTS | options)
         task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len)
-        loaded = load_model(task, Ranks())
+        loaded = load_model(task, Rendezvous())
         self.address = name.encode()
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))
         self.runner = loaded.runner

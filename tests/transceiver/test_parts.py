@@ -10,7 +10,7 @@ from support.sparse_caches import V3_2, V4_FLASH
 from transom.kvcache import Layout
 from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 from transom.transceiver.plan import Plan
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.ucx.memory import HostMemory
 
 HEADS = st.sampled_from([1, 2, 4, 8])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.checkpoints import LARGE, random_prompt
 from support.pair import Pair
 from support.reference import assert_right
-from transom.transceiver import slices
+from transom.transceiver import sharding as shardings
 from transom.transceiver.cache_specs import KvSpec
 from transom.transceiver.parts import Geometry, KvPart
 from transom.transceiver.plan import Plan, Side
@@ -73,7 +73,7 @@ def plan_for(own, sender, receiver, wanted, pages_per_block, length):
     page_bytes = len(heads_needed(own, 0)) * ROWS_PER_HEAD * own.tokens_per_block
     parts = [KvPart(layers, 1, 1, ROWS_PER_HEAD, own.tokens_per_block, token_bytes=1) for layers in pages_per_block]
     geometries = [Geometry(KvSpec(own.kv_heads, 1), page_bytes, (part,)) for part in parts]
-    ends = (slices.Sharding(end.ranks, end.tokens_per_block) for end in (sender, receiver))
+    ends = (shardings.Sharding(end.ranks, end.tokens_per_block) for end in (sender, receiver))
     return Plan(geometries, *ends, wanted, length)
 
 

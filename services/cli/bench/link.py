@@ -21,12 +21,12 @@ from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.outgoing import OutgoingTransfer
 from transom.transceiver.parts import Geometry, KvPart
 from transom.transceiver.plan import Plan, Side
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
 from transom.transceiver.ucx.link import UcxLink
 
 TIMEOUT_SECONDS = 60
-_ONE_TOKEN_BLOCKS = Sharding(ranks=1, tokens_per_block=1)
+_ONE_TOKEN_BLOCKS = Sharding(tensor_ranks=1, tokens_per_block=1)
 
 
 class Workload(NamedTuple):

@@ -20,9 +20,9 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from transom.services.engine.execution.model_runner import LaunchedForward, LaunchedStep, ModelRunner
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.step import Step, StepResult
 from transom.services.kvcache.tiers import Fetch, Move
-from transom.services.models.ranks import Ranks
 from transom.transceiver.fanout import Fanout, Output
 from transom.transceiver.link import LinkAction, LinkEvent
 from transom.transceiver.ucx.link import UcxLink
@@ -42,8 +42,8 @@ class Follower(NamedTuple):
 class RankGroup:
     """The launches belong on the compute thread, `wait` on one other thread, and `perform` on the event loop."""
 
-    def __init__(self, ranks: Ranks, followers: list[Follower]) -> None:
-        self.ranks = ranks
+    def __init__(self, rendezvous: Rendezvous, followers: list[Follower]) -> None:
+        self.rendezvous = rendezvous
         self._followers = followers
         self._inbox: SimpleQueue[list[LinkAction] | list[LinkEvent] | Exception] = SimpleQueue()
         self._pipe_writer = ThreadPoolExecutor(1, "ranks")  # A frozen follower must not hold up the first rank's link.
@@ -108,7 +108,7 @@ class RankGroup:
 
     def _fan_out(self, deliver: Deliver) -> None:
         """Pass the engine's actions to the ranks' links, and their events back, until a link fails."""
-        fanout = Fanout(self.ranks.count)
+        fanout = Fanout(1 + len(self._followers))
         while True:
             items = self._inbox.get()
             if isinstance(items, Exception):

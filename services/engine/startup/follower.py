@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 from transom.services.engine.execution.model_runner import LaunchedStep
 from transom.services.engine.execution.rank_group import SECONDS_TO_NOTICE_A_DEATH, Follower, RankGroup
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.startup.devices import choose_device
 from transom.services.engine.startup.loading import Task, load_rank, open_link
 from transom.services.models.config import read_spec
@@ -26,12 +27,13 @@ log = logging.getLogger(__name__)
 
 def start_rank_group(task: Task, log_format: str) -> RankGroup:
     """Start the followers, which go on to load their shares of the model while the first rank loads its own."""
-    count = task.options.tensor_parallel_size
+    degrees = task.options.degrees
+    count = degrees.ranks
     if count == 1:
-        return RankGroup(Ranks(), [])
+        return RankGroup(Rendezvous(), [])
 
     # Checked here, so that a wrong size is reported once and not by every rank.
-    read_spec(task.checkpoint.folder).check_ranks(count)
+    read_spec(task.checkpoint.folder).check_ranks(degrees.tensor)
     choose_device(task.options.device, task.share, Ranks(0, count))
 
     # A file without a name, since ranks are often killed, and could then not remove it.
@@ -40,9 +42,9 @@ def start_rank_group(task: Task, log_format: str) -> RankGroup:
     followers = []
     for index in range(1, count):
         follower = _start_follower(log_format, rendezvous)
-        follower.step_pipe.send((task, Ranks(index, count, rendezvous_file)))
+        follower.step_pipe.send((task, Rendezvous(index, degrees, rendezvous_file)))
         followers.append(follower)
-    return RankGroup(Ranks(0, count, rendezvous_file), followers)
+    return RankGroup(Rendezvous(0, degrees, rendezvous_file), followers)
 
 
 def _start_follower(log_format: str, rendezvous: int) -> Follower:
@@ -57,13 +59,13 @@ def _start_follower(log_format: str, rendezvous: int) -> Follower:
 
 def follow(step_pipe: Connection, link_pipe: Connection) -> None:
     """A follower's main function: load, and then run each step that the first rank sends."""
-    task, ranks = step_pipe.recv()
+    task, rendezvous = step_pipe.recv()
     opened_link: SimpleQueue[UcxLink] = SimpleQueue()
     relay = threading.Thread(target=_relay_actions, args=(link_pipe, opened_link), daemon=True)
     relay.start()
     try:
-        loaded = load_rank(task, ranks)
-        link = open_link(task, loaded, ranks.index)
+        loaded = load_rank(task, rendezvous)
+        link = open_link(task, loaded, loaded.mesh.replica.index)
         opened_link.put(link)
         link.start(partial(_report_events, link_pipe))
         step_pipe.send(link.address)

@@ -17,6 +17,7 @@ from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
 from transom.services.engine.execution.random_sampling import sampling_kernels
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.execution.sampler import Sampler
 from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
@@ -39,6 +40,7 @@ from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
+from transom.services.models.mesh import Mesh
 from transom.services.models.ranks import Ranks
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.ucx.link import UcxLink
@@ -78,6 +80,7 @@ class LoadedRank:
     """What every rank has: its shard of the model, ready to run, and its KV pool."""
 
     spec: ModelSpec
+    mesh: Mesh
     runner: ModelRunner
     capacity: sizing.Capacity
 
@@ -105,7 +108,7 @@ class _Placement:
         return self.device.type == "cuda"
 
 
-def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
+def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
     """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
 
     The first rank has a `fingerprinter`, which is started as soon as the files have been fetched.
@@ -113,7 +116,7 @@ def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = No
     options = task.options
     spec = read_spec(task.checkpoint.folder)
     spec.check_quantization(options.quantization)
-    placement = _place(task, spec, ranks)
+    placement = _place(task, spec, rendezvous)
     device = placement.device
     cache_bytes: int | None = options.kv_cache_size
     if cache_bytes is None and not placement.on_gpu:
@@ -131,7 +134,10 @@ def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = No
     weights = Weights(files, spec.tensor_names, spec.quantization)
 
     with _reporting_lack_of_memory(device):
-        decoder, tower = _load_weights(task, spec, placement, ranks, at_most, weights)
+        devices.enter_device(device)
+        mesh = rendezvous.join(device)
+        ranks = mesh.replica
+        decoder, tower = _load_weights(task, spec, placement, mesh, at_most, weights)
         input_buffers = InputBuffers(device)
         sampler = None
         if ranks.index == 0 and not task.kv_only:
@@ -159,43 +165,44 @@ def load_rank(task: Task, ranks: Ranks, fingerprinter: Fingerprinter | None = No
         runner.tile_encoder = TileEncoder(tower, options.image_cache_size)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
-    return LoadedRank(spec, runner, capacity)
+    return LoadedRank(spec, mesh, runner, capacity)
 
 
-def _place(task: Task, spec: ModelSpec, ranks: Ranks) -> _Placement:
+def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
     options = task.options
+    on_machine = Ranks(rendezvous.rank % options.local_ranks, options.local_ranks)
     share = task.share if task.share.devices else Share(0, options.rank_devices())
-    device = devices.choose_device(options.device, share, ranks)
+    device = devices.choose_device(options.device, share, on_machine)
     dtype: torch.dtype = getattr(torch, sizing.dtype_name(spec, options))
     backend_name = devices.choose_backend(options.backend, device, dtype, spec.caches)
     return _Placement(device, dtype, backend_name, share)
 
 
 def _load_weights(
-    task: Task, spec: ModelSpec, placement: _Placement, ranks: Ranks, at_most: sizing.Capacity, weights: Weights
+    task: Task, spec: ModelSpec, placement: _Placement, mesh: Mesh, at_most: sizing.Capacity, weights: Weights
 ) -> tuple[Decoder[Any], VisionTower[Any] | None]:
-    """Meet the other ranks, and copy this rank's shard to its device."""
+    """Copy this rank's shard to its device."""
     device = placement.device
     form = sizing.quantization_name(spec, task.options) or sizing.dtype_name(spec, task.options)
     log.info(
         "loading %d layers as %s on %s, %s backend", len(spec.decoder.layers), form, device, placement.backend_name
     )
     advise_on_dtype(device, placement.dtype)
-    devices.enter_device(device)
-    ranks.join(device)
-    cores = devices.choose_cores(task.options.threads, placement.share, ranks)
+    cores = devices.choose_cores(task.options.threads, placement.share, Ranks(count=task.options.degrees.ranks))
     backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
     shard = Shard(
         weights,
         backend,
         placement.dtype,
-        ranks,
+        mesh.stage,
         spec.decoder.hidden_size,
         at_most.layout.tokens_per_block,
         at_most.layout.kv_element,
         task.options.quantization,
+        mesh,
+        task.options.enable_expert_parallel,
     )
-    with showing_progress("loading weights", weights, task.may_draw) if ranks.index == 0 else nullcontext():
+    with showing_progress("loading weights", weights, task.may_draw) if mesh.replica.index == 0 else nullcontext():
         decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only)
         return decoder, images.load_tower(shard, sizing.vision_for(spec, task.options))
 
@@ -227,14 +234,15 @@ def _profile_cache_bytes(
     return memory.cache_bytes_left(used, task.options.gpu_memory_fraction, sharers)
 
 
-def load_model(task: Task, ranks: Ranks) -> LoadedModel:
+def load_model(task: Task, rendezvous: Rendezvous) -> LoadedModel:
     """Load the first rank, and give it the worker's cache manager, scheduler and identity."""
     options = task.options
     with Fingerprinter() as fingerprinter:
-        loaded = load_rank(task, ranks, fingerprinter)
+        loaded = load_rank(task, rendezvous, fingerprinter)
         with showing_progress("hashing weights", fingerprinter, task.may_draw):
             fingerprint = fingerprinter.result()
     capacity = loaded.capacity
+    ranks = loaded.mesh.replica
     _log_capacity(task, loaded, ranks)
     identity = loaded.spec.identity()
     identity["dtype"] = sizing.dtype_name(loaded.spec, options)
@@ -255,7 +263,9 @@ def load_model(task: Task, ranks: Ranks) -> LoadedModel:
     if loaded.runner.tile_encoder is not None:
         image_support = images.image_support(loaded.runner.tile_encoder.vision, capacity)
         limits = limits._replace(has_indivisible_tiles=image_support.vision.is_bidirectional)
-    return LoadedModel(loaded.spec, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support)
+    return LoadedModel(
+        loaded.spec, loaded.mesh, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support
+    )
 
 
 def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
@@ -276,7 +286,7 @@ def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
 
 def _tier_warnings(options: WorkerOptions, layout: Layout) -> list[str]:
     """A prefix's KV is of no use without its state, so a tier that is too small for one keeps nothing worthwhile."""
-    state_bytes = layout.fixed_pages * layout.page_bytes * options.tensor_parallel_size
+    state_bytes = layout.fixed_pages * layout.page_bytes * layout.sharding.ranks
     sizes = {
         "--host-cache-size": options.host_cache_size,
         "--disk-cache-size": options.disk_cache_size if options.disk_cache_path else 0,
@@ -313,7 +323,7 @@ def link_converter(task: Task, loaded: LoadedRank) -> LinkConverter:
 
 
 def _host_pages(options: WorkerOptions, layout: Layout) -> int:
-    return options.host_cache_size // (layout.page_bytes * options.tensor_parallel_size)
+    return options.host_cache_size // (layout.page_bytes * layout.sharding.ranks)
 
 
 @contextmanager

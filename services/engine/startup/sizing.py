@@ -10,8 +10,10 @@ from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
+from transom.services.models.stages import first_caches, stage_layers
 from transom.services.models.vision import VisionSpec
 from transom.services.models.weight_sizes import shard_bytes
+from transom.transceiver.sharding import Sharding
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
 STAGING_BUFFERS = 8
@@ -105,6 +107,16 @@ def quantization_name(spec: ModelSpec, options: WorkerOptions) -> str | None:
     return options.quantization or spec.quantization.describe() or None
 
 
+def stages_for(spec: ModelSpec, options: WorkerOptions) -> list[range]:
+    """The layers of each stage."""
+    return stage_layers(spec.decoder, options.pipeline_parallel_size, options.layer_counts)
+
+
+def sharding_for(spec: ModelSpec, options: WorkerOptions) -> Sharding:
+    stage_starts = first_caches(spec.decoder, stages_for(spec, options))
+    return Sharding(options.tensor_parallel_size, options.tokens_per_block, options.context_parallel_size, stage_starts)
+
+
 def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
     """Lay out the pages of one rank, which hold that rank's heads."""
     ranks = options.tensor_parallel_size
@@ -112,7 +124,7 @@ def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
     item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
     kv_element = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     try:
-        return Layout.for_caches(spec.caches, ranks, item_bytes, options.tokens_per_block, kv_element)
+        return Layout.for_sharding(spec.caches, sharding_for(spec, options), item_bytes, kv_element)
     except ValueError as error:
         raise TransomError(f"the model's cache is not supported: {error}") from None
 

@@ -76,19 +76,20 @@ class LayerLoader(Generic[Array]):
     def front(self) -> MixerFront[Array]:
         spec = self.spec.mixer
         assert spec is not None
+        shard = self.shard.for_mixers
         prefix = mixer_prefix(self._prefix, spec)
         mixer: Mixer[Array]
         match spec, self.slots:
             case AttentionSpec(), [LayerSlot() as slot]:
-                mixer = load_attention(self.shard, spec, prefix, slot, self.ropes)
+                mixer = load_attention(shard, spec, prefix, slot, self.ropes)
             case MlaSpec(is_sparse=True), _:
-                mixer = load_sparse_mla(self.shard, spec, prefix, self._layer_slots, self.ropes)
+                mixer = load_sparse_mla(shard, spec, prefix, self._layer_slots, self.ropes)
             case MlaSpec(), [LayerSlot() as slot]:
-                mixer = load_mla(self.shard, spec, prefix, slot, self.ropes)
+                mixer = load_mla(shard, spec, prefix, slot, self.ropes)
             case CompressedAttentionSpec(), _:
-                mixer = load_compressed_attention(self.shard, spec, prefix, self._layer_slots, self.ropes)
+                mixer = load_compressed_attention(shard, spec, prefix, self._layer_slots, self.ropes)
             case RecurrentSpec(), [StateSlot() as slot]:
-                mixer = load_recurrent(self.shard, spec, prefix, slot)
+                mixer = load_recurrent(shard, spec, prefix, slot)
             case _:
                 raise AssertionError(f"layer {self.index} cannot keep its cache in {self.slots}")
         return MixerFront(self._reader(self.spec.mixer_norm, "attention_norm", "hc_attn"), mixer)
@@ -96,17 +97,18 @@ class LayerLoader(Generic[Array]):
     def mixer_output(self) -> Projection[Array]:
         spec = self.spec.mixer
         assert spec is not None
+        shard = self.shard.for_mixers
         prefix = mixer_prefix(self._prefix, spec)
         match spec:
             case AttentionSpec():
-                output = load_attention_output(self.shard, spec, prefix)
+                output = load_attention_output(shard, spec, prefix)
             case MlaSpec():
-                output = load_mla_output(self.shard, spec, prefix)
+                output = load_mla_output(shard, spec, prefix)
             case CompressedAttentionSpec():
-                output = load_grouped_output(self.shard, spec, prefix)
+                output = load_grouped_output(shard, spec, prefix)
             case RecurrentSpec():
-                output = load_recurrent_output(self.shard, spec, prefix)
-        return self._completed(output, self.spec.mixer_output_norm, "attention_output_norm")
+                output = load_recurrent_output(shard, spec, prefix)
+        return completed(shard, output, self.spec.mixer_output_norm, f"{self._prefix}.attention_output_norm")
 
     def after_mixer(self) -> Iterator[Sublayer[Array]]:
         """The sublayers that treat each token on its own."""

@@ -1,6 +1,6 @@
 """Copies one rank's shard of a checkpoint's tensors into a backend's matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import torch
@@ -14,6 +14,7 @@ from transom.services.models.loading.projections import Projection, load_project
 from transom.services.models.loading.quantized import open_matrix
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.loading.weights import Weights
+from transom.services.models.mesh import Mesh
 from transom.services.models.quantization.matrices import MatrixRole, rounded_format
 from transom.services.models.ranks import Ranks
 
@@ -26,12 +27,21 @@ class Shard(Generic[Array]):
     backend: Backend[Array]
     dtype: torch.dtype
     ranks: Ranks
+    """Those that split the weights which are loaded through it."""
     hidden_size: int
     tokens_per_block: int
     kv_element: NarrowKv | None = None
     """Set if the pool holds 8-bit KV."""
     round_to: str | None = None
     """The value of --quantization."""
+    mesh: Mesh = field(default_factory=Mesh)
+    has_whole_experts: bool = False
+    """The value of --enable-expert-parallel."""
+
+    @property
+    def for_mixers(self) -> "Shard[Array]":
+        """Context ranks split a mixer's positions, and have the same heads of it."""
+        return self if self.mesh.context.count == 1 else replace(self, ranks=self.mesh.tensor)
 
     def open(self, name: str, outputs: int, inputs: int) -> StoredMatrix:
         return open_matrix(self.weights, name, outputs, inputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.quantization.matrices import MatrixSpec
 from transom.transceiver.cache_specs import CacheSpec, EntrySpec, KvSpec, Window
-from transom.transceiver.slices import Sharding
+from transom.transceiver.sharding import Sharding
 
 # RoPE's type, base and scaling, under the names that `rope_parameters` has for them in a config.
 RopeParameters = Mapping[str, float | str | bool | None]

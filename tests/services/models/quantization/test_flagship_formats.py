@@ -15,12 +15,12 @@ from support.pair import DEFAULTS, Pair
 from support.published_formats import FORMATS, published_copies
 from support.reference import assert_right
 from support.servers import TINY, started_apart
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup.loading import Task, load_model
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.loading.files.tensors import StoredTensor
-from transom.services.models.ranks import Ranks
 from transom.services.models.weight_sizes import shard_bytes
 
 PROMPT = random_prompt(41)
@@ -57,7 +57,7 @@ def test_weights_stay_packed_as_planned_and_what_is_not_served_stays_unread(copi
     packings = spy(monkeypatch, TorchBackend, "quantized_matrix")
     views = spy(monkeypatch, StoredTensor, "view")
     options = WorkerOptions(**DEFAULTS, backend="torch")
-    spec = load_model(Task("generation", find_checkpoint(str(quantized), None), options), Ranks()).spec
+    spec = load_model(Task("generation", find_checkpoint(str(quantized), None), options), Rendezvous()).spec
 
     packed = [weight for _, weight, _ in packings]
     expected = sum(count for module, count in packed_weights.items() if not module.endswith("kv_b_proj"))

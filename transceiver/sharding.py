@@ -1,0 +1,112 @@
+"""The one description of a parallel layout: which layers, heads and positions each rank holds.
+
+The ranks that share a scheduler and a page table form a replica. It is cut three ways. With 2 stages, 2 context ranks
+and 2 tensor ranks, for 10 layers, 4 KV heads and blocks of 32 tokens:
+
+                           tokens 0-15 of each block       tokens 16-31 of each block
+                           heads 0, 1     heads 2, 3       heads 0, 1     heads 2, 3
+    stage 0, layers 0-4      rank 4         rank 5           rank 6         rank 7
+    stage 1, layers 5-9      rank 0         rank 1           rank 2         rank 3
+
+The first rank is in the last stage, so the scheduler and the sampler are where the logits come out. A context rank has
+a *stripe* of every block, so a block has the same tokens, key and size on the link in every layout. Data parallelism
+adds whole replicas, each with a cache of its own, and a transfer is between two replicas.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from transom.transceiver.cache_specs import CacheSpec
+
+MOST_RANKS = 256
+
+
+class Place(NamedTuple):
+    """Where a rank is in its replica."""
+
+    stage: int
+    context: int
+    tensor: int
+
+
+class Degrees(NamedTuple):
+    """Into how many parts each kind of parallelism cuts a worker. Its ranks are numbered replica by replica."""
+
+    tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.tensor * self.context
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.stage_ranks * self.pipeline
+
+    @property
+    def ranks(self) -> int:
+        return self.replica_ranks * self.data
+
+    def place_of(self, rank: int) -> Place:
+        stages_after, in_stage = divmod(rank % self.replica_ranks, self.stage_ranks)
+        return Place(self.pipeline - 1 - stages_after, *divmod(in_stage, self.tensor))
+
+    def rank_at(self, place: Place) -> int:
+        """Counted within the replica."""
+        stages_after = self.pipeline - 1 - place.stage
+        return stages_after * self.stage_ranks + place.context * self.tensor + place.tensor
+
+
+class Sharding(NamedTuple):
+    """How a replica holds its cache."""
+
+    tensor_ranks: int
+    """They split each group's heads. Where there are too few, neighbours have copies."""
+    tokens_per_block: int
+    context_ranks: int = 1
+    """They split each block's tokens, and have copies of what cannot be cut by position."""
+    stage_starts: tuple[int, ...] = (0,)
+    """The first cache of each stage, counted through the whole model: an index into `ModelSpec.caches`."""
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(self.tensor_ranks, self.context_ranks, len(self.stage_starts))
+
+    @property
+    def ranks(self) -> int:
+        return self.degrees.ranks
+
+    def fault(self, heads_of_groups: Iterable[int]) -> str | None:
+        """Say why no worker of a model can have this sharding, if none can. A peer's numbers are checked with it."""
+        is_power_of_two = self.tokens_per_block.bit_count() == 1
+        if self.tokens_per_block < 4 or not is_power_of_two:
+            return f"tokens_per_block is {self.tokens_per_block}, which is not a power of two from 4 up"
+        for heads in heads_of_groups:
+            divides_evenly = heads % self.tensor_ranks == 0 or self.tensor_ranks % heads == 0
+            if self.ranks > MOST_RANKS or not divides_evenly:
+                return f"{self.tensor_ranks} ranks cannot share {heads} KV heads"
+        return None
+
+    def caches_of(self, stage: int, all_caches: int) -> range:
+        bounds = (*self.stage_starts, all_caches)
+        return range(bounds[stage], bounds[stage + 1])
+
+    def heads_per_rank(self, heads: int) -> int:
+        return max(1, heads // self.tensor_ranks)
+
+    def heads_of(self, rank: int, heads: int) -> range:
+        """A rank's share of a group's heads."""
+        first = self.degrees.place_of(rank).tensor * heads // self.tensor_ranks
+        return range(first, first + self.heads_per_rank(heads))
+
+    def stripe_tokens(self, spec: CacheSpec) -> int:
+        """How many of each block's tokens one rank has."""
+        return self.tokens_per_block // self.context_ranks if spec.is_cut_by_position else self.tokens_per_block
+
+    def stripe_of(self, rank: int, spec: CacheSpec) -> range:
+        """Which of each block's tokens a rank has."""
+        tokens = self.stripe_tokens(spec)
+        first = self.degrees.place_of(rank).context * tokens % self.tokens_per_block
+        return range(first, first + tokens)
