@@ -52,12 +52,19 @@ class Step:
 
     moves: list[Move | Fetch]
     batch: Batch[Indices] | None
-    """None in a step that only moves blocks."""
+    """None in a filler, and in a step that only moves blocks."""
     chunks: list[Chunk]
     sampled: SampledRows
     setups: list[SlotSetup]
     scored_tokens: Indices
     tiles: tuple[TileRows, ...] = ()
+    is_filler: bool = False
+    """It has no tokens of its own, and runs the expert layers only to serve those of other replicas."""
+
+    @property
+    def is_forward_pass(self) -> bool:
+        """Whether it takes part in every expert layer's exchange. Replicas in lockstep count these steps."""
+        return self.batch is not None or self.is_filler
 
     @property
     def tokens(self) -> int:
@@ -121,6 +128,13 @@ def build_step(schedule: Schedule, decoding: DecodeBatch, cache: CacheManager) -
     batch = _build_batch(schedule, decoding, cache.layout) if has_tokens else None
     tiles = tile_rows(schedule.chunks, first_row=len(schedule.decode_tokens))
     return Step(moves, batch, schedule.chunks, sampled, list(map(_setup_of, schedule.joined)), scored_tokens, tiles)
+
+
+def filler_step() -> Step:
+    """What an idle replica runs, so that the other replicas' tokens reach its experts."""
+    no_slots = np.zeros(0, np.int64)
+    no_tokens = np.zeros(0, np.int32)
+    return Step([], None, [], SampledRows(no_slots, no_tokens, no_slots), [], no_tokens, is_filler=True)
 
 
 def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> Batch[Indices]:
