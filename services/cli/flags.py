@@ -15,7 +15,9 @@ from click.core import ParameterSource
 from pydantic import FilePath, ValidationError
 from pydantic.fields import FieldInfo
 
+from transom.proto.workers import RoleName
 from transom.services.cli.config_file import ConfigFile, Setting
+from transom.services.engine.options import WorkerOptions
 from transom.services.server.options import Options
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
@@ -49,6 +51,19 @@ def _is_http_url(text: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+class Assignment(click.ParamType[tuple[str, str]]):
+    """One of a worker's options with its value, such as `pipeline-parallel-size=4`."""
+
+    name = "option=value"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
+        key, equals, text = value.partition("=")
+        field = key.strip().removeprefix("--").replace("-", "_")
+        if not equals or field not in WorkerOptions.model_fields:
+            self.fail(f"{value!r} is not a worker's option and its value, such as pipeline-parallel-size=4", param, ctx)
+        return field, text.strip()
 
 
 def flag_name(field: str) -> str:
@@ -129,11 +144,16 @@ def _section_of(ctx: click.Context) -> str:
     return name if name in _SECTIONS else "generation"
 
 
-def parse_flags(option_class: type[SomeOptions], flags: Mapping[str, Any], role: str | None = None) -> SomeOptions:
+def parse_flags(
+    option_class: type[SomeOptions],
+    flags: Mapping[str, Any],
+    role: str | None = None,
+    changes: Mapping[str, str] | None = None,
+) -> SomeOptions:
     """Build validated options from the values that click gave the running command, or raise a usage error.
 
-    `serve` builds options for each of its children, and names the child's `role`. That role's section of the config
-    file then counts too, and beats the rest of the file.
+    `serve` and `plan` build options for several processes, and name the `role` of each. That role's section of the
+    config file then counts too, and beats the rest of the file. `changes` beat everything.
     """
     ctx = click.get_current_context()
     config: ConfigFile | None = ctx.meta.get("config")
@@ -148,15 +168,34 @@ def parse_flags(option_class: type[SomeOptions], flags: Mapping[str, Any], role:
         elif config and name in in_file and source is not ParameterSource.COMMANDLINE:
             values[name] = in_file[name].value
             origins[name] = f"{config.path}, line {in_file[name].line}"
+        elif source is ParameterSource.DEFAULT_MAP:  # It is from another role's section.
+            values[name] = option_class.model_fields[name].default
+    for name, text in (changes or {}).items():
+        values[name] = text
+        origins.pop(name, None)
     try:
         return option_class.model_validate(values)
     except ValidationError as error:
         raise click.UsageError(_describe_first_error(error, values, origins)) from None
 
 
+def parse_worker_flags(
+    flags: Mapping[str, Any], role: RoleName, changes: Mapping[str, str] | None = None
+) -> WorkerOptions:
+    """As `parse_flags`. A --context-parallel-size that is given to both roles is only the generation workers'."""
+    ctx = click.get_current_context()
+    config: ConfigFile | None = ctx.meta.get("config")
+    name = "context_parallel_size"
+    is_own_flag = ctx.command.name == role and ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    is_in_own_section = config is not None and name in config.own_settings(role)
+    is_left_out = role == "context" and not (is_own_flag or is_in_own_section)
+    left_out = {name: "1"} if is_left_out else {}
+    return parse_flags(WorkerOptions, flags, role, {**left_out, **(changes or {})})
+
+
 def _file_settings(config: ConfigFile, section: str, role: str | None) -> dict[str, Setting]:
-    if role is None:
-        return config.settings(section)
+    if role is None or section != "serve":
+        return config.settings(role or section)
     for_role = config.own_settings(role)
     if "model" in for_role:
         raise click.UsageError(f"{config.path}: for serve, model must stand at the top, not under {role}")

@@ -21,6 +21,13 @@ def _power_of_two(value: int) -> int:
     return value
 
 
+def _layer_counts(text: str) -> str:
+    counts = re.split(r"\s*,\s*|\s+", text.strip()) if text.strip() else []
+    if not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", count) for count in counts):
+        raise ValueError("must be a number of layers for each stage, none of them 0, such as 20,21,20")
+    return ",".join(counts)
+
+
 class Share(NamedTuple):
     """The place of a worker's first rank among all the ranks that `serve` started on this machine."""
 
@@ -42,7 +49,7 @@ class WorkerOptions(Options):
     pipeline_parallel_size: int = Field(
         1, ge=1, le=MOST_RANKS, description="Stages of each worker, each of which has some of the layers."
     )
-    pipeline_layer_partition: str = Field(
+    pipeline_layer_partition: Annotated[str, AfterValidator(_layer_counts)] = Field(
         "", description="How many layers each stage has, such as 20,21,20. Default: as even as the model allows."
     )
     context_parallel_size: int = Field(
@@ -132,6 +139,18 @@ class WorkerOptions(Options):
             return ",".join([self.device] * self.local_ranks)
         first = int(named_gpu[1])
         return ",".join(f"cuda:{first + rank}" for rank in range(self.local_ranks))
+
+    @model_validator(mode="after")
+    def _ranks_agree(self) -> Self:
+        stages = len(self.layer_counts)
+        if stages and stages != self.pipeline_parallel_size:
+            raise ValueError(
+                f"--pipeline-layer-partition has {stages} stages, "
+                f"and --pipeline-parallel-size is {self.pipeline_parallel_size}"
+            )
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank is {self.node_rank}, but --nnodes is {self.nnodes}, and they count from 0")
+        return self
 
     @model_validator(mode="after")
     def _tiers_can_work(self) -> Self:

@@ -81,18 +81,27 @@ class ModelSpec:
             raise TransomError(f"--max-model-len is {requested}, but the model has {self.max_positions} positions")
         return requested or self.max_positions
 
-    def check_ranks(self, ranks: int) -> None:
-        """Refuse a tensor-parallel size that cannot share out the heads, and name the sizes that can."""
+    @property
+    def tensor_sizes(self) -> list[int]:
+        """The numbers of tensor-parallel ranks that can share out the heads."""
         mixers = self.decoder.mixers
-        unsuited = [mixer for mixer in mixers if not mixer.suits(ranks)]
-        if not unsuited:
-            return
         most = max(mixer.key_heads if isinstance(mixer, RecurrentSpec) else mixer.query_heads for mixer in mixers)
-        sizes = [size for size in range(1, most + 1) if all(mixer.suits(size) for mixer in mixers)]
-        raise TransomError(
+        return [size for size in range(1, most + 1) if all(mixer.suits(size) for mixer in mixers)]
+
+    def tensor_fault(self, ranks: int) -> str | None:
+        """Why that many cannot, if they cannot."""
+        unsuited = [mixer for mixer in self.decoder.mixers if not mixer.suits(ranks)]
+        if not unsuited:
+            return None
+        return (
             f"--tensor-parallel-size {ranks} does not divide the model's {unsuited[0].describe_heads()}; "
-            f"these sizes would: {', '.join(map(str, sizes))}"
+            f"these sizes would: {', '.join(map(str, self.tensor_sizes))}"
         )
+
+    def check_ranks(self, ranks: int) -> None:
+        fault = self.tensor_fault(ranks)
+        if fault:
+            raise TransomError(fault)
 
     def describe_windows(self) -> str:
         counts = Counter(map(_describe_reach, self.decoder.mixers))

@@ -1,12 +1,15 @@
 """How many parameters a model has, and how many bytes a rank's weights and RoPE tables take, from the config alone."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from math import floor
+from typing import NamedTuple
 
 from transom.services.kernels.quantization.formats import WeightFormat
 from transom.services.models.layers.specs import AttentionSpec, CompressedAttentionSpec, MlaSpec
 from transom.services.models.quantization.matrices import MatrixSpec, packed_mlp_share, rounded_format
 from transom.services.models.spec import ModelSpec
+from transom.transceiver.sharding import Degrees
 
 _FLOAT32_BYTES = 4
 
@@ -16,19 +19,50 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(matrix.copies * matrix.outputs * matrix.inputs for matrix in spec.decoder.matrices(ranks=1))
 
 
-def shard_bytes(spec: ModelSpec, ranks: int, item_bytes: int, quantization: str | None) -> int:
-    """The size of the weights of the rank that has most. Norms and biases are left out: they add about a thousandth."""
+class Division(NamedTuple):
+    """How a worker's ranks divide the weights. By default a single rank has them all."""
+
+    degrees: Degrees = Degrees()
+    stages: Sequence[range | None] = (None,)
+    has_whole_experts: bool = False
+    kv_only: bool = False
+
+    def share_of(self, matrix: MatrixSpec, rank: int) -> tuple[MatrixSpec, int, int]:
+        """A matrix with the copies that a rank has, the rank's number among those that split it, and their count."""
+        degrees = self.degrees
+        in_stage = rank % degrees.stage_ranks
+        if matrix.is_routed and self.has_whole_experts:
+            holders = degrees.data * degrees.stage_ranks
+            holder = rank // degrees.replica_ranks * degrees.stage_ranks + in_stage
+            copies = matrix.copies * (holder + 1) // holders - matrix.copies * holder // holders
+            return matrix._replace(split=None, copies=copies), 0, 1
+        if matrix.role in ("mlp", "embedding", "head"):
+            return matrix, in_stage, degrees.stage_ranks
+        return matrix, degrees.place_of(rank).tensor, degrees.tensor
+
+
+def shard_bytes(spec: ModelSpec, division: Division, item_bytes: int, quantization: str | None) -> list[int]:
+    """The size of each rank's weights. Norms and biases are left out: they add about a thousandth."""
     spec.check_quantization(quantization)
-    wide = Fraction()
-    packed = [0] * ranks
-    for matrix in spec.decoder.matrices(ranks):
-        whole = rounded_format(quantization, matrix.role) or _stored_format(spec, matrix)
-        if whole is None:
-            wide += Fraction(matrix.copies * matrix.outputs * matrix.inputs, ranks if matrix.split else 1)
-            continue
-        for rank in range(ranks):
-            packed[rank] += matrix.copies * _share_bytes(matrix, whole, rank, ranks, item_bytes)
-    return floor(wide) * item_bytes + max(packed)
+    by_stage = [
+        [
+            (matrix, rounded_format(quantization, matrix.role) or _stored_format(spec, matrix))
+            for matrix in spec.decoder.matrices(division.degrees.tensor, layers, division.kv_only)
+        ]
+        for layers in division.stages
+    ]
+    sizes = []
+    for rank in range(division.degrees.ranks):
+        wide = Fraction()
+        packed = 0
+        for whole_matrix, packing in by_stage[division.degrees.place_of(rank).stage]:
+            matrix, index, ranks = division.share_of(whole_matrix, rank)
+            if packing is None:
+                wide += Fraction(matrix.copies * matrix.outputs * matrix.inputs, ranks if matrix.split else 1)
+            else:
+                packed += matrix.copies * _share_bytes(matrix, packing, index, ranks, item_bytes)
+        sizes.append(floor(wide) * item_bytes + packed)
+    return sizes
 
 
 def rope_bytes(spec: ModelSpec, positions: int) -> int:

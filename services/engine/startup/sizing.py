@@ -8,11 +8,12 @@ from transom import TransomError
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
 from transom.services.models.stages import first_caches, stage_layers
 from transom.services.models.vision import VisionSpec
-from transom.services.models.weight_sizes import shard_bytes
+from transom.services.models.weight_sizes import Division, shard_bytes
 from transom.transceiver.sharding import Sharding
 
 DEFAULT_KV_CACHE_BYTES = 2 << 30
@@ -118,9 +119,8 @@ def sharding_for(spec: ModelSpec, options: WorkerOptions) -> Sharding:
 
 
 def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
-    """Lay out the pages of one rank, which hold that rank's heads."""
-    ranks = options.tensor_parallel_size
-    spec.check_ranks(ranks)
+    """Lay out the pages of one rank, which hold that rank's layers, heads and stripe."""
+    check_parallelism(spec, options)
     item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
     kv_element = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     try:
@@ -135,11 +135,18 @@ def vision_for(spec: ModelSpec, options: WorkerOptions) -> VisionSpec | None:
 
 
 def weight_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
-    """The size of one rank's weights, once they are loaded."""
+    """The size of the weights of the rank that has most, once they are loaded."""
+    return max(weight_bytes_by_rank(spec, options))
+
+
+def weight_bytes_by_rank(spec: ModelSpec, options: WorkerOptions, kv_only: bool = False) -> list[int]:
     item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
     vision = vision_for(spec, options)
     tower_bytes = 0 if vision is None else vision.parameters(spec.decoder.hidden_size) * item_bytes
-    return shard_bytes(spec, options.tensor_parallel_size, item_bytes, options.quantization) + tower_bytes
+    degrees = options.degrees
+    division = Division(degrees, stages_for(spec, options), options.enable_expert_parallel, kv_only)
+    sizes = shard_bytes(spec, division, item_bytes, options.quantization)
+    return [size + (tower_bytes if degrees.place_of(rank).stage == 0 else 0) for rank, size in enumerate(sizes)]
 
 
 def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:
@@ -188,6 +195,8 @@ def _why_no_scratch(layout: Layout, options: WorkerOptions, longest: int, tokens
     obstacle = None
     if not windows:
         obstacle = "no layer has a window that is shorter than a request"
+    elif options.pipeline_parallel_size > 1:
+        obstacle = "the stages of a pipeline work on several of a prompt's chunks at once"
     elif options.transfer_all_blocks:
         obstacle = "--transfer-all-blocks needs the blocks outside the windows"
 

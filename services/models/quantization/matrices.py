@@ -19,6 +19,8 @@ class MatrixSpec(NamedTuple):
     split: Literal["outputs", "inputs"] | None = None
     """What the ranks share out. With None, each holds all of this shape."""
     copies: int = 1
+    is_routed: bool = False
+    """Its copies are the routed experts, which ranks may have whole."""
 
 
 def packed_mlp_share(width: int, rank: int, ranks: int) -> slice | None:

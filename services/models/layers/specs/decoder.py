@@ -131,15 +131,29 @@ class DecoderSpec:
         """All layers have the same."""
         return self.layers[0].own_input
 
-    def matrices(self, ranks: int) -> Iterator[MatrixSpec]:
-        yield MatrixSpec("embed_tokens", "embedding", self.vocab_size, self.hidden_size, "outputs")
-        if self.learned_positions:
+    @property
+    def moes(self) -> list[MoeSpec]:
+        beside_mlps = [layer.side_moe.moe for layer in self.layers if layer.side_moe is not None]
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoeSpec)] + beside_mlps
+
+    def matrices(self, ranks: int, stage: range | None = None, kv_only: bool = False) -> Iterator[MatrixSpec]:
+        """Those of a stage's layers, or else of all. With `kv_only`, none after the last mixer that writes KV."""
+        stage = stage or range(len(self.layers))
+        is_first = stage.start == 0
+        has_head = stage.stop == len(self.layers) and not kv_only
+        layers = {index: self.layers[index] for index in stage if not kv_only or index <= self.last_cache_writer}
+        if kv_only and self.last_cache_writer in layers:
+            layers[self.last_cache_writer] = LayerSpec(mixer=layers[self.last_cache_writer].mixer)
+
+        if is_first or (has_head and self.tied_embeddings):
+            yield MatrixSpec("embed_tokens", "embedding", self.vocab_size, self.hidden_size, "outputs")
+        if is_first and self.learned_positions:
             yield MatrixSpec("embed_positions", "wide", self.max_positions, self.hidden_size)
-        if self.layer_input is not None:
+        if is_first and self.layer_input is not None:
             yield from self.layer_input.embedding_matrices(len(self.layers), self.hidden_size)
-        for index, layer in enumerate(self.layers):
+        for index, layer in layers.items():
             yield from layer.matrices(f"layers.{index}", self.hidden_size, ranks)
         if self.hyper_connections is not None:
-            yield from self.hyper_connections.matrices(len(self.layers), self.hidden_size)
-        if not self.tied_embeddings:
+            yield from self.hyper_connections.matrices(len(layers), self.hidden_size, has_head)
+        if has_head and not self.tied_embeddings:
             yield MatrixSpec("lm_head", "head", self.vocab_size, self.hidden_size, "outputs")

@@ -24,8 +24,9 @@ class HyperConnectionSpec:
         """For each stream: one to read it, one to add to it, and one to mix it into each stream."""
         return self.streams * (2 + self.streams)
 
-    def matrices(self, layers: int, hidden_size: int) -> Iterator[MatrixSpec]:
+    def matrices(self, layers: int, hidden_size: int, has_head: bool) -> Iterator[MatrixSpec]:
         """The first sublayer's stands for those of all."""
         inputs = self.streams * hidden_size
         yield MatrixSpec("layers.0.hc_attn_fn", "wide", self.sublayer_gates, inputs, copies=2 * layers)
-        yield MatrixSpec("hc_head_fn", "wide", self.streams, inputs)
+        if has_head:
+            yield MatrixSpec("hc_head_fn", "wide", self.streams, inputs)

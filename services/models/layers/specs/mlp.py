@@ -70,7 +70,7 @@ class MoeSpec:
         """The first expert stands for all."""
         yield MatrixSpec(f"{prefix}.gate", "wide", self.experts, hidden_size)
         for matrix in self.expert.matrices(f"{prefix}.experts.0", self.latent_size or hidden_size):
-            yield matrix._replace(copies=self.experts)
+            yield matrix._replace(copies=self.experts, is_routed=True)
         if self.latent_size:
             yield MatrixSpec(f"{prefix}.to_latent", "attention", self.latent_size, hidden_size)
             yield MatrixSpec(f"{prefix}.from_latent", "attention", hidden_size, self.latent_size)

@@ -34,7 +34,7 @@ from transom.services.kernels.cpu import replay
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import LayerStack
-from transom.services.models.weight_sizes import shard_bytes
+from transom.services.models.weight_sizes import Division, shard_bytes
 from transom.transceiver.cache_specs import KvSpec
 
 SMALL = GEMMA4 | GEMMA4_SHARING
@@ -180,7 +180,7 @@ def test_experts_that_a_quantizer_has_split_answer_as_their_twins(checkpoint, tm
 @pytest.mark.parametrize("name", ["small", "experts"])
 def test_the_planned_weights_are_the_stored_matrices(checkpoint, name):
     stored = sum(tensor.numel() for tensor in stored_tensors(checkpoint(name)).values() if tensor.dim() > 1)
-    assert shard_bytes(read_spec(checkpoint(name)), 1, 1, None) == stored
+    assert shard_bytes(read_spec(checkpoint(name)), Division(), 1, None)[0] == stored
 
 
 @pytest.mark.parametrize(

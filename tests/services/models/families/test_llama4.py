@@ -12,7 +12,7 @@ from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
 from transom.services.models.config import read_spec
-from transom.services.models.weight_sizes import shard_bytes
+from transom.services.models.weight_sizes import Division, shard_bytes
 
 MAVERICK = LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "no_rope_layers": [1, 1, 0]}
 MAVERICK |= {"num_experts_per_tok": 2, "attention_bias": True}
@@ -88,7 +88,7 @@ def test_modelopts_stacked_experts_answer_as_their_twins(checkpoint, tmp_path, r
 def test_the_planned_weights_are_those_of_the_published_text_models(tmp_path, fields, parameters):
     """Scout's shape is transformers' default."""
     spec = read_spec(folder_with_config(tmp_path, model_type="llama4", text_config=fields))
-    assert shard_bytes(spec, 1, 1, None) == pytest.approx(parameters, rel=0.001)
+    assert shard_bytes(spec, Division(), 1, None)[0] == pytest.approx(parameters, rel=0.001)
     assert spec.describe_windows() == "36 layers with 8192-token chunks, 12 layers with full attention"
 
 

@@ -14,7 +14,7 @@ from support.pair import Pair
 from support.reference import assert_right
 from transom import TransomError
 from transom.services.models.config import read_spec
-from transom.services.models.weight_sizes import shard_bytes
+from transom.services.models.weight_sizes import Division, shard_bytes
 
 ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 16}
 ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4, "max_position_embeddings": 256}
@@ -75,9 +75,9 @@ def test_fp8_with_a_scale_for_each_tensor_answers_as_its_twin(checkpoint, tmp_pa
 
 def test_the_planned_weights_are_those_of_mistral_smalls_text_model(tmp_path):
     """Its shape is transformers' default."""
-    assert shard_bytes(read_spec(folder_with_config(tmp_path, model_type="mistral3")), 1, 1, None) == pytest.approx(
-        23.57e9, rel=0.001
-    )
+    assert shard_bytes(read_spec(folder_with_config(tmp_path, model_type="mistral3")), Division(), 1, None)[
+        0
+    ] == pytest.approx(23.57e9, rel=0.001)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from transom.services.engine.startup.loading import Task, load_model
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.loading.files.tensors import StoredTensor
-from transom.services.models.weight_sizes import shard_bytes
+from transom.services.models.weight_sizes import Division, shard_bytes
 
 PROMPT = random_prompt(41)
 QUICK = "deepseek-v4-fp4"
@@ -64,7 +64,7 @@ def test_weights_stay_packed_as_planned_and_what_is_not_served_stays_unread(copi
     assert sum(len(weight) * weight.columns for weight in packed) == expected
     tensors = [each for weight in packed for each in (weight.codes, weight.scales, weight.row_scales)]
     # With no bytes for a wide weight, the plan is that of the packed ones.
-    assert sum(each.nbytes for each in tensors if each is not None) == shard_bytes(spec, 1, 0, None)
+    assert sum(each.nbytes for each in tensors if each is not None) == shard_bytes(spec, Division(), 0, None)[0]
 
     vision = {name for name in stored_tensors(quantized) if "vision_tower" in name or "mm_projector" in name}
     assert draft_tensors or vision or name == "kimi-k2-fp8"
