@@ -27,7 +27,12 @@ Plan = dict[str, Any]
 
 
 def print_plan(
-    model: str, server: ServerOptions, options: WorkerOptions, lengths: tuple[int, ...], as_json: bool
+    model: str,
+    server: ServerOptions,
+    options: WorkerOptions,
+    lengths: tuple[int, ...],
+    as_json: bool,
+    context_options: WorkerOptions | None = None,
 ) -> None:
     """Size a worker's KV cache as the worker itself would, but without weights or a device, and print the result."""
     checkpoint = find_checkpoint(model, server.revision)
