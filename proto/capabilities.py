@@ -22,6 +22,8 @@ class Capability(StrEnum):
     """It can also move many pages or slices in one UCX message, and answer a ReadOffer."""
     NARROW_TRANSFER = "narrow-transfer"
     """It can convert KV to and from 8-bit rows on the link, and keeps such KV apart from exact KV."""
+    SHARDED_TRANSFER = "sharded-transfer"
+    """It can move KV between replicas of which one or both have stages or stripes."""
     IMAGES = "images"
     """It has loaded the model's vision tower, and takes prompts with tiles."""
 

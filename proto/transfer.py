@@ -50,6 +50,10 @@ class RequestInfo(Message):
     """Of a page of the receiver's, in the type that it has on the link."""
     other_ranks: tuple[bytes, ...] = ()
     """The addresses of the receiver's ranks after the first."""
+    sharding: str = Field(default="", exclude_if=not_)
+    """The receiver's `Sharding.announcement`."""
+    sender_sharding: str = Field(default="", exclude_if=not_)
+    """The sender's, as the receiver has heard it. A receiver that knows only tensor parallelism leaves it out."""
     windows: dict[str, WantedBlocks]
     """By the label of each window: its size, or `full`."""
     message_bytes: NonNegativeInt = 0

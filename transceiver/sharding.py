@@ -13,12 +13,18 @@ a *stripe* of every block, so a block has the same tokens, key and size on the l
 adds whole replicas, each with a cache of its own, and a transfer is between two replicas.
 """
 
+import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from transom.transceiver.cache_specs import CacheSpec
 
 MOST_RANKS = 256
+
+_NUMBER = "[0-9]{1,6}"
+_ANNOUNCEMENT = re.compile(
+    f"tensor=({_NUMBER}) context=({_NUMBER}) stage_starts=({_NUMBER}(?:,{_NUMBER}){{0,{MOST_RANKS - 1}}})"
+)
 
 
 class Place(NamedTuple):
@@ -69,6 +75,33 @@ class Sharding(NamedTuple):
     """They split each block's tokens, and have copies of what cannot be cut by position."""
     stage_starts: tuple[int, ...] = (0,)
     """The first cache of each stage, counted through the whole model: an index into `ModelSpec.caches`."""
+
+    @classmethod
+    def announced(cls, announcement: str, ranks: int, tokens_per_block: int) -> Self:
+        """Read what a peer with that many addresses says of itself. Raises ValueError. `fault` checks the rest."""
+        if not announcement:
+            return cls(ranks, tokens_per_block)
+        match = _ANNOUNCEMENT.fullmatch(announcement)
+        if match is None:
+            raise ValueError("sharding is not of a form that this release knows")
+        stage_starts = tuple(map(int, match[3].split(",")))
+        sharding = cls(int(match[1]), tokens_per_block, int(match[2]), stage_starts)
+        if sharding.ranks != ranks:
+            raise ValueError(f"sharding has {sharding.ranks} ranks, but there are addresses of {ranks}")
+        return sharding
+
+    @property
+    def announcement(self) -> str:
+        """What peers are told. It is text, so that it can go among the settings that every release compares."""
+        if self.is_plain:
+            return ""
+        stage_starts = ",".join(map(str, self.stage_starts))
+        return f"tensor={self.tensor_ranks} context={self.context_ranks} stage_starts={stage_starts}"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has neither stages nor stripes, and so is one that every release knows."""
+        return self.context_ranks == 1 and self.stage_starts == (0,)
 
     @property
     def degrees(self) -> Degrees:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from transom.proto.capabilities import Capability
+from transom.proto.transfer import RequestInfo
 from transom.services.engine.engine import Engine
 from transom.services.kvcache.block_table import BlockTable
 from transom.transceiver.link import LinkEvent, PeerLost, Route
@@ -22,6 +23,11 @@ def plan_of(
 ) -> Plan:
     """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same plan."""
     return Plan(geometries_on_link(engine, link_dtype), sender, receiver, wanted, tokens)
+
+
+def sharding_of(peer: RequestInfo) -> Sharding:
+    """How a peer says that it holds its cache. Ask `sharding_fault` first."""
+    return Sharding.announced(peer.sharding, 1 + len(peer.other_ranks), peer.tokens_per_block)
 
 
 def sharding_fault(engine: Engine, peer: Sharding) -> str | None:
