@@ -19,6 +19,7 @@ from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
 from transom.services.kernels.sparse import SparseKernels
+from transom.services.kernels.stripes import Stripe
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Attention(Generic[Array]):
     """If not, `store` is given only Q, and `slot` is that of the earlier layer whose KV this one reads."""
     projects_values: bool = True
     """If not, `store` is given no V, and takes K for it, as that is before its norm and RoPE."""
+    stripe: Stripe | None = None
+    """Set if the pool holds only a stripe of each block."""
 
 
 class Matrix(Protocol[Array]):
@@ -190,7 +193,7 @@ class Backend(Protocol[Array]):
 
         (tokens, (query heads + 2 * KV heads) * head size) -> (tokens, query heads * head size). A row of `qkv` has
         all heads of Q, then of K, then of V. With MLA it has no V. Any further heads, such as an output gate's, are
-        ignored. The `batch` module describes the pool.
+        ignored. The `batch` module describes the pool. With a stripe only its tokens are written, but all have a Q.
         """
 
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
@@ -200,6 +203,8 @@ class Backend(Protocol[Array]):
 
         (tokens, query heads * head size) -> the same, or with MLA (tokens, query heads * latent size).
         Slots of the pool that are outside the window may hold anything, even NaN.
+
+        With a stripe it returns the partial that the `stripes` module describes.
         """
 
     def tensor(self, x: Array) -> Tensor:

@@ -3,6 +3,7 @@
 The pool's axes are (page, KV head, layer within the page, K or V, token within the block, head size).
 Pages may lie further apart than their size, but each is dense within.
 With MLA the pool has only K. With 8-bit KV its last axis is the bytes of a row, which `KvFormat` describes.
+Under context parallelism it has only some tokens of each block, as `stripes` describes.
 """
 
 from collections.abc import Callable

@@ -18,6 +18,7 @@ from typing import Generic, NamedTuple, Protocol
 
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.kernels.quantization.kv_format import KvFormat
+from transom.services.kernels.stripes import Stripe
 
 NO_ENTRY = -1
 
@@ -34,6 +35,8 @@ class Entries(NamedTuple):
     """Set if the pool holds 8-bit rows."""
     most_tokens: int
     """In a sequence. It bounds the scratch of a step whose lengths are not known when it is launched."""
+    is_cut: bool = False
+    """The pool has only the layer's stripe of each block, with an entry for each token. Else it has every entry."""
 
 
 class Window(NamedTuple):
@@ -56,6 +59,8 @@ class SparseAttention(Generic[Array]):
     window: Window | None = None
     sinks: Array | None = None
     """Float32, for each query head: the score of one more key, whose value is zero."""
+    stripe: Stripe | None = None
+    """Set on a context rank. Its window is then cut, and its entries may be if they are always chosen."""
 
 
 @dataclass(frozen=True)
@@ -133,4 +138,8 @@ class SparseKernels(Protocol[Array]):
         """Attend to the entries that `select` has chosen, and read no others. Without `chosen`, attend to all.
 
         (tokens, query heads * entry size) -> (tokens, query heads * value size).
+
+        With a stripe it returns the partial that the `stripes` module describes. Of a cache that is cut, it reads the
+        rows that it has. Other entries are on every rank, so the ranks share them out: of a token's n entries in rising
+        order, it reads those from n * rank // ranks up to n * (rank + 1) // ranks.
         """

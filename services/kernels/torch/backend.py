@@ -17,7 +17,7 @@ from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
 from transom.services.kernels.sparse import SparseKernels
-from transom.services.kernels.torch import hyper_connections, moe, sparse
+from transom.services.kernels.torch import hyper_connections, moe, sparse, stripes
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
 from transom.services.kernels.torch.recurrent import TorchRecurrent
 
@@ -138,7 +138,10 @@ class TorchBackend:
 
     def attend(self, queries: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         value_size = layer.latent_size or head_size_of(layer, pool)
-        output = queries.new_empty(len(queries), layer.query_heads * value_size)
+        if layer.stripe is None:
+            output = queries.new_empty(len(queries), layer.query_heads * value_size)
+        else:
+            output = queries.new_empty(len(queries), layer.query_heads, value_size + 1, dtype=torch.float32)
         first_keys = _first_keys(batch.positions, layer)
         end_keys = batch.positions + 1 if batch.visible_ends is None else batch.visible_ends
         key_spans = list(zip(first_keys.tolist(), end_keys.tolist(), strict=True))
@@ -146,6 +149,8 @@ class TorchBackend:
             for start in range(first, last, QUERIES_AT_ONCE):
                 end = min(last, start + QUERIES_AT_ONCE)
                 key_positions = torch.arange(key_spans[start][0], key_spans[end - 1][1], device=self.device)
+                if layer.stripe is not None:
+                    key_positions = key_positions[stripes.is_in_stripe(key_positions, layer.stripe)]
                 pages, layers, rows = _locate(layer, batch, sequence, key_positions, pool)
                 stored = pool[pages, :, layers, :, rows]
                 cached = stored.float() if layer.kv_format is None else kv_rows.decode(stored, layer.kv_format)
@@ -154,6 +159,9 @@ class TorchBackend:
                 hidden = (key_positions < first_keys[start:end, None]) | (key_positions >= end_keys[start:end, None])
                 output[start:end] = _attention(queries[start:end].float(), keys, values, hidden, layer)
         return output
+
+    def merge_partials(self, partials: Tensor, sinks: Tensor | None) -> Tensor:
+        return stripes.merge_partials(partials, sinks).to(self.dtype)
 
     def tensor(self, x: Tensor) -> Tensor:
         return x
@@ -178,6 +186,9 @@ def _write(k: Tensor, v: Tensor, layer: Attention[Tensor], batch: Batch[Tensor],
     pages, layers, rows = _locate(layer, batch, batch.sequence_of_token, batch.positions, pool)
     key_scale, value_scale = layer.kv_scales or (None, None)
     keys = _rotated(_normalized(k, layer.key_norm), layer, batch)
+    if layer.stripe is not None:
+        is_own = stripes.is_in_stripe(batch.positions, layer.stripe)
+        pages, layers, rows, keys, v = (each[is_own] for each in (pages, layers, rows, keys, v))
     pool[pages, :, layers, 0, rows] = _as_stored(keys, layer, key_scale, pool)
     if not layer.latent_size:
         pool[pages, :, layers, 1, rows] = _as_stored(_normalized(v, layer.value_norm), layer, value_scale, pool)
@@ -220,11 +231,12 @@ def _locate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Find the page of each position, and its layer and row there. Batch's docstring gives the rule."""
     slot = layer.slot
-    _, _, layers_in_page, _, tokens_per_block, _ = pool.shape
+    _, _, layers_in_page, _, rows_per_block, _ = pool.shape
+    tokens_per_block = rows_per_block if layer.stripe is None else layer.stripe.tokens_per_block
     entries = batch.table_offsets[slot.group, sequences] + positions // tokens_per_block * slot.pages_per_block
     pages = batch.page_table[entries + slot.column]
     places = torch.where(pages < 0, ~pages, pages * layers_in_page + slot.layer)
-    return places // layers_in_page, places % layers_in_page, positions % tokens_per_block
+    return places // layers_in_page, places % layers_in_page, positions % rows_per_block
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, layer: Attention[Tensor]) -> Tensor:
@@ -235,6 +247,10 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, la
     if layer.soft_cap is not None:
         scores = torch.tanh(scores / layer.soft_cap) * layer.soft_cap
     scores = scores.masked_fill(hidden, -torch.inf)
+    if layer.stripe is not None:
+        weights, log_sums = stripes.softmax_and_log_sum(scores)
+        means = torch.einsum("hgqk,khd->qhgd", weights, values)
+        return torch.cat([means, log_sums.permute(2, 0, 1, 3)], dim=-1).flatten(1, 2)
     if layer.sinks is not None:
         sink_scores = layer.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
         scores = torch.cat([scores, sink_scores], dim=-1)

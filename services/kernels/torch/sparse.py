@@ -11,6 +11,8 @@ from torch.nn import functional
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.sparse import NO_ENTRY, Compressor, Entries, SparseAttention
+from transom.services.kernels.stripes import Stripe
+from transom.services.kernels.torch.stripes import is_in_stripe, softmax_and_log_sum
 
 QUERIES_AT_ONCE = 64  # bounds the scores, and the rows that are gathered for each query
 
@@ -77,13 +79,23 @@ def attend(
     batch: Batch[Tensor],
     pools: Sequence[Tensor],
 ) -> Tensor:
-    output = queries.new_empty(len(queries), layer.query_heads * layer.value_size)
+    if layer.stripe is None:
+        output = queries.new_empty(len(queries), layer.query_heads * layer.value_size)
+    else:
+        output = queries.new_empty(len(queries), layer.query_heads, layer.value_size + 1, dtype=torch.float32)
     heads = queries.view(len(queries), layer.query_heads, -1)
     for run in _runs(batch, QUERIES_AT_ONCE):
-        parts = [_visible_rows(entries, numbers, run, batch, pools) for entries, numbers in _seen(layer, chosen, run)]
+        seen = list(_seen(layer, chosen, run))
+        if layer.stripe is not None:
+            seen = [_own_share(entries, numbers, layer.stripe) for entries, numbers in seen]
+        parts = [_visible_rows(entries, numbers, run, batch, pools) for entries, numbers in seen]
         rows = torch.cat([rows for rows, _ in parts])
         is_visible = torch.cat([is_visible for _, is_visible in parts], dim=1)
         scores = (heads[run.rows].float() @ rows.T * layer.scale).masked_fill(~is_visible[:, None], -torch.inf)
+        if layer.stripe is not None:
+            weights, log_sums = softmax_and_log_sum(scores)
+            output[run.rows] = torch.cat([weights @ rows[:, : layer.value_size], log_sums], dim=-1)
+            continue
         if layer.sinks is not None:
             scores = torch.cat([scores, layer.sinks[:, None].expand(len(scores), -1, 1)], dim=-1)
         weights = scores.softmax(dim=-1)[..., : len(rows)]
@@ -134,7 +146,20 @@ def _seen(layer: SparseAttention[Tensor], chosen: Tensor | None, run: _Run) -> I
         yield layer.entries, chosen[run.rows].long()
         return
     seen = (positions + 1) // layer.entries.tokens_per_entry
-    yield layer.entries, seen - 1 - torch.arange(int(seen[-1]), device=positions.device)
+    numbers = torch.arange(int(seen[-1]), device=positions.device)
+    yield layer.entries, numbers.where(numbers < seen, NO_ENTRY)
+
+
+def _own_share(entries: Entries, numbers: Tensor, stripe: Stripe) -> tuple[Entries, Tensor]:
+    """Leave of what `_seen` gives only a context rank's share. A cut cache becomes one of shorter blocks."""
+    if entries.is_cut:
+        is_own = (numbers >= 0) & is_in_stripe(numbers, stripe)
+        keys = numbers // stripe.tokens_per_block * stripe.tokens + numbers % stripe.tokens
+        return entries._replace(tokens_per_block=stripe.tokens), keys.where(is_own, NO_ENTRY)
+    counts = (numbers >= 0).sum(dim=1, keepdim=True)
+    places = torch.arange(numbers.shape[1], device=numbers.device)
+    is_own = (places >= counts * stripe.rank // stripe.ranks) & (places < counts * (stripe.rank + 1) // stripe.ranks)
+    return entries, numbers.where(is_own, NO_ENTRY)
 
 
 def _visible_rows(
