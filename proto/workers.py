@@ -12,6 +12,7 @@ from transom.proto.precision import EXACT, KV_DTYPES, KvPath, is_exact, link_dty
 RoleName = Literal["context", "generation"]
 
 _KV_CACHE_DTYPE = "kv_cache_dtype"
+_SHARDING = "sharding"
 
 
 class WorkerStatus(Message):
@@ -77,6 +78,11 @@ class WorkerInfo(Message):
         return self.transport.get(_KV_CACHE_DTYPE, EXACT)
 
     @property
+    def sharding(self) -> str:
+        """Its `Sharding.announcement`, which is empty under plain tensor parallelism."""
+        return self.transport.get(_SHARDING, "")
+
+    @property
     def local_path(self) -> KvPath:
         """The path of the KV that it computes by itself."""
         return KvPath.local(self.kv_cache_dtype)
@@ -89,13 +95,18 @@ class WorkerInfo(Message):
         return capability in self.effective_capabilities
 
 
-def transport_settings(link_settings: dict[str, str], kv_cache_dtype: str) -> dict[str, str]:
+def transport_settings(link_settings: dict[str, str], kv_cache_dtype: str, sharding: str = "") -> dict[str, str]:
     """What a worker gives as its `transport`.
 
-    The type of an 8-bit pool is among them because every release compares these, and passes them on. So a worker or
-    router that cannot know of conversions refuses to pair unequal pools, and says why.
+    The type of an 8-bit pool, and a sharding with stages or stripes, are among them because every release compares
+    these, and passes them on. So a worker or router that cannot know of them refuses to pair, and says why.
     """
-    return link_settings if is_exact(kv_cache_dtype) else link_settings | {_KV_CACHE_DTYPE: kv_cache_dtype}
+    settings = dict(link_settings)
+    if not is_exact(kv_cache_dtype):
+        settings[_KV_CACHE_DTYPE] = kv_cache_dtype
+    if sharding:
+        settings[_SHARDING] = sharding
+    return settings
 
 
 def both_can(one: WorkerInfo, other: WorkerInfo, capability: Capability) -> bool:
@@ -107,11 +118,20 @@ def pairing_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
     """Why `generation` must not take KV from `context`, if it must not."""
     if not both_can(generation, context, Capability.PAGED_TRANSFER):
         return "capabilities have no form of KV transfer in common with the generation worker's"
+    may_differ = {_KV_CACHE_DTYPE: EXACT, _SHARDING: ""}
     return (
         difference(generation.model, context.model)
         or _conversion_fault(generation, context)
-        or difference(generation.transport | {_KV_CACHE_DTYPE: EXACT}, context.transport | {_KV_CACHE_DTYPE: EXACT})
+        or _sharding_fault(generation, context)
+        or difference(generation.transport | may_differ, context.transport | may_differ)
     )
+
+
+def _sharding_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
+    is_plain = not (generation.sharding or context.sharding)
+    if is_plain or both_can(generation, context, Capability.SHARDED_TRANSFER):
+        return None
+    return "release or the generation worker's is too old for a transfer with pipeline or context parallelism"
 
 
 def _conversion_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
