@@ -64,8 +64,9 @@ def decode_milliseconds(cache):
         step = build_step(scheduler.schedule(), scheduler.decoding, cache)
         for chunk in step.chunks:
             scheduler.advance(chunk.sequence, chunk.end)
-        scheduler.accept(step.sampled.slots, step.sampled.positions)
-        scheduler.decoding.append_tokens(step.sampled.slots, np.ones_like(step.sampled.slots))
+        tokens = np.ones_like(step.sampled.slots)
+        scheduler.accept(step.sampled.slots, step.sampled.positions, tokens)
+        scheduler.decoding.append_tokens(step.sampled.slots, tokens)
 
     def manager_alone():
         for lease in leases:

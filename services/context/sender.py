@@ -14,6 +14,7 @@ The prompt's last token is left to the receiver, so this role never samples.
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import chain
 
 from transom.proto.capabilities import Capability
 from transom.proto.transfer import Commit, Refuse, RequestInfo
@@ -86,6 +87,9 @@ class KvSender:
 
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
         """No peer writes into a sender's blocks."""
+
+    def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
+        """Its blocks are sent once all stages have them."""
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         prefill = self._prefill_of[chunk.sequence]
@@ -211,8 +215,10 @@ class KvSender:
         blocks = [table.at(position) for position in plan.positions(side, group, stretches).tolist()]
         for block in blocks:
             self._engine.cache.arena.add_ref(group, block)
-        prefill.in_flight.append(Shipment(group, blocks, unended=set(plan.numbers(group, stretches))))
-        return spans_in(table, plan, side, group, stretches)
+        spans = spans_in(table, plan, side, group, stretches)
+        numbers = set(chain.from_iterable(span.numbers for span in spans))
+        prefill.in_flight.append(Shipment(group, blocks, unended=numbers))
+        return spans
 
     def _release_sent_blocks(self, prefill: Prefill, event: PagesEnded, now: float) -> None:
         for shipment in prefill.in_flight:

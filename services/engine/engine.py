@@ -53,6 +53,9 @@ class Role(Protocol):
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
         """No step or copy touches the missing blocks of a receiving sequence any more, so a peer may write them."""
 
+    def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
+        """A stage before the last has the KV of a chunk. Later stages may still be at earlier chunks."""
+
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         """A step has run a chunk of one of the role's sequences, which the role must advance. `samples` are scores."""
 
@@ -72,7 +75,8 @@ class Role(Protocol):
 class _Fence(NamedTuple):
     """Keeps a peer from writing into a sequence's new blocks while steps may still use what was in them.
 
-    The device runs steps in order, but a peer's writes take no place in that order.
+    Each rank runs steps in order, but a peer's writes take no place in that order. A step is applied only once every
+    stage has finished it.
     """
 
     admission: Admission
@@ -124,7 +128,7 @@ class Engine:
     # For the step loop
 
     def schedule(self, now: float) -> Step | None:
-        """Prepare the next step, if there is one to run yet. One earlier step may still be in flight."""
+        """Prepare the next step, if there is one to run yet. Earlier steps may still be in flight."""
         for admission in self.scheduler.admit(now):
             self._owners[admission.sequence].on_admitted(admission)
             if any(admission.missing):
@@ -145,6 +149,12 @@ class Engine:
             self._scheduled_steps += 1
         return step
 
+    def on_stage_finished(self, step: Step, stage: int, now: float) -> None:
+        """Tell the roles that a stage before the last has finished a step which has yet to be applied."""
+        for chunk in step.chunks:
+            if chunk.sequence.lease is chunk.lease:
+                self._owners[chunk.sequence].on_chunk_left_stage(chunk, stage, now)
+
     def apply(self, step: Step, result: StepResult, now: float) -> None:
         """Hand the oldest step's results to the roles, but for sequences that have since lost their blocks."""
         self._applied_steps += 1
@@ -156,9 +166,10 @@ class Engine:
         is_live = self.scheduler.decoding.tenancies[sampled.slots] == sampled.tenancies
         slots = sampled.slots[is_live]
         if len(slots):
-            self.scheduler.accept(slots, sampled.positions[is_live])
+            samples = result.sampled.take(is_live)
+            self.scheduler.accept(slots, sampled.positions[is_live], samples.ids[:, 0])
             for role in self._roles:
-                role.on_tokens_sampled(slots, result.sampled.take(is_live), now)
+                role.on_tokens_sampled(slots, samples, now)
 
     def _apply_chunks(self, chunks: list[Chunk], scores: Samples, now: float) -> None:
         next_row = 0

@@ -7,11 +7,16 @@ Forward pass 2 is queued before the host knows the tokens of step 1, and takes t
 queued only once step 1 has been applied, so grammars have seen every token before they mask the next. The device is
 kept busy as long as the host's work for a step is shorter than a forward pass.
 
+A pipeline has one step in flight for each stage, and none of them takes a token from the device. The loop still samples
+and applies only the oldest. It also hears when an earlier stage has finished a step, so that this stage's KV can be
+sent at once, and a request that has arrived meanwhile can enter the pipeline.
+
 Workers, the simulator and the tests all run this one loop. They differ only in their `Runtime`: a worker's has a real
 clock, model and link, and the simulator's has fake ones. `run` is a plain coroutine that awaits nothing but its
 runtime, so it does not need asyncio.
 """
 
+from collections import deque
 from collections.abc import Awaitable
 from typing import NoReturn, Protocol
 
@@ -35,52 +40,103 @@ class Runtime(Protocol):
     async def until_woken(self) -> None: ...
 
     def launch_forward(self, step: Step) -> None:
-        """Queue the step's moves and its forward pass behind all that was queued before."""
+        """Queue the step's moves and its forward pass. In each stage, they follow all of the step before."""
 
     def launch_sampling(self, step: Step) -> Awaitable[StepResult]:
-        """Queue the rest of the step that was launched last. Events may be delivered while its result is awaited."""
+        """Queue the rest of the oldest step. Its result comes once all stages have finished it.
+
+        Events may be delivered while that is awaited.
+        """
 
     def perform(self, actions: list[LinkAction]) -> None:
         """Hand actions to the link, without waiting for them."""
 
 
+class Pacer(Protocol):
+    """Keeps a replica in step with others that share its experts."""
+
+    def pace(self, step: Step | None, own_steps_in_flight: int) -> Step | None:
+        """Given what the engine has scheduled, return what to launch: that, or a filler in place of nothing."""
+
+
 class StepLoop:
-    def __init__(self, engine: Engine, runtime: Runtime, step_timeout_seconds: float, overlaps: bool = True) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        runtime: Runtime,
+        step_timeout_seconds: float,
+        overlaps: bool = True,
+        pacer: Pacer | None = None,
+    ) -> None:
         self.engine = engine
         self.step_timeout_seconds = step_timeout_seconds
         self.tick_seconds = engine.config.transfer_timeout_seconds / TICKS_PER_TIMEOUT
         self._runtime = runtime
         self._overlaps = overlaps
+        self._pacer = pacer
+        self._stages = engine.layout.sharding.degrees.pipeline
+        self._in_flight: deque[Step] = deque()
+        self._ended_steps = 0
         self._step_started_at: float | None = None
 
     async def run(self) -> NoReturn:
         runtime = self._runtime
-        step = None
+        in_flight = self._in_flight
         while True:
             await runtime.until_woken()
-            step = step or self._launch_next_step()
-            if step is None:
+            self._launch_steps(1)
+            if not in_flight:
                 continue
 
+            step = in_flight[0]
             self._step_started_at = runtime.now()
             pending_result = runtime.launch_sampling(step)
-            next_step = self._launch_next_step() if self._should_overlap(step) else None
+            self.launch_ahead()
             result = await pending_result
             self._step_started_at = None
 
-            self.engine.apply(step, result, runtime.now())
+            in_flight.popleft()
+            self._ended_steps += 1
+            if not step.is_filler:
+                self.engine.apply(step, result, runtime.now())
             self.notify()
-            step = next_step
+
+    def launch_ahead(self) -> None:
+        """Queue as many steps as may follow those in flight. Never call this from within the engine or a role."""
+        if self._in_flight:
+            self._launch_steps(self._most_in_flight(self._in_flight[0]))
+
+    def _launch_steps(self, most_in_flight: int) -> None:
+        while len(self._in_flight) < most_in_flight:
+            step = self._launch_next_step()
+            if step is None:
+                return
+            self._in_flight.append(step)
 
     def _launch_next_step(self) -> Step | None:
         step = self.engine.schedule(self._runtime.now())
+        if self._pacer is not None:
+            step = self._pacer.pace(step, own_steps_in_flight=sum(not each.is_filler for each in self._in_flight))
         if step is not None:
             self._runtime.launch_forward(step)
         self._runtime.perform(self.engine.take_link_actions())
         return step
 
-    def _should_overlap(self, step: Step) -> bool:
-        return self._overlaps and self.engine.stats.expected_seconds(step) <= LONGEST_OVERLAPPED_SECONDS
+    def _most_in_flight(self, oldest: Step) -> int:
+        if self._stages > 1:
+            return self._stages
+        should_overlap = self._overlaps and self.engine.stats.expected_seconds(oldest) <= LONGEST_OVERLAPPED_SECONDS
+        return 2 if should_overlap else 1
+
+    def on_stage_finished(self, stage: int, number: int) -> None:
+        """Call this when a stage before the last has finished a step. Steps are numbered from 0, as launched."""
+        # The step's result may have overtaken this news.
+        if number < self._ended_steps:
+            return
+        step = self._in_flight[number - self._ended_steps]
+        self.engine.on_stage_finished(step, stage, self._runtime.now())
+        self._runtime.perform(self.engine.take_link_actions())
+        self.launch_ahead()
 
     def notify(self) -> None:
         """Call this after changing the engine, as by submitting or cancelling a request."""
@@ -103,7 +159,7 @@ class StepLoop:
 
     @property
     def step_seconds(self) -> float:
-        """For how long the current step has been running."""
+        """For how long the oldest step in flight has been the oldest."""
         return 0.0 if self._step_started_at is None else self._runtime.now() - self._step_started_at
 
     @property

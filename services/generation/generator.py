@@ -93,6 +93,9 @@ class TokenGenerator:
     def on_tick(self, now: float) -> None:
         self.receiver.on_tick(now)
 
+    def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
+        """Only the last stage gives anything that a stream can use."""
+
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         sequence = chunk.sequence
         self._engine.scheduler.advance(sequence, chunk.end)

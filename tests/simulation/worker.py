@@ -25,7 +25,7 @@ TIMEOUT = 2.0
 
 
 class Worker:
-    def __init__(self, clock, network, name, role, shape):
+    def __init__(self, clock, network, name, role, shape, pacer=None):
         self.clock, self.network, self.shape = clock, network, shape
         self.address = name.encode()
         cache = CacheManager(shape.layout, shape.pages, **shape.cache_options)
@@ -54,7 +54,7 @@ class Worker:
         self.engine = Engine(scheduler, EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes, images))
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
-        self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf)
+        self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf, pacer=pacer)
         self.memory = RoundingMemory(shape.layout, precision.pool) if shape.is_tracked else None
         self.is_dead = self.is_frozen = self.is_draining = False
         self.device = Device(scheduler, limits, self.memory, self._allowed_types)

@@ -1,4 +1,4 @@
-"""A worker's tensor-parallel ranks, made to look like one model runner and one link.
+"""The ranks of a replica, made to look like one model runner and one link.
 
 The first rank is the worker's own process, and has the scheduler. The others are its child processes, the followers.
 Each follower has two pipes to the first rank: one for steps, and one for its link. The first rank exits when they
@@ -19,12 +19,14 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from transom.services.engine.execution.earlier_stages import EarlierStage, StageFinished
 from transom.services.engine.execution.model_runner import LaunchedForward, LaunchedStep, ModelRunner
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.step import Step, StepResult
 from transom.services.kvcache.tiers import Fetch, Move
 from transom.transceiver.fanout import Fanout, Output
 from transom.transceiver.link import LinkAction, LinkEvent
+from transom.transceiver.sharding import Degrees
 from transom.transceiver.ucx.link import UcxLink
 
 log = logging.getLogger(__name__)
@@ -40,11 +42,17 @@ class Follower(NamedTuple):
 
 
 class RankGroup:
-    """The launches belong on the compute thread, `wait` on one other thread, and `perform` on the event loop."""
+    """Its methods belong on three threads.
+
+    The compute thread calls `launch_forward` and `launch_sampling`, which run the last stage, and one other thread
+    calls `wait`. The event loop calls `launch_in_earlier_stages` and `perform`, which never block.
+    """
 
     def __init__(self, rendezvous: Rendezvous, followers: list[Follower]) -> None:
         self.rendezvous = rendezvous
         self._followers = followers
+        *earlier_pipes, self._last_stage_pipes = _step_pipes_by_stage(rendezvous.degrees, followers)
+        self._earlier_stages = [EarlierStage(stage, pipes) for stage, pipes in enumerate(earlier_pipes)]
         self._inbox: SimpleQueue[list[LinkAction] | list[LinkEvent] | Exception] = SimpleQueue()
         self._pipe_writer = ThreadPoolExecutor(1, "ranks")  # A frozen follower must not hold up the first rank's link.
         for index, follower in enumerate(followers, start=1):
@@ -57,14 +65,23 @@ class RankGroup:
         follower_addresses = [follower.step_pipe.recv() for follower in self._followers]
         return (link.address, *follower_addresses)
 
+    def watch_earlier_stages(self, report: Callable[[StageFinished], None]) -> None:
+        """From now on `report` hears of each step that a stage before the last has finished."""
+        for stage in self._earlier_stages:
+            stage.watch(report)
+
+    def launch_in_earlier_stages(self, step: Step) -> None:
+        if self._earlier_stages:
+            followers_step = _pickled_for_followers(step)
+            for stage in self._earlier_stages:
+                stage.launch(followers_step)
+
     def launch_forward(self, step: Step) -> LaunchedForward:
         with self.blaming_dead_ranks():
-            if self._followers:
-                # Only the first rank samples, and only it reads the disk.
-                copies: list[Move | Fetch] = [move for move in step.moves if isinstance(move, Move)]
-                followers_step = pickle.dumps(replace(step, moves=copies, chunks=[], setups=[]))
-                for follower in self._followers:
-                    follower.step_pipe.send_bytes(followers_step)
+            if self._last_stage_pipes:
+                followers_step = _pickled_for_followers(step)
+                for pipe in self._last_stage_pipes:
+                    pipe.send_bytes(followers_step)
             return self.runner.launch_forward(step)
 
     def launch_sampling(self, forward: LaunchedForward) -> LaunchedStep:
@@ -75,8 +92,10 @@ class RankGroup:
         """When this returns, every rank has the step's KV in its pool."""
         with self.blaming_dead_ranks():
             result = step.wait()
-            for follower in self._followers:
-                follower.step_pipe.recv()
+            for pipe in self._last_stage_pipes:
+                pipe.recv()
+        for stage in self._earlier_stages:
+            stage.wait()
         return result
 
     def start_links(self, deliver: Deliver) -> None:
@@ -132,3 +151,16 @@ class RankGroup:
                 self._inbox.put(follower.link_pipe.recv())
         log.error("rank %d has ended with status %d, so this worker exits", index, follower.process.wait())
         os._exit(1)  # A step may be waiting for that rank, where nothing can interrupt it.
+
+
+def _step_pipes_by_stage(degrees: Degrees, followers: list[Follower]) -> list[list[Connection]]:
+    pipes: list[list[Connection]] = [[] for _ in range(degrees.pipeline)]
+    for rank, follower in enumerate(followers, start=1):
+        pipes[degrees.place_of(rank).stage].append(follower.step_pipe)
+    return pipes
+
+
+def _pickled_for_followers(step: Step) -> bytes:
+    """Only the first rank samples, and only it reads the disk."""
+    copies: list[Move | Fetch] = [move for move in step.moves if isinstance(move, Move)]
+    return pickle.dumps(replace(step, moves=copies, chunks=[], setups=[]))

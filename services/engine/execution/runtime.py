@@ -8,9 +8,11 @@ import asyncio
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Awaitable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
+from transom.services.engine.execution.earlier_stages import StageFinished
 from transom.services.engine.execution.model_runner import LaunchedForward
 from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
@@ -21,15 +23,20 @@ log = logging.getLogger(__name__)
 
 STEP_TIMEOUTS_BEFORE_EXIT = 3
 
+News = list[LinkEvent] | StageFinished | Exception
+
 
 class WorkerRuntime:
     def __init__(self, ranks: RankGroup, compute_thread: Executor) -> None:
         self._ranks = ranks
         self._compute_thread = compute_thread
         self._waiting_thread = ThreadPoolExecutor(1, "results")
-        self._forward: Future[LaunchedForward] = Future()
+        self._forward: Future[LaunchedForward] | None = None
+        """The first rank's forward pass whose sampling has yet to be launched."""
+        self._behind_sampling: deque[Step] = deque()
+        """The steps that the first rank can begin only after that."""
         self._woken = asyncio.Event()
-        self._inbox: asyncio.Queue[list[LinkEvent] | Exception] = asyncio.Queue()
+        self._inbox: asyncio.Queue[News] = asyncio.Queue()
 
     def now(self) -> float:
         return time.monotonic()
@@ -43,13 +50,22 @@ class WorkerRuntime:
         self._woken.clear()
 
     def launch_forward(self, step: Step) -> None:
-        self._forward = self._compute_thread.submit(self._ranks.launch_forward, step)
+        self._ranks.launch_in_earlier_stages(step)
+        self._behind_sampling.append(step)
+        self._launch_in_last_stage()
 
     def launch_sampling(self, step: Step) -> Awaitable[StepResult]:
         # Each job takes the result of the one before, and so also passes on its error.
         forward = self._forward
+        assert forward is not None
         launched = self._compute_thread.submit(lambda: self._ranks.launch_sampling(forward.result()))
+        self._forward = None
+        self._launch_in_last_stage()
         return asyncio.wrap_future(self._waiting_thread.submit(lambda: self._ranks.wait(launched.result())))
+
+    def _launch_in_last_stage(self) -> None:
+        if self._forward is None and self._behind_sampling:
+            self._forward = self._compute_thread.submit(self._ranks.launch_forward, self._behind_sampling.popleft())
 
     def perform(self, actions: list[LinkAction]) -> None:
         self._ranks.perform(actions)
@@ -58,12 +74,13 @@ class WorkerRuntime:
         """Run the loop, and feed it events and ticks. It ends only by raising: a failed step or link is fatal."""
         event_loop = asyncio.get_running_loop()
 
-        def post(item: list[LinkEvent] | Exception) -> None:
+        def post(item: News) -> None:
             event_loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
         # A finished disk read is no event of the link, but a waiting sequence may now be admitted.
         self._ranks.runner.block_copier.on_fetched = lambda: post([])
         self._ranks.start_links(post)
+        self._ranks.watch_earlier_stages(post)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(loop.run())
@@ -75,10 +92,13 @@ class WorkerRuntime:
 
     async def _deliver_events(self, loop: StepLoop) -> None:
         while True:
-            events = await self._inbox.get()
-            if isinstance(events, Exception):
-                raise events
-            loop.on_link_events(events)
+            news = await self._inbox.get()
+            if isinstance(news, Exception):
+                raise news
+            if isinstance(news, StageFinished):
+                loop.on_stage_finished(news.stage, news.step_number)
+            else:
+                loop.on_link_events(news)
 
 
 async def _tick(loop: StepLoop) -> None:

@@ -28,12 +28,13 @@ whole tile even if that is more than its share, or than all of the budget.
 This cannot deadlock. A request is accepted only if it fits in the pool alone, the oldest sequence may preempt all
 others, and the blocks of a transfer come back by its deadline.
 
-A step can be scheduled *ahead*, while the one before it runs. That is done only if all of its tokens get their blocks
-outright. Otherwise it waits for the running step, and for the blocks that this frees. So no chunk is cut or put in
-scratch while a step is in flight, and only admission preempts then.
+A step can be scheduled *ahead*, while others are in flight. That is done only if all of its tokens get their blocks
+outright. Otherwise it waits for those steps, and for the blocks that they free. So no chunk is cut or put in scratch
+while a step is in flight, and only admission preempts then. spreading.py shares the work out among a pipeline's steps.
 
 A block that is freed during a step, as when a client hangs up, can go to another sequence in the very next step. That
-is safe because the device runs steps in order. What the step computes for the block's last owner is dropped.
+is safe because each rank runs steps in order, on pages of its own, even if the stages of a pipeline are at different
+steps. What the step computes for the block's last owner is dropped.
 """
 
 from math import ceil
@@ -46,6 +47,7 @@ from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots, 
 from transom.services.engine.scheduling.fairness import OLDEST_SHARE, first_to_lose_blocks, prefill_order
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.queues import Queues
+from transom.services.engine.scheduling.spreading import spreading_for
 from transom.services.engine.sequence import Chunk, Sequence, State
 from transom.services.kernels.batch import Indices
 from transom.services.kvcache.manager import CacheManager
@@ -83,6 +85,7 @@ class Scheduler:
         self.running = self._queues.running
         self.prefilling = self._queues.prefilling
         self._limits = limits
+        self._spreading = spreading_for(self.decoding, limits, cache.layout.sharding)
         self._admitter = Admitter(cache, self._queues, limits, self.preempt)
         self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
         self._short_prefills_had_turn = False
@@ -116,8 +119,9 @@ class Scheduler:
         if computed_tokens >= len(sequence.tokens) - 1:
             self._admitter.on_prompt_cached(sequence)
 
-    def accept(self, slots: Slots, computed_tokens: Indices) -> None:
+    def accept(self, slots: Slots, computed_tokens: Indices, sampled_tokens: Indices) -> None:
         """As `advance`, for sequences of the decode batch."""
+        self._spreading.on_sampled(slots, sampled_tokens)
         self.decoding.accepted[slots] = computed_tokens
         for slot in slots[self.decoding.is_at_boundary(slots)].tolist():
             self._report_accepted(slot)
@@ -187,12 +191,13 @@ class Scheduler:
             decodes = self._choose_decodes(is_ahead)
             chunks = self._choose_chunks(len(decodes), is_ahead)
         except _MustWaitError:
+            self._spreading.on_wait()
             return None
         return self._mark_scheduled(decodes, chunks)
 
     def _choose_decodes(self, is_ahead: bool) -> Slots:
         decoding = self.decoding
-        slots = decoding.runnable()[: self._limits.tokens_per_step]
+        slots = self._spreading.ready_decodes()[: self._limits.tokens_per_step]
         for slot in slots[~decoding.has_room(slots)].tolist():
             sequence = decoding.sequences[slot]
             if sequence is None:
@@ -202,7 +207,7 @@ class Scheduler:
             if self._grow(sequence, start, start + 1, is_ahead) == start:
                 self._grow_by_preempting(sequence, start + 1)
             decoding.read_lease(slot)
-        return slots[decoding.has_room(slots)]
+        return self._spreading.choose_decodes(slots[decoding.has_room(slots)])
 
     def _choose_chunks(self, decodes: int, is_ahead: bool) -> list[Chunk]:
         """Beside long prefills, short ones get every other step, so neither kind waits for the other to finish."""
@@ -222,7 +227,7 @@ class Scheduler:
         if not candidates:
             return []
         chunks: list[Chunk] = []
-        budget = self._limits.tokens_per_step - decodes
+        budget = self._spreading.prefill_budget(decodes, self.prefilling)
         oldest = candidates[0]
         kept_for_oldest = _assured_tokens(oldest, budget)
         for sequence in prefill_order(candidates):
