@@ -7,6 +7,8 @@ Each expert multiplies one run of rows, so `dispatch` sorts the pairs of token a
     starts        0 1 2 4
     places        token 0: 2 0     token 1: 1 3
 
+With expert parallelism a rank has only some experts. A pair for any other gets no row, and `NO_PLACE` as its place.
+
 No operation reads a value back from the device, and each token's arithmetic is the same in any batch.
 """
 
@@ -14,6 +16,8 @@ from enum import IntEnum
 from typing import Generic, NamedTuple, Protocol
 
 from transom.services.kernels.batch import Array
+
+NO_PLACE = -1
 
 
 class Scoring(IntEnum):
@@ -43,7 +47,7 @@ class Routing(NamedTuple):
 
 class Dispatch(NamedTuple, Generic[Array]):
     inputs: Array
-    """A copy of a token for each of its experts, sorted by expert."""
+    """A copy of a token for each of its experts, sorted by expert. Rows that hold anything may follow the last run."""
     starts: Array
     """Int32, (experts + 1,): where each expert's run of `inputs` starts."""
     places: Array
@@ -68,9 +72,12 @@ class MoeKernels(Protocol[Array]):
         """
 
     def dispatch(
-        self, tokens: Array, expert_ids: Array, experts: int, weights: Array | None = None, /
+        self, tokens: Array, expert_ids: Array, experts: int, weights: Array | None = None, first_expert: int = 0, /
     ) -> Dispatch[Array]:
-        """Sort copies of the tokens by expert. If there are `weights`, each copy is multiplied by its own."""
+        """Sort copies of the tokens by expert. If there are `weights`, each copy is multiplied by its own.
+
+        Only the `experts` ids from `first_expert` on get copies.
+        """
 
     def combine(self, outputs: Array, places: Array, weights: Array | None, shared: Array | None, /) -> Array:
-        """Add up each token's rows of `outputs` times any weights, and then its row of `shared`."""
+        """Add up each token's rows of `outputs` times any weights, and then its row of `shared`. `NO_PLACE` adds nothing."""

@@ -4,7 +4,7 @@ import torch
 
 from support.kernel_cases import assert_close, random, reference_for, stack_inputs
 from support.quantized_cases import FORMATS, random_weight
-from transom.services.kernels.moe import Routing, Scoring
+from transom.services.kernels.moe import NO_PLACE, Routing, Scoring
 
 MANY_EXPERTS = {
     "deepseek-v3.2": (256, Routing(8, Scoring.SIGMOID, groups=8, top_groups=4, renormalize=True, scale=2.5)),
@@ -44,6 +44,25 @@ def check_look_up(backend, experts, routing, tokens):
     assert inputs[places].equal(x[:, None].expand(-1, routing.top_k, -1))
 
 
+def check_some_experts(backend, tokens, width=70):
+    """A rank has experts 3 to 7 of 12. Some tokens have none of them, and in the end no token has any."""
+    first, count, top_k = 3, 5, 4
+    expert_ids = torch.randint(-1, 12, (tokens, top_k), dtype=torch.int32, device=backend.device)
+    expert_ids[:2] = torch.tensor([[2, 8, -1, 11], [8, 7, 2, 3]])
+    weights = torch.rand(tokens, top_k, device=backend.device)
+    x, shared = random(backend, tokens, width), random(backend, tokens, width)
+    for ids in (expert_ids, expert_ids + 12):
+        is_held = (ids >= first) & (ids < first + count)
+        inputs, starts, places = backend.moe.dispatch(x, ids, count, None, first)
+        assert starts.tolist() == [int((is_held & (ids < first + run)).sum()) for run in range(count + 1)]
+        assert (places == NO_PLACE).equal(~is_held)
+        factors = torch.arange(first, first + count, device=backend.device).repeat_interleave(starts.diff())
+        outputs = torch.full_like(inputs, torch.nan)
+        outputs[: len(factors)] = inputs[: len(factors)] * factors[:, None]
+        expected = x * (weights * ids * is_held).sum(dim=1, keepdim=True) + shared
+        assert_close(backend.moe.combine(outputs, places, weights, shared), expected.to(x.dtype))
+
+
 def check_activation_limit(backend, width):
     reference = reference_for(backend)
     x = 3 * random(backend, 3, 2 * width)
@@ -68,6 +87,8 @@ def launch_many_experts(backend):
     experts, routing = MANY_EXPERTS["deepseek-v4"]
     table = torch.zeros(1, routing.top_k, dtype=torch.int32)
     backend.moe.look_up(torch.zeros(2, experts), table, torch.zeros(2, dtype=torch.int32), routing)
+    replies_of_replicas = torch.zeros(2, 64, dtype=torch.int32)
+    backend.moe.combine(random(backend, 2, 7168), replies_of_replicas, None, random(backend, 2, 7168))
     backend.activate(random(backend, 2, 4096), "silu", gated=True, limit=10.0)
     starts = torch.zeros(385, dtype=torch.int32)
     for rows, bias in ((8, None), (512, None), (512, torch.zeros(384, 32))):

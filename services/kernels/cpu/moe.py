@@ -14,7 +14,7 @@ from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.rows import ROUNDER
 from transom.services.kernels.cpu.team import UNSPLIT, Team, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
-from transom.services.kernels.moe import Dispatch, Routing, Scoring
+from transom.services.kernels.moe import NO_PLACE, Dispatch, Routing, Scoring
 
 # An empty array stands for None, for which Numba would compile each kernel again.
 _NO_VECTOR = np.empty(0, np.float32)
@@ -66,12 +66,18 @@ class CpuMoe:
         self._team.launch(_look_up, logits, table, tokens, *weighting, expert_ids, weights)
         return expert_ids, weights
 
-    def dispatch(self, tokens: Array, expert_ids: Array, experts: int, weights: Array | None = None) -> Dispatch[Array]:
+    def dispatch(
+        self, tokens: Array, expert_ids: Array, experts: int, weights: Array | None = None, first_expert: int = 0
+    ) -> Dispatch[Array]:
         inputs = np.empty((expert_ids.size, tokens.shape[1]), np.float32)
         starts = np.empty(experts + 1, np.int32)
         places = np.empty_like(expert_ids)
         weights = _NO_ROWS if weights is None else weights
-        self._team.launch(_dispatch, tokens, expert_ids, weights, inputs, starts, places)
+        self._team.launch(_dispatch, tokens, expert_ids, first_expert, weights, inputs, starts, places)
+        if starts[-1] < len(inputs):
+            # Later kernels are spared the unused rows. Their shapes then depend on the routing, which no replay can do.
+            self._team.note_work_outside_kernels()
+            inputs = inputs[: starts[-1]]
         return Dispatch(inputs, starts, places)
 
     def combine(self, outputs: Array, places: Array, weights: Array | None, shared: Array | None) -> Array:
@@ -245,21 +251,27 @@ def _look_up(
 
 
 @helper
-def _sort_pairs(expert_ids: Array, starts: Array, places: Array) -> None:
+def _sort_pairs(expert_ids: Array, first_expert: int, starts: Array, places: Array) -> None:
     """A counting sort. `starts` first has the runs' ends, and moves back as each run is filled from behind."""
     tokens, top_k = expert_ids.shape
+    experts = len(starts) - 1
     for expert in range(len(starts)):
         starts[expert] = 0
     for token in range(tokens):
         for rank in range(top_k):
-            starts[expert_ids[token, rank]] += 1
+            expert = expert_ids[token, rank] - first_expert
+            if 0 <= expert < experts:
+                starts[expert] += 1
     for expert in range(1, len(starts)):
         starts[expert] += starts[expert - 1]
     for token in range(tokens - 1, -1, -1):
         for rank in range(top_k - 1, -1, -1):
-            expert = expert_ids[token, rank]
-            starts[expert] -= 1
-            places[token, rank] = starts[expert]
+            expert = expert_ids[token, rank] - first_expert
+            if 0 <= expert < experts:
+                starts[expert] -= 1
+                places[token, rank] = starts[expert]
+            else:
+                places[token, rank] = NO_PLACE
 
 
 @kernel
@@ -269,6 +281,7 @@ def _dispatch(
     threads: int,
     tokens: Array,
     expert_ids: Array,
+    first_expert: int,
     weights: Array,
     inputs: Array,
     starts: Array,
@@ -277,11 +290,13 @@ def _dispatch(
     """`weights` may be empty."""
     parts = min(threads, len(tokens))
     if part == UNSPLIT:
-        _sort_pairs(expert_ids, starts, places)
+        _sort_pairs(expert_ids, first_expert, starts, places)
         return run_parts(team, this_call(), parts)
     for token in share(len(tokens), part, parts):
         row = tokens[token]
         for rank in range(places.shape[1]):
+            if places[token, rank] == NO_PLACE:
+                continue
             weight = weights[token, rank] if len(weights) else float32(1)
             copy = inputs[places[token, rank]]
             for i in range(len(row)):
@@ -298,11 +313,18 @@ def _combine(
         return run_parts(team, this_call(), parts)
     for token in share(len(sums), part, parts):
         total = sums[token]
+        has_terms = False
         for rank in range(places.shape[1]):
+            if places[token, rank] == NO_PLACE:
+                continue
             weight = weights[token, rank] if len(weights) else float32(1)
             output = outputs[places[token, rank]]
             for i in range(len(total)):
-                total[i] = total[i] + output[i] * weight if rank else output[i] * weight
+                total[i] = total[i] + output[i] * weight if has_terms else output[i] * weight
+            has_terms = True
+        if not has_terms:
+            for i in range(len(total)):
+                total[i] = 0
         if len(shared):
             for i in range(len(total)):
                 total[i] += shared[token, i]

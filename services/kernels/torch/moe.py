@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transom.services.kernels.moe import Dispatch, Routing, Scoring
+from transom.services.kernels.moe import NO_PLACE, Dispatch, Routing, Scoring
 
 
 def choose(
@@ -26,19 +26,24 @@ def look_up(logits: Tensor, table: Tensor, tokens: Tensor, routing: Routing) -> 
     return expert_ids, _weights(_scores(logits, routing), expert_ids, routing)
 
 
-def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch[Tensor]:
-    sorted_ids, order = expert_ids.flatten().sort()
+def dispatch(
+    tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None, first_expert: int = 0
+) -> Dispatch[Tensor]:
+    runs = expert_ids - first_expert
+    is_held = (runs >= 0) & (runs < experts)
+    sorted_runs, order = runs.where(is_held, experts).flatten().sort()
     boundaries = torch.arange(experts + 1, device=tokens.device)
-    starts = torch.searchsorted(sorted_ids, boundaries, out_int32=True)
+    starts = torch.searchsorted(sorted_runs, boundaries, out_int32=True)
     top_k = expert_ids.shape[1]
     inputs = tokens[order // top_k]
     if weights is not None:
         inputs = (inputs * weights.flatten()[order, None]).to(tokens.dtype)
-    return Dispatch(inputs, starts, places=order.argsort().view(expert_ids.shape))
+    places = order.argsort().view(expert_ids.shape)
+    return Dispatch(inputs, starts, places.where(is_held, NO_PLACE))
 
 
 def combine(outputs: Tensor, places: Tensor, weights: Tensor | None, shared: Tensor | None) -> Tensor:
-    rows = outputs[places]
+    rows = functional.pad(outputs, (0, 0, 0, 1))[places]  # NO_PLACE picks the last row, of zeros.
     weighted = rows.float() if weights is None else rows * weights[..., None]
     terms = list(weighted.unbind(1))
     if shared is not None:

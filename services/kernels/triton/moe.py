@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from transom.services.kernels.moe import Dispatch, Routing, Scoring
+from transom.services.kernels.moe import NO_PLACE, Dispatch, Routing, Scoring
 
 _COLUMNS_AT_ONCE = 1024
 _PAIRS_AT_ONCE = 2048
 _INFINITY = tl.constexpr(float("inf"))
+_NO_PLACE = tl.constexpr(NO_PLACE)
 _SOFTMAX = tl.constexpr(Scoring.SOFTMAX.value)
 _SIGMOID = tl.constexpr(Scoring.SIGMOID.value)
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
@@ -41,13 +42,15 @@ def look_up(logits: Tensor, table: Tensor, tokens: Tensor, routing: Routing) -> 
     return expert_ids, weights
 
 
-def dispatch(tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None) -> Dispatch[Tensor]:
+def dispatch(
+    tokens: Tensor, expert_ids: Tensor, experts: int, weights: Tensor | None = None, first_expert: int = 0
+) -> Dispatch[Tensor]:
     pairs = expert_ids.numel()
     width = tokens.shape[1]
     inputs = tokens.new_empty(pairs, width)
     starts = tokens.new_empty(experts + 1, dtype=torch.int32)
     places = torch.empty_like(expert_ids)
-    sort_pairs[experts + 1,](expert_ids, starts, places, pairs, _PAIRS_AT_ONCE, num_warps=8)
+    sort_pairs[experts + 1,](expert_ids, starts, places, pairs, first_expert, _PAIRS_AT_ONCE, num_warps=8)
     grid = (len(tokens), cdiv(width, _COLUMNS_AT_ONCE))
     spread_tokens[grid](tokens, places, weights, inputs, expert_ids.shape[1], width, _COLUMNS_AT_ONCE)
     return Dispatch(inputs, starts, places)
@@ -167,18 +170,33 @@ def _mask_losing_groups(merits: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
     return tl.where(better_groups[:, None] < ROUTING.top_groups, merits, -_INFINITY)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "first_expert"])
 def sort_pairs(
-    expert_ids: tl.tensor, starts: tl.tensor, places: tl.tensor, pairs: tl.tensor, AT_ONCE: tl.constexpr
+    expert_ids: tl.tensor,
+    starts: tl.tensor,
+    places: tl.tensor,
+    pairs: tl.tensor,
+    first_expert: tl.tensor,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    """A counting sort. The program for each of `starts` counts the earlier experts' pairs, and places its own."""
-    expert = tl.program_id(0)
+    """A counting sort. The program for each of `starts` counts the earlier experts' pairs, and places its own.
+
+    The last program has no expert. It marks the pairs that have no place.
+    """
+    run = tl.program_id(0)
+    is_last = run == tl.num_programs(0) - 1
+    expert = first_expert + run
     earlier = tl.zeros((AT_ONCE,), tl.int32)
     for first in range(0, pairs, AT_ONCE):
         some = first + tl.arange(0, AT_ONCE)
-        earlier += (tl.load(expert_ids + some, some < pairs, expert) < expert).to(tl.int32)
+        ids = tl.load(expert_ids + some, some < pairs, expert)
+        is_earlier = (ids >= first_expert) & (ids < expert)
+        earlier += is_earlier.to(tl.int32)
+        tl.store(places + some, _NO_PLACE, is_last & (some < pairs) & ~is_earlier)
     next_place = tl.sum(earlier)
-    tl.store(starts + expert, next_place)
+    tl.store(starts + run, next_place)
+    if is_last:
+        return
     for first in range(0, pairs, AT_ONCE):
         some = first + tl.arange(0, AT_ONCE)
         is_own = tl.load(expert_ids + some, some < pairs, -1) == expert
@@ -204,7 +222,7 @@ def spread_tokens(
     for rank in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + rank).to(tl.int64)
         copy = row if weights is None else (row * tl.load(weights + token * TOP_K + rank)).to(row.dtype)
-        tl.store(inputs + place * WIDTH + columns, copy, columns < WIDTH)
+        tl.store(inputs + place * WIDTH + columns, copy, (columns < WIDTH) & (place != _NO_PLACE))
 
 
 @triton.jit
@@ -224,7 +242,8 @@ def sum_outputs(
     total = tl.zeros((COLUMNS,), tl.float32)
     for rank in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + rank).to(tl.int64)
-        output = tl.load(outputs + place * WIDTH + columns, columns < WIDTH).to(tl.float32)
+        output = tl.load(outputs + place * WIDTH + columns, (columns < WIDTH) & (place != _NO_PLACE), 0.0)
+        output = output.to(tl.float32)
         total += output if weights is None else tl.load(weights + token * TOP_K + rank) * output
     if shared is not None:
         total += tl.load(shared + token * WIDTH + columns, columns < WIDTH).to(tl.float32)

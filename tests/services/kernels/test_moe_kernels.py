@@ -12,6 +12,7 @@ from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.torch import moe as reference
+from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.kernels.triton import runs
 from transom.services.kernels.triton.backend import TritonBackend, TritonStack, chip_of
 from transom.services.kernels.triton.quantized import packing
@@ -35,6 +36,17 @@ def test_of_equal_experts_the_first_wins(backend, name):
 def test_experts_are_looked_up_by_token_and_weighted_by_score(backend):
     _, routing = ROUTINGS["deepseek-v4"]
     cases.check_look_up(backend, 24, routing, tokens=3)
+
+
+@pytest.mark.parametrize("name", ["torch", "cpu", "triton"])
+def test_pairs_for_other_ranks_experts_get_no_rows_and_add_nothing(monkeypatch, name):
+    monkeypatch.setattr("transom.services.kernels.triton.moe._PAIRS_AT_ONCE", 16)
+    backends = {
+        "torch": TorchBackend(CPU, torch.float32),
+        "cpu": CpuOnTensors(threads=2),
+        "triton": TritonBackend(CPU, torch.float32, chip_of(CPU)),
+    }
+    cases.check_some_experts(backends[name], tokens=5)
 
 
 def test_a_limit_clamps_the_gate_and_the_up_projection(backend):
