@@ -11,6 +11,8 @@ from transom.proto.precision import EXACT, KV_DTYPES, KvPath, is_exact, link_dty
 
 RoleName = Literal["context", "generation"]
 
+MOST_REPLICAS = 256
+
 _KV_CACHE_DTYPE = "kv_cache_dtype"
 _SHARDING = "sharding"
 
@@ -19,7 +21,7 @@ class WorkerStatus(Message):
     """What changes while a worker runs. A cost is 0 until it has been measured."""
 
     run: str = ""
-    """A random name for this start of the worker, by which routers notice a restart."""
+    """A random name for this start of the worker, by which routers notice a restart. Its replicas all have the same."""
 
     # Its load, and its speed.
     requests: NonNegativeInt = 0
@@ -52,8 +54,19 @@ class WorkerStatus(Message):
     remote_prefill_failures: NonNegativeInt = 0
 
 
+class ReplicaAddress(Message):
+    """Where one of a worker's data-parallel replicas serves the routes of a worker."""
+
+    port: int = Field(ge=1, le=65535)
+    host: str = Field(default="", pattern=r"^[0-9A-Fa-f.:]{0,45}$")
+    """An IP address. It is empty on the worker's first machine, whose address only the one who asks can know."""
+
+
 class WorkerInfo(Message):
-    """A worker's description of itself. Routers poll it, and pass a context worker's on to generation workers."""
+    """A worker's description of itself. Routers poll it, and pass a context worker's on to generation workers.
+
+    Each data-parallel replica has one of its own, in which it describes only itself.
+    """
 
     role: RoleName
     address: bytes
@@ -72,6 +85,10 @@ class WorkerInfo(Message):
     """Plain strings, since a later release may list some that this one does not know."""
     transfer_dtype: str = Field(default=EXACT, exclude_if=is_exact)
     """The type in which it would like exact KV to cross the link."""
+    other_replicas: tuple[ReplicaAddress, ...] = Field(
+        default=(), max_length=MOST_REPLICAS - 1, exclude_if=lambda replicas: not replicas
+    )
+    """Only the first replica lists them. A router that does not know of them uses that one alone."""
 
     @property
     def kv_cache_dtype(self) -> str:

@@ -17,7 +17,7 @@ from transom.services.router.api.preprocessors.image_memory import ImageMemory
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import Health
-from transom.services.router.fleet.members import Fleet, ready
+from transom.services.router.fleet.members import Fleet, count_ready_workers
 from transom.services.router.images.fetching import Fetcher
 from transom.services.router.images.processor import NoImages
 from transom.services.router.metrics import RouterMetrics
@@ -72,8 +72,8 @@ def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:
 def add_gauges(metrics: RouterMetrics, fleet: Fleet) -> None:
     """Have the gauges read the fleet. They are of the whole router, so only one of its processes may report them."""
     metrics.queued.set_function(lambda: fleet.counts.queued_requests.total)
-    metrics.workers_ready.labels("context").set_function(lambda: len(ready(fleet.contexts)))
-    metrics.workers_ready.labels("generation").set_function(lambda: len(ready(fleet.generations)))
+    metrics.workers_ready.labels("context").set_function(lambda: count_ready_workers(fleet.contexts))
+    metrics.workers_ready.labels("generation").set_function(lambda: count_ready_workers(fleet.generations))
 
 
 def _error_response(path: str, error: ApiError) -> Response:

@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from transom.services.router.fleet.members import Fleet, Member
 from transom.services.router.pipeline.served_model import ServedModel
 
-_SHOWN_STATUS = {"pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes", "transports"}
+_SUMMED_STATUS = ("pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes")
 
 
 def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unready: Callable[[], str | None]) -> None:
@@ -33,7 +33,7 @@ def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unread
             "has_chat_template": model.chat_templates.has_template,
             "status": _overall_status(why_unready(), degradations),
             "degraded": degradations,
-            "workers": [_describe_worker(member) for member in fleet.members],
+            "workers": [_describe_worker(worker) for worker in fleet.workers],
         }
 
 
@@ -54,17 +54,29 @@ def _overall_status(unready_reason: str | None, degradations: list[str]) -> str:
     return "degraded" if degradations else "ok"
 
 
-def _describe_worker(member: Member) -> dict[str, Any]:
+def _describe_worker(worker: Member) -> dict[str, Any]:
+    description = {"role": worker.role} | _describe(worker.replicas)
+    if worker.info is not None:
+        description["capabilities"] = worker.info.effective_capabilities
+        description["kv_cache_dtype"] = worker.info.kv_cache_dtype
+        description["transfer_dtype"] = worker.info.transfer_dtype
+    if len(worker.replicas) > 1:
+        description["replicas"] = [_describe([replica]) for replica in worker.replicas]
+    return description
+
+
+def _describe(replicas: list[Member]) -> dict[str, Any]:
+    """The state of the first of these, with the sums of all."""
+    first = replicas[0]
     description: dict[str, Any] = {
-        "role": member.role,
-        "url": member.url,
-        "ready": member.problem is None,
-        "problem": member.problem,
-        "requests": member.load,
+        "url": first.url,
+        "ready": first.problem is None,
+        "problem": first.problem,
+        "requests": sum(replica.load for replica in replicas),
     }
-    if member.info is not None:
-        description |= member.status.model_dump(include=_SHOWN_STATUS)
-        description["capabilities"] = member.info.effective_capabilities
-        description["kv_cache_dtype"] = member.info.kv_cache_dtype
-        description["transfer_dtype"] = member.info.transfer_dtype
+    if first.info is not None:
+        statuses = [replica.status for replica in replicas if replica.info is not None]
+        for name in _SUMMED_STATUS:
+            description[name] = sum(getattr(status, name) for status in statuses)
+        description["transports"] = sorted({transport for status in statuses for transport in status.transports})
     return description

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Generator, Iterator
 from http.client import HTTPException
 from io import BytesIO
-from itertools import product
+from itertools import cycle, islice, product
 from urllib.error import HTTPError, URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -19,12 +19,15 @@ from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, pairing_fault
 from transom.services.cli.bench.client import PROMPT_IDS
 from transom.services.cli.doctor.findings import Finding, transfer_finding
+from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
 
 PROMPT_TOKENS = 1024
 TIMEOUT_SECONDS = 15
 # All that a missing server, or one that is not Transom, can cause.
 _REQUEST_ERRORS = (TransomError, OSError, HTTPException, ValueError, LookupError)
 _NO_KV_FIX = "let them reach each other on every TCP port, and set UCX_NET_DEVICES to the interface that they share"
+_REPLICA_FIX = "give routers the worker's own http address, and let them reach its machines on every TCP port"
+_GRAVITY = ("ok", "warning", "problem")
 
 
 def check_fleet(
@@ -35,10 +38,12 @@ def check_fleet(
         worker_urls = yield from _check_router(router_url, worker_urls, api_key)
 
     roles = {}
+    replica_urls = {}
     for url in worker_urls:
         try:
-            roles[url] = _fetch_info(url, token).role
-            yield Finding("ok", f"the {roles[url]} worker at {url} answers")
+            info = _fetch_info(url, token)
+            roles[url] = info.role
+            replica_urls[url] = yield from _check_replicas(url, info, token)
         except _REQUEST_ERRORS as error:
             yield _unreachable("worker", url, error, "--cluster-token")
 
@@ -46,7 +51,7 @@ def check_fleet(
     generation_urls = [url for url, role in roles.items() if role == "generation"]
     for context_url, generation_url in product(context_urls, generation_urls):
         try:
-            yield _check_transfer(context_url, generation_url, token)
+            yield _check_transfers(replica_urls[context_url], replica_urls[generation_url], token)
         except _REQUEST_ERRORS as error:
             yield Finding("problem", f"a request to {generation_url} failed: {error}", "see that worker's log")
 
@@ -65,12 +70,42 @@ def _check_router(url: str, worker_urls: list[str], api_key: SecretStr | None) -
     return worker_urls
 
 
+def _check_replicas(url: str, worker: WorkerInfo, token: SecretStr | None) -> Generator[Finding, None, list[str]]:
+    """Yield that a worker answers, and which of its replicas do not. Return the URLs of those that do."""
+    size = f", and has {1 + len(worker.other_replicas)} replicas" if worker.other_replicas else ""
+    yield Finding("ok", f"the {worker.role} worker at {url} answers{size}")
+    answering = [url]
+    for index, replica in enumerate(worker.other_replicas, start=1):
+        its_url = replica_url(url, replica)
+        fault = why_out_of_bounds(url, replica) or _replica_fault(its_url, worker.status.run, token)
+        if fault:
+            yield Finding("problem", f"replica {index} of {url}, at {its_url}, cannot be used: {fault}", _REPLICA_FIX)
+        else:
+            answering.append(its_url)
+    return answering
+
+
+def _replica_fault(url: str, run: str, token: SecretStr | None) -> str | None:
+    try:
+        is_same_worker = _fetch_info(url, token).status.run == run
+    except _REQUEST_ERRORS as error:
+        return str(error.reason if isinstance(error, URLError) else error)
+    return None if is_same_worker else "another worker answers there"
+
+
 def _unreachable(role: str, url: str, error: Exception, secret_flag: str) -> Finding:
     if isinstance(error, HTTPError) and error.code == 401:
         return Finding("problem", f"the {role} at {url} wants a secret", f"give doctor its {secret_flag}")
     cause = error.reason if isinstance(error, URLError) else error
     fix = "start it, or correct the URL or its --host"
     return Finding("problem", f"the {role} at {url} gives no usable answer: {cause}", fix)
+
+
+def _check_transfers(context_urls: list[str], generation_urls: list[str], token: SecretStr | None) -> Finding:
+    """Have each replica of two workers take part in a transfer, and return the first of the gravest findings."""
+    pairs = islice(zip(cycle(context_urls), cycle(generation_urls)), max(len(context_urls), len(generation_urls)))
+    findings = [_check_transfer(context_url, generation_url, token) for context_url, generation_url in pairs]
+    return max(findings, key=lambda finding: _GRAVITY.index(finding.level))
 
 
 def _check_transfer(context_url: str, generation_url: str, token: SecretStr | None) -> Finding:

@@ -10,7 +10,6 @@ import uvloop
 from prometheus_client.metrics_core import Metric
 
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
-from transom.services.router.api_servers.pipe import Pipe
 from transom.services.router.api_servers.replication import Change, ReplicaFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
 from transom.services.router.app import create_app, read_limits
@@ -20,6 +19,7 @@ from transom.services.router.fleet.members import Member
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.setup import RouterSetup
 from transom.services.server.handover import Handover
+from transom.services.server.pipe import Pipe
 from transom.services.server.serving import Drain, serve
 
 _HEARTBEAT_SECONDS = 0.25

@@ -17,8 +17,6 @@ from prometheus_client.metrics_core import Metric
 from transom import TransomError
 from transom.services.router.api_servers.api_server import run_api_server
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
-from transom.services.router.api_servers.metric_sums import sum_metrics
-from transom.services.router.api_servers.pipe import Pipe
 from transom.services.router.api_servers.replication import Change, Convicted, Lost, PublishedFleet
 from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
 from transom.services.router.app import add_gauges
@@ -27,6 +25,8 @@ from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.metrics import RouterMetrics
 from transom.services.router.setup import RouterSetup
 from transom.services.server.handover import hand_over, handover_pair
+from transom.services.server.metric_sums import sum_metrics
+from transom.services.server.pipe import Pipe
 from transom.services.server.processes import describe_exit, fork
 from transom.services.server.serving import Drain
 

@@ -64,7 +64,7 @@ class FleetClient:
                     last_loss = self._on_failure(attempt.failure, placement, failover)
                 elif attempt.fault is not None:
                     problem = describe_fault(attempt.fault, self._session)
-                    last_loss = f"the generation worker at {attempt.worker.url} is gone: {problem}; "
+                    last_loss = f"the {attempt.worker.name} is gone: {problem}; "
                     failover.on_loss(_kind_of_loss(attempt), attempt.worker)
                 else:
                     failover.end()
@@ -86,7 +86,7 @@ class FleetClient:
         self.fleet.on_failure(context, f"a transfer from it failed: {failure.reason}")
         self._health.poll_soon(context)
         failover.on_loss(Loss.CONTEXT, context)
-        return f"the context worker at {context.url} is gone: {failure.reason}; "
+        return f"the {context.name} is gone: {failure.reason}; "
 
     async def _judge(self, failover: Failover, trace: Trace, last_loss: str) -> None:
         """After a loss, raise the error that ends the request, unless it may be tried again."""

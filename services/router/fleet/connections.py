@@ -116,7 +116,7 @@ class Channel:
         # The session's own limit on silence starts only when a request's body has ended, and this one never does.
         silence_seconds = self._session.timeout.sock_read
         async with asyncio.timeout(silence_seconds):
-            response = await self._session.post(self._url, data=self._request_body())
+            response = await self._session.post(self._url, data=self._request_body(), allow_redirects=False)
         try:
             if response.status != 200:
                 raise ProtocolError(decode(await response.read(), Failure).reason)
@@ -171,7 +171,8 @@ def _too_large(error: ProtocolError) -> Failure:
 async def _post_generate(session: aiohttp.ClientSession, attempt: Attempt) -> None:
     """Run an attempt as a `POST /generate`, which closing the connection cancels."""
     try:
-        async with session.post(f"{attempt.worker.address}/generate", data=encode(attempt.request)) as response:
+        url = f"{attempt.worker.address}/generate"
+        async with session.post(url, data=encode(attempt.request), allow_redirects=False) as response:
             if response.status == 200:
                 attempt.on_accepted()
                 await _read_outputs(response, attempt)

@@ -109,7 +109,7 @@ class Failover:
             self._keep_twins_waiting()
             self._trial_workers = workers
             for worker in workers:
-                worker.counts.trials.add(1)
+                worker.trials.add(1)
 
     def _keep_twins_waiting(self) -> None:
         """If this one is to blame, its other choices and copies need not each prove that."""
@@ -147,7 +147,7 @@ class Failover:
         was_on_trial = bool(self._trial_workers)
         stages = Stage.PREFILL if loss is Loss.CONTEXT else self._stages_on_generation_worker()
         # First, since `end` frees the worker for the trials of other processes.
-        worker.counts.losses.add(1)
+        worker.losses.add(1)
         self.end()
         self._losses += 1
         if loss is Loss.NOT_SENT:
@@ -156,7 +156,7 @@ class Failover:
             self._keep_twins_waiting()  # until the verdict, and the `end` after it
 
         if loss is Loss.CONTEXT:
-            worker.last_failed_transfer = self._fleet.answers
+            worker.first.last_failed_transfer = self._fleet.answers
         suspect = self.suspect = self.suspect or Suspect()
         may_live = loss is not Loss.WHILE_RUNNING
         suspect.casualties.append(Casualty(worker, self._runs[worker], self._fleet.answers, stages, may_live))
@@ -198,7 +198,7 @@ class Failover:
 
     def _free_trial_workers(self, keep: int) -> None:
         while len(self._trial_workers) > keep:
-            self._trial_workers.pop().counts.trials.add(-1)
+            self._trial_workers.pop().trials.add(-1)
 
     def _end_prefill(self) -> None:
         if self._is_prefilling and self._placement is not None:

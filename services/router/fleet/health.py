@@ -94,36 +94,43 @@ class HealthChecker:
             self._fleet.set_members(role, discovery.workers())
 
     def _update_pollers(self, tasks: asyncio.TaskGroup) -> None:
-        members = set(self._fleet.members)
+        members = {member for member in self._fleet.members if not member.is_out_of_bounds}
         for member in self._pollers.keys() - members:
             self._pollers.pop(member).task.cancel()
-            log.info("%s worker at %s: it has left", member.role, member.address)
+            if member.index == 0:
+                log.info("%s worker at %s: it has left", member.role, member.address)
         for member in members - self._pollers.keys():
             is_due = asyncio.Event()
-            task = tasks.create_task(self._keep_polling(member, is_due))
+            task = tasks.create_task(self._keep_polling(member, is_due, tasks))
             self._pollers[member] = _Poller(task, is_due)
 
     def _is_awaited(self, member: Member) -> bool:
         """Tell whether the router's start-up still waits for this worker. Those that join later are not waited for."""
-        if member.has_answered or self._has_been_ready:
+        if member.has_answered or member.is_out_of_bounds or self._has_been_ready:
             return False
         return time.monotonic() - self._started_at < STARTUP_SECONDS
 
-    async def _keep_polling(self, member: Member, is_due: asyncio.Event) -> None:
+    async def _keep_polling(self, member: Member, is_due: asyncio.Event, tasks: asyncio.TaskGroup) -> None:
         """Poll one worker, and log each change in its health. One that is awaited is polled quickly and quietly."""
         logged_problem = member.problem
         while True:
             is_due.clear()
+            listing = member.listing
             try:
                 await self._poll(member)
             except WORKER_FAULTS as error:
                 self._fleet.on_failure(member, describe_fault(error, self._session))
+            if member.index:
+                member.has_answered = True  # A replica is listed once it has loaded, so start-up waits for one poll.
+            elif member.listing != listing:
+                self._update_pollers(tasks)
+                for refused in (replica for replica in member.replicas if replica.is_out_of_bounds):
+                    _log_health(refused)
 
             self._log_switch_of_model()
             if not self._is_awaited(member) and member.problem != logged_problem:
                 logged_problem = member.problem
-                level = logging.WARNING if member.problem else logging.INFO
-                log.log(level, "%s worker at %s: %s", member.role, member.url, member.problem or "ready")
+                _log_health(member)
 
             await asyncio.sleep(QUICK_POLL_SECONDS)
             if not self._is_awaited(member):
@@ -137,17 +144,23 @@ class HealthChecker:
             log.warning("no usable generation worker has the model served so far; now its %s", difference(before, now))
 
     async def _poll(self, member: Member) -> None:
-        losses = member.counts.losses.total
-        async with self._session.get(f"{member.address}/info") as response:
+        if member.index and member.first.info is None:
+            return  # If its worker has died, any program may have this replica's port by now.
+        losses = member.losses.total
+        async with self._session.get(f"{member.address}/info", allow_redirects=False) as response:
             if response.status != 503:  # with a 503 it may still be loading, and is worth waiting for
                 member.has_answered = True
             answer = decode(await response.read(), WorkerInfo, Failure)
         if isinstance(answer, Failure):
             self._fleet.on_failure(member, answer.reason)
             return
-        if member.counts.losses.total != losses:
+        if member.losses.total != losses:
             return  # It may have answered just before it died.
         assert isinstance(answer, WorkerInfo)
+        listing = member.first.listing
+        if member.index and (listing is None or listing.run != answer.status.run):
+            self._fleet.on_failure(member, "another worker answers at its address")
+            return
         self._fleet.on_info(member, answer, time.monotonic())
         if self._routing.needs_events(member) and answer.status.next_event != member.next_event:
             await self._fetch_cache_events(member)
@@ -155,10 +168,16 @@ class HealthChecker:
     async def _fetch_cache_events(self, member: Member) -> None:
         """Bring the router's copy of the worker's cache keys up to date."""
         query = {"run": member.run, "start": str(member.next_event)}
-        async with self._session.get(f"{member.address}/cache_events", params=query) as response:
+        async with self._session.get(f"{member.address}/cache_events", params=query, allow_redirects=False) as response:
             try:
                 page = await response.json()
                 events = [(each["kind"], each["window"], bytes.fromhex(each["key"])) for each in page["events"]]
                 self._fleet.on_cache_page(member, CachePage(page["run"], page["next"], page["snapshot"], events))
             except (ValueError, KeyError, TypeError):
                 raise ProtocolError("the cache events are malformed") from None
+
+
+def _log_health(member: Member) -> None:
+    # What holds for the whole worker is said once, of its first replica.
+    if member.index == 0 or (member.problem and not member.first.problem):
+        log.log(logging.WARNING if member.problem else logging.INFO, "%s: %s", member.name, member.problem or "ready")

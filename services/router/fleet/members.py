@@ -1,4 +1,8 @@
-"""What the router knows of its workers. No I/O, no clock."""
+"""What the router knows of its workers. No I/O, no clock.
+
+Each of a worker's data-parallel replicas has its own cache and load, and so is a `Member` for routing to choose. But
+replicas live and die together: while one is lost none is ready, and quarantine takes them for one worker.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,15 +11,16 @@ from typing import NamedTuple
 
 from transom.proto.capabilities import Capability
 from transom.proto.identity import difference
-from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus, pairing_fault
+from transom.proto.workers import ReplicaAddress, RoleName, WorkerInfo, WorkerStatus, pairing_fault
 from transom.services.router.fleet.convictions import Convictions
-from transom.services.router.fleet.counts import Counts, WorkerCounts
+from transom.services.router.fleet.counts import Count, Counts, WorkerCounts
+from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
 
 DEGRADED_FOR_SECONDS = 30.0
 _NEEDED_FOR_ROLE = {"context": Capability.PREFILL, "generation": Capability.GENERATE}
 
-MemberKey = tuple[RoleName, str]
-"""A worker's role and address."""
+MemberKey = tuple[RoleName, str, str]
+"""A worker's role and address, and the address of one of its replicas."""
 
 
 class CachePage(NamedTuple):
@@ -27,9 +32,16 @@ class CachePage(NamedTuple):
     events: list[tuple[str, str, bytes]]
 
 
+class Listing(NamedTuple):
+    """The replicas after the first, in one run of a worker."""
+
+    run: str
+    addresses: tuple[ReplicaAddress, ...]
+
+
 @dataclass(eq=False)
 class Member:
-    """One worker, as of its last answer and of the requests that this router has sent it since."""
+    """One worker or replica, as of its last answer and of the requests that this router has sent it since."""
 
     role: RoleName
     address: str
@@ -45,12 +57,22 @@ class Member:
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
     losses_at_last_answer: int = 0
+    fallback_at: float | None = None
+    """When it last reported that a remote prefill had failed."""
+
+    index: int = 0
+    """Its number among its worker's replicas."""
+    replicas: list["Member"] = field(init=False, repr=False)
+    """All of them, with itself."""
+    is_out_of_bounds: bool = False
+    """It is a replica at an address to which the router does not connect."""
+
+    # Only the first replica has these, for the whole worker.
+    listing: Listing | None = None
     last_failed_transfer: int = -1
     """How many polls had been answered when a transfer from it was last reported lost."""
     drained_run: str | None = None
     """The last of its runs that was seen draining."""
-    fallback_at: float | None = None
-    """When it last reported that a remote prefill had failed."""
 
     # The load that other routers have put on it.
     foreign_requests: int = 0
@@ -61,9 +83,36 @@ class Member:
     run: str = ""
     next_event: int = 0
 
+    def __post_init__(self) -> None:
+        self.replicas = [self]
+
+    @property
+    def first(self) -> "Member":
+        """The replica that has the worker's own address, and stands for the whole worker."""
+        return self.replicas[0]
+
     @property
     def key(self) -> MemberKey:
-        return self.role, self.address
+        return self.role, self.first.address, self.address
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        worker = f"{self.role} worker at {self.first.url}"
+        return f"{worker} (replica {self.index}, at {self.url})" if self.index else worker
+
+    @property
+    def trials(self) -> Count:
+        return self.replicas[0].counts.trials
+
+    @property
+    def losses(self) -> Count:
+        return self.replicas[0].counts.losses
+
+    @property
+    def reached_replicas(self) -> list["Member"]:
+        """Those that have ever answered. Any other may just be behind a firewall, and says nothing of its worker."""
+        return [replica for replica in self.replicas if replica.last_answer]
 
     @property
     def requests(self) -> int:
@@ -75,12 +124,12 @@ class Member:
 
     @property
     def has_trial(self) -> bool:
-        return self.counts.trials.total > 0
+        return self.trials.total > 0
 
     @property
     def is_lost_since_last_answer(self) -> bool:
         """Another of the router's processes may know this before `problem` says so here."""
-        return self.counts.losses.total != self.losses_at_last_answer
+        return self.losses.total != self.losses_at_last_answer
 
     @property
     def load(self) -> int:
@@ -136,24 +185,29 @@ class Fleet:
     def members(self) -> list[Member]:
         return self.contexts + self.generations
 
+    @property
+    def workers(self) -> list[Member]:
+        """Each worker once, as its first replica."""
+        return [member for member in self.members if member.index == 0]
+
     def of_role(self, role: RoleName) -> list[Member]:
         return self.contexts if role == "context" else self.generations
 
     def find(self, key: MemberKey) -> Member | None:
-        role, address = key
-        return next((member for member in self.of_role(role) if member.address == address), None)
+        role, _, address = key
+        return next((member for member in self.of_role(role) if member.address == address and member.key == key), None)
 
     def set_members(self, role: RoleName, urls: Mapping[str, str]) -> None:
         """Replace the workers of a role, given their URLs by address. Those that stay keep their state."""
-        known = {member.address: member for member in self.of_role(role)}
+        known = {member.address: member for member in self.of_role(role) if member.index == 0}
         members = []
         for address, url in urls.items():
             member = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
             member.url = url
-            members.append(member)
+            members += member.replicas
         self.of_role(role)[:] = members
         for departed in known.values():
-            self.counts.retire(departed.counts)
+            self._retire(departed.replicas)
         self._update_readiness()
 
     def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
@@ -164,24 +218,27 @@ class Fleet:
             member.fallback_at = now
         if status.run != member.run:
             member.forget_cache()
-        member.info = info
+        has_new_replicas = member.index == 0 and self._follow_listing(member, info)
+        # A context worker's info travels with every request, which has no use for the list.
+        member.info = info.model_copy(update={"other_replicas": ()}) if info.other_replicas else info
         member.has_answered = True
         self.answers += 1
         member.last_answer = self.answers
-        member.losses_at_last_answer = member.counts.losses.total
+        member.losses_at_last_answer = member.losses.total
         if status.is_draining:
-            member.drained_run = status.run
+            member.first.drained_run = status.run
         member.foreign_requests = max(0, status.requests - member.requests)
         member.foreign_tokens = max(0, status.queued_tokens - member.queued_tokens)
-        if before is None or (before.status.run, before.status.is_draining) != (status.run, status.is_draining):
+        is_as_before = before and (before.status.run, before.status.is_draining) == (status.run, status.is_draining)
+        if has_new_replicas or not is_as_before:
             self._update_readiness()
 
     def on_failure(self, member: Member, problem: str) -> None:
-        """The worker could not be reached. It gets no requests until it answers again."""
+        """The member could not be reached. Its worker gets no requests until it answers again."""
         was_known = member.info is not None
         member.info = None
         member.problem = problem
-        if was_known:
+        if was_known or len(member.replicas) > 1:
             self._update_readiness()
 
     def on_cache_page(self, member: Member, page: CachePage) -> None:
@@ -206,23 +263,56 @@ class Fleet:
 
     def why_unavailable(self) -> str:
         problems = "; ".join(
-            f"{member.url}: {member.problem or 'it does not suit the request'}" for member in self.generations
+            f"{member.url}: {member.problem or 'it does not suit the request'}"
+            for member in self.generations
+            if member.index == 0
         )
         return f"no generation worker is ready ({problems})"
 
     def degradations(self, now: float) -> list[str]:
         """What is wrong with a fleet that may still be serving, in sentences for its operator."""
-        found = [
-            f"the {each.role} worker at {each.url} is not ready: {each.problem}"
-            for each in self.members
-            if each.problem
-        ]
+        found = []
+        for worker in self.workers:
+            members = [worker] if worker.problem else worker.replicas
+            found += [f"the {each.name} is not ready: {each.problem}" for each in members if each.problem]
         if self.contexts and not ready(self.contexts):
             found.append("no context worker is ready, so generation workers prefill")
-        for member, _ in ready(self.generations):
-            if member.fallback_at is not None and now - member.fallback_at < DEGRADED_FOR_SECONDS:
-                found.append(f"remote prefills for {member.url} have failed in the last {DEGRADED_FOR_SECONDS:g} s")
+        falling_back = [
+            member.first
+            for member, _ in ready(self.generations)
+            if member.fallback_at is not None and now - member.fallback_at < DEGRADED_FOR_SECONDS
+        ]
+        for worker in dict.fromkeys(falling_back):
+            found.append(f"remote prefills for {worker.url} have failed in the last {DEGRADED_FOR_SECONDS:g} s")
         return found
+
+    def _follow_listing(self, first: Member, info: WorkerInfo) -> bool:
+        """Have a member for each replica that a worker lists, and return whether they are new, as after a restart."""
+        listing = Listing(info.status.run, info.other_replicas) if info.other_replicas else None
+        members = self.of_role(first.role)
+        if listing == first.listing or first not in members:
+            return False
+        replicas = [first]
+        for index, address in enumerate(info.other_replicas, start=1):
+            url = replica_url(first.address, address)
+            replica = Member(first.role, url, url, self.counts.for_new_worker(), index=index)
+            replica.replicas = replicas
+            fault = why_out_of_bounds(first.address, address)
+            if fault:
+                replica.is_out_of_bounds = True
+                replica.problem = f"refused: {fault}"
+            replicas.append(replica)
+
+        start = members.index(first)
+        members[start : start + len(first.replicas)] = replicas
+        self._retire(first.replicas[1:])
+        first.replicas = replicas
+        first.listing = listing
+        return True
+
+    def _retire(self, members: list[Member]) -> None:
+        for member in members:
+            self.counts.retire(member.counts)
 
     def _update_readiness(self) -> None:
         models = [info.model for _, info in self._usable_generations()]
@@ -232,10 +322,11 @@ class Fleet:
             self._judge_members()
 
     def _usable_generations(self) -> list[tuple[Member, WorkerInfo]]:
-        """Those that would be ready if theirs were the identity that is served."""
+        """The workers that would be ready if theirs were the identity that is served."""
         return [
             (member, info)
             for member in self.generations
+            if member.index == 0 and not _lost_replica(member)
             if (info := member.info) and not info.status.is_draining and not self._own_fault("generation", info)
         ]
 
@@ -244,8 +335,11 @@ class Fleet:
         for member in self.generations + self.contexts:
             if member.info is None:
                 continue
+            lost = _lost_replica(member)
             if member.info.status.is_draining:
                 member.problem = "it is draining"
+            elif lost:
+                member.problem = f"its replica {lost.index} is lost: {lost.problem}"
             else:
                 mismatch = self._mismatch(member.role, member.info)
                 member.problem = f"refused: its {mismatch}" if mismatch else None
@@ -282,5 +376,14 @@ class Fleet:
         return fault
 
 
+def _lost_replica(member: Member) -> Member | None:
+    """A replica of the same worker that has stopped answering. The others may outlive it, but not for long."""
+    return next((replica for replica in member.reached_replicas if replica.info is None), None)
+
+
 def ready(members: list[Member]) -> list[tuple[Member, WorkerInfo]]:
     return [(member, member.info) for member in members if member.info is not None and member.problem is None]
+
+
+def count_ready_workers(members: list[Member]) -> int:
+    return sum(member.index == 0 for member, _ in ready(members))

@@ -12,6 +12,9 @@ A trial goes only to workers that have answered a poll since the loss. So worker
 does, convict nobody. Nor do a death in prefill and one in decode, which cannot have one cause. The loss of a worker
 that was draining, or that still answers polls behind a broken KV link, is *explained*, and needs no trial.
 
+A worker's replicas die together, though not in the same moment. So they have one trial among them, and only once all
+have answered.
+
 Clients retry errors, so a convicted request is refused for a while, whoever sends it.
 """
 
@@ -68,7 +71,7 @@ class Casualty:
         worker = self.worker
         has_answered = worker.info is not None and worker.last_answer > self.answers
         has_survived = self.may_live and has_answered and worker.status.run == self.run
-        self._is_explained |= has_survived or worker.drained_run == self.run
+        self._is_explained |= has_survived or worker.first.drained_run == self.run
         return self._is_explained
 
 
@@ -92,7 +95,11 @@ class Suspect:
         return len(self._lost("generation")) >= MOST_GENERATIONS_TRIED
 
     def is_known_alive(self, worker: Member) -> bool:
-        return worker.last_answer > self.casualties[-1].answers and not worker.is_lost_since_last_answer
+        answers_at_loss = self.casualties[-1].answers
+        return all(
+            replica.last_answer > answers_at_loss and not replica.is_lost_since_last_answer
+            for replica in worker.reached_replicas
+        )
 
     def free_among(self, workers: list[Member]) -> list[Member]:
         """Those that could take its trial now."""
@@ -103,7 +110,7 @@ class Suspect:
         """Those that have failed neither this request, nor any other since it became a suspect."""
         if len(self._lost("context")) >= CONTEXTS_TRIED:
             return []
-        return [context for context in contexts if context.last_failed_transfer < self.casualties[0].answers]
+        return [context for context in contexts if context.first.last_failed_transfer < self.casualties[0].answers]
 
     def _lost(self, role: RoleName) -> list[Member]:
         return [each.worker for each in self.casualties if each.worker.role == role]

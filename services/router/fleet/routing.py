@@ -247,13 +247,19 @@ class Routing:
     def _pick(self, members: list[Member], estimate: CacheEstimate, count: int) -> list[Member]:
         """The `count` cheapest workers, best first. Among equals, the one that was picked longest ago wins.
 
-        One that has a trial comes last, since it may be about to die.
+        One that has a trial comes last, since it may be about to die. No two are replicas of one worker, since the
+        second is for when the first has failed.
         """
 
         def rank(member: Member) -> tuple[bool, int, int]:
             return member.has_trial, self._cost(member, estimate), member.counts.last_pick.total
 
-        best = sorted(members, key=rank)[:count]
+        best: list[Member] = []
+        for member in sorted(members, key=rank):
+            if all(each.first is not member.first for each in best):
+                best.append(member)
+            if len(best) == count:
+                break
         if best:
             picks = self.fleet.counts.picks
             picks.add(1)

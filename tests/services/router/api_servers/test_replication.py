@@ -8,7 +8,7 @@ import pytest
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
-from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus
 from transom.services.router.api_servers.replication import PublishedFleet, ReplicaFleet
 from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
 from transom.services.router.fleet.failover import Failover, Loss
@@ -42,7 +42,7 @@ class Router:
 
     def random_discovery(self):
         for role in ("context", "generation"):
-            addresses = [f"{role}{number}" for number in self.rng.sample(range(4), 3)]
+            addresses = [f"http://{role}{number}" for number in self.rng.sample(range(4), 3)]
             self.fleet.set_members(role, {address: address for address in addresses})
 
     def random_answer(self):
@@ -58,10 +58,16 @@ class Router:
             model=MODEL | {"weights": status.run},
             transport={},
             status=status,
+            other_replicas=self._replicas_of(member, status.run),
         )
         self.fleet.on_info(member, info, now=0)
         event = (self.rng.choice(["stored", "removed"]), "full", bytes([self.rng.randrange(4)]))
         self.fleet.on_cache_page(member, CachePage(status.run, 1, self.rng.random() < 0.1, [event]))
+
+    def _replicas_of(self, member, run):
+        """Half of the workers have three replicas, whose ports differ from run to run."""
+        has_replicas = member.index == 0 and member.address[-1] in "01"
+        return tuple(ReplicaAddress(port=ord(run) + offset) for offset in (0, 100) if has_replicas)
 
     def random_loss(self):
         fleet = self.rng.choice([self.fleet, *self.replicas])

@@ -1,4 +1,4 @@
-"""The pipe between the coordinator and one API server. Both ends are ours, so it carries pickles."""
+"""A pipe between two processes of one router or worker. Both ends are ours, so it carries pickles."""
 
 import asyncio
 import itertools
@@ -36,7 +36,8 @@ class Pipe:
 
     @classmethod
     async def open(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=end))
+        connect = asyncio.open_unix_connection if end.family == socket.AF_UNIX else asyncio.open_connection
+        return cls(*await connect(sock=end))
 
     def send(self, message: object) -> None:
         """Send without waiting. If the other end has long stopped reading, this breaks the pipe."""
@@ -44,7 +45,7 @@ class Pipe:
         if transport.is_closing():
             return
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-            log.error("another of the router's processes has stopped reading")
+            log.error("another of this server's processes has stopped reading")
             transport.abort()
             return
         data = pickle.dumps(message)
