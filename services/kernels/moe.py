@@ -80,4 +80,4 @@ class MoeKernels(Protocol[Array]):
         """
 
     def combine(self, outputs: Array, places: Array, weights: Array | None, shared: Array | None, /) -> Array:
-        """Add up each token's rows of `outputs` times any weights, and then its row of `shared`. `NO_PLACE` adds nothing."""
+        """Add up each token's rows of `outputs` times any weights, then its `shared`. NO_PLACE adds nothing."""
