@@ -1,6 +1,7 @@
-"""Loads a model's layers, and runs them. What differs between families is inside the layers.
+"""Loads one stage of a model, and runs it. What differs between families is inside the layers.
 
-Each rank has a share of the heads, of each MLP's width and of the vocabulary, and all of the residual.
+Each rank has a share of its stage's heads, of each MLP's width and of the vocabulary, and all of the residual. The
+first stage has the embedding, and the last has the head. Without a pipeline, one stage is both.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,12 +9,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic
 
-import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Backend, Layers, ReplayingBackend
 from transom.services.kernels.batch import Array, Batch
-from transom.services.kernels.hyper_connections import Reader
+from transom.services.kernels.hyper_connections import ResidualRow
+from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.layers.decoder_layer import LayerLoader, Slot
 from transom.services.models.layers.embedding import (
     OutputHead,
@@ -22,87 +23,17 @@ from transom.services.models.layers.embedding import (
     load_learned_positions,
     load_output_head,
 )
-from transom.services.models.layers.layer_inputs import LayerInput, load_layer_input_embedding
+from transom.services.models.layers.layer_inputs import LayerInput, WithLayerInputs, load_layer_input_embedding
 from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.residual import Residual, residual_of
 from transom.services.models.layers.specs import AttentionSpec, DecoderSpec
-from transom.services.models.layers.sublayers import HashedFeedForward, MixerFront, Mixing, Pass, Sublayer
-from transom.services.models.loading.projections import Projection
+from transom.services.models.layers.stacks import EarlierStack, Ending, LayerStack
+from transom.services.models.layers.sublayers import HashedFeedForward, Mixing, Pass, Sublayer
 from transom.services.models.loading.shard import Shard
-from transom.services.models.ranks import Ranks
 
-# It makes the layers' `extra` from the batch and the tokens' embeddings.
-ExtraEmbedding = Callable[[Batch[Array], Array], Array]
-
-
-@dataclass(frozen=True)
-class Ending(Generic[Array]):
-    """All that follows the last write to the cache. Only the rows whose hidden state is wanted need it."""
-
-    backend: Backend[Array]
-    mixer_output: Projection[Array]
-    sublayers: list[Sublayer[Array]]
-    read: Reader[Array]
-    """With the final norm."""
-    reads_pass: bool
-    """Some sublayer needs more of a token than its residual: another layer's KV, its own input, or its id."""
-
-    def __call__(self, residual: Any, mixed: Any, step: Pass) -> Any:
-        batch = step.batch
-        rows = batch.output_rows
-        is_every_row_in_order = batch.decodes == len(rows) == len(residual)
-        if is_every_row_in_order:
-            return self._run(residual, mixed, step)
-        if not self.reads_pass:
-            return self._run(residual[rows], mixed[rows], step)
-        # A scored prompt wants all of its rows, and they attend faster together than each on its own.
-        if len(rows) >= len(batch.query_starts):
-            return self._run(residual, mixed, step)[rows]
-        extra = None if step.extra is None else step.extra[rows]
-        return self._run(residual[rows], mixed[rows], Pass(self._as_decodes(batch), step.pools, extra))
-
-    def _run(self, residual: Array, mixed: Array, step: Pass) -> Any:
-        update: Array | None = self.mixer_output(mixed)
-        for sublayer in self.sublayers:
-            update = sublayer(residual, update, step)
-        return self.read(residual, update)
-
-    def _as_decodes(self, batch: Batch[Any]) -> Batch[Array]:
-        """Make each output row a sequence with a single token, which reads the pages that it would have read."""
-        rows = batch.output_rows
-        table_offsets = self.backend.tensor(batch.table_offsets)
-        sequences = self.backend.tensor(batch.sequence_of_token[rows])
-        starts: Any = self.backend.array(torch.arange(len(rows) + 1, dtype=torch.int32, device=sequences.device))
-        return Batch(
-            tokens=batch.tokens[rows],
-            positions=batch.positions[rows],
-            sequence_of_token=starts[:-1],
-            query_starts=starts,
-            output_rows=starts[:-1],
-            table_offsets=self.backend.array(table_offsets.index_select(1, sequences)),
-            page_table=batch.page_table,
-            decodes=len(rows),
-        )
-
-
-@dataclass(frozen=True)
-class LayerStack(Generic[Array]):
-    """All layers, cut at the last write to the cache. A decoder that only makes KV has no ending."""
-
-    sublayers: list[Sublayer[Array]]
-    last_writer: MixerFront[Array]
-    ending: Ending[Array] | None
-
-    def __call__(self, residual: Array, extra: Array | None, batch: Batch[Any], pools: Sequence[Array]) -> Any:
-        step = Pass(batch, pools, extra)
-        update = None
-        for sublayer in self.sublayers:
-            update = sublayer(residual, update, step)
-        stored = self.last_writer.store(residual, update, step)
-        if self.ending is None or len(batch.output_rows) == 0:
-            return None
-        return self.ending(residual, self.last_writer.mixer.attend(stored, step), step)
+# It runs a stage's layers on the embeddings, or on what the stage before has handed over, and overwrites those.
+Body = Callable[[Array, Batch[Array], Sequence[Array]], Array | None]
 
 
 @dataclass(frozen=True)
@@ -110,80 +41,148 @@ class Decoder(Generic[Array]):
     """One rank's part of a model. One that only makes KV has no head."""
 
     backend: Backend[Array]
-    ranks: Ranks
-    embedding: TokenTable[Array]
-    extra_embedding: ExtraEmbedding[Array] | None
-    layers: Layers[Array]
+    embedding: TokenTable[Array] | None
+    body: Body[Array]
     head: OutputHead[Array] | None
+    exchange: ExpertExchange | None
 
     def forward(
-        self, batch: Batch[Any], pools: Sequence[Array], images: Iterable[tuple[slice, Tensor]]
+        self,
+        batch: Batch[Any],
+        pools: Sequence[Array],
+        images: Iterable[tuple[slice, Tensor]],
+        received: Tensor | None = None,
     ) -> Array | None:
         """Write the batch's KV to its groups' views of the pool, and return the hidden state of any output rows.
 
-        `images` has the rows of placeholders, with the embeddings that replace theirs.
+        `images` has the rows of placeholders, with the embeddings that replace theirs. A stage before the last returns
+        a row of `handed_width` for every token instead, which the next stage is given as `received`.
         """
-        residual = self.embedding(batch.tokens)
-        for rows, embeddings in images:
-            self.backend.tensor(residual)[rows] = embeddings
-        extra = None if self.extra_embedding is None else self.extra_embedding(batch, residual)
-        return self.layers(residual, extra, batch, pools)
+        inputs = self._embed(batch.tokens, images) if received is None else self.backend.array(received)
+        hidden = self.body(inputs, batch, pools)
+        self.serve_other_replicas()
+        return hidden
+
+    def serve_other_replicas(self) -> None:
+        """Run their tokens through this rank's experts, in the layers that the pass has left out."""
+        if self.exchange is not None:
+            self.exchange.finish_pass()
 
     def logits(self, hidden: Array) -> Tensor:
-        """Return float32 logits for the whole vocabulary. Every rank must call it."""
+        """Return float32 logits for the whole vocabulary. Every rank of the last stage must call it."""
         assert self.head is not None
         return self.head.logits(hidden)
 
+    def _embed(self, tokens: Array, images: Iterable[tuple[slice, Tensor]]) -> Array:
+        assert self.embedding is not None
+        embeddings = self.embedding(tokens)
+        for rows, of_image in images:
+            self.backend.tensor(embeddings)[rows] = of_image
+        return embeddings
+
+
+def handed_width(spec: DecoderSpec, element_bytes: int) -> int:
+    """How many elements go from one stage to the next for each token: its residual, and perhaps its embedding."""
+    if spec.hyper_connections is not None:
+        return ResidualRow(spec.hyper_connections.streams, spec.hidden_size).size(element_bytes)
+    return spec.hidden_size if spec.layer_input is None else 2 * spec.hidden_size
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """Which parts of a model a rank loads."""
+
+    spec: DecoderSpec
+    layers: range
+    kv_only: bool
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == len(self.spec.layers)
+
+    @property
+    def has_head(self) -> bool:
+        return self.is_last and not self.kv_only
+
+    @property
+    def whole_layers(self) -> range:
+        """Without a head, the last layer that writes to the cache runs no further than that, and none after it."""
+        return range(self.layers.start, self.spec.last_cache_writer) if self.is_last and self.kv_only else self.layers
+
+    def modules_left_out(self) -> list[str]:
+        """A tied matrix is still read, by whichever name it is stored."""
+        spec = self.spec
+        all_layers = range(len(spec.layers) + spec.draft_layers)
+        modules = [f"layers.{index}" for index in all_layers if index not in self.whole_layers]
+        if not self.is_first:
+            modules += ["embed_tokens", "embed_positions"]
+        if not self.has_head:
+            modules += ["norm", "lm_head"]
+        return modules
+
 
 def load_decoder(
-    shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], max_length: int, kv_only: bool
+    shard: Shard[Array],
+    spec: DecoderSpec,
+    slots: Iterable[Slot],
+    max_length: int,
+    kv_only: bool,
+    layers: range | None = None,
 ) -> Decoder[Array]:
     """Load a decoder for sequences of up to `max_length` tokens, with a slot for each of `ModelSpec.caches`.
 
-    With `kv_only`, leave out the weights that no K or V depends on.
+    With `kv_only`, leave out the weights that no K or V depends on. `layers` are the stage's, and by default all.
     """
-    embedding = load_embedding(shard, spec)
-    extra_embedding = _load_extra_embedding(shard, spec, kv_only)
+    stage = _Stage(spec, layers or range(len(spec.layers)), kv_only)
     residual = residual_of(shard, spec)
-    loaders = _layer_loaders(shard, spec, slots, RopeTables(shard.backend, max_length, spec.max_positions), residual)
-
-    sublayers: list[Sublayer[Array]] = [_take_positions] if spec.learned_positions else []
-    for loader in islice(loaders, spec.last_cache_writer):
-        sublayers += loader.whole()
-    last_writer = next(loaders)
-    front = last_writer.front()
-
-    head = None
-    ending = None
-    unread = [f"layers.{len(spec.layers) + draft}" for draft in range(spec.draft_layers)]
-    if kv_only:
-        unread += [f"layers.{index}" for index in range(spec.last_cache_writer, len(spec.layers))]
-        unread += ["norm", "lm_head"]
+    shard.weights.skip(*stage.modules_left_out())
+    if not stage.has_head:
         residual.skip_head()
-    else:
-        ending = _load_ending(spec, last_writer, loaders)
-        head = load_output_head(shard, spec, embedding)
-    for module in unread:
-        shard.weights.skip(module)
-    shard.weights.refuse_unused()
 
-    layers = residual.around(LayerStack(sublayers, front, ending))
-    if head is not None and isinstance(shard.backend, ReplayingBackend):
-        layers = shard.backend.replaying(layers)
-    return Decoder(shard.backend, shard.ranks, embedding, extra_embedding, layers, head)
+    embedding = load_embedding(shard, spec) if stage.is_first else None
+    ropes = RopeTables(shard.backend, max_length, spec.max_positions)
+    stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual), residual)
+    if stage.is_first:
+        stack = residual.around(stack)
+    if not kv_only and isinstance(shard.backend, ReplayingBackend):
+        stack = shard.backend.replaying(stack)
+    body = _load_body(shard, stage, stack)
+    head = load_output_head(shard, spec, embedding) if stage.has_head else None
+    shard.weights.refuse_unused()
+    return Decoder(shard.backend, embedding, body, head, shard.exchange)
 
 
 def _layer_loaders(
-    shard: Shard[Array], spec: DecoderSpec, slots: Iterable[Slot], ropes: RopeTables[Array], residual: Residual[Array]
+    shard: Shard[Array], stage: _Stage, slots: Iterable[Slot], ropes: RopeTables[Array], residual: Residual[Array]
 ) -> Iterator[LayerLoader[Array]]:
-    """Give each layer the slots that it reads, which may be an earlier layer's."""
+    """Give each of the stage's layers the slots that it reads, which may be an earlier layer's."""
+    spec = stage.spec
     remaining = iter(slots)
     by_layer: list[tuple[Slot, ...]] = []
     for index, layer in enumerate(spec.layers):
         by_layer.append(tuple(islice(remaining, len(layer.caches) or 1)))
         source = layer.mixer.kv_source if isinstance(layer.mixer, AttentionSpec) else None
         read_slots = by_layer[index if source is None else source]
-        yield LayerLoader(shard, layer, index, read_slots, ropes, residual, spec.vocab_size)
+        if index in stage.layers:
+            yield LayerLoader(
+                shard, layer, index, stage.layers.index(index), read_slots, ropes, residual, spec.vocab_size
+            )
+
+
+def _load_stack(stage: _Stage, loaders: Iterator[LayerLoader[Array]], residual: Residual[Array]) -> Layers[Array]:
+    spec = stage.spec
+    sublayers: list[Sublayer[Array]] = [_take_positions] if spec.learned_positions and stage.is_first else []
+    for loader in islice(loaders, spec.last_cache_writer - stage.layers.start):
+        sublayers += loader.whole()
+    if not stage.is_last:
+        return EarlierStack(sublayers, residual.update_adder())
+    last_writer = next(loaders)
+    front = last_writer.front()
+    return LayerStack(sublayers, front, _load_ending(spec, last_writer, loaders) if stage.has_head else None)
 
 
 def _load_ending(
@@ -199,15 +198,18 @@ def _load_ending(
     return Ending(shard.backend, mixer_output, sublayers, last_writer.residual.head_reader(final_norm), reads_pass)
 
 
-def _load_extra_embedding(shard: Shard[Array], spec: DecoderSpec, kv_only: bool) -> ExtraEmbedding[Array] | None:
-    if spec.learned_positions:
+def _load_body(shard: Shard[Array], stage: _Stage, stack: Layers[Array]) -> Body[Array]:
+    """Give the layers their `extra`, in a model that has one."""
+    spec = stage.spec
+    if spec.layer_input is not None:
+        # The last writer's own input comes after its write, but a table needs at least one layer's columns.
+        used_layers = stage.whole_layers or stage.layers[:1]
+        embedding = load_layer_input_embedding(shard, spec.layer_input, len(spec.layers), used_layers)
+        return WithLayerInputs(shard.backend, embedding, stack, stage.is_first, stage.is_last)
+    if spec.learned_positions and stage.is_first:
         table = load_learned_positions(shard, spec)
-        return lambda batch, _: table.rows(batch.positions)
-    if spec.layer_input is None:
-        return None
-    # The last writer's own input comes after its write, but a table needs at least one layer's columns.
-    used_layers = max(1, spec.last_cache_writer) if kv_only else len(spec.layers)
-    return load_layer_input_embedding(shard, spec.layer_input, len(spec.layers), used_layers)
+        return lambda embeddings, batch, pools: stack(embeddings, table.rows(batch.positions), batch, pools)
+    return lambda residual, batch, pools: stack(residual, None, batch, pools)
 
 
 def _take_positions(residual: Array, update: Array | None, step: Pass) -> Any:

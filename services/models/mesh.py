@@ -1,7 +1,9 @@
 """The groups of ranks that one rank belongs to. transceiver/sharding.py pictures how a worker's ranks are numbered."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from datetime import timedelta
+from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
 from torch import distributed
@@ -9,6 +11,8 @@ from torch import distributed
 from transom.services.models.ranks import Ranks
 from transom.transceiver.sharding import Degrees
 
+# A dead rank is noticed by its pipe and a hung one by --step-timeout. This only has to outlast the slowest load.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 _ALONE = Ranks()
 
 
@@ -27,21 +31,38 @@ class Mesh(NamedTuple):
     """This rank and its counterparts in the other stages. Its index is the stage."""
     data: Ranks = _ALONE
     """This rank and its counterparts in the other replicas. Its index is the replica."""
+    worker: Ranks = _ALONE
+    """All ranks of all replicas."""
+    inbound: Ranks | None = None
+    """Its counterpart in the stage before, and then this rank."""
+    outbound: Ranks | None = None
+    """This rank, and then its counterpart in the next stage. NCCL runs a group's sends and receives in one order, so
+    in a group of all stages a middle one could receive nothing until its last send had been taken."""
 
     @classmethod
     def of(cls, degrees: Degrees, rank: int, is_joined: bool = False) -> Self:
         """The groups can talk only if torch.distributed `is_joined`, and all ranks must then call this together."""
-        groups = {}
-        connected: dict[tuple[int, ...], distributed.ProcessGroup] = {}
-        for name, shared in _what_members_share(degrees).items():
-            all_members = _grouped(degrees.ranks, shared)
-            for members in all_members:
-                if is_joined and len(members) > 1 and members not in connected:
-                    connected[members] = distributed.new_group(list(members))
-            own = next(members for members in all_members if rank in members)
-            in_order = own[::-1] if name == "pipeline" else own
-            groups[name] = Ranks(in_order.index(rank), len(own), in_order, connected.get(own))
-        return cls(**groups)
+        all_groups = {name: _grouped(degrees.ranks, shared) for name, shared in _what_members_share(degrees).items()}
+        all_groups["pipeline"] = [members[::-1] for members in all_groups["pipeline"]]
+        neighbours = [pair for members in all_groups["pipeline"] for pair in pairwise(members)]
+        connected = _connect(chain(*all_groups.values(), neighbours), degrees.ranks) if is_joined else {}
+
+        def place_in(members: tuple[int, ...]) -> Ranks:
+            return Ranks(members.index(rank), len(members), members, connected.get(frozenset(members)))
+
+        own = {name: place_in(members) for name, groups in all_groups.items() for members in groups if rank in members}
+        inbound = next((place_in((sender, rank)) for sender, receiver in neighbours if receiver == rank), None)
+        outbound = next((place_in((rank, receiver)) for sender, receiver in neighbours if sender == rank), None)
+        return cls(**own, inbound=inbound, outbound=outbound)
+
+
+def _connect(groups: Iterable[tuple[int, ...]], ranks: int) -> dict[frozenset[int], distributed.ProcessGroup | None]:
+    """Groups with the same members share a process group, since with NCCL each takes GPU memory."""
+    connected = {frozenset(range(ranks)): distributed.group.WORLD}
+    for members in map(frozenset, groups):
+        if len(members) > 1 and members not in connected:
+            connected[members] = distributed.new_group(sorted(members), COLLECTIVE_TIMEOUT)
+    return connected
 
 
 def _what_members_share(degrees: Degrees) -> dict[str, Callable[[int], Hashable]]:
@@ -57,6 +78,7 @@ def _what_members_share(degrees: Degrees) -> dict[str, Callable[[int], Hashable]
         "context": lambda rank: (replica_of(rank), place_of(rank).stage, place_of(rank).tensor),
         "pipeline": lambda rank: (replica_of(rank), place_of(rank).context, place_of(rank).tensor),
         "data": place_of,
+        "worker": lambda rank: None,
     }
 
 

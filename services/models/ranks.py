@@ -39,6 +39,31 @@ class Ranks:
         distributed.all_gather(list(everyone), x.contiguous(), group=self.group)
         return everyone
 
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Give the first rank every rank's x. The others get nothing and do not wait, so they must not change x."""
+        if self.index != 0:
+            distributed.gather(x, dst=self.members[0], group=self.group, async_op=True)
+            return []
+        everyone = [torch.empty_like(x) for _ in self.members]
+        distributed.gather(x, everyone, dst=self.members[0], group=self.group)
+        return everyone
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank in turn as many rows of x as `sent` says. Return those that come, in their senders' order."""
+        rows = x.new_empty(sum(received), *x.shape[1:])
+        distributed.all_to_all_single(rows, x.contiguous(), received, sent, group=self.group)
+        return rows
+
+    def start_sending(self, x: Tensor, index: int) -> distributed.Work:
+        """Send x to one rank without waiting. Keep the result, and leave x as it is, until the send has ended."""
+        send = distributed.isend(x, self.members[index], self.group)
+        assert send is not None
+        return send
+
+    def receive(self, x: Tensor, index: int) -> None:
+        """Overwrite x with what one rank sends. On a GPU only the stream waits for that."""
+        distributed.recv(x, self.members[index], self.group)
+
     def broadcast(self, x: Tensor) -> None:
         """Replace x by the first rank's."""
         if self.count > 1:

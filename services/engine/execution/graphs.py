@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom.services.engine.execution.handover import StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.step import blank_batch
 from transom.services.kernels.batch import Batch, Indices
@@ -58,14 +59,19 @@ def _capture(memory: "torch.cuda._POOL_HANDLE", run: Replay) -> Replay:
 class DecodeGraphs:
     def __init__(
         self,
-        forward: Callable[[Batch[Tensor]], Tensor],
+        forward: Callable[[Batch[Tensor], Tensor | None], Tensor],
         inputs: InputBuffers,
+        received: Tensor | None,
         layout: Layout,
         most_sequences: int,
         record: Recorder,
     ) -> None:
-        """Record a graph for each batch size. That writes to the pool, so no sequence may have been admitted yet."""
+        """Record a graph for each batch size. That writes to the pool, so no sequence may have been admitted yet.
+
+        In a later stage, the graphs read their activations from `received`, which has a row for each sequence.
+        """
         self._inputs = inputs
+        self._received = received
         self._state_groups = [number for number, group in enumerate(layout.groups) if not group.spec.can_rewind]
         self._sizes = bucket_sizes(most_sequences)
         self._replays: dict[int, Replay] = {}
@@ -74,9 +80,9 @@ class DecodeGraphs:
             batch = blank_batch([1] * size, layout).converted(inputs.place)
             inputs.send()
             batch = replace(batch, page_table=inputs.to_the_end(batch.page_table))
-            self._replays[size] = record(partial(forward, batch))
+            self._replays[size] = record(partial(forward, batch, None if received is None else received[:size]))
 
-    def prepare(self, batch: Batch[Indices]) -> Replay | None:
+    def prepare(self, batch: Batch[Indices]) -> StagePass | None:
         """Write the batch into the input buffers and return its replay, or None if no graph can run it.
 
         A graph reads from the start of the buffers, so nothing else may have been placed in them yet.
@@ -85,24 +91,32 @@ class DecodeGraphs:
         if not count == len(batch.tokens) == len(batch.output_rows):
             return None
         size = self._sizes[bisect_left(self._sizes, count)]
+        shortest = 0
         if size > count:
-            batch = _padded(batch, size, self._state_groups)
+            shortest = int(batch.positions.argmin())
+            batch = _padded(batch, size, shortest, self._state_groups)
         arrays = list(batch.arrays().values())
         if not self._inputs.has_room(arrays):
             return None
         for array in arrays:
             self._inputs.write(array)
-        return lambda: self._replays[size]()[:count]
+        return partial(self._replay, size, count, shortest)
+
+    def _replay(self, size: int, count: int, shortest: int, received: Tensor | None) -> Tensor:
+        if received is not None:
+            assert self._received is not None
+            self._received[:count] = received
+            self._received[count:size] = received[shortest]
+        return self._replays[size]()[:count]
 
 
-def _padded(batch: Batch[Indices], size: int, state_groups: list[int]) -> Batch[Indices]:
+def _padded(batch: Batch[Indices], size: int, shortest: int, state_groups: list[int]) -> Batch[Indices]:
     """Extra rows repeat the shortest sequence. They write the KV that it writes, so they need no page of their own.
 
     A state must advance only once, so in its group they point to that sequence instead, as `kernels.recurrent` says.
     """
     query_starts = np.arange(size + 1, dtype=np.int32)
     rows = query_starts[:-1]
-    shortest = batch.positions.argmin()
     sources = np.where(rows < batch.decodes, rows, shortest)
     table_offsets = batch.table_offsets.take(sources, axis=1)
     for group in state_groups:

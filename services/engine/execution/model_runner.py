@@ -1,7 +1,7 @@
 """The model runner, and the tensors that hold the KV cache: its pools of pages."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -14,6 +14,7 @@ from torch import Tensor
 from transom import TransomError
 from transom.services.engine.execution.device_timer import DeviceTimer, timer_for
 from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs, Recorder, Replay
+from transom.services.engine.execution.handover import Handover, StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.sampler import Sampler, read_scores, read_table, score
 from transom.services.engine.execution.tile_encoder import TileEncoder
@@ -24,6 +25,7 @@ from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.groups import Group
 from transom.services.kvcache.layout import Layout
 from transom.services.models.decoder import Decoder
+from transom.services.models.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +85,13 @@ class LaunchedStep(NamedTuple):
 
 
 class ModelRunner:
-    """Runs steps on one rank: the copies of blocks, the forward pass, and the sampler."""
+    """Runs steps on one rank: the copies of blocks, its stage of the forward pass, and the sampler."""
 
     def __init__(
         self,
         decoder: Decoder[Any],
+        mesh: Mesh,
+        handover: Handover,
         layout: Layout,
         pool: Tensor,
         dtype: torch.dtype,
@@ -99,10 +103,12 @@ class ModelRunner:
         self.pool = pool
         """(pages, bytes of a page)"""
         self.views = [view_of(pool, group, dtype) for group in layout.groups]
-        self.block_copier = BlockCopier(pool, None, decoder.ranks)
+        self.block_copier = BlockCopier(pool, None, mesh.replica)
         self.graphs: DecodeGraphs | None = None
         self.tile_encoder: TileEncoder | None = None
         self._decoder = decoder
+        self._mesh = mesh
+        self._handover = handover
         self._inputs = inputs
         self._sampler = sampler
         # Scoring a prompt takes no more memory for logits than sampling for a full batch does.
@@ -119,16 +125,19 @@ class ModelRunner:
             try:
                 replay = record(run)
             except CaptureError:
-                self._decoder.ranks.min_over_ranks(0, self.pool.device)
+                self._mesh.worker.min_over_ranks(0, self.pool.device)
                 raise
-            if not self._decoder.ranks.min_over_ranks(1, self.pool.device):
+            if not self._mesh.worker.min_over_ranks(1, self.pool.device):
                 raise CaptureError("it failed on another rank")
             return replay
 
         timer = timer_for(self.pool.device)
+        received = self._handover.blank_input(most_sequences)
         with timer.timing():
             try:
-                self.graphs = DecodeGraphs(self._forward, self._inputs, layout, most_sequences, record_on_all_ranks)
+                self.graphs = DecodeGraphs(
+                    self._forward, self._inputs, received, layout, most_sequences, record_on_all_ranks
+                )
             except CaptureError as error:
                 log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
         timer.wait()
@@ -139,12 +148,13 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> LaunchedForward:
-        """Queue the step's moves and its forward pass, without waiting for the device."""
+        """Queue the step's moves and its forward pass, without waiting for a GPU or for the next stage."""
         timer = timer_for(self.pool.device)
-        forward = None if step.batch is None else self._upload_batch(step.batch, step.tiles)
+        forward = self._prepare_pass(step)
         with timer.timing():
+            # A move to the disk needs all stages, so it must not wait for this step's activations.
             self.block_copier.make(step.moves)
-            hidden = None if forward is None else forward()
+            hidden = forward()
         return LaunchedForward(step, hidden, timer)
 
     @torch.inference_mode()
@@ -167,7 +177,7 @@ class ModelRunner:
             if inputs is not None:
                 tokens, table = self._sampler.sample(self._decoder.logits(hidden[:sampled_rows]), inputs)
                 self._last_samples[inputs.metadata.slots] = tokens.int()
-                self._decoder.ranks.broadcast(self._last_samples)
+                self._mesh.stage.broadcast(self._last_samples)
                 sampled = _copy_to_host(table)
             if scored_tokens is not None:
                 scored = _copy_to_host(self._score(step, hidden[sampled_rows:], scored_tokens))
@@ -178,13 +188,18 @@ class ModelRunner:
         needs_copy = not self.pool.is_cpu or self.graphs is not None
         return self._inputs.place(array) if needs_copy else torch.from_numpy(array)
 
-    def _upload_batch(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> Replay:
+    def _prepare_pass(self, step: Step) -> Callable[[], Any]:
+        if step.batch is not None:
+            return partial(self._handover.run, self._upload_batch(step.batch, step.tiles), step.tokens)
+        return self._decoder.serve_other_replicas if step.is_filler else lambda: None
+
+    def _upload_batch(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> StagePass:
         """Send the batch to the device, and return what runs it."""
-        forward: Replay | None = None
+        forward: StagePass | None = None
         if tiles:
             assert self.tile_encoder is not None
             placed = self.tile_encoder.masked(batch, tiles).converted(self._place)
-            forward = partial(self._forward, placed, self.tile_encoder.embeddings(tiles))
+            forward = partial(self._forward, placed, images=self.tile_encoder.embeddings(tiles))
         elif self.graphs:
             forward = self.graphs.prepare(batch)
         if forward is None:
@@ -192,11 +207,13 @@ class ModelRunner:
         self._inputs.send()
         return forward
 
-    def _forward(self, batch: Batch[Tensor], images: Iterable[tuple[slice, Tensor]] = ()) -> Any:
+    def _forward(
+        self, batch: Batch[Tensor], received: Tensor | None, images: Iterable[tuple[slice, Tensor]] = ()
+    ) -> Any:
         # A negative token names the slot whose last sample it stands for: see `last_sample_of`.
         slots = (~batch.tokens).clamp(min=0)
         batch = replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
-        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools, images)
+        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools, images, received)
 
     def _score(self, step: Step, hidden: Any, tokens: Tensor) -> Tensor:
         samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]
@@ -214,7 +231,7 @@ class ModelRunner:
         with timer.timing():
             if sampled_rows:
                 self._decoder.logits(hidden[:sampled_rows])
-                self._decoder.ranks.broadcast(self._last_samples)
+                self._mesh.stage.broadcast(self._last_samples)
             for rows in self._row_groups(len(step.scored_tokens)):
                 self._decoder.logits(hidden[sampled_rows:][rows])
 

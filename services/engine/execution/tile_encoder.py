@@ -5,21 +5,21 @@ that two chunks share, and a prompt that is computed again after a preemption.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Self
 
 from torch import Tensor
 
 from transom.proto.images import Tile
 from transom.services.engine.tiles import TileRows, visible_ends
 from transom.services.kernels.batch import Batch, Indices
-from transom.services.models.layers.vision_tower import VisionTower
+from transom.services.models.vision import VisionSpec
 
 
 class TileEncoder:
-    def __init__(self, tower: VisionTower[Any], cache_bytes: int) -> None:
-        self.vision = tower.spec
+    def __init__(self, vision: VisionSpec, tower: Callable[[bytes], Tensor], cache_bytes: int) -> None:
+        self.vision = vision
         self._tower = tower
         self._cache_bytes = cache_bytes
         self._embeddings: OrderedDict[bytes, Tensor] = OrderedDict()
@@ -28,6 +28,15 @@ class TileEncoder:
         # Running totals, for the metrics.
         self.encoded_tiles = 0
         self.reused_tiles = 0
+
+    @property
+    def most_bytes(self) -> int:
+        """How much memory its cache may come to take."""
+        return self._cache_bytes
+
+    def emptied(self) -> Self:
+        """The same tower, with a new cache and new totals."""
+        return type(self)(self.vision, self._tower, self._cache_bytes)
 
     def masked(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> Batch[Indices]:
         """The batch, with the attention mask that the model wants for its tiles."""
@@ -53,3 +62,19 @@ class TileEncoder:
         if len(self._embeddings) > max(1, self._cache_bytes // embeddings.nbytes):
             self._embeddings.popitem(last=False)
         return embeddings
+
+
+class TileCounter(TileEncoder):
+    """What a stage after the first has. It needs the mask, and the first rank needs the totals for its metrics.
+
+    Its tower gives tensors with a size but no memory. So it evicts as the real cache does, and counts the same.
+    """
+
+    @property
+    def most_bytes(self) -> int:
+        return 0
+
+    def embeddings(self, tiles: tuple[TileRows, ...]) -> Iterator[tuple[slice, Tensor]]:
+        for rows in tiles:
+            self._encode(rows.tile)
+        return iter(())

@@ -5,8 +5,11 @@ from bisect import bisect_right
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from transom import TransomError
 from transom.proto.images import Tile
+from transom.services.engine.execution.tile_encoder import TileCounter, TileEncoder
 from transom.services.engine.startup import memory, sizing
 from transom.services.engine.step import Step
 from transom.services.engine.tiles import ImageSupport, TileRows
@@ -18,10 +21,24 @@ from transom.services.models.vision import VisionSpec
 log = logging.getLogger(__name__)
 
 
-def load_tower(shard: Shard[Any], vision: VisionSpec | None) -> VisionTower[Any] | None:
-    """A checkpoint whose tower was dropped or cannot be read still serves text."""
+def load_tile_encoder(
+    shard: Shard[Any], vision: VisionSpec | None, cache_bytes: int, embedding_dtype: torch.dtype, device: torch.device
+) -> TileEncoder | None:
+    """Only the first stage loads the tower, and tells the others whether it could. All ranks must call it together."""
     if vision is None:
         return None
+    encoder: TileEncoder | None
+    if shard.mesh.pipeline.index == 0:
+        tower = _load_tower(shard, vision)
+        encoder = None if tower is None else TileEncoder(vision, tower, cache_bytes)
+    else:
+        sized = torch.empty(vision.tokens_per_tile, shard.hidden_size, dtype=embedding_dtype, device="meta")
+        encoder = TileCounter(vision, lambda _: sized, cache_bytes)
+    return encoder if shard.mesh.worker.min_over_ranks(int(encoder is not None), device) else None
+
+
+def _load_tower(shard: Shard[Any], vision: VisionSpec) -> VisionTower[Any] | None:
+    """A checkpoint whose tower was dropped or cannot be read still serves text."""
     try:
         return load_vision_tower(shard, vision)
     except TransomError as error:

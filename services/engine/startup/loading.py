@@ -14,6 +14,7 @@ from transom.proto.identity import model_scope
 from transom.proto.precision import is_exact
 from transom.proto.workers import RoleName
 from transom.services.engine.execution.graphs import recorder_for
+from transom.services.engine.execution.handover import Handover
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
 from transom.services.engine.execution.random_sampling import sampling_kernels
@@ -23,19 +24,19 @@ from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
-from transom.services.engine.startup import devices, images, memory, sizing
+from transom.services.engine.startup import devices, images, memory, sizing, summary
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.progress import showing_progress
-from transom.services.engine.step import Step
+from transom.services.engine.startup.warm_up import WarmUp
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
-from transom.services.models.decoder import Decoder, load_decoder
-from transom.services.models.layers.vision_tower import VisionTower
+from transom.services.models.decoder import Decoder, handed_width, load_decoder
+from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.models.loading.shard import Shard
@@ -107,6 +108,10 @@ class _Placement:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32 if self.backend_name == "cpu" else self.dtype
+
 
 def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
     """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
@@ -116,6 +121,7 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     options = task.options
     spec = read_spec(task.checkpoint.folder)
     spec.check_quantization(options.quantization)
+    check_parallelism(spec, options, task.role)
     placement = _place(task, spec, rendezvous)
     device = placement.device
     cache_bytes: int | None = options.kv_cache_size
@@ -133,37 +139,44 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
         fingerprinter.start(files)
     weights = Weights(files, spec.tensor_names, spec.quantization)
 
+    if rendezvous.rank == 0:
+        summary.log_layout(spec, options)
     with _reporting_lack_of_memory(device):
         devices.enter_device(device)
         mesh = rendezvous.join(device)
-        ranks = mesh.replica
-        decoder, tower = _load_weights(task, spec, placement, mesh, at_most, weights)
+        decoder, tile_encoder = _load_weights(task, spec, placement, mesh, at_most, weights)
+        activation_dtype = placement.activation_dtype
+        handover = Handover(mesh, handed_width(spec.decoder, activation_dtype.itemsize), activation_dtype, device)
         input_buffers = InputBuffers(device)
         sampler = None
-        if ranks.index == 0 and not task.kv_only:
+        if mesh.replica.index == 0 and not task.kv_only:
             kernels = sampling_kernels(placement.backend_name, device)
             sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
+
+        def runner_with(pages: int) -> ModelRunner:
+            pool = allocate_pool(layout, pages, device)
+            runner = ModelRunner(
+                decoder, mesh, handover, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences
+            )
+            runner.tile_encoder = tile_encoder and tile_encoder.emptied()
+            return runner
+
         log.info("warming up; kernels are compiled on the first start, and cached")
         # With one page, torch's views would drop the gap between pages, for which kernels are compiled.
-        trial_pool = allocate_pool(layout, max(2, layout.blank_pages), device)
-        trial = ModelRunner(decoder, layout, trial_pool, placement.dtype, input_buffers, sampler, limits.sequences)
-        trial.run(memory.trial_step([1, 2], layout, task.kv_only))
-        if tower is not None:
-            trial.tile_encoder = TileEncoder(tower, cache_bytes=0)
+        warm_up = WarmUp(runner_with(max(2, layout.blank_pages)), limits, at_most, task.kv_only)
+        warm_up.run_short_step()
         if cache_bytes is None:
-            # All ranks share one page table, so their pools must be equal.
-            cache_bytes = ranks.min_over_ranks(_profile_cache_bytes(task, placement, trial, limits, at_most), device)
-        elif placement.on_gpu:  # Profiling would have compiled their kernels.
-            for step in _steps_with_own_kernels(task, trial, limits, at_most):
-                trial.run(step)
+            # A replica's ranks share one page table, and its replicas one limit on length, so all pools are equal.
+            cache_bytes = mesh.worker.min_over_ranks(_profile_cache_bytes(task, placement, warm_up, handover), device)
+        elif placement.on_gpu:
+            warm_up.run_long_steps()
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
-    pool = allocate_pool(layout, capacity.pages, device)
-    runner = ModelRunner(decoder, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
-    runner.block_copier = BlockCopier(pool, allocate_host_pool(layout, _host_pages(options, layout), pool), ranks)
-    if tower is not None:
-        runner.tile_encoder = TileEncoder(tower, options.image_cache_size)
-    if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
+    runner = runner_with(capacity.pages)
+    host_pool = allocate_host_pool(layout, _host_pages(options, layout), runner.pool)
+    runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
+    wants_graphs = placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs
+    if wants_graphs and decoder.exchange is None:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     return LoadedRank(spec, mesh, runner, capacity)
 
@@ -180,15 +193,16 @@ def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
 
 def _load_weights(
     task: Task, spec: ModelSpec, placement: _Placement, mesh: Mesh, at_most: sizing.Capacity, weights: Weights
-) -> tuple[Decoder[Any], VisionTower[Any] | None]:
+) -> tuple[Decoder[Any], TileEncoder | None]:
     """Copy this rank's shard to its device."""
     device = placement.device
-    form = sizing.quantization_name(spec, task.options) or sizing.dtype_name(spec, task.options)
-    log.info(
-        "loading %d layers as %s on %s, %s backend", len(spec.decoder.layers), form, device, placement.backend_name
-    )
+    options = task.options
+    layers = sizing.stages_for(spec, options)[mesh.pipeline.index]
+    which = f"{len(layers)} layers" if mesh.pipeline.count == 1 else summary.describe_layers(layers)
+    form = sizing.quantization_name(spec, options) or sizing.dtype_name(spec, options)
+    log.info("loading %s as %s on %s, %s backend", which, form, device, placement.backend_name)
     advise_on_dtype(device, placement.dtype)
-    cores = devices.choose_cores(task.options.threads, placement.share, Ranks(count=task.options.degrees.ranks))
+    cores = devices.choose_cores(options.threads, placement.share, mesh.worker)
     backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
     shard = Shard(
         weights,
@@ -198,13 +212,16 @@ def _load_weights(
         spec.decoder.hidden_size,
         at_most.layout.tokens_per_block,
         at_most.layout.kv_element,
-        task.options.quantization,
+        options.quantization,
         mesh,
-        task.options.enable_expert_parallel,
+        options.enable_expert_parallel,
+        ExpertExchange() if options.enable_expert_parallel and mesh.data.count > 1 else None,
     )
-    with showing_progress("loading weights", weights, task.may_draw) if mesh.replica.index == 0 else nullcontext():
-        decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only)
-        return decoder, images.load_tower(shard, sizing.vision_for(spec, task.options))
+    with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
+        decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only, layers)
+        vision = sizing.vision_for(spec, options)
+        encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, placement.activation_dtype, device)
+    return decoder, encoder
 
 
 def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
@@ -212,38 +229,29 @@ def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
         log.warning("float32 does not use the GPU's tensor cores; --dtype bfloat16 is faster, in half the memory")
 
 
-def _steps_with_own_kernels(task: Task, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity) -> list[Step]:
-    """A long chunk, and an image if the model takes them. A CPU would take too long over these at every start."""
-    steps = [memory.trial_step(memory.longest_chunk(limits, at_most.max_model_len), at_most.layout, task.kv_only)]
-    encoder = trial.tile_encoder
-    if encoder is not None and encoder.vision.tokens_per_tile < at_most.max_model_len:
-        steps.append(images.trial_step(encoder.vision, at_most.layout, task.kv_only))
-    return steps
-
-
-def _profile_cache_bytes(
-    task: Task, placement: _Placement, trial: ModelRunner, limits: Limits, at_most: sizing.Capacity
-) -> int:
+def _profile_cache_bytes(task: Task, placement: _Placement, warm_up: WarmUp, handover: Handover) -> int:
     """Run the largest steps that the limits allow, and return what they leave of the GPU for this rank's KV cache."""
-    fullest = memory.trial_step(memory.fullest_batch(limits, at_most.max_model_len), at_most.layout, task.kv_only)
-    used = memory.measure(trial, [fullest, *_steps_with_own_kernels(task, trial, limits, at_most)])
+    used = warm_up.measure()
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())
-    # The link's buffers and the cache of images come after the pool, so they are not in the measurement.
-    later_bytes = at_most.staging.size_bytes + (task.options.image_cache_size if trial.tile_encoder else 0)
+    # The link's buffers, the cache of images and a full queue of sends come later, so they are not in the measurement.
+    later_bytes = warm_up.at_most.staging.size_bytes + handover.held_bytes(warm_up.limits.tokens_per_step)
+    if warm_up.runner.tile_encoder is not None:
+        later_bytes += warm_up.runner.tile_encoder.most_bytes
     used = used._replace(own=used.own + later_bytes, free=used.free - later_bytes)
     return memory.cache_bytes_left(used, task.options.gpu_memory_fraction, sharers)
 
 
-def load_model(task: Task, rendezvous: Rendezvous) -> LoadedModel:
-    """Load the first rank, and give it the worker's cache manager, scheduler and identity."""
+def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedModel:
+    """Load a replica's first rank, and give it the replica's cache manager, scheduler and identity."""
     options = task.options
-    with Fingerprinter() as fingerprinter:
+    with fingerprinter or Fingerprinter() as fingerprinter:
         loaded = load_rank(task, rendezvous, fingerprinter)
-        with showing_progress("hashing weights", fingerprinter, task.may_draw):
+        with showing_progress("hashing weights", fingerprinter, task.may_draw and rendezvous.rank == 0):
             fingerprint = fingerprinter.result()
     capacity = loaded.capacity
     ranks = loaded.mesh.replica
-    _log_capacity(task, loaded, ranks)
+    if rendezvous.rank == 0:
+        summary.log_capacity(loaded.spec, options, capacity, task.max_model_len)
     identity = loaded.spec.identity()
     identity["dtype"] = sizing.dtype_name(loaded.spec, options)
     identity["weights"] = loaded.spec.weights_identity(fingerprint, options.quantization)
@@ -253,7 +261,7 @@ def load_model(task: Task, rendezvous: Rendezvous) -> LoadedModel:
         reuse=not options.no_block_reuse,
         scratch=capacity.why_no_scratch is None,
         host_pages=_host_pages(options, capacity.layout),
-        disk_bytes=options.disk_cache_size // ranks.count,
+        disk_bytes=options.disk_cache_size // options.degrees.ranks,
     )
     if options.disk_cache_path:
         disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), capacity.layout, ranks.count)
@@ -266,36 +274,6 @@ def load_model(task: Task, rendezvous: Rendezvous) -> LoadedModel:
     return LoadedModel(
         loaded.spec, loaded.mesh, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support
     )
-
-
-def _log_capacity(task: Task, loaded: LoadedRank, ranks: Ranks) -> None:
-    spec = loaded.spec
-    capacity = loaded.capacity
-    length = capacity.max_model_len
-    mebibytes = capacity.pages * capacity.layout.page_bytes * ranks.count / 2**20
-    kv_type = "" if capacity.layout.kv_element is None else f" in {capacity.layout.kv_element}"
-    log.info("KV cache of %.1f MiB%s; requests may have %d tokens", mebibytes, kv_type, length)
-    log.info("%s", capacity.describe_scratch())
-    for remark in capacity.describe_states():
-        log.info("%s", remark)
-    for warning in capacity.warnings() + _tier_warnings(task.options, capacity.layout):
-        log.warning("%s", warning)
-    if length < spec.length_limit(task.max_model_len):
-        log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
-
-
-def _tier_warnings(options: WorkerOptions, layout: Layout) -> list[str]:
-    """A prefix's KV is of no use without its state, so a tier that is too small for one keeps nothing worthwhile."""
-    state_bytes = layout.fixed_pages * layout.page_bytes * layout.sharding.ranks
-    sizes = {
-        "--host-cache-size": options.host_cache_size,
-        "--disk-cache-size": options.disk_cache_size if options.disk_cache_path else 0,
-    }
-    return [
-        f"{flag} has no room for a snapshot, which takes {state_bytes} bytes"
-        for flag, size in sizes.items()
-        if 0 < size < state_bytes
-    ]
 
 
 def _attach_disk(disk: DiskStore, cache: CacheManager, block_copier: BlockCopier) -> None:
@@ -323,7 +301,7 @@ def link_converter(task: Task, loaded: LoadedRank) -> LinkConverter:
 
 
 def _host_pages(options: WorkerOptions, layout: Layout) -> int:
-    return options.host_cache_size // (layout.page_bytes * layout.sharding.ranks)
+    return options.host_cache_size // (layout.page_bytes * options.degrees.ranks)
 
 
 @contextmanager
@@ -332,6 +310,7 @@ def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise TransomError(
-            f"{device} has no room for the weights and one step; free it, raise --tensor-parallel-size, "
-            "or lower --max-num-tokens or --max-batch-size"
+            f"{device} has no room for the weights and one step; free it, raise --tensor-parallel-size or "
+            "--pipeline-parallel-size, spread a model's experts with --data-parallel-size and "
+            "--enable-expert-parallel, or lower --max-num-tokens or --max-batch-size"
         ) from None

@@ -54,6 +54,7 @@ class LayerLoader(Generic[Array]):
     shard: Shard[Array]
     spec: LayerSpec
     index: int
+    index_in_stage: int
     slots: tuple[Slot, ...]
     """One for each of the mixer's caches."""
     ropes: RopeTables[Array]
@@ -115,7 +116,7 @@ class LayerLoader(Generic[Array]):
         if self.spec.mlp is not None:
             yield self._feed_forward(self.spec.mlp)
         if self.spec.own_input is not None:
-            yield load_layer_input(self.shard, self.spec.own_input, self._prefix, self.index)
+            yield load_layer_input(self.shard, self.spec.own_input, self._prefix, self.index_in_stage)
         if self.spec.has_scale:
             yield Scaling(self.shard.backend, float(self.shard.vector(f"{self._prefix}.layer_scalar", 1)))
 

@@ -84,9 +84,12 @@ def load_learned_positions(shard: Shard[Array], spec: DecoderSpec) -> Matrix[Arr
     return _load_table(shard, shard.open("embed_positions", spec.max_positions, spec.hidden_size))
 
 
-def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: TokenTable[Array]) -> OutputHead[Array]:
-    projection: Projection[Array] = embedding.matrix.multiply
-    if not _is_tied(shard, spec):
+def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: TokenTable[Array] | None) -> OutputHead[Array]:
+    """A stage that lacks the `embedding` loads a copy of its own for a tied head."""
+    projection: Projection[Array]
+    if _is_tied(shard, spec):
+        projection = (embedding or load_embedding(shard, spec)).matrix.multiply
+    else:
         projection = load_projection(shard.backend, [_open_vocabulary(shard, spec, "lm_head")], [])
     return OutputHead(shard.backend, shard.ranks, spec, projection)
 

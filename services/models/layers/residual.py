@@ -3,6 +3,7 @@
 A sublayer knows neither. It has a reader, which takes in the last sublayer's update and returns the normalized input.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -30,6 +31,11 @@ class PlainResidual(Generic[Array]):
         add_and_normalize = self.shard.backend.norm
         return lambda residual, update: add_and_normalize(residual, norm, update)
 
+    def update_adder(self) -> Callable[[Array, Array], object]:
+        """What adds a stage's last update in place, just as the next reader would, so that it need not be sent."""
+        add = self.shard.backend.add
+        return lambda residual, update: add(residual, update, 1.0)
+
     def skip_head(self) -> None:
         """It has no weights."""
 
@@ -50,6 +56,13 @@ class StreamResidual(Generic[Array]):
         """The head only reads."""
         return self._load(_HEAD, self.spec.streams, 1, norm)
 
+    def update_adder(self) -> Callable[[Array, Array], object]:
+        """Any reader does that. A head's costs least, and since what it reads is dropped, it needs no real weights."""
+        streams, width = self.spec.streams, self.shard.hidden_size
+        blank = self._connection(torch.zeros(streams, streams * width), torch.zeros(streams), torch.zeros(1))
+        backend = self.shard.backend
+        return backend.hyper_connections.reader(blank, backend.array(torch.ones(width)), self.spec.input_epsilon)
+
     def skip_head(self) -> None:
         self.shard.weights.skip_tensors(*(f"{_HEAD}_{part}" for part in _PARTS))
 
@@ -64,16 +77,13 @@ class StreamResidual(Generic[Array]):
             """These stay in float32 whatever the model's dtype."""
             return self.shard.weights.read(f"{name}_{part}", *shape).to(torch.float32)
 
-        spec = self.spec
-        connection = HyperConnection(
-            projection=read("fn", gates, spec.streams * self.shard.hidden_size),
-            bias=read("base", gates),
-            scales=read("scale", scales),
-            epsilon=spec.epsilon,
-            input_epsilon=spec.input_epsilon,
-            sinkhorn_rounds=spec.sinkhorn_rounds,
-        )
+        projection = read("fn", gates, self.spec.streams * self.shard.hidden_size)
+        connection = self._connection(projection, read("base", gates), read("scale", scales))
         return self.shard.backend.hyper_connections.reader(connection, norm.weight, norm.epsilon)
+
+    def _connection(self, projection: Tensor, bias: Tensor, scales: Tensor) -> HyperConnection:
+        spec = self.spec
+        return HyperConnection(projection, bias, scales, spec.epsilon, spec.input_epsilon, spec.sinkhorn_rounds)
 
 
 Residual = PlainResidual[Array] | StreamResidual[Array]

@@ -9,6 +9,7 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
+from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.loading.kv_scales import read_kv_scales, skip_kv_scales
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.quantized import open_matrix
@@ -37,6 +38,8 @@ class Shard(Generic[Array]):
     mesh: Mesh = field(default_factory=Mesh)
     has_whole_experts: bool = False
     """The value of --enable-expert-parallel."""
+    exchange: ExpertExchange | None = None
+    """Set if the experts are dealt among several replicas."""
 
     @property
     def for_mixers(self) -> "Shard[Array]":

@@ -1,5 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -29,7 +30,9 @@ class Weights:
             self._entries = {names.normalize(entry.name): entry for entry in stored}
         self._unused = {name for name in self._entries if not names.is_ignored(name)}
         self._unread = set(self._unused)
-        self.total_bytes = sum(self._entries[name].extent.size for name in self._unread)
+        self._skipped: set[str] = set()
+        self.total_bytes = self._size_of(self._unread)
+        """The size of the tensors that this rank is to read, as far as that is known."""
         self.done_bytes = 0
         """The whole size of the tensors that have been read. Other ranks read the rest of each meanwhile."""
 
@@ -68,6 +71,9 @@ class Weights:
         """View a tensor of any shape and type, which does not count as using it."""
         entry = self._entry(name)
         key = self.names.translate(name)
+        if key in self._skipped:
+            self._skipped.remove(key)
+            self.total_bytes += entry.extent.size
         if key in self._unread:
             self._unread.remove(key)
             self.done_bytes += entry.extent.size
@@ -82,10 +88,19 @@ class Weights:
     def skip_tensors(self, *names: str) -> None:
         self._unused.difference_update(map(self.names.translate, names))
 
-    def skip(self, module: str) -> None:
-        """Let the tensors of a module, such as `layers.3`, stay unread."""
-        prefix = f"{self.names.translate(module)}."
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+    def skip(self, *modules: str) -> None:
+        """Let the tensors of modules, such as `layers.3`, stay unread."""
+        prefixes = tuple(f"{self.names.translate(module)}." for module in modules)
+        # The first test spares most names a comparison with each of a layer's hundreds of experts.
+        first, end = min(prefixes, default=""), max(prefixes, default="") + chr(sys.maxunicode)
+        skipped = {name for name in self._unused if first <= name < end and name.startswith(prefixes)}
+        self._unused -= skipped
+        never_read = skipped & self._unread
+        self._skipped |= never_read
+        self.total_bytes -= self._size_of(never_read)
+
+    def _size_of(self, names: set[str]) -> int:
+        return sum(self._entries[name].extent.size for name in names)
 
     def refuse_unused(self) -> None:
         if self._unused:

@@ -27,8 +27,8 @@ from support.v4_checkpoints import CONFIG, DENSE, SPARSE
 from transom import TransomError
 from transom.services.kernels.cpu import replay
 from transom.services.models.config import read_spec
-from transom.services.models.decoder import LayerStack
 from transom.services.models.layers.mixers import rope
+from transom.services.models.layers.stacks import LayerStack
 
 NAME = "deepseek-v4"
 WIDE = pytest.mark.wide

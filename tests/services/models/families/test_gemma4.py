@@ -33,7 +33,7 @@ from transom import TransomError
 from transom.services.kernels.cpu import replay
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.config import read_spec
-from transom.services.models.decoder import LayerStack
+from transom.services.models.layers.stacks import LayerStack
 from transom.services.models.weight_sizes import Division, shard_bytes
 from transom.transceiver.cache_specs import KvSpec
 

@@ -13,7 +13,7 @@ from support.reference import TOLERANCE, assert_right, reference_logprobs
 from transom import TransomError
 from transom.kvcache import Tier
 from transom.services.models.config import read_spec
-from transom.services.models.decoder import LayerStack
+from transom.services.models.layers.stacks import LayerStack
 
 both_rules = pytest.mark.parametrize("name", ["qwen3.5", pytest.param("nemotron-h", marks=pytest.mark.wide)])
 

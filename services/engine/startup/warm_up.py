@@ -1,0 +1,45 @@
+"""Runs trial steps, which compile a rank's kernels and show how much of a GPU is left for the KV cache.
+
+All ranks of a worker must run the same ones, since a step passes through every stage and may visit every replica.
+"""
+
+from dataclasses import dataclass
+
+from transom.services.engine.execution.model_runner import ModelRunner
+from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.startup import images, memory, sizing
+from transom.services.engine.step import Step
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    runner: ModelRunner
+    """Its pool needs only the layout's blank pages."""
+    limits: Limits
+    at_most: sizing.Capacity
+    kv_only: bool
+
+    def run_short_step(self) -> None:
+        self.runner.run(self._step_of([1, 2]))
+
+    def run_long_steps(self) -> None:
+        """They have kernels of their own. A CPU would take too long over them at every start."""
+        for step in self._long_steps():
+            self.runner.run(step)
+
+    def measure(self) -> memory.GpuMemory:
+        """Run the largest steps that the limits allow, the long ones among them."""
+        fullest = self._step_of(memory.fullest_batch(self.limits, self.at_most.max_model_len))
+        return memory.measure(self.runner, [fullest, *self._long_steps()])
+
+    def _long_steps(self) -> list[Step]:
+        """A long chunk, and an image if the model takes them."""
+        longest = self.at_most.max_model_len
+        steps = [self._step_of(memory.longest_chunk(self.limits, longest))]
+        encoder = self.runner.tile_encoder
+        if encoder is not None and encoder.vision.tokens_per_tile < longest:
+            steps.append(images.trial_step(encoder.vision, self.at_most.layout, self.kv_only))
+        return steps
+
+    def _step_of(self, lengths: list[int]) -> Step:
+        return memory.trial_step(lengths, self.at_most.layout, self.kv_only)
