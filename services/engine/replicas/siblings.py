@@ -1,0 +1,106 @@
+"""One replica's conversations with the first ranks of the others."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
+from transom.services.engine.replicas.lockstep import Lockstep
+from transom.services.engine.replicas.metrics import combine_metrics
+from transom.services.engine.step import Step
+from transom.services.server.pipe import Pipe
+
+# A scrape waits this long for a replica, and then makes do with its last metrics.
+METRICS_WAIT_SECONDS = 3.0
+
+
+class _Liveness(NamedTuple):
+    is_live: bool
+
+
+class Siblings:
+    """It is the step loop's `Pacer`. A pipe that breaks is left alone, since a dead rank ends the whole worker."""
+
+    def __init__(
+        self, index: int, connections: Mapping[int, Connection], stages: int, registry: CollectorRegistry
+    ) -> None:
+        """`connections` has one to each other replica, by its number. `registry` has this replica's metrics."""
+        self._index = index
+        self._connections = connections
+        self._registry = registry
+        self._lockstep = Lockstep(stages)
+        self._pipes: dict[int, Pipe] = {}
+        self._last_metrics: dict[int, list[Metric]] = {}
+        self.stalled: set[int] = set()
+        """The replicas whose step has lasted --step-timeout. Only the first replica is told."""
+
+    def agree_on_run(self, run: str) -> str:
+        """Return the first replica's name for this start of the worker. Call it once, before `open`."""
+        if self._index != 0:
+            return str(self._connections[0].recv())
+        for connection in self._connections.values():
+            connection.send(run)
+        return run
+
+    async def open(self) -> None:
+        """Call this before the step loop runs."""
+        for index, connection in self._connections.items():
+            self._pipes[index] = await Pipe.open(socket.socket(fileno=os.dup(connection.fileno())))
+
+    async def converse(self, loop: StepLoop) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for index, pipe in self._pipes.items():
+                tasks.create_task(pipe.listen(partial(self._on_message, loop, index), answer=self._own_metrics))
+            if self._index != 0:
+                tasks.create_task(self._report_liveness(loop))
+
+    def pace(self, step: Step | None, own_steps_in_flight: int) -> Step | None:
+        turn = self._lockstep.on_scheduled(step, own_steps_in_flight)
+        if turn.announcement is not None:
+            for pipe in self._pipes.values():
+                pipe.send(turn.announcement)
+        return turn.step
+
+    async def gather_metrics(self) -> list[Metric]:
+        """Those of the whole worker, whichever replica is asked."""
+        await asyncio.gather(*map(self._refresh_metrics, self._pipes))
+        self._last_metrics[self._index] = await self._own_metrics()
+        return combine_metrics([self._last_metrics.get(index, []) for index in range(1 + len(self._connections))])
+
+    def _on_message(self, loop: StepLoop, sender: int, message: int | _Liveness) -> None:
+        match message:
+            case _Liveness(is_live=True):
+                self.stalled.discard(sender)
+            case _Liveness():
+                self.stalled.add(sender)
+            case passes:
+                if self._lockstep.on_announcement(passes):
+                    loop.launch_ahead()
+                    loop.notify()
+
+    async def _report_liveness(self, loop: StepLoop) -> None:
+        was_live = True
+        while True:
+            await asyncio.sleep(loop.step_timeout_seconds / TICKS_PER_TIMEOUT)
+            if loop.is_live != was_live:
+                was_live = not was_live
+                self._pipes[0].send(_Liveness(was_live))
+
+    async def _own_metrics(self) -> list[Metric]:
+        fillers = CounterMetricFamily(
+            "transom_filler_steps", "Steps that only served other replicas' tokens.", self._lockstep.fillers
+        )
+        return [*self._registry.collect(), fillers]
+
+    async def _refresh_metrics(self, index: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(METRICS_WAIT_SECONDS):
+                self._last_metrics[index] = await self._pipes[index].ask()
