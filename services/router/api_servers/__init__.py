@@ -14,7 +14,7 @@ but for the three things that must be done once: accepting connections, polling 
 
 A token passes through one API server and touches nothing shared. A request touches the shared memory: it joins the
 queue, and is placed, under a lock. So limits are exact, and requests that arrive together see each other's load. No
-request waits for the coordinator, since each API server routes by its own replica of the fleet.
+request waits for the coordinator, since each API server routes by its own mirror of the fleet.
 
 If an API server dies, the others drain, and the router exits with the cause. One that stays frozen is killed.
 """

@@ -1,4 +1,4 @@
-"""One API server: it serves the connections that the coordinator hands it, by its replica of the fleet."""
+"""One API server: it serves the connections that the coordinator hands it, by its mirror of the fleet."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ import uvloop
 from prometheus_client.metrics_core import Metric
 
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
-from transom.services.router.api_servers.replication import Change, ReplicaFleet
+from transom.services.router.api_servers.replication import Change, MirroredFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
 from transom.services.router.app import create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
@@ -51,7 +51,7 @@ class ApiServer:
     def __init__(self, setup: RouterSetup, counts: SharedCounts, pipe: Pipe) -> None:
         self._setup = setup
         self._pipe = pipe
-        self._fleet = ReplicaFleet(setup.spec.identity(), counts, report=pipe.send)
+        self._fleet = MirroredFleet(setup.spec.identity(), counts, report=pipe.send)
         self._metrics = RouterMetrics()
         self._drain = Drain(setup.server.drain_timeout)
         self._why_unready: str | None = "it is starting"

@@ -1,6 +1,6 @@
-"""Keeps each API server's replica of the fleet equal to the coordinator's fleet. No I/O, no clock.
+"""Keeps each API server's mirror of the fleet equal to the coordinator's fleet. No I/O, no clock.
 
-The coordinator publishes each change that it makes, and a replica makes the same changes in the same order. An API
+The coordinator publishes each change that it makes, and a mirror makes the same changes in the same order. An API
 server that loses a worker, or convicts a request, acts on that at once, and reports it. It then comes back to all as a
 change like any other. Only the coordinator chooses the model identity to serve, since that choice depends on the order
 of the changes.
@@ -88,7 +88,7 @@ class PublishedFleet(Fleet):
         self._publish(ModelSwitched(model))
 
 
-class ReplicaFleet(Fleet):
+class MirroredFleet(Fleet):
     """An API server's fleet."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Seeded runs of a coordinator's fleet and its replicas, over pipes that deliver late."""
+"""Seeded runs of a coordinator's fleet and its mirrors, over pipes that deliver late."""
 
 import random
 from collections import deque
@@ -9,7 +9,7 @@ import pytest
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus
-from transom.services.router.api_servers.replication import PublishedFleet, ReplicaFleet
+from transom.services.router.api_servers.replication import MirroredFleet, PublishedFleet
 from transom.services.router.api_servers.shared_counts import CountTable, SharedCounts
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import CachePage
@@ -30,8 +30,8 @@ class Router:
         self.reports = deque()
         self.inboxes = [deque() for _ in range(API_SERVERS)]
         self.fleet = PublishedFleet(MODEL, SharedCounts(table, API_SERVERS), self._publish)
-        self.replicas = [
-            ReplicaFleet(MODEL, SharedCounts(table, index), self.reports.append) for index in range(API_SERVERS)
+        self.mirrors = [
+            MirroredFleet(MODEL, SharedCounts(table, index), self.reports.append) for index in range(API_SERVERS)
         ]
         self.running = []
         self.random_discovery()
@@ -70,12 +70,12 @@ class Router:
         return tuple(ReplicaAddress(port=ord(run) + offset) for offset in (0, 100) if has_replicas)
 
     def random_loss(self):
-        fleet = self.rng.choice([self.fleet, *self.replicas])
+        fleet = self.rng.choice([self.fleet, *self.mirrors])
         if fleet.members:
             fleet.on_failure(self.rng.choice(fleet.members), f"problem {self.rng.random()}")
 
     def random_request(self):
-        failover = Failover(Routing(self.rng.choice(self.replicas), [KvSpec(1, 1)], "cache", 0), REQUEST)
+        failover = Failover(Routing(self.rng.choice(self.mirrors), [KvSpec(1, 1)], "cache", 0), REQUEST)
         placement = failover.next_attempt()
         if placement:
             self.running.append((failover, placement))
@@ -88,7 +88,7 @@ class Router:
     def random_delivery(self):
         index = self.rng.randrange(API_SERVERS)
         for _ in range(min(len(self.inboxes[index]), self.rng.randrange(20))):
-            self.replicas[index].apply(self.inboxes[index].popleft())
+            self.mirrors[index].apply(self.inboxes[index].popleft())
         if self.reports:
             report = self.reports.popleft()
             member = self.fleet.find(report.worker)
@@ -103,14 +103,14 @@ def state(fleet):
     ]
 
 
-def test_a_replica_that_loses_the_serving_worker_waits_for_the_coordinator_to_choose_another_model():
+def test_a_mirror_that_loses_the_serving_worker_waits_for_the_coordinator_to_choose_another_model():
     router = Router(0)
-    replica = router.replicas[0]
+    mirror = router.mirrors[0]
 
     def readiness():
         while router.inboxes[0]:
-            replica.apply(router.inboxes[0].popleft())
-        return [member.problem is None for member in replica.generations]
+            mirror.apply(router.inboxes[0].popleft())
+        return [member.problem is None for member in mirror.generations]
 
     for member, weights in zip(router.fleet.generations, "abb", strict=True):
         model = MODEL | {"weights": weights}
@@ -119,7 +119,7 @@ def test_a_replica_that_loses_the_serving_worker_waits_for_the_coordinator_to_ch
         )
         router.fleet.on_info(member, info, now=0)
     assert readiness() == [True, False, False]
-    replica.on_failure(replica.generations[0], "gone")
+    mirror.on_failure(mirror.generations[0], "gone")
     assert readiness() == [False, False, False]
     router.fleet.on_failure(router.fleet.generations[0], "gone")
     assert readiness() == [False, True, True]
@@ -136,15 +136,15 @@ def test_no_trial_goes_to_a_worker_whose_loss_is_still_in_the_pipes(role, loss):
             role=member.role, address=b"", max_model_len=99, transfer_all_blocks=False, model=MODEL, transport={}
         )
         router.fleet.on_info(member, info, now=0)
-        for replica, inbox in zip(router.replicas, router.inboxes, strict=True):
+        for mirror, inbox in zip(router.mirrors, router.inboxes, strict=True):
             while inbox:
-                replica.apply(inbox.popleft())
+                mirror.apply(inbox.popleft())
 
     def worker_of(placement):
         return placement.contexts[0] if role == "context" else placement.generation
 
-    def lose(replica, failover, worker):
-        replica.on_failure(worker, "gone")
+    def lose(mirror, failover, worker):
+        mirror.on_failure(worker, "gone")
         failover.on_loss(loss, worker)
 
     # Two API servers each have a request on the only worker of its role that has answered yet.
@@ -153,17 +153,17 @@ def test_no_trial_goes_to_a_worker_whose_loss_is_still_in_the_pipes(role, loss):
     for member in [first, *others]:
         answer(member)
     guilty, innocent = failovers = [
-        Failover(Routing(each, [KvSpec(1, 1)], "cache", 0), REQUEST) for each in router.replicas[:2]
+        Failover(Routing(each, [KvSpec(1, 1)], "cache", 0), REQUEST) for each in router.mirrors[:2]
     ]
     workers = [worker_of(failover.next_attempt()) for failover in failovers]
-    for each in zip(router.replicas, failovers, workers, strict=False):
+    for each in zip(router.mirrors, failovers, workers, strict=False):
         lose(*each)
     for member in [second, *others]:
         answer(member)
 
     on_trial = worker_of(guilty.next_attempt())
     assert on_trial.key == second.key
-    lose(router.replicas[0], guilty, on_trial)
+    lose(router.mirrors[0], guilty, on_trial)
     assert innocent.next_attempt() is None
     # Only its connection had failed.
     answer(second)
@@ -171,7 +171,7 @@ def test_no_trial_goes_to_a_worker_whose_loss_is_still_in_the_pipes(role, loss):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_replicas_agree_once_the_pipes_are_empty_and_no_load_leaks(seed):
+def test_mirrors_agree_once_the_pipes_are_empty_and_no_load_leaks(seed):
     router = Router(seed)
     events = [router.random_answer, router.random_request, router.random_delivery] * 4
     events += [router.random_discovery, router.random_loss, router.random_end]
@@ -181,7 +181,7 @@ def test_replicas_agree_once_the_pipes_are_empty_and_no_load_leaks(seed):
             router.rng.choice(events)()
         while router.reports or any(router.inboxes):
             router.random_delivery()
-        assert all(a == b for a, b in pairwise(map(state, [router.fleet, *router.replicas])))
+        assert all(a == b for a, b in pairwise(map(state, [router.fleet, *router.mirrors])))
         placed += len(router.running)
     assert placed
     while router.running:
