@@ -20,6 +20,10 @@ ADDRESS_BYTES = 8
 PROOF_BYTES = 16
 PACKED_MESSAGE_BYTES = 8 << 20
 """What a receiver allows in a message of KV. Its staging buffers hold that much."""
+NO_PAGE_BYTES = 1
+"""The `page_bytes` of a transfer with stages or stripes. No page has it, so a sender that knows neither refuses."""
+MOST_SLICES = (1 << 24) - 1
+"""In one transfer. A tag has no room for more."""
 
 
 class WantedBlocks(Message):

@@ -282,6 +282,11 @@ class StateSpec(CacheSpec):
         return 1
 
 
+def have_one_shape(specs: Iterable[CacheSpec]) -> bool:
+    """Whether they differ in nothing but their windows, and so fill pages alike whatever a worker's options are."""
+    return len({(type(spec), spec.entry_shape) for spec in specs}) == 1
+
+
 def labelled(caches: Iterable[CacheSpec | None]) -> dict[str, CacheSpec]:
     """The specs of a model's groups by label, in the groups' order: those that read the fewest tokens first."""
     specs = {spec for spec in caches if spec is not None}

@@ -1,16 +1,18 @@
 """Where the slices of a block are in one rank's pages. A block of KV has one part, and a state has two.
 
-What a slice holds depends only on the model and on both sides' ranks and block sizes. How many caches or matrices a
-page has is each side's own affair, so neither needs to know that of the other, and unused room never travels.
+What a slice holds depends only on the model and on both sides' shardings. How many caches or matrices a page has is
+each side's own affair, so neither needs to know that of the other, and unused room never travels.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import gcd
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from transom.transceiver.cache_specs import CacheSpec
+from transom.proto.transfer import PACKED_MESSAGE_BYTES
+from transom.transceiver.cache_specs import CacheSpec, have_one_shape
 from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Cut, Integers
 
@@ -24,7 +26,7 @@ class Places(NamedTuple):
 
 
 class Part(Protocol):
-    """Heads are counted within the rank. Where a row stands for several tokens, it counts as one token here."""
+    """Heads and caches are counted within the rank. A row that stands for several tokens counts as one token here."""
 
     @property
     def token_bytes(self) -> int:
@@ -35,7 +37,10 @@ class Part(Protocol):
 
     def cut(self, heads: int, tokens: int) -> Cut: ...
 
-    def places(self, heads: range) -> Places: ...
+    def places(self, heads: range, first_cache: int) -> Places: ...
+
+    def of_caches(self, caches: int, slice_caches: int) -> "Part":
+        """The same for another number of caches, of which a slice of KV has `slice_caches`."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,11 @@ class KvPart:
 
     caches: int
     slice_caches: int
-    """It divides both the caches and, on every worker, the caches in a page."""
+    """It divides the caches, and on both workers the caches in a page and those that come before the part's."""
     caches_per_page: int
     sides: int
     tokens_per_block: int
+    """Those that the rank has."""
     token_bytes: int
 
     def slice_count(self, heads: int) -> int:
@@ -63,9 +69,13 @@ class KvPart:
             return Cut(rows * self._side_bytes, repeats=repeats, repeat_bytes=self._head_bytes)
         return Cut(tokens * self.token_bytes, rows, self._side_bytes, repeats, self._head_bytes)
 
-    def places(self, heads: range) -> Places:
-        columns, caches_in_page = np.divmod(np.arange(0, self.caches, self.slice_caches), self.caches_per_page)
+    def places(self, heads: range, first_cache: int) -> Places:
+        first_caches = np.arange(first_cache, first_cache + self.caches, self.slice_caches)
+        columns, caches_in_page = np.divmod(first_caches, self.caches_per_page)
         return Places(columns, heads.start * self._head_bytes + caches_in_page * self.sides * self._side_bytes)
+
+    def of_caches(self, caches: int, slice_caches: int) -> Part:
+        return replace(self, caches=caches, slice_caches=slice_caches)
 
     @property
     def _side_bytes(self) -> int:
@@ -78,25 +88,29 @@ class KvPart:
 
 @dataclass(frozen=True)
 class JoinedPart:
-    """Another part, whose slices are the pieces of a single one.
+    """Another part, whose slices are the pieces of a single one, or of a few.
 
     Both ends keep books on every slice, so a slice for each of a hundred caches would stall them on a long prompt.
     """
 
     part: Part
+    slices: int = 1
 
     @property
     def token_bytes(self) -> int:
         return self.part.token_bytes
 
     def slice_count(self, heads: int) -> int:
-        return 1
+        return self.slices
 
     def cut(self, heads: int, tokens: int) -> Cut:
-        return self.part.cut(heads, tokens)._replace(pieces=self.part.slice_count(heads))
+        return self.part.cut(heads, tokens)._replace(pieces=self.part.slice_count(heads) // self.slices)
 
-    def places(self, heads: range) -> Places:
-        return self.part.places(heads)
+    def places(self, heads: range, first_cache: int) -> Places:
+        return self.part.places(heads, first_cache)
+
+    def of_caches(self, caches: int, slice_caches: int) -> Part:
+        return self.part.of_caches(caches, slice_caches)
 
 
 @dataclass(frozen=True)
@@ -117,11 +131,14 @@ class StatePart:
     def cut(self, heads: int, tokens: int) -> Cut:
         return Cut(self.item_bytes)
 
-    def places(self, heads: range) -> Places:
-        first_of_layers = np.arange(self.layers) * self.heads * self.items_per_head
+    def places(self, heads: range, first_cache: int) -> Places:
+        first_of_layers = np.arange(first_cache, first_cache + self.layers) * self.heads * self.items_per_head
         in_layer = np.arange(heads.start * self.items_per_head, heads.stop * self.items_per_head)
         columns, items_in_page = np.divmod((first_of_layers[:, None] + in_layer).ravel(), self.items_per_page)
         return Places(self.first_column + columns, items_in_page * self.item_bytes)
+
+    def of_caches(self, caches: int, slice_caches: int) -> Part:
+        return replace(self, layers=caches)
 
 
 class LinkFormat(NamedTuple):
@@ -135,6 +152,8 @@ class Geometry(NamedTuple):
     """One group's blocks in this worker's pools. Without a `link_format`, they travel as they lie there."""
 
     spec: CacheSpec
+    caches: tuple[int, ...]
+    """Those of the group in all stages, as indices among the model's."""
     page_bytes: int
     parts: tuple[Part, ...]
     link_format: LinkFormat | None = None
@@ -146,18 +165,47 @@ class Geometry(NamedTuple):
             return in_pool
         return in_pool // part.token_bytes * self.link_format.token_bytes
 
-    def stretch_bytes(self, heads: int, tokens: int) -> int:
-        """What travels for some heads and tokens of all the group's caches."""
-        return sum(part.slice_count(heads) * self.slice_bytes(part, heads, tokens) for part in self.parts)
+    def joined_parts(self, caches: int, piece_caches: int, heads: int, tokens: int) -> list[Part]:
+        """Some of the caches in as few equal slices as fit in a packed message, and so in any staging buffer."""
+        joined: list[Part] = []
+        for whole in self.parts:
+            part = whole.of_caches(caches, piece_caches)
+            pieces = part.slice_count(heads)
+            most_pieces = max(1, PACKED_MESSAGE_BYTES // self.slice_bytes(part, heads, tokens))
+            slice_pieces = next(count for count in range(min(pieces, most_pieces), 0, -1) if pieces % count == 0)
+            joined.append(JoinedPart(part, pieces // slice_pieces))
+        return joined
+
+    def size_bytes(self, caches: int, heads: int, tokens: int) -> int:
+        """What travels for some caches, heads and tokens."""
+        parts = (part.of_caches(caches, 1) for part in self.parts)
+        return sum(part.slice_count(heads) * self.slice_bytes(part, heads, tokens) for part in parts)
 
     def blocks_bytes(self, receiver: Sharding, positions: Collection[int], length: int) -> int:
         """What travels to all of a receiver's ranks for some of its blocks, in a sequence of `length` tokens."""
-        heads = receiver.heads_per_rank(self.spec.heads)
+        spec = self.spec
+        if not positions:
+            return 0
         block_size = receiver.tokens_per_block
-        rate = self.spec.tokens_per_row
-        if rate == 1:
-            return receiver.ranks * len(positions) * self.stretch_bytes(heads, block_size)
-        return receiver.ranks * self.stretch_bytes(heads, _finished_rows(positions, block_size, rate, length))
+        rows = len(positions) * block_size
+        if spec.can_rewind and (spec.tokens_per_row > 1 or not receiver.is_plain):
+            rows = _finished_rows(positions, block_size, spec.tokens_per_row, length)
+        ranks = receiver.tensor_ranks * (1 if spec.is_cut_by_position else receiver.context_ranks)
+        return ranks * self.size_bytes(len(self.caches), receiver.heads_per_rank(spec.heads), rows)
+
+
+def slice_caches_for(stage_caches: Mapping[CacheSpec, int]) -> int:
+    """How many caches of KV travel as one piece, given the most that a stage has of each group.
+
+    It divides the caches in a page. This is part of the wire protocol, so it follows from the specs.
+    """
+    counts = [count for spec, count in stage_caches.items() if spec.can_rewind]
+    return gcd(*counts) if len(counts) == 1 or have_one_shape(stage_caches) else 1
+
+
+def slice_caches_of(geometries: Iterable[Geometry], sharding: Sharding) -> int:
+    """The same for a worker with any sharding of this worker's model."""
+    return slice_caches_for({each.spec: max(map(len, sharding.by_stage(each.caches))) for each in geometries})
 
 
 def _finished_rows(positions: Collection[int], block_size: int, rate: int, length: int) -> int:

@@ -1,28 +1,32 @@
 """Numbers the slices of a transfer, and finds them in a pool. It works on arrays, since it runs on the event loop.
 
 Both sides make the same plan from the RequestInfo, so only numbers have to be sent. The wanted tokens of a group are
-cut into `stretches`, and the slices are numbered as these loops would:
+cut into `stretches`, and a lane is the slices of one part of a block and one pairing of ranks. The slices are numbered
+as these loops would:
 
-    for each group
-        for each of its stretches
-            for each slice of each part of a block: where all KV has one shape, that is each page
-                for each pairing of ranks
+    between plain shardings                          with stages or stripes on either side
+    for each group                                   for each group
+        for each of its stretches                        for each lane
+            for each slice of each part of a block           for each stretch of which it has some tokens
+                for each pairing of ranks                        for each slice, of which there is mostly one
 
-Only a state has several parts, and it has a single stretch. So the numbers of each part and pairing are a range.
+Only a state has several parts, and it has a single stretch. So in both orders the numbers of a lane are a range.
+
+Plain shardings keep the slices that every release knows: a page for each stretch, where all KV has one shape. Others
+join all of a lane's caches in a slice, since both ends keep books on each, and send nothing past the prompt's end.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from transom.transceiver.parts import Geometry
-from transom.transceiver.sharding import Sharding
-from transom.transceiver.slices import pair_ranks
-from transom.transceiver.spans import Conversion, Integers, Span
-from transom.transceiver.stretches import stretches_in
+from transom.transceiver.parts import Geometry, Part, slice_caches_of
+from transom.transceiver.sharding import Sharding, are_plain
+from transom.transceiver.slices import Pairing, pair_ranks
+from transom.transceiver.spans import Conversion, Cut, Integers, Span
+from transom.transceiver.stretches import Stretches, stretches_in
 
 
 class Side(NamedTuple):
@@ -33,8 +37,16 @@ class Side(NamedTuple):
     """Of each rank at the other end."""
 
 
+class _Lane(NamedTuple):
+    pairing: Pairing
+    part: Part
+    stretches: Stretches
+    """Those of the group's of which the pairing has some tokens, with as many rows as it has of them."""
+    numbers: range
+
+
 class Plan:
-    """The slices that give every receiving rank its heads of the wanted blocks.
+    """The slices that give every receiving rank its caches, heads and tokens of the wanted blocks.
 
     `wanted` has, for each group, positions of the receiver's blocks in a sequence of `length` tokens.
     """
@@ -50,87 +62,142 @@ class Plan:
         self._geometries = geometries
         self._sender = sender
         self._receiver = receiver
-        self._pairings = [pair_ranks(geometry.spec.heads, sender, receiver) for geometry in geometries]
-        stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
-        self._stretches = [
-            stretches_in(geometry.spec, positions, receiver.tokens_per_block, stretch_tokens, length)
-            for geometry, positions in zip(geometries, wanted, strict=True)
-        ]
-
-        self.stretches = [each.first_tokens for each in self._stretches]
+        self.stretches: list[Integers] = []
         """For each group, the first token of each stretch."""
         self.group_bytes: list[int] = []
         """On the link."""
-        self._slices_per_stretch: list[int] = []
-        for geometry, pairings, stretches in zip(geometries, self._pairings, self._stretches, strict=True):
-            heads = len(pairings[0].heads)
-            runs = stretches.by_length(range(len(stretches.first_tokens)))
-            pairing_bytes = sum(len(run) * geometry.stretch_bytes(heads, rows) for run, rows in runs)
-            self.group_bytes.append(len(pairings) * pairing_bytes)
-            self._slices_per_stretch.append(len(pairings) * sum(part.slice_count(heads) for part in geometry.parts))
+        self.slice_count = 0
+        self._lanes: list[list[_Lane]] = []
 
-        counts = [len(firsts) * each for firsts, each in zip(self.stretches, self._slices_per_stretch, strict=True)]
-        self._first_numbers = [0, *accumulate(counts)]
-        self.slice_count = sum(counts)
+        is_plain = are_plain(sender, receiver)
+        lanes_of = self._plain_lanes if is_plain else self._sharded_lanes
+        stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
+        for geometry, positions in zip(geometries, wanted, strict=True):
+            spec = geometry.spec
+            stretches = stretches_in(spec, positions, receiver.tokens_per_block, stretch_tokens, length, is_plain)
+            pairings = pair_ranks(spec, geometry.caches, sender, receiver)
+            lanes = list(lanes_of(geometry, stretches, pairings, self.slice_count))
+            self.stretches.append(stretches.first_tokens)
+            self.group_bytes.append(sum(_size_bytes(geometry, lane) for lane in lanes))
+            self.slice_count += sum(len(lane.numbers) for lane in lanes)
+            self._lanes.append(lanes)
+
+    def _plain_lanes(
+        self, geometry: Geometry, stretches: Stretches, pairings: list[Pairing], first_number: int
+    ) -> Iterator[_Lane]:
+        for part in geometry.parts:
+            count = len(stretches.first_tokens) * part.slice_count(pairings[0].heads) * len(pairings)
+            numbers = range(first_number, first_number + count)
+            first_number = numbers.stop
+            for index, pairing in enumerate(pairings):
+                yield _Lane(pairing, part, stretches, numbers[index :: len(pairings)])
+
+    def _sharded_lanes(
+        self, geometry: Geometry, stretches: Stretches, pairings: list[Pairing], first_number: int
+    ) -> Iterator[_Lane]:
+        in_one_page = gcd(*(slice_caches_of(self._geometries, each) for each in (self._sender, self._receiver)))
+        combed = {comb: stretches.combed(comb) for comb in {pairing.tokens for pairing in pairings}}
+        for pairing in pairings:
+            its_stretches = combed[pairing.tokens]
+            piece_caches = gcd(in_one_page, pairing.sender.first_cache, pairing.receiver.first_cache, pairing.caches)
+            for part in geometry.joined_parts(pairing.caches, piece_caches, pairing.heads, its_stretches.rows):
+                count = len(its_stretches.first_tokens) * part.slice_count(pairing.heads)
+                yield _Lane(pairing, part, its_stretches, range(first_number, first_number + count))
+                first_number += count
+
+    def stretches_of_stage(self, stage: int) -> list[range]:
+        """For each group, the stretches that a stage of the sender ships: all, or none if it lacks the group."""
+        return [
+            range(len(stretches) if self._sender.by_stage(geometry.caches)[stage] else 0)
+            for geometry, stretches in zip(self._geometries, self.stretches, strict=True)
+        ]
 
     def stretches_before(self, group: int, token: int) -> int:
         """Count the group's stretches that start before a token."""
         return int(np.searchsorted(self.stretches[group], token))
 
-    def numbers(self, group: int, stretches: range) -> range:
-        """The numbers of all slices of some of a group's stretches."""
-        first = self._first_numbers[group]
-        each = self._slices_per_stretch[group]
-        return range(first + stretches.start * each, first + stretches.stop * each)
-
     def positions(self, side: Side, group: int, stretches: range) -> Integers:
         """For each of some stretches, the position of the side's block that holds it."""
         return self.stretches[group][stretches.start : stretches.stop] // self._sharding_of(side).tokens_per_block
 
-    def spans(self, side: Side, group: int, stretches: range, pages: Integers) -> list[Span]:
-        """Find the slices of some stretches in a side's pools. `pages` has the pages of each one's block."""
+    def spans(self, side: Side, group: int, stretches: range, pages: Integers, stage: int | None = None) -> list[Span]:
+        """Find the slices of some stretches in a side's pools, or only those that one stage of the sender has.
+
+        `pages` has the pages of each stretch's block.
+        """
+        first_tokens = self.stretches[group][stretches.start : stretches.stop]
+        if not len(first_tokens):
+            return []
+        finder = _Finder(self._geometries[group], group, side, self._sharding_of(side), first_tokens, pages)
         spans = []
-        for run, rows in self._stretches[group].by_length(stretches):
-            its_pages = pages[run.start - stretches.start : run.stop - stretches.start]
-            spans += self._spans_of_run(side, group, run, rows, its_pages)
-        return spans
-
-    def _spans_of_run(self, side: Side, group: int, stretches: range, rows: int, pages: Integers) -> list[Span]:
-        """The same for stretches that each have that many rows."""
-        own = self._sharding_of(side)
-        geometry = self._geometries[group]
-        pairings = self._pairings[group]
-        slice_heads = len(pairings[0].heads)
-        tokens_into_block = self.stretches[group][stretches.start : stretches.stop] % own.tokens_per_block
-        rows_into_block = tokens_into_block // geometry.spec.tokens_per_row
-        is_cut_short = rows < self._stretches[group].rows
-
-        numbers = self.numbers(group, stretches)
-        spans = []
-        for part in geometry.parts:
-            count = len(stretches) * part.slice_count(slice_heads) * len(pairings)
-            part_numbers, numbers = numbers[:count], numbers[count:]
-            # The length of a stretch that is cut short need not divide its place in the page.
-            alignment_bytes = gcd(geometry.page_bytes, part.token_bytes) if is_cut_short else geometry.page_bytes
-            cut = part.cut(slice_heads, rows)._replace(alignment_bytes=alignment_bytes)
-            conversion = None
-            if geometry.link_format is not None:
-                slice_bytes = geometry.slice_bytes(part, slice_heads, rows)
-                conversion = Conversion(geometry.link_format.dtype, slice_bytes, group)
-            starts = pages * geometry.page_bytes + rows_into_block[:, None] * part.token_bytes
-
-            # Ranks that hold their heads alike share one array, which for a long prompt has megabytes.
-            offsets_by_head: dict[int, Integers] = {}
-            for index, (heads, sender, receiver) in enumerate(pairings):
-                rank, other_rank = (sender, receiver) if side.is_sender else (receiver, sender)
-                peer = b"" if rank == other_rank == 0 else side.peer_addresses[other_rank]
-                first_head = heads.start - own.heads_of(rank, geometry.spec.heads).start
-                if first_head not in offsets_by_head:
-                    places = part.places(range(first_head, first_head + slice_heads))
-                    offsets_by_head[first_head] = (starts[:, places.columns] + places.offsets).ravel()
-                offsets = offsets_by_head[first_head]
-                spans.append(Span(part_numbers[index :: len(pairings)], offsets, cut, rank, peer, conversion))
+        for lane in self._lanes[group]:
+            if stage is not None and lane.pairing.sender.stage != stage:
+                continue
+            has_all = lane.stretches.first_tokens is self.stretches[group]
+            its_own = stretches if has_all else lane.stretches.among(first_tokens)
+            spans += [finder.span(lane, run, rows) for run, rows in lane.stretches.by_length(its_own)]
         return spans
 
     def _sharding_of(self, side: Side) -> Sharding:
         return self._sender if side.is_sender else self._receiver
+
+
+def _size_bytes(geometry: Geometry, lane: _Lane) -> int:
+    if not lane.numbers:
+        return 0
+    heads = lane.pairing.heads
+    return lane.part.slice_count(heads) * geometry.slice_bytes(lane.part, heads, lane.stretches.all_rows)
+
+
+class _Finder:
+    """Finds lanes in one side's pools, given the pages of some of a group's stretches."""
+
+    def __init__(
+        self, geometry: Geometry, group: int, side: Side, sharding: Sharding, first_tokens: Integers, pages: Integers
+    ) -> None:
+        self._geometry = geometry
+        self._group = group
+        self._side = side
+        self._stripe_tokens = sharding.stripe_tokens(geometry.spec)
+        self._first_tokens = first_tokens
+        self._pages = pages
+        # Ranks and stripes that lie alike in their pages share one array, which for a long prompt has megabytes.
+        self._offsets: dict[tuple[object, ...], Integers] = {}
+
+    def span(self, lane: _Lane, run: range, rows: int) -> Span:
+        """The slices of a run of the lane's stretches, which each have that many rows."""
+        geometry, part, pairing = self._geometry, lane.part, lane.pairing
+        own, other = pairing.sender, pairing.receiver
+        if not self._side.is_sender:
+            own, other = other, own
+        peer = b"" if own.rank == other.rank == 0 else self._side.peer_addresses[other.rank]
+
+        key = part, own.first_cache, own.first_head, pairing.tokens.in_period, run
+        if key not in self._offsets:
+            heads = range(own.first_head, own.first_head + pairing.heads)
+            first_tokens = lane.stretches.first_tokens[run.start : run.stop]
+            self._offsets[key] = self._find(part, own.first_cache, heads, first_tokens)
+        shift_bytes = pairing.tokens.in_stretch.start % self._stripe_tokens * part.token_bytes
+
+        conversion = None
+        if geometry.link_format is not None:
+            slice_bytes = geometry.slice_bytes(part, pairing.heads, rows)
+            conversion = Conversion(geometry.link_format.dtype, slice_bytes, self._group)
+        each = part.slice_count(pairing.heads)
+        numbers = lane.numbers[run.start * each : run.stop * each]
+        return Span(numbers, self._offsets[key], self._cut(lane, rows), own.rank, peer, conversion, shift_bytes)
+
+    def _find(self, part: Part, first_cache: int, heads: range, first_tokens: Integers) -> Integers:
+        pages = self._pages
+        if len(first_tokens) < len(pages):
+            pages = pages[np.searchsorted(self._first_tokens, first_tokens)]
+        rows_into_page = first_tokens % self._stripe_tokens // self._geometry.spec.tokens_per_row
+        starts = pages * self._geometry.page_bytes + rows_into_page[:, None] * part.token_bytes
+        places = part.places(heads, first_cache)
+        return (starts[:, places.columns] + places.offsets).ravel()
+
+    def _cut(self, lane: _Lane, rows: int) -> Cut:
+        alignment_bytes = self._geometry.page_bytes
+        if rows < lane.stretches.rows:  # The length of a stretch that is cut short need not divide its place.
+            alignment_bytes = gcd(alignment_bytes, lane.part.token_bytes)
+        return lane.part.cut(lane.pairing.heads, rows)._replace(alignment_bytes=alignment_bytes)

@@ -14,13 +14,16 @@ adds whole replicas, each with a cache of its own, and a transfer is between two
 """
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from transom.transceiver.cache_specs import CacheSpec
 
 MOST_RANKS = 256
 
+_MOST_TOKENS_PER_BLOCK = 1 << 30
 _NUMBER = "[0-9]{1,6}"
 _ANNOUNCEMENT = re.compile(
     f"tensor=({_NUMBER}) context=({_NUMBER}) stage_starts=({_NUMBER}(?:,{_NUMBER}){{0,{MOST_RANKS - 1}}})"
@@ -111,16 +114,29 @@ class Sharding(NamedTuple):
     def ranks(self) -> int:
         return self.degrees.ranks
 
-    def fault(self, heads_of_groups: Iterable[int]) -> str | None:
+    def fault(self, heads_of_groups: Iterable[int], all_caches: int) -> str | None:
         """Say why no worker of a model can have this sharding, if none can. A peer's numbers are checked with it."""
-        is_power_of_two = self.tokens_per_block.bit_count() == 1
-        if self.tokens_per_block < 4 or not is_power_of_two:
-            return f"tokens_per_block is {self.tokens_per_block}, which is not a power of two from 4 up"
+        block_size = self.tokens_per_block
+        if block_size < 4 or block_size.bit_count() != 1:
+            return f"tokens_per_block is {block_size}, which is not a power of two from 4 up"
+        if block_size > _MOST_TOKENS_PER_BLOCK:
+            return f"tokens_per_block is {block_size}, and the limit is {_MOST_TOKENS_PER_BLOCK}"
+        if block_size % self.context_ranks:
+            return f"{self.context_ranks} context ranks cannot share blocks of {block_size} tokens"
+        bounds = (*self.stage_starts, all_caches)
+        if bounds[0] != 0 or any(start >= stop for start, stop in pairwise(bounds)):
+            return f"stages do not start at 0 and ascend within the model's {all_caches} caches"
+        if self.ranks > MOST_RANKS:
+            return f"{self.ranks} ranks are more than the limit of {MOST_RANKS}"
         for heads in heads_of_groups:
-            divides_evenly = heads % self.tensor_ranks == 0 or self.tensor_ranks % heads == 0
-            if self.ranks > MOST_RANKS or not divides_evenly:
+            if heads % self.tensor_ranks and self.tensor_ranks % heads:
                 return f"{self.tensor_ranks} ranks cannot share {heads} KV heads"
         return None
+
+    def by_stage(self, caches: Sequence[int]) -> list[range]:
+        """Which of a group's caches each stage has. They are given as indices among the model's, in order."""
+        bounds = [bisect_left(caches, start) for start in self.stage_starts]
+        return [range(start, stop) for start, stop in pairwise([*bounds, len(caches)])]
 
     def caches_of(self, stage: int, all_caches: int) -> range:
         bounds = (*self.stage_starts, all_caches)
@@ -134,6 +150,11 @@ class Sharding(NamedTuple):
         first = self.degrees.place_of(rank).tensor * heads // self.tensor_ranks
         return range(first, first + self.heads_per_rank(heads))
 
+    def holders_of(self, head: int, heads: int) -> range:
+        """The tensor ranks that have one of a group's heads."""
+        first = head * self.tensor_ranks // heads
+        return range(first, first + max(1, self.tensor_ranks // heads))
+
     def stripe_tokens(self, spec: CacheSpec) -> int:
         """How many of each block's tokens one rank has."""
         return self.tokens_per_block // self.context_ranks if spec.is_cut_by_position else self.tokens_per_block
@@ -143,3 +164,8 @@ class Sharding(NamedTuple):
         tokens = self.stripe_tokens(spec)
         first = self.degrees.place_of(rank).context * tokens % self.tokens_per_block
         return range(first, first + tokens)
+
+
+def are_plain(sender: Sharding, receiver: Sharding) -> bool:
+    """Whether a transfer between two shardings is one that every release knows."""
+    return sender.is_plain and receiver.is_plain

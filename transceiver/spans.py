@@ -74,13 +74,19 @@ class Span:
     """This worker's end of some slices."""
 
     numbers: range
-    offsets: Integers
-    """Where each piece of each slice starts in the rank's pool, in bytes."""
+    unshifted_offsets: Integers
     cut: Cut
     rank: int = 0
     peer: bytes = b""
     """The address of the rank at the other end. Empty between the first ranks, which the route connects."""
     conversion: Conversion | None = None
+    shift_bytes: int = 0
+    """With it, the spans of all stripes of some blocks can share one array."""
+
+    @property
+    def offsets(self) -> Integers:
+        """Where each piece of each slice starts in the rank's pool, in bytes."""
+        return self.unshifted_offsets + self.shift_bytes if self.shift_bytes else self.unshifted_offsets
 
     @property
     def slice_bytes(self) -> int:
@@ -92,8 +98,10 @@ class Span:
         return len(self.numbers) * self.slice_bytes
 
     def part(self, start: int, stop: int) -> "Span":
-        offsets = self.offsets[start * self.cut.pieces : stop * self.cut.pieces]
-        return Span(self.numbers[start:stop], offsets, self.cut, self.rank, self.peer, self.conversion)
+        offsets = self.unshifted_offsets[start * self.cut.pieces : stop * self.cut.pieces]
+        return Span(
+            self.numbers[start:stop], offsets, self.cut, self.rank, self.peer, self.conversion, self.shift_bytes
+        )
 
     def messages(self, most_bytes: int) -> Iterator["Span"]:
         """Split the span into as few messages as the limit allows. A message has at least one slice."""
@@ -121,10 +129,11 @@ class Span:
         """The span's bytes in the pool, if they follow each other there without a gap."""
         if not self.cut.is_contiguous:
             return None
-        if len(self.offsets) > 1 and (np.diff(self.offsets) != self.cut.row_bytes).any():
+        offsets = self.offsets
+        if len(offsets) > 1 and (np.diff(offsets) != self.cut.row_bytes).any():
             return None
-        start = int(self.offsets[0])
-        return slice(start, start + len(self.offsets) * self.cut.row_bytes)
+        start = int(offsets[0])
+        return slice(start, start + len(offsets) * self.cut.row_bytes)
 
 
 class Claim(NamedTuple):

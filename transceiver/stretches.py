@@ -11,6 +11,9 @@ its last token. With 14 tokens, and 8 in the smaller block:
     rows of 1       [--------------------]    [--------------------]
     rows of 4       [--------------------]    [--------]
     rows of 3             []       []         []       []
+
+Rows of one token travel to the end of the last stretch only between plain shardings. With stripes, two ranks have only
+some tokens in common, which recur like the teeth of a `Comb`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,11 +25,55 @@ from transom.transceiver.cache_specs import CacheSpec
 from transom.transceiver.spans import Integers
 
 
+class Comb(NamedTuple):
+    """The same tokens of each of some stretches, which recur with the larger of the two block sizes."""
+
+    stretch_tokens: int
+    period_tokens: int
+    in_stretch: range
+    in_period: range
+    """The tokens of those stretches."""
+
+    def count_before(self, token: int) -> int:
+        in_its_stretches = _count_before(token, self.period_tokens, self.in_period)
+        return _count_before(in_its_stretches, self.stretch_tokens, self.in_stretch)
+
+
+def _count_before(end: int, period: int, kept: range) -> int:
+    """How many numbers before `end` leave one of some remainders."""
+    periods, rest = divmod(end, period)
+    return periods * len(kept) + len(range(kept.start, min(kept.stop, rest)))
+
+
 class Stretches(NamedTuple):
     first_tokens: Integers
     rows: int
     """Of each but the last."""
     last_rows: int
+
+    @property
+    def all_rows(self) -> int:
+        count = len(self.first_tokens)
+        return (count - 1) * self.rows + self.last_rows if count else 0
+
+    def combed(self, comb: Comb) -> "Stretches":
+        """Those that have some of a comb's tokens, with as many rows as they have of them."""
+        first_tokens = self.first_tokens
+        if len(comb.in_period) < comb.period_tokens:
+            in_period = first_tokens % comb.period_tokens
+            first_tokens = first_tokens[(comb.in_period.start <= in_period) & (in_period < comb.in_period.stop)]
+        rows = min(self.rows, len(comb.in_stretch))
+        if not len(first_tokens) or first_tokens[-1] != self.first_tokens[-1]:
+            return Stretches(first_tokens, rows, last_rows=rows)
+        last_rows = min(rows, self.last_rows - comb.in_stretch.start)
+        if last_rows <= 0:  # The prompt ends before the comb's tooth.
+            return Stretches(first_tokens[:-1], rows, last_rows=rows)
+        return Stretches(first_tokens, rows, last_rows)
+
+    def among(self, first_tokens: Integers) -> range:
+        """The indices of those that lie from the first to the last of some stretches."""
+        start, stop = np.searchsorted(self.first_tokens, [first_tokens[0], first_tokens[-1] + 1]).tolist()
+        return range(start, stop)
 
     def by_length(self, indices: range) -> Iterator[tuple[range, int]]:
         """Split some of the stretches into runs of equal ones, each with the rows that one of them has."""
@@ -39,7 +86,7 @@ class Stretches(NamedTuple):
 
 
 def stretches_in(
-    spec: CacheSpec, positions: Sequence[int], tokens_per_block: int, stretch_tokens: int, length: int
+    spec: CacheSpec, positions: Sequence[int], tokens_per_block: int, stretch_tokens: int, length: int, is_plain: bool
 ) -> Stretches:
     """The stretches of the receiver's blocks at `positions`, in a sequence of `length` tokens."""
     if not spec.can_rewind:
@@ -56,6 +103,6 @@ def stretches_in(
 
     first_tokens = (block_starts + np.arange(0, longest_block, stretch_tokens)).ravel()
     first_tokens = first_tokens[first_tokens + rate <= length]
-    if rate == 1 or not len(first_tokens):
+    if (rate == 1 and is_plain) or not len(first_tokens):
         return Stretches(first_tokens, rows, last_rows=rows)
     return Stretches(first_tokens, rows, last_rows=min(rows, (length - int(first_tokens[-1])) // rate))

@@ -3,11 +3,12 @@
 from transom.proto.precision import KvPath, is_exact, link_dtype
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_outside
-from transom.proto.transfer import RequestInfo
+from transom.proto.transfer import MOST_SLICES, RequestInfo
 from transom.services.engine.engine import Engine
 from transom.services.engine.tiles import tiles_fault
-from transom.services.engine.transfers import page_bytes_on_link, sharding_fault
+from transom.services.engine.transfers import page_bytes_on_link, sharding_fault, sharding_of
 from transom.services.kvcache.keys import Keys
+from transom.transceiver.plan import Plan
 
 
 def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str | None:
@@ -20,11 +21,13 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
     if request.scope != path.scope(engine.info.model):
         return "the two workers differ in config, weights or dtype"
 
-    receiver = engine.sharding_of(request)
-    fault = sharding_fault(engine, receiver)
+    fault = sharding_fault(engine, request)
     if fault:
         return fault
-    page_bytes = page_bytes_on_link(engine, receiver, path.link)
+    announcement = engine.sharding.announcement
+    if request.sender_sharding != announcement:
+        return f"the request is not made for this worker's sharding, which is {announcement or 'by heads alone'}"
+    page_bytes = page_bytes_on_link(engine, engine.sharding, sharding_of(request), path.link)
     if request.page_bytes != page_bytes:
         return f"page_bytes is {request.page_bytes}, not {page_bytes}"
     labels = [group.label for group in engine.layout.groups]
@@ -73,4 +76,12 @@ def hash_fault(request: RequestInfo, keys: Keys) -> str | None:
             start = position * block_size
             if start >= length or keys.prefix_key(min(length, start + block_size)) != claimed_key:
                 return f"the hash of block {position} in window {label} does not match the tokens"
+    return None
+
+
+def plan_fault(plan: Plan) -> str | None:
+    if not plan.slice_count:
+        return "no block that is asked for has a finished entry"
+    if plan.slice_count > MOST_SLICES:
+        return f"the transfer has {plan.slice_count} slices, and the limit is {MOST_SLICES}; raise --tokens-per-block"
     return None

@@ -4,18 +4,24 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from transom.proto.capabilities import Capability
-from transom.proto.transfer import RequestInfo
+from transom.proto.transfer import NO_PAGE_BYTES, RequestInfo
+from transom.proto.workers import WorkerInfo
 from transom.services.engine.engine import Engine
 from transom.services.kvcache.block_table import BlockTable
 from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.parts import Geometry, LinkFormat
 from transom.transceiver.plan import Plan, Side
-from transom.transceiver.sharding import Sharding
+from transom.transceiver.sharding import Sharding, are_plain
 from transom.transceiver.spans import Span
 
 Transfer = TypeVar("Transfer")
 
-TRANSFER_CAPABILITIES = (Capability.PAGED_TRANSFER, Capability.PACKED_TRANSFER, Capability.NARROW_TRANSFER)
+TRANSFER_CAPABILITIES = (
+    Capability.PAGED_TRANSFER,
+    Capability.PACKED_TRANSFER,
+    Capability.NARROW_TRANSFER,
+    Capability.SHARDED_TRANSFER,
+)
 
 
 def plan_of(
@@ -25,17 +31,25 @@ def plan_of(
     return Plan(geometries_on_link(engine, link_dtype), sender, receiver, wanted, tokens)
 
 
-def sharding_of(peer: RequestInfo) -> Sharding:
+def sharding_of(peer: WorkerInfo | RequestInfo) -> Sharding:
     """How a peer says that it holds its cache. Ask `sharding_fault` first."""
     return Sharding.announced(peer.sharding, 1 + len(peer.other_ranks), peer.tokens_per_block)
 
 
-def sharding_fault(engine: Engine, peer: Sharding) -> str | None:
-    return peer.fault(group.spec.heads for group in engine.layout.groups)
+def sharding_fault(engine: Engine, peer: WorkerInfo | RequestInfo) -> str | None:
+    """Why no worker of this model can hold its cache as the peer says that it does, if none can."""
+    try:
+        sharding = sharding_of(peer)
+    except ValueError as error:
+        return str(error)
+    layout = engine.layout
+    return sharding.fault((group.spec.heads for group in layout.groups), len(layout.slots))
 
 
-def page_bytes_on_link(engine: Engine, receiver: Sharding, link_dtype: str) -> int:
+def page_bytes_on_link(engine: Engine, sender: Sharding, receiver: Sharding, link_dtype: str) -> int:
     """The largest slice that one of the receiver's ranks can take. Where all KV has one shape, that is a page."""
+    if not are_plain(sender, receiver):
+        return NO_PAGE_BYTES
     return max(
         geometry.slice_bytes(
             part, receiver.heads_per_rank(geometry.spec.heads), geometry.spec.rows_per_block(receiver.tokens_per_block)
@@ -56,10 +70,15 @@ def geometries_on_link(engine: Engine, link_dtype: str) -> list[Geometry]:
     ]
 
 
-def spans_in(table: BlockTable, plan: Plan, side: Side, group: int, stretches: range) -> list[Span]:
-    """This worker's end of one or more of a group's stretches. The table must have their blocks."""
+def spans_in(
+    table: BlockTable, plan: Plan, side: Side, group: int, stretches: range, stage: int | None = None
+) -> list[Span]:
+    """This worker's end of some of a group's stretches, or of what one sending stage has of them.
+
+    The table must have their blocks.
+    """
     pages = table.pages_at(plan.positions(side, group, stretches))
-    return plan.spans(side, group, stretches, pages)
+    return plan.spans(side, group, stretches, pages, stage)
 
 
 def concerned_by(event: LinkEvent, transfers: Mapping[Route, Transfer]) -> list[Transfer]:

@@ -33,6 +33,7 @@ from transom.services.engine.transfers import (
     page_bytes_on_link,
     plan_of,
     sharding_fault,
+    sharding_of,
     spans_in,
 )
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
@@ -136,7 +137,7 @@ class KvReceiver:
             )
         engine = self._engine
         context = stream.contexts_left[0]
-        fault = pairing_fault(engine.info, context) or sharding_fault(engine, engine.sharding_of(context))
+        fault = pairing_fault(engine.info, context) or sharding_fault(engine, context)
         if fault:
             return f"the context worker's {fault}"
 
@@ -178,7 +179,7 @@ class KvReceiver:
     def _ask(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
         engine = self._engine
         sequence = stream.sequence
-        sender = engine.sharding_of(context)
+        sender = sharding_of(context)
         plan = plan_of(engine, sender, engine.sharding, missing, _prefilled_tokens(sequence), stream.kv_path.link)
         if not plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
             self._resume(stream, missing, plan)
@@ -213,8 +214,12 @@ class KvReceiver:
             scope=stream.kv_path.scope(self._engine.info.model),
             request_id=stream.request.request_id,
             tokens_per_block=layout.tokens_per_block,
-            page_bytes=page_bytes_on_link(self._engine, self._engine.sharding, stream.kv_path.link),
+            page_bytes=page_bytes_on_link(
+                self._engine, sharding_of(context), self._engine.sharding, stream.kv_path.link
+            ),
             other_ranks=self._engine.info.other_ranks,
+            sharding=self._engine.sharding.announcement,
+            sender_sharding=context.sharding,
             windows=windows,
             message_bytes=PACKED_MESSAGE_BYTES if can_pack else 0,
             priority=stream.sequence.priority,

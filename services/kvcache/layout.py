@@ -25,8 +25,8 @@ from typing import Self
 
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.kvcache.groups import Group, Slot, Storage, group_of
-from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window, labelled
-from transom.transceiver.parts import Geometry, JoinedPart
+from transom.transceiver.cache_specs import CacheSpec, KvSpec, Window, have_one_shape, labelled
+from transom.transceiver.parts import Geometry, JoinedPart, slice_caches_for
 from transom.transceiver.sharding import Sharding
 
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
@@ -108,7 +108,7 @@ class Layout:
         """Whether all groups fill their pages, with KV of one shape."""
         self.page_shape = self.groups[0].page_shape if self.is_uniform else (self.page_bytes,)
         """In bytes, unless the layout is uniform."""
-        self.geometries = _geometries(self.groups)
+        self.geometries = _geometries(self.groups, caches)
         """Each group's blocks as a transfer sees them."""
 
         self._windowed_specs = [group.spec for group in self.groups if _has_window(group)]
@@ -158,7 +158,7 @@ class Layout:
 
     @property
     def largest_slice_bytes(self) -> int:
-        """No slice of a transfer, to or from any peer, is larger."""
+        """No slice of a transfer, to or from any peer, is larger than both this and a packed message."""
         if _is_sparse(self.groups):
             return max(group.used_bytes for group in self.groups)
         return self.page_bytes
@@ -234,31 +234,23 @@ def _form_groups(by_stage: Sequence[Sequence[CacheSpec | None]], storage: Storag
 
 
 def _have_one_shape(groups: Sequence[Group]) -> bool:
-    """Whether they differ in nothing but their windows, and so fill pages alike whatever a worker's options are."""
-    return len({(type(group.spec), group.spec.entry_shape) for group in groups}) == 1
+    return have_one_shape(group.spec for group in groups)
 
 
 def _is_sparse(groups: Sequence[Group]) -> bool:
     return any(group.is_sparse for group in groups)
 
 
-def _geometries(groups: Sequence[Group]) -> list[Geometry]:
-    slice_caches = _slice_caches(groups)
+def _geometries(groups: Sequence[Group], caches: Sequence[CacheSpec | None]) -> list[Geometry]:
+    slice_caches = slice_caches_for({group.spec: group.caches for group in groups})
     geometries = []
     for group in groups:
         parts = group.parts(slice_caches)
         if _is_sparse(groups):
             parts = tuple(map(JoinedPart, parts))
-        geometries.append(Geometry(group.spec, group.page_bytes, parts))
+        indices = tuple(index for index, spec in enumerate(caches) if spec == group.spec)
+        geometries.append(Geometry(group.spec, indices, group.page_bytes, parts))
     return geometries
-
-
-def _slice_caches(groups: Sequence[Group]) -> int:
-    """How many caches of KV travel as one piece. This is part of the wire protocol, so it follows from the specs."""
-    kv_groups = [group for group in groups if group.spec.can_rewind]
-    if len(kv_groups) == 1 or _have_one_shape(groups):
-        return gcd(*(group.caches for group in kv_groups))
-    return 1
 
 
 def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:

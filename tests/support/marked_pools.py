@@ -1,10 +1,13 @@
 """Pools in which every row, matrix and tail has bytes of its own, placed by the rules that the kernels follow."""
 
+from itertools import pairwise, product
+
 import numpy as np
 import torch
 
 from transom.kvcache import Layout
 from transom.services.engine.execution.model_runner import view_of
+from transom.transceiver.cache_specs import KvSpec
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.sharding import Sharding
 
@@ -12,12 +15,17 @@ UNTOUCHED = 0xFF
 
 
 class MarkedPools:
-    """The pools of all ranks of a float16 worker that has the blocks of `length` tokens, in shuffled pages."""
+    """The pools of all ranks of a float16 worker that has the blocks of `length` tokens, in shuffled pages.
 
-    def __init__(self, caches, length, ranks, tokens_per_block, kv_element=None):
+    Which rank has what is worked out here, and not asked of the transceiver.
+    """
+
+    def __init__(self, caches, length, tensor, tokens_per_block, kv_element=None, context=1, stage_starts=(0,)):
         self.caches, self.length = caches, length
-        self.sharding = Sharding(ranks, tokens_per_block)
-        self.layout = layout = Layout.for_caches(caches, ranks, 2, tokens_per_block, kv_element)
+        self.sharding = Sharding(tensor, tokens_per_block, context, stage_starts)
+        self.layout = layout = Layout.for_sharding(caches, self.sharding, 2, kv_element)
+        stages = [range(start, stop) for start, stop in pairwise([*stage_starts, len(caches)])]
+        self.places = list(product(reversed(stages), range(context), range(tensor)))
         self.positions = layout.all_blocks(length)
         page_count = layout.pages_in(self.positions)
         pages = iter(np.random.default_rng(page_count).permutation(page_count))
@@ -25,31 +33,38 @@ class MarkedPools:
             {position: [next(pages) for _ in range(group.pages_per_block)] for position in positions}
             for group, positions in zip(layout.groups, self.positions, strict=True)
         ]
-        self.pools = np.full((ranks, page_count, layout.page_bytes), UNTOUCHED, np.uint8)
+        self.pools = np.full((len(self.places), page_count, layout.page_bytes), UNTOUCHED, np.uint8)
 
     def mark(self, tokens_of_groups):
-        """Write the state, and these tokens of each group of KV."""
-        for rank, pool in enumerate(self.pools):
-            for layer, (spec, slot) in enumerate(zip(self.caches, self.layout.slots, strict=True)):
-                if spec is None:
+        """Write these tokens of each group of KV, and each state that has any."""
+        tensor_ranks = self.sharding.tensor_ranks
+        for pool, (layers, context, tensor) in zip(self.pools, self.places, strict=True):
+            for layer in layers:
+                spec, slot = self.caches[layer], self.layout.slots[layer]
+                if spec is None or not tokens_of_groups[slot.group]:
                     continue
-                first_head = rank * spec.heads // self.sharding.ranks
-                heads = slice(first_head, first_head + max(1, spec.heads // self.sharding.ranks))
+                first_head = tensor * spec.heads // tensor_ranks
+                heads = slice(first_head, first_head + max(1, spec.heads // tensor_ranks))
                 random = np.random.default_rng(layer)
                 if spec.can_rewind:
-                    self._mark_kv(pool, spec, slot, heads, random, tokens_of_groups[slot.group])
+                    self._mark_kv(pool, spec, slot, heads, context, random, np.array(tokens_of_groups[slot.group]))
                 else:
                     self._mark_state(pool, spec, slot, heads, random)
 
-    def _mark_kv(self, pool, spec, slot, heads, random, tokens):
+    def _mark_kv(self, pool, spec, slot, heads, context, random, tokens):
         view = view_of(torch.from_numpy(pool), self.layout.groups[slot.group], torch.float16).numpy().view(np.uint8)
-        *_, sides, _, row_bytes = view.shape
+        *_, sides, rows_per_page, row_bytes = view.shape
         block_size, rate = self.sharding.tokens_per_block, spec.tokens_per_row
-        marks = random.integers(UNTOUCHED, size=(max(tokens, default=0) + 1, spec.heads, sides, row_bytes))
-        for token in tokens:
-            if (token + 1) % rate == 0:
-                page = self.tables[slot.group][token // block_size][slot.column]
-                view[page, :, slot.layer, :, token % block_size // rate] = marks[token, heads]
+        marks = random.integers(UNTOUCHED, size=(tokens.max() + 1, spec.heads, sides, row_bytes))
+        rows = tokens % block_size // rate
+        is_here = (tokens + 1) % rate == 0
+        if isinstance(spec, KvSpec):
+            owners, rows = np.divmod(rows, block_size // self.sharding.context_ranks)
+            is_here &= owners == context
+            assert rows_per_page * self.sharding.context_ranks == block_size
+        for token, row in zip(tokens[is_here].tolist(), rows[is_here].tolist(), strict=True):
+            page = self.tables[slot.group][token // block_size][slot.column]
+            view[page, :, slot.layer, :, row] = marks[token, heads]
 
     def _mark_state(self, pool, spec, slot, heads, random):
         (pages,) = self.tables[slot.group].values()
@@ -64,30 +79,36 @@ class MarkedPools:
                 start = number % per_page * size
                 pool[columns[number // per_page], start : start + size] = item
 
-    def plan(self, sender, receiver):
-        wanted = receiver.layout.live_blocks(self.length)
+    def plan(self, sender, receiver, wanted=None):
+        """Of the live blocks, unless others are wanted."""
+        wanted = wanted or receiver.layout.live_blocks(self.length)
         return Plan(self.layout.geometries, sender.sharding, receiver.sharding, wanted, self.length)
 
     def spans(self, sender, receiver, peer_addresses):
         """This end of a transfer of the live blocks."""
-        plan, side, spans = self.plan(sender, receiver), Side(self is sender, peer_addresses), []
-        for group, table in enumerate(self.tables):
-            stretches = range(len(plan.stretches[group]))
+        plan, side = self.plan(sender, receiver), Side(self is sender, peer_addresses)
+        return self.spans_of(plan, side, [range(len(stretches)) for stretches in plan.stretches])
+
+    def spans_of(self, plan, side, stretches_of_groups, stage=None):
+        spans = []
+        for group, (table, stretches) in enumerate(zip(self.tables, stretches_of_groups, strict=True)):
             if stretches:
                 pages = np.array([table[position] for position in plan.positions(side, group, stretches)])
-                spans += plan.spans(side, group, stretches, pages)
+                spans += plan.spans(side, group, stretches, pages, stage)
         return tuple(spans)
 
 
-def marked_ends(caches, length, sender_options, receiver_options):
+def marked_ends(caches, length, sender_options, receiver_options, wanted=None):
     """A sender that has everything, a receiver that has nothing, and the pools that it should have afterwards."""
     sender = MarkedPools(caches, length, *sender_options)
     receiver, expected = (MarkedPools(caches, length, *receiver_options) for _ in range(2))
     block_size = receiver.sharding.tokens_per_block
-    # The last block travels to the end of the smaller of the two sizes, but for compressed entries that are unfinished.
     end = length + -length % min(sender.sharding.tokens_per_block, block_size)
     sender.mark([range(end)] * len(sender.tables))
-    live = receiver.layout.live_blocks(length)
-    ends = [end if group.spec.tokens_per_row == 1 else length for group in receiver.layout.groups]
-    expected.mark([range(blocks.start * block_size, end) for blocks, end in zip(live, ends, strict=True)])
+    # Under plain tensor parallelism the last block travels to the end of the smaller of the two sizes, but for
+    # compressed entries that are unfinished.
+    is_plain = all(len(each.places) == each.sharding.tensor_ranks for each in (sender, receiver))
+    ends = [end if is_plain and group.spec.tokens_per_row == 1 else length for group in receiver.layout.groups]
+    groups = zip(wanted or receiver.layout.live_blocks(length), ends, strict=True)
+    expected.mark([[token for token in range(end) if token // block_size in blocks] for blocks, end in groups])
     return sender, receiver, expected.pools

@@ -102,8 +102,8 @@ def test_a_state_crosses_once_after_the_last_chunk_and_the_last_token_runs_once(
     spans = watched(pair)
     client = pair.submit(PROMPT, max_tokens=1)
     pair.run(until=lambda: pair.generator.receiver.receptions)
-    [reception] = pair.generator.receiver.receptions.values()
-    of_state = reception.plan.numbers(0, range(1))
+    state = pair.generation.engine.layout.groups[0]
+    of_state = range(sum(part.slice_count(state.heads) for part in state.parts(1)))
 
     def computed(side):
         return [position for step in side.spans for span in step for position in range(span.start, span.end)]

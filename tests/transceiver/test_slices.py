@@ -72,7 +72,7 @@ def plan_for(own, sender, receiver, wanted, pages_per_block, length):
     """The plan as `own` makes it. A page has one layer, and a row of one byte for each token."""
     page_bytes = len(heads_needed(own, 0)) * ROWS_PER_HEAD * own.tokens_per_block
     parts = [KvPart(layers, 1, 1, ROWS_PER_HEAD, own.tokens_per_block, token_bytes=1) for layers in pages_per_block]
-    geometries = [Geometry(KvSpec(own.kv_heads, 1), page_bytes, (part,)) for part in parts]
+    geometries = [Geometry(KvSpec(own.kv_heads, 1), tuple(range(part.caches)), page_bytes, (part,)) for part in parts]
     ends = (shardings.Sharding(end.ranks, end.tokens_per_block) for end in (sender, receiver))
     return Plan(geometries, *ends, wanted, length)
 

@@ -74,7 +74,7 @@ class _End:
         blocks = range(self._workload.pages)
         page_bytes = self._workload.page_bytes
         page = KvPart(caches=1, slice_caches=1, caches_per_page=1, sides=1, tokens_per_block=1, token_bytes=page_bytes)
-        geometry = Geometry(KvSpec(heads=1, head_size=page_bytes), page_bytes, (page,))
+        geometry = Geometry(KvSpec(heads=1, head_size=page_bytes), (0,), page_bytes, (page,))
         plan = Plan([geometry], _ONE_TOKEN_BLOCKS, _ONE_TOKEN_BLOCKS, [blocks], len(blocks))
         return tuple(plan.spans(self._side, 0, blocks, self._block_table[:, None]))
 

@@ -70,7 +70,8 @@ class BlockCopier:
         if self._ranks.count == 1:
             return own_pages
         own_block = torch.cat([page.to(self._device) for page in own_pages])
-        return list(self._ranks.all_gather(own_block))
+        # An earlier stage goes on at once, and the first rank finds its pages there when it comes to this step.
+        return self._ranks.gather(own_block)
 
     def _as_bytes(self, pages: list[Tensor]) -> bytes:
         if self._device.type == "cuda":

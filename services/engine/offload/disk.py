@@ -40,6 +40,7 @@ def _fingerprint(scope: bytes, layout: Layout, ranks: int) -> bytes:
     if not layout.is_uniform:  # A page is then only bytes, so its shape says little.
         shape_text += json.dumps([[group.label, group.page_shape] for group in layout.groups])
         shape_text += json.dumps([layout.tokens_per_block, layout.slots])
+    shape_text += layout.sharding.announcement  # Equal pages can hold other layers, or other tokens.
     return sha256(scope + shape_text.encode()).digest()
 
 
