@@ -11,7 +11,7 @@ from transom.services.models.spec import ModelSpec
 from transom.services.models.stages import possible_starts, stage_layers
 from transom.transceiver.sharding import MOST_RANKS, Degrees
 
-_SUGGESTIONS = 3
+_SUGGESTIONS_OF_EACH_KIND = 2
 _FLAGS = ("--tensor-parallel-size", "--context-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 
 
@@ -48,13 +48,18 @@ class _Choices:
         )
 
     def nearest_to(self, wanted: Degrees) -> list[Degrees]:
-        """Those with about as many ranks come first, and among them those that change the fewest flags least."""
+        """Those that change the flags least, and then those that use the same GPUs, or nearly."""
 
-        def distance(degrees: Degrees) -> tuple[float, int, float]:
+        def by_flags(degrees: Degrees) -> tuple[int, float]:
             changes = [abs(log2(size / wanted_size)) for size, wanted_size in zip(degrees, wanted, strict=True)]
-            return abs(log2(degrees.ranks / wanted.ranks)), sum(map(bool, changes)), sum(changes)
+            return sum(map(bool, changes)), sum(changes)
 
-        return sorted(self._all(), key=distance)[:_SUGGESTIONS]
+        def by_ranks(degrees: Degrees) -> tuple[int, bool]:
+            return abs(degrees.ranks - wanted.ranks), degrees.ranks > wanted.ranks
+
+        candidates = sorted(self._all(), key=by_flags)
+        nearest = candidates[:_SUGGESTIONS_OF_EACH_KIND] + sorted(candidates, key=by_ranks)[:_SUGGESTIONS_OF_EACH_KIND]
+        return list(dict.fromkeys(nearest))
 
     def _all(self) -> Iterator[Degrees]:
         sizes = range(1, MOST_RANKS + 1)

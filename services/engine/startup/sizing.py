@@ -175,7 +175,8 @@ def capacity_for(
         least_bytes = layout.peak_pages(_SHORTEST_REQUEST) * layout.page_bytes
         raise TransomError(
             f"the KV cache has {cache_bytes} bytes, and even the shortest request needs {least_bytes}, of which "
-            f"{layout.fixed_pages * layout.page_bytes} are its state; raise --kv-cache-size or --tensor-parallel-size"
+            f"{layout.fixed_pages * layout.page_bytes} are its state; raise --kv-cache-size, "
+            "--tensor-parallel-size or --pipeline-parallel-size"
         )
     if fitting < (max_model_len or _SHORTEST_REQUEST):
         raise TransomError(

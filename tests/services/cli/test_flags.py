@@ -95,6 +95,19 @@ def test_the_routers_text_options_come_from_all_three_places(run):
     assert (options.reasoning_parser, options.tool_call_parser, options.generation_config) == ("none", "hermes", "auto")
 
 
+@pytest.mark.parametrize(
+    ("content", "flags", "sizes"),
+    [
+        ("", ["--context-parallel-size=2"], [1, 2]),
+        ("context-parallel-size: 2", [], [1, 2]),
+        ("context:\n  context-parallel-size: 2", [], [2, 1]),  # which the worker then refuses
+    ],
+)
+def test_context_ranks_that_are_given_to_both_roles_are_the_generation_workers(run, content, flags, sizes):
+    _, workers, *_ = run(content, *flags)
+    assert [options.context_parallel_size for *_, options in workers] == sizes
+
+
 def test_a_bad_variable_is_named(run):
     assert "(from TRANSOM_THREADS)" in run("", TRANSOM_THREADS="many")
 
@@ -109,6 +122,12 @@ def test_a_bad_variable_is_named(run):
         ("serve --reasoning-parser qwen", "--reasoning-parser qwen: must be one of auto, none, deepseek_r1, "),
         ("serve --tool-call-parser llama", "--tool-call-parser llama: must be one of auto, deepseek_v3, "),
         ("serve --generation-config vllm", "'vllm' is not one of 'auto', 'none'"),
+        ("serve --pipeline-layer-partition 3,0", "--pipeline-layer-partition 3,0: must be a number of layers for each"),
+        ("serve --pipeline-layer-partition 3,3", "has 2 stages, and --pipeline-parallel-size is 1"),
+        ("serve --context-parallel-size 0", "--context-parallel-size 0: "),
+        ("context m --nnodes 2 --node-rank 2", "--node-rank is 2, but --nnodes is 2"),
+        ("plan m --for-context stages=2", "is not a worker's option and its value"),
+        ("plan m --for-context data-parallel-size=x", "--data-parallel-size x: "),
         ("serve --port 70000", "--port 70000: "),
         ("generation m --request-read-timeout 0", "--request-read-timeout 0: "),
         ("router m --generation-url localhost:1", "is not a URL"),

@@ -1,6 +1,7 @@
 """What `transom plan` says of models of the published sizes, which are transformers' defaults."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import transformers as hf
 
 from support.pair import DEFAULTS, Side
 from support.reference import auto_class
+from support.servers import run_transom
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
 from transom.services.models.layers.mixers import rope
 from transom.services.server.options import ServerOptions
 
+SIZES = ("tensor_parallel_size", "context_parallel_size")
 V4_RATES = [0, 0, *[4, 128] * 20, 4]
 CONFIGS = {
     "deepseek-v3.2": hf.DeepseekV32Config,
@@ -102,3 +105,50 @@ def test_a_length_far_beyond_the_model_takes_no_memory_to_size(plan):
     bytes_per_token = 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128)
     assert figures["concurrent_requests"] == 0
     assert figures["transfer_bytes"] == pytest.approx(tokens * bytes_per_token)
+
+
+def test_each_rank_holds_its_own_layers_and_whole_experts(plan):
+    config = CONFIGS["deepseek-v3.2"]()
+    whole = plan(config)["weight_bytes"]
+    ranks = plan(config, pipeline_parallel_size=4, nnodes=2)["generation"]["ranks"]
+    places = [(rank["machine"], rank["first_layer"], rank["layers"]) for rank in ranks]
+    assert places == [(0, 46, 15), (0, 31, 15), (1, 16, 15), (1, 0, 16)]
+    assert sum(rank["weight_bytes"] for rank in ranks) == whole
+
+    # 256 experts in each of 58 layers, dealt to 3 ranks, which each have all the rest.
+    expert_bytes = 58 * 3 * 7168 * 2048 * 2
+    ranks = plan(config, data_parallel_size=3, enable_expert_parallel=True)["generation"]["ranks"]
+    assert [rank["weight_bytes"] for rank in ranks] == [whole - (256 - own) * expert_bytes for own in (85, 85, 86)]
+
+
+def test_context_ranks_share_the_latents_that_tensor_ranks_copy(plan):
+    figures = [plan(hf.DeepseekV3Config(), lengths=(8193,), **{size: 8}) for size in SIZES]
+    [copied], [shared] = (each["lengths"] for each in figures)
+    assert shared["transfer_bytes"] == 8192 * 61 * 576 * 2 == copied["transfer_bytes"] / 8
+    assert shared["cache_bytes"] == copied["cache_bytes"] / 8
+
+
+def test_the_command_takes_a_layout_for_each_side(tiny, tmp_path):
+    (config := tmp_path / "transom.yaml").write_text(
+        "context: {pipeline-parallel-size: 3}\ngeneration: {tensor-parallel-size: 2}"
+    )
+    command = ["plan", str(tiny("gemma3")), f"--config={config}", "--for-context=pipeline-layer-partition=1,3,2"]
+    command += ["--length=97", "--tokens-per-block=8"]
+    figures = json.loads(run_transom(*command, "--json").stdout)
+    assert [rank["layers"] for rank in figures["context"]["ranks"]] == [2, 3, 1]
+    assert [rank["layers"] for rank in figures["generation"]["ranks"]] == [6, 6]
+
+    # Layers 2 and 5 send all 96 tokens, and the others the 16 of the blocks in their window. Each rank gets one head.
+    token_bytes = 2 * 32 * 4
+    tokens_by_sender = [16 + 96, 16 + 96 + 16, 16]
+    assert figures["lengths"][0]["pairs"] == [
+        {"context_rank": sender, "generation_rank": receiver, "bytes": tokens * token_bytes}
+        for sender, tokens in enumerate(tokens_by_sender)
+        for receiver in range(2)
+    ]
+
+
+def test_the_tables_have_a_row_for_ranks_that_are_alike(plan):
+    rows = re.sub(r"[│ ]+", " ", plan(hf.DeepseekV3Config(), False, (8193,), context_parallel_size=8))
+    assert "\n 0-7 0 0-60 " in rows
+    assert "\n 0 0-7 68.62 MiB " in rows

@@ -149,8 +149,8 @@ class DecoderSpec:
             yield MatrixSpec("embed_tokens", "embedding", self.vocab_size, self.hidden_size, "outputs")
         if is_first and self.learned_positions:
             yield MatrixSpec("embed_positions", "wide", self.max_positions, self.hidden_size)
-        if is_first and self.layer_input is not None:
-            yield from self.layer_input.embedding_matrices(len(self.layers), self.hidden_size)
+        if self.layer_input is not None:
+            yield from self.layer_input.embedding_matrices(len(layers), self.hidden_size)
         for index, layer in layers.items():
             yield from layer.matrices(f"layers.{index}", self.hidden_size, ranks)
         if self.hyper_connections is not None:
