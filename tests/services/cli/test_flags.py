@@ -104,7 +104,7 @@ def test_the_routers_text_options_come_from_all_three_places(run):
     ],
 )
 def test_context_ranks_that_are_given_to_both_roles_are_the_generation_workers(run, content, flags, sizes):
-    _, workers, *_ = run(content, *flags)
+    _, workers, *_ = run(content, "--port=0", *flags)
     assert [options.context_parallel_size for *_, options in workers] == sizes
 
 
