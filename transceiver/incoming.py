@@ -16,7 +16,10 @@ freed early could be overwritten under its next owner. So a failed transfer pass
 one, and only `error` tells them apart. In particular, `cancel` changes no phase: it asks for the sender's last word.
 """
 
+from collections.abc import Iterable
 from enum import Enum, auto
+
+import numpy as np
 
 from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, TransferMessage
 from transom.transceiver import link
@@ -47,6 +50,25 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
 }
 
 
+class _Missing:
+    """The slices that have yet to land. Wide workers exchange a million, and a set of those would stall the loop."""
+
+    def __init__(self, count: int) -> None:
+        self._is_missing = np.ones(count, bool)
+
+    def __bool__(self) -> bool:
+        return bool(self._is_missing.any())
+
+    def remove(self, numbers: Iterable[int]) -> None:
+        self._is_missing[list(numbers)] = False
+
+    def keep_only(self, numbers: Iterable[int]) -> None:
+        """They are a peer's word, and so may be any."""
+        is_kept = np.zeros_like(self._is_missing)
+        is_kept[[number for number in numbers if number < len(is_kept)]] = True
+        self._is_missing &= is_kept
+
+
 class IncomingTransfer:
     """Receives the KV of one request. It takes events and the time, and returns actions for the link.
 
@@ -62,7 +84,7 @@ class IncomingTransfer:
         self.commit = Commit()
         """The sender's report, once it has come."""
         self._spans = spans
-        self._missing = set(range(sum(len(span.numbers) for span in spans)))
+        self._missing = _Missing(sum(len(span.numbers) for span in spans))
         self._phase = Phase.OPEN
         self._deadline = Deadline(route, timeout_seconds, now)
 
@@ -117,7 +139,7 @@ class IncomingTransfer:
 
     def _on_pages_ended(self, event: link.PagesEnded, now: float) -> list[LinkAction]:
         self._deadline.extend(now)
-        self._missing.difference_update(event.numbers)
+        self._missing.remove(event.numbers)
         if event.error is not None:
             return self.cancel(f"a receive failed: {event.error}")
         return []
@@ -147,7 +169,7 @@ class IncomingTransfer:
         """Note that the sender has stopped, and wait only for the pages that it had posted by then."""
         if not self.error:
             self.error = reason
-        self._missing.intersection_update(still_coming)
+        self._missing.keep_only(still_coming)
 
     def _move(self, trigger: Trigger) -> None:
         self._phase = TRANSITIONS[self._phase][trigger]

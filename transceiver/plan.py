@@ -16,17 +16,18 @@ Plain shardings keep the slices that every release knows: a page for each stretc
 join all of a lane's caches in a slice, since both ends keep books on each, and send nothing past the prompt's end.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from transom.transceiver.parts import Geometry, Part, slice_caches_of
+from transom.transceiver.parts import Geometry, Part, Places, slice_caches_of
 from transom.transceiver.sharding import Sharding, are_plain
 from transom.transceiver.slices import Pairing, pair_ranks
 from transom.transceiver.spans import Conversion, Cut, Integers, Span
-from transom.transceiver.stretches import Stretches, stretches_in
+from transom.transceiver.stretches import Comb, Stretches, stretches_in
 
 
 class Side(NamedTuple):
@@ -39,10 +40,18 @@ class Side(NamedTuple):
 
 class _Lane(NamedTuple):
     pairing: Pairing
-    part: Part
-    stretches: Stretches
-    """Those of the group's of which the pairing has some tokens, with as many rows as it has of them."""
     numbers: range
+
+
+class _Bundle(NamedTuple):
+    """Lanes whose slices have one shape, and the same tokens. What they share is worked out once."""
+
+    part: Part
+    heads: int
+    comb: Comb
+    stretches: Stretches
+    """Those of the group's that have some of the comb's tokens, with as many rows as they have of them."""
+    lanes: list[_Lane]
 
 
 class Plan:
@@ -67,43 +76,51 @@ class Plan:
         self.group_bytes: list[int] = []
         """On the link."""
         self.slice_count = 0
-        self._lanes: list[list[_Lane]] = []
+        self._bundles: list[list[_Bundle]] = []
 
         is_plain = are_plain(sender, receiver)
-        lanes_of = self._plain_lanes if is_plain else self._sharded_lanes
+        bundles_of = self._plain_bundles if is_plain else self._sharded_bundles
         stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
         for geometry, positions in zip(geometries, wanted, strict=True):
             spec = geometry.spec
             stretches = stretches_in(spec, positions, receiver.tokens_per_block, stretch_tokens, length, is_plain)
             pairings = pair_ranks(spec, geometry.caches, sender, receiver)
-            lanes = list(lanes_of(geometry, stretches, pairings, self.slice_count))
+            bundles = list(bundles_of(geometry, stretches, pairings, self.slice_count))
             self.stretches.append(stretches.first_tokens)
-            self.group_bytes.append(sum(_size_bytes(geometry, lane) for lane in lanes))
-            self.slice_count += sum(len(lane.numbers) for lane in lanes)
-            self._lanes.append(lanes)
+            self.group_bytes.append(sum(_size_bytes(geometry, bundle) for bundle in bundles))
+            self.slice_count += sum(len(bundle.lanes) * len(bundle.lanes[0].numbers) for bundle in bundles)
+            self._bundles.append(bundles)
 
-    def _plain_lanes(
-        self, geometry: Geometry, stretches: Stretches, pairings: list[Pairing], first_number: int
-    ) -> Iterator[_Lane]:
+    def _plain_bundles(
+        self, geometry: Geometry, stretches: Stretches, pairings: Sequence[Pairing], first_number: int
+    ) -> Iterator[_Bundle]:
+        heads, comb = pairings[0].heads, pairings[0].tokens
         for part in geometry.parts:
-            count = len(stretches.first_tokens) * part.slice_count(pairings[0].heads) * len(pairings)
+            count = len(stretches.first_tokens) * part.slice_count(heads) * len(pairings)
             numbers = range(first_number, first_number + count)
-            first_number = numbers.stop
-            for index, pairing in enumerate(pairings):
-                yield _Lane(pairing, part, stretches, numbers[index :: len(pairings)])
+            first_number += count
+            lanes = [_Lane(pairing, numbers[index :: len(pairings)]) for index, pairing in enumerate(pairings)]
+            yield _Bundle(part, heads, comb, stretches, lanes)
 
-    def _sharded_lanes(
-        self, geometry: Geometry, stretches: Stretches, pairings: list[Pairing], first_number: int
-    ) -> Iterator[_Lane]:
+    def _sharded_bundles(
+        self, geometry: Geometry, stretches: Stretches, pairings: Sequence[Pairing], first_number: int
+    ) -> Iterator[_Bundle]:
+        heads = pairings[0].heads
         in_one_page = gcd(*(slice_caches_of(self._geometries, each) for each in (self._sender, self._receiver)))
-        combed = {comb: stretches.combed(comb) for comb in {pairing.tokens for pairing in pairings}}
+        alike = defaultdict(list)
         for pairing in pairings:
-            its_stretches = combed[pairing.tokens]
             piece_caches = gcd(in_one_page, pairing.sender.first_cache, pairing.receiver.first_cache, pairing.caches)
-            for part in geometry.joined_parts(pairing.caches, piece_caches, pairing.heads, its_stretches.rows):
-                count = len(its_stretches.first_tokens) * part.slice_count(pairing.heads)
-                yield _Lane(pairing, part, its_stretches, range(first_number, first_number + count))
-                first_number += count
+            alike[pairing.caches, piece_caches, pairing.tokens].append(pairing)
+
+        for (caches, piece_caches, comb), its_pairings in alike.items():
+            combed = stretches.combed(comb)
+            for part in geometry.joined_parts(caches, piece_caches, heads, combed.rows):
+                count = len(combed.first_tokens) * part.slice_count(heads)
+                lanes = []
+                for pairing in its_pairings:
+                    lanes.append(_Lane(pairing, range(first_number, first_number + count)))
+                    first_number += count
+                yield _Bundle(part, heads, comb, combed, lanes)
 
     def stretches_of_stage(self, stage: int) -> list[range]:
         """For each group, the stretches that a stage of the sender ships: all, or none if it lacks the group."""
@@ -130,23 +147,24 @@ class Plan:
             return []
         finder = _Finder(self._geometries[group], group, side, self._sharding_of(side), first_tokens, pages)
         spans = []
-        for lane in self._lanes[group]:
-            if stage is not None and lane.pairing.sender.stage != stage:
-                continue
-            has_all = lane.stretches.first_tokens is self.stretches[group]
-            its_own = stretches if has_all else lane.stretches.among(first_tokens)
-            spans += [finder.span(lane, run, rows) for run, rows in lane.stretches.by_length(its_own)]
+        for bundle in self._bundles[group]:
+            lanes = [lane for lane in bundle.lanes if stage is None or lane.pairing.sender.stage == stage]
+            has_all = len(bundle.stretches.first_tokens) == len(self.stretches[group])
+            its_own = stretches if has_all else bundle.stretches.among(first_tokens)
+            for run, rows in bundle.stretches.by_length(its_own):
+                spans += finder.spans(bundle, lanes, run, rows)
         return spans
 
     def _sharding_of(self, side: Side) -> Sharding:
         return self._sender if side.is_sender else self._receiver
 
 
-def _size_bytes(geometry: Geometry, lane: _Lane) -> int:
-    if not lane.numbers:
+def _size_bytes(geometry: Geometry, bundle: _Bundle) -> int:
+    rows = bundle.stretches.all_rows
+    if not rows:
         return 0
-    heads = lane.pairing.heads
-    return lane.part.slice_count(heads) * geometry.slice_bytes(lane.part, heads, lane.stretches.all_rows)
+    slices = len(bundle.lanes) * bundle.part.slice_count(bundle.heads)
+    return slices * geometry.slice_bytes(bundle.part, bundle.heads, rows)
 
 
 class _Finder:
@@ -162,42 +180,45 @@ class _Finder:
         self._first_tokens = first_tokens
         self._pages = pages
         # Ranks and stripes that lie alike in their pages share one array, which for a long prompt has megabytes.
-        self._offsets: dict[tuple[object, ...], Integers] = {}
+        self._offsets: dict[tuple[Part, range, range], dict[tuple[int, int], Integers]] = {}
 
-    def span(self, lane: _Lane, run: range, rows: int) -> Span:
-        """The slices of a run of the lane's stretches, which each have that many rows."""
-        geometry, part, pairing = self._geometry, lane.part, lane.pairing
-        own, other = pairing.sender, pairing.receiver
-        if not self._side.is_sender:
-            own, other = other, own
-        peer = b"" if own.rank == other.rank == 0 else self._side.peer_addresses[other.rank]
+    def spans(self, bundle: _Bundle, lanes: Iterable[_Lane], run: range, rows: int) -> Iterator[Span]:
+        """Some lanes' slices of a run of their stretches, which each have that many rows."""
+        part, heads = bundle.part, bundle.heads
+        cut, conversion = self._cut(bundle, rows), self._conversion(bundle, rows)
+        shift_bytes = bundle.comb.in_stretch.start % self._stripe_tokens * part.token_bytes
+        first_tokens = bundle.stretches.first_tokens[run.start : run.stop]
+        slices = part.slice_count(heads)
+        offsets = self._offsets.setdefault((part, bundle.comb.in_period, run), {})
+        for pairing, numbers in lanes:
+            own, other = pairing.sender, pairing.receiver
+            if not self._side.is_sender:
+                own, other = other, own
+            peer = b"" if own.rank == other.rank == 0 else self._side.peer_addresses[other.rank]
+            start = own.first_cache, own.first_head
+            if start not in offsets:
+                places = part.places(range(own.first_head, own.first_head + heads), own.first_cache)
+                offsets[start] = self._find(part, places, first_tokens)
+            of_run = numbers[run.start * slices : run.stop * slices]
+            yield Span(of_run, offsets[start], cut, own.rank, peer, conversion, shift_bytes)
 
-        key = part, own.first_cache, own.first_head, pairing.tokens.in_period, run
-        if key not in self._offsets:
-            heads = range(own.first_head, own.first_head + pairing.heads)
-            first_tokens = lane.stretches.first_tokens[run.start : run.stop]
-            self._offsets[key] = self._find(part, own.first_cache, heads, first_tokens)
-        shift_bytes = pairing.tokens.in_stretch.start % self._stripe_tokens * part.token_bytes
-
-        conversion = None
-        if geometry.link_format is not None:
-            slice_bytes = geometry.slice_bytes(part, pairing.heads, rows)
-            conversion = Conversion(geometry.link_format.dtype, slice_bytes, self._group)
-        each = part.slice_count(pairing.heads)
-        numbers = lane.numbers[run.start * each : run.stop * each]
-        return Span(numbers, self._offsets[key], self._cut(lane, rows), own.rank, peer, conversion, shift_bytes)
-
-    def _find(self, part: Part, first_cache: int, heads: range, first_tokens: Integers) -> Integers:
+    def _find(self, part: Part, places: Places, first_tokens: Integers) -> Integers:
         pages = self._pages
         if len(first_tokens) < len(pages):
             pages = pages[np.searchsorted(self._first_tokens, first_tokens)]
         rows_into_page = first_tokens % self._stripe_tokens // self._geometry.spec.tokens_per_row
         starts = pages * self._geometry.page_bytes + rows_into_page[:, None] * part.token_bytes
-        places = part.places(heads, first_cache)
         return (starts[:, places.columns] + places.offsets).ravel()
 
-    def _cut(self, lane: _Lane, rows: int) -> Cut:
+    def _cut(self, bundle: _Bundle, rows: int) -> Cut:
         alignment_bytes = self._geometry.page_bytes
-        if rows < lane.stretches.rows:  # The length of a stretch that is cut short need not divide its place.
-            alignment_bytes = gcd(alignment_bytes, lane.part.token_bytes)
-        return lane.part.cut(lane.pairing.heads, rows)._replace(alignment_bytes=alignment_bytes)
+        if rows < bundle.stretches.rows:  # The length of a stretch that is cut short need not divide its place.
+            alignment_bytes = gcd(alignment_bytes, bundle.part.token_bytes)
+        return bundle.part.cut(bundle.heads, rows)._replace(alignment_bytes=alignment_bytes)
+
+    def _conversion(self, bundle: _Bundle, rows: int) -> Conversion | None:
+        geometry = self._geometry
+        if geometry.link_format is None:
+            return None
+        slice_bytes = geometry.slice_bytes(bundle.part, bundle.heads, rows)
+        return Conversion(geometry.link_format.dtype, slice_bytes, self._group)

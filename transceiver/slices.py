@@ -22,6 +22,7 @@ numbers the slices of a transfer.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import gcd
 from typing import NamedTuple
@@ -59,18 +60,20 @@ class _SharedCaches(NamedTuple):
     caches: int
 
 
-def pair_ranks(spec: CacheSpec, caches: Sequence[int], sender: Sharding, receiver: Sharding) -> list[Pairing]:
+@lru_cache(maxsize=128)  # Every request asks, and a worker has few kinds of peer.
+def pair_ranks(spec: CacheSpec, caches: tuple[int, ...], sender: Sharding, receiver: Sharding) -> Sequence[Pairing]:
     """List what goes from which rank to which. `caches` are those of the group, as indices among the model's."""
     slice_heads = gcd(sender.heads_per_rank(spec.heads), receiver.heads_per_rank(spec.heads))
     receiving_copies = max(1, receiver.tensor_ranks // spec.heads)
     degrees = sender.degrees
     pairings = []
     for shared, context in product(_shared_caches(caches, sender, receiver), range(receiver.context_ranks)):
+        first_receiver = receiver.degrees.rank_at(Place(shared.receiving_stage, context, tensor=0))
         # The ranks that need one head take consecutive turns, so its copies share the work.
-        first_turn = (shared.receiving_stage * receiver.context_ranks + context) * receiving_copies
+        first_turn = first_receiver // receiver.tensor_ranks * receiving_copies
         stripes = list(_shared_tokens(spec, sender, receiver, context))
         for tensor, (contexts, tokens) in product(range(receiver.tensor_ranks), stripes):
-            receiving_rank = receiver.degrees.rank_at(Place(shared.receiving_stage, context, tensor))
+            receiving_rank = first_receiver + tensor
             needed = receiver.heads_of(receiving_rank, spec.heads)
             for head in needed[::slice_heads]:
                 holders = sender.holders_of(head, spec.heads)
@@ -81,7 +84,7 @@ def pair_ranks(spec: CacheSpec, caches: Sequence[int], sender: Sharding, receive
                 source = End(sending_rank, shared.sending_stage, shared.first_at_sender, head - held.start)
                 target = End(receiving_rank, shared.receiving_stage, shared.first_at_receiver, head - needed.start)
                 pairings.append(Pairing(source, target, shared.caches, slice_heads, tokens))
-    return pairings
+    return tuple(pairings)
 
 
 def _shared_caches(caches: Sequence[int], sender: Sharding, receiver: Sharding) -> Iterator[_SharedCaches]:
