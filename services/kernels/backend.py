@@ -90,6 +90,7 @@ class Experts(Protocol[Array]):
         """Multiply the rows from starts[i] up to starts[i + 1] by matrix i, and add its bias: a grouped GEMM.
 
         (rows, inputs) -> (rows, outputs). `starts` is (count + 1,), and runs may be empty.
+        Rows after the last run cost no product. The result may lack them, or hold anything there.
         """
 
 
@@ -115,6 +116,10 @@ class Layers(Protocol[Array]):
 
 class Backend(Protocol[Array]):
     """Holds a model's weights, and computes with them on one device."""
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """That of `tensor(x)` for an activation x."""
 
     @property
     def moe(self) -> MoeKernels[Array]:
@@ -205,6 +210,13 @@ class Backend(Protocol[Array]):
         Slots of the pool that are outside the window may hold anything, even NaN.
 
         With a stripe it returns the partial that the `stripes` module describes.
+        """
+
+    def merge_partials(self, partials: Array, sinks: Array | None) -> Array:
+        """Complete attention from all context ranks' partials, and the layer's sinks.
+
+        (ranks, tokens, query heads, value size + 1) -> (tokens, query heads * value size).
+        A query that has seen no key on any rank gets zeros.
         """
 
     def tensor(self, x: Array) -> Tensor:

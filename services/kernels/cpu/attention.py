@@ -3,6 +3,8 @@
 A task is a run of one sequence's tokens and one KV head. Its rows, one for each token and query head
 of the group, share every load of K and V. Each score sums over the head in order, and each output over
 the keys in order, with an exact zero as the weight of a key that the row does not see.
+
+On a context rank the keys are those of its stripe, and are numbered within that.
 """
 
 import math
@@ -26,6 +28,7 @@ from transom.services.kernels.cpu.jit import Array, helper, kernel
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat
 from transom.services.kernels.cpu.paging import Paging, PagingFields, locate, read_row
 from transom.services.kernels.cpu.rows import exp
+from transom.services.kernels.cpu.stripes import StripeFields, is_cut, keys_before
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 
@@ -39,7 +42,7 @@ class _Task(NamedTuple):
     kv_head: int
     row_count: int
     first_key: int
-    """The position of the first key that any of its rows sees."""
+    """The number of the first key that any of its rows sees."""
     key_count: int
     head_size: int
 
@@ -82,8 +85,8 @@ class Scratch:
 
 
 @helper
-def _first_key(position: int, window: int, is_chunked: bool) -> int:
-    return position - position % window if is_chunked else max(0, position + 1 - window)
+def _first_key(stripe: StripeFields, position: int, window: int, is_chunked: bool) -> int:
+    return keys_before(stripe, position - position % window if is_chunked else max(0, position + 1 - window))
 
 
 @helper
@@ -129,7 +132,7 @@ def _score(
 
 @helper
 def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float32, sink: float32) -> Any:
-    """Turn scores from `start` to `end` into weights, zero the rest, and return the weights' sum."""
+    """Turn scores from `start` to `end` into weights, and zero the rest. Return their sum, and the highest score."""
     seen = scores[start:end]
     if soft_cap:
         # tanh(u) is 1 - 2 / (exp(2u) + 1).
@@ -143,7 +146,7 @@ def _weigh(scores: Array, start: int, end: int, scale: float32, soft_cap: float3
         scores[i] = 0
     for i in range(end, len(scores)):
         scores[i] = 0
-    return total(seen) + exp(sink - peak * scale)
+    return total(seen) + exp(sink - peak * scale), peak * scale
 
 
 @helper
@@ -177,6 +180,7 @@ def attend(
     threads: int,
     paging_fields: PagingFields,
     kv_format: RowFormat | None,
+    stripe: StripeFields,
     queries: Array,
     positions: Array,
     visible_ends: Array,
@@ -195,7 +199,7 @@ def attend(
     """Attend for every `threads`th task.
 
     `queries` and `out` have the axes (token, head, element). The `all_` arrays have scratch for each part.
-    `visible_ends` may be empty.
+    `visible_ends` may be empty. If the stripe is cut, `out` is a partial, and `sinks` must be empty.
     """
     if part == UNSPLIT:
         return run_parts(team, this_call(), threads)
@@ -203,7 +207,8 @@ def attend(
     kv_heads = len(paging.first_page)
     group = queries.shape[1] // kv_heads
     size = queries.shape[2]
-    value_size = out.shape[2]
+    is_partial = is_cut(stripe)
+    value_size = out.shape[2] - is_partial
     scores = all_scores[part]
     rows = all_rows[part]
     gathered = all_gathered[part]
@@ -218,9 +223,9 @@ def attend(
                 tokens = min(task_tokens, query_starts[sequence + 1] - first_token)
                 position = positions[first_token]
                 first_head = kv_head * group
-                first_key = _first_key(position, window, is_chunked)
+                first_key = _first_key(stripe, position, window, is_chunked)
                 own_ends = visible_ends[first_token : first_token + tokens]
-                end_key = own_ends[-1] if len(own_ends) else position + tokens
+                end_key = keys_before(stripe, own_ends[-1] if len(own_ends) else position + tokens)
                 task = _Task(sequence, kv_head, tokens * group, first_key, end_key - first_key, size)
 
                 for row in range(task.row_count):
@@ -231,17 +236,25 @@ def attend(
                 _score(paging, kv_format, task, rows, gathered, all_panels[part], scores)
 
                 for token in range(tokens):
-                    start = _first_key(position + token, window, is_chunked) - first_key
-                    end = (own_ends[token] if len(own_ends) else position + token + 1) - first_key
+                    start = _first_key(stripe, position + token, window, is_chunked) - first_key
+                    end = keys_before(stripe, own_ends[token] if len(own_ends) else position + token + 1) - first_key
                     for head in range(group):
                         row = token * group + head
                         sink = sinks[first_head + head] if len(sinks) else float32(-np.inf)
                         weights = scores[row, : task.key_count]
-                        scores[row, -1] = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
+                        weight_sum, peak = _weigh(weights, start, end, float32(scale), float32(soft_cap), sink)
+                        scores[row, -1] = weight_sum
+                        if is_partial:
+                            log_sum = peak + np.log(weight_sum) if start < end else float32(-np.inf)
+                            out[first_token + token, first_head + head, -1] = log_sum
 
                 _mix(paging, kv_format, task, scores, gathered, value_size, rows)
                 for row in range(task.row_count):
                     result = out[first_token + row // group, first_head + row % group]
+                    if is_partial and result[-1] == -np.inf:
+                        for i in range(value_size):
+                            result[i] = 0
+                        continue
                     mixed = rows[row]
                     weight_sum = scores[row, -1]
                     for i in range(value_size):

@@ -11,7 +11,7 @@ from torch import Tensor
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.backend import Attention, Layers, Norm
 from transom.services.kernels.batch import Batch
-from transom.services.kernels.cpu import attention, cache_write, matmul, rows
+from transom.services.kernels.cpu import attention, cache_write, matmul, rows, stripes
 from transom.services.kernels.cpu.cores import Cores
 from transom.services.kernels.cpu.huge_pages import HugePages
 from transom.services.kernels.cpu.hyper_connections import CpuHyperConnections
@@ -117,6 +117,8 @@ def _pack(parts: list[Tensor], panels: Tensor) -> None:
 class CpuBackend:
     """Runs the Numba kernels, with a thread for each of `cores`. `dtype` is that of the weights."""
 
+    activation_dtype = torch.float32
+
     def __init__(self, dtype: torch.dtype, cores: Cores) -> None:
         self._dtype = dtype
         self._team = Team(cores)
@@ -204,6 +206,7 @@ class CpuBackend:
             cache_write.store,
             paging_for(layer.slot, batch, pool),
             kv_format,
+            stripes.stripe_fields(layer.stripe),
             layer.kv_scales or _NO_SCALES,
             qkv.reshape(tokens, -1, size),
             sides * kv_heads if layer.stores_kv else 0,
@@ -225,11 +228,13 @@ class CpuBackend:
     def attend(self, queries: Array, layer: Attention[Array], batch: Batch[Array], pool: Array) -> Array:
         tokens = len(queries)
         size, kv_format = _rows_of(layer, pool)
-        out = np.empty((tokens, layer.query_heads, layer.latent_size or size), np.float32)
+        is_partial = layer.stripe is not None
+        out = np.empty((tokens, layer.query_heads, (layer.latent_size or size) + is_partial), np.float32)
         self._team.launch(
             attention.attend,
             paging_for(layer.slot, batch, pool),
             kv_format,
+            stripes.stripe_fields(layer.stripe),
             queries.reshape(tokens, -1, size),
             batch.positions,
             _NO_INDICES if batch.visible_ends is None else batch.visible_ends,
@@ -238,10 +243,16 @@ class CpuBackend:
             layer.is_chunked,
             layer.scale,
             float(layer.soft_cap or 0),
-            _NO_VECTOR if layer.sinks is None else layer.sinks,
+            _NO_VECTOR if layer.sinks is None or is_partial else layer.sinks,
             *self._scratch.arrays_for(batch, layer.query_heads // pool.shape[1], size),
             out,
         )
+        return out if is_partial else out.reshape(tokens, -1)
+
+    def merge_partials(self, partials: Array, sinks: Array | None) -> Array:
+        _, tokens, heads, width = partials.shape
+        out = np.empty((tokens, heads, width - 1), np.float32)
+        self._team.launch(stripes.merge, partials, _NO_VECTOR if sinks is None else sinks, out)
         return out.reshape(tokens, -1)
 
     def replaying(self, layers: Layers[Array]) -> ReplayedLayers:

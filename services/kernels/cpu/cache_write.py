@@ -6,6 +6,7 @@ from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat
 from transom.services.kernels.cpu.paging import Paging, PagingFields, locate, write_row
 from transom.services.kernels.cpu.rows import rms_norm
+from transom.services.kernels.cpu.stripes import StripeFields, has_token, keys_before
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 
@@ -30,6 +31,7 @@ def store(
     threads: int,
     paging_fields: PagingFields,
     kv_format: RowFormat | None,
+    stripe: StripeFields,
     kv_scales: tuple[float, float],
     qkv: Array,
     stored_heads: int,
@@ -56,12 +58,14 @@ def store(
         return run_parts(team, this_call(), parts)
     paging = Paging(*paging_fields)
     _, query_heads, size = queries.shape
-    kv_heads, _, _, tokens_per_block, _ = paging.first_page.shape
+    kv_heads, _, _, rows_per_block, _ = paging.first_page.shape
     for token in share(len(qkv), part, parts):
         position = positions[token]
-        block, row = divmod(position, tokens_per_block)
-        page, layer = locate(paging, sequence_of_token[token], block)
-        for head in range(query_heads + stored_heads):
+        block, row = divmod(keys_before(stripe, position), rows_per_block)
+        is_own = has_token(stripe, position)
+        # The next key after another rank's token may be in a block that has no page yet.
+        page, layer = locate(paging, sequence_of_token[token], block) if is_own else (paging.first_page, 0)
+        for head in range(query_heads + (stored_heads if is_own else 0)):
             is_query = head < query_heads
             is_value = head >= query_heads + kv_heads
             side = 1 if is_value else 0

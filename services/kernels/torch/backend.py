@@ -45,7 +45,7 @@ class TorchStack:
         return x @ self.weights.mT
 
     def multiply_runs(self, x: Tensor, starts: Tensor) -> Tensor:
-        products = []
+        products = [x.new_empty(0, self.weights.shape[1])]  # Every run may be empty.
         for index, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:
                 bias = None if self.bias is None else self.bias[index]
@@ -60,6 +60,7 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.activation_dtype = dtype
         self.recurrent: RecurrentKernels[Tensor] = TorchRecurrent(dtype)
         self.sparse: SparseKernels[Tensor] = sparse
 

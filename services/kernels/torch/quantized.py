@@ -30,4 +30,5 @@ class DequantizingExperts:
 
     def multiply_runs(self, x: Tensor, starts: Tensor) -> Tensor:
         runs = zip(self.matrices, pairwise(starts.tolist()), strict=True)
-        return torch.cat([matrix.multiply(x[start:end]) for matrix, (start, end) in runs if start < end])
+        products = [matrix.multiply(x[start:end]) for matrix, (start, end) in runs if start < end]
+        return torch.cat(products) if products else self.matrices[0].multiply(x[:0])

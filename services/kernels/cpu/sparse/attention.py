@@ -21,6 +21,7 @@ from transom.services.kernels.cpu.sparse.entries import (
     fill_panel,
     read_entry,
 )
+from transom.services.kernels.cpu.stripes import StripeFields, is_cut, keys_before
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 from transom.services.kernels.sparse import NO_ENTRY
@@ -53,7 +54,9 @@ class _Keys(NamedTuple):
 
     sequence: int
     chosen: Array
-    """If this is empty, the entries are the first ones."""
+    """If this is empty, every entry counts as chosen."""
+    entry_start: int
+    """Where among the chosen ones the token's entries begin."""
     entry_count: int
     window_start: int
     window_count: int
@@ -74,6 +77,7 @@ def _gather(entries: Cache, window: Cache, keys: _Keys, first: int, out: Array) 
         key = first + row
         if key < keys.entry_count:
             upcoming = min(key + _PREFETCH_ROWS, keys.entry_count - 1)
+            key, upcoming = keys.entry_start + key, keys.entry_start + upcoming
             if len(keys.chosen):
                 key, upcoming = keys.chosen[key], keys.chosen[upcoming]
             read_entry(entries, keys.sequence, key, upcoming, out[row])
@@ -133,9 +137,11 @@ def _attend_task(
     sinks: Array,
     scale: float32,
     scratch: Scratch,
+    is_partial: bool,
     out: Array,
 ) -> None:
-    heads, value_size = out.shape
+    heads = len(out)
+    value_size = out.shape[1] - is_partial
     for head in range(heads):
         # The sink is the first key. One of minus infinity loses its weight to the next.
         scratch.peaks[head] = sinks[head] if len(sinks) else -np.inf
@@ -159,6 +165,8 @@ def _attend_task(
         weight_sum = scratch.sums[head]
         for i in range(value_size):
             result[i] = mixed[i] / weight_sum
+        if is_partial:
+            result[-1] = scratch.peaks[head] + np.log(weight_sum)
 
 
 @kernel
@@ -171,6 +179,8 @@ def attend(
     chosen: Array,
     window_fields: CacheFields,
     window_tokens: int,
+    stripe: StripeFields,
+    entry_share: tuple[int, int],
     queries: Array,
     positions: Array,
     sequence_of_token: Array,
@@ -182,6 +192,8 @@ def attend(
     """Attend for every `threads`th task.
 
     `queries` and `out` have the axes (token, head, element). `sinks` may be empty, and so may each row of `chosen`.
+    The window has only the stripe's keys. If that is cut, `out` is a partial, and `sinks` must be empty.
+    `entry_share` says which part of each token's entries to read, and of how many.
     """
     if part == UNSPLIT:
         return run_parts(team, this_call(), threads)
@@ -201,6 +213,10 @@ def attend(
         end = positions[token] + 1
         seen = count_seen(entries, positions[token]) if has_entries else 0
         entry_count = _count_chosen(chosen[token]) if chosen.shape[1] else seen
-        window_count = min(window_tokens, end)
-        keys = _Keys(sequence_of_token[token], chosen[token], entry_count, end - window_count, window_count)
-        _attend_task(entries, window, keys, queries[token, own], sinks[own], float32(scale), scratch, out[token, own])
+        own_entries = share(entry_count, *entry_share)
+        window_start = keys_before(stripe, max(0, end - window_tokens))
+        window_count = keys_before(stripe, end) - window_start
+        sequence = sequence_of_token[token]
+        keys = _Keys(sequence, chosen[token], own_entries.start, len(own_entries), window_start, window_count)
+        inputs = (queries[token, own], sinks[own], float32(scale))
+        _attend_task(entries, window, keys, *inputs, scratch, is_cut(stripe), out[token, own])

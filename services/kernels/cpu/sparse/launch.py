@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from transom.services.kernels.batch import Batch
+from transom.services.kernels.cpu import stripes
 from transom.services.kernels.cpu.attention import keys_to_hold
 from transom.services.kernels.cpu.intrinsics import LANES, PANEL
 from transom.services.kernels.cpu.jit import Array
@@ -20,6 +21,7 @@ from transom.services.kernels.sparse import Compressor, Entries, SparseAttention
 TOKENS_SCORED_AT_ONCE = 32
 """The indexer holds scores for this many tokens, however long the chunk: 128 MiB for a million entries."""
 _NO_VECTOR = np.empty(0, np.float32)
+_ALL_ENTRIES = (0, 1)
 
 
 class CpuSparse:
@@ -87,7 +89,13 @@ class CpuSparse:
         entries, window = caches[0], caches[-1]
         width = _padded(entries.size)
         keys, heads = attention.KEYS_AT_ONCE, attention.TASK_HEADS
-        out = np.empty((tokens, layer.query_heads, layer.value_size), np.float32)
+        is_partial = layer.stripe is not None
+        stripe = stripes.stripe_fields(layer.stripe)
+        entry_share = stripe[:2]
+        if entries.is_cut and chosen is not None:
+            chosen = self._own_choice(chosen, stripe)
+            entry_share = _ALL_ENTRIES
+        out = np.empty((tokens, layer.query_heads, layer.value_size + is_partial), np.float32)
         self._team.launch(
             attention.attend,
             _cache(entries, batch, pools),
@@ -95,15 +103,22 @@ class CpuSparse:
             np.empty((tokens, 0), np.int32) if chosen is None else chosen,
             _cache(window, batch, pools),
             0 if layer.window is None else layer.window.tokens,
+            stripe,
+            entry_share,
             queries.reshape(tokens, layer.query_heads, entries.size),
             batch.positions,
             batch.sequence_of_token,
             float(layer.scale),
-            _NO_VECTOR if layer.sinks is None else layer.sinks,
+            _NO_VECTOR if layer.sinks is None or is_partial else layer.sinks,
             self._scratch((keys, width), (width, PANEL), (heads, keys), (heads, width), (heads,), (heads,)),
             out,
         )
-        return out.reshape(tokens, -1)
+        return out if is_partial else out.reshape(tokens, -1)
+
+    def _own_choice(self, chosen: Array, stripe: stripes.StripeFields) -> Array:
+        own = np.empty_like(chosen)
+        self._team.launch(stripes.keep_own, stripe, chosen, own)
+        return own
 
     def _scratch(self, *shapes: tuple[int, ...]) -> tuple[Array, ...]:
         """Return float32 arrays of these shapes, each with a first axis more, for the threads."""
@@ -120,9 +135,11 @@ class CpuSparse:
 
 
 def _cache(entries: Entries, batch: Batch[Array], pools: Sequence[Array]) -> CacheFields:
-    paging = paging_for(entries.slot, batch, pools[entries.slot.group])
+    """To the kernels, a cache that is cut is one of shorter blocks."""
+    pool = pools[entries.slot.group]
+    tokens_per_block = pool.shape[4] if entries.is_cut else entries.tokens_per_block
     kv_format = None if entries.kv_format is None else row_format(entries.kv_format)
-    return paging, kv_format, entries.tokens_per_entry, entries.tokens_per_block
+    return paging_for(entries.slot, batch, pool), kv_format, entries.tokens_per_entry, tokens_per_block
 
 
 def _padded(size: int) -> int:

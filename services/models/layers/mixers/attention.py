@@ -1,5 +1,6 @@
 """Multi-head and grouped-query attention over the paged KV cache. Each rank has a share of the heads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, Norm
-from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.kernels.batch import Array, Batch, LayerSlot
+from transom.services.models.layers.mixers.context_parallel import over_all_stripes, stripe_of
 from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.specs import AttentionSpec, NormSpec
@@ -15,6 +17,9 @@ from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.ranks import Ranks
+
+# `Backend.attend`, completed across context ranks if there are several.
+Attend = Callable[[Array, Attention[Array], Batch[Array], Array], Array]
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,14 @@ class PagedAttention(Generic[Array]):
     backend: Backend[Array]
     qkv: Projection[Array]
     settings: Attention[Array]
+    attention: Attend[Array]
 
     def store(self, x: Array, step: Pass) -> Array:
         """Write the batch's K and V to the pool, and return its queries."""
         return self.backend.store(self.qkv(x), self.settings, step.batch, step.pools[self.settings.slot.group])
 
     def attend(self, queries: Array, step: Pass) -> Array:
-        return self.backend.attend(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
+        return self.attention(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class GatedAttention(Generic[Array]):
     backend: Backend[Array]
     qkv: Projection[Array]
     settings: Attention[Array]
+    attention: Attend[Array]
 
     def store(self, x: Array, step: Pass) -> tuple[Array, Array]:
         qkv = self.qkv(x)
@@ -47,7 +54,7 @@ class GatedAttention(Generic[Array]):
 
     def attend(self, stored: tuple[Array, Array], step: Pass) -> Array:
         queries, qkv = stored
-        attended = self.backend.attend(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
+        attended = self.attention(queries, self.settings, step.batch, step.pools[self.settings.slot.group])
         return self.backend.gate(attended, qkv)
 
 
@@ -94,7 +101,7 @@ def load_attention(
     if spec.joint_qk_norm is not None:
         qkv = _jointly_normalized(shard, qkv, spec.joint_qk_norm, prefix, queries=parts[0], keys=parts[1])
     kind = GatedAttention if spec.has_output_gate else PagedAttention
-    return kind(shard.backend, qkv, settings)
+    return kind(shard.backend, qkv, settings, over_all_stripes(shard, shard.backend.attend, settings.sinks))
 
 
 def load_attention_output(shard: Shard[Array], spec: AttentionSpec, prefix: str) -> Projection[Array]:
@@ -125,6 +132,7 @@ def _load_settings(
         sinks=_load_sinks(shard, spec, f"{prefix}.sinks"),
         kv_format=shard.kv_format(spec.head_size),
         kv_scales=shard.kv_scales(prefix),
+        stripe=stripe_of(shard),
     )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Stack
 from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.models.layers.mixers.context_parallel import Merger, stripe_of
 from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import Normalized, load_norm
 from transom.services.models.layers.specs import MlaSpec, NormSpec
@@ -85,6 +86,19 @@ class Mla(Generic[Array]):
 
 
 @dataclass(frozen=True)
+class StripedMla(Mla[Array]):
+    """On a context rank. A value is linear in the latent and smaller, so the ranks merge values."""
+
+    merge: Merger[Array]
+
+    def values_of(self, attended: Array) -> Array:
+        latents, log_sums = self.backend.tensor(attended).tensor_split([self.spec.latent_size], dim=2)
+        values = self._multiply_by_head(self.values, latents.to(self.backend.activation_dtype))
+        partial = torch.cat([values.float(), log_sums], dim=2)
+        return self.merge(self.backend.array(partial.contiguous()))
+
+
+@dataclass(frozen=True)
 class ExpandingMla(Mla[Any]):
     """Runs a step's prefill in the expanded form where that is cheaper. Decodes are always absorbed."""
 
@@ -138,6 +152,7 @@ def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, r
         query_norm=None,
         key_norm=None,
         kv_format=shard.kv_format(spec.head_size, wide_tail=spec.rope_size),
+        stripe=stripe_of(shard),
     )
     # A checkpoint's KV scales are calibrated on the expanded keys and values. They would clip the latent.
     skip_kv_scales(shard.weights, prefix)
@@ -145,6 +160,8 @@ def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, r
     latent, rotary_key = _load_cached_row(shard, spec, prefix)
     keys, values = _read_expansion(shard, spec, prefix).tensor_split([spec.nope_size], dim=1)
     projections = (compress_query, query, latent, rotary_key, _stack(shard, keys.mT), _stack(shard, values))
+    if settings.stripe is not None:
+        return StripedMla(shard.backend, spec, settings, *projections, Merger(shard.backend, shard.mesh.context, None))
     if isinstance(shard.backend, ExpandingBackend) and spec.window is None and not spec.is_sparse:
         return ExpandingMla(shard.backend, spec, settings, *projections, shard.backend)
     return Mla(shard.backend, spec, settings, *projections)

@@ -2,6 +2,8 @@
 
 The indexer scores every earlier token, but by a key that is a fraction of a latent's size. So a decode step reads all
 of those keys, and only the chosen latents. Any latent may be chosen later, which is why all are kept and sent.
+
+Context ranks split the latents. Each has all of the indexer's keys, so they choose alike without talking.
 """
 
 from collections.abc import Sequence
@@ -71,7 +73,8 @@ def load_sparse_mla(
     """`slots` has that of the latents, and then that of the indexer's keys, if the layer has one."""
     mla = load_mla(shard, spec, prefix, slots[0], ropes)
     latents = _entries(shard, mla.settings, spec.head_size)
-    settings = SparseAttention[Array](mla.settings.query_heads, spec.latent_size, spec.scale, latents)
+    heads = mla.settings.query_heads
+    settings = SparseAttention[Array](heads, spec.latent_size, spec.scale, latents, stripe=mla.settings.stripe)
     if spec.indexer is None:
         shard.weights.skip(f"{prefix}.indexer")  # A config can turn sharing on for weights that have every indexer.
         return SparseMla(mla, settings, None)
@@ -124,4 +127,5 @@ def _rotary_part_last(spec: IndexerSpec, rope_size: int) -> Tensor:
 def _entries(shard: Shard[Array], storing: Attention[Any], size: int) -> Entries:
     """Describe the rows that `store` writes, which are an entry for each token."""
     assert storing.rotation is not None
-    return Entries(storing.slot, size, 1, shard.tokens_per_block, storing.kv_format, len(storing.rotation))
+    is_cut = storing.stripe is not None
+    return Entries(storing.slot, size, 1, shard.tokens_per_block, storing.kv_format, len(storing.rotation), is_cut)

@@ -1,16 +1,20 @@
-"""One softmax over a window, the entries that a token sees or has chosen, and a sink. Ranks share the query heads."""
+"""One softmax over a window, the entries that a token sees or has chosen, and a sink. Ranks share the query heads.
 
-from collections.abc import Sequence
+Context ranks split the window. Each has all entries, and reads a share of those that a token attends to.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
 import torch
 
 from transom.services.kernels.backend import Attention, Backend, Norm
-from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.kernels.sparse import Entries, SparseAttention, Window
 from transom.services.models.layers.mixers.compressed.entries import EntryIndexer, EntryLoader, EntryWriter
 from transom.services.models.layers.mixers.compressed.heads import element_order, load_head_norm_weight
+from transom.services.models.layers.mixers.context_parallel import over_all_stripes, stripe_of
 from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import Normalized, load_norm
 from transom.services.models.layers.specs import CompressedAttentionSpec, NormSpec
@@ -18,6 +22,9 @@ from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.kv_scales import skip_kv_scales
 from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
+
+# `SparseKernels.attend`, completed across context ranks if there are several.
+Attend = Callable[[Array, SparseAttention[Array], Array | None, Batch[Array], Sequence[Array]], Array]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class CompressedAttention(Generic[Array]):
     indexer: EntryIndexer[Array] | None
     rotation: Array
     settings: SparseAttention[Array]
+    attention: Attend[Array]
 
     def store(self, x: Array, step: Pass) -> Array:
         for write in self.writers:
@@ -49,11 +57,10 @@ class CompressedAttention(Generic[Array]):
         return x
 
     def attend(self, x: Array, step: Pass) -> Array:
-        sparse = self.backend.sparse
         compressed_query = self.compress_query(x)
         chosen = None if self.indexer is None else self.indexer.choose(x, compressed_query, step)
-        output = sparse.attend(self._queries(compressed_query, step), self.settings, chosen, step.batch, step.pools)
-        sparse.unrotate(output, self.settings.value_size, self.rotation, step.batch)
+        output = self.attention(self._queries(compressed_query, step), self.settings, chosen, step.batch, step.pools)
+        self.backend.sparse.unrotate(output, self.settings.value_size, self.rotation, step.batch)
         return output
 
     def _queries(self, compressed_query: Array, step: Pass) -> Array:
@@ -74,6 +81,7 @@ def load_compressed_attention(
 ) -> CompressedAttention[Array]:
     """There is a slot for each of the spec's caches."""
     skip_kv_scales(shard.weights, prefix)  # Rows get their own, as entries do.
+    stripe = stripe_of(shard)
     rotation = ropes.table(spec.rope, spec.rope_size)
     entry_loader = EntryLoader(shard, spec, prefix, iter(slots), rotation)
     window_rows = entry_loader.next_entries(spec.head_size, 1, shard.kv_format(spec.head_size, spec.rope_size))
@@ -88,8 +96,9 @@ def load_compressed_attention(
         value_size=spec.head_size,
         scale=spec.scale,
         entries=None if compressor is None else compressor.compressor.entries,
-        window=Window(window_rows, spec.window),
+        window=Window(window_rows._replace(is_cut=stripe is not None), spec.window),
         sinks=shard.backend.array(sinks.to(torch.float32, copy=True)),
+        stripe=stripe,
     )
     query = shard.open(f"{prefix}.wq_b", spec.query_heads * spec.head_size, spec.query_rank)
     writers = (window, compressor, None if indexer is None else indexer.write_keys)
@@ -102,6 +111,7 @@ def load_compressed_attention(
         indexer=indexer,
         rotation=rotation,
         settings=settings,
+        attention=over_all_stripes(shard, shard.backend.sparse.attend, settings.sinks),
     )
 
 
@@ -129,5 +139,6 @@ def _load_window_writer(
         query_norm=None,
         key_norm=None,
         kv_format=rows.kv_format,
+        stripe=stripe_of(shard),
     )
     return WindowWriter(shard.backend, row, settings)
