@@ -14,14 +14,21 @@ from pydantic import SecretStr
 from transom import TransomError, __version__
 from transom.proto.workers import RoleName
 from transom.services.cli.bench.commands import bench
-from transom.services.cli.flags import Url, flags_for, option, parse_flags, variable_name
+from transom.services.cli.flags import (
+    Assignment,
+    Url,
+    flags_for,
+    option,
+    parse_flags,
+    parse_worker_flags,
+    variable_name,
+)
 from transom.services.cli.imports import import_transformers_without_torch, without_collections
 from transom.services.cli.roles import WorkerSettings, run_router, run_worker
 from transom.services.cli.sigterm import exit_on_sigterm
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.router.options import RouterOptions
 from transom.services.server.cluster_token import with_token_from_file
-from transom.services.server.hard_exit import hard_exit_afterwards
 from transom.services.server.logs import set_up_logging
 from transom.services.server.options import ServerOptions
 from transom.services.server.sockets import listen
@@ -54,9 +61,9 @@ def serve(model: str, context: int, generation: int, **flags: Any) -> None:
     exit_on_sigterm()
     counts: dict[RoleName, int] = {"context": context, "generation": generation}
     roles = [role for role, count in counts.items() for _ in range(count)]
-    workers = [
-        WorkerSettings(role, _server_options(flags, role), parse_flags(WorkerOptions, flags, role)) for role in roles
-    ]
+    workers = [WorkerSettings(role, _server_options(flags, role), parse_worker_flags(flags, role)) for role in roles]
+    if any(worker.options.nnodes > 1 for worker in workers):
+        raise click.UsageError("serve runs on one machine; give --nnodes to `transom context` or `transom generation`")
     router_options = parse_flags(RouterOptions, flags, "router")
     server = _server_options(flags, "router")
     listener = _open_listener(server)
@@ -76,33 +83,17 @@ def _worker_command(role: RoleName, summary: str) -> click.Command:
     @flags_for(ServerOptions, WorkerOptions)
     def command(model: str, **flags: Any) -> None:
         exit_on_sigterm()
-        options = parse_flags(WorkerOptions, flags)
+        options = parse_worker_flags(flags, role)
         server = _server_options(flags)
-        run_worker(model, WorkerSettings(role, server, options), Share(), _open_listener(server))
+        _allow_many_connections()
+        listener = listen(server.host, server.port) if options.node_rank == 0 else None
+        run_worker(model, WorkerSettings(role, server, options), Share(), listener)
 
     return command
 
 
 transom.add_command(_worker_command("context", "Start a context worker, which prefills prompts."))
 transom.add_command(_worker_command("generation", "Start a generation worker, which decodes."))
-
-
-@transom.command(hidden=True)
-@click.argument("log_format")
-@click.argument("pipes", type=int, nargs=2)
-def rank(log_format: str, pipes: tuple[int, int]) -> None:
-    """Run one tensor-parallel rank. A worker starts this for each of its ranks after the first."""
-    # The first rank decides when to stop, also where Ctrl-C goes to the whole process group.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    set_up_logging("rank", log_format, "warning")
-    import_transformers_without_torch()
-    with without_collections():
-        from multiprocessing.connection import Connection
-
-        from transom.services.engine.startup.follower import follow
-
-    with hard_exit_afterwards():
-        follow(*map(Connection, pipes))
 
 
 @transom.command()
@@ -130,15 +121,24 @@ def router(model: str, context_url: tuple[str, ...], generation_url: tuple[str, 
     "--length", type=click.IntRange(1), multiple=True, help="A request length to show, in tokens. Can be repeated."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option(
+    "--for-context",
+    type=Assignment(),
+    multiple=True,
+    help="An option in which the context worker differs, such as pipeline-parallel-size=4. Can be repeated.",
+)
 @flags_for(ServerOptions, WorkerOptions)
-def plan(model: str, length: tuple[int, ...], as_json: bool, **flags: Any) -> None:
-    """Show what a worker's KV cache would hold and a transfer would move, from the model's config alone."""
+def plan(
+    model: str, length: tuple[int, ...], as_json: bool, for_context: tuple[tuple[str, str], ...], **flags: Any
+) -> None:
+    """Show what each rank would hold and a transfer would move, from the model's config alone."""
     server = parse_flags(ServerOptions, flags)
-    options = parse_flags(WorkerOptions, flags)
+    options = parse_worker_flags(flags, "generation")
+    context_options = parse_worker_flags(flags, "context", dict(for_context))
     import_transformers_without_torch()
     from transom.services.cli.plan import print_plan
 
-    print_plan(model, server, options, length, as_json)
+    print_plan(model, server, options, length, as_json, context_options)
 
 
 @transom.command()
@@ -187,10 +187,14 @@ def _cluster_token(token_flags: Mapping[str, Any]) -> SecretStr | None:
 
 def _open_listener(server: ServerOptions) -> socket.socket:
     """Return the socket that this process is to serve on, and let it have as many connections as it may."""
-    # The usual soft limit is 1,024 open files.
+    _allow_many_connections()
+    return listen(server.host, server.port)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit is 1,024 open files."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    return listen(server.host, server.port)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What the process of a router or a worker runs, whether it has its own command or is a child of `transom serve`."""
 
 import socket
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from transom.proto.workers import RoleName
@@ -14,9 +14,7 @@ from transom.services.server.options import ServerOptions
 from transom.services.server.unavailable import unavailable_while_loading
 
 if TYPE_CHECKING:
-    from transom.services.engine.worker import Worker
-
-WorkerLoader = Callable[[str, ServerOptions, WorkerOptions, Share, socket.socket], "Worker"]
+    from transom.services.engine.ranks.launch import LoadWorker
 
 
 class WorkerSettings(NamedTuple):
@@ -27,18 +25,22 @@ class WorkerSettings(NamedTuple):
     options: WorkerOptions
 
 
-def run_worker(model: str, settings: WorkerSettings, share: Share, listener: socket.socket) -> None:
+def run_worker(model: str, settings: WorkerSettings, share: Share, listener: socket.socket | None) -> None:
+    """Run this machine's part of a worker. Machines after the first have no `listener`."""
     role, server, options = settings
     set_up_logging(role, server.log_format, server.log_level)
     with hard_exit_afterwards():
-        # The imports take seconds, so they count as loading.
-        with unavailable_while_loading(listener, server.request_read_timeout):
+        # The imports take seconds, so they count as loading. The block's thread is gone before the ranks are forked.
+        with unavailable_while_loading(listener, server.request_read_timeout) if listener else nullcontext():
             load_worker = import_worker(role)
-            worker = load_worker(model, server, options, share, listener)
-        worker.serve()
+            from transom.services.engine.ranks.launch import run_machine
+            from transom.services.engine.ranks.machine import prepare_machine
+
+            machine = prepare_machine(role, model, server, options, share, listener)
+        run_machine(machine, load_worker)
 
 
-def import_worker(role: RoleName) -> WorkerLoader:
+def import_worker(role: RoleName) -> "LoadWorker":
     """Import a worker's code, and return the function that loads it."""
     import_transformers_without_torch()
     with without_collections():

@@ -22,6 +22,7 @@ from transom.proto.workers import RoleName
 from transom.services.cli.roles import WorkerSettings, import_worker, run_router, run_worker
 from transom.services.cli.supervisor import Supervisor
 from transom.services.engine.options import Share
+from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.sizing import dtype_name
 from transom.services.kernels.cpu.cores import create_board
 from transom.services.models.config import read_spec
@@ -78,7 +79,7 @@ def _fetch_and_check_model(model: str, server: ServerOptions, workers: list[Work
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
     for worker in workers:
-        spec.check_ranks(worker.options.tensor_parallel_size)
+        check_parallelism(spec, worker.options, worker.role)
     _check_pairing(spec, server, workers)
     checkpoint.weight_files()
     return spec, str(checkpoint.folder)

@@ -65,6 +65,7 @@ class WorkerOptions(Options):
     node_rank: int = Field(0, ge=0, description="This machine's number among them. Number 0 serves the worker's port.")
     master_addr: str = Field("127.0.0.1", description="The address of machine 0, as the others reach it.")
     master_port: int = Field(29501, ge=1, le=65535, description="The port on machine 0 where the ranks meet.")
+    headless: bool = Field(False, description="On a machine after the first, answer no probes at --host and --port.")
     threads: int | None = Field(
         None, ge=1, description="CPU threads of each rank. Default: its share of cores, and those of idle workers."
     )
@@ -150,6 +151,8 @@ class WorkerOptions(Options):
             )
         if self.node_rank >= self.nnodes:
             raise ValueError(f"--node-rank is {self.node_rank}, but --nnodes is {self.nnodes}, and they count from 0")
+        if self.headless and self.node_rank == 0:
+            raise ValueError("--headless is for machines whose --node-rank is above 0; machine 0 serves the port")
         return self
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-import socket
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
@@ -10,25 +10,22 @@ from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
-from transom import TransomError
 from transom.proto.channel import CHANNEL_PATH
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
-from transom.proto.workers import RoleName, WorkerInfo, WorkerStatus, transport_settings
+from transom.proto.workers import WorkerInfo, WorkerStatus, transport_settings
 from transom.services.engine.engine import Engine, EngineConfig
+from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.execution.runtime import WorkerRuntime
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
-from transom.services.engine.options import Share, WorkerOptions
-from transom.services.engine.startup.follower import start_rank_group
+from transom.services.engine.ranks.seat import Seat
 from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
-from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
-from transom.services.server.options import ServerOptions
 from transom.services.server.reading.guard import RequestGuard
 from transom.services.server.reading.limits import ReadLimits
-from transom.services.server.serving import Drain, serve
+from transom.services.server.serving import serve
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +43,9 @@ def engine_config(
         max_model_len=model.capacity.max_model_len,
         transfer_all_blocks=task.options.transfer_all_blocks,
         model=model.identity,
-        transport=transport_settings(link_settings, task.options.kv_cache_dtype),
+        transport=transport_settings(
+            link_settings, task.options.kv_cache_dtype, model.capacity.layout.sharding.announcement
+        ),
         tokens_per_block=task.options.tokens_per_block,
         other_ranks=rank_addresses[1:],
         status=WorkerStatus(run=secrets.token_hex(8)),
@@ -62,52 +61,43 @@ def engine_config(
 class Worker:
     """A loaded worker. Add roles to its `engine`, and their routes to its `app`, and then call `serve`."""
 
-    def __init__(
-        self,
-        role: RoleName,
-        model_name: str,
-        server: ServerOptions,
-        options: WorkerOptions,
-        share: Share,
-        listener: socket.socket,
-    ) -> None:
-        is_loopback = sockets.is_loopback(listener)
-        if not (is_loopback or server.cluster_token or options.insecure):
-            raise TransomError(
-                f"with --host {server.host} anyone on the network could use this worker and read its cache; "
-                "give --cluster-token, or --insecure if the network is trusted"
-            )
-        self._listener = listener
+    def __init__(self, seat: Seat) -> None:
+        task, server, options = seat.task, seat.server, seat.task.options
+        self._listener = seat.listener
         self._cluster_token = server.cluster_token
         self._limits = ReadLimits(
             server.request_read_timeout, MAX_MESSAGE_BYTES, lambda _, status, reason: failure_response(status, reason)
         )
-        self.drain = Drain(server.drain_timeout)
-        self.checkpoint = find_checkpoint(model_name, server.revision)
+        self.drain = seat.drain
+        self.checkpoint = task.checkpoint
+        self.replicas = seat.replicas
 
-        secret = server.cluster_token.get_secret_value().encode() if server.cluster_token else b""
-        task = Task(role, self.checkpoint, options, server.max_model_len, share, is_loopback, secret)
-        rank_group = start_rank_group(task, server.log_format)
+        rank_group = RankGroup(seat.rendezvous, seat.followers)
         compute_thread = ThreadPoolExecutor(1, "compute")
-        with rank_group.blaming_dead_ranks():
-            # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
-            model = compute_thread.submit(load_model, task, rank_group.rendezvous).result()
-            self._link = open_link(task, model, 0)
-            rank_addresses = rank_group.assemble(model.runner, self._link)
+        # Loaded on the thread that runs the steps, since thread counts and the current GPU belong to a thread.
+        model = compute_thread.submit(load_model, task, seat.rendezvous, seat.fingerprinter).result()
+        self._link = open_link(task, model, 0)
+        rank_addresses = rank_group.assemble(model.runner, self._link)
 
         self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
         self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling)
         self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner))
 
-    def serve(self) -> None:
+    def serve(self, have_others_drained: Callable[[], bool] = lambda: True) -> None:
+        """A replica that has drained goes on until all have, since they may need its experts."""
+
+        def has_work() -> bool:
+            return self.engine.open_transfers > 0 or not have_others_drained()
+
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
         keys = [self._cluster_token] if self._cluster_token else []
         guard = RequestGuard(self.app, self._limits, duplex_paths=(CHANNEL_PATH,))
         app = Auth(guard, keys, refusal)
-        log.info("ready at %s", sockets.url_of(self._listener))
+        if self.replicas.index == 0:
+            log.info("ready at %s", sockets.url_of(self._listener))
         steps = self._runtime.drive(self.loop)
-        uvloop.run(serve(app, self._listener, self._limits, steps, self.drain, lambda: self.engine.open_transfers > 0))
+        uvloop.run(serve(app, self._listener, self._limits, steps, self.drain, has_work))
 
     def _create_app(self, collector: WorkerCollector) -> FastAPI:
         registry = CollectorRegistry()

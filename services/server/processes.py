@@ -7,9 +7,8 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
 from setproctitle import setproctitle
@@ -32,22 +31,13 @@ def fork(name: str, run: Callable[[], None]) -> BaseProcess:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
     arguments = (name, run, os.getpid(), handled, mask)
     process = multiprocessing.get_context("fork").Process(target=_run_child, args=arguments, name=name)
+    # multiprocessing allows a daemon no children, lest they outlive it, which these cannot.
+    multiprocessing.current_process().daemon = False
     try:
         process.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process
-
-
-def spawn(command: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
-    """Run a helper program. It ignores SIGTERM, since its parent needs it while draining."""
-    parent_pid = os.getpid()
-
-    def before_exec() -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        end_with_parent(parent_pid)
-
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=pass_fds, preexec_fn=before_exec)
 
 
 def describe_exit(process: BaseProcess) -> str | None:

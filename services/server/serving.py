@@ -43,9 +43,17 @@ class Drain:
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
         self._began_at: float | None = None
+        self.on_begin: Callable[[], None] = lambda: None
+        """For telling the other processes that drain with this one."""
 
     def begin(self) -> None:
-        self._began_at = time.monotonic()
+        self.follow()
+        self.on_begin()
+
+    def follow(self) -> None:
+        """Join a drain that another process has begun."""
+        if self._began_at is None:
+            self._began_at = time.monotonic()
 
     @property
     def has_begun(self) -> bool:
@@ -73,6 +81,7 @@ class _DrainingServer(uvicorn.Server):
         self._limits = limits
         self._drain = drain
         self._has_other_work = has_other_work
+        self._has_had_sigterm = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn has no setting for the time that a TLS handshake may take, so it is given no socket to listen on.
@@ -92,7 +101,9 @@ class _DrainingServer(uvicorn.Server):
         return {"ssl": self.config.ssl, "ssl_handshake_timeout": self._limits.timeout_seconds}
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM and not self._drain.has_begun:
+        # The drain may have begun on another of the worker's machines, each of which gets a SIGTERM of its own.
+        if sig == signal.SIGTERM and not self._has_had_sigterm:
+            self._has_had_sigterm = True
             self._drain.begin()
             log.info("draining")
         else:

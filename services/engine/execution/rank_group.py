@@ -1,14 +1,10 @@
 """The ranks of a replica, made to look like one model runner and one link.
 
-The first rank is the worker's own process, and has the scheduler. The others are its child processes, the followers.
-Each follower has two pipes to the first rank: one for steps, and one for its link. The first rank exits when they
-close, and the kernel kills the followers when it does.
+The first rank has the scheduler, and the others are its followers. Each follower has two pipes to the first rank: one
+for steps, and one for its link. If a rank dies or freezes, ranks/watch.py ends them all.
 """
 
-import logging
-import os
 import pickle
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,14 +25,11 @@ from transom.transceiver.link import LinkAction, LinkEvent
 from transom.transceiver.sharding import Degrees
 from transom.transceiver.ucx.link import UcxLink
 
-log = logging.getLogger(__name__)
-
 Deliver = Callable[[list[LinkEvent] | Exception], None]
 SECONDS_TO_NOTICE_A_DEATH = 2.0
 
 
 class Follower(NamedTuple):
-    process: subprocess.Popen[bytes]
     step_pipe: Connection
     link_pipe: Connection
 
@@ -55,8 +48,8 @@ class RankGroup:
         self._earlier_stages = [EarlierStage(stage, pipes) for stage, pipes in enumerate(earlier_pipes)]
         self._inbox: SimpleQueue[list[LinkAction] | list[LinkEvent] | Exception] = SimpleQueue()
         self._pipe_writer = ThreadPoolExecutor(1, "ranks")  # A frozen follower must not hold up the first rank's link.
-        for index, follower in enumerate(followers, start=1):
-            threading.Thread(target=self._listen, args=(index, follower), daemon=True).start()
+        for follower in followers:
+            threading.Thread(target=self._listen, args=(follower,), daemon=True).start()
 
     def assemble(self, runner: ModelRunner, link: UcxLink) -> tuple[bytes, ...]:
         """Take the first rank's runner and link, wait for the followers to load, and return every rank's address."""
@@ -114,14 +107,14 @@ class RankGroup:
 
     @contextmanager
     def blaming_dead_ranks(self) -> Iterator[None]:
-        """Hold back errors for a moment, so that if a follower has died, its death is what gets reported.
+        """Hold back errors for a moment, so that if a rank has died, its death is what gets reported.
 
         It breaks the other ranks' pipes and all-reduces, whose errors would not name the cause.
         """
         try:
             yield
         except (EOFError, OSError, RuntimeError):
-            if self._followers:
+            if self.rendezvous.degrees.ranks > 1:
                 time.sleep(SECONDS_TO_NOTICE_A_DEATH)
             raise
 
@@ -144,13 +137,11 @@ class RankGroup:
             if output.events:
                 deliver(output.events)
 
-    def _listen(self, index: int, follower: Follower) -> None:
-        """Collect a follower's link events. The end of its pipe is the end of the worker."""
+    def _listen(self, follower: Follower) -> None:
+        """Collect a follower's link events."""
         with suppress(EOFError, OSError):
             while True:
                 self._inbox.put(follower.link_pipe.recv())
-        log.error("rank %d has ended with status %d, so this worker exits", index, follower.process.wait())
-        os._exit(1)  # A step may be waiting for that rank, where nothing can interrupt it.
 
 
 def _step_pipes_by_stage(degrees: Degrees, followers: list[Follower]) -> list[list[Connection]]:

@@ -51,7 +51,7 @@ def choose_device(name: str, share: Share, ranks: Ranks) -> torch.device:
         raise TransomError(f"--device is {name}, but torch sees {gpus} GPUs")
     if first_gpu + ranks.count > gpus:
         raise TransomError(
-            f"--tensor-parallel-size {ranks.count} needs a GPU for each rank, "
+            f"a worker needs a GPU for each rank, and has {ranks.count} ranks on this machine, "
             f"but --device is {name} and torch sees {gpus} GPUs"
         )
     return torch.device("cuda", (_gpu_of(name, share.place) + ranks.index) % gpus)
