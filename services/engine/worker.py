@@ -1,9 +1,11 @@
 """A worker process: it loads the model, opens the link, and serves an engine over HTTP."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import uvloop
 from fastapi import FastAPI, Response
@@ -13,13 +15,14 @@ from prometheus_client import CollectorRegistry
 from transom.proto.channel import CHANNEL_PATH
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
-from transom.proto.workers import WorkerInfo, WorkerStatus, transport_settings
+from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus, transport_settings
 from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.execution.runtime import WorkerRuntime
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
-from transom.services.engine.ranks.seat import Seat
+from transom.services.engine.ranks.seat import Replicas, Seat
+from transom.services.engine.replicas.siblings import Siblings
 from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
 from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
@@ -35,7 +38,7 @@ def failure_response(status: int, reason: str) -> Response:
 
 
 def engine_config(
-    task: Task, model: LoadedModel, rank_addresses: tuple[bytes, ...], link_settings: dict[str, str]
+    task: Task, model: LoadedModel, rank_addresses: tuple[bytes, ...], link_settings: dict[str, str], run: str = ""
 ) -> EngineConfig:
     info = WorkerInfo(
         role=task.role,
@@ -48,7 +51,7 @@ def engine_config(
         ),
         tokens_per_block=task.options.tokens_per_block,
         other_ranks=rank_addresses[1:],
-        status=WorkerStatus(run=secrets.token_hex(8)),
+        status=WorkerStatus(run=run),
         transfer_dtype=task.options.transfer_dtype,
     )
     narrow_row_bytes = tuple(
@@ -56,6 +59,17 @@ def engine_config(
         for group in model.capacity.layout.groups
     )
     return EngineConfig(info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes, model.images)
+
+
+def _other_replicas(replicas: Replicas) -> tuple[ReplicaAddress, ...]:
+    """Those that a replica lists for routers."""
+    if replicas.index != 0:
+        return ()
+    addresses = []
+    for index, url in enumerate(map(urlsplit, replicas.urls)):
+        assert url.hostname and url.port
+        addresses.append(ReplicaAddress(port=url.port, host="" if index < replicas.on_first_machine else url.hostname))
+    return tuple(addresses[1:])
 
 
 class Worker:
@@ -71,6 +85,9 @@ class Worker:
         self.drain = seat.drain
         self.checkpoint = task.checkpoint
         self.replicas = seat.replicas
+        registry = CollectorRegistry()
+        self._siblings = Siblings(seat.replicas.index, seat.replicas.pipes, options.degrees.pipeline, registry)
+        run = self._siblings.agree_on_run(secrets.token_hex(8))
 
         rank_group = RankGroup(seat.rendezvous, seat.followers)
         compute_thread = ThreadPoolExecutor(1, "compute")
@@ -79,10 +96,11 @@ class Worker:
         self._link = open_link(task, model, 0)
         rank_addresses = rank_group.assemble(model.runner, self._link)
 
-        self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings))
+        self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings, run))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
-        self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling)
-        self.app = self._create_app(WorkerCollector(self.loop, self._link, model.runner))
+        pacer = self._siblings if options.enable_expert_parallel and options.degrees.data > 1 else None
+        self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling, pacer)
+        self.app = self._create_app(registry, WorkerCollector(self.loop, self._link, model.runner))
 
     def serve(self, have_others_drained: Callable[[], bool] = lambda: True) -> None:
         """A replica that has drained goes on until all have, since they may need its experts."""
@@ -96,29 +114,44 @@ class Worker:
         app = Auth(guard, keys, refusal)
         if self.replicas.index == 0:
             log.info("ready at %s", sockets.url_of(self._listener))
-        steps = self._runtime.drive(self.loop)
-        uvloop.run(serve(app, self._listener, self._limits, steps, self.drain, has_work))
 
-    def _create_app(self, collector: WorkerCollector) -> FastAPI:
-        registry = CollectorRegistry()
+        async def run() -> None:
+            await self._siblings.open()
+            await serve(app, self._listener, self._limits, self._work(), self.drain, has_work)
+
+        uvloop.run(run())
+
+    async def _work(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._siblings.converse(self.loop))
+            await self._runtime.drive(self.loop)
+
+    def _create_app(self, registry: CollectorRegistry, collector: WorkerCollector) -> FastAPI:
         registry.register(collector)
         self.engine.stats.on_first_token = collector.observe_ttft
         app = FastAPI(openapi_url=None)
-        http.add_probes(app, registry, lambda: self.loop.is_live, self._why_unready)
+        gather_metrics = self._siblings.gather_metrics if self.replicas.pipes else None
+        http.add_probes(app, registry, lambda: self._stall() is None, self._why_unready, gather_metrics)
         app.get("/info")(self._info)
         app.get("/cache_events")(self._cache_events)
         return app
 
     def _why_unready(self) -> str | None:
-        if self.drain.has_begun:
-            return "it is draining"
-        return None if self.loop.is_live else "a step has stalled"
+        return "it is draining" if self.drain.has_begun else self._stall()
+
+    def _stall(self) -> str | None:
+        if not self.loop.is_live:
+            return "a step has stalled"
+        stalled = self._siblings.stalled
+        return f"a step of replica {min(stalled)} has stalled" if stalled else None
 
     async def _info(self) -> Response:
-        if not self.loop.is_live:
-            return failure_response(503, "a step has stalled")
+        stall = self._stall()
+        if stall:
+            return failure_response(503, stall)
         transports = tuple(sorted(set(self._link.transports.values())))
         info = self.engine.describe(self.drain.has_begun, transports)
+        info = info.model_copy(update={"other_replicas": _other_replicas(self.replicas)})
         return Response(encode(info), media_type=MEDIA_TYPE)
 
     async def _cache_events(self, run: str = "", start: int = 0) -> Response:
