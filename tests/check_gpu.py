@@ -72,6 +72,7 @@ GROUPS = {
         "flagship-kernels": Part("gpu_check.kernels:check_flagship_kernels", 120),
         "real-widths": Part("gpu_check.large:check_real_widths", 300),
     },
+    "stripes": {"stripe-kernels": Part("gpu_check.stripes:check_kernels", 450)},
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 

@@ -69,6 +69,7 @@ def check_flagship_kernels(setting):
         cases.check_moe(backend, experts, routing, tokens=700)
         moe_cases.check_ties(backend, experts, routing, tokens=tokens)
     moe_cases.check_look_up(backend, setting.pick(256, 8), moe_cases.MANY_EXPERTS["deepseek-v4"][1], tokens=tokens)
+    moe_cases.check_some_experts(backend, tokens=setting.pick(700, 3), width=1100)
     moe_cases.check_few_of_many_runs(backend)
     moe_cases.check_activation_limit(backend, 1100)
     row_cases.check_norms_across_ranks(backend)

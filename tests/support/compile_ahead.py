@@ -21,10 +21,11 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from support import hyper_connection_cases, moe_cases, row_cases
+from support import hyper_connection_cases, moe_cases, row_cases, stripe_cases
 from support import kernel_cases as cases
 from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.batch import LayerSlot
+from transom.services.kernels.stripes import Stripe
 from transom.services.kernels.triton import sampling
 from transom.services.kernels.triton.backend import TritonBackend
 from transom.services.kernels.triton.paging import Geometry
@@ -122,6 +123,23 @@ def attention(shape, backend, layers_in_page=2):
     backend.attend(backend.store(qkv, layer, batch, pool), layer, batch, pool)
 
 
+def striped_attention(shape, ranks, backend):
+    """That of the last of `ranks` context ranks, with the merge."""
+    stripe = Stripe(ranks - 1, ranks, shape.tokens_per_block // ranks)
+    layer, batch, pool = cases.paged_inputs(shape, [(0, 1), (0, 2)], backend)
+    paged = (replace(layer, stripe=stripe), batch, stripe_cases.cut(pool, stripe, shape.page_gap))
+    qkv = cases.random(backend, len(batch.tokens), shape.qkv_width)
+    attended = backend.attend(backend.store(qkv, *paged), *paged)
+    backend.merge_partials(torch.stack([attended] * ranks), layer.sinks)
+
+
+def stripes(backend):
+    """To save time, this keeps to the cases that come closest to spilling, and to stripes of a single token."""
+    striped_attention(GEMMA, 32, backend)
+    if backend.dtype.itemsize == 2:
+        striped_attention(replace(cases.DEEPSEEK, query_heads=128, kv_element="fp8"), 32, backend)
+
+
 def variants(backend):
     """To save time, this keeps to the cases that come closest to spilling."""
     attention(cases.GEMMA_4, backend)
@@ -188,6 +206,7 @@ GROUPS = {
     "128": partial(attention, LLAMA),
     "256": partial(attention, GEMMA),
     "variants": variants,
+    "stripes": stripes,
     "mla": mla,
     "kv": narrow_kv,
     "weights": weights,

@@ -1,7 +1,8 @@
 """Does what `compile_ahead` does, for the sparse kernels. A group is a published case, as in "attend:v3.2:16:fp8".
 
-After the kernel and the case's name come, if wanted, a rank's heads, the element of 8-bit KV, and another top-k, as in
-"top-4096". A group can also be a model type of `real_widths`, and then compiles all that a step of its layers launches.
+After the kernel and the case's name come, if wanted, a rank's heads, the element of 8-bit KV, another top-k, as in
+"top-4096", and context ranks, as in "stripes-2". A group can also be a model type of `real_widths`, and then compiles
+all that a step of its layers launches.
 """
 
 import sys
@@ -10,8 +11,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from support import compile_ahead, real_widths
+from support import compile_ahead, real_widths, stripe_cases
 from support import sparse_cases as cases
+
+
+def attend_to_stripe(ranks, backend, case, spans):
+    stripe = stripe_cases.stripes_of(case.tokens_per_block, ranks)[-1]
+    backend.sparse.attend(*stripe_cases.striped_sparse_inputs(cases.attend_inputs(backend, case, spans), stripe))
 
 
 def compress(backend, case, spans):
@@ -42,6 +48,8 @@ def compile_case(group, backend):
     for change in changes:
         if change.startswith("top-"):
             case = replace(case, top_k=int(change.removeprefix("top-")))
+        elif change.startswith("stripes-"):
+            launch = partial(attend_to_stripe, int(change.removeprefix("stripes-")))
         elif change.isdecimal():
             case = replace(case, heads=int(change))
         else:

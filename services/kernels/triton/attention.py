@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from transom.services.kernels.triton.narrow_kv import load_codes, tails_of
-from transom.services.kernels.triton.paging import Paging, items_before, locate
+from transom.services.kernels.triton.paging import Paging, items_before, keys_before, locate, positions_of
 
 # Finite, so that a row that has seen no key yet gives zeros rather than NaN when it meets its first.
 NO_SCORE = tl.constexpr(-1e30)
@@ -29,8 +29,9 @@ def plane_of(paging: Paging, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tens
 
 @triton.jit
 def first_key_of(positions: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """Find the first key that a query at each of `positions` sees."""
-    return positions - positions % window if SHAPE.is_chunked else tl.maximum(positions + 1 - window, 0)
+    """Find the first of the pool's keys that a query at each of `positions` may see."""
+    edges = positions - positions % window if SHAPE.is_chunked else tl.maximum(positions + 1 - window, 0)
+    return keys_before(edges, SHAPE)
 
 
 @triton.jit
@@ -130,7 +131,7 @@ def _fold_wide(
         scores = tl.dot(tails, tl.trans(key_tails), scores, input_precision="ieee")
     scores = scaled(scores, scoring[0], scoring[1])
     if MASKED:
-        scores = _hide_unseen(scores, sight, keys, is_live)
+        scores = _hide_unseen(scores, sight, keys, is_live, SHAPE)
 
     values = cached if TAIL else tl.load(slots + BLOCK * SIZE + dims, is_loaded, 0.0)
     return fold(state, scores, values)
@@ -188,19 +189,22 @@ def _fold_narrow(
     if MASKED:
         keys = first + tl.arange(0, KEYS)
         is_live = (keys >= first_key) & (keys < end_key)
-        scores = _hide_unseen(scores, sight, keys, is_live)
+        scores = _hide_unseen(scores, sight, keys, is_live, SHAPE)
         factors = tl.where(is_live, factors, 0.0)
     return fold(state, scores, codes, factors)
 
 
 @triton.jit
-def _hide_unseen(scores: tl.tensor, sight: tl.tuple, keys: tl.tensor, is_live: tl.tensor) -> tl.tensor:
+def _hide_unseen(
+    scores: tl.tensor, sight: tl.tuple, keys: tl.tensor, is_live: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
     if sight is None:
         is_seen = is_live[None, :]
     else:
+        positions = positions_of(keys, SHAPE)
         # Comparing with each query's first key would be plainer, but makes heads of 256 spill registers.
-        distances = sight[0][:, None] - keys[None, :]
-        is_before_end = distances >= 0 if len(sight) == 2 else keys[None, :] < sight[2][:, None]
+        distances = sight[0][:, None] - positions[None, :]
+        is_before_end = distances >= 0 if len(sight) == 2 else positions[None, :] < sight[2][:, None]
         is_seen = is_before_end & (distances < sight[1])
     return tl.where(is_seen, scores, NO_SCORE)
 

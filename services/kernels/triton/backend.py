@@ -28,6 +28,7 @@ from transom.services.kernels.triton import (
     tiles,
 )
 from transom.services.kernels.triton.paging import Geometry, paging_arguments
+from transom.services.kernels.triton.partials import empty_output, merge_stripes
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
 from transom.services.kernels.triton.recurrent import TritonRecurrent
 from transom.services.kernels.triton.rotation import rotate_heads
@@ -154,11 +155,24 @@ class TritonBackend(TorchBackend):
 
     def attend(self, queries: Tensor, layer: Attention[Tensor], batch: Batch[Tensor], pool: Tensor) -> Tensor:
         value_size = layer.latent_size or head_size_of(layer, pool)
-        out = queries.new_empty(len(queries), layer.query_heads * value_size)
+        out = empty_output(queries, layer.query_heads, value_size, layer.stripe)
+        if layer.stripe is not None:
+            layer = replace(layer, sinks=None)  # The merge adds them.
         if batch.decodes:
             self._decode(queries, out, layer, batch, pool)
         if batch.decodes < len(queries):
             self._prefill(queries, out, layer, batch, pool)
+        return out
+
+    def merge_partials(self, partials: Tensor, sinks: Tensor | None) -> Tensor:
+        ranks, tokens, heads, width = partials.shape
+        size = width - 1
+        out = partials.new_empty(tokens, heads * size, dtype=self.dtype)
+        padded = tiles.padded(size)
+        heads_at_once = cdiv(_COLUMNS_AT_ONCE, padded)
+        merge_stripes[cdiv(tokens * heads, heads_at_once),](
+            out, partials, sinks, tokens * heads, ranks, heads, size, padded, heads_at_once
+        )
         return out
 
     def store_latents(
@@ -313,7 +327,8 @@ def _geometry(layer: Attention[Tensor], pool: Tensor) -> Geometry:
     element, tail_offset = (None, size) if narrow is None else (narrow.element, narrow.tail_offset)
     row = (row_items, element, tail_offset)
     page_gap = pool.stride(0) - kv_heads * layers * sides * block * row_items
-    return Geometry(layer.query_heads, kv_heads, layers, sides, block, *sizes, *row, page_gap, layer.is_chunked)
+    shape = Geometry(layer.query_heads, kv_heads, layers, sides, block, *sizes, *row, page_gap, layer.is_chunked)
+    return shape.striped(layer.stripe)
 
 
 def _scoring(layer: Attention[Tensor]) -> tuple[int, tuple[float, float | None]]:

@@ -16,7 +16,14 @@ import triton
 import triton.language as tl
 
 from transom.services.kernels.triton.narrow_kv import store_codes, tails_of, to_bfloat16
-from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, items_before, locate
+from transom.services.kernels.triton.paging import (
+    SLOT_ARGUMENTS,
+    Paging,
+    block_table,
+    is_in_stripe,
+    items_before,
+    locate,
+)
 
 
 class Projected(NamedTuple):
@@ -69,6 +76,8 @@ def store(
     is_query = heads < QUERY_HEADS
     is_cached = is_head & (heads >= QUERY_HEADS)
     is_value = heads >= QUERY_HEADS + SHAPE.kv_heads
+    if SHAPE.is_cut:
+        is_cached &= is_in_stripe(position, SHAPE)
 
     pairs = tl.arange(0, PADDED_HALF)[None, :]
     is_pair = pairs < HALF
@@ -112,7 +121,7 @@ def store(
     tl.store(target + seconds, rounded[1], is_query & is_pair)
 
     table = block_table(paging, group_start, tl.load(sequence_of_token + token), column)
-    entry = tl.load(table + position // SHAPE.block * pages_per_block)
+    entry = tl.load(table + position // (SHAPE.block * SHAPE.context_ranks) * pages_per_block)
     kv_head = tl.where(is_value, heads - QUERY_HEADS - SHAPE.kv_heads, heads - QUERY_HEADS)
     place = locate(entry, layer, SHAPE).to(tl.int64)
     plane = (place + kv_head * SHAPE.layers) * SHAPE.sides + is_value.to(tl.int32)

@@ -24,7 +24,8 @@ from transom.services.kernels.triton.attention import (
     plane_of,
     sink_weight,
 )
-from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table
+from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, keys_before
+from transom.services.kernels.triton.partials import finish_partial, store_partial
 
 _MOST_SPLITS = tl.constexpr(tiles.MOST_SPLITS)
 _SEQUENCES_AT_ONCE = tl.constexpr(256)
@@ -80,7 +81,8 @@ def decode(
     first_key = first_key_of(position, window, SHAPE)
     asking = load_queries(queries, sequence.to(tl.int64) * SHAPE.query_heads + heads, is_row, SHAPE)
     table = block_table(paging, group_start, sequence, column)
-    cache = (plane_of(paging, kv_head, SHAPE), layer, table, pages_per_block, first_key, position + 1)
+    plane = plane_of(paging, kv_head, SHAPE)
+    cache = (plane, layer, table, pages_per_block, first_key, keys_before(position + 1, SHAPE))
 
     key_tiles = _key_tiles(position, window, SHAPE, KEYS)
     start = (first_key // KEYS + key_tiles * (split - first_split) // splits) * KEYS
@@ -97,7 +99,10 @@ def decode(
     inside = is_row[:, None] & (dims < SHAPE.size)
     ROW: tl.constexpr = SHAPE.query_heads * SHAPE.size
     if splits == 1:
-        tl.store(out + sequence.to(tl.int64) * ROW + places, mean.to(out.dtype.element_ty), inside)
+        if SHAPE.context_ranks > 1:
+            store_partial(out, sequence.to(tl.int64) * SHAPE.query_heads, heads, is_row, state, SHAPE)
+        else:
+            tl.store(out + sequence.to(tl.int64) * ROW + places, mean.to(out.dtype.element_ty), inside)
     else:
         tl.store(parts + split.to(tl.int64) * ROW + places, mean, inside)
         tl.store(log_totals + split * SHAPE.query_heads + heads, highest + tl.log2(total), is_row)
@@ -130,8 +135,14 @@ def combine(out: tl.tensor, sinks: tl.tensor, partial: tl.tuple, SHAPE: tl.const
     total = tl.sum(tl.exp2(logs - highest), 0)
     if sinks is not None:
         total += sink_weight(sinks + head, highest)
-    result = (tl.sum(mixed, 0) / total).to(out.dtype.element_ty)
-    tl.store(out + tl.program_id(0).to(tl.int64) * SHAPE.size + dims, result, dims < SHAPE.size)
+    if SHAPE.context_ranks > 1:
+        factor, log_sum = finish_partial(highest, total)
+        row = out + tl.program_id(0).to(tl.int64) * (SHAPE.size + 1)
+        tl.store(row + dims, tl.sum(mixed, 0) * factor, dims < SHAPE.size)
+        tl.store(row + SHAPE.size, log_sum)
+    else:
+        result = (tl.sum(mixed, 0) / total).to(out.dtype.element_ty)
+        tl.store(out + tl.program_id(0).to(tl.int64) * SHAPE.size + dims, result, dims < SHAPE.size)
 
 
 @triton.jit
@@ -176,8 +187,13 @@ def _splits_for(key_tiles: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _key_tiles(position: tl.tensor, window: tl.tensor, SHAPE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """Count the tiles that hold the keys which a token at `position` sees."""
-    return position // KEYS + 1 - first_key_of(position, window, SHAPE) // KEYS
+    """Count the tiles that hold the keys which a token at `position` sees. A stripe may have none, but gets one."""
+    if SHAPE.context_ranks > 1:
+        end_tile = tl.cdiv(keys_before(position + 1, SHAPE), KEYS)
+        key_tiles = tl.maximum(end_tile - first_key_of(position, window, SHAPE) // KEYS, 1)
+    else:
+        key_tiles = position // KEYS + 1 - first_key_of(position, window, SHAPE) // KEYS
+    return key_tiles
 
 
 @triton.jit

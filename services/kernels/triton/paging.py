@@ -2,9 +2,12 @@
 
 Each of them begins with the same arguments: a `Paging`, and then the four integers of `SLOT_ARGUMENTS`. Those cannot
 join the tuple, because Triton compiles a kernel anew for some values of an integer that is inside one.
+
+On a context rank, kernels count the rank's own keys, as `kernels.stripes` pictures, and so read a pool with shorter
+blocks. Only their bounds and masks are translated from positions. Elsewhere a key is its position, at no cost.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import triton
 import triton.language as tl
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from transom.services.kernels.batch import Batch, LayerSlot
 from transom.services.kernels.quantization.kv_format import NarrowKv
+from transom.services.kernels.stripes import Stripe
 
 SLOT_ARGUMENTS = ["group_start", "pages_per_block", "column", "layer"]
 """A LayerSlot, with its group given as where that group's row starts in the flat `table_offsets`."""
@@ -36,7 +40,7 @@ class Geometry(NamedTuple):
     sides: int
     """2 for K and V, or 1 with MLA."""
     block: int
-    """Tokens in a block."""
+    """Tokens in a block, or in a stripe if the pool is cut."""
     size: int
     """Elements of a value."""
     padded: int
@@ -54,6 +58,24 @@ class Geometry(NamedTuple):
     is_chunked: bool
     tokens_per_entry: int = 1
     """How many tokens a row stands for. Only the kernels in `sparse` take more than one."""
+    context_rank: int = 0
+    context_ranks: int = 1
+    stripe_tokens: int = 0
+    """These three are the layer's Stripe, if it has one. Attention then writes a partial."""
+    is_cut: bool = False
+    """The pool has only that stripe. Entries that every rank has are not cut."""
+
+    def striped(self, stripe: Stripe | None, is_cut: bool = True) -> Self:
+        if stripe is None:
+            return self
+        block = stripe.tokens if is_cut else self.block
+        return self._replace(
+            block=block,
+            context_rank=stripe.rank,
+            context_ranks=stripe.ranks,
+            stripe_tokens=stripe.tokens,
+            is_cut=is_cut,
+        )
 
 
 def paging_arguments(slot: LayerSlot, batch: Batch[Tensor], pool: Tensor) -> tuple[Paging, int, int, int, int]:
@@ -85,3 +107,29 @@ def items_before(rows: tl.tensor, entries: tl.tensor, SHAPE: tl.constexpr) -> tl
         pages = tl.where(entries < 0, (-1 - entries) // SHAPE.layers, entries)
         items += pages.to(tl.int64) * SHAPE.page_gap
     return items
+
+
+@triton.jit
+def is_in_stripe(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return positions // SHAPE.stripe_tokens % SHAPE.context_ranks == SHAPE.context_rank
+
+
+@triton.jit
+def keys_before(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Count the rank's keys before each position. For a position in its stripe, that is the key's number."""
+    keys = positions
+    if SHAPE.context_ranks > 1:
+        STRIPE: tl.constexpr = SHAPE.stripe_tokens
+        BLOCK: tl.constexpr = STRIPE * SHAPE.context_ranks
+        in_last_block = tl.minimum(tl.maximum(positions % BLOCK - SHAPE.context_rank * STRIPE, 0), STRIPE)
+        keys = positions // BLOCK * STRIPE + in_last_block
+    return keys
+
+
+@triton.jit
+def positions_of(keys: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    positions = keys
+    if SHAPE.context_ranks > 1:
+        STRIPE: tl.constexpr = SHAPE.stripe_tokens
+        positions = (keys // STRIPE * SHAPE.context_ranks + SHAPE.context_rank) * STRIPE + keys % STRIPE
+    return positions

@@ -11,7 +11,8 @@ from transom.services.kernels.triton.attention import (
     plane_of,
     sink_weight,
 )
-from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table
+from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, keys_before
+from transom.services.kernels.triton.partials import store_partial
 
 
 @triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "window"])
@@ -59,11 +60,11 @@ def prefill(
     last_position = first_position + row_count - 1
     positions = tl.minimum(first_position + rows, last_position)
     first_key = first_key_of(first_position, window, SHAPE)
-    end_key = last_position + 1
+    end_key = keys_before(last_position + 1, SHAPE)
     reaches = (positions % window + 1)[:, None] if SHAPE.is_chunked else window
     if visible_ends is not None:
         own_ends = tl.load(visible_ends + first_row + tl.minimum(rows, row_count - 1))
-        end_key = tl.load(visible_ends + first_row + row_count - 1)
+        end_key = keys_before(tl.load(visible_ends + first_row + row_count - 1), SHAPE)
     sight = (positions, reaches) if visible_ends is None else (positions, reaches, own_ends)
 
     plane = plane_of(paging, head // (SHAPE.query_heads // SHAPE.kv_heads), SHAPE)
@@ -72,17 +73,21 @@ def prefill(
 
     # Only the window's edge and the diagonal need masks. All rows see the keys in between.
     edge = first_key // KEYS * KEYS
-    diagonal = (first_position + 1) // KEYS * KEYS
+    diagonal = keys_before(first_position + 1, SHAPE) // KEYS * KEYS
     shared = tl.minimum(tl.cdiv(first_key_of(last_position, window, SHAPE), KEYS) * KEYS, diagonal)
     state = no_keys_yet(ROWS, SHAPE.padded)
     between = (shared, diagonal)
     state = attend_keys(state, asking, sight, cache, (edge, end_key), between, scoring, SHAPE, KEYS, MASKED=True)
     state = attend_keys(state, asking, None, cache, between, None, scoring, SHAPE, KEYS, MASKED=False)
-    mixed, highest, total = state
-    if sinks is not None:
-        total += sink_weight(sinks + head, highest)
-    inside = (rows < row_count)[:, None] & (dims < SHAPE.size)
-    tl.store(out + heads[:, None] * SHAPE.size + dims, (mixed / total[:, None]).to(out.dtype.element_ty), inside)
+    if SHAPE.context_ranks > 1:
+        first_head = first_row.to(tl.int64) * SHAPE.query_heads + head
+        store_partial(out, first_head, rows * SHAPE.query_heads, rows < row_count, state, SHAPE)
+    else:
+        mixed, highest, total = state
+        if sinks is not None:
+            total += sink_weight(sinks + head, highest)
+        inside = (rows < row_count)[:, None] & (dims < SHAPE.size)
+        tl.store(out + heads[:, None] * SHAPE.size + dims, (mixed / total[:, None]).to(out.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -130,6 +130,7 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
         (90, "bfloat16", ["attend:v3.2:16", "attend:v4-rate-4:8", "attend:v4-rate-128:8:int8"]),
         (80, "bfloat16", ["attend:v3.2", "attend:v4-rate-4", "select:v4:fp8", "compress:v4-rate-4:fp8"]),
         (90, "float32", ["attend:v4-rate-4", "attend:v4-rate-128:8:fp8", "select:v3.2:top-20000"]),
+        (90, "bfloat16", ["attend:v3.2:stripes-2", "attend:v4-rate-128:8:stripes-32"]),
     ],
     ids=str,
 )

@@ -4,6 +4,9 @@ A token sees `window` rows of the window, and at most `most_entries` entries: th
 ones if that is None. `WINDOW` and `ENTRIES` are the two caches' Geometries, or None. `SHAPE` is the entries', if any.
 
 A row's first `size` elements and its tail are separate tiles. The tail is part of V only where 8-bit rows split V.
+
+A context rank counts the window in its own keys. Of entries that every rank has, it takes a share. If they are cut,
+`chosen` lists only its own keys, and `counts` says how many each token has. Otherwise that is None.
 """
 
 import triton
@@ -12,7 +15,8 @@ import triton.language as tl
 from transom.services.kernels.triton.attention import LOG2_E, NO_SCORE, WGMMA_ROWS, load_queries, no_keys_yet
 from transom.services.kernels.triton.decode import owner_of_split
 from transom.services.kernels.triton.narrow_kv import tails_of
-from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging
+from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, keys_before, positions_of
+from transom.services.kernels.triton.partials import finish_partial
 from transom.services.kernels.triton.prefill import owner_of_tile
 from transom.services.kernels.triton.sparse.entries import cache_of, entries_seen, find_rows, load_vectors
 
@@ -34,6 +38,7 @@ def decode_sparse(
     window: tl.tensor,
     most_entries: tl.tensor,
     chosen: tl.tensor,
+    counts: tl.tensor,
     out: tl.tensor,
     queries: tl.tensor,
     sinks: tl.tensor,
@@ -51,6 +56,7 @@ def decode_sparse(
     """As `decode.decode`, for `decode.combine` to finish. A token's tiles are the window's, and then the entries'."""
     KEYS: tl.constexpr = TILE.keys
     HEADS: tl.constexpr = SHAPE.query_heads
+    OUT_SIZE: tl.constexpr = VALUE_SIZE + 1 if SHAPE.context_ranks > 1 else VALUE_SIZE
     HEAD_TILES: tl.constexpr = (HEADS + TILE.rows - 1) // TILE.rows
     tile = tl.program_id(0) % HEAD_TILES
     split = tl.program_id(0) // HEAD_TILES
@@ -72,24 +78,31 @@ def decode_sparse(
     state = _start(sinks, heads, is_row & (split == first_split), SHAPE)
     position = tl.load(paging.positions + token)
     key_tiles = _key_tiles(position, reach, SHAPE, KEYS)
+    if counts is not None:  # The splits were shared out by an estimate, so some may get no tile.
+        own_entries = tl.load(counts + token)
+        key_tiles = tl.cdiv(_rows_seen(position, reach, SHAPE)[0], KEYS) + tl.cdiv(own_entries, KEYS)
     start = key_tiles * (split - first_split) // splits * KEYS
     end = key_tiles * (split - first_split + 1) // splits * KEYS
     in_window, entries = _rows_seen(position, reach, SHAPE)
     if WINDOW is not None:
         slot = (window_group_start, window_pages_per_block, window_column, window_layer)
-        edge = position + 1 - in_window
+        edge = keys_before(position + 1, SHAPE) - in_window
         span = (edge + start, edge + tl.minimum(end, in_window))
         cache = cache_of(window_paging, slot, token)
         state = _attend_rows(state, asking, None, cache, None, span, scale, WINDOW, VALUE_SIZE, KEYS)
     if ENTRIES is not None:
         skipped = tl.cdiv(in_window, KEYS) * KEYS
-        span = (tl.maximum(start - skipped, 0), tl.minimum(end - skipped, entries))
+        if counts is None:
+            first = _share_of(tl.minimum(entries_seen(position, SHAPE), most_entries), SHAPE)[0]
+        else:
+            first, entries = 0, own_entries
+        span = (first + tl.maximum(start - skipped, 0), first + tl.minimum(end - skipped, entries))
         cache = cache_of(paging, (group_start, pages_per_block, column, layer), token)
         choice = None if chosen is None else chosen + token.to(tl.int64) * most_entries
         state = _attend_rows(state, asking, None, cache, choice, span, scale, ENTRIES, VALUE_SIZE, KEYS)
 
     if splits == 1:
-        _store_means(out + token.to(tl.int64) * (HEADS * VALUE_SIZE), heads, is_row, state, SHAPE, VALUE_SIZE)
+        _store_result(out + token.to(tl.int64) * (HEADS * OUT_SIZE), heads, is_row, state, SHAPE, VALUE_SIZE)
     else:
         _store_means(parts + split.to(tl.int64) * (HEADS * VALUE_SIZE), heads, is_row, state, SHAPE, VALUE_SIZE)
         tl.store(log_totals + split * HEADS + heads, state[2] + tl.log2(state[3]), is_row)
@@ -110,6 +123,7 @@ def prefill_sparse(
     window: tl.tensor,
     most_entries: tl.tensor,
     chosen: tl.tensor,
+    counts: tl.tensor,
     out: tl.tensor,
     queries: tl.tensor,
     sinks: tl.tensor,
@@ -129,6 +143,7 @@ def prefill_sparse(
     That is 1 if each token has its own choice. Tiles of tokens are numbered as in `prefill.prefill`.
     """
     HEADS: tl.constexpr = SHAPE.query_heads
+    OUT_SIZE: tl.constexpr = VALUE_SIZE + 1 if SHAPE.context_ranks > 1 else VALUE_SIZE
     HEADS_AT_ONCE: tl.constexpr = TILE.rows // TOKENS
     HEAD_TILES: tl.constexpr = (HEADS + HEADS_AT_ONCE - 1) // HEADS_AT_ONCE
     tile = tl.program_id(0) // HEAD_TILES + decodes // TOKENS + decodes
@@ -149,24 +164,43 @@ def prefill_sparse(
     positions = first_position + offsets
     if WINDOW is not None:
         slot = (window_group_start, window_pages_per_block, window_column, window_layer)
-        span = (tl.maximum(first_position + 1 - window, 0), first_position + tokens)
+        edge = tl.maximum(first_position + 1 - window, 0)
+        span = (keys_before(edge, SHAPE), keys_before(first_position + tokens, SHAPE))
         sight = None if TOKENS == 1 else (positions, window)
         cache = cache_of(window_paging, slot, sequence)
         state = _attend_rows(state, asking, sight, cache, None, span, scale, WINDOW, VALUE_SIZE, TILE.keys)
     if ENTRIES is not None:
         span = (0, tl.minimum(entries_seen(first_position + tokens - 1, SHAPE), most_entries))
         sight = None if TOKENS == 1 else (entries_seen(positions, SHAPE) - 1, most_entries)
+        if counts is not None:
+            span = (0, tl.load(counts + first_token))
+        elif SHAPE.context_ranks > 1:
+            fewest = tl.minimum(entries_seen(first_position, SHAPE), most_entries)
+            span = (_share_of(fewest, SHAPE)[0], _share_of(span[1], SHAPE)[1])
+            starts, ends = _share_of(entries_seen(positions, SHAPE), SHAPE)
+            sight = None if TOKENS == 1 else (ends - 1, (ends - starts)[:, None])
         cache = cache_of(paging, (group_start, pages_per_block, column, layer), sequence)
         choice = None if chosen is None else chosen + first_token.to(tl.int64) * most_entries
         state = _attend_rows(state, asking, sight, cache, choice, span, scale, ENTRIES, VALUE_SIZE, TILE.keys)
-    _store_means(out + first_head * VALUE_SIZE, offsets * HEADS + heads, is_row, state, SHAPE, VALUE_SIZE)
+    _store_result(out + first_head * OUT_SIZE, offsets * HEADS + heads, is_row, state, SHAPE, VALUE_SIZE)
 
 
 @triton.jit
 def _rows_seen(position: tl.tensor, reach: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Count the rows that a token reads of the window, and of the entries."""
+    """Count the rows that a token reads of the window, and of the entries. Of cut entries, that is an estimate."""
     window, most_entries = reach
-    return tl.minimum(position + 1, window), tl.minimum(entries_seen(position, SHAPE), most_entries)
+    in_window = tl.minimum(position + 1, window)
+    if SHAPE.context_ranks > 1:
+        in_window = keys_before(position + 1, SHAPE) - keys_before(position + 1 - in_window, SHAPE)
+    start, end = _share_of(tl.minimum(entries_seen(position, SHAPE), most_entries), SHAPE)
+    return in_window, end - start
+
+
+@triton.jit
+def _share_of(entries: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """Return the start and the end of the part of a token's entries that this rank reads."""
+    RANKS: tl.constexpr = SHAPE.context_ranks
+    return entries * SHAPE.context_rank // RANKS, entries * (SHAPE.context_rank + 1) // RANKS
 
 
 @triton.jit
@@ -182,6 +216,8 @@ def _start(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, SHAPE: tl.co
     if sinks is not None:
         highest = tl.load(sinks + heads, has_sink, NO_SCORE) * LOG2_E
         total = has_sink.to(tl.float32)
+    elif SHAPE.context_ranks > 1:
+        total += 1.0  # A split without rows must not divide by 0. The first score decays this to nothing.
     return mixed, no_keys_yet(heads.shape[0], SHAPE.padded_tail)[0], highest, total
 
 
@@ -212,8 +248,9 @@ def _attend_rows(
         if sight is None:
             is_seen = is_live[None, :]
         else:
+            places = positions_of(numbers, SHAPE) if SHAPE.is_cut else numbers
             # Unsigned, the distance to a later row is too great as well. Two comparisons would spill registers.
-            distances = (sight[0][:, None] - numbers[None, :]).to(tl.uint32, bitcast=True)
+            distances = (sight[0][:, None] - places[None, :]).to(tl.uint32, bitcast=True)
             is_seen = distances < sight[1].to(tl.uint32)
         rows, _ = find_rows(cache, numbers, is_live, SHAPE)
         state = _fold(state, asking, rows, is_live, is_seen, scale, SHAPE, VALUE_SIZE)
@@ -261,16 +298,42 @@ def _fold(
 
 
 @triton.jit
+def _store_result(
+    out: tl.tensor, heads: tl.tensor, is_row: tl.tensor, state: tl.tuple, SHAPE: tl.constexpr, VALUE_SIZE: tl.constexpr
+) -> None:
+    """Write the output of `heads`, which on a context rank is a partial."""
+    if SHAPE.context_ranks > 1:
+        factors, log_sums = finish_partial(state[2], state[3])
+        rows = out + heads * (VALUE_SIZE + 1)
+        _store_sums(rows[:, None], factors[:, None], is_row, state, SHAPE, VALUE_SIZE)
+        tl.store(rows + VALUE_SIZE, log_sums, is_row)
+    else:
+        _store_means(out, heads, is_row, state, SHAPE, VALUE_SIZE)
+
+
+@triton.jit
 def _store_means(
     out: tl.tensor, heads: tl.tensor, is_row: tl.tensor, state: tl.tuple, SHAPE: tl.constexpr, VALUE_SIZE: tl.constexpr
 ) -> None:
-    mixed, mixed_tails, _, total = state
-    factors = (1 / tl.where(is_row, total, 1.0))[:, None]
-    rows = out + heads[:, None] * VALUE_SIZE
+    factors = (1 / tl.where(is_row, state[3], 1.0))[:, None]
+    _store_sums(out + heads[:, None] * VALUE_SIZE, factors, is_row, state, SHAPE, VALUE_SIZE)
+
+
+@triton.jit
+def _store_sums(
+    rows: tl.tensor,
+    factors: tl.tensor,
+    is_row: tl.tensor,
+    state: tl.tuple,
+    SHAPE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+) -> None:
+    """Write each row's sums of vectors and of tails, times its factor. `rows` and `factors` are columns."""
+    mixed, mixed_tails, _, _ = state
     dims = tl.arange(0, SHAPE.padded)[None, :]
     inside = is_row[:, None] & (dims < min(SHAPE.size, VALUE_SIZE))
-    tl.store(rows + dims, (mixed * factors).to(out.dtype.element_ty), inside)
+    tl.store(rows + dims, (mixed * factors).to(rows.dtype.element_ty), inside)
     if SHAPE.size < VALUE_SIZE:
         tail_dims = SHAPE.size + tl.arange(0, SHAPE.padded_tail)[None, :]
         is_tail = is_row[:, None] & (tail_dims < VALUE_SIZE)
-        tl.store(rows + tail_dims, (mixed_tails * factors).to(out.dtype.element_ty), is_tail)
+        tl.store(rows + tail_dims, (mixed_tails * factors).to(rows.dtype.element_ty), is_tail)

@@ -9,12 +9,14 @@ from triton import cdiv
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.sparse import SparseAttention
 from transom.services.kernels.triton import decode
+from transom.services.kernels.triton.partials import empty_output
 from transom.services.kernels.triton.sparse import attention
-from transom.services.kernels.triton.sparse.entries import cache_arguments, geometry_of
+from transom.services.kernels.triton.sparse.entries import cache_arguments, geometry_of, keep_own_entries
 from transom.services.kernels.triton.sparse.tiles import attention_tiles, tokens_in_tile
 from transom.services.kernels.triton.tiles import MOST_REGISTERS, Chip, Tiles, decode_splits, launch_options, padded
 
 _MOST_TOKENS_IN_A_TILE = 64
+_CHOSEN_AT_ONCE = 1024
 
 
 class AttentionLaunch:
@@ -32,12 +34,15 @@ class AttentionLaunch:
         self._layer = layer
         self._batch = batch
         self._has_choice = chosen is not None
+        self._sinks = layer.sinks if layer.stripe is None else None  # The merge of the stripes adds them.
 
         # A cache that the layer lacks is passed as the other one, and is never read.
         caches = [entries for entries in (layer.entries, layer.window and layer.window.entries) if entries]
         entries, window_rows = caches[0], caches[-1]
-        self._shape = geometry_of(entries, pools, layer.query_heads, layer.value_size)
-        window_shape = geometry_of(window_rows, pools, layer.query_heads, layer.value_size)
+        self._shape, window_shape = (
+            geometry_of(cache, pools, layer.query_heads, layer.value_size).striped(layer.stripe, cache.is_cut)
+            for cache in (entries, window_rows)
+        )
         assert self._shape.size == window_shape.size, "a window and entries must have one format"
         self._shapes = (self._shape, self._shape if layer.entries else None, window_shape if layer.window else None)
 
@@ -46,15 +51,24 @@ class AttentionLaunch:
         most_entries = all_entries if chosen is None else chosen.shape[1]
         self._most_rows = window + most_entries
         paging = (*cache_arguments(entries.slot, batch, pools), *cache_arguments(window_rows.slot, batch, pools))
-        self._sources = (*paging, window, most_entries, chosen)
+        self._sources = (*paging, window, most_entries, *self._own_choice(chosen))
 
     def attend(self, queries: Tensor) -> Tensor:
-        out = queries.new_empty(len(queries), self._layer.query_heads * self._layer.value_size)
+        out = empty_output(queries, self._layer.query_heads, self._layer.value_size, self._layer.stripe)
         if self._batch.decodes:
             self._decode(queries, out)
         if self._batch.decodes < len(queries):
             self._prefill(queries, out)
         return out
+
+    def _own_choice(self, chosen: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Return the kernels' `chosen` and `counts`. Masking other ranks' entries instead would save no arithmetic."""
+        if chosen is None or not self._shape.is_cut:
+            return chosen, None
+        tokens, top_k = chosen.shape
+        own, counts = torch.empty_like(chosen), chosen.new_empty(tokens)
+        keep_own_entries[tokens,](own, counts, chosen, self._shape, top_k, _CHOSEN_AT_ONCE)
+        return own, counts
 
     def _decode(self, queries: Tensor, out: Tensor) -> None:
         layer, decodes = self._layer, self._batch.decodes
@@ -69,7 +83,7 @@ class AttentionLaunch:
             *self._sources,
             out,
             queries,
-            layer.sinks,
+            self._sinks,
             float(layer.scale),
             partial,
             decodes,
@@ -96,7 +110,7 @@ class AttentionLaunch:
             *self._sources,
             out,
             queries,
-            layer.sinks,
+            self._sinks,
             float(layer.scale),
             batch.query_starts,
             batch.decodes,

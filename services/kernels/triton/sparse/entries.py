@@ -12,7 +12,16 @@ from torch import Tensor
 from transom.services.kernels.batch import Batch, LayerSlot
 from transom.services.kernels.sparse import Entries
 from transom.services.kernels.triton.narrow_kv import load_codes
-from transom.services.kernels.triton.paging import Geometry, Paging, block_table, items_before, locate, paging_arguments
+from transom.services.kernels.triton.paging import (
+    Geometry,
+    Paging,
+    block_table,
+    is_in_stripe,
+    items_before,
+    keys_before,
+    locate,
+    paging_arguments,
+)
 from transom.services.kernels.triton.tiles import padded
 
 
@@ -88,3 +97,20 @@ def load_vectors(
         vectors, factors = load_codes(rows, DTYPE, SHAPE, IS_LAST_USE)
         factors = tl.where(is_wanted, factors, 0.0)
     return vectors, factors
+
+
+@triton.jit
+def keep_own_entries(
+    own: tl.tensor, counts: tl.tensor, chosen: tl.tensor, SHAPE: tl.constexpr, TOP_K: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    """List and count the chosen entries that are in a context rank's stripe, as its keys. Each token has a program."""
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.zeros((), tl.int32)
+    for first in range(0, TOP_K, LANES):
+        places = first + tl.arange(0, LANES)
+        positions = tl.load(chosen + token * TOP_K + places, places < TOP_K, -1)
+        is_own = (positions >= 0) & is_in_stripe(positions, SHAPE)
+        own_places = count + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        tl.store(own + token * TOP_K + own_places, keys_before(positions, SHAPE), is_own)
+        count += tl.sum(is_own.to(tl.int32), 0)
+    tl.store(counts + token, count)
