@@ -6,19 +6,20 @@ the last ones of the windowed layers:
     steps    │ chunk 1 │ chunk 2 │ 3 │
     link               │ full    │ full │ full, window │ Commit
 
-A recurrent state is final only after the last chunk, so it goes with that chunk's blocks.
+A recurrent state is final only after the last chunk, so it goes with that chunk's blocks. In a pipeline, each stage
+sends its own layers of a chunk as soon as it has run it, while the later stages have yet to.
 
 The prompt's last token is left to the receiver, so this role never samples.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
 from transom.proto.capabilities import Capability
 from transom.proto.transfer import Commit, Refuse, RequestInfo
-from transom.services.context.validation import hash_fault, request_fault
+from transom.services.context.validation import hash_fault, plan_fault, request_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
@@ -29,6 +30,7 @@ from transom.services.engine.transfers import (
     concerned_by,
     geometries_on_link,
     plan_of,
+    sharding_of,
     spans_in,
 )
 from transom.services.kvcache.keys import Keys, prompt_keys
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Shipment:
-    """The blocks of one group that were sent after one step.
+    """The blocks of one group that one stage has sent after one step.
 
     Each has a reference until all of their slices have ended, so it outlives its window and its sequence.
     """
@@ -63,8 +65,8 @@ class Prefill:
     wanted: list[tuple[int, ...]]
     """For each group, the positions of the receiver's blocks."""
     plan: Plan
-    unsent: list[range]
-    """For each group, the plan's stretches that have yet to be sent."""
+    unsent: list[list[range]]
+    """For each stage and group, the plan's stretches that have yet to be sent."""
     asked_at: float
     last_sent_at: float = 0.0
     in_flight: list[Shipment] = field(default_factory=list)
@@ -75,6 +77,7 @@ class KvSender:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._stages = range(engine.sharding.degrees.pipeline)
         self.prefills: dict[Route, Prefill] = {}
         self._prefill_of: dict[Sequence, Prefill] = {}
 
@@ -89,14 +92,14 @@ class KvSender:
         """No peer writes into a sender's blocks."""
 
     def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
-        """Its blocks are sent once all stages have them."""
+        self._send_written_blocks(self._prefill_of[chunk.sequence], [stage], chunk.end, now)
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         prefill = self._prefill_of[chunk.sequence]
         # Send first: advancing frees the blocks that have left this worker's windows.
-        self._send_written_blocks(prefill, chunk.end, now)
+        self._send_written_blocks(prefill, self._stages, chunk.end, now)
         self._engine.scheduler.advance(chunk.sequence, chunk.end)
-        if not any(prefill.unsent):
+        if not any(chain.from_iterable(prefill.unsent)):
             self._engine.finish(chunk.sequence)
 
     def on_tokens_sampled(self, slots: Slots, samples: Samples, now: float) -> None:
@@ -147,13 +150,14 @@ class KvSender:
 
     def _accept(self, route: Route, request: RequestInfo, keys: Keys, now: float) -> None:
         engine = self._engine
-        receiver = engine.sharding_of(request)
+        receiver = sharding_of(request)
         wanted = [request.windows[group.label].positions for group in engine.layout.groups]
         plan = plan_of(engine, engine.sharding, receiver, wanted, len(keys.tokens), request.link_dtype)
-        if not plan.slice_count:
-            self._refuse(route, request, "no block that is asked for has a finished entry")
+        fault = plan_fault(plan)
+        if fault:
+            self._refuse(route, request, fault)
             return
-        unsent = [range(len(stretches)) for stretches in plan.stretches]
+        unsent = [plan.stretches_of_stage(stage) for stage in self._stages]
         sequence = Sequence(
             keys,
             tiles=request.tiles,
@@ -181,8 +185,8 @@ class KvSender:
                 lengths.append(group.spec.last_live_length(its_last_token))
         return min((length for length in lengths if length is not None), default=None)
 
-    def _send_written_blocks(self, prefill: Prefill, computed_tokens: int, now: float) -> None:
-        spans = self._ship_written_blocks(prefill, computed_tokens)
+    def _send_written_blocks(self, prefill: Prefill, stages: Iterable[int], computed_tokens: int, now: float) -> None:
+        spans = tuple(span for stage in stages for span in self._ship_written_blocks(prefill, stage, computed_tokens))
         if not spans:
             return
         began_at = prefill.sequence.first_step_at or now
@@ -194,28 +198,28 @@ class KvSender:
         )
         self._engine.link_actions += prefill.transfer.send(spans, now)
 
-    def _ship_written_blocks(self, prefill: Prefill, computed_tokens: int) -> tuple[Span, ...]:
-        """Move the unsent slices whose blocks are complete into flight, and return their places in the pool."""
+    def _ship_written_blocks(self, prefill: Prefill, stage: int, computed_tokens: int) -> list[Span]:
+        """Move a stage's unsent slices whose blocks are complete into flight, and return their places in the pool."""
         sendable_tokens = computed_tokens
         if computed_tokens < len(prefill.sequence.tokens):  # Only the last block is sent partial.
             sendable_tokens -= computed_tokens % self._engine.layout.tokens_per_block
 
         spans = []
-        for group, unsent in enumerate(prefill.unsent):
-            written = range(unsent.start, prefill.plan.stretches_before(group, sendable_tokens))
+        for group, unsent in enumerate(prefill.unsent[stage]):
+            written = range(unsent.start, min(unsent.stop, prefill.plan.stretches_before(group, sendable_tokens)))
             if written:
-                prefill.unsent[group] = unsent[len(written) :]
-                spans += self._ship(prefill, group, written)
-        return tuple(spans)
+                prefill.unsent[stage][group] = unsent[len(written) :]
+                spans += self._ship(prefill, stage, group, written)
+        return spans
 
-    def _ship(self, prefill: Prefill, group: int, stretches: range) -> list[Span]:
+    def _ship(self, prefill: Prefill, stage: int, group: int, stretches: range) -> list[Span]:
         plan = prefill.plan
         table = prefill.sequence.allocated.tables[group]
         side = Side(is_sender=True, peer_addresses=(prefill.transfer.route.peer, *prefill.request.other_ranks))
         blocks = [table.at(position) for position in plan.positions(side, group, stretches).tolist()]
         for block in blocks:
             self._engine.cache.arena.add_ref(group, block)
-        spans = spans_in(table, plan, side, group, stretches)
+        spans = spans_in(table, plan, side, group, stretches, stage)
         numbers = set(chain.from_iterable(span.numbers for span in spans))
         prefill.in_flight.append(Shipment(group, blocks, unended=numbers))
         return spans
@@ -235,7 +239,8 @@ class KvSender:
     def _settle(self, prefill: Prefill, now: float) -> None:
         """Act on the state that the transfer is now in."""
         transfer = prefill.transfer
-        if transfer.error is not None:
+        # If the last stage has nothing that is wanted, the commit can come before the last step has ended.
+        if transfer.error is not None or transfer.committed:
             self._engine.finish(prefill.sequence)
         if not transfer.closed:
             return
@@ -250,7 +255,7 @@ class KvSender:
         stats = self._engine.stats
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
-        receiver = self._engine.sharding_of(prefill.request)
+        receiver = sharding_of(prefill.request)
         geometries = geometries_on_link(self._engine, prefill.request.link_dtype)
         stats.transfers.add(receiver, geometries, prefill.wanted, prefill.plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds

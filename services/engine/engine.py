@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from transom.proto.capabilities import Capability
-from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, WorkerStatus
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
@@ -24,7 +23,6 @@ from transom.services.engine.step import Sample, Samples, Step, StepResult, buil
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
-from transom.transceiver.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Engine:
         self.info = config.info
         self.scope = config.info.local_path.scope(config.info.model)
         """Of the keys of the KV that it computes by itself."""
-        self.sharding = self.sharding_of(config.info)
+        self.sharding = self.layout.sharding
         self.stats = Stats(self.layout)
         self.link_actions: list[LinkAction] = []
         self._roles: list[Role] = []
@@ -120,10 +118,6 @@ class Engine:
         """End a sequence in whatever state it is. Finishing it again does nothing."""
         self._owners.pop(sequence, None)
         self.scheduler.finish(sequence)
-
-    def sharding_of(self, worker: WorkerInfo | RequestInfo) -> Sharding:
-        """How a worker of this model spreads its KV over ranks and blocks."""
-        return Sharding(1 + len(worker.other_ranks), worker.tokens_per_block)
 
     # For the step loop
 
