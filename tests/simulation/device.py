@@ -1,11 +1,15 @@
-"""A simulated device: it runs steps in order, keeps sampled tokens to itself, and checks what each step reads."""
+"""A replica's simulated devices. Each stage runs steps in order, and checks what each of them reads.
+
+The last stage keeps the sampled tokens to itself.
+"""
 
 from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 
 from support.steps import spans_of
-from transom.services.engine.step import Samples, StepResult
+from transom.services.engine.step import Samples, Step, StepResult
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.tiers import Move
 
@@ -20,39 +24,70 @@ def samples_of(tokens):
     return Samples(np.array(tokens, np.int32).reshape(-1, 1), np.full((len(tokens), 1), -1, np.float32))
 
 
+@dataclass
+class Queued:
+    step: Step
+    spans: list
+    views: list
+    next_stage: int = 0
+
+
 class Device:
-    def __init__(self, scheduler, limits, memory, allowed_types):
-        """`allowed_types` says to which types a sequence's KV may have been rounded."""
+    def __init__(self, scheduler, limits, memories, allowed_types):
+        """`memories` has each rank's, if they are tracked. `allowed_types` says how a sequence's KV may be rounded."""
         self._allowed_types = allowed_types
-        self.scheduler, self.limits, self.memory = scheduler, limits, memory
+        self.scheduler, self.limits, self.memories = scheduler, limits, memories
+        self.stages = scheduler.cache.layout.sharding.degrees.pipeline
         self.prefilled_tokens = self.overlapped_steps = self.discarded_tokens = 0
         self.whole_tiles = self.steps_over_budget = self.state_copies = 0
+        self.most_in_flight = 0
         self._queued = deque()
         self._setups = {}
         """By slot. Each one's tokens grow by what is sampled here, so they owe nothing to the host."""
+
+    @property
+    def narrowed_reads(self):
+        return sum(memory.narrowed_reads for memory in self.memories)
 
     def queue(self, step):
         # The tables as they are now: a sequence may be cancelled while its step is in flight.
         spans = spans_of(step, self.scheduler)
         views = [
-            (self.memory.view_of(sequence.allocated), self._allowed_types(sequence))
+            (self.memories[0].view_of(sequence.allocated), self._allowed_types(sequence))
             for sequence, _, _ in spans
-            if self.memory
+            if self.memories
         ]
         self._check_tiles(step, spans)
         self.overlapped_steps += bool(self._queued)
-        self._queued.append((step, spans, views))
+        self._queued.append(Queued(step, spans, views))
+        self.most_in_flight = max(self.most_in_flight, len(self._queued))
+        assert len(self._queued) <= max(2, self.stages), "too many steps are in flight"
+
+    def next_step_of(self, stage):
+        """None unless the stage before has finished one."""
+        return next((each.step for each in self._queued if each.next_stage == stage), None)
+
+    def run_stage(self, stage):
+        queued = next(each for each in self._queued if each.next_stage == stage)
+        queued.next_stage += 1
+        # The first rank is last, since it writes all ranks' pages to the disk.
+        for memory in reversed(self.memories):
+            if memory.stage == stage:
+                memory.make(queued.step.moves)
+                for (view, allowed_types), span in zip(queued.views, queued.spans, strict=True):
+                    memory.run(view, span.start, span.end, allowed_types)
 
     def run_oldest(self, seconds):
-        step, spans, views = self._queued.popleft()
+        """Run the last stage."""
+        step, spans = self._queued[0].step, self._queued[0].spans
         self._setups |= {setup.slot: setup for setup in step.setups}
-        if self.memory:
+        if self.memories:
             self._check_inputs(step, spans)
-            self.memory.make(step.moves)
             copies = [move for move in step.moves if isinstance(move, Move) and move.target is Tier.DEVICE]
-            self.state_copies += sum(not self.memory.layout.groups[move.entry.group].spec.can_rewind for move in copies)
-            for (view, allowed_types), span in zip(views, spans, strict=True):
-                self.memory.run(view, span.start, span.end, allowed_types)
+            groups = self.scheduler.cache.layout.groups
+            self.state_copies += sum(not groups[move.entry.group].spec.can_rewind for move in copies)
+        self.run_stage(self.stages - 1)
+        self._queued.popleft()
         for sequence, start, end in spans:
             prompt_end = sequence.prompt_length - 1 if sequence.sampling else end
             self.prefilled_tokens += max(0, min(end, prompt_end) - start)
@@ -86,6 +121,7 @@ class Device:
 
     def _check_inputs(self, step, spans):
         if step.batch is not None:
+            assert self.stages == 1 or step.batch.tokens.min() >= 0, "the first stage lacks the last one's samples"
             ran = [token if token >= 0 else self._setups[~token].tokens[-1] for token in step.batch.tokens.tolist()]
             expected = [
                 sequence.tokens[at] if at < len(sequence.tokens) else None

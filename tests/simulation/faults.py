@@ -3,12 +3,14 @@
 import logging
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
 from simulation.models import LAYOUTS, SPARSE_LAYOUTS, TILE_TOKENS, Vision, with_tiles
 from simulation.precision import MIXED
+from simulation.shardings import add_rank_fault, deepened, largest_block_bytes, random_layout
 from simulation.worker import TIMEOUT
 from simulation.world import WORKER_TIMEOUT, Client, Shape, World
 from transom.kvcache import Layout
@@ -21,10 +23,12 @@ BUSY_SECONDS = 8.0
 SEEDS_OF_A_KIND = 200
 """So many seeds have exact workers, and the next so many a mix of KV types. Both follow for each of `CACHES`."""
 CACHES = ("windows", "other", "sparse")
+FIRST_SHARDED_SEED = 2 * SEEDS_OF_A_KIND * len(CACHES)
+"""From here on, all those kinds come again with a random sharding for each worker."""
 STOP_TOKENS = tuple(range(100))
 
 
-def random_world(clock, mixes_precisions, caches):
+def random_world(clock, mixes_precisions, caches, is_sharded):
     def step_seconds(tokens):
         # Now and then a device stalls, so that a whole transfer can happen within one step.
         return 0.02 + 0.004 * tokens + 0.5 * (clock.random.random() < 0.03)
@@ -48,16 +52,36 @@ def random_world(clock, mixes_precisions, caches):
             options["disk_bytes"] = 20_000
     if mixes_precisions:
         shape.choose_precision = partial(pick, MIXED)
+    if is_sharded:
+        deeper_caches = deepened(clock.random, layout)
+        shape.reshape = partial(resharded, clock.random, deeper_caches)
+        shape.message_bytes = largest_block_bytes(deeper_caches)
     policy = pick(["cache", "cache", "least-load", "round-robin"])
     return World(
         clock, shape, pick([1, 2, 2]), pick([1, 2, 3]), policy, pick([0, 0, 9, "auto"]), pick([0, 0.003, 0.03])
     )
 
 
+def resharded(random, caches, shape, role):
+    """The shape with a random layout of other caches, and with tiers that hold about as many tokens as before."""
+    layout = random_layout(random, caches, role)
+    least_pages = layout.peak_pages(LONGEST)
+    growth = least_pages / shape.layout.peak_pages(LONGEST)
+    pages = max(least_pages, int(shape.pages * growth))
+    if shape.vision and shape.vision.is_bidirectional:
+        pages = max(pages, layout.prefill_pages(LONGEST, TILE_TOKENS, has_scratch=False))
+
+    options = dict(shape.cache_options)
+    options["scratch"] &= layout.sharding.degrees.pipeline == 1
+    options["host_pages"] = int(options["host_pages"] * growth)
+    options["disk_bytes"] = int(options["disk_bytes"] * growth * max(1, layout.page_bytes / shape.layout.page_bytes))
+    return replace(shape, layout=layout, pages=pages, cache_options=options)
+
+
 def add_fault(world):
     clock, member = world.clock, world.clock.random.choice(world.fleet.members)
     worker, seconds = world.workers[member], clock.random.choice([0.3, 2.5, 6.0])
-    if worker.is_dead or worker.is_frozen:
+    if worker.is_dead or worker.is_frozen or worker.has_lost_a_rank:
         return
     match clock.random.choice(["kill", "freeze", "freeze", "cut", "freeze under pages"]):
         case "kill":
@@ -115,12 +139,15 @@ def check_answer(client):
 def simulate(seed):
     """Returns counts of what happened."""
     kind, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND, 2)
-    world = random_world(clock := Clock(seed), mixes_precisions, CACHES[kind % len(CACHES)])
+    is_sharded = seed >= FIRST_SHARDED_SEED
+    world = random_world(clock := Clock(seed), mixes_precisions, CACHES[kind % len(CACHES)], is_sharded)
     try:
         for _ in range(24):
             clock.after(clock.random.uniform(0, BUSY_SECONDS), add_client, world)
         for _ in range(clock.random.randrange(7)):
             clock.after(clock.random.uniform(0, BUSY_SECONDS), add_fault, world)
+        for _ in range(clock.random.randrange(5) if is_sharded else 0):
+            clock.after(clock.random.uniform(0, BUSY_SECONDS), add_rank_fault, world)
         for _ in range(4):
             clock.run(BUSY_SECONDS / 4)
             for worker in world.workers.values():
@@ -153,7 +180,10 @@ def simulate(seed):
     for worker in world.network.workers.values():
         counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
         counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")
-        counts["narrowed reads"] += worker.memory.narrowed_reads
+        counts["narrowed reads"] += worker.device.narrowed_reads
+        counts["three steps in flight"] += worker.device.most_in_flight >= 3
+        counts["ranks that died alone"] += worker.has_lost_a_rank
+        counts.update(_blocks_by_parallelism(worker))
         counts["preemptions"] += worker.engine.scheduler.preemptions
         counts["overlapped steps"] += worker.device.overlapped_steps
         counts["discarded tokens"] += worker.device.discarded_tokens
@@ -163,6 +193,13 @@ def simulate(seed):
         counts["scratch blocks"] += worker.engine.cache.scratch_blocks
         counts.update({f"{tier.name.lower()} hits": hits for tier, hits in worker.engine.cache.reused_blocks.items()})
     return counts
+
+
+def _blocks_by_parallelism(worker):
+    verb = "sent" if worker.engine.info.role == "context" else "received"
+    blocks = sum(worker.engine.stats.transfers.blocks)
+    degrees = worker.shape.layout.sharding.degrees._asdict()
+    return {f"blocks {verb} under {kind} parallelism": blocks for kind, degree in degrees.items() if degree > 1}
 
 
 if __name__ == "__main__":

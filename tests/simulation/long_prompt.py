@@ -63,7 +63,7 @@ def transfer_cost(tokens, tokens_per_step, ranks=1, can_pack=True):
     layout = Layout.for_caches([KvSpec(KV_HEADS, 128, window) for window in WINDOWS], ranks, 2, 32)
     shape = Shape(layout, PAGES, tokens + 1, tokens_per_step, lambda _: 0.01, {"scratch": True}, is_tracked=False)
     network = CountingNetwork(clock, layout)
-    context, generation = (_worker(clock, network, role, shape, ranks) for role in ("context", "generation"))
+    context, generation = (Worker(clock, network, role, role, shape) for role in ("context", "generation"))
     longest_seconds = defaultdict(float)
     _time(generation.role.receiver, "ask_context", longest_seconds)
     _time(context.role, "_on_request", longest_seconds)
@@ -82,15 +82,6 @@ def transfer_cost(tokens, tokens_per_step, ranks=1, can_pack=True):
     clock.run(60, until=lambda: outputs)
     assert outputs and sum(generation.engine.stats.transfers.bytes), "the prefill was not remote"
     return Cost(network.messages, dict(longest_seconds))
-
-
-def _worker(clock, network, role, shape, ranks):
-    worker = Worker(clock, network, role, role, shape)
-    engine = worker.engine
-    other_ranks = tuple(f"{role} {rank}".encode() for rank in range(1, ranks))
-    engine.info = engine.info.model_copy(update={"other_ranks": other_ranks})
-    engine.sharding = engine.sharding_of(engine.info)
-    return worker
 
 
 def _time(owner, name, longest_seconds):

@@ -36,7 +36,7 @@ def lose_the_narrowing_context_worker(narrowing, others, is_noticed):
     world = world_of([narrowing, *others], [EXACT])
     [generation] = world.fleet.generations
     chat = finish(world, PROMPT)
-    narrowed_reads = world.workers[generation].memory.narrowed_reads
+    narrowed_reads = world.workers[generation].device.narrowed_reads
     assert narrowed_reads
 
     world.kill(world.fleet.contexts[0])
@@ -46,7 +46,7 @@ def lose_the_narrowing_context_worker(narrowing, others, is_noticed):
         world.network.cut.add(world.workers[world.fleet.contexts[0]].address)
         world.request_overrides = {"reports_lost_context": False}
     finish(world, chat + [1] * 40)
-    assert world.workers[generation].memory.narrowed_reads == narrowed_reads
+    assert world.workers[generation].device.narrowed_reads == narrowed_reads
 
 
 @pytest.mark.parametrize("is_noticed", [False, True])

@@ -1,10 +1,11 @@
-"""A worker process: the real step loop, engine and role, with a model that checks what it reads."""
+"""A worker with all its ranks: the real step loop, engine and role, with a model that checks what it reads."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from math import inf
 
 from simulation.device import VOCAB, Device
-from simulation.precision import RoundingMemory, types_between
+from simulation.memory import memories_of
+from simulation.precision import types_between
 from support.audit import audit
 from support.suspension import start, suspend
 from transom.kvcache import CacheManager
@@ -27,7 +28,9 @@ TIMEOUT = 2.0
 class Worker:
     def __init__(self, clock, network, name, role, shape, pacer=None):
         self.clock, self.network, self.shape = clock, network, shape
+        sharding = shape.layout.sharding
         self.address = name.encode()
+        self.addresses = (self.address, *(f"{name} rank {rank}".encode() for rank in range(1, sharding.ranks)))
         cache = CacheManager(shape.layout, shape.pages, **shape.cache_options)
         precision = shape.choose_precision()
         info = WorkerInfo(
@@ -36,9 +39,10 @@ class Worker:
             max_model_len=shape.longest,
             transfer_all_blocks=False,
             model=MODEL,
-            transport=transport_settings({}, precision.pool),
+            transport=transport_settings({}, precision.pool, sharding.announcement),
             transfer_dtype=precision.link,
             tokens_per_block=shape.layout.tokens_per_block,
+            other_ranks=self.addresses[1:],
             status=WorkerStatus(run=name),
         )
         limits = Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT)
@@ -55,13 +59,19 @@ class Worker:
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf, pacer=pacer)
-        self.memory = RoundingMemory(shape.layout, precision.pool) if shape.is_tracked else None
+        self.memories = memories_of(shape.layout, precision.pool) if shape.is_tracked else []
         self.is_dead = self.is_frozen = self.is_draining = False
-        self.device = Device(scheduler, limits, self.memory, self._allowed_types)
+        self.has_lost_a_rank = False
+        """No step ends any more, and the other ranks have yet to notice."""
+        self.device = Device(scheduler, limits, self.memories, self._allowed_types)
         self._streams = {}
         self._asked = defaultdict(set)
         """By sequence, the addresses of the context workers that it has asked."""
         self._is_woken = self._is_stepping = False
+        self._busy_stages = set()
+        self._finished_steps = Counter()
+        """By stage."""
+        self._is_sampling_due = False
         self._postponed = []
         self.before_step = lambda step: None
         self._running_loop = start(self.loop)
@@ -143,10 +153,35 @@ class Worker:
     def launch_forward(self, step):
         self.device.queue(step)
         self.before_step(step)
+        self._start_stages()
 
     async def launch_sampling(self, step):
-        seconds = self.shape.step_seconds(step.tokens)
-        self._is_stepping = True
-        self.clock.after(seconds, self.do, setattr, self, "_is_stepping", False)
+        self._is_stepping = self._is_sampling_due = True
+        began_at = self.clock.now
+        self._start_stages()
         await suspend()
-        return self.device.run_oldest(seconds)
+        return self.device.run_oldest(self.clock.now - began_at)
+
+    # The stages, each of which does a step's work at the very end of its time
+
+    def _start_stages(self):
+        last_stage = self.device.stages - 1
+        for stage in range(self.device.stages):
+            step = self.device.next_step_of(stage)
+            if step is None or stage in self._busy_stages or (stage == last_stage and not self._is_sampling_due):
+                continue
+            self._busy_stages.add(stage)
+            seconds = self.shape.step_seconds(step.tokens) / self.device.stages
+            self.clock.after(seconds, self.do, self._finish_stage, stage)
+
+    def _finish_stage(self, stage):
+        if self.has_lost_a_rank:
+            return
+        self._busy_stages.remove(stage)
+        if stage == self.device.stages - 1:
+            self._is_stepping = self._is_sampling_due = False
+            return
+        self.device.run_stage(stage)
+        self.clock.after(self.clock.latency(), self.do, self.loop.on_stage_finished, stage, self._finished_steps[stage])
+        self._finished_steps[stage] += 1
+        self._start_stages()

@@ -31,8 +31,12 @@ class Shape:
     transfers: int = 4
     vision: Vision | None = None
     tiles_per_step: int = 2
+    message_bytes: int | None = None
+    """The largest message of pages, which must be the same for all workers. By default it has a few pages."""
     choose_precision: Callable[[], Precision] = Precision
     """Called each time that a worker starts."""
+    reshape: Callable[["Shape", str], "Shape"] = lambda shape, role: shape
+    """Likewise. It can give a worker a layout and a pool of its own."""
 
 
 @dataclass(eq=False)
@@ -77,15 +81,24 @@ class World:
 
     def start(self, member):
         name = f"{member.address}-{next(self._runs)}"
-        self.workers[member] = Worker(self.clock, self.network, name, member.role, self.shape)
+        shape = self.shape.reshape(self.shape, member.role)
+        self.workers[member] = Worker(self.clock, self.network, name, member.role, shape)
         self.workers[member].before_step = lambda step: self.before_step(member, step)
 
     def kill(self, member):
         worker = self.workers[member]
         worker.is_dead, worker.is_frozen = True, False
-        self.network.on_death(worker)
+        self.network.on_death(worker.addresses)
         for connection in self._connections_to(worker):
             self._deliver(connection, self._lose, connection)
+
+    def kill_rank(self, member, rank, seconds_to_notice):
+        """One rank dies, and the others run on for a while."""
+        worker = self.workers[member]
+        worker.has_lost_a_rank = True
+        self.network.links[worker.addresses[rank]].has_died_alone = True
+        self.network.on_death([worker.addresses[rank]])
+        self.clock.after(seconds_to_notice, self.kill, member)
 
     def freeze(self, member, seconds):
         def give_up():

@@ -51,11 +51,8 @@ class MemoryModel:
         tables = [BlockTable(table.first, table.blocks[:], table.pages[:]) for table in lease.tables]
         return Lease(lease.keys, tables, scratch_pages=lease.scratch_pages[:])
 
-    def scope_of(self, lease):
-        return lease.keys.parent_key(0)
-
-    def slots(self, lease, group, position):
-        """The pages that have the row which a position finishes, each with what it should hold. Scratch has none."""
+    def pages_of(self, lease, group, position):
+        """Those of a position's block. Scratch has negative numbers."""
         table = lease.tables[group]
         pages = table.pages
         if self.layout.groups[group].spec.can_rewind:
@@ -64,8 +61,13 @@ class MemoryModel:
             pages_per_block = self.layout.groups[group].pages_per_block
             pages = pages[index * pages_per_block : (index + 1) * pages_per_block]
         assert pages, f"position {position} has no state"
+        return pages
+
+    def slots(self, lease, group, position):
+        """The pages that have the row which a position finishes, each with what it should hold. Scratch has none."""
+        pages = self.pages_of(lease, group, position)
         # The position counts too, since the keys lack the last token of a cancelled sequence.
-        prefix = hash((self.scope_of(lease), lease.keys.content(0, position + 1), position))
+        prefix = hash((lease.keys.parent_key(0), lease.keys.content(0, position + 1), position))
         return [(self.device[page], (prefix, group, column)) for column, page in enumerate(pages) if page >= 0]
 
     def offset(self, group, position):

@@ -1,0 +1,128 @@
+"""Pipelines in simulated time: what is in flight, and when each stage sends."""
+
+from itertools import chain
+
+import pytest
+
+from simulation.device import next_token
+from simulation.models import FULL, STATE, TOKENS_PER_BLOCK, window
+from simulation.scenes import ask, checked_world, have_ended, seconds_until
+from transom.kvcache import Layout
+from transom.proto.tokens import token_buffer
+from transom.transceiver.link import SendPages
+from transom.transceiver.sharding import Sharding
+
+TOKEN_SECONDS = 0.001
+
+
+def staged(*stages):
+    """A layout with each stage's caches."""
+    starts = tuple(sum(map(len, stages[:index])) for index in range(len(stages)))
+    return Layout.for_sharding(list(chain(*stages)), Sharding(1, TOKENS_PER_BLOCK, stage_starts=starts), 1)
+
+
+def steps_of(world):
+    """A list that gets the time and the step, as each is launched."""
+    steps = []
+    world.before_step = lambda member, step: steps.append((world.clock.now, step))
+    return steps
+
+
+def assert_answered(world, clients):
+    seconds_until(world, have_ended(clients))
+    for client in clients:
+        tokens = list(token_buffer(client.request.prompt))
+        for _ in range(client.request.max_tokens):
+            tokens.append(next_token(tokens, seed=0))
+        assert client.tokens == tokens[-client.request.max_tokens :]
+
+
+def prefill_world(stages):
+    """A step costs as much as 16 tokens before it has any."""
+    layout = staged(*[[FULL]] * stages)
+    limits = {"tokens_per_step": 512, "step_seconds": lambda tokens: (16 + tokens) * TOKEN_SECONDS, "is_tracked": False}
+    return checked_world(layout, contexts=1, pages=1000, **limits)
+
+
+@pytest.mark.parametrize(("stages", "speedup"), [(2, 1.7), (4, 3.0)])
+def test_all_stages_work_on_one_long_prompt(stages, speedup):
+    one, several = (prefill_world(count) for count in (1, stages))
+    one_seconds, seconds = (seconds_until(world, have_ended([ask(world, 1999)])) for world in (one, several))
+    assert one_seconds / seconds > speedup
+
+    stats = several.workers[several.fleet.contexts[0]].engine.stats
+    assert stats.prefill_token.seconds * 1999 == pytest.approx(seconds, rel=0.2), "routers are told the pipeline's rate"
+
+
+def test_many_prompts_get_larger_chunks_than_one():
+    largest = []
+    for prompts in (1, 4):
+        world = prefill_world(2)
+        steps = steps_of(world)
+        seconds_until(world, have_ended([ask(world, 900) for _ in range(prompts)]))
+        largest.append(max(step.tokens for _, step in steps))
+    assert largest == [120, 240]
+
+
+def test_a_stage_sends_a_chunk_while_the_later_stages_have_yet_to_run_it():
+    world = checked_world(staged([FULL, window(6)], [STATE], [FULL]), contexts=1, step_seconds=lambda _: 3.0)
+    context = world.workers[world.fleet.contexts[0]]
+    sends = []
+    perform = world.network.perform
+
+    def note_sends(worker, action):
+        if isinstance(action, SendPages):
+            [stage] = {context.engine.sharding.degrees.place_of(span.rank).stage for span in action.spans}
+            sends.append((round(world.clock.now), stage))
+        perform(worker, action)
+
+    world.network.perform = note_sends
+    steps = steps_of(world)
+    assert_answered(world, [ask(world, 25)])
+
+    chunk_ends = [chunk.end for _, step in steps for chunk in step.chunks]
+    assert chunk_ends == [8, 16, 21, 24]
+    # A stage takes a second for a chunk. The state is final only after the last.
+    assert sorted(sends) == [(1, 0), (2, 0), (3, 0), (3, 2), (4, 0), (4, 2), (5, 1), (5, 2), (6, 2)]
+    assert not world.workers[world.fleet.generations[0]].engine.stats.remote_prefill_failures
+
+
+def test_replies_take_turns_so_that_every_stage_has_some():
+    world = checked_world(staged([FULL], [FULL], [FULL]), step_seconds=lambda _: 0.3)
+    steps = steps_of(world)
+    clients = [ask(world, 1, max_tokens=20) for _ in range(7)]
+    seconds = seconds_until(world, have_ended(clients))
+    assert_answered(world, clients)
+    assert max(step.tokens for _, step in steps) == 3
+    assert seconds < 22 * 0.3, "each reply has a token in each pass through the pipeline"
+
+
+def test_a_request_enters_the_pipeline_before_the_step_ahead_has_left_it():
+    world = checked_world(staged(*[[FULL]] * 4), step_seconds=lambda _: 4.0)
+    steps = steps_of(world)
+    clients = [ask(world, 3)]
+    world.clock.run(0.5, until=lambda: steps)
+    clients.append(ask(world, 3))
+    assert_answered(world, clients)
+    assert [round(at) for at, _ in steps] == [0, 1]
+
+
+def test_while_the_pool_is_too_full_for_several_steps_each_has_all_replies():
+    world = checked_world(staged([FULL], [FULL]), pages=12)
+    steps = steps_of(world)
+    assert_answered(world, [ask(world, 3, max_tokens=30) for _ in range(4)])
+    assert world.workers[world.fleet.generations[0]].engine.scheduler.preemptions
+    assert max(len(step.sampled.slots) for _, step in steps if not step.chunks) > 2
+
+
+def test_the_step_timeout_counts_from_when_a_step_is_the_oldest():
+    world = checked_world(staged([FULL], [FULL]), step_seconds=lambda _: 2.0)
+    worker = world.workers[world.fleet.generations[0]]
+    worker.loop.step_timeout_seconds = 2.5
+    client = ask(world, 200)
+    seconds_until(world, lambda: not worker.loop.is_live or client.endings)
+    assert client.endings == ["finished"]
+
+    worker.has_lost_a_rank = True
+    ask(world, 200)
+    assert seconds_until(world, lambda: not worker.loop.is_live) < 3
