@@ -13,6 +13,7 @@ from calls import calls
 from feeding import feeding
 from growth import scaling
 from isolation import isolation, waiting
+from layouts import stages, stripes
 from link import transfer
 from long_contexts import sparse
 from perplexity import perplexity
@@ -33,7 +34,8 @@ def routing(setup):
 
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
-PARTS = {part.__name__: part for part in (*OUR_OWN, sparse, recurrent, cores, quantized, perplexity, alone, mixed)}
+AGAINST_OTHERS = (recurrent, cores, quantized, perplexity, alone, mixed)
+PARTS = {part.__name__: part for part in (*OUR_OWN, stages, stripes, sparse, *AGAINST_OTHERS)}
 
 
 def main():

@@ -47,5 +47,5 @@ if sys.orig_argv[1:4] == ["-m", "transom", "generation"]:
     from transom.services.models.decoder import Decoder
 
     device = Device(float(os.environ["STAND_IN_STEP_SECONDS"]))
-    Decoder.forward = lambda decoder, batch, pools, images: device.forward(decoder, batch)
+    Decoder.forward = lambda decoder, batch, *_: device.forward(decoder, batch)
     model_runner.timer_for = lambda _: Timer(device)
