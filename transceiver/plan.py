@@ -1,12 +1,12 @@
 """Numbers the slices of a transfer, and finds them in a pool. It works on arrays, since it runs on the event loop.
 
 Both sides make the same plan from the RequestInfo, so only numbers have to be sent. The wanted tokens of a group are
-cut into `stretches`, and a lane is the slices of one part of a block and one pairing of ranks. The slices are numbered
-as these loops would:
+cut into `stretches`, and a lane is the slices of one part of a block and one pairing of ranks. Lanes of one shape form a
+bundle. The slices are numbered as these loops would:
 
     between plain shardings                          with stages or stripes on either side
     for each group                                   for each group
-        for each of its stretches                        for each lane
+        for each of its stretches                        for each lane of each bundle
             for each slice of each part of a block           for each stretch of which it has some tokens
                 for each pairing of ranks                        for each slice, of which there is mostly one
 
@@ -146,7 +146,7 @@ class Plan:
         if not len(first_tokens):
             return []
         finder = _Finder(self._geometries[group], group, side, self._sharding_of(side), first_tokens, pages)
-        spans = []
+        spans: list[Span] = []
         for bundle in self._bundles[group]:
             lanes = [lane for lane in bundle.lanes if stage is None or lane.pairing.sender.stage == stage]
             has_all = len(bundle.stretches.first_tokens) == len(self.stretches[group])
