@@ -6,8 +6,11 @@
 A fork imports nothing, and has the test's patches and the kernels that it has loaded. Only what it returns comes back.
 """
 
+import faulthandler
 import multiprocessing
 import os
+import signal
+import sys
 import tempfile
 import traceback
 from dataclasses import replace
@@ -33,7 +36,7 @@ from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.mesh import Mesh
 from transom.transceiver.sharding import Degrees
 
-SECONDS_UNTIL_HUNG = 400
+SECONDS_UNTIL_HUNG = 180
 _FORKS = multiprocessing.get_context("fork")
 
 
@@ -62,6 +65,11 @@ def on_ranks(degrees, function):
                 forks[ours].start()
                 theirs.close()
             return _results(list(forks))
+        except TimeoutError:
+            for fork in forks.values():
+                os.kill(fork.pid, signal.SIGUSR1)  # It prints where it is.
+                fork.join(0.1)
+            raise
         finally:
             for fork in forks.values():
                 fork.kill()
@@ -69,6 +77,7 @@ def on_ranks(degrees, function):
 
 
 def _report(function, meeting, pipe):
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
     torch.set_num_threads(1)  # A fork lacks its parent's OpenMP threads.
     try:
         pipe.send(function(meeting))
@@ -85,7 +94,8 @@ def _results(pipes):
     while len(results) < len(pipes):
         waiting = [pipe for pipe in pipes if pipe not in results]
         ready = wait(waiting, SECONDS_UNTIL_HUNG)
-        assert ready, f"ranks {list(map(pipes.index, waiting))} hang"
+        if not ready:
+            raise TimeoutError(f"ranks {list(map(pipes.index, waiting))} hang")
         for pipe in ready:
             results[pipe] = pipe.recv()
             if isinstance(results[pipe], Exception):
