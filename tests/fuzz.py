@@ -40,6 +40,7 @@ SERVER_WEIGHTS = {
 WEIGHTS = SERVER_WEIGHTS | {
     wire.decode_message: 30,
     wire.split_frames: 5,
+    wire.claim_sharding: 5,
     parsers.parse_reply: 25,
     declarations.declare_tools: 5,
     images.decode_image: 10,

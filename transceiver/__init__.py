@@ -1,9 +1,10 @@
 """Moves KV from a context worker (the sender) to a generation worker (the receiver).
 
-`cache_specs` says which blocks travel, and `stretches`, `slices` and `parts` cut them to fit both sides' pages. `plan`
-numbers the slices and finds them in a pool, as `spans`, of which a message carries many. `incoming` and `outgoing` are
-the two ends of one transfer. They are state machines that do no I/O: they take a link's events and the time, and return
-actions for it, all defined in `link`. `ucx` is the real link, and `fanout` joins the links of a worker's ranks.
+`cache_specs` says which blocks travel, and `sharding` which rank holds what. `stretches`, `slices` and `parts` cut the
+blocks to fit both sides' pages. `plan` numbers the slices and finds them in a pool, as `spans`, of which a message
+carries many; `traffic` only counts their bytes. `incoming` and `outgoing` are the two ends of one transfer. They are
+state machines that do no I/O: they take a link's events and the time, and return actions for it, all defined in `link`.
+`ucx` is the real link, and `fanout` joins the links of a replica's ranks.
 
 A transfer that succeeds, with each side's phase:
 

@@ -113,8 +113,8 @@ def _shared_tokens(spec: CacheSpec, sender: Sharding, receiver: Sharding, contex
 
 def _comb_of(sharding: Sharding, spec: CacheSpec, context: int, stretch: int, period: int) -> Comb:
     """A context rank's stripes. Sizes are powers of two, so a stripe is within a stretch, or is some whole ones."""
-    tokens = sharding.stripe_tokens(spec)
-    first = context * tokens
+    stripe = sharding.stripe_of(sharding.degrees.rank_at(Place(stage=0, context=context, tensor=0)), spec)
+    first, tokens = stripe.start, len(stripe)
     in_stretch = range(first % stretch, first % stretch + min(tokens, stretch))
     if sharding.tokens_per_block < period:
         return Comb(stretch, period, in_stretch, range(period))

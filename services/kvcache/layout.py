@@ -19,7 +19,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain
 from math import gcd
 from typing import Self
 
@@ -88,7 +88,8 @@ class Layout:
         storage = Storage(
             sharding.tensor_ranks, item_bytes, sharding.tokens_per_block, kv_element, sharding.context_ranks
         )
-        by_stage = [caches[start:stop] for start, stop in pairwise((*sharding.stage_starts, len(caches)))]
+        stages = range(sharding.degrees.pipeline)
+        by_stage = [[caches[index] for index in sharding.caches_of(stage, len(caches))] for stage in stages]
         self.sharding = sharding
         self.tokens_per_block = storage.tokens_per_block
         self.kv_element = storage.kv_element
@@ -168,9 +169,15 @@ class Layout:
         return _peak_pages(self.groups, tokens, 1, self.tokens_per_block)
 
     def unused_bytes(self, tokens: int) -> int:
-        """How much of those pages holds nothing, even when all their blocks are full."""
-        block_size = self.tokens_per_block
-        return sum(group.spec.peak_blocks(tokens, 1, block_size) * group.unused_bytes for group in self.groups)
+        """How much of those pages holds nothing on an average rank, even when all their blocks are full."""
+        stages = self.sharding.degrees.pipeline
+        unused = 0
+        for group, geometry in zip(self.groups, self.geometries, strict=True):
+            block_bytes = group.pages_per_block * self.page_bytes
+            # Every stage has room for as many of the group's caches as the fullest.
+            used = (block_bytes - group.unused_bytes) * len(geometry.caches) // (stages * group.caches)
+            unused += group.spec.peak_blocks(tokens, 1, self.tokens_per_block) * (block_bytes - used)
+        return unused
 
     def longest_sequence(self, pages: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence alone can reach in a pool of `pages`."""

@@ -4,19 +4,32 @@ from contextlib import suppress
 from urllib.parse import quote
 
 import msgpack
+import numpy as np
 
 from fuzzing.mutations import NUMBERS, TEXTS, damaged, in_pieces, mutated
 from support.checkpoints import random_prompt
+from transom.kvcache import Layout
 from transom.proto import channel, generate, transfer
 from transom.proto.codec import ProtocolError, decode, encode
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo
+from transom.transceiver.cache_specs import EntrySpec, KvSpec, StateSpec
+from transom.transceiver.plan import Plan, Side
+from transom.transceiver.sharding import Sharding
+from transom.transceiver.traffic import pair_bytes
 
 WIRE_SCALARS = [b"", b"\xff" * 4, bytes(3), bytes(4096), msgpack.ExtType(1, b"a"), msgpack.Timestamp(1)]
 MOST_ERROR_CHARACTERS = 2000
 
+_CACHES = [KvSpec(2, 4, window=6), StateSpec(4, 1, 2, 2, 1), None, KvSpec(2, 4), EntrySpec(4, 3), KvSpec(2, 4)]
+_SHARDING = Sharding(2, 8, 2, (0, 3))
 _INFO = WorkerInfo(
-    role="context", address=b"a", max_model_len=9, transfer_all_blocks=False, model={"m": "1"}, transport={"t": "1"}
+    role="context",
+    address=b"a",
+    max_model_len=9,
+    transfer_all_blocks=False,
+    model={"m": "1"},
+    transport={"sharding": _SHARDING.announcement},
 )
 _TOKEN = generate.Token(id=1, logprob=-0.5, top=((1, -0.5),), finish="stop")
 _SAMPLING = generate.Sampling(seed=1, logit_bias=((1, 2.0),), stop_tokens=(2,), top_logprobs=1)
@@ -33,7 +46,15 @@ MESSAGES = [
     channel.OpenStream(stream_id=1, request=encode(_REQUEST)),
     channel.CancelStream(stream_id=1),
     channel.StepOutputs(parts=(_PACKED, channel.StreamOutput(stream_id=1, output=_TOKEN))),
-    transfer.RequestInfo(tokens=bytes(8), scope=b"s", tokens_per_block=4, page_bytes=64, windows={"full": _WANTED}),
+    transfer.RequestInfo(
+        tokens=bytes(8),
+        scope=b"s",
+        tokens_per_block=4,
+        page_bytes=64,
+        windows={"full": _WANTED},
+        sharding=_SHARDING.announcement,
+        sender_sharding=_SHARDING.announcement,
+    ),
     transfer.Commit(),
     transfer.Refuse(reason="r"),
     transfer.Heartbeat(is_reply=True),
@@ -76,6 +97,44 @@ def decode_message(rng, _):
         assert len(str(error)) <= MOST_ERROR_CHARACTERS
     else:
         assert encode(decode(encode(message), *KINDS)) == encode(message)
+
+
+def _odd_sharding(rng):
+    """A peer's announcement, number of addresses and block size. Most are nearly right."""
+
+    def number(*usual):
+        return rng.choice(NUMBERS if rng.random() < 0.05 else usual)
+
+    tensor, context = number(1, 2, 3, 4, 16), number(1, 2, 4, 8, 32)
+    starts = [number(0), *sorted(number(1, 2, 3, 4, 5, 6) for _ in range(rng.randrange(3)))]
+    text = f"tensor={tensor} context={context} stage_starts={','.join(map(str, starts))}"
+    if rng.random() < 0.1:
+        text = damaged(rng, text.encode()).decode(errors="replace")
+    ranks = tensor * context * len(starts)
+    return text, ranks if type(ranks) is int and ranks > 0 else 1, rng.choice([4, 8, 12, 32, 1 << 30, 1 << 63])
+
+
+def claim_sharding(rng, _):
+    """What a peer claims is refused, or else gives a plan that stays within this worker's pages."""
+    claims = _odd_sharding(rng)
+    is_sender, length = rng.random() < 0.5, rng.randint(1, 40)
+    yield claims, is_sender, length
+    layout = Layout.for_sharding(_CACHES, _SHARDING, 2)
+    try:
+        peer = Sharding.announced(*claims)
+    except ValueError:
+        return
+    if peer.fault((group.spec.heads for group in layout.groups), len(_CACHES)):
+        return
+    ends = (_SHARDING, peer) if is_sender else (peer, _SHARDING)
+    wanted = [group.spec.live_blocks(length, ends[1].tokens_per_block) for group in layout.groups]
+    plan = Plan(layout.geometries, *ends, wanted, length)
+    assert sum(plan.group_bytes) == pair_bytes(layout.geometries, *ends, wanted, length).total()
+    for index, (group, stretches) in enumerate(zip(layout.groups, plan.stretches, strict=True)):
+        pages = np.zeros((len(stretches), group.pages_per_block), np.int64)
+        for span in plan.spans(Side(is_sender, [b"a"] * peer.ranks), index, range(len(stretches)), pages):
+            assert span.rank < _SHARDING.ranks
+            assert 0 <= span.row_offsets().min() <= span.row_offsets().max() <= layout.page_bytes - span.cut.row_bytes
 
 
 def split_frames(rng, _):

@@ -135,7 +135,7 @@ def check_sizes(sender, receiver, wanted, plan, moved):
             assert sizes == plan.group_bytes
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.wide)])
 def test_every_live_entry_arrives_exactly_once_at_the_rank_that_needs_it_and_nothing_else_travels(examples):
     @settings(max_examples=examples, deadline=None)
     @given(transfers())

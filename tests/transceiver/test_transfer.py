@@ -238,6 +238,11 @@ def test_after_a_refusal_the_next_context_worker_is_asked(model, pair):
     assert_recovered(model, pair, client)
 
 
+def sharded(tensor, context, stage_starts, ranks):
+    sharding = f"tensor={tensor} context={context} stage_starts={stage_starts}"
+    return {"sharding": sharding, "other_ranks": (b"",) * (ranks - 1)}
+
+
 def wanted(positions):
     return WantedBlocks(positions=positions, hashes=(bytes(32),) * len(positions))
 
@@ -248,6 +253,20 @@ def wanted(positions):
         ({"scope": b"another model"}, "differ in config, weights or dtype"),
         ({"tokens_per_block": 6}, "tokens_per_block is 6, which is not a power of two"),
         ({"other_ranks": (b"", b"")}, "3 ranks cannot share 2 KV heads"),
+        ({"tokens_per_block": 1 << 63}, "and the limit is 1073741824"),
+        ({"other_ranks": (b"",) * 511}, "512 ranks are more than the limit of 256"),
+        ({"sharding": "tensor=1 context=1 stage_starts=0\n"}, "not of a form that this release knows"),
+        ({"sharding": "tensor=1 context=1 stage_starts=" + "0," * 10**5}, "not of a form that this release knows"),
+        (sharded(1, 0, "0", ranks=1), "has 0 ranks, but there are addresses of 1"),
+        (sharded(2, 2, "0,1", ranks=4), "has 8 ranks, but there are addresses of 4"),
+        (sharded(1, 3, "0", ranks=3), "3 context ranks cannot share blocks of 4 tokens"),
+        (sharded(1, 8, "0", ranks=8), "8 context ranks cannot share blocks of 4 tokens"),
+        (sharded(3, 2, "0", ranks=6), "3 ranks cannot share 2 KV heads"),
+        (sharded(1, 1, "1", ranks=1), "stages do not start at 0 and ascend within the model's 3 caches"),
+        (sharded(1, 1, "0,1,1", ranks=3), "stages do not start at 0"),
+        (sharded(1, 1, "0,3", ranks=2), "stages do not start at 0"),
+        (sharded(1, 2, "0", ranks=2), f"page_bytes is {2 * 2 * 4 * 24 * 4}, not 1"),
+        ({"sender_sharding": "tensor=1 context=1 stage_starts=0,2"}, "not made for this worker's sharding"),
         ({"page_bytes": 1}, "page_bytes is 1"),
         ({"tokens": token_buffer(random_prompt(30, seed=1)).tobytes()}, "hash of block 5 in window 10"),
         ({"tokens": token_buffer([VOCAB] * 30).tobytes()}, f"token id {VOCAB} is outside"),
@@ -265,6 +284,32 @@ def test_a_bad_request_is_refused_with_its_cause(model, pair, change, reason):
     pair.run()
     assert reason in sent(pair.context, Refuse)[0].reason
     assert pair.context.steps == []
+    assert_recovered(model, pair, client)
+
+
+def test_a_transfer_with_more_slices_than_tags_can_number_is_refused(model, pair, monkeypatch):
+    monkeypatch.setattr("transom.services.context.validation.MOST_SLICES", 13)
+    client = pair.submit(PROMPT)
+    pair.run()
+    assert "has 14 slices, and the limit is 13" in sent(pair.context, Refuse)[0].reason
+    assert_recovered(model, pair, client)
+
+
+def test_a_context_worker_that_announces_an_impossible_sharding_is_not_asked(model, pair, caplog):
+    info = pair.context.engine.info
+    claims = {"transport": {"sharding": "tensor=1 context=1 stage_starts=0,9"}, "other_ranks": (b"",)}
+    client = pair.submit(PROMPT, contexts=(info.model_copy(update=claims),))
+    pair.run()
+    assert "the context worker's stages do not start at 0" in caplog.text
+    assert pair.generation.sent == []
+    assert_recovered(model, pair, client)
+
+
+def test_an_abort_may_name_slices_that_the_transfer_never_had(model, pair):
+    aborted = Aborted(posted=(14, 2**64 - 1), reason="of its own accord")
+    pair.tamper = lambda item: aborted if isinstance(item, Commit) else item
+    client = pair.submit(PROMPT)
+    pair.run()
     assert_recovered(model, pair, client)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transom.kvcache import Layout
 from transom.services.engine.offload.disk import DiskStore
 from transom.transceiver.cache_specs import KvSpec, StateSpec
+from transom.transceiver.sharding import Sharding
 
 PUBLISHED_SHAPES = {
     "Gemma 4 E2B": [KvSpec(1, 256, 512)] * 12 + [KvSpec(1, 512)] * 3 + [None] * 20,
@@ -82,3 +83,30 @@ def test_layouts_with_pages_of_one_size_do_not_share_a_disk_cache(tmp_path):
     assert len({layout.page_bytes for layout in layouts}) == 1
     folders = {DiskStore(tmp_path, "context", b"one model", layout).folder.parent for layout in layouts}
     assert len(folders) == len(layouts)
+
+
+def test_shardings_with_equal_pages_and_ranks_do_not_share_a_disk_cache(tmp_path):
+    shardings = [Sharding(2, 4), Sharding(1, 8, 2), Sharding(1, 4, 1, (0, 2)), Sharding(1, 4, 1, (0, 4))]
+    caches = [KvSpec(1, 8), KvSpec(1, 8, window=8), None, None, KvSpec(1, 8, window=8)]
+    layouts = [Layout.for_sharding(caches, sharding, 2) for sharding in shardings]
+    assert len({(layout.page_shape, layout.sharding.ranks) for layout in layouts}) == 1
+    folders = {DiskStore(tmp_path, "context", b"one model", layout, 2).folder.parent for layout in layouts}
+    assert len(folders) == len(layouts)
+
+
+def test_the_room_that_a_stage_has_for_caches_of_fuller_stages_counts_as_unused():
+    caches = [KvSpec(1, 8, window=8)] * 3 + [KvSpec(1, 8)] * 2
+    layout = Layout.for_sharding(caches, Sharding(1, 4, 1, (0, 2)), 2)
+    cache_bytes, windowed_blocks, full_blocks = 4 * 2 * 8 * 2, 3, 10
+    used = (3 * windowed_blocks + 2 * full_blocks) * cache_bytes
+    assert 2 * layout.unused_bytes(40) == 2 * layout.peak_pages(40) * layout.page_bytes - used
+
+
+@pytest.mark.parametrize("name", PUBLISHED_SHAPES)
+def test_stripes_waste_as_little_as_blocks_of_their_length(name):
+    caches = PUBLISHED_SHAPES[name]
+    plain = Layout.for_caches(caches, 2, 2, 32)
+    for context in (2, 8):
+        striped = Layout.for_sharding(caches, Sharding(2, 32 * context, context), 2)
+        assert [group.used_bytes for group in striped.groups] == [group.used_bytes for group in plain.groups]
+        assert unused_share(striped, 8192) < 0.1
