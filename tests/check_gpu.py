@@ -24,6 +24,7 @@ SOURCE = TESTS.parent / "src"
 # A group leaves half a minute of a ten-minute job for starting, and for the table.
 SECONDS_FOR_A_GROUP = 570
 SLOWDOWN_ON_A_CPU = 4
+GROUPS_OF_PAIRS = 4
 
 
 class Part(NamedTuple):
@@ -32,6 +33,15 @@ class Part(NamedTuple):
     function: str
     seconds: int
     """Its time limit, which allows for an empty cache of compiled kernels."""
+    arguments: tuple = ()
+    """The function's, after the Setting."""
+    has_small_version: bool = True
+
+
+def pairs_group(share):
+    """A group of one part, which has its name. The first one's small version stands for all."""
+    part = Part("gpu_check.layouts:check_pairs", SECONDS_FOR_A_GROUP, (share, GROUPS_OF_PAIRS), share == 0)
+    return {f"pairs-{share + 1}": part}
 
 
 GROUPS = {
@@ -73,6 +83,7 @@ GROUPS = {
         "real-widths": Part("gpu_check.large:check_real_widths", 300),
     },
     "stripes": {"stripe-kernels": Part("gpu_check.stripes:check_kernels", 450)},
+    **{f"pairs-{share + 1}": pairs_group(share) for share in range(GROUPS_OF_PAIRS)},
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 
@@ -117,14 +128,18 @@ def main():
     if unknown := set(options.parts) - {*PARTS, *GROUPS}:
         parser.error(f"there is no part or group {min(unknown)}")
     if options.inside:
-        rows = resolve_name(PARTS[options.parts[0]].function)(Setting(options.inside, options.cpu))
+        part = PARTS[options.parts[0]]
+        rows = resolve_name(part.function)(Setting(options.inside, options.cpu), *part.arguments)
         (options.inside / "rows.json").write_text(json.dumps(rows))
         return
     if not (options.cpu or torch.cuda.is_available()):
         sys.exit("torch sees no GPU. --cpu runs the same checks at a tiny size, where the speeds mean nothing.")
 
+    names = [name for name in parts_named(options.parts) if PARTS[name].has_small_version or not options.cpu]
+    if not names:
+        parser.error("those parts have no tiny version; pairs-1 has one")
     with tempfile.TemporaryDirectory() as folder:
-        results = {name: run_part(name, Path(folder), options.cpu) for name in parts_named(options.parts)}
+        results = {name: run_part(name, Path(folder), options.cpu) for name in names}
     device = "Triton's interpreter: the speeds mean nothing" if options.cpu else torch.cuda.get_device_name()
     table = Table("Measure", "Transom", "Other", "Ratio", "Goal", title=f"{device}; torch {torch.__version__}")
     for rows in filter(None, results.values()):

@@ -8,8 +8,11 @@ import torch
 from gpu_check.setting import Setting
 from gpu_check.stripes import check_sparse_stripes
 from support import stripe_cases as cases
+from support.checkpoints import random_prompt
+from support.forked_ranks import answers_of
 from support.kernel_cases import Shape, few_spans, reference_for
 from support.launches import note_launches
+from support.reference import assert_right
 from support.sparse_cases import ATTENDINGS, attend_inputs
 from transom.services.kernels.triton import decode
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
@@ -91,6 +94,13 @@ def test_a_rank_may_have_any_number_of_the_chosen_entries(splits, own):
     expected = reference_for(backend).sparse.attend(*arguments)
     cases.assert_same_partial(backend.sparse.attend(*arguments), expected, backend.dtype)
     assert splits[0][0, 1] > 1
+
+
+@pytest.mark.wide
+def test_two_context_ranks_answer_rightly(tiny):
+    model, prompt = tiny("mistral", num_hidden_layers=1), random_prompt(3)
+    [answer] = answers_of(model, [prompt], 2, backend="triton", context_parallel_size=2, max_batch_size=1)
+    assert_right(model, prompt, answer)
 
 
 @pytest.mark.wide
