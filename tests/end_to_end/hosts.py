@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,19 +17,19 @@ def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
-def make_network(hosts_file):
-    """Give each worker a host of its own on one bridge, and put `hosts_file` in the place of /etc/hosts."""
+def make_network(hosts_file, addresses):
+    """Make hosts with these names and addresses on one bridge, and put `hosts_file` in the place of /etc/hosts."""
     hosts_file.write_text("")
     subprocess.run(["mount", "--bind", hosts_file, "/etc/hosts"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
     for command in ("link set lo up", "link add br0 type bridge", "addr add 10.77.0.1/24 dev br0", "link set br0 up"):
         ip(command)
-    for role, address in ADDRESSES.items():
-        ip(f"netns add {role}")
-        ip(f"link add to-{role} type veth peer name eth0 netns {role}")
-        ip(f"link set to-{role} master br0 up")
+    for host, address in addresses.items():
+        ip(f"netns add {host}")
+        ip(f"link add to-{host} type veth peer name eth0 netns {host}")
+        ip(f"link set to-{host} master br0 up")
         for command in ("link set lo up", f"addr add {address}/24 dev eth0", "link set eth0 up"):
-            ip(f"-n {role} {command}")
+            ip(f"-n {host} {command}")
 
 
 def start_service(stack, model):
@@ -74,7 +73,7 @@ def assert_served(service, model, seed, remotely):
 
 
 def main(model, hosts_file):
-    make_network(hosts_file)
+    make_network(hosts_file, ADDRESSES)
     with ExitStack() as stack:
         service = start_service(stack, model)
         assert_workers_are_found_by_name(service, hosts_file)
@@ -86,7 +85,3 @@ def main(model, hosts_file):
                 subprocess.run(["bridge", "link", "set", "dev", f"to-{role}", "isolated", isolated], check=True)
             assert_served(service, model, seed=isolated, remotely=remotely)
             service.assert_clean()
-
-
-if __name__ == "__main__":
-    main(model=Path(sys.argv[1]), hosts_file=Path(sys.argv[2]))

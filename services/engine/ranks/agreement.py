@@ -43,7 +43,8 @@ class SharedFingerprinter(Fingerprinter):
         super().__init__()
         self._processes = processes
         self._watch = watch
-        self._is_head = rank == processes.head_of(processes.machine_of(rank))
+        self._machine = processes.machine_of(rank)
+        self._is_head = rank == processes.head_of(self._machine)
 
     def start(self, paths: list[Path]) -> None:
         if self._is_head:
@@ -55,8 +56,9 @@ class SharedFingerprinter(Fingerprinter):
         self._watch.hear("loaded", self._processes.degrees.ranks)
         if self._is_head:
             self._watch.say("weights", super().result())
-        first, *others = self._watch.hear("weights", self._processes.machines)
-        for machine, other in enumerate(others, start=1):
-            if other != first:
-                raise TransomError(f"machine {machine} differs from machine 0: its weights are {other}, not {first}")
-        return first
+        fingerprints = self._watch.hear("weights", self._processes.machines)
+        own, first = fingerprints[self._machine], fingerprints[0]
+        # No replica serves until every rank has passed this.
+        if own != first:
+            raise TransomError(f"the weights differ from machine 0's: their fingerprint is {own}, not {first}")
+        return own

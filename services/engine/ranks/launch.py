@@ -122,6 +122,9 @@ class _Process:
         with unavailable_while_loading(self._machine.listeners[self._number], server.request_read_timeout):
             worker = self._load_worker(self._seat(SharedFingerprinter(self._number, self._processes, watch)))
             watch.wait_for_all_replicas()
+        _, *other_urls = self._machine.replica_urls
+        if other_urls and self._number == 0:
+            log.info("the other replicas serve at %s", ", ".join(other_urls))
         logging.getLogger("transom").setLevel(server.log_level.upper())
         worker.serve(watch.have_all_drained)
 

@@ -42,7 +42,7 @@ def prepare_machine(
     listener: socket.socket | None,
 ) -> Machine:
     """Check what would fail in every rank, and wait for the other machines. Only machine 0 has the `listener`."""
-    is_port_private = listener is None or sockets.is_loopback(listener)
+    is_port_private = sockets.is_loopback(listener) if listener else network.is_loopback(server.host)
     is_master_private = options.nnodes == 1 or network.is_loopback(options.master_addr)
     if not is_port_private:
         _require_token(f"--host {server.host}", server, options)

@@ -133,7 +133,8 @@ class Watch:
             if self._own == 0:
                 self._announce(Verdict(kind="drained"))
         except TransomError as error:
-            self._announce(Verdict(kind="error", reason=self._with_machine(str(error))))
+            place = f"on machine {self._processes.machine_of(self._own)}: " if self._processes.machines > 1 else ""
+            self._announce(Verdict(kind="error", reason=f"{place}{error}"))
         except Exception as error:
             # Another rank's end breaks this one's pipes and collectives, whose errors would not name the cause.
             time.sleep(SECONDS_TO_NOTICE_A_DEATH)
@@ -143,10 +144,6 @@ class Watch:
             self._announce(Verdict(kind="loss", reason=reason))
         while True:
             signal.pause()
-
-    def _with_machine(self, error: str) -> str:
-        is_clear = self._processes.machines == 1 or error.startswith("machine ")
-        return error if is_clear else f"on machine {self._processes.machine_of(self._own)}: {error}"
 
     def _announce(self, message: Message) -> None:
         self._loop.call_soon_threadsafe(self._take, message, self._own)

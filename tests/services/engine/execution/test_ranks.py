@@ -10,13 +10,12 @@ import psutil
 import pytest
 
 from support.checkpoints import GPT_NEO, LATENT, ROTARY_PART, random_prompt
+from support.direct_requests import generate
 from support.fleet import frozen
-from support.reference import Answer, assert_right
+from support.reference import assert_right
 from support.servers import TINY, Forked, active_blocks, has_ended, metrics, run_transom, served
-from support.waiting import PATIENCE_SECONDS, eventually
-from transom.proto.codec import decode, encode
-from transom.proto.generate import FRAME_HEADER_BYTES, GenerateRequest, KeepAlive, Sampling, Token
-from transom.proto.tokens import token_buffer
+from support.waiting import eventually
+from transom.proto.codec import decode
 from transom.proto.workers import WorkerInfo
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
@@ -37,27 +36,6 @@ def workers(model, *kinds):
             process.ranks = 1 + len(process.info.other_ranks)
         yield processes
         assert not any("Traceback" in process.output for process in processes)
-
-
-def generate(generation, context, prompt, max_tokens=4):
-    """The answer, and how many tokens were reused."""
-    request = GenerateRequest(
-        prompt=token_buffer(prompt).tobytes(),
-        max_tokens=max_tokens,
-        sampling=Sampling(seed=0, temperature=0),
-        remote_prefill=context is not None,
-        contexts=(context.info,) if context else (),
-    )
-    data, outputs = (
-        httpx.post(f"{generation.url}/generate", content=encode(request), timeout=PATIENCE_SECONDS).content,
-        [],
-    )
-    while data:
-        end = FRAME_HEADER_BYTES + int.from_bytes(data[:FRAME_HEADER_BYTES], "little")
-        outputs.append(decode(data[FRAME_HEADER_BYTES:end], Token, KeepAlive))
-        data = data[end:]
-    tokens = [each for each in outputs if isinstance(each, Token)]
-    return Answer([token.id for token in tokens], [token.logprob for token in tokens]), tokens[0].reused_tokens
 
 
 def bytes_moved(worker):
@@ -138,7 +116,7 @@ def test_states_and_kv_of_two_shapes_are_cut_again_between_unequal_ranks_both_wa
 @pytest.mark.wide
 @pytest.mark.parametrize("end", ["step timeout", "drain"])
 def test_a_frozen_rank_ends_with_a_worker_that_waits_for_it(tiny, end):
-    timeout = "--step-timeout=0.5" if end == "step timeout" else "--drain-timeout=0.5"
+    timeout = "--step-timeout=2" if end == "step timeout" else "--drain-timeout=0.5"
     with workers(tiny("gemma3"), ("generation", 2, 8, timeout)) as [worker], ThreadPoolExecutor(1) as threads:
         [rank] = psutil.Process(worker.pid).children()
         rank.suspend()
@@ -147,6 +125,7 @@ def test_a_frozen_rank_ends_with_a_worker_that_waits_for_it(tiny, end):
             eventually(lambda: active_blocks(worker.url), "the step has begun")
             worker.terminate()
         assert worker.wait() == (0 if end == "drain" else 1)
+        assert ("rank 1 has been silent" in worker.output) == (end == "step timeout")
         eventually(lambda: has_ended(rank), "the frozen rank has ended")
 
 
