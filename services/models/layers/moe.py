@@ -1,4 +1,4 @@
-"""The mixture of experts (MoE). Each rank has the whole router, and a share of the width of every expert."""
+"""The mixture of experts (MoE). Each rank has the whole router, and a share of the routed and the shared experts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from transom import TransomError
 from transom.services.kernels.backend import Backend, Matrix, Norm
 from transom.services.kernels.batch import Array
 from transom.services.kernels.moe import Routing, Scoring
-from transom.services.models.layers.mlp import load_mlp, share_mlp
+from transom.services.models.layers.mlp import load_mlp
 from transom.services.models.layers.projection import load_norm
+from transom.services.models.layers.routed_experts import RoutedExperts, load_routed_experts
 from transom.services.models.layers.specs import MoeSpec, SideMoeSpec
-from transom.services.models.loading.experts import open_experts
-from transom.services.models.loading.projections import ExpertProjection, Projection, load_experts
+from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 
 _SCORINGS = {
@@ -72,24 +72,6 @@ class HashRouter(Generic[Array]):
 
 
 @dataclass(frozen=True)
-class RoutedExperts(Generic[Array]):
-    """Runs each expert once, on all the tokens that were routed to it, and sums each token's weighted results."""
-
-    backend: Backend[Array]
-    spec: MoeSpec
-    up: ExpertProjection[Array]
-    down: ExpertProjection[Array]
-
-    def __call__(self, x: Array, expert_ids: Array, weights: Array, shared: Array | None = None) -> Array:
-        backend = self.backend
-        spec = self.spec
-        input_weights, output_weights = (weights, None) if spec.scoring == "input_sigmoid" else (None, weights)
-        inputs, starts, places = backend.moe.dispatch(x, expert_ids, spec.experts, input_weights)
-        hidden = backend.activate(self.up(inputs, starts), spec.activation, spec.is_gated, spec.activation_limit)
-        return backend.moe.combine(self.down(hidden, starts), places, output_weights, shared)
-
-
-@dataclass(frozen=True)
 class LatentExperts(Generic[Array]):
     """Routed experts that are narrower than the residual. A rank's term stays a term through `from_latent`."""
 
@@ -98,7 +80,7 @@ class LatentExperts(Generic[Array]):
     experts: RoutedExperts[Array]
     from_latent: Projection[Array]
 
-    def __call__(self, x: Array, expert_ids: Array, weights: Array, shared: Array | None) -> Array:
+    def __call__(self, x: Array, expert_ids: Array, weights: Array, shared: Array | None = None) -> Array:
         output = self.from_latent(self.experts(self.to_latent(x), expert_ids, weights))
         if shared is not None:
             self.backend.add(output, shared, 1.0)
@@ -117,7 +99,7 @@ class GatedSharedExpert(Generic[Array]):
 
 @dataclass(frozen=True)
 class AllExperts(Generic[Array]):
-    routed: RoutedExperts[Array] | LatentExperts[Array]
+    routed: RoutedExperts[Array]
     shared: Projection[Array] | None
 
     def __call__(self, x: Array, expert_ids: Array, weights: Array) -> Array:
@@ -178,7 +160,7 @@ def load_side_moe(shard: Shard[Array], spec: SideMoeSpec, prefix: str) -> SideMo
         router_norm=Norm(shard.backend.array(router_weight), None, spec.norm.epsilon),
         router=_load_router(shard, spec.moe, f"{prefix}.gate", expert_scales),
         experts_norm=load_norm(shard, spec.norm, f"{prefix}.experts_norm", hidden_size),
-        experts=_load_routed_experts(shard, spec.moe, f"{prefix}.experts"),
+        experts=load_routed_experts(shard, spec.moe, f"{prefix}.experts"),
     )
 
 
@@ -219,31 +201,13 @@ def _load_expert_table(shard: Shard[Array], spec: MoeSpec, name: str, vocab_size
 
 
 def _load_all_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> AllExperts[Array]:
-    routed = _load_routed_experts(shard, spec, f"{prefix}.experts")
+    routed = load_routed_experts(shard, spec, f"{prefix}.experts")
     shared = _load_shared_expert(shard, spec, prefix)
     if spec.latent_size is None:
         return AllExperts(routed, shared)
     to_latent = shard.project(shard.open(f"{prefix}.to_latent", spec.latent_size, shard.hidden_size))
     from_latent = shard.project(shard.open(f"{prefix}.from_latent", shard.hidden_size, spec.latent_size))
     return AllExperts(LatentExperts(shard.backend, to_latent, routed, from_latent), shared)
-
-
-def _load_routed_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> RoutedExperts[Array]:
-    width = spec.expert_size
-    inputs = spec.latent_size or shard.hidden_size
-    stored = open_experts(shard.weights, prefix, spec.experts, spec.expert.up_names, width, inputs)
-    shares = [share_mlp(shard, expert.up, expert.down, width) for expert in stored]
-
-    up_biases = []
-    down_biases = []
-    if spec.has_bias:  # which only gated, stacked experts have
-        both = shard.vector(f"{prefix}.gate_up_proj_bias", spec.experts, 2 * width)
-        gate_and_up_rows = shard.weights.names.stacked_experts.gate_and_up_rows(width)
-        up_biases = [both[:, rows][:, shares[0].own] for rows in gate_and_up_rows]
-        down_biases = shard.row_parallel_biases(f"{prefix}.down_proj_bias", spec.experts, inputs)
-    up = load_experts(shard.backend, [share.up for share in shares], up_biases)
-    down = load_experts(shard.backend, [[share.down] for share in shares], down_biases)
-    return RoutedExperts(shard.backend, spec, up, down)
 
 
 def _load_shared_expert(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Projection[Array] | None:

@@ -22,18 +22,30 @@ class StoredExpert(NamedTuple):
 
 
 def open_experts(
-    weights: Weights, prefix: str, count: int, up_names: tuple[str, ...], width: int, inputs: int
+    weights: Weights,
+    prefix: str,
+    count: int,
+    up_names: tuple[str, ...],
+    width: int,
+    inputs: int,
+    own: slice = slice(None),
 ) -> list[StoredExpert]:
-    """The layout goes by the tensors, since quantizers and `save_pretrained` split experts that were stacked."""
+    """Open the experts `own` of the layer's `count`, and let the others stay unread.
+
+    The layout goes by the tensors, since quantizers and `save_pretrained` split experts that were stacked.
+    """
+    numbers = range(count)[own]
     down_name = f"{prefix}.down_proj"
     if down_name not in weights and f"{down_name}_blocks" not in weights:
-        return [_open_separate(weights, f"{prefix}.{expert}", up_names, width, inputs) for expert in range(count)]
+        if len(numbers) < count:
+            weights.skip(*(f"{prefix}.{expert}" for expert in range(count) if expert not in numbers))
+        return [_open_separate(weights, f"{prefix}.{expert}", up_names, width, inputs) for expert in numbers]
 
-    downs = _open_stack(weights, down_name, count, inputs, width)
+    downs = _open_stack(weights, down_name, count, inputs, width)[own]
     if len(up_names) == 1:
-        ups = [[up] for up in _open_stack(weights, f"{prefix}.up_proj", count, width, inputs)]
+        ups = [[up] for up in _open_stack(weights, f"{prefix}.up_proj", count, width, inputs)[own]]
     else:
-        both = _open_stack(weights, f"{prefix}.gate_up_proj", count, 2 * width, inputs)
+        both = _open_stack(weights, f"{prefix}.gate_up_proj", count, 2 * width, inputs)[own]
         gate_and_up_rows = weights.names.stacked_experts.gate_and_up_rows(width)
         ups = [[matrix.take_rows(rows) for rows in gate_and_up_rows] for matrix in both]
     return [StoredExpert(up, down) for up, down in zip(ups, downs, strict=True)]

@@ -55,6 +55,7 @@ class _ReorderedByExpert(Generic[Array]):
         inputs = self.backend.tensor(x)
         ends = self.backend.tensor(starts)[1:]
         experts = torch.searchsorted(ends, torch.arange(len(inputs), device=ends.device), right=True)
+        experts = experts.clamp(max=len(self.orders) - 1)  # for the rows after the last run
         return self.projection(self.backend.array(inputs.gather(1, self.orders[experts].long())), starts)
 
 

@@ -8,7 +8,7 @@ from support.packers import with_tensors
 from support.pair import Pair
 from transom import TransomError
 from transom.services.kernels.cpu import replay
-from transom.services.models.layers.moe import RoutedExperts
+from transom.services.models.layers.routed_experts import LocalExperts
 
 TABLE = "layers.0.ffn.gate.tid2eid"
 
@@ -43,8 +43,8 @@ def test_a_table_of_floats_is_refused(tiny, tmp_path):
 )
 def test_replayed_steps_follow_each_tokens_own_experts(tiny, monkeypatch, name, options):
     launches = []
-    run = RoutedExperts.__call__
-    monkeypatch.setattr(RoutedExperts, "__call__", lambda *arguments: launches.append(1) or run(*arguments))
+    run = LocalExperts.__call__
+    monkeypatch.setattr(LocalExperts, "__call__", lambda *arguments: launches.append(1) or run(*arguments))
 
     def answer():
         launches.clear()
