@@ -1,5 +1,7 @@
 """Pipelines in simulated time: what is in flight, and when each stage sends."""
 
+from collections import deque
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -9,6 +11,7 @@ from simulation.models import FULL, STATE, TOKENS_PER_BLOCK, window
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
 from transom.kvcache import Layout
 from transom.proto.tokens import token_buffer
+from transom.services.engine.engine import Engine
 from transom.transceiver.link import SendPages
 from transom.transceiver.sharding import Sharding
 
@@ -85,6 +88,42 @@ def test_a_stage_sends_a_chunk_while_the_later_stages_have_yet_to_run_it():
     # A stage takes a second for a chunk. The state is final only after the last.
     assert sorted(sends) == [(1, 0), (2, 0), (3, 0), (3, 2), (4, 0), (4, 2), (5, 1), (5, 2), (6, 2)]
     assert not world.workers[world.fleet.generations[0]].engine.stats.remote_prefill_failures
+
+
+def receive_into_the_blocks_of_a_step_in_flight():
+    """A local prefill is cancelled in the first stage. Its blocks are asked for, and the context worker is quick."""
+    world = checked_world(staged([FULL], [FULL], [FULL]), contexts=1, pages=3, step_seconds=lambda _: 0.01)
+    generation = world.workers[world.fleet.generations[0]]
+    generation.shape = replace(generation.shape, step_seconds=lambda _: 1.0)
+    steps = steps_of(world)
+    world.request_overrides = {"remote_prefill": False}
+    cancelled = ask(world, 8)
+    seconds_until(world, lambda: steps)
+    world.cancel(cancelled)
+    world.request_overrides = {}
+    assert_answered(world, [ask(world, 9)])
+    assert generation.engine.stats.transfers.blocks == [2]
+
+
+def test_a_peer_may_write_blocks_only_once_the_last_stage_has_left_them(monkeypatch):
+    receive_into_the_blocks_of_a_step_in_flight()
+
+    def lift_fences_early(engine, step, stage, now):
+        engine._fences = deque(fence._replace(steps=0) for fence in engine._fences)
+        engine._lift_fences(now)
+
+    monkeypatch.setattr(Engine, "on_stage_finished", lift_fences_early)
+    with pytest.raises(AssertionError, match="wrong or unwritten KV"):
+        receive_into_the_blocks_of_a_step_in_flight()
+
+
+def test_a_transfer_of_only_the_first_stages_blocks_ends_before_the_last_stage_has_run():
+    world = checked_world(staged([FULL], [None]), contexts=1, step_seconds=lambda _: 2.0)
+    context = world.workers[world.fleet.contexts[0]].engine
+    client = ask(world, 5)
+    assert seconds_until(world, lambda: any(context.stats.transfers.blocks)) < 1.5
+    assert_answered(world, [client])
+    assert context.cache.arena.available_pages == context.cache.arena.page_count
 
 
 def test_replies_take_turns_so_that_every_stage_has_some():

@@ -1,0 +1,75 @@
+"""A real context worker of three stages, and a receiver in the test's own process, on UCX."""
+
+from queue import SimpleQueue
+
+import httpx
+import psutil
+import pytest
+
+from support.checkpoints import random_prompt
+from support.fleet import frozen
+from support.pair import Pair
+from support.reference import assert_right
+from support.servers import TINY, Forked
+from support.waiting import PATIENCE_SECONDS
+from transom.proto.codec import decode
+from transom.proto.workers import WorkerInfo
+from transom.services.engine.startup.link_memory import link_memory
+from transom.services.engine.startup.sizing import Staging
+from transom.transceiver.link import ExpectPages, PagesEnded
+from transom.transceiver.ucx.link import UcxLink
+
+
+class Receiver:
+    """A Pair's generation side, with a real link."""
+
+    def __init__(self, model):
+        self.pair = Pair(model, backend="torch")
+        self._side = self.pair.generation
+        self.link = UcxLink(link_memory(self._side.runner.pool, Staging(2, 1 << 20)), loopback_only=True)
+        self._events = SimpleQueue()
+        self.link.start(self._events.put)
+        self.expected_from = {}
+        """By the sender's address, the numbers of the slices."""
+        self.landed = set()
+
+    def run(self, until):
+        while True:
+            while self._side.step():
+                pass
+            actions = [self._side.outbox.popleft() for _ in range(len(self._side.outbox))]
+            for action in actions:
+                for span in action.spans if isinstance(action, ExpectPages) else ():
+                    self.expected_from.setdefault(span.peer, set()).update(span.numbers)
+            self.link.perform(actions)
+            if until():
+                return
+            events = self._events.get(timeout=PATIENCE_SECONDS)
+            self.landed.update(*(event.numbers for event in events if isinstance(event, PagesEnded)))
+            self._side.loop.on_link_events(events)
+
+
+@pytest.mark.wide
+def test_the_first_stage_runs_three_chunks_and_sends_them_while_the_second_is_frozen(tiny):
+    model = tiny("gemma2")
+    options = [*TINY, "--backend=torch", "--pipeline-parallel-size=3", "--max-num-tokens=32"]
+    with Forked("context", model, "--port=0", *options) as context:
+        receiver = Receiver(model)
+        url = context.wait_for(r"ready at (\S+)")[1]
+        info = decode(httpx.get(f"{url}/info").content, WorkerInfo)
+        engine = receiver.pair.generation.engine
+        engine.info = engine.info.model_copy(update={"transport": receiver.link.settings})
+        second_stage, _ = sorted(psutil.Process(context.pid).children(), key=lambda child: child.pid)
+        first_stage = info.other_ranks[-1]
+
+        prompt = random_prompt(13)  # Its chunks have 4 tokens.
+        try:
+            with frozen(second_stage):
+                client = receiver.pair.submit(prompt, contexts=(info,))
+                receiver.run(until=lambda: receiver.landed >= receiver.expected_from[first_stage])
+                assert receiver.landed == receiver.expected_from[first_stage]
+            receiver.run(until=lambda: client.outputs)
+        finally:
+            receiver.link.close()
+        assert_right(model, prompt, client.answer)
+        assert not receiver.pair.failures
