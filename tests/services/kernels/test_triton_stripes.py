@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from gpu_check.setting import Setting
+from gpu_check.sparse import SHORT_GLM
 from gpu_check.stripes import check_sparse_stripes
 from support import stripe_cases as cases
-from support.checkpoints import random_prompt
+from support.checkpoints import build_checkpoint, random_prompt
 from support.forked_ranks import answers_of
 from support.kernel_cases import Shape, few_spans, reference_for
 from support.launches import note_launches
@@ -97,8 +98,8 @@ def test_a_rank_may_have_any_number_of_the_chosen_entries(splits, own):
 
 
 @pytest.mark.wide
-def test_two_context_ranks_answer_rightly(tiny):
-    model, prompt = tiny("mistral", num_hidden_layers=1), random_prompt(3)
+def test_two_context_ranks_answer_rightly(tmp_path):
+    model, prompt = build_checkpoint("glm-5", tmp_path, **SHORT_GLM), random_prompt(3)
     [answer] = answers_of(model, [prompt], 2, backend="triton", context_parallel_size=2, max_batch_size=1)
     assert_right(model, prompt, answer)
 
