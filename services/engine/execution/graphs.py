@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from transom.services.engine.execution.handover import StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
-from transom.services.engine.step import blank_batch
+from transom.services.engine.step import Step, blank_batch
 from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.layout import Layout
 
-Replay = Callable[[], Tensor]
+Replay = Callable[[], Any]
 Recorder = Callable[[Replay], Replay]
 
 _BUCKET_STEP = 16
@@ -28,6 +29,12 @@ class CaptureError(Exception):
 def bucket_sizes(most_sequences: int) -> list[int]:
     sizes = [1, 2, 4, 8, *range(_BUCKET_STEP, most_sequences, _BUCKET_STEP)]
     return [*(size for size in sizes if size < most_sequences), most_sequences]
+
+
+def only_decodes(step: Step) -> bool:
+    """Whether a step is of the kind that graphs are recorded for."""
+    batch = step.batch
+    return batch is not None and not step.tiles and batch.decodes == len(batch.tokens) == len(batch.output_rows)
 
 
 def recorder_for(device: torch.device) -> Recorder:
@@ -49,7 +56,7 @@ def _capture(memory: "torch.cuda._POOL_HANDLE", run: Replay) -> Replay:
     finally:
         torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
 
-    def replay() -> Tensor:
+    def replay() -> Any:
         graph.replay()
         return output
 
@@ -82,15 +89,16 @@ class DecodeGraphs:
             batch = replace(batch, page_table=inputs.to_the_end(batch.page_table))
             self._replays[size] = record(partial(forward, batch, None if received is None else received[:size]))
 
-    def prepare(self, batch: Batch[Indices]) -> StagePass | None:
+    def prepare(self, step: Step, least_size: int = 1) -> StagePass | None:
         """Write the batch into the input buffers and return its replay, or None if no graph can run it.
 
         A graph reads from the start of the buffers, so nothing else may have been placed in them yet.
         """
-        count = batch.decodes
-        if not count == len(batch.tokens) == len(batch.output_rows):
+        batch = step.batch
+        if batch is None or not only_decodes(step):
             return None
-        size = self._sizes[bisect_left(self._sizes, count)]
+        count = batch.decodes
+        size = self._sizes[bisect_left(self._sizes, max(count, least_size))]
         shortest = 0
         if size > count:
             shortest = int(batch.positions.argmin())
@@ -102,7 +110,7 @@ class DecodeGraphs:
             self._inputs.write(array)
         return partial(self._replay, size, count, shortest)
 
-    def _replay(self, size: int, count: int, shortest: int, received: Tensor | None) -> Tensor:
+    def _replay(self, size: int, count: int, shortest: int, received: Tensor | None) -> Any:
         if received is not None:
             assert self._received is not None
             self._received[:count] = received

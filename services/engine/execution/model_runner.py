@@ -16,6 +16,7 @@ from transom.services.engine.execution.device_timer import DeviceTimer, timer_fo
 from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs, Recorder, Replay
 from transom.services.engine.execution.handover import Handover, StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
+from transom.services.engine.execution.lockstep_graphs import LockstepGraphs
 from transom.services.engine.execution.sampler import Sampler, read_scores, read_table, score
 from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
@@ -104,7 +105,7 @@ class ModelRunner:
         """(pages, bytes of a page)"""
         self.views = [view_of(pool, group, dtype) for group in layout.groups]
         self.block_copier = BlockCopier(pool, None, mesh.replica)
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: DecodeGraphs | LockstepGraphs | None = None
         self.tile_encoder: TileEncoder | None = None
         self._decoder = decoder
         self._mesh = mesh
@@ -133,9 +134,11 @@ class ModelRunner:
 
         timer = timer_for(self.pool.device)
         received = self._handover.blank_input(most_sequences)
+        exchange = self._decoder.exchange
+        make_graphs = DecodeGraphs if exchange is None else partial(LockstepGraphs, exchange, self._mesh.data)
         with timer.timing():
             try:
-                self.graphs = DecodeGraphs(
+                self.graphs = make_graphs(
                     self._forward, self._inputs, received, layout, most_sequences, record_on_all_ranks
                 )
             except CaptureError as error:
@@ -189,23 +192,22 @@ class ModelRunner:
         return self._inputs.place(array) if needs_copy else torch.from_numpy(array)
 
     def _prepare_pass(self, step: Step) -> Callable[[], Any]:
-        if step.batch is not None:
-            return partial(self._handover.run, self._upload_batch(step.batch, step.tiles), step.tokens)
-        return self._decoder.serve_other_replicas if step.is_filler else lambda: None
-
-    def _upload_batch(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> StagePass:
-        """Send the batch to the device, and return what runs it."""
-        forward: StagePass | None = None
-        if tiles:
-            assert self.tile_encoder is not None
-            placed = self.tile_encoder.masked(batch, tiles).converted(self._place)
-            forward = partial(self._forward, placed, images=self.tile_encoder.embeddings(tiles))
-        elif self.graphs:
-            forward = self.graphs.prepare(batch)
-        if forward is None:
-            forward = partial(self._forward, batch.converted(self._place))
+        """Send the step's batch to the device, and return what runs it."""
+        if not step.is_forward_pass:
+            return lambda: None
+        replay = None if self.graphs is None else self.graphs.prepare(step)
+        if step.batch is None:
+            return self._decoder.serve_other_replicas if replay is None else partial(replay, None)
+        forward = replay or self._place_batch(step.batch, step.tiles)
         self._inputs.send()
-        return forward
+        return partial(self._handover.run, forward, step.tokens)
+
+    def _place_batch(self, batch: Batch[Indices], tiles: tuple[TileRows, ...]) -> StagePass:
+        if not tiles:
+            return partial(self._forward, batch.converted(self._place))
+        assert self.tile_encoder is not None
+        placed = self.tile_encoder.masked(batch, tiles).converted(self._place)
+        return partial(self._forward, placed, images=self.tile_encoder.embeddings(tiles))
 
     def _forward(
         self, batch: Batch[Tensor], received: Tensor | None, images: Iterable[tuple[slice, Tensor]] = ()

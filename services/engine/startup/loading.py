@@ -175,8 +175,7 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     runner = runner_with(capacity.pages)
     host_pool = allocate_host_pool(layout, _host_pages(options, layout), runner.pool)
     runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
-    wants_graphs = placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs
-    if wants_graphs and decoder.exchange is None:
+    if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.sequences, recorder_for(device))
     return LoadedRank(spec, mesh, runner, capacity)
 
