@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def load_tile_encoder(
-    shard: Shard[Any], vision: VisionSpec | None, cache_bytes: int, embedding_dtype: torch.dtype, device: torch.device
+    shard: Shard[Any], vision: VisionSpec | None, cache_bytes: int, device: torch.device
 ) -> TileEncoder | None:
     """Only the first stage loads the tower, and tells the others whether it could. All ranks must call it together."""
     if vision is None:
@@ -32,8 +32,9 @@ def load_tile_encoder(
         tower = _load_tower(shard, vision)
         encoder = None if tower is None else TileEncoder(vision, tower, cache_bytes)
     else:
-        sized = torch.empty(vision.tokens_per_tile, shard.hidden_size, dtype=embedding_dtype, device="meta")
-        encoder = TileCounter(vision, lambda _: sized, cache_bytes)
+        dtype = shard.backend.activation_dtype
+        placeholder = torch.empty(vision.tokens_per_tile, shard.hidden_size, dtype=dtype, device="meta")
+        encoder = TileCounter(vision, lambda _: placeholder, cache_bytes)
     return encoder if shard.mesh.worker.min_over_ranks(int(encoder is not None), device) else None
 
 

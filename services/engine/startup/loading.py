@@ -108,10 +108,6 @@ class _Placement:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    @property
-    def activation_dtype(self) -> torch.dtype:
-        return torch.float32 if self.backend_name == "cpu" else self.dtype
-
 
 def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
     """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
@@ -145,7 +141,7 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
         devices.enter_device(device)
         mesh = rendezvous.join(device)
         decoder, tile_encoder = _load_weights(task, spec, placement, mesh, at_most, weights)
-        activation_dtype = placement.activation_dtype
+        activation_dtype = decoder.backend.activation_dtype
         handover = Handover(mesh, handed_width(spec.decoder, activation_dtype.itemsize), activation_dtype, device)
         input_buffers = InputBuffers(device)
         sampler = None
@@ -219,7 +215,7 @@ def _load_weights(
     with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
         decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only, layers)
         vision = sizing.vision_for(spec, options)
-        encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, placement.activation_dtype, device)
+        encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, device)
     return decoder, encoder
 
 
