@@ -12,11 +12,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from support.checkpoints import build_checkpoint, random_prompt
 from support.fleet import frozen, kill, process_at, served_fleet, urls_of, wait_until_whole
 from support.hooks.sitecustomize import SLOW
-from support.servers import metrics
+from support.servers import has_ended, metrics
+from support.waiting import eventually
 
+LAYOUT_HELP = "Other options go to `transom serve`, and give the workers a layout, as --data-parallel-size=2 does."
 CLIENTS = 4
 MODELS = ["gemma3", "qwen3.5", "deepseek-v4"]  # with windows, with recurrent layers, and with compressed attention
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8}
@@ -89,6 +93,26 @@ def freeze_some(service, context_urls, generation_urls):
     return len(victims)
 
 
+def break_a_rank(service, url):
+    """Kill or freeze for good one rank of a worker, and wait until all have ended."""
+    head = process_at(service, url)
+    ranks = [head, *(child for child in head.children() if " rank " in child.name())]
+    victim = random.choice(ranks)
+    # `serve` is held back, so that the router is sure to miss the worker before it is replaced.
+    with frozen(psutil.Process(service.process.pid)):
+        # Only another rank can end a frozen one.
+        random.choice([victim.kill, victim.suspend] if len(ranks) > 1 else [victim.kill])()
+        eventually(lambda: all(map(has_ended, ranks)), "all of its ranks have ended")
+        eventually(lambda: not any(each["ready"] for each in service.workers() if each["url"] == url), "it is missed")
+
+
+def pause_a_rank(service, url):
+    """Freeze any of a worker's processes, too briefly for the others to give it up."""
+    head = process_at(service, url)
+    with frozen(random.choice([head, *head.children()])):
+        time.sleep(0.5)
+
+
 class Usage(NamedTuple):
     mebibytes: int
     descriptors: int
@@ -105,7 +129,7 @@ def assert_no_growth(name, history):
     assert late.descriptors < early.descriptors + 20, f"the {name} grows"
 
 
-def run(service, seconds):
+def run(service, seconds, has_layout):
     context_urls = urls_of(service, "context")
     generation_urls = urls_of(service, "generation")
     # The first worker of each role is frozen but never killed, so that its memory can be watched.
@@ -119,8 +143,16 @@ def run(service, seconds):
     with load(service, different_requests=32) as counts:
         while time.monotonic() < deadline:
             time.sleep(random.uniform(0, 2))
-            if random.random() < 0.4:
-                counts["kills"] += kill_some(service, [context_urls[1], generation_urls[1]])
+            mortal_urls = [context_urls[1], generation_urls[1]]
+            is_deadly = random.random() < 0.4
+            if has_layout and is_deadly:
+                break_a_rank(service, random.choice(mortal_urls))
+                counts["broken ranks"] += 1
+            elif has_layout:
+                pause_a_rank(service, random.choice(context_urls + generation_urls))
+                counts["pauses"] += 1
+            elif is_deadly:
+                counts["kills"] += kill_some(service, mortal_urls)
             else:
                 counts["freezes"] += freeze_some(service, context_urls, generation_urls)
             time.sleep(1)
@@ -134,18 +166,18 @@ def run(service, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=LAYOUT_HELP, allow_abbrev=False)
     parser.add_argument("--seconds", type=float, default=600, help="for all models together")
     parser.add_argument("--model", action="append", help=f"a tiny checkpoint; by default {', '.join(MODELS)}")
-    options = parser.parse_args()
+    options, layout = parser.parse_known_args()
     os.environ["UCX_NET_DEVICES"] = "lo"
     names = options.model or MODELS
     for name in names:
         print(name)
         with tempfile.TemporaryDirectory() as folder:
             model = build_checkpoint(name, Path(folder))
-            with served_fleet(model, "--device=cpu") as fleet:
-                run(fleet, options.seconds / len(names))
+            with served_fleet(model, "--device=cpu", *layout) as fleet:
+                run(fleet, options.seconds / len(names), has_layout=bool(layout))
 
 
 if __name__ == "__main__":
