@@ -64,6 +64,8 @@ class Member:
     """Its number among its worker's replicas."""
     replicas: list["Member"] = field(init=False, repr=False)
     """All of them, with itself."""
+    first: "Member" = field(init=False, repr=False)
+    """The replica that has the worker's own address, and stands for the whole worker."""
     is_out_of_bounds: bool = False
     """It is a replica at an address to which the router does not connect."""
 
@@ -85,11 +87,7 @@ class Member:
 
     def __post_init__(self) -> None:
         self.replicas = [self]
-
-    @property
-    def first(self) -> "Member":
-        """The replica that has the worker's own address, and stands for the whole worker."""
-        return self.replicas[0]
+        self.first = self
 
     @property
     def key(self) -> MemberKey:
@@ -103,11 +101,11 @@ class Member:
 
     @property
     def trials(self) -> Count:
-        return self.replicas[0].counts.trials
+        return self.first.counts.trials
 
     @property
     def losses(self) -> Count:
-        return self.replicas[0].counts.losses
+        return self.first.counts.losses
 
     @property
     def reached_replicas(self) -> list["Member"]:
@@ -124,7 +122,7 @@ class Member:
 
     @property
     def has_trial(self) -> bool:
-        return self.trials.total > 0
+        return self.first.counts.trials.total > 0
 
     @property
     def is_lost_since_last_answer(self) -> bool:
@@ -297,6 +295,7 @@ class Fleet:
             url = replica_url(first.address, address)
             replica = Member(first.role, url, url, self.counts.for_new_worker(), index=index)
             replica.replicas = replicas
+            replica.first = first
             fault = why_out_of_bounds(first.address, address)
             if fault:
                 replica.is_out_of_bounds = True

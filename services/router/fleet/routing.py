@@ -254,12 +254,12 @@ class Routing:
         def rank(member: Member) -> tuple[bool, int, int]:
             return member.has_trial, self._cost(member, estimate), member.counts.last_pick.total
 
-        best: list[Member] = []
+        best_of_worker: dict[Member, Member] = {}
         for member in sorted(members, key=rank):
-            if all(each.first is not member.first for each in best):
-                best.append(member)
-            if len(best) == count:
+            best_of_worker.setdefault(member.first, member)
+            if len(best_of_worker) == count:
                 break
+        best = list(best_of_worker.values())
         if best:
             picks = self.fleet.counts.picks
             picks.add(1)
