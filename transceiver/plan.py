@@ -1,8 +1,8 @@
 """Numbers the slices of a transfer, and finds them in a pool. It works on arrays, since it runs on the event loop.
 
 Both sides make the same plan from the RequestInfo, so only numbers have to be sent. The wanted tokens of a group are
-cut into `stretches`, and a lane is the slices of one part of a block and one pairing of ranks. Lanes of one shape form a
-bundle. The slices are numbered as these loops would:
+cut into `stretches`, and a lane is the slices of one part of a block and one pairing of ranks. Lanes of one shape form
+a bundle. The slices are numbered as these loops would:
 
     between plain shardings                          with stages or stripes on either side
     for each group                                   for each group
