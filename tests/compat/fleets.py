@@ -22,6 +22,9 @@ WORKERS = {
     "generation": ["generation", "--tokens-per-block=4"],
     # What a context worker sends to this one travels as slices of pages.
     "wide-generation": ["generation", "--tokens-per-block=8", "--tensor-parallel-size=2"],
+    "staged-context": ["context", "--tokens-per-block=4", "--pipeline-parallel-size=2"],
+    "staged-generation": ["generation", "--tokens-per-block=4", "--pipeline-parallel-size=2"],
+    "striped-generation": ["generation", "--tokens-per-block=4", "--context-parallel-size=2", "--backend=torch"],
     "narrowing-context": ["context", "--tokens-per-block=4", "--transfer-dtype=fp8"],
     "fp8-context": ["context", "--tokens-per-block=4", "--kv-cache-dtype=fp8", "--backend=torch"],
     "fp8-generation": ["generation", "--tokens-per-block=4", "--kv-cache-dtype=fp8", "--backend=torch"],
