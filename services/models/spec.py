@@ -98,11 +98,6 @@ class ModelSpec:
             f"these sizes would: {', '.join(map(str, self.tensor_sizes))}"
         )
 
-    def check_ranks(self, ranks: int) -> None:
-        fault = self.tensor_fault(ranks)
-        if fault:
-            raise TransomError(fault)
-
     def describe_windows(self) -> str:
         counts = Counter(map(_describe_reach, self.decoder.mixers))
         return ", ".join(f"{count} layers with {reach}" for reach, count in counts.items())

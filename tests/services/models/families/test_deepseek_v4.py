@@ -1,6 +1,7 @@
 """DeepSeek V4 against Hugging Face: compressed attention, hyper-connections and hash layers."""
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -263,8 +264,7 @@ def test_yarn_lengthens_the_model_only_if_the_layers_with_entries_have_it(tmp_pa
 
 def test_ranks_must_have_whole_output_groups_or_parts_of_one(tmp_path):
     spec = read_spec(folder_with_config(tmp_path, **CONFIG | {"num_attention_heads": 12, "o_groups": 4}))
-    with pytest.raises(TransomError, match=r"12 query heads in 4 output groups; these sizes would: 1, 2, 4, 12$"):
-        spec.check_ranks(3)
+    assert re.search(r"12 query heads in 4 output groups; these sizes would: 1, 2, 4, 12$", spec.tensor_fault(3))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Gemma 4, against Hugging Face."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -204,5 +205,4 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, fields, message):
 def test_ranks_must_suit_every_shape_of_layer(tmp_path):
     heads = {"num_attention_heads": 12, "num_key_value_heads": 6, "num_global_key_value_heads": 4}
     spec = read_spec(folder_with_config(tmp_path, model_type="gemma4_text", **LARGE | heads))
-    with pytest.raises(TransomError, match=r"12 query heads and 4 KV heads; these sizes would: 1, 2, 12$"):
-        spec.check_ranks(3)
+    assert re.search(r"12 query heads and 4 KV heads; these sizes would: 1, 2, 12$", spec.tensor_fault(3))

@@ -1,5 +1,6 @@
 """What a recurrent layer's state asks of a whole worker, for both rules."""
 
+import re
 from dataclasses import fields, replace
 
 import pytest
@@ -10,7 +11,6 @@ from support.hybrid_checkpoints import RECURRENT, nemotron_h, qwen3_5
 from support.packers import BlockFp8, quantized_copies
 from support.pair import Pair
 from support.reference import TOLERANCE, assert_right, reference_logprobs
-from transom import TransomError
 from transom.kvcache import Tier
 from transom.services.models.config import read_spec
 from transom.services.models.layers.stacks import LayerStack
@@ -100,8 +100,9 @@ def test_decode_steps_are_replayed_even_with_wide_gates_beside_packed_rows(tiny,
 
 @pytest.mark.parametrize(("name", "heads"), [("qwen3.5", "2 recurrent key heads"), ("nemotron-h", "2 Mamba groups")])
 def test_ranks_that_would_split_a_key_head_are_refused(tiny, name, heads):
-    with pytest.raises(TransomError, match=f"--tensor-parallel-size 4 does not divide .*{heads}.* would: 1, 2$"):
-        read_spec(tiny(name)).check_ranks(4)
+    assert re.search(
+        f"--tensor-parallel-size 4 does not divide .*{heads}.* would: 1, 2$", read_spec(tiny(name)).tensor_fault(4)
+    )
 
 
 def test_the_identity_has_every_field(tiny):
