@@ -6,6 +6,9 @@ from functools import reduce
 import torch
 from torch import Tensor, distributed
 
+# torch 2.13 has deprecated the second name, which is the one that older releases have.
+_all_gather_in_place = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -36,7 +39,7 @@ class Ranks:
         if self.count == 1:
             return x[None]
         everyone = x.new_empty(self.count, *x.shape)
-        distributed.all_gather(list(everyone), x.contiguous(), group=self.group)
+        _all_gather_in_place(everyone.view(-1), x.contiguous().view(-1), group=self.group)
         return everyone
 
     def gather(self, x: Tensor) -> list[Tensor]:
