@@ -201,9 +201,10 @@ def test_a_pause_of_the_whole_worker_is_no_freeze_and_another_replicas_death_is_
 
 
 @pytest.mark.wide
-def test_sigterm_drains_all_replicas_and_none_leaves_before_the_last(worker):
+def test_sigterm_drains_all_replicas_and_none_leaves_while_another_needs_its_experts(worker, tiny):
+    worker.model = tiny("gpt-oss")
     port = free_port()
-    worker.start(2, *TWO_BY_TWO, f"--port={port}")
+    worker.start(2, *TWO_BY_TWO, "--enable-expert-parallel", f"--port={port}")
     other_url = worker.machines[0].wait_for(r"the other replicas serve at (\S+)")[1]
     with ThreadPoolExecutor(1) as threads:
         with frozen(worker.ranks[3]):
