@@ -39,7 +39,7 @@ _LEAST_SILENCE_WHILE_LOADING_SECONDS = 80.0
 # A head's children die with it, and their wires may close first.
 _SECONDS_FOR_ALL_DEATHS = 0.05
 _SECONDS_FOR_LAST_WORDS = 0.1
-_SECONDS_FOR_THE_HEAD_TO_END = 1.0
+_SECONDS_FOR_THE_HEAD_TO_END = 3.0
 
 
 class Pulse(Message):
