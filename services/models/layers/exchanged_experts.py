@@ -99,9 +99,11 @@ class ExchangedExperts(Generic[Array]):
         one_each = [1] * self._replicas.count
         sent = is_sent.sum(dim=1)
         received = self._replicas.all_to_all(sent, one_each, one_each)
+        sent_counts, received_counts = torch.stack([sent, received]).tolist()
+        tokens = is_sent.nonzero_static(size=sum(sent_counts))[:, 1]  # `nonzero` would wait a second time.
         rows = is_sent.flatten().cumsum(0, dtype=torch.int32).view(is_sent.shape) - 1
         places = rows.where(is_sent, NO_PLACE).T.contiguous()
-        return _Route(is_sent.nonzero()[:, 1], places, sent.tolist(), received.tolist())
+        return _Route(tokens, places, sent_counts, received_counts)
 
     def _route_to_all(self, tokens: int) -> _Route:
         """Fixed shapes need room for every token at every replica. One that has none of its experts replies zeros."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, Protocol
 
 import torch
+from torch import Tensor
 
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
@@ -47,16 +48,17 @@ def load_routed_experts(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Rout
     replicas = shard.mesh.data
     shares = [_experts_of(shard.mesh, replica, spec.experts) for replica in range(replicas.count)]
     local = _load_local_experts(replace(shard, ranks=Ranks()), spec, prefix, shares[replicas.index])
+    backend = shard.backend
+    inputs = spec.latent_size or shard.hidden_size
+    no_tokens = backend.tensor(backend.array(torch.empty(0, inputs, dtype=backend.activation_dtype)))
+    _warm_up(local, no_tokens)
     if shard.exchange is None:
         return local
 
     holders = torch.zeros(spec.experts, replicas.count, dtype=torch.bool)
     for replica, share in enumerate(shares):
         holders[share, replica] = True
-    backend = shard.backend
-    no_tokens = torch.empty(0, spec.latent_size or shard.hidden_size, dtype=backend.activation_dtype)
-    on_device = backend.tensor(backend.array(no_tokens))
-    return ExchangedExperts(backend, local, replicas, shard.exchange, holders, on_device, spec.top_k)
+    return ExchangedExperts(backend, local, replicas, shard.exchange, holders, no_tokens, spec.top_k)
 
 
 def _experts_of(mesh: Mesh, replica: int, experts: int) -> slice:
@@ -65,6 +67,15 @@ def _experts_of(mesh: Mesh, replica: int, experts: int) -> slice:
     holders = mesh.data.count * stage.count
     assert holders <= experts, "two ranks would have the same expert, and add it twice"
     return Ranks(replica * stage.count + stage.index, holders).share(experts)
+
+
+def _warm_up(experts: LocalExperts[Array], no_tokens: Tensor) -> None:
+    """Compile the kernels for few rows and for many. A trial step's tokens are all alike, and miss most ranks."""
+    for tokens in (1, len(experts.ids) + 1):
+        x = no_tokens.new_zeros(tokens, no_tokens.shape[1])
+        expert_ids = x.new_full((tokens, experts.spec.top_k), experts.ids.start, dtype=torch.int32)
+        weights = torch.ones_like(expert_ids, dtype=torch.float32)
+        experts(*map(experts.backend.array, (x, expert_ids, weights)))
 
 
 def _load_local_experts(shard: Shard[Array], spec: MoeSpec, prefix: str, own: slice) -> LocalExperts[Array]:

@@ -20,7 +20,7 @@ from support.pair import Pair
 from support.published_formats import published_copies
 from support.reference import assert_right
 from transom import TransomError
-from transom.services.kernels.torch.backend import TorchBackend
+from transom.services.kernels.torch.backend import TorchBackend, TorchStack
 from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.layers import exchanged_experts
 from transom.services.models.layers.exchanged_experts import ExchangedExperts
@@ -93,7 +93,7 @@ def test_every_family_is_right(checkpoint, name, sizes):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("name", ["mxfp4", "act-order", "mixed", "deepseek-v4-fp4"])
+@pytest.mark.parametrize("name", ["mxfp4", "act-order", "mixed", "kimi-int4"])
 def test_quantized_experts_answer_as_their_twins(checkpoint, tiny, tmp_path, name):
     if name == "mxfp4":
         copies = mxfp4_copies(tiny("gpt-oss"), tmp_path)
@@ -143,6 +143,15 @@ def test_a_rank_reads_only_its_own_experts(checkpoint, monkeypatch):
 
     # These are each replica's first rank. The second ones have experts 1, and 3 and 4.
     assert on_replicas(checkpoint("mixtral"), experts_read, **layout(data=2, tensor=2)) == [[0], [2]]
+
+
+@pytest.mark.wide
+def test_ranks_that_no_trial_token_reaches_are_warmed_up_too(checkpoint, monkeypatch):
+    rows = []
+    multiply = TorchStack.multiply_runs
+    monkeypatch.setattr(TorchStack, "multiply_runs", lambda *given: rows.append(len(given[1])) or multiply(*given))
+    for counts in on_replicas(checkpoint("mixtral"), lambda _: rows, **layout(data=5)):
+        assert len(counts) >= 2 * ROTARY["num_hidden_layers"] and max(counts) > 1
 
 
 @pytest.mark.parametrize("expert", [0, wide(4)])
