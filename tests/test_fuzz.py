@@ -22,5 +22,6 @@ def test_a_short_run_tries_every_kind_of_case_and_finds_no_fault():
 def test_the_fuzzer_knows_every_kind_of_message():
     modules = [module.__name__ for module in (channel, generate, transfer, workers)]
     kinds = {kind for kind in Message.__subclasses__() if kind.__module__ in modules}
-    parts = {generate.Sampling, channel.PackedTokens, channel.StreamOutput, transfer.WantedBlocks, workers.WorkerStatus}
+    parts = {generate.Sampling, channel.PackedTokens, channel.StreamOutput, transfer.WantedBlocks}
+    parts |= {workers.WorkerStatus, workers.ReplicaAddress}
     assert kinds - parts == set(wire.KINDS)

@@ -12,7 +12,7 @@ from transom.kvcache import Layout
 from transom.proto import channel, generate, transfer
 from transom.proto.codec import ProtocolError, decode, encode
 from transom.proto.tokens import token_buffer
-from transom.proto.workers import WorkerInfo
+from transom.proto.workers import ReplicaAddress, WorkerInfo
 from transom.transceiver.cache_specs import EntrySpec, KvSpec, StateSpec
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.sharding import Sharding
@@ -30,6 +30,7 @@ _INFO = WorkerInfo(
     transfer_all_blocks=False,
     model={"m": "1"},
     transport={"sharding": _SHARDING.announcement},
+    other_replicas=(ReplicaAddress(port=1, host="127.0.0.1"),),
 )
 _TOKEN = generate.Token(id=1, logprob=-0.5, top=((1, -0.5),), finish="stop")
 _SAMPLING = generate.Sampling(seed=1, logit_bias=((1, 2.0),), stop_tokens=(2,), top_logprobs=1)

@@ -52,6 +52,7 @@ def test_the_manager_admits_what_plan_promises_for_gemma_27b(tmp_path):
         "unused_bytes": 0,
         "transfer_bytes": 0,
         "transfer_bytes_all_blocks": 512 * 62 * 8192,
+        "pairs": [{"context_rank": 0, "generation_rank": 0, "bytes": 512 * 62 * 8192}],
     }
     for row in plan["lengths"]:
         assert prefilled_at_once(layout, pages, [row["tokens"]] * 9) == row["concurrent_requests"]
