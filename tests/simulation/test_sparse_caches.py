@@ -53,8 +53,8 @@ def a_row_short(stretches):
 
 
 def land_every_entry_in_the_first_row(real):
-    def spans(self, side, group, stretches, pages):
-        found = real(self, side, group, stretches, pages)
+    def spans(self, side, group, stretches, pages, stage):
+        found = real(self, side, group, stretches, pages, stage)
         geometry = self._geometries[group]
         if geometry.spec.label == "compressed-3" and not side.is_sender:
             for span in found:
