@@ -6,12 +6,13 @@ import pytest
 
 from simulation import faults, world
 from simulation.worker import Worker
-from support.suspension import suspend
 from transom.services.engine.replicas.lockstep import Lockstep, Turn
+
+SHARDED = faults.FIRST_SHARDED_SEED
 
 
 class Replica(Worker):
-    """Like a real one, it cannot end a forward pass until all replicas have launched it."""
+    """As in a real one, none of its stages can finish a forward pass until that stage of every replica has come to it."""
 
     def __init__(self, replicas, clock, network, name, role, shape):
         self.replicas = replicas
@@ -19,6 +20,7 @@ class Replica(Worker):
         self.passes = []
         """For each that it has launched, whether it was a filler."""
         self.ended_passes = self.queued_fillers = 0
+        self.waiting_stages = set()
         self.lockstep = Lockstep(self.stages)
         replicas.append(self)
         super().__init__(clock, network, name, role, shape, pacer=self)
@@ -44,15 +46,18 @@ class Replica(Worker):
             self.queued_fillers += self.ended_passes < len(self.passes)
         if step.is_forward_pass:
             self.passes.append(step.is_filler)
-            for other in self.replicas:
-                self.clock.after(0, other.do, lambda: None)
 
-    async def launch_sampling(self, step):
-        while step.is_forward_pass and any(len(each.passes) <= self.ended_passes for each in self.replicas):
-            await suspend()
-        result = await super().launch_sampling(step)
-        self.ended_passes += step.is_forward_pass
-        return result
+    def _finish_stage(self, stage):
+        if self.device.next_step_of(stage).is_forward_pass:
+            self.waiting_stages.add(stage)
+            if not all(stage in each.waiting_stages for each in self.replicas):
+                return
+            for each in self.replicas:
+                each.waiting_stages.remove(stage)
+                each.ended_passes += stage == self.stages - 1
+                self.clock.after(0, each.do, Worker._finish_stage, each, stage)
+        else:
+            super()._finish_stage(stage)
 
 
 def add_passing_fault(world):
@@ -71,10 +76,12 @@ def simulate(seeds, monkeypatch):
     by_role = defaultdict(list)
 
     def start_replica(clock, network, name, role, shape):
-        return Replica(by_role[role], clock, network, name, role, shape)
+        replicas = by_role[role]
+        return Replica(replicas, clock, network, name, role, replicas[0].shape if replicas else shape)
 
     monkeypatch.setattr(world, "Worker", start_replica)
     monkeypatch.setattr(faults, "add_fault", add_passing_fault)
+    monkeypatch.setattr(faults, "add_rank_fault", add_passing_fault)
     counts = Counter()
     for seed in seeds:
         by_role.clear()
@@ -85,14 +92,20 @@ def simulate(seeds, monkeypatch):
             assert not any(map(all, passes)), f"with seed {seed}, a pass was all fillers"
             counts["shared passes"] += sum(each.count(False) > 1 for each in passes)
             counts["fillers"] += sum(map(sum, passes))
+            counts["fillers in pipelines"] += sum(map(sum, passes)) * (replicas[0].stages > 1)
             counts["queued fillers"] += sum(each.queued_fillers for each in replicas)
     return counts
 
 
-@pytest.mark.parametrize("seeds", [range(3, 6), pytest.param(range(6, 1200, 60), marks=pytest.mark.wide)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [[5, SHARDED + 1, SHARDED + 2], pytest.param(range(6, 2 * SHARDED, 200), marks=pytest.mark.wide)],
+    ids=["few", "many"],
+)
 def test_replicas_answer_every_request_and_then_all_rest(seeds, monkeypatch):
     counts = simulate(seeds, monkeypatch)
-    assert all(counts[each] for each in ("finished", "shared passes", "fillers", "queued fillers")), counts
+    cases = ("finished", "shared passes", "fillers", "queued fillers", "fillers in pipelines")
+    assert all(counts[case] for case in cases), counts
 
 
 @pytest.mark.wide
