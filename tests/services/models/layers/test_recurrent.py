@@ -100,9 +100,8 @@ def test_decode_steps_are_replayed_even_with_wide_gates_beside_packed_rows(tiny,
 
 @pytest.mark.parametrize(("name", "heads"), [("qwen3.5", "2 recurrent key heads"), ("nemotron-h", "2 Mamba groups")])
 def test_ranks_that_would_split_a_key_head_are_refused(tiny, name, heads):
-    assert re.search(
-        f"--tensor-parallel-size 4 does not divide .*{heads}.* would: 1, 2$", read_spec(tiny(name)).tensor_fault(4)
-    )
+    fault = read_spec(tiny(name)).tensor_fault(4)
+    assert re.search(f"--tensor-parallel-size 4 does not divide .*{heads}.* would: 1, 2$", fault)
 
 
 def test_the_identity_has_every_field(tiny):
