@@ -1,5 +1,7 @@
-"""A real context worker of three stages, and a receiver in the test's own process, on UCX."""
+"""Real workers of three stages, which are at different steps."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import httpx
@@ -10,7 +12,7 @@ from support.checkpoints import random_prompt
 from support.fleet import frozen
 from support.pair import Pair
 from support.reference import assert_right
-from support.servers import TINY, Forked
+from support.servers import TINY, Forked, metrics, started_apart
 from support.waiting import PATIENCE_SECONDS
 from transom.proto.codec import decode
 from transom.proto.workers import WorkerInfo
@@ -21,7 +23,7 @@ from transom.transceiver.ucx.link import UcxLink
 
 
 class Receiver:
-    """A Pair's generation side, with a real link."""
+    """A Pair's generation side, with a real link to a worker in other processes."""
 
     def __init__(self, model):
         self.pair = Pair(model, backend="torch")
@@ -73,3 +75,28 @@ def test_the_first_stage_runs_three_chunks_and_sends_them_while_the_second_is_fr
             receiver.link.close()
         assert_right(model, prompt, client.answer)
         assert not receiver.pair.failures
+
+
+@pytest.mark.wide
+def test_replies_that_take_turns_and_preempt_each_other_are_the_same_as_alone(tiny):
+    regex = "([a-f]{3}[0-9]){12}"
+    kinds = [
+        {"guided_regex": regex},
+        {"ignore_eos": True, "repetition_penalty": 1.5, "frequency_penalty": 0.5},
+        {"ignore_eos": True, "echo": True},
+    ]
+    generation = ["--pipeline-parallel-size=3", "--kv-cache-size=48KiB", "--max-num-tokens=32"]
+    with started_apart(tiny("gemma2"), *TINY, role_options={"generation": generation}) as service:
+
+        def reply(number, salt):
+            extra = kinds[number % len(kinds)] | {"cache_salt": salt}
+            fields = {"temperature": 1, "seed": number, "logprobs": 2, "extra_body": extra}
+            return service.complete(random_prompt(5 + 4 * number, number), 48, **fields).choices[0]
+
+        alone = [reply(number, "alone") for number in range(9)]
+        with ThreadPoolExecutor(9) as threads:
+            together = list(threads.map(reply, range(9), ["together"] * 9))
+        assert together == alone
+        assert all(re.fullmatch(regex, choice.text) for choice in together[:: len(kinds)])
+        assert metrics(service.worker_url("generation"))["preemptions_total",]
+        service.assert_clean()
