@@ -146,7 +146,8 @@ def run(service, seconds, has_layout):
             mortal_urls = [context_urls[1], generation_urls[1]]
             is_deadly = random.random() < 0.4
             if has_layout and is_deadly:
-                break_a_rank(service, random.choice(mortal_urls))
+                # In turns, since `serve` waits longer and longer to restart a worker that keeps dying.
+                break_a_rank(service, mortal_urls[counts["broken ranks"] % 2])
                 counts["broken ranks"] += 1
             elif has_layout:
                 pause_a_rank(service, random.choice(context_urls + generation_urls))

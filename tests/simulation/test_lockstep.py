@@ -12,7 +12,7 @@ SHARDED = faults.FIRST_SHARDED_SEED
 
 
 class Replica(Worker):
-    """As in a real one, none of its stages can finish a forward pass until that stage of every replica has come to it."""
+    """As in a real one, no stage can finish a forward pass until that stage of every replica has come to it."""
 
     def __init__(self, replicas, clock, network, name, role, shape):
         self.replicas = replicas
