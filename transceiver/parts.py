@@ -15,6 +15,7 @@ from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.transceiver.cache_specs import CacheSpec, have_one_shape
 from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Cut, Integers
+from transom.transceiver.stretches import length_on_link
 
 
 class Places(NamedTuple):
@@ -181,15 +182,14 @@ class Geometry(NamedTuple):
         parts = (part.of_caches(caches, 1) for part in self.parts)
         return sum(part.slice_count(heads) * self.slice_bytes(part, heads, tokens) for part in parts)
 
-    def blocks_bytes(self, receiver: Sharding, positions: Collection[int], length: int) -> int:
+    def blocks_bytes(self, sender: Sharding, receiver: Sharding, positions: Collection[int], length: int) -> int:
         """What travels to all of a receiver's ranks for some of its blocks, in a sequence of `length` tokens."""
         spec = self.spec
         if not positions:
             return 0
         block_size = receiver.tokens_per_block
-        rows = len(positions) * block_size
-        if spec.can_rewind and (spec.tokens_per_row > 1 or not receiver.is_plain):
-            rows = _finished_rows(positions, block_size, spec.tokens_per_row, length)
+        end = length_on_link(spec, sender, receiver, length)
+        rows = _finished_rows(positions, block_size, spec.tokens_per_row, end)
         ranks = receiver.tensor_ranks * (1 if spec.is_cut_by_position else receiver.context_ranks)
         return ranks * self.size_bytes(len(self.caches), receiver.heads_per_rank(spec.heads), rows)
 
@@ -210,7 +210,11 @@ def slice_caches_of(geometries: Iterable[Geometry], sharding: Sharding) -> int:
 
 def _finished_rows(positions: Collection[int], block_size: int, rate: int, length: int) -> int:
     """How many rows end in some blocks. A range of them is not listed, since `transom plan` takes any length."""
-    if isinstance(positions, range) and positions:
+    if rate == 1:  # Only the sequence's last block can be short.
+        last_position, last_rows = divmod(length, block_size)
+        is_short = last_rows > 0 and last_position in positions
+        return len(positions) * block_size - (block_size - last_rows if is_short else 0)
+    if isinstance(positions, range):
         return min(positions.stop * block_size, length) // rate - positions.start * block_size // rate
     starts = np.fromiter(positions, np.int64) * block_size
     rows = np.minimum(starts + block_size, length) // rate - starts // rate

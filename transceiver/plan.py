@@ -27,7 +27,7 @@ from transom.transceiver.parts import Geometry, Part, Places, slice_caches_of
 from transom.transceiver.sharding import Sharding, are_plain
 from transom.transceiver.slices import Pairing, pair_ranks
 from transom.transceiver.spans import Conversion, Cut, Integers, Span
-from transom.transceiver.stretches import Comb, Stretches, stretches_in
+from transom.transceiver.stretches import Comb, Stretches, length_on_link, stretches_in
 
 
 class Side(NamedTuple):
@@ -69,8 +69,8 @@ class Plan:
         length: int,
     ) -> None:
         self._geometries = geometries
-        self._sender = sender
-        self._receiver = receiver
+        self.sender = sender
+        self.receiver = receiver
         self.stretches: list[Integers] = []
         """For each group, the first token of each stretch."""
         self.group_bytes: list[int] = []
@@ -78,12 +78,12 @@ class Plan:
         self.slice_count = 0
         self._bundles: list[list[_Bundle]] = []
 
-        is_plain = are_plain(sender, receiver)
-        bundles_of = self._plain_bundles if is_plain else self._sharded_bundles
+        bundles_of = self._plain_bundles if are_plain(sender, receiver) else self._sharded_bundles
         stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
         for geometry, positions in zip(geometries, wanted, strict=True):
             spec = geometry.spec
-            stretches = stretches_in(spec, positions, receiver.tokens_per_block, stretch_tokens, length, is_plain)
+            end = length_on_link(spec, sender, receiver, length)
+            stretches = stretches_in(spec, positions, receiver.tokens_per_block, stretch_tokens, end)
             pairings = pair_ranks(spec, geometry.caches, sender, receiver)
             bundles = list(bundles_of(geometry, stretches, pairings, self.slice_count))
             self.stretches.append(stretches.first_tokens)
@@ -106,7 +106,7 @@ class Plan:
         self, geometry: Geometry, stretches: Stretches, pairings: Sequence[Pairing], first_number: int
     ) -> Iterator[_Bundle]:
         heads = pairings[0].heads
-        in_one_page = gcd(*(slice_caches_of(self._geometries, each) for each in (self._sender, self._receiver)))
+        in_one_page = gcd(*(slice_caches_of(self._geometries, each) for each in (self.sender, self.receiver)))
         alike = defaultdict(list)
         for pairing in pairings:
             piece_caches = gcd(in_one_page, pairing.sender.first_cache, pairing.receiver.first_cache, pairing.caches)
@@ -125,7 +125,7 @@ class Plan:
     def stretches_of_stage(self, stage: int) -> list[range]:
         """For each group, the stretches that a stage of the sender ships: all, or none if it lacks the group."""
         return [
-            range(len(stretches) if self._sender.by_stage(geometry.caches)[stage] else 0)
+            range(len(stretches) if self.sender.by_stage(geometry.caches)[stage] else 0)
             for geometry, stretches in zip(self._geometries, self.stretches, strict=True)
         ]
 
@@ -156,7 +156,7 @@ class Plan:
         return spans
 
     def _sharding_of(self, side: Side) -> Sharding:
-        return self._sender if side.is_sender else self._receiver
+        return self.sender if side.is_sender else self.receiver
 
 
 def _size_bytes(geometry: Geometry, bundle: _Bundle) -> int:

@@ -22,6 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transom.transceiver.cache_specs import CacheSpec
+from transom.transceiver.sharding import Sharding, are_plain
 from transom.transceiver.spans import Integers
 
 
@@ -85,10 +86,17 @@ class Stretches(NamedTuple):
             yield indices[-1:], self.last_rows
 
 
+def length_on_link(spec: CacheSpec, sender: Sharding, receiver: Sharding, length: int) -> int:
+    """A sequence's length, with any tokens past its end whose rows travel all the same."""
+    if spec.can_rewind and spec.tokens_per_row == 1 and are_plain(sender, receiver):
+        return length + -length % min(sender.tokens_per_block, receiver.tokens_per_block)
+    return length
+
+
 def stretches_in(
-    spec: CacheSpec, positions: Sequence[int], tokens_per_block: int, stretch_tokens: int, length: int, is_plain: bool
+    spec: CacheSpec, positions: Sequence[int], tokens_per_block: int, stretch_tokens: int, length: int
 ) -> Stretches:
-    """The stretches of the receiver's blocks at `positions`, in a sequence of `length` tokens."""
+    """The stretches of the receiver's blocks at `positions`, in a sequence whose `length_on_link` is `length`."""
     if not spec.can_rewind:
         return Stretches(np.array([length - 1] if positions else [], np.int64), rows=1, last_rows=1)
 
@@ -103,6 +111,6 @@ def stretches_in(
 
     first_tokens = (block_starts + np.arange(0, longest_block, stretch_tokens)).ravel()
     first_tokens = first_tokens[first_tokens + rate <= length]
-    if (rate == 1 and is_plain) or not len(first_tokens):
+    if not len(first_tokens):
         return Stretches(first_tokens, rows, last_rows=rows)
     return Stretches(first_tokens, rows, last_rows=min(rows, (length - int(first_tokens[-1])) // rate))

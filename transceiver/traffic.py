@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from transom.transceiver.cache_specs import CacheSpec
 from transom.transceiver.parts import Geometry
-from transom.transceiver.sharding import Sharding, are_plain
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.slices import pair_ranks
-from transom.transceiver.stretches import Comb
+from transom.transceiver.stretches import Comb, length_on_link
 
 
 def pair_bytes(
@@ -17,16 +17,12 @@ def pair_bytes(
 
     `blocks` has, for each group, positions of the receiver's blocks in a sequence of `length` tokens.
     """
-    stretch_tokens = min(sender.tokens_per_block, receiver.tokens_per_block)
+    block_size = receiver.tokens_per_block
     sizes: Counter[tuple[int, int]] = Counter()
     for geometry, positions in zip(geometries, blocks, strict=True):
         spec = geometry.spec
-        end = length
-        if are_plain(sender, receiver) and spec.tokens_per_row == 1:  # The last stretch then travels whole.
-            end += -length % stretch_tokens
-        tokens = range(
-            positions.start * receiver.tokens_per_block, min(positions.stop * receiver.tokens_per_block, end)
-        )
+        end = length_on_link(spec, sender, receiver, length)
+        tokens = range(positions.start * block_size, min(positions.stop * block_size, end))
         for pairing in pair_ranks(spec, geometry.caches, sender, receiver):
             rows = _rows_in(tokens, spec, pairing.tokens)
             if rows:

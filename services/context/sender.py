@@ -255,9 +255,9 @@ class KvSender:
         stats = self._engine.stats
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
-        receiver = sharding_of(prefill.request)
         geometries = geometries_on_link(self._engine, prefill.request.link_dtype)
-        stats.transfers.add(receiver, geometries, prefill.wanted, prefill.plan.group_bytes, tokens)
+        plan = prefill.plan
+        stats.transfers.add(plan.sender, plan.receiver, geometries, prefill.wanted, plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds
         log.info(
             "sent %d blocks for %d tokens, %d of them cached",

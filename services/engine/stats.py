@@ -50,6 +50,7 @@ class TransferTotals:
 
     def add(
         self,
+        sender: Sharding,
         receiver: Sharding,
         geometries: Sequence[Geometry],
         moved: Sequence[Sequence[int]],
@@ -69,8 +70,8 @@ class TransferTotals:
             outside_window = set(range(written.start, live.start)).difference(positions)
             already_cached = set(live).difference(positions)
             self.blocks[index] += len(positions)
-            self.bytes_outside_windows += geometry.blocks_bytes(receiver, outside_window, tokens)
-            self.bytes_already_cached += geometry.blocks_bytes(receiver, already_cached, tokens)
+            self.bytes_outside_windows += geometry.blocks_bytes(sender, receiver, outside_window, tokens)
+            self.bytes_already_cached += geometry.blocks_bytes(sender, receiver, already_cached, tokens)
 
 
 class Stats:

@@ -42,6 +42,7 @@ from transom.services.kvcache.keys import prompt_keys
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.plan import Plan, Side
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class KvReceiver:
             self._count_failure(stream, stream.obstacle, remedy="prefilling locally")
         elif sequence.remote_prefill and sequence.uncomputed_tokens == 1:
             # All of it was cached here, which counts as a transfer of nothing.
-            self._count_transfer(stream, missing, group_bytes=[])
+            self._count_transfer(stream, sharding_of(stream.contexts_left[0]), missing, group_bytes=[])
         stream.obstacle = None
 
     def ask_context(self, stream: Stream, missing: list[list[int]], now: float) -> None:
@@ -257,7 +258,7 @@ class KvReceiver:
     def _resume(self, stream: Stream, moved: list[list[int]], plan: Plan) -> None:
         """Let a stream run, now that all its blocks are filled."""
         self._engine.scheduler.advance(stream.sequence, _prefilled_tokens(stream.sequence))
-        self._count_transfer(stream, moved, plan.group_bytes)
+        self._count_transfer(stream, plan.sender, moved, plan.group_bytes)
 
     def _on_failed(self, stream: Stream, transfer: IncomingTransfer, reason: str) -> None:
         stream.transfer = None
@@ -267,11 +268,11 @@ class KvReceiver:
         if stream.request.reports_lost_context and not transfer.was_refused:
             self._fail(stream, Failure(reason=reason, lost_context=transfer.route.peer))
 
-    def _count_transfer(self, stream: Stream, moved: list[list[int]], group_bytes: list[int]) -> None:
+    def _count_transfer(self, stream: Stream, sender: Sharding, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
         geometries = geometries_on_link(engine, stream.kv_path.link)
-        engine.stats.transfers.add(engine.sharding, geometries, moved, group_bytes, tokens)
+        engine.stats.transfers.add(sender, engine.sharding, geometries, moved, group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1

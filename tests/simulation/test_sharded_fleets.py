@@ -32,7 +32,7 @@ def send_from_the_neighbouring_rank(real):
 
     def spans(self, side, *arguments):
         found = real(self, side, *arguments)
-        if not side.is_sender or self._sender.tensor_ranks == 1:
+        if not side.is_sender or self.sender.tensor_ranks == 1:
             return found
         return [replace(span, rank=span.rank ^ 1, peer=span.peer or side.peer_addresses[0]) for span in found]
 
@@ -42,7 +42,7 @@ def send_from_the_neighbouring_rank(real):
 def send_the_first_stripe_to_every_context_rank(real):
     def spans(self, side, *arguments):
         found = real(self, side, *arguments)
-        if not side.is_sender or self._receiver.context_ranks == 1:
+        if not side.is_sender or self.receiver.context_ranks == 1:
             return found
         return [replace(span, shift_bytes=0) for span in found]
 

@@ -12,6 +12,7 @@ from support.marked_pools import UNTOUCHED, marked_ends
 from support.sparse_caches import V4_FLASH
 from transom.kvcache import Layout
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
+from transom.transceiver import parts
 from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.sharding import Sharding
@@ -126,20 +127,24 @@ def spans_of_stage(sender, plan, stage, first_chunk):
 
 def check_sizes(sender, receiver, wanted, plan, moved):
     """What `transom plan` and the metrics count without a plan."""
+    shardings = sender.sharding, receiver.sharding
     for geometries in (sender.layout.geometries, receiver.layout.geometries):
         if all(isinstance(blocks, range) for blocks in wanted):
-            assert pair_bytes(geometries, sender.sharding, receiver.sharding, wanted, sender.length) == moved
-        if not receiver.sharding.is_plain:
-            groups = zip(geometries, wanted, strict=True)
-            sizes = [geometry.blocks_bytes(receiver.sharding, blocks, sender.length) for geometry, blocks in groups]
-            assert sizes == plan.group_bytes
+            assert pair_bytes(geometries, *shardings, wanted, sender.length) == moved
+        groups = zip(geometries, wanted, strict=True)
+        sizes = [geometry.blocks_bytes(*shardings, blocks, sender.length) for geometry, blocks in groups]
+        assert sizes == plan.group_bytes
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.wide)])
-def test_every_live_entry_arrives_exactly_once_at_the_rank_that_needs_it_and_nothing_else_travels(examples):
+def test_every_live_entry_arrives_exactly_once_at_the_rank_that_needs_it_and_nothing_else_travels(
+    examples, monkeypatch
+):
     @settings(max_examples=examples, deadline=None)
-    @given(transfers())
-    def check(transfer):
+    @given(transfers(), st.sampled_from([PACKED_MESSAGE_BYTES, 200]))
+    def check(transfer, message_bytes):
+        # With short messages a block takes several slices, as it does in a large model.
+        monkeypatch.setattr(parts, "PACKED_MESSAGE_BYTES", message_bytes)
         check_transfer(*transfer)
 
     check()

@@ -90,7 +90,7 @@ def check_transfer(transfer):
     plan = sender.plan(sender, receiver)
     assert sorted(number for span in sources for number in span.numbers) == list(range(plan.slice_count))
     assert sum(plan.group_bytes) == sum(span.size_bytes for span in sources) == np.count_nonzero(expected != UNTOUCHED)
-    if sender.sharding.tokens_per_block >= receiver.sharding.tokens_per_block:
-        live = list(zip(receiver.layout.geometries, receiver.layout.live_blocks(receiver.length), strict=True))
-        assert plan.group_bytes == [each.blocks_bytes(receiver.sharding, at, receiver.length) for each, at in live]
-        assert plan.group_bytes == [each.blocks_bytes(receiver.sharding, {*at}, receiver.length) for each, at in live]
+    shardings = sender.sharding, receiver.sharding
+    live = list(zip(receiver.layout.geometries, receiver.layout.live_blocks(receiver.length), strict=True))
+    assert plan.group_bytes == [each.blocks_bytes(*shardings, at, receiver.length) for each, at in live]
+    assert plan.group_bytes == [each.blocks_bytes(*shardings, {*at}, receiver.length) for each, at in live]

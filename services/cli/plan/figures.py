@@ -121,10 +121,10 @@ def _worker_figures(
     }
 
 
-def _average_block_bytes(geometry: Geometry, receiver: Sharding) -> int:
+def _average_block_bytes(geometry: Geometry, sharding: Sharding) -> int:
     """On the link. Blocks may differ in how many entries end in them, in a cycle of `tokens_per_row` blocks."""
     blocks = geometry.spec.tokens_per_row
-    return geometry.blocks_bytes(receiver, range(blocks), blocks * receiver.tokens_per_block) // blocks
+    return geometry.blocks_bytes(sharding, sharding, range(blocks), blocks * sharding.tokens_per_block) // blocks
 
 
 def _figures_at_length(capacity: sizing.Capacity, tokens: int, on_link: Layout, sender: Sharding) -> Plan:

@@ -103,6 +103,15 @@ def test_only_the_blocks_that_generation_is_missing_travel(model):
     assert len(pair.generation.sent) == 2
 
 
+def test_a_cached_prompt_saves_the_bytes_that_it_took_from_that_context_worker(model):
+    pair, prompt = Pair(model, generation={"tokens_per_block": 16}), random_prompt(38)
+    totals = pair.generation.engine.stats.transfers
+    for _ in range(2):
+        pair.answer(prompt, max_tokens=1)
+    assert len(pair.generation.sent) == 1
+    assert totals.bytes_already_cached == sum(totals.bytes)
+
+
 def test_few_uncached_tokens_are_prefilled_locally(model):
     pair, prompt = Pair(model), random_prompt(40)
     for extra, requests in ((0, 1), (5, 1), (20, 2)):
