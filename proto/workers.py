@@ -148,7 +148,10 @@ def _sharding_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
     is_plain = not (generation.sharding or context.sharding)
     if is_plain or both_can(generation, context, Capability.SHARDED_TRANSFER):
         return None
-    return "release or the generation worker's is too old for a transfer with pipeline or context parallelism"
+    too_old = "too old for a transfer with pipeline or context parallelism"
+    if context.sharding and not context.capabilities:  # Every release that has shardings lists its capabilities.
+        return f"capabilities were dropped by the router, which is {too_old}"
+    return f"release or the generation worker's is {too_old}"
 
 
 def _conversion_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:

@@ -295,12 +295,16 @@ def test_a_transfer_with_more_slices_than_tags_can_number_is_refused(model, pair
     assert_recovered(model, pair, client)
 
 
-def test_a_context_worker_that_announces_an_impossible_sharding_is_not_asked(model, pair, caplog):
-    info = pair.context.engine.info
-    claims = {"transport": {"sharding": "tensor=1 context=1 stage_starts=0,9"}, "other_ranks": (b"",)}
-    client = pair.submit(PROMPT, contexts=(info.model_copy(update=claims),))
+@pytest.mark.parametrize(
+    ("stage_starts", "changes", "cause"),
+    [("0,9", {}, "stages do not start at 0"), ("0,1", {"capabilities": ()}, "capabilities were dropped by the router")],
+    ids=["impossible", "through an old router"],
+)
+def test_a_context_worker_whose_sharding_is_of_no_use_is_not_asked(model, pair, caplog, stage_starts, changes, cause):
+    claims = {"transport": {"sharding": f"tensor=1 context=1 stage_starts={stage_starts}"}, "other_ranks": (b"",)}
+    client = pair.submit(PROMPT, contexts=(pair.context.engine.info.model_copy(update=claims | changes),))
     pair.run()
-    assert "the context worker's stages do not start at 0" in caplog.text
+    assert f"the context worker's {cause}" in caplog.text
     assert pair.generation.sent == []
     assert_recovered(model, pair, client)
 
