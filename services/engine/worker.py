@@ -32,6 +32,8 @@ from transom.services.server.serving import serve
 
 log = logging.getLogger(__name__)
 
+_STALLED = "a step has stalled"
+
 
 def failure_response(status: int, reason: str) -> Response:
     return Response(encode(Failure(reason=reason)), status, media_type=MEDIA_TYPE)
@@ -82,6 +84,7 @@ class Worker:
         self._limits = ReadLimits(
             server.request_read_timeout, MAX_MESSAGE_BYTES, lambda _, status, reason: failure_response(status, reason)
         )
+        self._step_limit = seat.step_limit
         self.drain = seat.drain
         self.checkpoint = task.checkpoint
         self.replicas = seat.replicas
@@ -124,6 +127,7 @@ class Worker:
     async def _work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._siblings.converse(self.loop))
+            tasks.create_task(self._step_limit.enforce(self.loop))
             await self._runtime.drive(self.loop)
 
     def _create_app(self, registry: CollectorRegistry, collector: WorkerCollector) -> FastAPI:
@@ -131,24 +135,19 @@ class Worker:
         self.engine.stats.on_first_token = collector.observe_ttft
         app = FastAPI(openapi_url=None)
         gather_metrics = self._siblings.gather_metrics if self.replicas.pipes else None
-        http.add_probes(app, registry, lambda: self._stall() is None, self._why_unready, gather_metrics)
+        http.add_probes(app, registry, lambda: self.loop.is_live, self._why_unready, gather_metrics)
         app.get("/info")(self._info)
         app.get("/cache_events")(self._cache_events)
         return app
 
     def _why_unready(self) -> str | None:
-        return "it is draining" if self.drain.has_begun else self._stall()
-
-    def _stall(self) -> str | None:
-        if not self.loop.is_live:
-            return "a step has stalled"
-        stalled = self._siblings.stalled
-        return f"a step of replica {min(stalled)} has stalled" if stalled else None
+        if self.drain.has_begun:
+            return "it is draining"
+        return None if self.loop.is_live else _STALLED
 
     async def _info(self) -> Response:
-        stall = self._stall()
-        if stall:
-            return failure_response(503, stall)
+        if not self.loop.is_live:
+            return failure_response(503, _STALLED)
         transports = tuple(sorted(set(self._link.transports.values())))
         info = self.engine.describe(self.drain.has_begun, transports)
         info = info.model_copy(update={"other_replicas": _other_replicas(self.replicas)})

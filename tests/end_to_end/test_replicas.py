@@ -9,9 +9,9 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.fleet import TOKEN, process_at, served_fleet
-from support.hooks.sitecustomize import HANG, SLOW
+from support.hooks.sitecustomize import SLOW, STUCK
 from support.reference import assert_right
-from support.servers import TINY, metrics, run_transom, started_apart
+from support.servers import TINY, has_ended, metrics, run_transom, started_apart
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import encode
 from transom.proto.generate import GenerateRequest, Sampling
@@ -149,14 +149,18 @@ def two_workers(tiny):
         yield service
 
 
-def test_a_stall_in_the_second_replica_fails_the_workers_probes(two_workers):
-    worker = two_workers.workers()[0]
-    request = GenerateRequest(prompt=token_buffer([HANG, 1]).tobytes(), max_tokens=1, sampling=Sampling(seed=0))
-    with httpx.Client(headers={"Authorization": f"Bearer {TOKEN}"}, timeout=PATIENCE_SECONDS) as client:
-        with client.stream("POST", f"{worker['replicas'][1]['url']}/generate", content=encode(request)):
-            eventually(lambda: client.get(f"{worker['url']}/live").status_code == 503, "it is not live")
-            assert client.get(f"{worker['url']}/health").json() == {"status": "a step of replica 1 has stalled"}
-        eventually(lambda: client.get(f"{worker['url']}/live").is_success, "it is live again")
+def test_a_step_that_hangs_in_the_second_replica_ends_the_worker_at_the_step_timeout(two_workers):
+    worker = two_workers.workers()[1]
+    head = process_at(two_workers, worker["url"])
+    processes = [head, *head.children()]
+    request = GenerateRequest(prompt=token_buffer([STUCK, 1]).tobytes(), max_tokens=1, sampling=Sampling(seed=0))
+    with (
+        httpx.Client(headers={"Authorization": f"Bearer {TOKEN}"}, timeout=PATIENCE_SECONDS) as client,
+        client.stream("POST", f"{worker['replicas'][1]['url']}/generate", content=encode(request)),
+    ):
+        eventually(lambda: all(map(has_ended, processes)), "every process has ended")
+    assert "a step of replica 1 has lasted --step-timeout, so this worker exits" in two_workers.process.output
+    two_workers.process.wait_for(rf"(?s)\({head.pid}\) exited with status 1.*generation worker at \S+: ready")
     wait_for_replicas(two_workers)
 
 

@@ -5,8 +5,6 @@ which is why a worker in the middle of a long step still answers HTTP requests a
 """
 
 import asyncio
-import logging
-import os
 import time
 from collections import deque
 from collections.abc import Awaitable
@@ -15,13 +13,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from transom.services.engine.execution.earlier_stages import StageFinished
 from transom.services.engine.execution.model_runner import LaunchedForward
 from transom.services.engine.execution.rank_group import RankGroup
-from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
+from transom.services.engine.loop import StepLoop
 from transom.services.engine.step import Step, StepResult
 from transom.transceiver.link import LinkAction, LinkEvent
-
-log = logging.getLogger(__name__)
-
-STEP_TIMEOUTS_BEFORE_EXIT = 3
 
 News = list[LinkEvent] | StageFinished | Exception
 
@@ -86,7 +80,6 @@ class WorkerRuntime:
                 tasks.create_task(loop.run())
                 tasks.create_task(self._deliver_events(loop))
                 tasks.create_task(_tick(loop))
-                tasks.create_task(_exit_if_stuck(loop))
         finally:
             self._ranks.link.close()
 
@@ -105,14 +98,3 @@ async def _tick(loop: StepLoop) -> None:
     while True:
         await asyncio.sleep(loop.tick_seconds)
         loop.on_tick()
-
-
-async def _exit_if_stuck(loop: StepLoop) -> None:
-    """End a worker whose step never returns, so that it is restarted."""
-    # Counting ticks, rather than reading the clock, leaves out any time for which the whole process was frozen.
-    stalled_ticks = 0
-    while stalled_ticks <= (STEP_TIMEOUTS_BEFORE_EXIT - 1) * TICKS_PER_TIMEOUT:
-        await asyncio.sleep(loop.step_timeout_seconds / TICKS_PER_TIMEOUT)
-        stalled_ticks = 0 if loop.is_live else stalled_ticks + 1
-    log.error("a step has lasted %d times --step-timeout, so this worker exits", STEP_TIMEOUTS_BEFORE_EXIT)
-    os._exit(1)

@@ -13,6 +13,7 @@ from transom import TransomError
 from transom.services.engine.execution.rank_group import Follower
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.ranks.agreement import SharedFingerprinter
+from transom.services.engine.ranks.hung_steps import LIMIT_OF_A_SINGLE_RANK, StepLimit
 from transom.services.engine.ranks.machine import Machine
 from transom.services.engine.ranks.seat import Replicas, Seat
 from transom.services.engine.ranks.watch import Family, Watch
@@ -65,7 +66,7 @@ class _Process:
 
     def run_alone(self) -> None:
         with unavailable_while_loading(self._machine.listeners[0], self._machine.server.request_read_timeout):
-            worker = self._load_worker(self._seat(Fingerprinter()))
+            worker = self._load_worker(self._seat(Fingerprinter(), LIMIT_OF_A_SINGLE_RANK))
         worker.serve()
 
     def run(self, family: Family) -> None:
@@ -119,8 +120,9 @@ class _Process:
 
     def _lead(self, watch: Watch) -> None:
         server = self._machine.server
+        fingerprinter = SharedFingerprinter(self._number, self._processes, watch)
         with unavailable_while_loading(self._machine.listeners[self._number], server.request_read_timeout):
-            worker = self._load_worker(self._seat(SharedFingerprinter(self._number, self._processes, watch)))
+            worker = self._load_worker(self._seat(fingerprinter, self._step_limit(watch)))
             watch.wait_for_all_replicas()
         _, *other_urls = self._machine.replica_urls
         if other_urls and self._number == 0:
@@ -134,7 +136,13 @@ class _Process:
         fingerprinter = SharedFingerprinter(self._number, self._processes, watch)
         follow(self._machine.task, self._rendezvous, fingerprinter, step_pipe, link_pipe)
 
-    def _seat(self, fingerprinter: Fingerprinter) -> Seat:
+    def _step_limit(self, watch: Watch) -> StepLimit:
+        """A rank whose kernel or collective hangs still has a pulse, so only the step's length gives it away."""
+        first_ranks = self._processes.first_ranks
+        name = "a step" if len(first_ranks) == 1 else f"a step of replica {first_ranks.index(self._number)}"
+        return StepLimit(1, watch.end_worker, name)
+
+    def _seat(self, fingerprinter: Fingerprinter, step_limit: StepLimit) -> Seat:
         machine = self._machine
         step_pipes, link_pipes = self._pipes(Purpose.STEPS), self._pipes(Purpose.LINK)
         followers = [
@@ -146,7 +154,15 @@ class _Process:
         replicas = Replicas(replica_of(self._number), machine.replica_urls, on_first_machine, pipes)
         listener = machine.listeners[self._number]
         return Seat(
-            machine.task, machine.server, listener, self._drain, self._rendezvous, followers, replicas, fingerprinter
+            machine.task,
+            machine.server,
+            listener,
+            self._drain,
+            self._rendezvous,
+            followers,
+            replicas,
+            fingerprinter,
+            step_limit,
         )
 
     def _ends(self, wanted: Purpose) -> dict[int, socket.socket]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from transom.services.engine.execution.rank_group import Follower
 from transom.services.engine.execution.rendezvous import Rendezvous
+from transom.services.engine.ranks.hung_steps import StepLimit
 from transom.services.engine.startup.loading import Task
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.server.options import ServerOptions
@@ -33,3 +34,4 @@ class Seat(NamedTuple):
     followers: list[Follower]
     replicas: Replicas
     fingerprinter: Fingerprinter
+    step_limit: StepLimit

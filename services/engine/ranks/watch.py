@@ -2,7 +2,7 @@
 
 Each has a watch, a thread with a wire to rank 0's, which passes on to all what any of them says. A wire that closes
 means a death. A wire without pulses means a frozen process or a cut cable. Either ends the worker, as an error does.
-Pulses do not depend on a rank's work, so a long load or step is no silence.
+Pulses do not depend on a rank's work, so a long load or step is no silence; hung_steps.py limits a step.
 """
 
 import asyncio
@@ -125,6 +125,9 @@ class Watch:
             self.say("drained")
         return len(drained) == self._processes.degrees.data
 
+    def end_worker(self, reason: str) -> None:
+        self._announce(Verdict(kind="loss", reason=reason))
+
     @contextmanager
     def ending_together(self) -> Iterator[None]:
         """Do a process's work in this block, which is never left. The worker ends with rank 0's, or with any error."""
@@ -140,8 +143,7 @@ class Watch:
             time.sleep(SECONDS_TO_NOTICE_A_DEATH)
             if not self._verdict.done():
                 traceback.print_exc()
-            reason = f"{self._processes.name_of(self._own)} has failed with {type(error).__name__}"
-            self._announce(Verdict(kind="loss", reason=reason))
+            self.end_worker(f"{self._processes.name_of(self._own)} has failed with {type(error).__name__}")
         while True:
             signal.pause()
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from transom.services.engine.loop import TICKS_PER_TIMEOUT, StepLoop
+from transom.services.engine.loop import StepLoop
 from transom.services.engine.replicas.lockstep import Lockstep
 from transom.services.engine.replicas.metrics import combine_metrics
 from transom.services.engine.step import Step
@@ -20,10 +19,6 @@ from transom.services.server.pipe import Pipe
 
 # A scrape waits this long for a replica, and then makes do with its last metrics.
 METRICS_WAIT_SECONDS = 3.0
-
-
-class _Liveness(NamedTuple):
-    is_live: bool
 
 
 class Siblings:
@@ -39,8 +34,6 @@ class Siblings:
         self._lockstep = Lockstep(stages)
         self._pipes: dict[int, Pipe] = {}
         self._last_metrics: dict[int, list[Metric]] = {}
-        self.stalled: set[int] = set()
-        """The replicas whose step has lasted --step-timeout. Only the first replica is told."""
 
     def agree_on_run(self, run: str) -> str:
         """Return the first replica's name for this start of the worker. Call it once, before `open`."""
@@ -57,10 +50,8 @@ class Siblings:
 
     async def converse(self, loop: StepLoop) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for index, pipe in self._pipes.items():
-                tasks.create_task(pipe.listen(partial(self._on_message, loop, index), answer=self._own_metrics))
-            if self._index != 0:
-                tasks.create_task(self._report_liveness(loop))
+            for pipe in self._pipes.values():
+                tasks.create_task(pipe.listen(partial(self._on_announcement, loop), answer=self._own_metrics))
 
     def pace(self, step: Step | None, own_steps_in_flight: int) -> Step | None:
         turn = self._lockstep.on_scheduled(step, own_steps_in_flight)
@@ -75,24 +66,10 @@ class Siblings:
         self._last_metrics[self._index] = await self._own_metrics()
         return combine_metrics([self._last_metrics.get(index, []) for index in range(1 + len(self._connections))])
 
-    def _on_message(self, loop: StepLoop, sender: int, message: int | _Liveness) -> None:
-        match message:
-            case _Liveness(is_live=True):
-                self.stalled.discard(sender)
-            case _Liveness():
-                self.stalled.add(sender)
-            case passes:
-                if self._lockstep.on_announcement(passes):
-                    loop.launch_ahead()
-                    loop.notify()
-
-    async def _report_liveness(self, loop: StepLoop) -> None:
-        was_live = True
-        while True:
-            await asyncio.sleep(loop.step_timeout_seconds / TICKS_PER_TIMEOUT)
-            if loop.is_live != was_live:
-                was_live = not was_live
-                self._pipes[0].send(_Liveness(was_live))
+    def _on_announcement(self, loop: StepLoop, passes: int) -> None:
+        if self._lockstep.on_announcement(passes):
+            loop.launch_ahead()
+            loop.notify()
 
     async def _own_metrics(self) -> list[Metric]:
         fillers = CounterMetricFamily(

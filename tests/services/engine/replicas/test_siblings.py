@@ -26,12 +26,11 @@ async def three_replicas():
         Counter("transom_device_busy_seconds", "", registry=registry).inc(1 + index)
         replica = SimpleNamespace(siblings=Siblings(index, connections[index], 1, registry))
         assert replica.siblings.agree_on_run(f"run of {index}") == "run of 0"
-        replica.loop = SimpleNamespace(is_live=True, step_timeout_seconds=0.05)
         replicas.append(replica)
     async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as tasks:
         for replica in replicas:
             await replica.siblings.open()
-            replica.task = tasks.create_task(replica.siblings.converse(replica.loop))
+            replica.task = tasks.create_task(replica.siblings.converse(loop=None))
         yield replicas
         for replica in replicas:
             replica.task.cancel()
@@ -54,11 +53,3 @@ async def test_metrics_are_of_the_whole_worker_even_while_a_replica_is_silent(mo
         replicas[2].task.cancel()
         monkeypatch.setattr(siblings, "METRICS_WAIT_SECONDS", 0.05)
         assert await scrape(replicas[0]) == values
-
-
-async def test_the_first_replica_hears_when_another_stalls_and_recovers():
-    async with three_replicas() as replicas:
-        for is_live, stalled in ((False, {2}), (True, set())):
-            replicas[2].loop.is_live = is_live
-            while replicas[0].siblings.stalled != stalled:  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
