@@ -7,7 +7,7 @@ from math import inf
 import torch
 
 from support import sampling_cases as cases
-from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.engine.execution.sampling.random_sampling import sample_randomly
 from transom.services.kernels.cpu import sampling as cpu_kernels
 from transom.services.kernels.torch import sampling as by_sorting
 

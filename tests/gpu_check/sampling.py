@@ -7,7 +7,7 @@ import torch
 
 from gpu_check.setting import row
 from support import sampling_cases as cases
-from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.engine.execution.sampling.random_sampling import sample_randomly
 from transom.services.kernels.triton import sampling
 
 LIMITS = {"top_p": (inf, 0.95, 0), "top_k and top_p": (64, 0.95, 0)}

@@ -5,7 +5,7 @@ from math import inf
 
 import torch
 
-from transom.services.engine.execution.random_sampling import sample_randomly
+from transom.services.engine.execution.sampling.random_sampling import sample_randomly
 from transom.services.kernels.torch import sampling as by_sorting
 
 # top_k, top_p and min_p. The largest top_p that is not off rounds to 1 in float32.

@@ -1,1 +1,1 @@
-"""Runs steps on the devices: the model runner, the sampler, CUDA graphs, the rank group and their threads."""
+"""Runs steps on the devices: the model runner, CUDA graphs, sampling, and the ranks and stages of a replica."""

@@ -17,7 +17,7 @@ from transom.services.engine.execution.graphs import CaptureError, DecodeGraphs,
 from transom.services.engine.execution.handover import Handover, StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.lockstep_graphs import LockstepGraphs
-from transom.services.engine.execution.sampler import Sampler, read_scores, read_table, score
+from transom.services.engine.execution.sampling.sampler import Sampler, read_scores, read_table, score
 from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.step import Step, StepResult

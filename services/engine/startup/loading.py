@@ -17,9 +17,9 @@ from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.handover import Handover
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import ModelRunner, allocate_host_pool, allocate_pool
-from transom.services.engine.execution.random_sampling import sampling_kernels
 from transom.services.engine.execution.rendezvous import Rendezvous
-from transom.services.engine.execution.sampler import Sampler
+from transom.services.engine.execution.sampling.random_sampling import sampling_kernels
+from transom.services.engine.execution.sampling.sampler import Sampler
 from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import sampling_cases as cases
-from transom.services.engine.execution.random_sampling import sample_randomly, sampling_kernels
+from transom.services.engine.execution.sampling.random_sampling import sample_randomly, sampling_kernels
 from transom.services.kernels.cpu import sampling as cpu
 from transom.services.kernels.torch import sampling as by_sorting
 from transom.services.kernels.triton import sampling as triton

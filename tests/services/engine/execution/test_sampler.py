@@ -5,7 +5,7 @@ import transformers as hf
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
-from transom.services.engine.execution.sampler import Sampler, read_table
+from transom.services.engine.execution.sampling.sampler import Sampler, read_table
 from transom.services.engine.step import Sample, SampledRows, SlotSetup
 from transom.services.kernels.cpu import sampling as cpu_kernels
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
-from transom.services.engine.execution.penalties import History, Penalties, upload_histories
-from transom.services.engine.execution.random_sampling import SamplingKernels, sample_randomly
-from transom.services.engine.execution.sampling_metadata import SamplingMetadata, SlotSettings, Upload
+from transom.services.engine.execution.sampling.metadata import SamplingMetadata, SlotSettings, Upload
+from transom.services.engine.execution.sampling.penalties import History, Penalties, upload_histories
+from transom.services.engine.execution.sampling.random_sampling import SamplingKernels, sample_randomly
 from transom.services.engine.step import SampledRows, Samples, SlotSetup
 
 

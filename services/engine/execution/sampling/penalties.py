@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.services.engine.execution.sampling_metadata import SamplingMetadata, SlotSettings, Stage, Upload
+from transom.services.engine.execution.sampling.metadata import SamplingMetadata, SlotSettings, Stage, Upload
 from transom.services.engine.step import SlotSetup
 
 
