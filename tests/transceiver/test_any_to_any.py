@@ -1,6 +1,7 @@
 """Transfers between any two shardings of any model, with real bytes in pools that the real Layout has laid out."""
 
 from collections import Counter
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -163,6 +164,17 @@ def test_a_stage_that_lacks_a_group_or_keeps_nothing_sends_none_of_it():
     assert moved == {(rank, head): blocks * block_bytes for rank, blocks in [(2, 2), (0, 6)] for head in range(2)}
 
 
+@pytest.mark.parametrize("ends", list(permutations([End(), End(stage_starts=(0, 1, 3))])), ids=["to", "from"])
+def test_a_stage_whose_layers_lie_across_two_of_the_peers_pages(ends):
+    """Both sides have two layers in a page, and the middle stage has the second and the third."""
+    check_transfer([KvSpec(2, 4)] * 4 + [KvSpec(2, 4, window=8)] * 2, 21, *ends)
+
+
+def test_a_last_stretch_whose_length_divides_the_page_but_not_its_place_in_it():
+    """It has 3 tokens, from token 8 of a page of 3 layers."""
+    check_transfer([KvSpec(1, 4)] * 3, 11, End(tokens_per_block=32), End(stage_starts=(0, 1)))
+
+
 @pytest.mark.parametrize(
     ("spec", "sender", "receiver"),
     [
@@ -209,6 +221,13 @@ def test_the_books_of_a_long_prompt_grow_with_its_blocks_and_pairs_and_not_with_
 def test_no_slice_outgrows_a_staging_buffer(caches):
     _, spans = long_transfer(caches, Sharding(1, 32), Sharding(1, 32, 1, (0, 60)))
     assert PACKED_MESSAGE_BYTES / 8 < max(span.slice_bytes for span in spans) <= PACKED_MESSAGE_BYTES
+
+
+def test_equal_pipelines_move_whole_pages_which_can_be_read_in_place():
+    sharding = Sharding(1, 32, 1, (0, 8, 16, 24))
+    _, spans = long_transfer([LLAMA_LAYER] * 32, sharding, sharding)
+    whole_blocks = [span for span in spans if len(span.numbers) > 1]
+    assert [(span.cut.is_contiguous, span.cut.pieces) for span in whole_blocks] == [(True, 1)] * 4
 
 
 def test_the_bytes_of_each_pair_are_known_for_a_prompt_that_is_too_long_to_list():
