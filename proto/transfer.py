@@ -51,7 +51,7 @@ class RequestInfo(Message):
     request_id: RequestId = ""
     tokens_per_block: PositiveInt
     page_bytes: PositiveInt
-    """Of a page of the receiver's, in the type that it has on the link."""
+    """Of a page of the receiver's, in the type that it has on the link. With stages or stripes, NO_PAGE_BYTES."""
     other_ranks: tuple[bytes, ...] = ()
     """The addresses of the receiver's ranks after the first."""
     sharding: str = Field(default="", exclude_if=not_)

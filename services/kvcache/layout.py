@@ -159,7 +159,7 @@ class Layout:
 
     @property
     def largest_slice_bytes(self) -> int:
-        """No slice of a transfer, to or from any peer, is larger than both this and a packed message."""
+        """A slice of a transfer, to or from any peer, fits in this or in a packed message."""
         if _is_sparse(self.groups):
             return max(group.used_bytes for group in self.groups)
         return self.page_bytes
