@@ -135,7 +135,7 @@ def striped_attention(shape, ranks, backend):
 
 def stripes(backend):
     """To save time, this keeps to the cases that come closest to spilling, and to stripes of a single token."""
-    striped_attention(GEMMA, 32, backend)
+    striped_attention(GEMMA, 2, backend)
     if backend.dtype.itemsize == 2:
         striped_attention(replace(cases.DEEPSEEK, query_heads=128, kv_element="fp8"), 32, backend)
 

@@ -150,6 +150,7 @@ class TritonBackend(TorchBackend):
             shape,
             cache_write.Projected(qkv.shape[1], heads, layer.projects_values, rotated_pairs, codes),
             _HEADS_AT_ONCE,
+            maxnreg=MOST_REGISTERS if shape.is_cut else None,
         )
         return queries
 
@@ -248,7 +249,7 @@ class TritonBackend(TorchBackend):
             shape,
             tile,
             splits.least_tiles,
-            maxnreg=MOST_REGISTERS if shape.is_chunked else None,
+            maxnreg=MOST_REGISTERS if shape.is_chunked or shape.is_cut else None,
             **launch_options(tile),
         )
         decode.combine[batch.decodes * shape.query_heads,](out, layer.sinks, partial, shape)
@@ -275,7 +276,7 @@ class TritonBackend(TorchBackend):
             *_scoring(layer),
             shape,
             tile,
-            maxnreg=None if batch.visible_ends is None else MOST_REGISTERS,
+            maxnreg=MOST_REGISTERS if batch.visible_ends is not None or shape.is_cut else None,
             **launch_options(tile),
         )
 

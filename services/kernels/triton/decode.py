@@ -100,7 +100,9 @@ def decode(
     ROW: tl.constexpr = SHAPE.query_heads * SHAPE.size
     if splits == 1:
         if SHAPE.context_ranks > 1:
-            store_partial(out, sequence.to(tl.int64) * SHAPE.query_heads, heads, is_row, state, SHAPE)
+            # Where the token sees none of the stripe, no value was loaded, so `mean` is zero already.
+            _, log_sums = finish_partial(highest, total)
+            store_partial(out, sequence.to(tl.int64) * SHAPE.query_heads, heads, is_row, (mean, log_sums), SHAPE)
         else:
             tl.store(out + sequence.to(tl.int64) * ROW + places, mean.to(out.dtype.element_ty), inside)
     else:

@@ -32,14 +32,16 @@ def finish_partial(highest: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_partial(
-    out: tl.tensor, first_head: tl.tensor, heads: tl.tensor, is_row: tl.tensor, state: tl.tuple, SHAPE: tl.constexpr
+    out: tl.tensor, first_head: tl.tensor, heads: tl.tensor, is_row: tl.tensor, partial: tl.tuple, SHAPE: tl.constexpr
 ) -> None:
-    """Write the online softmax's state as the partial of each of `heads`, which count from `first_head`."""
-    mixed, highest, total = state
-    factors, log_sums = finish_partial(highest, total)
+    """Write the means and the log-sum-exp of each of `heads`.
+
+    They count from `first_head`, since a 64-bit address for each row would spill registers.
+    """
+    means, log_sums = partial
     rows = out + first_head * (SHAPE.size + 1) + heads * (SHAPE.size + 1)
     dims = tl.arange(0, SHAPE.padded)[None, :]
-    tl.store(rows[:, None] + dims, mixed * factors[:, None], is_row[:, None] & (dims < SHAPE.size))
+    tl.store(rows[:, None] + dims, means, is_row[:, None] & (dims < SHAPE.size))
     tl.store(rows + SHAPE.size, log_sums, is_row)
 
 

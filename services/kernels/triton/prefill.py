@@ -12,7 +12,7 @@ from transom.services.kernels.triton.attention import (
     sink_weight,
 )
 from transom.services.kernels.triton.paging import SLOT_ARGUMENTS, Paging, block_table, keys_before
-from transom.services.kernels.triton.partials import store_partial
+from transom.services.kernels.triton.partials import finish_partial, store_partial
 
 
 @triton.jit(do_not_specialize=[*SLOT_ARGUMENTS, "decodes", "sequences", "window"])
@@ -79,11 +79,13 @@ def prefill(
     between = (shared, diagonal)
     state = attend_keys(state, asking, sight, cache, (edge, end_key), between, scoring, SHAPE, KEYS, MASKED=True)
     state = attend_keys(state, asking, None, cache, between, None, scoring, SHAPE, KEYS, MASKED=False)
+    mixed, highest, total = state
     if SHAPE.context_ranks > 1:
+        factors, log_sums = finish_partial(highest, total)
+        partial = (mixed * factors[:, None], log_sums)
         first_head = first_row.to(tl.int64) * SHAPE.query_heads + head
-        store_partial(out, first_head, rows * SHAPE.query_heads, rows < row_count, state, SHAPE)
+        store_partial(out, first_head, rows * SHAPE.query_heads, rows < row_count, partial, SHAPE)
     else:
-        mixed, highest, total = state
         if sinks is not None:
             total += sink_weight(sinks + head, highest)
         inside = (rows < row_count)[:, None] & (dims < SHAPE.size)

@@ -11,7 +11,7 @@ from transom.services.kernels.triton.paging import Geometry
 
 MOST_SPLITS = 128
 SMALLEST_TILE = 16  # of tl.dot
-# Given no limit, ptxas aims lower. On sm_80, decoding in chunks and prefilling images then spill to get there.
+# Given no limit, ptxas aims lower. Decoding in chunks, prefilling images and stripes then spill to get there.
 MOST_REGISTERS = 255
 _PROGRAMS_PER_PROCESSOR = 2
 _WAVES = 2  # of programs, so that the last to start leave little of the chip idle
@@ -67,7 +67,7 @@ def prefill_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     if item_bytes > 2:
         rows = 32 if shape.padded <= 128 else 16
         keys = 32 if shape.padded <= 64 else 16
-        choices = [Tiles(rows, keys, 8, 2)]
+        choices = [Tiles(rows, keys, 8, 2 if _can_load_float32_ahead(shape) else 1)]
     elif shape.padded <= 64 or (shape.padded <= 128 and chip.has_wgmma):
         choices = [Tiles(128, 64, 8, 3)]
     elif shape.padded <= 128:
@@ -96,7 +96,9 @@ def decode_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     rows = min(padded(shape.query_heads // shape.kv_heads), _MOST_DECODE_ROWS)
     # Decode waits on memory, which two resident programs hide better than one large one.
     room = chip.shared_bytes // _PROGRAMS_PER_PROCESSOR
-    if item_bytes > 2:
+    if item_bytes > 2 and not _can_load_float32_ahead(shape):
+        choices = [Tiles(16, 16, 8, 1)]
+    elif item_bytes > 2:
         choices = [Tiles(16, 16, 8, 3), Tiles(16, 16, 8, 2)]
     elif shape.element is not None and rows * shape.padded > _SUMS_IN_FOUR_WARPS // 2:
         # Widening the codes takes registers too.
@@ -113,6 +115,11 @@ def decode_tiles(chip: Chip, shape: Geometry, item_bytes: int) -> Tiles:
     if shape.element is not None:  # The buffers hold K's bytes and V's, even where MLA has them in one row.
         kv_width = math.ceil(2 * shape.row_items / item_bytes)
     return first_that_fits(choices, room, query_width, kv_width, item_bytes)
+
+
+def _can_load_float32_ahead(shape: Geometry) -> bool:
+    """The widest heads leave too few registers for that beside a stripe's bounds."""
+    return not shape.is_cut or shape.padded <= 256
 
 
 def decode_splits(chip: Chip, tile: Tiles, head_tiles: int, decodes: int, window: int | None) -> Splits:
