@@ -108,6 +108,18 @@ def lose_streams(fleet, halves, fault):
     assert_all_end(fleet, "generation", processes)
 
 
+def serve_from_halves_that_meet_on_loopback(fleet):
+    """Only machine 0 is given --host, and yet every rank's link must reach the other hosts."""
+    options = [*TINY, "--backend=torch", f"--port={PORTS['context']}", "--tensor-parallel-size=2", "--nnodes=2"]
+    with (
+        Forked("context", fleet.model, *options, "--host=0.0.0.0", host="left"),
+        Forked("context", fleet.model, *options, "--node-rank=1", "--headless", host="left"),
+    ):
+        eventually(lambda: fleet.is_ready(URLS["context"]), "the router has the worker")
+        fleet.assert_served_remotely()
+    eventually(lambda: not fleet.is_ready(URLS["context"]), "it is missed")
+
+
 def main(model, hosts_file):
     make_network(hosts_file, HOSTS)
     hosts_file.write_text(f"{HOSTS['left']} master.test\n")
@@ -118,6 +130,7 @@ def main(model, hosts_file):
         fleet = Fleet(stack, model)
         generation = fleet.start_split("generation", "--tensor-parallel-size=2")
         assert httpx.get(f"http://{HOSTS['right']}:{PORTS['generation']}/health").status_code == 200
+        serve_from_halves_that_meet_on_loopback(fleet)
         for lost in (0, 1):
             lose_a_context_half(fleet, fleet.start_split("context", "--pipeline-parallel-size=2", first=lost), lost)
 

@@ -45,9 +45,9 @@ def prepare_machine(
     is_port_private = sockets.is_loopback(listener) if listener else network.is_loopback(server.host)
     is_master_private = options.nnodes == 1 or network.is_loopback(options.master_addr)
     if not is_port_private:
-        _require_token(f"--host {server.host}", server, options)
+        _require_token(f"--host {server.host}", "use this worker and read its cache", server, options)
     if not is_master_private:
-        _require_token(f"--master-addr {options.master_addr}", server, options)
+        _require_token(f"--master-addr {options.master_addr}", "run code in this worker", server, options)
 
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
@@ -62,16 +62,18 @@ def prepare_machine(
         store = _nameless_file() if options.degrees.ranks > 1 else None
         return Machine(task, server, processes, store, processes.ends_on(0, {}), ports.listeners, urls)
 
-    met = Meeting(options, shared_settings(task, server, spec), secret, ports.open).attend()
+    met = Meeting(options, shared_settings(task, server, spec), secret, is_port_private, ports.open).attend()
+    # Peers send to every rank, so all links leave loopback if machine 0's port does.
+    task = task._replace(loopback_only=met.is_port_private and is_master_private)
     network.use_interface_of(met.host)
     ends = processes.ends_on(options.node_rank, met.wires)
     return Machine(task, server, processes, met.store, ends, ports.listeners, met.replica_urls)
 
 
-def _require_token(exposing_flag: str, server: ServerOptions, options: WorkerOptions) -> None:
+def _require_token(exposing_flag: str, risk: str, server: ServerOptions, options: WorkerOptions) -> None:
     if not (server.cluster_token or options.insecure):
         raise TransomError(
-            f"with {exposing_flag} anyone on the network could use this worker and read its cache; "
+            f"with {exposing_flag} anyone on the network could {risk}; "
             "give --cluster-token, or --insecure if the network is trusted"
         )
 

@@ -53,6 +53,8 @@ class Refusal(Message):
 class Roster(Message):
     machines: tuple[Contact, ...]
     store_port: int
+    is_port_private: bool
+    """Whether the worker's port, which is on machine 0, is open only on loopback."""
 
 
 class WireCall(Message):
@@ -63,6 +65,7 @@ class WireCall(Message):
 class Met(NamedTuple):
     host: str
     """This machine's address."""
+    is_port_private: bool
     store: StoreAddress
     replica_urls: tuple[str, ...]
     wires: dict[Wire, socket.socket]
@@ -77,11 +80,13 @@ class Meeting:
         options: WorkerOptions,
         settings: dict[str, str],
         secret: bytes,
+        is_port_private: bool,
         open_replica_ports: Callable[[str], list[socket.socket]],
     ) -> None:
         self._options = options
         self._settings = settings
         self._secret = secret
+        self._is_port_private = is_port_private
         self._open_replica_ports = open_replica_ports
         self._master = f"{options.master_addr} port {options.master_port}"
         self._arrivals: dict[int, tuple[socket.socket, Arrival]] = {}
@@ -100,7 +105,8 @@ class Meeting:
         own = self._open_ports(network.own_host(connections[0]))
         store_listener = listen(own.host, 0)
         machines = (own, *(arrival.machine for arrival in arrivals))
-        roster = Roster(machines=machines, store_port=store_listener.getsockname()[1])
+        store_port = store_listener.getsockname()[1]
+        roster = Roster(machines=machines, store_port=store_port, is_port_private=self._is_port_private)
         await self._tell_all(roster)
         return await self._connect(roster, store_listener.detach())
 
@@ -210,7 +216,7 @@ class Meeting:
         log.info("all %d machines have met", len(roster.machines))
         store = StoreAddress(roster.machines[0].host, roster.store_port, store_listener)
         urls = tuple(url for machine in roster.machines for url in machine.replica_urls)
-        return Met(roster.machines[own].host, store, urls, connected)
+        return Met(roster.machines[own].host, roster.is_port_private, store, urls, connected)
 
     async def _call_for_wire(self, index: int, number: int, machine: Contact) -> socket.socket:
         try:
