@@ -1,5 +1,6 @@
 """Checks a running fleet: who can be reached, and a real transfer between each pair of workers."""
 
+import asyncio
 import json
 import random
 import secrets
@@ -19,6 +20,7 @@ from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, pairing_fault
 from transom.services.cli.bench.client import PROMPT_IDS
 from transom.services.cli.doctor.findings import Finding, transfer_finding
+from transom.services.router.fleet.discovery import look_up
 from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
 
 PROMPT_TOKENS = 1024
@@ -74,10 +76,12 @@ def _check_replicas(url: str, worker: WorkerInfo, token: SecretStr | None) -> Ge
     """Yield that a worker answers, and which of its replicas do not. Return the URLs of those that do."""
     size = f", and has {1 + len(worker.other_replicas)} replicas" if worker.other_replicas else ""
     yield Finding("ok", f"the {worker.role} worker at {url} answers{size}")
+    # A router judges replicas by the worker's address, and not by its name.
+    address, *_ = asyncio.run(look_up(url)) or [url]
     answering = [url]
     for index, replica in enumerate(worker.other_replicas, start=1):
         its_url = replica_url(url, replica)
-        fault = why_out_of_bounds(url, replica) or _replica_fault(its_url, worker.status.run, token)
+        fault = why_out_of_bounds(address, replica) or _replica_fault(its_url, worker.status.run, token)
         if fault:
             yield Finding("problem", f"replica {index} of {url}, at {its_url}, cannot be used: {fault}", _REPLICA_FIX)
         else:

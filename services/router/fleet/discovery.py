@@ -25,13 +25,13 @@ class Discovery:
     async def resolve(self) -> None:
         """Look all names up again. One that fails keeps its addresses, so that a DNS outage takes no worker away."""
         urls = list(self._addresses_by_url)
-        answers = await asyncio.gather(*(_look_up(url) for url in urls))
+        answers = await asyncio.gather(*(look_up(url) for url in urls))
         for url, addresses in zip(urls, answers, strict=True):
             if addresses:
                 self._addresses_by_url[url] = addresses
 
 
-async def _look_up(url: str) -> list[str]:
+async def look_up(url: str) -> list[str]:
     """Return the URL once for each address of its host, or nothing if the host does not resolve."""
     parts = urlsplit(url)
     # A certificate is for the name, not for its addresses.

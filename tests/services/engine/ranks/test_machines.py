@@ -18,7 +18,7 @@ from support.checkpoints import edited_copy, random_prompt
 from support.direct_requests import generate
 from support.fleet import frozen, wait_until_whole
 from support.reference import assert_right
-from support.servers import TINY, Forked, active_blocks, free_port, has_ended, served
+from support.servers import TINY, Forked, active_blocks, free_port, has_ended, run_transom, served
 from support.waiting import eventually
 
 TENSOR_2 = "--tensor-parallel-size=2"
@@ -153,7 +153,7 @@ def test_one_machines_error_is_told_on_all(worker, tmp_path):
 def test_machines_do_not_meet_beyond_loopback_without_a_token(worker):
     machine = worker.start_machine(0, TENSOR_2, "--master-addr=0.0.0.0")
     assert machine.wait() == 1
-    assert "with --master-addr 0.0.0.0 anyone on the network" in machine.output
+    assert "with --master-addr 0.0.0.0 anyone on the network could run code in this worker" in machine.output
 
 
 @pytest.mark.wide
@@ -232,6 +232,14 @@ def test_another_machine_answers_probes_and_sends_other_callers_to_the_first(wor
     assert b"this is machine 1 of a worker" in httpx.get(f"{url}/info").content
     second.terminate()
     assert worker.wait_until_ended() == [0, 0]
+
+
+@pytest.mark.wide
+def test_doctor_reaches_a_replica_on_another_machine_of_a_worker_that_it_knows_by_name(worker):
+    worker.start(2, "--data-parallel-size=2")
+    report = run_transom("doctor", f"--generation-url={worker.url.replace('127.0.0.1', 'localhost')}")
+    assert report.returncode == 0, report.stdout
+    assert "has 2 replicas" in report.stdout
 
 
 @pytest.mark.wide
