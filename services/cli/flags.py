@@ -54,14 +54,17 @@ def _is_http_url(text: str) -> bool:
 
 
 class Assignment(click.ParamType[tuple[str, str]]):
-    """One of a worker's options with its value, such as `pipeline-parallel-size=4`."""
+    """One of a worker's options with its value, such as `pipeline-parallel-size=4`. A switch needs none."""
 
     name = "option=value"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
         key, equals, text = value.partition("=")
         field = key.strip().removeprefix("--").replace("-", "_")
-        if not equals or field not in WorkerOptions.model_fields:
+        known = WorkerOptions.model_fields.get(field)
+        if known and known.annotation is bool and not equals:
+            return field, "true"
+        if not (known and equals):
             self.fail(f"{value!r} is not a worker's option and its value, such as pipeline-parallel-size=4", param, ctx)
         return field, text.strip()
 

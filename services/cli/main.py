@@ -134,7 +134,10 @@ def plan(
     """Show what each rank would hold and a transfer would move, from the model's config alone."""
     server = parse_flags(ServerOptions, flags)
     options = parse_worker_flags(flags, "generation")
-    context_options = parse_worker_flags(flags, "context", dict(for_context))
+    try:
+        context_options = parse_worker_flags(flags, "context", dict(for_context))
+    except click.UsageError as error:
+        raise click.UsageError(f"for the context worker, {error.message}") from None
     import_transformers_without_torch()
     from transom.services.cli.plan import print_plan
 

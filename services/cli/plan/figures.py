@@ -3,6 +3,7 @@
 from typing import Any
 
 from transom import TransomError
+from transom.proto.identity import difference
 from transom.proto.precision import link_dtype
 from transom.proto.workers import RoleName
 from transom.services.engine.options import WorkerOptions
@@ -34,6 +35,9 @@ def make_plan(
         context_capacity = _capacity(spec, context_options, max_model_len=None)
     except TransomError as error:
         raise TransomError(f"for the context worker, {error}") from None
+    fault = difference(_paired_options(spec, options), _paired_options(spec, context_options))
+    if fault:
+        raise TransomError(f"the context worker cannot pair with the generation worker: its {fault}")
 
     layout = capacity.layout
     on_link = link_dtype(
@@ -78,6 +82,10 @@ def make_plan(
         "context": _worker_figures(spec, "context", context_options, context_capacity, server.max_model_len),
         "generation": _worker_figures(spec, "generation", options, capacity, server.max_model_len),
     }
+
+
+def _paired_options(spec: ModelSpec, options: WorkerOptions) -> dict[str, str]:
+    return {"dtype": sizing.dtype_name(spec, options), "quantization": options.quantization or "unset"}
 
 
 def _capacity(spec: ModelSpec, options: WorkerOptions, max_model_len: int | None) -> sizing.Capacity:

@@ -30,6 +30,8 @@ def print_tables(plan: Plan, is_default_size: bool) -> None:
     )
     if any(len(plan[role]["ranks"]) > 1 for role in _ROLES):
         console.print(*(_ranks_table(role, plan[role]) for role in _ROLES), _pairs_table(plan))
+    elif plan["context"]["max_prompt_tokens"] < plan["max_prompt_tokens"]:
+        console.print(f"The context worker takes prompts of only {plan['context']['max_prompt_tokens']:,} tokens.")
 
 
 def _describe_cache(plan: Plan, is_default_size: bool) -> str:

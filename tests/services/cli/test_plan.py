@@ -10,6 +10,7 @@ import transformers as hf
 from support.pair import DEFAULTS, Side
 from support.reference import auto_class
 from support.servers import run_transom
+from transom import TransomError
 from transom.services.cli.plan import print_plan
 from transom.services.engine.options import WorkerOptions
 from transom.services.models.layers.mixers import rope
@@ -29,11 +30,12 @@ CONFIGS = {
 
 @pytest.fixture
 def plan(tmp_path, capsys):
-    def printed(config, as_json=True, lengths=(8000, 128_000), **options):
+    def printed(config, as_json=True, lengths=(8000, 128_000), for_context=None, **options):
         config.save_pretrained(tmp_path)
         options = WorkerOptions(dtype="bfloat16", kv_cache_size="20GiB", **options)
+        context_options = for_context and options.model_copy(update=for_context)
         capsys.readouterr()
-        print_plan(str(tmp_path), ServerOptions(), options, lengths, as_json)
+        print_plan(str(tmp_path), ServerOptions(), options, lengths, as_json, context_options)
         output = capsys.readouterr().out
         return json.loads(output) if as_json else output
 
@@ -152,3 +154,16 @@ def test_the_tables_have_a_row_for_ranks_that_are_alike(plan):
     rows = re.sub(r"[│ ]+", " ", plan(hf.DeepseekV3Config(), False, (8193,), context_parallel_size=8))
     assert "\n 0-7 0 0-60 " in rows
     assert "\n 0 0-7 68.62 MiB " in rows
+
+
+@pytest.mark.parametrize(("option", "value"), [("dtype", "float16"), ("quantization", "int8")])
+def test_workers_that_would_not_pair_are_refused(plan, option, value):
+    with pytest.raises(TransomError, match=f"cannot pair with the generation worker: its {option} is {value}, not"):
+        plan(hf.LlamaConfig(), for_context={option: value})
+
+
+def test_a_context_worker_that_takes_shorter_prompts_is_pointed_out(plan):
+    assert "context worker" not in plan(hf.LlamaConfig(), as_json=False)
+    # A token takes half a MiB.
+    shown = plan(hf.LlamaConfig(), as_json=False, for_context={"kv_cache_size": 512 << 20})
+    assert re.search(r"The context worker takes prompts of only 1,02\d tokens", shown)
