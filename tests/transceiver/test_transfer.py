@@ -9,7 +9,7 @@ from support.checkpoints import VOCAB, edited_copy, random_prompt
 from support.pair import TIMEOUT, Page, Pair
 from support.reference import assert_right
 from transom.proto.tokens import token_buffer
-from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, WantedBlocks
+from transom.proto.transfer import NO_PAGE_BYTES, Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, WantedBlocks
 from transom.proto.workers import pairing_fault
 from transom.transceiver.link import PagesEnded
 
@@ -285,6 +285,18 @@ def test_a_bad_request_is_refused_with_its_cause(model, pair, change, reason):
     assert reason in sent(pair.context, Refuse)[0].reason
     assert pair.context.steps == []
     assert_recovered(model, pair, client)
+
+
+@pytest.mark.parametrize("heard", ["", "tensor=1 context=1 stage_starts=0,1"], ids=["none", "others"])
+def test_a_sender_with_stages_refuses_a_request_that_does_not_name_them(model, pair, heard):
+    """The receiver would put the slices in other layers."""
+    pair.context.engine.sharding = pair.context.engine.sharding._replace(stage_starts=(0, 2))
+    change = {"sender_sharding": heard, "page_bytes": NO_PAGE_BYTES}
+    pair.tamper = lambda item: item.model_copy(update=change) if isinstance(item, RequestInfo) else item
+    client = pair.submit(PROMPT)
+    pair.run()
+    assert sent(pair.context, Refuse)[0].reason.endswith("sharding, which is tensor=1 context=1 stage_starts=0,2")
+    assert_right(model, PROMPT, client.answer)
 
 
 def test_a_transfer_with_more_slices_than_tags_can_number_is_refused(model, pair, monkeypatch):
