@@ -43,13 +43,15 @@ class Ranks:
         return everyone
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Give the first rank every rank's x. The others get nothing and do not wait, so they must not change x."""
-        if self.index != 0:
-            distributed.gather(x, dst=self.members[0], group=self.group, async_op=True)
-            return []
+        """On the first rank, return every rank's x. The others call `start_giving`."""
         everyone = [torch.empty_like(x) for _ in self.members]
         distributed.gather(x, everyone, dst=self.members[0], group=self.group)
         return everyone
+
+    def start_giving(self, x: Tensor) -> distributed.Work:
+        """Take part in the first rank's `gather` without waiting. Until it ends, x is held and must not change."""
+        giving: distributed.Work = distributed.gather(x, dst=self.members[0], group=self.group, async_op=True)
+        return giving
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send each rank in turn as many rows of x as `sent` says. Return those that come, in their senders' order."""

@@ -1,16 +1,20 @@
 """Makes the copies that the cache manager asks for, within the device's pool and to and from the lower tiers."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.tiers import Fetch, Move
 from transom.services.models.ranks import Ranks
+
+# A follower holds copies of its pages until the first rank has taken them, and one step can evict most of a pool.
+MOST_BYTES_AHEAD = 64 << 20
 
 
 class BlockCopier:
@@ -26,6 +30,9 @@ class BlockCopier:
         self._pages = {Tier.DEVICE: pool}
         if host_pool is not None:
             self._pages[Tier.HOST] = host_pool
+        self._given: deque[tuple[distributed.Work, int]] = deque()
+        """A follower's latest blocks for the disk, which may still be on their way, with their sizes."""
+        self._given_bytes = 0
 
     def make(self, moves: Sequence[Move | Fetch]) -> None:
         """Copies between memories are queued on the compute stream, in order and ahead of the forward pass."""
@@ -70,8 +77,19 @@ class BlockCopier:
         if self._ranks.count == 1:
             return own_pages
         own_block = torch.cat([page.to(self._device) for page in own_pages])
-        # An earlier stage goes on at once, and the first rank finds its pages there when it comes to this step.
-        return self._ranks.gather(own_block)
+        if self._ranks.index == 0:
+            return self._ranks.gather(own_block)
+        self._give_to_first_rank(own_block)
+        return []
+
+    def _give_to_first_rank(self, block: Tensor) -> None:
+        """An earlier stage goes on if it can, and the first rank finds the block there when it comes to this step."""
+        while self._given and self._given_bytes + block.nbytes > MOST_BYTES_AHEAD:
+            oldest, size = self._given.popleft()
+            oldest.wait()
+            self._given_bytes -= size
+        self._given.append((self._ranks.start_giving(block), block.nbytes))
+        self._given_bytes += block.nbytes
 
     def _as_bytes(self, pages: list[Tensor]) -> bytes:
         if self._device.type == "cuda":

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from support.reference import assert_right
 from support.servers import TINY, metrics, started_apart
 from support.waiting import PATIENCE_SECONDS
 from transom.kvcache import Layout, Tier
+from transom.services.engine.offload import block_copier
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.kvcache.tiers import Entry, Fetch, Move
+from transom.services.models.ranks import Ranks
 from transom.transceiver.sharding import Degrees
 
 PROMPTS = [random_prompt(42, seed) for seed in range(6)]
@@ -42,6 +45,30 @@ def test_an_earlier_stage_does_not_wait_for_the_last_to_write_its_pages_to_disk(
         return fetch.payloads[entry]
 
     assert on_ranks(Degrees(pipeline=2), evict)[0] == bytes([1] * 8 + [2] * 8)
+
+
+def test_a_follower_holds_only_a_few_copies_however_many_blocks_a_step_evicts(monkeypatch):
+    page_bytes = 8
+    held, counts = [], []
+    start_giving = Ranks.start_giving
+
+    def noting(ranks, block):
+        giving = start_giving(ranks, block)
+        held.append(giving)
+        counts.append(len(held))
+        return SimpleNamespace(wait=lambda: (giving.wait(), held.remove(giving)))
+
+    monkeypatch.setattr(Ranks, "start_giving", noting)
+    monkeypatch.setattr(block_copier, "MOST_BYTES_AHEAD", 3 * page_bytes)
+
+    def evict(meeting):
+        copier = BlockCopier(torch.zeros(6, page_bytes, dtype=torch.uint8), None, meeting.join().replica)
+        blocks = [[0], [1], [2], [3], [4], [0, 1, 2, 3], [5]]
+        copier.make([Move(Tier.DEVICE, pages, Tier.DISK, (), Entry(0, bytes(32))) for pages in blocks])
+        torch.distributed.barrier()
+        return counts
+
+    assert on_ranks(Degrees(tensor=2), evict) == [[], [1, 2, 3, 3, 3, 1, 1]]
 
 
 @pytest.mark.wide
