@@ -12,7 +12,6 @@ A reply's tokens cannot, since each is sampled in the last stage and is the inpu
     stage 1           │ a, b │ c, d │ a, b │ c, d │
 """
 
-from itertools import count
 from math import ceil, sqrt
 
 import numpy as np
@@ -60,8 +59,6 @@ class PipelineSpreading(Spreading):
         super().__init__(decoding, limits)
         self._stages = sharding.degrees.pipeline
         self._tokens_per_block = sharding.tokens_per_block
-        self._turns = count(1)
-        self._last_turns = np.zeros(decoding.capacity, np.int64)
         self._has_waited = False
 
     def ready_decodes(self) -> Slots:
@@ -70,14 +67,13 @@ class PipelineSpreading(Spreading):
         return slots[self._decoding.inputs[slots] >= 0]
 
     def choose_decodes(self, slots: Slots) -> Slots:
-        # While the pool lets only one step run at a time, no later step would take those that this one leaves.
-        if not self._has_waited:
-            share = ceil(np.count_nonzero(self._decoding.tenancies) / self._stages)
-            longest_waiting = self._last_turns[slots].argsort(kind="stable")
-            slots = slots[longest_waiting[:share]]
-        self._has_waited = False
-        self._last_turns[slots] = next(self._turns)
-        return slots
+        """None starves: a reply is in at most one of the steps in flight, and their shares add up to all replies."""
+        if self._has_waited:
+            # While the pool lets only one step run at a time, no later step would take those that this one leaves.
+            self._has_waited = False
+            return slots
+        share = ceil(np.count_nonzero(self._decoding.tenancies) / self._stages)
+        return slots[:share]
 
     def prefill_budget(self, decodes: int, prefills: list[Sequence]) -> int:
         """Small chunks fill and drain the pipeline quickly, and large ones read the weights less often.
