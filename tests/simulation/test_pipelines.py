@@ -67,6 +67,25 @@ def test_many_prompts_get_larger_chunks_than_one():
     assert largest == [120, 240]
 
 
+def test_a_cached_prefix_does_not_make_the_chunks_after_it_larger():
+    world = prefill_world(2)
+    first = ask(world, 1700)
+    seconds_until(world, have_ended([first]))
+    steps = steps_of(world)
+    seconds_until(world, have_ended([ask(world, [*token_buffer(first.request.prompt), *range(200)])]))
+    assert max(step.tokens for _, step in steps) == 64
+
+
+def test_a_chunk_from_before_a_preemption_sends_nothing_from_the_new_blocks():
+    world = checked_world(staged([FULL], [FULL], [FULL]), contexts=1, step_seconds=lambda _: 3.0)
+    scheduler = world.workers[world.fleet.contexts[0]].engine.scheduler
+    client = ask(world, 25)
+    seconds_until(world, lambda: scheduler.running)
+    scheduler.preempt(*scheduler.running)
+    assert_answered(world, [client])
+    assert not world.workers[world.fleet.generations[0]].engine.stats.remote_prefill_failures
+
+
 def test_a_stage_sends_a_chunk_while_the_later_stages_have_yet_to_run_it():
     world = checked_world(staged([FULL, window(6)], [STATE], [FULL]), contexts=1, step_seconds=lambda _: 3.0)
     context = world.workers[world.fleet.contexts[0]]
@@ -136,6 +155,22 @@ def test_replies_take_turns_so_that_every_stage_has_some():
     assert seconds < 22 * 0.3, "each reply has a token in each pass through the pipeline"
 
 
+def test_no_reply_is_left_out_for_a_whole_pass_through_the_pipeline():
+    stages = 3
+    world = checked_world(staged(*[[FULL]] * stages), step_seconds=lambda _: 0.3)
+    steps = steps_of(world)
+    clients = []
+    for count in (4, 1, 2):
+        clients += [ask(world, 2, max_tokens=20) for _ in range(count)]
+        world.clock.run(0.55, until=lambda: False)
+    assert_answered(world, clients)
+    last_turns = {}
+    for turn, (_, step) in enumerate(steps):
+        for reply in step.sampled.tenancies.tolist():
+            assert turn - last_turns.get(reply, turn) < 2 * stages
+            last_turns[reply] = turn
+
+
 def test_a_request_enters_the_pipeline_before_the_step_ahead_has_left_it():
     world = checked_world(staged(*[[FULL]] * 4), step_seconds=lambda _: 4.0)
     steps = steps_of(world)
@@ -152,6 +187,10 @@ def test_while_the_pool_is_too_full_for_several_steps_each_has_all_replies():
     assert_answered(world, [ask(world, 3, max_tokens=30) for _ in range(4)])
     assert world.workers[world.fleet.generations[0]].engine.scheduler.preemptions
     assert max(len(step.sampled.slots) for _, step in steps if not step.chunks) > 2
+
+    steps.clear()
+    assert_answered(world, [ask(world, 1, max_tokens=6) for _ in range(4)])
+    assert max(step.tokens for _, step in steps) == 2, "with room again, they take turns"
 
 
 def test_the_step_timeout_counts_from_when_a_step_is_the_oldest():

@@ -1,12 +1,15 @@
 """Real workers of three stages, which are at different steps."""
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
 from queue import SimpleQueue
 
 import httpx
 import psutil
 import pytest
+import torch
 
 from support.checkpoints import random_prompt
 from support.fleet import frozen
@@ -16,9 +19,15 @@ from support.servers import TINY, Forked, metrics, started_apart
 from support.waiting import PATIENCE_SECONDS
 from transom.proto.codec import decode
 from transom.proto.workers import WorkerInfo
+from transom.services.engine.execution.device_timer import timer_for
+from transom.services.engine.execution.earlier_stages import StageFinished
+from transom.services.engine.execution.model_runner import LaunchedStep
+from transom.services.engine.execution.rank_group import Follower, RankGroup
+from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.startup.sizing import Staging
 from transom.transceiver.link import ExpectPages, PagesEnded
+from transom.transceiver.sharding import Degrees
 from transom.transceiver.ucx.link import UcxLink
 
 
@@ -49,6 +58,20 @@ class Receiver:
             events = self._events.get(timeout=PATIENCE_SECONDS)
             self.landed.update(*(event.numbers for event in events if isinstance(event, PagesEnded)))
             self._side.loop.on_link_events(events)
+
+
+def test_a_step_without_activations_still_ends_only_when_every_stage_has_finished_it():
+    """It may be copying blocks out of pages that a peer is about to write."""
+    step_pipes, link_pipes = [Pipe(), Pipe()], [Pipe(), Pipe()]
+    followers = [Follower(steps, link) for (steps, _), (link, _) in zip(step_pipes, link_pipes, strict=True)]
+    ranks = RankGroup(Rendezvous(degrees=Degrees(pipeline=3)), followers)
+    news = []
+    ranks.watch_earlier_stages(news.append)
+    (_, second_stage), (_, first_stage) = step_pipes
+    second_stage.send(None)
+    threading.Timer(0.1, first_stage.send, [None]).start()
+    ranks.wait(LaunchedStep(None, None, timer_for(torch.device("cpu"))))
+    assert sorted(news) == [StageFinished(0, 0), StageFinished(1, 0)]
 
 
 @pytest.mark.wide

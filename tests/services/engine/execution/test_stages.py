@@ -317,6 +317,17 @@ def test_the_rank_with_the_least_memory_left_bounds_every_pool(tiny, monkeypatch
     assert pools == [(100_000 // page_bytes, page_bytes)] * 4
 
 
+def test_a_stage_that_sends_sets_memory_aside_for_a_message_of_each_step_in_flight(tiny, monkeypatch):
+    set_aside = []
+    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    monkeypatch.setattr(memory, "measure", lambda *_: memory.GpuMemory(0, 0, 0))
+    monkeypatch.setattr(memory, "cache_bytes_left", lambda used, *_: set_aside.append(used.own) or 100_000)
+    options = {"kv_cache_size": None, "max_num_tokens": 16, "pipeline_parallel_size": 3}
+    *earlier, last = on_loaded_ranks(tiny("llama"), lambda _: set_aside[0], **options)
+    message_bytes = 16 * 64 * 4
+    assert earlier == [last + 3 * message_bytes] * 2
+
+
 @pytest.mark.wide
 def test_replicas_split_the_lower_tiers_and_each_has_its_own_folder(tiny, tmp_path):
     def fill_tiers(replica):
