@@ -139,8 +139,8 @@ def run(service, seconds, has_layout):
         "generation": process_at(service, generation_urls[0]),
     }
     histories = {name: [] for name in survivors}
-    deadline = time.monotonic() + seconds
     with load(service, different_requests=32) as counts:
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(random.uniform(0, 2))
             mortal_urls = [context_urls[1], generation_urls[1]]
