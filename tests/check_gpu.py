@@ -17,14 +17,15 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from gpu_check.setting import Setting
+from gpu_check.setting import Setting, is_skipped
+from support.layout_pairs import PAIRS
 
 TESTS = Path(__file__).resolve().parent
 SOURCE = TESTS.parent / "src"
 # A group leaves half a minute of a ten-minute job for starting, and for the table.
 SECONDS_FOR_A_GROUP = 570
 SLOWDOWN_ON_A_CPU = 4
-GROUPS_OF_PAIRS = 4
+SECONDS_FOR_A_PAIR = 140
 
 
 class Part(NamedTuple):
@@ -38,10 +39,14 @@ class Part(NamedTuple):
     has_small_version: bool = True
 
 
-def pairs_group(share):
-    """A group of one part, which has its name. The first one's small version stands for all."""
-    part = Part("gpu_check.layouts:check_pairs", SECONDS_FOR_A_GROUP, (share, GROUPS_OF_PAIRS), share == 0)
-    return {f"pairs-{share + 1}": part}
+def groups_of(pairs):
+    """As many as the pairs need. Each is one part, which has its name. The first one's small version stands for all."""
+    size = SECONDS_FOR_A_GROUP // SECONDS_FOR_A_PAIR
+    groups = {}
+    for number, first in enumerate(range(0, len(pairs), size), start=1):
+        part = Part("gpu_check.layouts:check_pairs", SECONDS_FOR_A_GROUP, (pairs[first : first + size],), first == 0)
+        groups[f"pairs-{number}"] = {f"pairs-{number}": part}
+    return groups
 
 
 GROUPS = {
@@ -83,7 +88,7 @@ GROUPS = {
         "real-widths": Part("gpu_check.large:check_real_widths", 300),
     },
     "stripes": {"stripe-kernels": Part("gpu_check.stripes:check_kernels", 450)},
-    **{f"pairs-{share + 1}": pairs_group(share) for share in range(GROUPS_OF_PAIRS)},
+    **groups_of(PAIRS),
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 
@@ -113,9 +118,18 @@ def run_part(name, folder, is_small):
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    verdict = f"FAILED ({status})" if status else "passed"
+    rows = None if status else json.loads((folder / "rows.json").read_text())
+    verdict = f"FAILED ({status})" if status else verdict_on(rows)
     print(f"{name}: {verdict} in {time.monotonic() - started:.0f} s of {limit}", flush=True)
-    return None if status else json.loads((folder / "rows.json").read_text())
+    return rows
+
+
+def verdict_on(rows):
+    """That of a part which has not failed. One that could check nothing has not passed either."""
+    skips = sum(map(is_skipped, rows))
+    if not skips:
+        return "passed"
+    return "skipped" if skips == len(rows) else f"passed {len(rows) - skips} and skipped {skips}"
 
 
 def main():

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.layout_pairs import PAIRS, check_pair, started
+from support.layout_checks import check_pair, started
+from support.layout_pairs import PAIRS
 
 
 @pytest.mark.parametrize(

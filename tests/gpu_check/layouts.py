@@ -6,36 +6,36 @@ from pathlib import Path
 
 import torch
 
-from gpu_check.setting import remark
+from gpu_check.setting import remark, skipped
 from support.checkpoints import build_checkpoint
-from support.layout_pairs import PAIRS, check_pair, started
+from support.layout_checks import check_pair, options_of, started
+from support.layout_pairs import PAIRS
 
 ROLES = ("context", "generation")
 
 
-def check_pairs(setting, share, shares):
-    """Check one of `shares` parts of the list. Without a GPU, check the smallest pair, and name those of more ranks."""
+def check_pairs(setting, pairs):
+    """Without a GPU, check the smallest of all pairs instead, and skip the largest."""
     smallest = min(PAIRS, key=lambda pair: sum(ranks_of(pair)))
     devices = setting.pick(torch.cuda.device_count(), max(ranks_of(smallest)))
-    pairs = setting.pick(PAIRS[share::shares], [smallest, max(PAIRS, key=gpus_needed)])
     rows, failed = [], []
-    for pair in pairs:
+    for pair in setting.pick(pairs, [smallest, max(PAIRS, key=gpus_needed)]):
         if gpus_needed(pair) > devices:
-            verdict = f"skipped: needs {gpus_needed(pair)} GPUs"
+            row = skipped(str(pair), f"needs {gpus_needed(pair)} GPUs")
         elif passes(setting, pair, devices):
-            verdict = f"passed on {setting.pick('NCCL', 'gloo')}"
+            row = remark(str(pair), f"passed on {setting.pick('NCCL', 'gloo')}")
         else:
-            verdict = "FAILED"
+            row = remark(str(pair), "FAILED")
             failed.append(str(pair))
         # A part that fails or runs out of time has no rows in the table.
-        print(f"{pair}: {verdict}", flush=True)
-        rows.append(remark(str(pair), verdict))
+        print(*row[:2], sep=": ", flush=True)
+        rows.append(row)
     assert not failed, failed
     return rows
 
 
 def ranks_of(pair):
-    return [pair.options(role).degrees.ranks for role in ROLES]
+    return [options_of(pair, role).degrees.ranks for role in ROLES]
 
 
 def gpus_needed(pair):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+_SKIPPED = "skipped: "
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -82,3 +84,12 @@ def row(measure, ours, theirs, unit, goal=""):
 def remark(text, figure=""):
     """A row that compares with nothing."""
     return [text, figure, "", "", ""]
+
+
+def skipped(check, reason):
+    """A row for a check that could not run."""
+    return remark(check, _SKIPPED + reason)
+
+
+def is_skipped(row):
+    return row[1].startswith(_SKIPPED)
