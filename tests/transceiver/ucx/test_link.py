@@ -332,7 +332,13 @@ def test_two_links_that_pack_for_each_other_do_not_deadlock(make_end):
     forth, back = expect(other, one, whole(*[3, 2] * 9)), expect(one, other, whole(*[3, 2] * 9))
     one.perform(send(forth, whole(*[1, 0] * 9)))
     other.perform(send(back, whole(*[1, 0] * 9)))
-    eventually(lambda: (set(one.pool[3]), set(other.pool[3])) == ({21}, {11}), "both have received")
+    for end in (one, other):
+        sent_and_received = 0
+        while sent_and_received < 2 * 18:
+            event = end.events_until(link.PagesEnded)[-1]
+            assert event.error is None
+            sent_and_received += len(event.numbers)
+    assert (set(one.pool[3]), set(other.pool[3])) == ({21}, {11})
 
 
 @pytest.mark.parametrize("speed", ["10GBps", "1MBps"])
