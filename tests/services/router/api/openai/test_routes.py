@@ -17,7 +17,8 @@ def test_the_service_describes_itself(service):
     [model] = service.client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny", POSITIONS)
     assert [(each["role"], each["ready"]) for each in service.workers()] == [("context", True), ("generation", True)]
-    assert service.workers()[0]["capabilities"] == ["narrow-transfer", "packed-transfer", "paged-transfer", "prefill"]
+    capabilities = ["narrow-transfer", "packed-transfer", "paged-transfer", "prefill", "sharded-transfer"]
+    assert service.workers()[0]["capabilities"] == capabilities
     for url in [service.url, *(worker["url"] for worker in service.workers())]:
         assert httpx.get(f"{url}/health").status_code == httpx.get(f"{url}/live").status_code == 200
     assert metrics(service.url)["workers_ready", "context"] == 1
