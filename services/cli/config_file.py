@@ -18,6 +18,8 @@ import yaml
 from transom import TransomError
 
 _MAX_QUOTED_CHARACTERS = 60
+# As a flag, each of these is one value with commas in it. In a file it may also be a list.
+_WITH_COMMAS = ("pipeline_layer_partition",)
 
 
 class Setting(NamedTuple):
@@ -105,6 +107,8 @@ class ConfigFile:
         raise self._error_at(key, problem)
 
     def _read_value(self, name: str, node: yaml.Node) -> str | list[str]:
+        if name in _WITH_COMMAS and isinstance(node, yaml.SequenceNode):
+            return ",".join(self._read_scalars(name, node, node.value))
         if name not in self._repeatable:
             [text] = self._read_scalars(name, node, [node])
             return text

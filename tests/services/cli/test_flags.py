@@ -108,6 +108,12 @@ def test_context_ranks_that_are_given_to_both_roles_are_the_generation_workers(r
     assert [options.context_parallel_size for *_, options in workers] == sizes
 
 
+@pytest.mark.parametrize("partition", ["1,3,2", "[1, 3, 2]", "\n  - 1\n  - 3\n  - 2"])
+def test_a_partition_in_a_file_may_be_a_list(run, partition):
+    _, workers, *_ = run(f"pipeline-layer-partition: {partition}", "--port=0", "--pipeline-parallel-size=3")
+    assert [options.layer_counts for *_, options in workers] == [(1, 3, 2)] * 2
+
+
 def test_a_bad_variable_is_named(run):
     assert "(from TRANSOM_THREADS)" in run("", TRANSOM_THREADS="many")
 
