@@ -62,22 +62,13 @@ class Layout:
         self._arrange(caches, Sharding(1, tokens_per_block), item_bytes, element)
 
     @classmethod
-    def for_caches(
-        cls,
-        caches: Sequence[CacheSpec | None],
-        ranks: int,
-        item_bytes: int,
-        tokens_per_block: int,
-        kv_element: NarrowKv | None = None,
-    ) -> Self:
-        """Lay out one of `ranks` ranks, given the layers' caches in a row. `kv_element` narrows only KV and entries."""
-        return cls.for_sharding(caches, Sharding(ranks, tokens_per_block), item_bytes, kv_element)
-
-    @classmethod
     def for_sharding(
         cls, caches: Sequence[CacheSpec | None], sharding: Sharding, item_bytes: int, kv_element: NarrowKv | None = None
     ) -> Self:
-        """The layout that all ranks of a replica have. A group's block has room for the stage that has most of it."""
+        """The layout that all ranks of a replica have, given the layers' caches in a row.
+
+        A group's block has room for the stage that has most of it. `kv_element` narrows only KV and entries.
+        """
         layout = cls.__new__(cls)
         layout._arrange(caches, sharding, item_bytes, kv_element)
         return layout

@@ -14,6 +14,7 @@ from transom.proto.tokens import token_buffer
 from transom.services.engine.startup.sizing import staging_for
 from transom.transceiver import link
 from transom.transceiver.cache_specs import KvSpec
+from transom.transceiver.sharding import Sharding
 from transom.transceiver.ucx.direct_reads import Offers
 from transom.transceiver.ucx.pages import PageExchange
 
@@ -60,7 +61,7 @@ class CountingNetwork(Network):
 
 def transfer_cost(tokens, tokens_per_step, ranks=1, can_pack=True):
     clock = Clock(0)
-    layout = Layout.for_caches([KvSpec(KV_HEADS, 128, window) for window in WINDOWS], ranks, 2, 32)
+    layout = Layout.for_sharding([KvSpec(KV_HEADS, 128, window) for window in WINDOWS], Sharding(ranks, 32), 2)
     shape = Shape(layout, PAGES, tokens + 1, tokens_per_step, lambda _: 0.01, {"scratch": True}, is_tracked=False)
     network = CountingNetwork(clock, layout)
     context, generation = (Worker(clock, network, role, role, shape) for role in ("context", "generation"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from transom.kvcache import Layout
 from transom.proto.images import Tile, tile_digest
 from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
+from transom.transceiver.sharding import Sharding
 
 TOKENS_PER_BLOCK = 4
 TILE_TOKENS = 7
@@ -36,7 +37,7 @@ def compressor(rate, overlaps=False, is_indexer=False):
 
 
 def layout_of(*caches):
-    return Layout.for_caches(caches, 1, 1, TOKENS_PER_BLOCK)
+    return Layout.for_sharding(caches, Sharding(1, TOKENS_PER_BLOCK), 1)
 
 
 RECURRENT = layout_of(STATE, None, STATE, FULL)

@@ -41,7 +41,7 @@ def random_layout(random, caches, role):
 
 def largest_block_bytes(caches):
     """In any random layout. No slice is larger."""
-    return max(group.used_bytes for group in Layout.for_caches(caches, 1, 1, max(BLOCK_SIZES)).groups)
+    return max(group.used_bytes for group in Layout.for_sharding(caches, Sharding(1, max(BLOCK_SIZES)), 1).groups)
 
 
 def add_rank_fault(world):

@@ -17,6 +17,7 @@ from transom.services.models.decoder import load_decoder
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
 from transom.services.models.ranks import Ranks
+from transom.transceiver.sharding import Sharding
 
 EXPERTS = 4
 TOKENS_PER_BLOCK = 32
@@ -76,7 +77,7 @@ class Layers:
     def __init__(self, model_type, folder, backend, dtype, device="cpu", **changes):
         config = CONFIGS[model_type] | changes
         spec = read_spec(folder_with_config(folder, model_type=model_type, **config))
-        self._layout = Layout.for_caches(spec.caches, 1, dtype.itemsize, TOKENS_PER_BLOCK, None)
+        self._layout = Layout.for_sharding(spec.caches, Sharding(1, TOKENS_PER_BLOCK), dtype.itemsize, None)
         self._backend, self._dtype, self._device = backend, dtype, device
         weights = MadeUpWeights([], spec.tensor_names, spec.quantization)
         shard = Shard(weights, backend, dtype, Ranks(), spec.decoder.hidden_size, TOKENS_PER_BLOCK)

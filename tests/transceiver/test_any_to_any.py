@@ -72,7 +72,7 @@ def transfers(draw):
     element = draw(st.sampled_from([None, "int8"]))
     sender, receiver = draw(ends(caches, element)), draw(ends(caches, element))
     length = draw(st.integers(1, 70))
-    layout = Layout.for_caches(caches, 1, 2, receiver.tokens_per_block)
+    layout = Layout.for_sharding(caches, Sharding(1, receiver.tokens_per_block), 2)
     wanted = layout.live_blocks(length)
     if draw(st.booleans()):
         wanted = [sorted(draw(st.sets(st.sampled_from(blocks)))) for blocks in layout.all_blocks(length)]

@@ -67,7 +67,7 @@ def test_a_stretch_that_is_cut_short_lands_at_a_row_that_its_length_does_not_div
 
 @pytest.mark.parametrize("caches", [V3_2, V4_FLASH], ids=["v3.2", "v4"])
 def test_the_slices_of_a_sparse_model_grow_with_its_groups_and_not_with_its_caches(caches):
-    layout, sharding = Layout.for_caches(caches, 1, 2, 32), Sharding(1, 32)
+    layout, sharding = Layout.for_sharding(caches, Sharding(1, 32), 2), Sharding(1, 32)
     wanted = layout.live_blocks(127_999)
     assert Plan(layout.geometries, sharding, sharding, wanted, 127_999).slice_count <= sum(map(len, wanted))
 

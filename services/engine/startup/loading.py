@@ -112,7 +112,7 @@ class _Placement:
 def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
     """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
 
-    The first rank has a `fingerprinter`, which is started as soon as the files have been fetched.
+    A `fingerprinter` is started as soon as the files have been fetched.
     """
     options = task.options
     spec = read_spec(task.checkpoint.folder)

@@ -14,6 +14,7 @@ from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Sequence
 from transom.transceiver.cache_specs import KvSpec, StateSpec
+from transom.transceiver.sharding import Sharding
 
 GEMMA_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024, "torch_dtype": "bfloat16"}
 GEMMA_27B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "hidden_size": 5376}
@@ -65,14 +66,14 @@ def test_plan_prints_a_table_and_refuses_what_a_worker_would(tiny):
 
 
 def test_the_manager_admits_as_many_recurrent_requests_as_plan_counts():
-    layout = Layout.for_caches([StateSpec(16, 4, 128, 128, 3)] * 45 + [KvSpec(2, 256)] * 15, 1, 2, 32)
+    layout = Layout.for_sharding([StateSpec(16, 4, 128, 128, 3)] * 45 + [KvSpec(2, 256)] * 15, Sharding(1, 32), 2)
     pages = (2 << 30) // layout.page_bytes
     for length, requests in ((512, 10), (8192, 4)):
         assert prefilled_at_once(layout, pages, [length] * 12) == pages // layout.peak_pages(length) == requests
 
 
 def test_the_manager_admits_as_many_requests_of_v4_as_plan_counts():
-    layout = Layout.for_caches(V4_FLASH, 1, 2, 32)
+    layout = Layout.for_sharding(V4_FLASH, Sharding(1, 32), 2)
     pages = (512 << 20) // layout.page_bytes
     # At this length its windows and buffers span nearly as many blocks as they ever do.
     assert prefilled_at_once(layout, pages, [8190] * 7) == pages // layout.peak_pages(8190) == 5
@@ -82,5 +83,5 @@ def test_the_manager_admits_as_many_requests_of_v4_as_plan_counts():
 @pytest.mark.parametrize("caches", [V3_2, GLM_5, V4_FLASH], ids=["v3.2", "glm-5", "v4"])
 def test_the_page_tables_of_a_full_gpu_leave_room_in_the_input_buffers(caches, kv_element):
     """Otherwise decode steps could not use CUDA graphs."""
-    pages = (141 << 30) // Layout.for_caches(caches, 8, 2, 32, kv_element).page_bytes
+    pages = (141 << 30) // Layout.for_sharding(caches, Sharding(8, 32), 2, kv_element).page_bytes
     assert pages * 4 < 0.6 * BUFFER_BYTES

@@ -29,13 +29,15 @@ def unused_share(layout, tokens):
 @pytest.mark.parametrize("name", PUBLISHED_SHAPES)
 def test_published_shapes_waste_little_and_blocks_keep_their_size(name):
     for ranks, block, element in product((1, 2, 4, 8), (32, 64, 128), (None, "fp8")):
-        layout = Layout.for_caches(PUBLISHED_SHAPES[name], ranks, 2, block, element)
+        layout = Layout.for_sharding(PUBLISHED_SHAPES[name], Sharding(ranks, block), 2, element)
         assert layout.tokens_per_block == block
         assert 0 <= unused_share(layout, 8192) < (0.1 if element is None else 0.16)
 
 
 def test_the_state_of_the_largest_qwen_takes_183_mib_whatever_the_type_of_its_kv():
-    wide, narrow = (Layout.for_caches(PUBLISHED_SHAPES["Qwen3.5 397B"], 1, 2, 32, each) for each in (None, "fp8"))
+    wide, narrow = (
+        Layout.for_sharding(PUBLISHED_SHAPES["Qwen3.5 397B"], Sharding(1, 32), 2, each) for each in (None, "fp8")
+    )
     assert wide.groups[0].used_bytes == narrow.groups[0].used_bytes == 45 * ((4 << 20) + (72 << 10))
     assert (wide.page_bytes, wide.groups[0].pages_per_block) == (960 << 10, 196)
 
@@ -51,13 +53,13 @@ def test_the_state_of_the_largest_qwen_takes_183_mib_whatever_the_type_of_its_kv
 )
 def test_caches_that_cannot_be_laid_out_are_refused(caches, cause):
     with pytest.raises(ValueError, match=cause):
-        Layout.for_caches(caches, 1, 2, 4)
+        Layout.for_sharding(caches, Sharding(1, 4), 2)
 
 
 @given(st.integers(1, 40), st.booleans(), st.integers(0, 120), st.sampled_from([4, 8, 32]), st.integers(1, 50))
 def test_boundaries_and_peaks_follow_from_what_each_token_reads(window, is_chunked, tokens, block, step):
     spec = KvSpec(1, 2, window, is_chunked)
-    layout = Layout.for_caches([spec, STATE], 1, 2, block)
+    layout = Layout.for_sharding([spec, STATE], Sharding(1, block), 2)
 
     def blocks_full_and_left(length):
         return length // block, spec.first_live_token(length) // block
@@ -69,7 +71,7 @@ def test_boundaries_and_peaks_follow_from_what_each_token_reads(window, is_chunk
 
 
 def test_warming_up_gives_a_state_pages_of_its_own():
-    layout = Layout.for_caches([STATE] * 5 + [KvSpec(2, 8)], 1, 2, 4)
+    layout = Layout.for_sharding([STATE] * 5 + [KvSpec(2, 8)], Sharding(1, 4), 2)
     (state_offset, kv_offset), table = layout.blank_tables(10)
     assert table[kv_offset:][:3] == [0, 0, 0]
     assert table[state_offset:] == list(range(1, layout.blank_pages))
@@ -78,8 +80,8 @@ def test_warming_up_gives_a_state_pages_of_its_own():
 
 def test_layouts_with_pages_of_one_size_do_not_share_a_disk_cache(tmp_path):
     caches = [StateSpec(2, 1, 64, 64, 3), KvSpec(2, 8)]
-    options = [(1, 2, 4), (1, 2, 8), (1, 4, 4), (1, 2, 4, "fp8"), (1, 2, 4, "int8")]
-    layouts = [Layout.for_caches(caches, *each) for each in options]
+    options = [(4, 2, None), (8, 2, None), (4, 4, None), (4, 2, "fp8"), (4, 2, "int8")]
+    layouts = [Layout.for_sharding(caches, Sharding(1, block), *types) for block, *types in options]
     assert len({layout.page_bytes for layout in layouts}) == 1
     folders = {DiskStore(tmp_path, "context", b"one model", layout).folder.parent for layout in layouts}
     assert len(folders) == len(layouts)
@@ -105,7 +107,7 @@ def test_the_room_that_a_stage_has_for_caches_of_fuller_stages_counts_as_unused(
 @pytest.mark.parametrize("name", PUBLISHED_SHAPES)
 def test_stripes_waste_as_little_as_blocks_of_their_length(name):
     caches = PUBLISHED_SHAPES[name]
-    plain = Layout.for_caches(caches, 2, 2, 32)
+    plain = Layout.for_sharding(caches, Sharding(2, 32), 2)
     for context in (2, 8):
         striped = Layout.for_sharding(caches, Sharding(2, 32 * context, context), 2)
         assert [group.used_bytes for group in striped.groups] == [group.used_bytes for group in plain.groups]

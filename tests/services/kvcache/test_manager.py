@@ -19,13 +19,14 @@ from support.memory_model import MemoryModel
 from transom.kvcache import CacheManager, Keys, Layout, Tier
 from transom.services.kvcache.tiers import DISK_HEADER_BYTES, Fetch
 from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
+from transom.transceiver.sharding import Sharding
 
 LAYERS = [[None], [6], [1, None], [10, 10, None], [10, 10, None, None], [3, 3, 9, None], [4, 8]]
 BLOCK = 4
 FULL, STATE = KvSpec(1, 4), StateSpec(1, 1, 2, 4, 3)
 SPARSE = [KvSpec(1, 16, is_latent=True), EntrySpec(16, is_indexer=True)]
 LAYOUTS = [Layout(windows, 1, 1, 1, BLOCK) for windows in LAYERS] + [
-    Layout.for_caches(caches, 1, 1, BLOCK)
+    Layout.for_sharding(caches, Sharding(1, BLOCK), 1)
     for caches in (
         [KvSpec(1, 4, 6, is_chunked=True), FULL],
         [KvSpec(1, 4, 8, is_chunked=True), KvSpec(1, 4, 5), FULL],
@@ -214,7 +215,7 @@ def test_any_order_of_operations_keeps_the_cache_sound(examples):
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_a_tier_gives_up_a_prefix_from_its_end_in_all_groups_together(tier):
-    layout = Layout.for_caches(SPARSE, 1, 1, BLOCK)
+    layout = Layout.for_sharding(SPARSE, Sharding(1, BLOCK), 1)
     pages = layout.peak_pages(10 * BLOCK)
     sizes = {"host": {"host_pages": pages}, "disk": {"disk_bytes": pages * (layout.page_bytes + DISK_HEADER_BYTES)}}
     cache = CacheManager(layout, pages, **sizes[tier])
