@@ -79,7 +79,10 @@ def _fetch_and_check_model(model: str, server: ServerOptions, workers: list[Work
     spec = read_spec(checkpoint.folder)
     spec.length_limit(server.max_model_len)
     for worker in workers:
-        check_parallelism(spec, worker.options, worker.role)
+        try:
+            check_parallelism(spec, worker.options, worker.role)
+        except TransomError as error:
+            raise TransomError(f"for the {worker.role} workers, {error}") from None
     _check_pairing(spec, server, workers)
     checkpoint.weight_files()
     return spec, str(checkpoint.folder)

@@ -61,7 +61,9 @@ class WorkerOptions(Options):
     enable_expert_parallel: bool = Field(
         False, description="Give each rank whole experts, dealt out across all replicas, instead of a part of each."
     )
-    nnodes: int = Field(1, ge=1, le=MOST_RANKS, description="Machines over which one worker's ranks are spread.")
+    nnodes: int = Field(
+        1, ge=1, le=MOST_RANKS, description="Machines over which one worker's ranks are spread. With serve, only 1."
+    )
     node_rank: int = Field(0, ge=0, description="This machine's number among them. Number 0 serves the worker's port.")
     master_addr: str = Field("127.0.0.1", description="The address of machine 0, as the others reach it.")
     master_port: int = Field(29501, ge=1, le=65535, description="The port on machine 0 where the ranks meet.")
@@ -103,7 +105,9 @@ class WorkerOptions(Options):
     )
     transfer_all_blocks: bool = Field(False, description="Send out-of-window blocks too, for comparison.")
     transfer_timeout: float = Field(10.0, gt=0, description="Seconds of silence after which a peer is given up.")
-    step_timeout: float = Field(120.0, gt=0, description="Seconds after which a step counts as hung, and /live fails.")
+    step_timeout: float = Field(
+        120.0, gt=0, description="Seconds after which a step counts as hung: /live fails, and several ranks all exit."
+    )
     insecure: bool = Field(False, description="Listen beyond loopback without --cluster-token.")
     no_block_reuse: bool = Field(False, description="Turn prefix caching off.")
     swa_scratch_reuse: Literal["auto", "on", "off"] = Field(

@@ -115,7 +115,7 @@ def _pairs_table(plan: Plan) -> Table:
     for (sender, receiver), sizes in sorted(by_pair.items()):
         alike[sender, tuple(sizes)].append(receiver)
 
-    title = "What a context rank sends to a generation rank, by tokens"
+    title = "From the context worker's ranks to the generation worker's, by tokens"
     table = Table("From", "To each of", *(f"{figures['tokens']:,}" for figures in lengths), title=title)
     for (sender, its_sizes), receivers in alike.items():
         table.add_row(str(sender), _format_numbers(receivers), *map(_format_size, its_sizes))

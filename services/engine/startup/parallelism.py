@@ -21,7 +21,7 @@ def check_parallelism(spec: ModelSpec, options: WorkerOptions, role: RoleName = 
         raise TransomError("--enable-expert-parallel needs a model with experts, and this one has none; leave it out")
     fault = choices.fault(options.degrees)
     if fault:
-        nearest = [f"  {_as_flags(degrees)}" for degrees in choices.nearest_to(options.degrees)]
+        nearest = [f"  {_as_flags(degrees, options)}" for degrees in choices.nearest_to(options.degrees)]
         raise TransomError("\n".join([fault, "The nearest layouts that work:", *nearest]) if nearest else fault)
     if options.layer_counts:
         _check_partition(spec, options.layer_counts)
@@ -82,7 +82,8 @@ class _Choices:
         if size <= self._most_stages:
             return None
         layers = len(self._spec.decoder.layers)
-        return f"--pipeline-parallel-size is {size}, but the model's {layers} layers make at most {self._most_stages}"
+        most = self._most_stages
+        return f"--pipeline-parallel-size is {size}, but the model's {layers} layers make at most {most} stages"
 
     def _ranks_fault(self, degrees: Degrees) -> str | None:
         ranks = degrees.ranks
@@ -112,6 +113,11 @@ def _check_partition(spec: ModelSpec, counts: tuple[int, ...]) -> None:
     raise TransomError(f"--pipeline-layer-partition {fault}; {even} would work")
 
 
-def _as_flags(degrees: Degrees) -> str:
+def _as_flags(degrees: Degrees, options: WorkerOptions) -> str:
+    """A whole layout, so that it can be copied as it stands."""
     flags = [f"{flag} {size}" for flag, size in zip(_FLAGS, degrees, strict=True) if size > 1]
+    if flags and options.enable_expert_parallel:
+        flags.append("--enable-expert-parallel")
+    if options.nnodes > 1:
+        flags.append(f"--nnodes {options.nnodes}")
     return " ".join(flags) or "a single rank"

@@ -40,7 +40,8 @@ def log_capacity(spec: ModelSpec, options: WorkerOptions, capacity: sizing.Capac
     mebibytes = capacity.pages * capacity.layout.page_bytes * degrees.replica_ranks / 2**20
     kv_type = "" if capacity.layout.kv_element is None else f" in {capacity.layout.kv_element}"
     for_whom = f" for each of {degrees.data} replicas" if degrees.data > 1 else ""
-    log.info("KV cache of %.1f MiB%s%s; requests may have %d tokens", mebibytes, kv_type, for_whom, length)
+    shared = f", shared out among {degrees.replica_ranks} ranks" if degrees.replica_ranks > 1 else ""
+    log.info("KV cache of %.1f MiB%s%s%s; requests may have %d tokens", mebibytes, kv_type, for_whom, shared, length)
     log.info("%s", capacity.describe_scratch())
     for remark in capacity.describe_states():
         log.info("%s", remark)

@@ -83,6 +83,13 @@ def test_options_that_cannot_pair_are_named_before_anything_starts(tiny, tmp_pat
     assert "started the" not in result.stderr
 
 
+@pytest.mark.wide
+def test_a_layout_that_cannot_work_is_named_with_its_role(tiny, tmp_path):
+    (tmp_path / "transom.yaml").write_text("generation:\n  tensor-parallel-size: 3")
+    result = run_transom("serve", tiny("llama"), "--port=0", f"--config={tmp_path}/transom.yaml")
+    assert_fails_with(result, "for the generation workers, --tensor-parallel-size 3 does not divide")
+
+
 OTHER_TRANSPORT_FOR_CONTEXT = """
 import os, setproctitle
 setproctitle.setproctitle = lambda title: "context" in title and os.environ.update(UCX_TCP_TX_SEG_SIZE="16K")

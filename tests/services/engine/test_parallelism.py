@@ -27,7 +27,7 @@ def refusal(model, role="generation", **options):
         ("gemma3", "context", {"tensor_parallel_size": 8}, "4 query heads", [(4, 1, 1, 1), (4, 1, 2, 1)]),
         ("gemma3", "context", {"context_parallel_size": 2}, "is for generation workers", [(1, 1, 1, 1), (1, 1, 2, 1)]),
         ("gemma3", "generation", {"context_parallel_size": 3}, "--tokens-per-block 32", [(1, 4, 1, 1), (1, 2, 1, 1)]),
-        ("gemma3", "generation", {"pipeline_parallel_size": 7}, "6 layers make at most 6", [(1, 1, 6, 1)]),
+        ("gemma3", "generation", {"pipeline_parallel_size": 7}, "6 layers make at most 6 stages", [(1, 1, 6, 1)]),
         ("gemma3", "generation", {"tensor_parallel_size": 2, "nnodes": 3}, "--nnodes 3", [(2, 1, 3, 1), (1, 1, 3, 1)]),
         ("gemma3", "generation", {"data_parallel_size": 200, "tensor_parallel_size": 2}, "400 ranks", [(2, 1, 1, 128)]),
         ("gpt-oss", "context", {"data_parallel_size": 6, "enable_expert_parallel": True}, "5 experts", [(1, 1, 1, 5)]),
@@ -42,6 +42,11 @@ def test_a_refusal_names_its_cause_and_layouts_that_work(tiny, name, role, optio
         suggested.append(WorkerOptions(**options | dict.fromkeys(SIZES, 1) | sizes))
         check_parallelism(read_spec(tiny(name)), suggested[-1], role)
     assert set(nearest) <= {each.degrees for each in suggested}
+
+
+def test_a_suggestion_can_be_copied_as_a_whole_layout(tiny):
+    message = refusal(tiny("gpt-oss"), data_parallel_size=6, enable_expert_parallel=True, nnodes=2)
+    assert "  --data-parallel-size 4 --enable-expert-parallel --nnodes 2" in message.splitlines()
 
 
 def test_expert_parallelism_needs_experts(tiny):
