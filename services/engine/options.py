@@ -8,9 +8,11 @@ from pydantic import (
     AfterValidator,
     ByteSize,
     Field,
+    Json,
     model_validator,
 )
 
+from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.server.options import Options, Size
 from transom.transceiver.sharding import MOST_RANKS, Degrees
 
@@ -94,6 +96,9 @@ class WorkerOptions(Options):
     )
     no_cuda_graphs: bool = Field(False, description="Run decode steps eagerly, without CUDA graphs.")
     no_async_scheduling: bool = Field(False, description="Schedule a step only once the one before it has ended.")
+    speculative_config: Json[SpeculativeConfig] | None = Field(
+        None, description='Speculative decoding, as JSON, such as {"method": "ngram", "num_speculative_tokens": 8}.'
+    )
     max_num_tokens: int | None = Field(
         None, ge=1, description="Token budget of a step, for chunked prefill. Default: 512 on a CPU, 8192 on a GPU."
     )

@@ -21,6 +21,9 @@ from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.tiers import Fetch, Move
 
+NO_DRAFT = -1
+"""What a drafter gives where it has no guess. It equals no sample, and so is never accepted."""
+
 
 class SlotSetup(NamedTuple):
     """What the sampler needs to know of a sequence that has joined the decode batch. It is told only once."""
@@ -41,6 +44,25 @@ class SampledRows(NamedTuple):
     """Of the tokens to be sampled."""
     tenancies: NDArray[np.int64]
     """Those of the slots when the step was scheduled."""
+    drafts: Indices | None = None
+    """Only as a speculating runner gives them to the sampler: each row's own token, if it is a draft.
+
+    A slot's rows are then next to each other. The first has its newest token, and the others its drafts in order.
+    Any of those may be NO_DRAFT, and the first row's entry means nothing.
+    """
+
+
+class Drafting(NamedTuple):
+    """What a step has besides, on a worker with a drafter."""
+
+    slots: Slots
+    """Those that sample, each once: the decodes', and then those of the chunks that end their prompts."""
+    to_verify: Indices
+    """For each, how many rows of drafts follow its own row in the batch."""
+    to_propose: Indices
+    """For each, how many drafts to make for its next step. It has blocks for its newest token and all but the last."""
+    chunk_following: Indices
+    """For each token of the chunks, the prompt's next. That after a chunk which is sampled is 0."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,7 @@ class Step:
     tiles: tuple[TileRows, ...] = ()
     is_filler: bool = False
     """It has no tokens of its own, and runs the expert layers only to serve those of other replicas."""
+    drafting: Drafting | None = None
 
     @property
     def is_forward_pass(self) -> bool:

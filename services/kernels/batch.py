@@ -17,7 +17,7 @@ Array = TypeVar("Array")
 Other = TypeVar("Other")
 Indices = NDArray[np.int32]
 
-_NOT_ALWAYS_ARRAYS = frozenset({"decodes", "prefill_spans", "visible_ends"})
+_NOT_ALWAYS_ARRAYS = frozenset({"decodes", "prefill_spans", "visible_ends", "draft_depths"})
 
 
 class LayerSlot(NamedTuple):
@@ -66,11 +66,20 @@ class Batch(Generic[Array]):
     Within a sequence it never falls, nor goes beyond the tokens of this step. A window still counts back from the
     token's own position.
     """
+    draft_depths: Array | None = None
+    """Only on a worker that verifies drafts. For each sequence: j if it is a stream's j-th draft, and otherwise 0.
+
+    Each draft is a decode of its own, right behind the row of the token before it, and has that row's block table.
+    A layer writes all rows' KV before any attends, so a draft sees those before it. A rejected one's KV is overwritten.
+    """
 
     def arrays(self) -> dict[str, Array]:
         arrays = {name: value for name, value in vars(self).items() if name not in _NOT_ALWAYS_ARRAYS}
         if self.visible_ends is not None:
             arrays["visible_ends"] = self.visible_ends
+        if self.draft_depths is not None:
+            # In front, since the page table must stay last.
+            arrays = {"draft_depths": self.draft_depths, **arrays}
         return arrays
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
