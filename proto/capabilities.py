@@ -26,6 +26,8 @@ class Capability(StrEnum):
     """It can move KV between replicas of which one or both have stages or stripes."""
     IMAGES = "images"
     """It has loaded the model's vision tower, and takes prompts with tiles."""
+    ADAPTERS = "adapters"
+    """It serves `/adapters`, and runs a prompt with the LoRA adapter that it names, or else refuses it."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
+from transom.proto.adapters import BASE, DigestOrBase
 from transom.proto.codec import (
     MAX_MESSAGE_BYTES,
     MAX_REQUEST_VALUES,
@@ -91,10 +92,12 @@ class GenerateRequest(Message):
     """Other requests wait in quarantine until it has this many more tokens. So it goes first, and may preempt."""
     tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
     """Only for workers that list `Capability.IMAGES`. Any other would skip them, and answer as if to blanks."""
+    adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
+    """Only for workers that list `Capability.ADAPTERS`. Any other would skip it, and answer with the base model."""
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""
-        return Prompt(token_buffer(self.prompt + self.generated), self.salt, self.tiles)
+        return Prompt(token_buffer(self.prompt + self.generated), self.salt, self.tiles, self.adapter)
 
     @property
     def prompt_length(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from transom.proto.adapters import BASE
 from transom.proto.images import Tile
 from transom.proto.tokens import Tokens
 
@@ -15,3 +16,5 @@ class Prompt:
     """Only prompts with the same salt share KV."""
     tiles: tuple[Tile, ...] = ()
     """Those of its images, in the order of their tokens."""
+    adapter: bytes = BASE
+    """The digest of the LoRA adapter that it runs with."""

@@ -10,6 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from transom.proto.adapters import BASE, DigestOrBase
 from transom.proto.codec import Message, ParentId, Priority, RequestId, Seconds
 from transom.proto.images import MAX_TILES, Tile
 from transom.proto.precision import EXACT, KvDtype, is_exact
@@ -68,10 +69,12 @@ class RequestInfo(Message):
     """The type of the receiver's pool."""
     link_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
     tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
+    adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
+    """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
 
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""
-        return Prompt(token_buffer(self.tokens)[:-1], self.salt, self.tiles)
+        return Prompt(token_buffer(self.tokens)[:-1], self.salt, self.tiles, self.adapter)
 
 
 class Commit(Message):

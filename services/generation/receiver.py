@@ -83,6 +83,8 @@ class KvReceiver:
             if stream.prompt.tiles:
                 # A worker of an earlier release would ignore the tiles, and prefill their placeholders as text.
                 stream.contexts_left = [context for context in stream.contexts_left if context.can(Capability.IMAGES)]
+            if stream.prompt.adapter:
+                stream.contexts_left = [each for each in stream.contexts_left if each.can(Capability.ADAPTERS)]
             stream.obstacle = self._offer_next_context(stream)
 
     def on_admitted(self, stream: Stream, missing: list[list[int]]) -> None:
@@ -228,6 +230,7 @@ class KvReceiver:
             kv_cache_dtype=stream.kv_path.receiver,
             link_dtype=stream.kv_path.link,
             tiles=stream.prompt.tiles,
+            adapter=stream.prompt.adapter,
         )
 
     def _settle(self, reception: Reception, now: float) -> None:

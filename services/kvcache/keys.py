@@ -1,6 +1,6 @@
 """Block keys: a SHA-256 chain over the tokens, rooted at everything else that decides the KV.
 
-    root  = sha256(scope)                     The scope covers the model and the tenant's salt.
+    root  = sha256(scope)                     The scope covers the model, its adapter and the tenant's salt.
     key 0 = sha256(root  + block 0's content)
     key 1 = sha256(key 0 + block 1's content)
 
@@ -19,6 +19,7 @@ from transom.proto.tokens import Tokens
 DIGEST_BYTES = 32
 _TOKEN_BYTES = 4
 _DIGEST_MARKER = b"\xff" * _TOKEN_BYTES  # token -1, which no text has
+_ADAPTER_MARKER = b"adapter"  # Unlike a salt's, so that no salt can stand for an adapter.
 
 
 class Keys:
@@ -121,7 +122,15 @@ def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Ke
     """The keys of a prompt's blocks. The router and both workers call this, so they agree on them."""
     # Every token of a tile has the digest, since a prefix can end at any of them.
     digests = {position: tile.digest for tile in prompt.tiles for position in range(tile.start, tile.end)}
-    return Keys(prompt.tokens, tokens_per_block, salted(model_scope, prompt.salt), digests or None)
+    scope = salted(adapted(model_scope, prompt.adapter), prompt.salt)
+    return Keys(prompt.tokens, tokens_per_block, scope, digests or None)
+
+
+def adapted(scope: bytes, adapter: bytes) -> bytes:
+    """The scope of a model with the adapter that has this digest."""
+    if not adapter:
+        return scope
+    return sha256(_ADAPTER_MARKER + scope + adapter).digest()
 
 
 def salted(scope: bytes, salt: bytes) -> bytes:

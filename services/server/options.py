@@ -15,6 +15,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from transom.services.server.lora_modules import LoraModules
+
 
 def _check_fits_a_header(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
@@ -58,6 +60,10 @@ class ServerOptions(Options):
         description="Maximum context length, prompt plus output. Default: the model's, or what fits in the KV cache.",
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a model on the Hugging Face Hub.")
+    lora_modules: LoraModules = Field((), description="A LoRA adapter to serve, as NAME=PATH. Can be repeated.")
+    max_loras: int = Field(
+        8, ge=1, le=256, description="Adapters that a worker has on its device at once. Others are paged in."
+    )
     cluster_token: Secret | None = Field(
         None, description="A shared secret for auth between routers and workers. All of them need the same one."
     )
