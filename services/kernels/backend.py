@@ -14,6 +14,7 @@ from torch import Tensor
 from transom.services.kernels.activations import Activation
 from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.kernels.hyper_connections import HyperConnectionKernels
+from transom.services.kernels.lora import LoraKernels
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization.kv_format import KvFormat
 from transom.services.kernels.quantization.weights import QuantizedWeight
@@ -136,6 +137,10 @@ class Backend(Protocol[Array]):
     @property
     def sparse(self) -> SparseKernels[Array]:
         """The kernels of sparse and of compressed attention."""
+
+    @property
+    def lora(self) -> LoraKernels[Array]:
+        """The kernels of LoRA adapters."""
 
     def array(self, tensor: Tensor) -> Array:
         """Convert a tensor to this backend's array. One that is on the right device already is not copied."""

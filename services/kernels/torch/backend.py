@@ -12,12 +12,14 @@ from transom.services.kernels.activations import CLAMPED_LIMIT, CLAMPED_SLOPE, A
 from transom.services.kernels.backend import Attention, Experts, Matrix, Norm
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.hyper_connections import HyperConnectionKernels
+from transom.services.kernels.lora import LoraKernels
 from transom.services.kernels.moe import MoeKernels
 from transom.services.kernels.quantization import kv_rows
 from transom.services.kernels.quantization.weights import QuantizedWeight
 from transom.services.kernels.recurrent import RecurrentKernels
 from transom.services.kernels.sparse import SparseKernels
 from transom.services.kernels.torch import hyper_connections, moe, sparse, stripes
+from transom.services.kernels.torch.lora import TorchLora
 from transom.services.kernels.torch.quantized import DequantizingExperts, DequantizingMatrix
 from transom.services.kernels.torch.recurrent import TorchRecurrent
 
@@ -63,6 +65,7 @@ class TorchBackend:
         self.activation_dtype = dtype
         self.recurrent: RecurrentKernels[Tensor] = TorchRecurrent(dtype)
         self.sparse: SparseKernels[Tensor] = sparse
+        self.lora: LoraKernels[Tensor] = TorchLora(device, dtype)
 
     def array(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
