@@ -25,12 +25,20 @@ model's dtype. An input is rounded to that dtype before the convolution reads it
 A CUDA graph's batch may end with rows that pad it by repeating one sequence, r. Their entry of `table_offsets` is ~r.
 They leave its state alone, but get its output, since attention layers write their KV over r's. The `cpu` backend has no
 graphs, and is never given such rows.
+
+A state cannot be rewound, so drafts do not change it until they are accepted. Under either rule a token comes down to
+
+    S = decay * S + outer(key, update)
+
+`scan` stores a stream's state and tail after its own row. It takes a copy on through the drafts, and notes each one's
+decay, key and update. After sampling, `keep_drafts` applies those of the accepted ones, to all layers in one launch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol
 
-from transom.services.kernels.batch import Array, Batch
+from transom.services.kernels.batch import Array, Batch, Other
 
 L2NORM_EPSILON = 1e-6
 
@@ -51,6 +59,39 @@ class StateSlot(NamedTuple):
     tail_column: int
     first_tail: int
     tails_per_page: int
+
+
+@dataclass(frozen=True)
+class DraftUpdates(Generic[Array]):
+    """What the last step's drafts would do to their states. Its memory is fixed, so that graphs may write to it.
+
+    Each array has a row for every decode row of the batch. Tails and matrices are numbered as in a block.
+    """
+
+    slot: StateSlot
+    """Of the first layer."""
+    tail_tokens: int
+    inputs: Array
+    """(rows, tails, a tail's channels), in the activations' dtype: what the convolution was given."""
+    keys: Array
+    """(rows, tails, key size). This and the rest are float32."""
+    updates: Array
+    """(rows, matrices, value size)"""
+    decays: Array
+    """(rows, matrices)"""
+
+
+@dataclass(frozen=True)
+class DraftRuns(Generic[Array]):
+    """A step's first streams, up to the last that has drafts. Both arrays are int32."""
+
+    first_rows: Array
+    """Each one's own row in the batch, which its drafts follow."""
+    pages: Array
+    """(streams, pages of a block): where its state is."""
+
+    def converted(self, convert: Callable[[Array], Other]) -> "DraftRuns[Other]":
+        return DraftRuns(convert(self.first_rows), convert(self.pages))
 
 
 @dataclass(frozen=True)
@@ -76,6 +117,8 @@ class Recurrence(Generic[Array]):
     norm_weight: Array
     """(value heads * value size,)"""
     norm_epsilon: float
+    drafts: DraftUpdates[Array] | None = None
+    """Only on a worker that verifies drafts. All layers have the same."""
 
     @property
     def heads_per_key(self) -> int:
@@ -96,3 +139,6 @@ class RecurrentKernels(Protocol[Array]):
         A row of `projected` has all heads of q, then of k, v, z, a, and for the delta rule b. `pool` is bytes, (pages,
         bytes of a page). A sequence that is at position 0 starts from zeros, whatever its pages hold.
         """
+
+    def keep_drafts(self, drafts: DraftUpdates[Array], runs: DraftRuns[Array], last_rows: Array, pool: Array) -> None:
+        """Take each stream's state, in every layer, through the rows after its first, up to and with its last row."""

@@ -59,15 +59,18 @@ class CacheManager:
         scratch: bool = False,
         host_pages: int = 0,
         disk_bytes: int = 0,
+        speculates: bool = False,
     ) -> None:
+        """If it `speculates`, the `start` that `grow` is given within a reply is only an upper bound."""
         self.layout = layout
         self.arena = Arena(layout, page_count)
         self.directory = Directory(len(layout.groups))
         self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
         self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
         self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
-        takes_snapshots = reuse and bool(layout.fixed_groups)
-        self._snapshots = SnapshotPublisher(layout, self.arena, self.tree, self.tiers) if takes_snapshots else None
+        self._snapshots = None
+        if reuse and layout.fixed_groups:
+            self._snapshots = SnapshotPublisher(layout, self.arena, self.tree, self.tiers, speculates)
         self._publisher = self._snapshots or Publisher(layout.tokens_per_block, self.arena, self.tree)
         self._scratch = Scratch(layout, self.arena)
         self._allows_reuse = reuse
@@ -198,6 +201,25 @@ class CacheManager:
         if self._snapshots:
             self._snapshots.before_step(lease, start)
         return end
+
+    def reserve(self, lease: Lease, end: int) -> int:
+        """After `grow`, make room for drafts up to `end`, as far as there are available pages.
+
+        It uses no scratch and takes no snapshot. Returns how far the lease has room, which may be beyond `end`.
+        """
+        if end <= lease.allocated_tokens:
+            return lease.allocated_tokens
+        if lease not in self._leases:
+            raise ValueError("the sequence has been released")
+        if self.pages_to_reach(lease, end, with_scratch=False) > self.arena.available_pages:
+            end = self._furthest_end_that_fits(lease, end, with_scratch=False)
+        pages = self.pages_to_reach(lease, end, with_scratch=False)
+        self.tree.evict_until_free(pages)
+        self.arena.line_up(pages)
+        self._allocate(lease, end, with_scratch=False)
+        # The step after a snapshot of the prompt must still come to `grow`.
+        lease.allocated_tokens = min([lease.allocated_tokens, *lease.snapshot_lengths])
+        return lease.allocated_tokens
 
     def can_grow_outright(self, lease: Lease, end: int) -> bool:
         """Whether `grow` would reach `end` without scratch, so that it need not wait for the lease's next `advance`."""

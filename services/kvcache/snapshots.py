@@ -42,9 +42,10 @@ ROLLING_SHARE = 1 / 2
 class SnapshotPublisher(Publisher):
     """Publishes a sequence's blocks as any publisher does, but makes resume points only where it has a snapshot."""
 
-    def __init__(self, layout: Layout, arena: Arena, tree: PrefixTree, tiers: LowerTiers) -> None:
+    def __init__(self, layout: Layout, arena: Arena, tree: PrefixTree, tiers: LowerTiers, speculates: bool) -> None:
         super().__init__(layout.tokens_per_block, arena, tree)
         self._tiers = tiers
+        self._speculates = speculates
         self._groups = [index for index, group in enumerate(layout.groups) if not group.spec.can_rewind]
         self._snapshot_pages = layout.fixed_pages
         self._most_rolling = 1 + layout.blocks_for(ROLLING_TOKENS)
@@ -89,7 +90,7 @@ class SnapshotPublisher(Publisher):
             lease.snapshot_lengths.remove(start)
             if not self._try_renew(lease, start) and self._snapshot_pages <= self._arena.available_pages:
                 self._copy(lease, start, is_rolling=False)
-        elif start >= lease.rolls_from and start % self._block_size == 0:
+        elif start >= lease.rolls_from and start % self._block_size == 0 and not self._speculates:
             lease.rolls_from = start + 1
             self._roll(lease, start)
 

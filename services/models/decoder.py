@@ -14,6 +14,8 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend, Layers, ReplayingBackend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.hyper_connections import ResidualRow
+from transom.services.kernels.recurrent import DraftUpdates
+from transom.services.models.draft_states import DraftStates, draft_states_for
 from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.layers.decoder_layer import LayerLoader, Slot
 from transom.services.models.layers.embedding import (
@@ -45,6 +47,8 @@ class Decoder(Generic[Array]):
     body: Body[Array]
     head: OutputHead[Array] | None
     exchange: ExpertExchange | None
+    draft_states: DraftStates[Array] | None = None
+    """Set if a forward pass leaves something undone for drafts, which must be made up for those that are accepted."""
 
     def forward(
         self,
@@ -128,7 +132,7 @@ class _Stage:
 def load_decoder(
     shard: Shard[Array],
     spec: DecoderSpec,
-    slots: Iterable[Slot],
+    slots: Sequence[Slot],
     max_length: int,
     kv_only: bool,
     layers: range | None = None,
@@ -145,7 +149,9 @@ def load_decoder(
 
     embedding = load_embedding(shard, spec) if stage.is_first else None
     ropes = RopeTables(shard.backend, max_length, spec.max_positions)
-    stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual), residual)
+    draft_states = draft_states_for(shard, spec, slots)
+    drafts = None if draft_states is None else draft_states.updates
+    stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual, drafts), residual)
     if stage.is_first:
         stack = residual.around(stack)
     if not kv_only and isinstance(shard.backend, ReplayingBackend):
@@ -153,11 +159,16 @@ def load_decoder(
     body = _load_body(shard, stage, stack)
     head = load_output_head(shard, spec, embedding) if stage.has_head else None
     shard.weights.refuse_unused()
-    return Decoder(shard.backend, embedding, body, head, shard.exchange)
+    return Decoder(shard.backend, embedding, body, head, shard.exchange, draft_states)
 
 
 def _layer_loaders(
-    shard: Shard[Array], stage: _Stage, slots: Iterable[Slot], ropes: RopeTables[Array], residual: Residual[Array]
+    shard: Shard[Array],
+    stage: _Stage,
+    slots: Iterable[Slot],
+    ropes: RopeTables[Array],
+    residual: Residual[Array],
+    drafts: DraftUpdates[Array] | None,
 ) -> Iterator[LayerLoader[Array]]:
     """Give each of the stage's layers the slots that it reads, which may be an earlier layer's."""
     spec = stage.spec
@@ -169,7 +180,7 @@ def _layer_loaders(
         read_slots = by_layer[index if source is None else source]
         if index in stage.layers:
             yield LayerLoader(
-                shard, layer, index, stage.layers.index(index), read_slots, ropes, residual, spec.vocab_size
+                shard, layer, index, stage.layers.index(index), read_slots, ropes, residual, spec.vocab_size, drafts
             )
 
 

@@ -7,7 +7,7 @@ from typing import Generic
 from transom.services.kernels.backend import Norm
 from transom.services.kernels.batch import Array, LayerSlot
 from transom.services.kernels.hyper_connections import Reader
-from transom.services.kernels.recurrent import StateSlot
+from transom.services.kernels.recurrent import DraftUpdates, StateSlot
 from transom.services.models.layers.layer_inputs import load_layer_input
 from transom.services.models.layers.mixers.attention import load_attention, load_attention_output
 from transom.services.models.layers.mixers.compressed.attention import load_compressed_attention
@@ -60,6 +60,7 @@ class LayerLoader(Generic[Array]):
     ropes: RopeTables[Array]
     residual: Residual[Array]
     vocab_size: int
+    drafts: DraftUpdates[Array] | None = None
 
     @property
     def _prefix(self) -> str:
@@ -90,7 +91,7 @@ class LayerLoader(Generic[Array]):
             case CompressedAttentionSpec(), _:
                 mixer = load_compressed_attention(shard, spec, prefix, self._layer_slots, self.ropes)
             case RecurrentSpec(), [StateSlot() as slot]:
-                mixer = load_recurrent(shard, spec, prefix, slot)
+                mixer = load_recurrent(shard, spec, prefix, slot, self.drafts)
             case _:
                 raise AssertionError(f"layer {self.index} cannot keep its cache in {self.slots}")
         return MixerFront(self._reader(self.spec.mixer_norm, "attention_norm", "hc_attn"), mixer)

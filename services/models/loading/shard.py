@@ -40,6 +40,8 @@ class Shard(Generic[Array]):
     """The value of --enable-expert-parallel."""
     exchange: ExpertExchange | None = None
     """Set if the experts are dealt among several replicas."""
+    most_decode_rows: int = 0
+    """Only on a worker that verifies drafts: the most rows that a step's streams have, with their drafts."""
 
     @property
     def for_mixers(self) -> "Shard[Array]":

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
-from transom.services.kernels.recurrent import Recurrence, StateSlot
+from transom.services.kernels.recurrent import DraftUpdates, Recurrence, StateSlot
 from transom.services.models.layers.specs.recurrent import Part, RecurrentSpec, role_of
 from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.projections import Projection, load_projection
@@ -38,7 +38,9 @@ class Recurrent(Generic[Array]):
         return outputs
 
 
-def load_recurrent(shard: Shard[Array], spec: RecurrentSpec, prefix: str, slot: StateSlot) -> Recurrent[Array]:
+def load_recurrent(
+    shard: Shard[Array], spec: RecurrentSpec, prefix: str, slot: StateSlot, drafts: DraftUpdates[Array] | None
+) -> Recurrent[Array]:
     array = shard.backend.array
     own_heads = shard.ranks.share(spec.key_heads, spec.values_per_key)
 
@@ -62,6 +64,7 @@ def load_recurrent(shard: Shard[Array], spec: RecurrentSpec, prefix: str, slot: 
         skip=array(per_value_head("D")) if spec.rule == "mamba2" else None,
         norm_weight=array(_read_norm_weight(shard, spec, f"{prefix}.gated_norm.weight")),
         norm_epsilon=spec.norm_epsilon,
+        drafts=drafts,
     )
     return Recurrent(shard.backend, _load_inputs(shard, spec, prefix), settings)
 
