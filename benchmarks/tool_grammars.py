@@ -73,7 +73,7 @@ class Bench:
             began = time.perf_counter()
             for matcher in matchers:
                 await matcher.until_ready()
-                assert matcher.allowed()[token // 8] >> token % 8 & 1
+                assert matcher.allowed(1)[0][token // 8] >> token % 8 & 1
                 matcher.advance(token)
             seconds.append(time.perf_counter() - began)
         for matcher in matchers:

@@ -28,11 +28,14 @@ class State(Enum):
 class Constraint(Protocol):
     """Limits which tokens a sequence may sample, as a grammar does."""
 
-    def allowed(self) -> NDArray[np.uint8]:
-        """A bitmask of the tokens that may come next."""
+    def allowed(self, rows: int) -> list[NDArray[np.uint8]]:
+        """So many bitmasks: of the tokens that may come next, and of those that may follow each expected draft."""
 
     def advance(self, token: int) -> str | None:
         """Take note of the sampled token. Returns what went wrong, if anything did."""
+
+    def expect_drafts(self, drafts: list[int]) -> None:
+        """Straight after a step's last `advance`: the next step may verify these, or only the first of them."""
 
 
 class RemotePrefill(NamedTuple):

@@ -32,8 +32,8 @@ class SlotSetup(NamedTuple):
     sampling: Sampling
     tokens: Tokens
     prompt_length: int
-    allowed: Callable[[], NDArray[np.uint8]] | None = None
-    """Gives a bit for each token of the vocabulary, lowest first."""
+    allowed: Callable[[int], list[NDArray[np.uint8]]] | None = None
+    """Gives masks for so many of the slot's rows, with a bit for each token of the vocabulary, lowest first."""
 
 
 class SampledRows(NamedTuple):

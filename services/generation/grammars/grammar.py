@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,12 +22,20 @@ log = logging.getLogger(__name__)
 
 # How long a step waits for a grammar's masks, from when the step before it ended.
 MASK_WAIT_SECONDS = 0.02
-MASK_WAIT_SECONDS_PER_REPLY = 0.001
+MASK_WAIT_SECONDS_PER_MASK = 0.001
 _ONE_MORE_POLL_SECONDS = 0.002
 _CRASHED = (
     "the grammar's process ended, as it does if a schema is nested too deeply "
     f"or needs over {MAX_MEMORY_BYTES >> 20} MiB of memory"
 )
+
+
+class _Question(NamedTuple):
+    """Asks for the mask after a reply's next tokens, and for those after each of the drafts that follow them."""
+
+    reply_id: int
+    tokens: list[int]
+    drafts: list[int]
 
 
 class Grammar:
@@ -43,7 +51,7 @@ class Grammar:
         self._reply_ids = itertools.count(WHOLE_GRAMMAR + 1)
         self._matchers: dict[int, Matcher] = {}
         # By reply, the tokens of the step that is being applied. They leave together.
-        self._unsent: dict[int, int] = {}
+        self._unsent: dict[int, _Question] = {}
         self._unanswered = 0
         self._is_behind = False
         self._last_heard_at = 0.0
@@ -58,8 +66,9 @@ class Grammar:
     def open(self, generated: Tokens, is_optional: bool) -> Matcher:
         """Begin a reply, or go on with one that has the tokens `generated`."""
         reply_id = next(self._reply_ids)
-        ask, close = partial(self._ask, reply_id), partial(self._close, reply_id)
-        matcher = Matcher(generated, is_optional, self._all_allowed, ask, close)
+        ask = partial(self._ask, reply_id)
+        look_ahead = partial(self._look_ahead, reply_id)
+        matcher = Matcher(generated, is_optional, self._all_allowed, ask, look_ahead, partial(self._close, reply_id))
         self._matchers[reply_id] = matcher
         if self._compiled is not None:
             self._start(reply_id, self._compiled)
@@ -115,7 +124,7 @@ class Grammar:
             if matcher is None:
                 continue
             if kind == Kind.MASK:
-                matcher.on_mask(None if value is None else self._to_mask(value))
+                matcher.on_masks([None if bits is None else self._to_mask(bits) for bits in value])
             else:
                 matcher.on_fault(value)
 
@@ -127,22 +136,28 @@ class Grammar:
     def _start(self, reply_id: int, compiled: Compiled) -> None:
         matcher = self._matchers[reply_id]
         if matcher.tokens:
-            self._send_tokens({reply_id: matcher.tokens.tolist()})
+            self._send([_Question(reply_id, matcher.tokens.tolist(), [])])
         else:
             # So a reply that waits for its first step costs the process nothing.
-            matcher.on_mask(self._to_mask(compiled.first_mask))
+            matcher.on_masks([self._to_mask(compiled.first_mask)])
 
     def _ask(self, reply_id: int, token: int) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
             if self._step_deadline is not None:
                 self._step_deadline.cancel()
-        self._unsent[reply_id] = token
+        self._unsent.setdefault(reply_id, _Question(reply_id, [], [])).tokens.append(token)
+
+    def _look_ahead(self, reply_id: int, drafts: list[int]) -> None:
+        if reply_id in self._unsent:  # It may have closed.
+            self._unsent[reply_id].drafts[:] = drafts
 
     def _flush(self) -> None:
-        unsent, self._unsent = self._unsent, {}
-        self._send_tokens({reply_id: [token] for reply_id, token in unsent.items()})
-        seconds = MASK_WAIT_SECONDS + MASK_WAIT_SECONDS_PER_REPLY * len(unsent)
+        questions = list(self._unsent.values())
+        self._unsent.clear()
+        self._send(questions)
+        masks = sum(1 + len(question.drafts) for question in questions)
+        seconds = MASK_WAIT_SECONDS + MASK_WAIT_SECONDS_PER_MASK * masks
         self._step_deadline = asyncio.get_running_loop().call_later(seconds, self._on_step_deadline)
 
     def _on_step_deadline(self) -> None:
@@ -154,20 +169,20 @@ class Grammar:
         for matcher in self._matchers.values():
             matcher.let_step_go()
 
-    def _send_tokens(self, tokens_by_reply: dict[int, list[int]]) -> None:
+    def _send(self, questions: list[_Question]) -> None:
         if self._compiled is None:
             return
         if not self._unanswered:
             self._last_heard_at = time.monotonic()
-        self._unanswered += len(tokens_by_reply)
-        self._compiled.connection.send(*tokens_by_reply.items())
+        self._unanswered += len(questions)
+        self._compiled.connection.send(*questions)
 
     def _close(self, reply_id: int) -> None:
         if self._matchers.pop(reply_id, None) is None:
             return
         self._unsent.pop(reply_id, None)
         if self._compiled is not None:
-            self._compiled.connection.send((reply_id, None))
+            self._compiled.connection.send((reply_id, None, None))
         if not self._matchers:
             self._on_unused(self)
 

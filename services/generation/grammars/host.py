@@ -48,6 +48,27 @@ def compile_grammar(tokenizer: LLTokenizer, lark: str) -> tuple[LLMatcher, bytes
     return matcher, matcher.compute_bitmask()
 
 
+def masks_along(matcher: LLMatcher, mask: bytes, drafts: list[int]) -> list[bytes]:
+    """The mask after each draft, up to one that is forbidden or that leads to an error. `mask` is the matcher's own."""
+    masks = []
+    # A copy, since an error cannot be rolled back, and one that only a draft leads to must not end the reply.
+    ahead = None
+    for draft in drafts:
+        if not _allows(mask, draft):
+            break
+        ahead = ahead or matcher.deep_copy()
+        ahead.consume_token(draft)
+        mask = ahead.compute_bitmask()
+        if ahead.is_error():
+            break
+        masks.append(mask)
+    return masks
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
 class GrammarHost:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -95,7 +116,7 @@ class GrammarHost:
         at_start = self._compiled.get()
         matchers: dict[int, LLMatcher] = {}
         most_replies = 0
-        for reply_id, tokens in self._received:
+        for reply_id, tokens, drafts in self._received:
             self._job_began_at = time.process_time()
             if tokens is None:
                 matchers.pop(reply_id, None)
@@ -107,9 +128,9 @@ class GrammarHost:
                 most_replies = max(most_replies, len(matchers) + 1)
                 self._limit_memory(most_replies)
                 matchers[reply_id] = at_start.deep_copy()
-            self._answer(reply_id, matchers[reply_id], tokens)
+            self._answer(reply_id, matchers[reply_id], tokens, drafts)
 
-    def _answer(self, reply_id: int, matcher: LLMatcher, tokens: list[int]) -> None:
+    def _answer(self, reply_id: int, matcher: LLMatcher, tokens: list[int], drafts: list[int]) -> None:
         # One by one, so that the watcher gets the GIL during a long replay.
         for token in tokens:
             matcher.consume_token(token)
@@ -117,10 +138,13 @@ class GrammarHost:
         self._masks_in_window += 1
         if matcher.is_error():
             self._send(Kind.FAULT, reply_id, _cause(matcher))
-        else:
-            is_new = mask != self._last_masks.get(reply_id)
-            self._last_masks[reply_id] = mask
-            self._send(Kind.MASK, reply_id, mask if is_new else None)
+            return
+        masks = [mask, *masks_along(matcher, mask, drafts)]
+        self._masks_in_window += len(masks) - 1
+        earlier = [self._last_masks.get(reply_id), *masks]
+        self._last_masks[reply_id] = masks[-1]
+        changed = [None if mask == before else mask for mask, before in zip(masks, earlier, strict=False)]
+        self._send(Kind.MASK, reply_id, changed)
 
     def _report_memory(self) -> None:
         self._send(Kind.MEMORY, WHOLE_GRAMMAR, _resident_bytes() - self._inherited_resident_bytes)
@@ -158,7 +182,7 @@ class GrammarHost:
             allowed = min(allowed, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (allowed, ceiling))
 
-    def _send(self, kind: Kind, reply_id: int, value: bytes | str | float | None) -> None:
+    def _send(self, kind: Kind, reply_id: int, value: bytes | list[bytes | None] | str | float) -> None:
         with self._sending:
             self._connection.sendall(msgpack.packb((kind, reply_id, value)))
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ class Matcher:
     A step does not wait long for a mask. It then samples without one, and `advance` refuses that token and sets
     `has_missed_step`. The reply can go on from `tokens` once `until_ready` has returned.
 
+    With drafts, a step has a mask after each of them too, up to one that the grammar forbids. They come together.
+
     If the grammar is optional, a fault does not end the reply: from then on, every token is allowed.
 
     Only `allowed` is called on the compute thread. All else belongs to the event loop.
@@ -33,6 +35,7 @@ class Matcher:
         is_optional: bool,
         all_allowed: Mask,
         ask: Callable[[int], None],
+        look_ahead: Callable[[list[int]], None],
         close: Callable[[], None],
     ) -> None:
         self.tokens = tokens
@@ -42,11 +45,15 @@ class Matcher:
         self._is_free = False
         self._all_allowed = all_allowed
         self._ask = ask
+        self._look_ahead = look_ahead
         self._close = close
-        self._mask: Mask | None = None
+        self._masks: list[Mask] = []
+        self._drafts: list[int] = []
         self._last_mask = all_allowed
         self._fault: str | None = None
-        self._was_step_masked = False
+        # Of the step that is being applied: how many more of its tokens had their masks, and the drafts still ahead.
+        self._masked_rows = 0
+        self._step_drafts: Iterator[int] = iter(())
         self._is_answered = asyncio.Event()
         self._may_step = threading.Event()
 
@@ -57,37 +64,51 @@ class Matcher:
             raise RejectedError(f"the JSON schema, regex or grammar cannot be enforced: {self._fault}")
         self.has_missed_step = False
 
-    def allowed(self) -> Mask:
+    def allowed(self, rows: int) -> list[Mask]:
         self._may_step.wait()
-        mask = self._mask
-        self._was_step_masked = mask is not None
-        return self._all_allowed if mask is None else mask
+        masks = [self._all_allowed] * rows if self._is_free else self._masks[:rows]
+        self._masked_rows = len(masks)
+        self._step_drafts = iter(self._drafts)
+        return masks + [self._all_allowed] * (rows - len(masks))
 
     def advance(self, token: int) -> str | None:
         if self._fault is not None:
             return self._fault
-        if not self._was_step_masked:
+        if not self._masked_rows:
             self.has_missed_step = True
             return "its mask is late"
         self.tokens.append(token)
         if self._is_free:
+            self._masked_rows -= 1
             return None
-        self._mask = None
+        # The masks of the step's later rows hold only along the drafts that they were computed for.
+        is_as_drafted = token == next(self._step_drafts, None)
+        self._masked_rows = self._masked_rows - 1 if is_as_drafted else 0
+        self._masks = []
+        self._drafts = []
         self._is_answered.clear()
         self._may_step.clear()
         self._ask(token)
         return None
+
+    def expect_drafts(self, drafts: list[int]) -> None:
+        if not self._is_free:
+            self._drafts = drafts
+            self._look_ahead(drafts)
 
     def close(self) -> None:
         """Call this when the reply is over, at whatever stage. Closing again does nothing."""
         self.let_step_go()  # One that is already queued may still ask for a mask.
         self._close()
 
-    def on_mask(self, mask: Mask | None) -> None:
+    def on_masks(self, masks: list[Mask | None]) -> None:
         """None stands for the same mask as before."""
-        if mask is not None:
-            self._last_mask = mask
-        self._mask = self._last_mask
+        whole_masks = []
+        for mask in masks:
+            if mask is not None:
+                self._last_mask = mask
+            whole_masks.append(self._last_mask)
+        self._masks = whole_masks
         self._is_answered.set()
         self.let_step_go()
 
@@ -106,5 +127,5 @@ class Matcher:
         # The cause is not logged, since it can quote the schema.
         log.warning("a reply goes on without the grammar of its tools, which could not be enforced")
         self._is_free = True
-        self.on_mask(self._all_allowed)
+        self.on_masks([self._all_allowed])
         self._close()

@@ -1,8 +1,8 @@
 """What a worker and a grammar process tell each other: plain msgpack arrays, since two travel for every token.
 
 The worker begins with [the grammar's text, whether to compile it at low priority from the start]. After that it sends
-[a reply's id, the reply's next tokens], each of which is answered with a mask or a fault, or [a reply's id, nil] when
-the reply is over. The process sends [a Kind, a reply's id, a value].
+[a reply's id, the reply's next tokens, the drafts that follow them], each of which is answered with masks or a fault,
+or [a reply's id, nil, nil] when the reply is over. The process sends [a Kind, a reply's id, a value].
 """
 
 from enum import IntEnum
@@ -13,7 +13,10 @@ WHOLE_GRAMMAR = 0
 
 class Kind(IntEnum):
     MASK = 0
-    """The value is nil if it is the mask that this reply was last sent, as it mostly is in free text."""
+    """For a reply the value is a list: the mask after its tokens, and after each draft up to a forbidden one.
+
+    A mask is nil if it is the one that this reply was last sent, as it mostly is in free text.
+    """
     FAULT = 1
     """The value is the cause."""
     STILL_COMPILING = 2

@@ -34,8 +34,8 @@ class Ascending:
     def __init__(self):
         self.last = 0
 
-    def allowed(self):
-        return np.packbits(np.isin(np.arange(VOCAB) - self.last, range(1, 6)), bitorder="little")
+    def allowed(self, rows):
+        return [np.packbits(np.isin(np.arange(VOCAB) - self.last, range(1, 6)), bitorder="little")]
 
     def advance(self, token):
         self.last = token

@@ -336,7 +336,7 @@ async def ready(pool, lark, generated=(), is_optional=False):
 
 
 def allowed_tokens(matcher):
-    return np.unpackbits(matcher.allowed(), bitorder="little").nonzero()[0].tolist()
+    return np.unpackbits(matcher.allowed(1)[0], bitorder="little").nonzero()[0].tolist()
 
 
 async def follow(matcher, count, choose=min):
@@ -356,7 +356,7 @@ async def test_masks_are_llguidances_own_and_a_fault_in_one_does_not_just_end_th
         for _ in range(60):
             for matcher, reference in replies:
                 mask = reference.compute_bitmask()[: tokenizer.vocab_size // 8]
-                assert matcher.allowed().tobytes() == matcher.allowed().tobytes() == mask
+                assert matcher.allowed(1)[0].tobytes() == matcher.allowed(1)[0].tobytes() == mask
                 token = chance.choice([token for token in allowed_tokens(matcher) if token != tokenizer.eos_token])
                 assert matcher.advance(token) is None and reference.consume_token(token)
                 await matcher.until_ready()

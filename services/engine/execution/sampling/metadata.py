@@ -1,9 +1,11 @@
 """Keeps each slot's sampling settings in arrays on the host, and picks out those that a step needs."""
 
 import struct
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain
 from math import inf
 from typing import Any, Generic
 
@@ -11,15 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
+from transom.services.engine.execution.sampling.drafts import Drafts, Rows, earlier_drafts, first_rows_of
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.step import SampledRows, SlotSetup
-from transom.services.kernels.batch import Array, Indices
+from transom.services.kernels.batch import Array
 
 # Below this, dividing by the temperature can overflow, and sampling is greedy in all but name.
 GREEDY_BELOW = 1e-5
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _STRONGEST_PENALTY = 1e10  # leaves logits finite
-_UNIFORMS_AT_ONCE = 32
+_UNIFORMS_AT_ONCE = 32  # more than a slot has rows in a step
 
 Upload = Callable[[NDArray[Any]], Array]
 
@@ -50,10 +53,12 @@ class SamplingMetadata(Generic[Array]):
     truncated: Stage[Array] | None
     """top_k, top_p and min_p. Its places count among the random rows."""
     wants_alternatives: bool
+    drafts: Drafts[Array] | None
 
 
 class SlotSettings:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
         self._setups = np.empty(capacity, object)
         self._wants_alternatives = np.zeros(capacity, bool)
         self._biases = np.empty(capacity, object)
@@ -64,9 +69,9 @@ class SlotSettings:
         self._temperatures = np.zeros(capacity)
         self._is_truncated = np.zeros(capacity, bool)
         self._truncation = np.zeros((capacity, 3), np.float32)
-        # The random numbers for a run of positions, and where that run ends.
+        # The random numbers for a run of positions, and where that run starts.
         self._uniforms = np.zeros((capacity, _UNIFORMS_AT_ONCE))
-        self._uniforms_end = np.zeros(capacity, np.int64)
+        self._uniforms_start = np.zeros(capacity, np.int64)
 
     def set_up(self, setup: SlotSetup) -> None:
         slot = setup.slot
@@ -82,7 +87,7 @@ class SlotSettings:
         self._is_truncated[slot] = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         # Infinity turns a limit off.
         self._truncation[slot] = sampling.top_k or inf, sampling.top_p if sampling.top_p < 1 else inf, sampling.min_p
-        self._uniforms_end[slot] = 0
+        self._uniforms_start[slot] = -_UNIFORMS_AT_ONCE
 
     def has_repetition_penalty(self, slots: Slots | int) -> Any:
         return self._repetition[slots, 0] != 1
@@ -92,6 +97,7 @@ class SlotSettings:
 
     def metadata(self, rows: SampledRows, upload: Upload[Array]) -> SamplingMetadata[Array]:
         slots = rows.slots
+        first_rows = None if rows.drafts is None else first_rows_of(slots)
 
         def stage(applies: NDArray[np.bool_], settings: Callable[[Slots], NDArray[Any]]) -> Stage[Array] | None:
             [places] = applies.nonzero()
@@ -105,9 +111,25 @@ class SlotSettings:
             repetition=stage(self.has_repetition_penalty(slots), lambda at: self._repetition[slots[at]]),
             frequency=stage(self.has_frequency_penalty(slots), lambda at: self._frequency[slots[at]]),
             allowed=stage(self._is_constrained[slots], lambda at: self._masks(slots[at])),
-            random=stage(is_random, lambda at: self._temperatures_and_uniforms(slots[at], rows.positions[at])),
+            random=stage(is_random, lambda at: self._temperatures_and_uniforms(rows, at, first_rows)),
             truncated=stage(self._is_truncated[random_slots], lambda at: self._truncation[random_slots[at]]),
             wants_alternatives=bool(self._wants_alternatives[slots].any()),
+            drafts=None if first_rows is None else self._drafts(rows, first_rows, upload),
+        )
+
+    def _drafts(self, rows: SampledRows, first_rows: Rows, upload: Upload[Array]) -> Drafts[Array]:
+        drafts = rows.drafts
+        assert drafts is not None
+
+        def before(is_penalized: NDArray[np.bool_]) -> Array | None:
+            [penalized] = is_penalized.nonzero()
+            return upload(earlier_drafts(drafts, first_rows, penalized, self._vocab_size)) if len(penalized) else None
+
+        return Drafts(
+            upload(drafts.astype(np.int64)),
+            upload(first_rows),
+            before_repetition=before(self.has_repetition_penalty(rows.slots)),
+            before_frequency=before(self.has_frequency_penalty(rows.slots)),
         )
 
     def _bias(self, rows: SampledRows, upload: Upload[Array]) -> Stage[Array] | None:
@@ -121,16 +143,25 @@ class SlotSettings:
         return Stage(upload(np.stack([row_of_entry, tokens.astype(np.int64)])), upload(values.astype(np.float32)))
 
     def _masks(self, slots: Slots) -> NDArray[np.uint8]:
-        return np.stack([setup.allowed() for setup in self._setups[slots]])
+        row_counts = Counter(slots.tolist())
+        masks = [self._setups[slot].allowed(rows) for slot, rows in row_counts.items()]
+        return np.stack(list(chain.from_iterable(masks)))
 
-    def _temperatures_and_uniforms(self, slots: Slots, positions: Indices) -> NDArray[np.float64]:
-        has_run_out = positions >= self._uniforms_end[slots]
-        for slot, position in zip(slots[has_run_out].tolist(), positions[has_run_out].tolist(), strict=True):
-            run = range(position, position + _UNIFORMS_AT_ONCE)
-            self._uniforms[slot] = _uniforms(self._setups[slot].sampling, run)
-            self._uniforms_end[slot] = run.stop
-        places_in_run = positions - (self._uniforms_end[slots] - _UNIFORMS_AT_ONCE)
+    def _temperatures_and_uniforms(self, rows: SampledRows, at: Rows, first_rows: Rows | None) -> NDArray[np.float64]:
+        slots = rows.slots[at]
+        positions = rows.positions[at]
+        runs_away = (positions - self._uniforms_start[slots]) // _UNIFORMS_AT_ONCE
+        for row in at[runs_away.nonzero()].tolist():
+            # The next step may go back to just after the slot's first row.
+            start = int(rows.positions[row if first_rows is None else first_rows[row]])
+            self._start_run(int(rows.slots[row]), start)
+        places_in_run = positions - self._uniforms_start[slots]
         return np.stack([self._temperatures[slots], self._uniforms[slots, places_in_run]], axis=1)
+
+    def _start_run(self, slot: int, start: int) -> None:
+        if self._uniforms_start[slot] != start:
+            self._uniforms[slot] = _uniforms(self._setups[slot].sampling, range(start, start + _UNIFORMS_AT_ONCE))
+            self._uniforms_start[slot] = start
 
 
 def _bias_table(sampling: Sampling, prompt_length: int) -> NDArray[np.float64]:

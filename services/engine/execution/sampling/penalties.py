@@ -44,28 +44,50 @@ class Penalties:
         self._reply_counts[history.slot].zero_().index_copy_(0, history.tokens, history.reply_counts)
 
     def apply(self, logits: Tensor, metadata: SamplingMetadata[Tensor]) -> None:
+        drafts = metadata.drafts
         if metadata.repetition is not None:
-            self._penalize_repetition(logits, metadata.slots, metadata.repetition)
+            is_seen = self._is_seen[metadata.slots[metadata.repetition.places]]
+            if drafts is not None and drafts.before_repetition is not None:
+                is_seen.view(-1).index_fill_(0, drafts.before_repetition, True)
+            _penalize_repetition(logits, is_seen, metadata.repetition)
         if metadata.frequency is not None:
-            self._penalize_frequency(logits, metadata.slots, metadata.frequency)
+            counts = self._reply_counts[metadata.slots[metadata.frequency.places]]
+            if drafts is not None and drafts.before_frequency is not None:
+                ones = torch.ones_like(drafts.before_frequency, dtype=counts.dtype)
+                counts.view(-1).index_add_(0, drafts.before_frequency, ones)
+            _penalize_frequency(logits, counts, metadata.frequency)
 
     def count(self, tokens: Tensor, metadata: SamplingMetadata[Tensor]) -> None:
-        """Take note of each row's sampled token."""
+        """Take note of each row's sampled token, in a step without drafts."""
         if metadata.repetition is not None:
-            rows = metadata.repetition.places
-            self._is_seen[metadata.slots[rows], tokens[rows]] = torch.ones_like(rows, dtype=torch.bool)
+            self._see(tokens, metadata.slots, metadata.repetition.places)
         if metadata.frequency is not None:
             rows = metadata.frequency.places
             self._reply_counts[metadata.slots[rows], tokens[rows]] += 1
 
-    def _penalize_repetition(self, logits: Tensor, slots: Tensor, stage: Stage[Tensor]) -> None:
-        plain = logits[stage.places]
-        penalized = torch.where(plain < 0, plain * stage.settings, plain / stage.settings)
-        logits[stage.places] = torch.where(self._is_seen[slots[stage.places]], penalized, plain)
+    def count_kept(self, tokens: Tensor, is_kept: Tensor, metadata: SamplingMetadata[Tensor]) -> None:
+        """Take note of the kept rows' tokens. To pick those rows out would wait for the device, so all are written."""
+        assert metadata.drafts is not None
+        if metadata.repetition is not None:
+            kept_or_first = torch.where(is_kept, tokens, tokens[metadata.drafts.first_rows])
+            self._see(kept_or_first, metadata.slots, metadata.repetition.places)
+        if metadata.frequency is not None:
+            rows = metadata.frequency.places
+            places = tokens.add(metadata.slots, alpha=self._reply_counts.shape[1])
+            self._reply_counts.view(-1).index_add_(0, places[rows], is_kept[rows].int())
 
-    def _penalize_frequency(self, logits: Tensor, slots: Tensor, stage: Stage[Tensor]) -> None:
-        counts = self._reply_counts[slots[stage.places]]
-        frequency, presence = stage.settings.chunk(2, dim=1)
-        # In float64, and rounded once. Other rounding would change what some seeds give.
-        penalties = (counts * frequency).add_(presence).float()
-        logits[stage.places] -= penalties.masked_fill_(counts == 0, 0)
+    def _see(self, tokens: Tensor, slots: Tensor, rows: Tensor) -> None:
+        self._is_seen[slots[rows], tokens[rows]] = torch.ones_like(rows, dtype=torch.bool)
+
+
+def _penalize_repetition(logits: Tensor, is_seen: Tensor, stage: Stage[Tensor]) -> None:
+    plain = logits[stage.places]
+    penalized = torch.where(plain < 0, plain * stage.settings, plain / stage.settings)
+    logits[stage.places] = torch.where(is_seen, penalized, plain)
+
+
+def _penalize_frequency(logits: Tensor, counts: Tensor, stage: Stage[Tensor]) -> None:
+    frequency, presence = stage.settings.chunk(2, dim=1)
+    # In float64, and rounded once. Other rounding would change what some seeds give.
+    penalties = (counts * frequency).add_(presence).float()
+    logits[stage.places] -= penalties.masked_fill_(counts == 0, 0)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from transom.proto.generate import MAX_TOP_LOGPROBS
+from transom.services.engine.execution.sampling.drafts import which_are_kept
 from transom.services.engine.execution.sampling.metadata import SamplingMetadata, SlotSettings, Upload
 from transom.services.engine.execution.sampling.penalties import History, Penalties, upload_histories
 from transom.services.engine.execution.sampling.random_sampling import SamplingKernels, sample_randomly
@@ -27,7 +28,7 @@ class Sampler:
 
     def __init__(self, capacity: int, vocab_size: int, device: torch.device, kernels: SamplingKernels) -> None:
         self._kernels = kernels
-        self._settings = SlotSettings(capacity)
+        self._settings = SlotSettings(capacity, vocab_size)
         self._penalties = Penalties(capacity, vocab_size, device)
 
     def prepare(self, setups: list[SlotSetup], rows: SampledRows, upload: Upload[Tensor]) -> SamplerInputs:
@@ -38,6 +39,19 @@ class Sampler:
 
     def sample(self, logits: Tensor, inputs: SamplerInputs) -> tuple[Tensor, Tensor]:
         """Sample a token for each row, overwriting `logits`. Returns the tokens, and their table."""
+        tokens, table = self._draw(logits, inputs)
+        self._penalties.count(tokens, inputs.metadata)
+        return tokens, table
+
+    def verify(self, logits: Tensor, inputs: SamplerInputs) -> tuple[Tensor, Tensor, Tensor]:
+        """As `sample`, for rows with drafts. Also returns whether each row is kept, which drafts.py explains."""
+        assert inputs.metadata.drafts is not None
+        tokens, table = self._draw(logits, inputs)
+        is_kept = which_are_kept(tokens, inputs.metadata.drafts)
+        self._penalties.count_kept(tokens, is_kept, inputs.metadata)
+        return tokens, table, is_kept
+
+    def _draw(self, logits: Tensor, inputs: SamplerInputs) -> tuple[Tensor, Tensor]:
         metadata = inputs.metadata
         for history in inputs.histories:
             self._penalties.start(history)
@@ -52,7 +66,6 @@ class Sampler:
             logits[rows] = logits[rows].masked_fill(is_allowed == 0, -torch.inf)
 
         tokens = _pick_tokens(self._kernels, logits, metadata)
-        self._penalties.count(tokens, metadata)
         return tokens, _table(logprobs, tokens, metadata.wants_alternatives)
 
 

@@ -1,3 +1,7 @@
+from itertools import takewhile
+from operator import eq
+from random import Random
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +10,7 @@ import transformers as hf
 from transom.proto.generate import Sampling
 from transom.proto.tokens import token_buffer
 from transom.services.engine.execution.sampling.sampler import Sampler, read_table
-from transom.services.engine.step import Sample, SampledRows, SlotSetup
+from transom.services.engine.step import NO_DRAFT, Sample, SampledRows, SlotSetup
 from transom.services.kernels.cpu import sampling as cpu_kernels
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, -torch.inf, 1.0, 0.0, -3.0])
@@ -56,7 +60,10 @@ CASES = [
         {"logit_bias": ((2, 4.0), (5, -100.0)), "repetition_penalty": 1.5},
         [hf.SequenceBiasLogitsProcessor({(2,): 4.0, (5,): -100.0}), hf.RepetitionPenaltyLogitsProcessor(1.5)],
     ),
-    ({"allowed": lambda: np.array([0b01000101], np.uint8)}, [hf.SuppressTokensLogitsProcessor([1, 3, 4, 5, 7])]),
+    (
+        {"allowed": lambda rows: [np.array([0b01000101], np.uint8)] * rows},
+        [hf.SuppressTokensLogitsProcessor([1, 3, 4, 5, 7])],
+    ),
 ]
 
 
@@ -106,3 +113,45 @@ def test_a_slot_that_samples_on_gives_what_a_new_one_would(sampling):
         assert sample_next(sampler, setups, [len(tokens)], [2]).row(0, 0) == fresh
         tokens.append(fresh.token)
         setups = []
+
+
+def verify_next(sampler, setups, replies, drafts_by_slot):
+    """One step for slots with these tokens so far. Returns the samples that each slot keeps."""
+    slots = [slot for slot, drafts in drafts_by_slot.items() for _ in range(1 + len(drafts))]
+    positions = [len(replies[slot]) + row for slot, drafts in drafts_by_slot.items() for row in range(1 + len(drafts))]
+    tokens = [token for drafts in drafts_by_slot.values() for token in [1, *drafts]]
+    rows = SampledRows(np.array(slots), np.array(positions, np.int32), None, np.array(tokens, np.int32))
+    _, table, is_kept = sampler.verify(LOGITS.repeat(len(slots), 1), sampler.prepare(setups, rows, torch.from_numpy))
+    return [(slots[row], read_table(table).row(row, 0)) for row in is_kept.nonzero()[:, 0].tolist()]
+
+
+def test_drafts_are_kept_as_far_as_they_are_right_and_change_no_sample():
+    """All settings at once, with right, wrong and missing drafts, and with plain steps in between."""
+    more = [{"temperature": 0.0, "frequency_penalty": 0.1, "repetition_penalty": 1.1}, {"temperature": 0.0}]
+    settings = [*(sampling for sampling, _ in CASES), *more, {"min_tokens": 40, "stop_tokens": (1,)}]
+    setups = [draw(slot, **sampling)._replace(slot=slot) for slot, sampling in enumerate(settings)]
+    slots = range(len(setups))
+    plain, speculating = (Sampler(len(setups), len(LOGITS), torch.device("cpu"), cpu_kernels) for _ in range(2))
+    steps = [sample_next(plain, [] if n else setups, [len(HISTORY) + n] * len(slots), slots) for n in range(250)]
+    expected = [[step.row(slot, 0) for step in steps] for slot in slots]
+
+    random = Random(0)
+    replies = [HISTORY[:] for _ in slots]
+    for step in range(45):
+        ahead = [expected[slot][len(replies[slot]) - len(HISTORY) :] for slot in slots]
+        if step % 5 == 4:
+            samples = sample_next(speculating, [], list(map(len, replies)), slots)
+            kept = [(slot, samples.row(slot, 0)) for slot in slots]
+            assert kept == [(slot, ahead[slot][0]) for slot in slots]
+        else:
+            drafts, wanted = {}, []
+            for slot in random.sample(slots, len(slots)):
+                right = [each.token for each in ahead[slot][: random.randrange(7)]]
+                drafts[slot] = [token if random.random() < 0.8 else random.randint(NO_DRAFT, 7) for token in right]
+                accepted = sum(takewhile(bool, map(eq, right, drafts[slot])))
+                wanted += [(slot, each) for each in ahead[slot][: 1 + accepted]]
+            kept = verify_next(speculating, [] if step else setups, replies, drafts)
+            assert kept == wanted
+        for slot, each in kept:
+            replies[slot].append(each.token)
+    assert min(map(len, replies)) > 80
