@@ -34,6 +34,8 @@ class ModelSpec:
     quantization: Quantization
     vision: VisionSpec | None = None
     """None unless the model can be served with images."""
+    draft_caches: tuple[CacheSpec | None, ...] = ()
+    """Those of a drafter that a worker runs beside the model."""
 
     @property
     def vocab_size(self) -> int:
@@ -49,6 +51,11 @@ class ModelSpec:
 
     @property
     def caches(self) -> tuple[CacheSpec | None, ...]:
+        """All that a worker keeps of a sequence. A drafter's come last, and so are in a pipeline's last stage."""
+        return self.own_caches + self.draft_caches
+
+    @property
+    def own_caches(self) -> tuple[CacheSpec | None, ...]:
         """What the layers keep of a sequence, in order: one cache or several for each, or None if it keeps nothing."""
         return tuple(cache for layer in self.decoder.layers for cache in layer.caches or [None])
 
