@@ -18,15 +18,24 @@ tokens cached in blocks of 4, the next token (*) reads these:
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import inf
-from typing import ClassVar
+from typing import ClassVar, Self
 
 Window = int | None
 """It counts the current token. None is full attention."""
 
 
-class CacheSpec(ABC):
+@dataclass(frozen=True)
+class _Owned:
+    is_draft: bool = field(default=False, kw_only=True, repr=False)
+    """Whether the cache is a drafter's, rather than the target's. The two never share a group."""
+
+    def as_draft(self) -> Self:
+        return replace(self, is_draft=True)
+
+
+class CacheSpec(_Owned, ABC):
     """Sizes are those of the whole model, not of a rank."""
 
     can_rewind: ClassVar[bool]
@@ -41,9 +50,13 @@ class CacheSpec(ABC):
     """The equal parts that ranks share out."""
 
     @property
-    @abstractmethod
     def label(self) -> str:
         """Names the group in messages and metrics."""
+        return f"draft-{self._kind}" if self.is_draft else self._kind
+
+    @property
+    @abstractmethod
+    def _kind(self) -> str: ...
 
     @property
     @abstractmethod
@@ -126,7 +139,7 @@ class KvSpec(RowSpec):
     """With MLA, the end of a row, which stays wide in 8-bit KV."""
 
     @property
-    def label(self) -> str:
+    def _kind(self) -> str:
         if self.window is None:
             return "full"
         return f"chunk-{self.window}" if self.is_chunked else str(self.window)
@@ -169,7 +182,7 @@ class EntrySpec(RowSpec):
     is_indexer: bool = False
 
     @property
-    def label(self) -> str:
+    def _kind(self) -> str:
         if not self.is_indexer:
             return f"compressed-{self.tokens_per_entry}"
         return "indexer" if self.tokens_per_entry == 1 else f"indexer-{self.tokens_per_entry}"
@@ -206,7 +219,7 @@ class BufferSpec(RowSpec):
     is_indexer: bool = False
 
     @property
-    def label(self) -> str:
+    def _kind(self) -> str:
         return f"indexer-buffer-{self.tokens_per_entry}" if self.is_indexer else f"buffer-{self.tokens_per_entry}"
 
     @property
@@ -249,7 +262,7 @@ class StateSpec(CacheSpec):
     """One fewer than the convolution's width."""
 
     @property
-    def label(self) -> str:
+    def _kind(self) -> str:
         return "state"
 
     @property
@@ -288,11 +301,14 @@ def have_one_shape(specs: Iterable[CacheSpec]) -> bool:
 
 
 def labelled(caches: Iterable[CacheSpec | None]) -> dict[str, CacheSpec]:
-    """The specs of a model's groups by label, in the groups' order: those that read the fewest tokens first."""
+    """The specs of a model's groups by label, in the groups' order.
+
+    The target's come before a drafter's, and within each those that read the fewest tokens are first.
+    """
     specs = {spec for spec in caches if spec is not None}
     # Messages, metrics and routers know a group only by its label.
     for label, count in Counter(spec.label for spec in specs).items():
         if count > 1:
             raise ValueError(f"the layers whose cache is '{label}' have {count} different shapes, and must have one")
-    ordered = sorted(specs, key=lambda spec: (spec.most_live_tokens or inf, spec.label))
+    ordered = sorted(specs, key=lambda spec: (spec.is_draft, spec.most_live_tokens or inf, spec.label))
     return {spec.label: spec for spec in ordered}

@@ -6,6 +6,9 @@
 
 So a key names a whole prefix, and two blocks with the same key have the same KV. A block's content is its token ids,
 4 bytes each. The digest of an image or of audio can stand in for a token, as a marker and then the digest.
+
+A draft head's row for one token also depends on the token after it. So where a worker has such a head, keys *look
+ahead*: a block's content has one more token, and the key of the first n tokens covers n + 1.
 """
 
 from array import array
@@ -30,6 +33,8 @@ class Keys:
     tokens, and without it the sequence is text only.
     """
 
+    looks_ahead = False
+
     def __init__(
         self, tokens: Any, tokens_per_block: int, scope: bytes = b"", digests: Mapping[int, bytes] | None = None
     ) -> None:
@@ -37,6 +42,8 @@ class Keys:
         self.tokens_per_block = tokens_per_block
         # The root, and then the key of each whole block that has been hashed.
         self._chain = [sha256(scope).digest()]
+        # A length, and the token after that many.
+        self._foreseen = (-1, 0)
         self._digests: dict[int, bytes] | None = None
         if digests is not None:
             self._digests = {}
@@ -56,9 +63,27 @@ class Keys:
         else:
             self.tokens.append(item)
 
+    @property
+    def keyed_tokens(self) -> int:
+        """The length of the longest prefix that has a key."""
+        return len(self.tokens)
+
+    def foresee(self, token: int) -> None:
+        """Say which token follows the present `tokens`. No other may be appended next."""
+        self._foreseen = (len(self.tokens), token)
+
+    def following(self, start: int, end: int) -> Tokens:
+        """The token after each of the positions from `start` up to `end`, or 0 where that is not known."""
+        tokens = self.tokens[start + 1 : end + 1]
+        length, foreseen = self._foreseen
+        if start < length == len(self.tokens) <= end:
+            tokens.append(foreseen)
+        tokens.extend([0] * (end - start - len(tokens)))
+        return tokens
+
     def block_keys(self, first: int, end: int) -> list[bytes]:
         """The keys of the whole blocks at the positions from `first` up to `end`."""
-        end = min(end, len(self.tokens) // self.tokens_per_block)
+        end = min(end, self.keyed_tokens // self.tokens_per_block)
         if end >= len(self._chain):
             self._extend_chain(end)
         return self._chain[first + 1 : end + 1]
@@ -66,7 +91,7 @@ class Keys:
     def parent_key(self, position: int) -> bytes:
         """The key of the prefix that the block at `position` continues. For position 0 that is the root."""
         if position >= len(self._chain):
-            self._extend_chain(min(position, len(self.tokens) // self.tokens_per_block))
+            self._extend_chain(min(position, self.keyed_tokens // self.tokens_per_block))
         return self._chain[position]
 
     def prefix_key(self, end: int) -> bytes:
@@ -87,16 +112,20 @@ class Keys:
         token_ids = _split(data, _TOKEN_BYTES)
         return b"".join(self._digests.get(position, token_id) for position, token_id in enumerate(token_ids, start))
 
+    def shared_rows(self, content: bytes, other_content: bytes) -> int:
+        """For how many tokens at their start two blocks have the same KV."""
+        return shared_tokens(content, other_content)
+
     def _extend_chain(self, blocks: int) -> None:
         """Hash what is still unhashed of the first `blocks` blocks."""
         chain = self._chain
         block_size = self.tokens_per_block
         start = (len(chain) - 1) * block_size
         end = blocks * block_size
-        if self._digests:
+        if self._digests or self.looks_ahead:
             contents = [self.content(at, at + block_size) for at in range(start, end, block_size)]
         else:
-            # Without digests all contents are equally long, so one read serves for all of them.
+            # All contents are equally long and none overlap, so one read serves for all of them.
             contents = _split(self.content(start, end), block_size * _TOKEN_BYTES)
 
         key = chain[-1]
@@ -118,12 +147,39 @@ class Keys:
         self._digests[position] = _DIGEST_MARKER + digest
 
 
-def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int) -> Keys:
+class LookaheadKeys(Keys):
+    """Keys that also cover the token after a prefix. The whole sequence has a key only once that is foreseen."""
+
+    looks_ahead = True
+
+    @property
+    def keyed_tokens(self) -> int:
+        length = len(self.tokens)
+        return length if self._foreseen[0] == length else max(0, length - 1)
+
+    def prefix_key(self, end: int) -> bytes:
+        if end > self.keyed_tokens:
+            raise ValueError(f"the first {end} tokens have no key until the token after them is known")
+        return super().prefix_key(end)
+
+    def content(self, start: int, end: int) -> bytes:
+        data = super().content(start, end + 1)
+        length, foreseen = self._foreseen
+        if start <= length == len(self.tokens) <= end:
+            data += array("i", [foreseen]).tobytes()
+        return data
+
+    def shared_rows(self, content: bytes, other_content: bytes) -> int:
+        return max(0, shared_tokens(content, other_content) - 1)
+
+
+def prompt_keys(prompt: Prompt, model_scope: bytes, tokens_per_block: int, looks_ahead: bool = False) -> Keys:
     """The keys of a prompt's blocks. The router and both workers call this, so they agree on them."""
     # Every token of a tile has the digest, since a prefix can end at any of them.
     digests = {position: tile.digest for tile in prompt.tiles for position in range(tile.start, tile.end)}
     scope = salted(adapted(model_scope, prompt.adapter), prompt.salt)
-    return Keys(prompt.tokens, tokens_per_block, scope, digests or None)
+    kind = LookaheadKeys if looks_ahead else Keys
+    return kind(prompt.tokens, tokens_per_block, scope, digests or None)
 
 
 def adapted(scope: bytes, adapter: bytes) -> bytes:

@@ -62,6 +62,11 @@ class Lease:
     scratch_pages: "array[int]" = field(default_factory=lambda: array("i"))
     """The pages that it has borrowed for the step in progress."""
 
+    @property
+    def publishable(self) -> int:
+        """How many of the written tokens have a key. One that looks ahead may still be waiting for its last token."""
+        return min(self.written, self.keys.keyed_tokens)
+
     def stop_at_snapshot(self, start: int, end: int) -> int:
         """Cut the tokens from `start` up to `end` short, if a snapshot is to be taken between them."""
         return next((length for length in self.snapshot_lengths if start < length < end), end)

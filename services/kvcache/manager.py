@@ -309,6 +309,8 @@ class CacheManager:
         next_duty = self._publisher.next_duty(lease)
         if next_duty is not None:
             lease.next_boundary = min(lease.next_boundary, next_duty)
+        if lease.publishable < written:
+            lease.next_boundary = 0
 
     def _release_blocks_before(self, group: int, table: BlockTable, position: int) -> None:
         if position > table.first:
@@ -330,7 +332,8 @@ class CacheManager:
             self.advance(lease, min(scheduled, len(lease.keys.tokens)))
         self._leases.remove(lease)
         if self._allows_reuse:
-            self._publisher.finish(lease, is_exact=scheduled == lease.written)
+            self._publisher.publish(lease)  # A key may have become known since the last `advance`.
+            self._publisher.finish(lease, is_exact=scheduled == lease.written == lease.publishable)
         for group, table in enumerate(lease.tables):
             for block in table.drop_all():
                 self.arena.drop_ref(group, block)

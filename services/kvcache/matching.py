@@ -97,7 +97,7 @@ def count_leading_blocks(keys: Keys, cached_keys: Container[bytes], limit: int) 
 def partial_matches_by_key(keys: Keys, position: int) -> Iterator[tuple[int, bytes]]:
     """Proposes partial matches where only keys are known: the key of the block, had it ended after each token."""
     start = position * keys.tokens_per_block
-    block_end = min(start + keys.tokens_per_block, len(keys.tokens))
+    block_end = min(start + keys.tokens_per_block, keys.keyed_tokens)
     for end in range(start + 1, block_end + 1):
         yield end - start, keys.prefix_key(end)
 

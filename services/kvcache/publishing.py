@@ -64,10 +64,10 @@ class Publisher:
     def publish(self, lease: Lease) -> None:
         """Add to the tree the blocks that have been filled since the last call, and the prompt's end once written."""
         published_blocks = 0 if lease.last_node is None else lease.last_node.position + 1
-        for position in range(published_blocks, lease.written // self._block_size):
+        for position in range(published_blocks, lease.publishable // self._block_size):
             self._publish_block(lease, end=(position + 1) * self._block_size)
 
-        if lease.prompt_end is not None and lease.written >= lease.prompt_end:
+        if lease.prompt_end is not None and lease.publishable >= lease.prompt_end:
             node = self._publish_last_token(lease, resumes_from=lease.prompt_end)
             lease.resume_points.append(node)
             lease.prompt_end = None
@@ -77,8 +77,8 @@ class Publisher:
 
         `is_exact` says that no step goes beyond the lease's written tokens.
         """
-        if lease.written:
-            self._publish_last_token(lease, resumes_from=lease.written)
+        if lease.publishable:
+            self._publish_last_token(lease, resumes_from=lease.publishable)
             self._renew_path(lease)
 
     def _known_prefix(self, lease: Lease) -> int:
@@ -109,10 +109,10 @@ class Publisher:
 
     def _publish_last_token(self, lease: Lease, resumes_from: int) -> Node:
         """Make a high-priority resume point of the block that has the last written token, whole or not."""
-        if lease.last_node is not None and lease.written % self._block_size == 0:
+        if lease.last_node is not None and lease.publishable % self._block_size == 0:
             self._tree.add_resume_point(lease.last_node, resumes_from, lease.tables)
             return lease.last_node
-        partial = self._tree.acquire(lease.last_node, lease.keys, lease.written, lease.tables)
+        partial = self._tree.acquire(lease.last_node, lease.keys, lease.publishable, lease.tables)
         self._tree.add_resume_point(partial, resumes_from, lease.tables)
         # A partial block gets no children, so only its resume point keeps the node.
         self._tree.release(partial)

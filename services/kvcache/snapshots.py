@@ -109,6 +109,8 @@ class SnapshotPublisher(Publisher):
 
     def _try_renew(self, lease: Lease, length: int, is_rolling: bool = False) -> bool:
         """Renew the snapshot of the lease's first `length` tokens, if the device has one."""
+        if length > lease.keys.keyed_tokens:
+            return False
         node = self._tree.nodes.get(lease.keys.prefix_key(length))
         # Renewing makes a snapshot permanent, and two equal replies must not do that to each other's rolling ones.
         if node is None or node.resumes_from is None or (is_rolling and node in self._tree.provisional):
@@ -120,7 +122,8 @@ class SnapshotPublisher(Publisher):
     def _copy(self, lease: Lease, length: int, is_rolling: bool) -> None:
         self._tree.evict_until_free(self._snapshot_pages)
         self._arena.line_up(self._snapshot_pages)
-        key = lease.keys.prefix_key(length)
+        # A copy within the device needs no key, and one that looks ahead may not be known yet.
+        key = lease.keys.prefix_key(length) if length <= lease.keys.keyed_tokens else b""
         blocks = {}
         for group in self._groups:
             blocks[group] = self._arena.allocate(group)
@@ -150,7 +153,7 @@ class SnapshotPublisher(Publisher):
 
     def _publish_snapshots(self, lease: Lease) -> None:
         unpublished = lease.unpublished_snapshots
-        while unpublished and unpublished[0].length <= lease.written:
+        while unpublished and unpublished[0].length <= lease.publishable:
             snapshot = unpublished.pop(0)
             self._add_resume_point(lease, snapshot)
             self._drop_refs(snapshot)

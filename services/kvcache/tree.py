@@ -29,7 +29,7 @@ from dataclasses import dataclass
 from transom.services.kvcache.arena import NO_BLOCK, Arena
 from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.directory import Directory, Tier
-from transom.services.kvcache.keys import Keys, shared_tokens
+from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.tiers import Entry, LowerTiers
 
@@ -100,7 +100,7 @@ class PrefixTree:
         # In sorted order, the blocks that share the most are neighbours.
         index = bisect_left(siblings, (content,))
         for other_content, key in siblings[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS]:
-            yield shared_tokens(content, other_content), key
+            yield keys.shared_rows(content, other_content), key
 
     # Nodes
 
