@@ -36,6 +36,12 @@ class KvPath(NamedTuple):
     sender: str
     link: str
     receiver: str
+    lacks_draft: bool = False
+    """The receiver has a drafter, whose KV the sender does not give it. Its blocks then hold zeros."""
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        return self.sender, self.link, self.receiver
 
     @classmethod
     def local(cls, dtype: str) -> Self:
@@ -43,7 +49,7 @@ class KvPath(NamedTuple):
         return cls(dtype, dtype, dtype)
 
     def scope(self, model: dict[str, str]) -> bytes:
-        """The digest at which the block keys of a model's KV on this path begin. No two paths share a key."""
-        if all(map(is_exact, self)):
+        """The digest at which the block keys of a model's KV in these types begin. `WorkerInfo.scope` adds a drafter."""
+        if all(map(is_exact, self.dtypes)):
             return model_scope(model)
-        return model_scope(model | {"kv_path": " ".join(self)})
+        return model_scope(model | {"kv_path": " ".join(self.dtypes)})

@@ -12,6 +12,7 @@ from transom.proto.precision import EXACT, KV_DTYPES, KvPath, is_exact, link_dty
 RoleName = Literal["context", "generation"]
 
 MOST_REPLICAS = 256
+MOST_IDENTITY_CHARS = 256
 
 _KV_CACHE_DTYPE = "kv_cache_dtype"
 _SHARDING = "sharding"
@@ -62,6 +63,15 @@ class ReplicaAddress(Message):
     """An IP address. It is empty on the worker's first machine, whose address only the one who asks can know."""
 
 
+class DrafterInfo(Message):
+    """A drafter that keeps KV of its own."""
+
+    identity: str = Field(min_length=1, max_length=MOST_IDENTITY_CHARS)
+    """A digest of all that decides the values of its KV, beside the target: its method, config and weights."""
+    looks_ahead: bool
+    """Whether its row for a token depends on the following token, so that block keys must cover that."""
+
+
 class WorkerInfo(Message):
     """A worker's description of itself. Routers poll it, and pass a context worker's on to generation workers.
 
@@ -89,6 +99,8 @@ class WorkerInfo(Message):
         default=(), max_length=MOST_REPLICAS - 1, exclude_if=lambda replicas: not replicas
     )
     """Only the first replica lists them. A router that does not know of them uses that one alone."""
+    drafter: DrafterInfo | None = Field(default=None, exclude_if=lambda drafter: drafter is None)
+    """It is in the worker's keys, but not in `model`, since workers pair whatever their drafters are."""
 
     @property
     def kv_cache_dtype(self) -> str:
@@ -105,11 +117,26 @@ class WorkerInfo(Message):
         return KvPath.local(self.kv_cache_dtype)
 
     @property
+    def looks_ahead(self) -> bool:
+        return self.drafter is not None and self.drafter.looks_ahead
+
+    def scope(self, path: KvPath) -> bytes:
+        """The digest at which the keys of the KV that it keeps from some path begin. No two paths share a key."""
+        return path.scope(with_drafter(self.model, self.drafter, path.lacks_draft))
+
+    @property
     def effective_capabilities(self) -> tuple[str, ...]:
         return self.capabilities or BASELINE[self.role]
 
     def can(self, capability: Capability) -> bool:
         return capability in self.effective_capabilities
+
+
+def with_drafter(model: dict[str, str], drafter: DrafterInfo | None, lacks_draft: bool = False) -> dict[str, str]:
+    """The identity of all that a worker's blocks hold."""
+    if drafter is None:
+        return model
+    return model | {"drafter": drafter.identity, "draft_kv": "zeros" if lacks_draft else "filled"}
 
 
 def transport_settings(link_settings: dict[str, str], kv_cache_dtype: str, sharding: str = "") -> dict[str, str]:
@@ -169,7 +196,9 @@ def kv_path(generation: WorkerInfo, context: WorkerInfo) -> KvPath:
     An 8-bit pool decides the link's type, the sender's before the receiver's, so that the link adds no rounding of its
     own. Between exact pools --transfer-dtype does, the receiver's before the sender's.
     """
+    lacks_draft = generation.drafter not in (None, context.drafter)
     if not both_can(generation, context, Capability.NARROW_TRANSFER):
-        return generation.local_path
+        return generation.local_path._replace(lacks_draft=lacks_draft)
     sender, receiver = context.kv_cache_dtype, generation.kv_cache_dtype
-    return KvPath(sender, link_dtype(sender, receiver, generation.transfer_dtype, context.transfer_dtype), receiver)
+    link = link_dtype(sender, receiver, generation.transfer_dtype, context.transfer_dtype)
+    return KvPath(sender, link, receiver, lacks_draft)

@@ -90,7 +90,7 @@ class Engine:
         self.layout = scheduler.cache.layout
         self.config = config
         self.info = config.info
-        self.scope = config.info.local_path.scope(config.info.model)
+        self.scope = config.info.scope(config.info.local_path)
         """Of the keys of the KV that it computes by itself."""
         self.sharding = self.layout.sharding
         self.stats = Stats(self.layout)

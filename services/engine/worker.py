@@ -55,6 +55,7 @@ def engine_config(
         other_ranks=rank_addresses[1:],
         status=WorkerStatus(run=run),
         transfer_dtype=task.options.transfer_dtype,
+        drafter=model.drafter,
     )
     narrow_row_bytes = tuple(
         {dtype: each.row_bytes for dtype, each in group.narrow_formats.items()}

@@ -43,7 +43,7 @@ class TokenGenerator:
         """Queue a request that has passed `check_request`. `outlet` gets its outputs, under `stream_id`."""
         engine = self._engine
         prompt = request.prompt_so_far()
-        keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block)
+        keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block, engine.info.looks_ahead)
         sequence = Sequence(
             keys,
             request.sampling,

@@ -167,10 +167,9 @@ class KvReceiver:
     def _take_path(self, stream: Stream, path: KvPath) -> None:
         """Give a stream that has no blocks the keys of a path."""
         if path != stream.kv_path:
-            engine = self._engine
+            info = self._engine.info
             stream.kv_path = path
-            scope = path.scope(engine.info.model)
-            stream.sequence.keys = prompt_keys(stream.prompt, scope, engine.layout.tokens_per_block)
+            stream.sequence.keys = prompt_keys(stream.prompt, info.scope(path), info.tokens_per_block, info.looks_ahead)
 
     def _blocks_to_have(self, sequence: Sequence, context: WorkerInfo) -> list[range]:
         """For each group, the blocks that the prompt's last token reads. Those before its window need not travel."""

@@ -12,7 +12,7 @@ import torch
 from transom import TransomError
 from transom.proto.identity import model_scope
 from transom.proto.precision import is_exact
-from transom.proto.workers import RoleName
+from transom.proto.workers import DrafterInfo, RoleName, with_drafter
 from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.handover import Handover
 from transom.services.engine.execution.input_buffers import InputBuffers
@@ -93,6 +93,7 @@ class LoadedModel(LoadedRank):
     scheduler: Scheduler
     identity: dict[str, str]
     images: ImageSupport | None
+    drafter: DrafterInfo | None
 
 
 @dataclass(frozen=True)
@@ -250,6 +251,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
     identity = loaded.spec.identity()
     identity["dtype"] = sizing.dtype_name(loaded.spec, options)
     identity["weights"] = loaded.spec.weights_identity(fingerprint, options.quantization)
+    drafter: DrafterInfo | None = None
     cache = CacheManager(
         capacity.layout,
         capacity.pages,
@@ -259,7 +261,8 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         disk_bytes=options.disk_cache_size // options.degrees.ranks,
     )
     if options.disk_cache_path:
-        disk = DiskStore(options.disk_cache_path, task.role, model_scope(identity), capacity.layout, ranks.count)
+        scope = model_scope(with_drafter(identity, drafter))
+        disk = DiskStore(options.disk_cache_path, task.role, scope, capacity.layout, ranks.count)
         _attach_disk(disk, cache, loaded.runner.block_copier)
     limits = sizing.limits_for(options, loaded.runner.pool.is_cuda)
     image_support = None
@@ -267,7 +270,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         image_support = images.image_support(loaded.runner.tile_encoder.vision, capacity)
         limits = limits._replace(has_indivisible_tiles=image_support.vision.is_bidirectional)
     return LoadedModel(
-        loaded.spec, loaded.mesh, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support
+        loaded.spec, loaded.mesh, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support, drafter
     )
 
 

@@ -55,7 +55,9 @@ class CacheEstimate:
         self._specs = specs
         self._rewinding_specs = [spec for spec in specs if spec.can_rewind]
         # One context worker stands for all whose KV would take the same path.
-        self._contexts = {(each.kv_cache_dtype, each.transfer_dtype, each.capabilities): each for each in contexts}
+        self._contexts = {
+            (each.kv_cache_dtype, each.transfer_dtype, each.capabilities, each.drafter): each for each in contexts
+        }
         # Workers mostly share a model and a block size, so the prompt is hashed once for all of them.
         self._keys: dict[object, Keys] = {}
         self._partial_keys = cache(lambda keys, position: list(partial_matches_by_key(keys, position)))
@@ -89,9 +91,11 @@ class CacheEstimate:
         return max(hit.tokens for hit in hits)
 
     def _keys_on(self, worker: WorkerInfo, path: KvPath) -> Keys:
-        kind = (worker.tokens_per_block, path, *worker.model.values())
+        kind = (worker.tokens_per_block, path, worker.drafter, *worker.model.values())
         if kind not in self._keys:
-            self._keys[kind] = prompt_keys(self._prompt, path.scope(worker.model), worker.tokens_per_block)
+            self._keys[kind] = prompt_keys(
+                self._prompt, worker.scope(path), worker.tokens_per_block, worker.looks_ahead
+            )
         return self._keys[kind]
 
 
