@@ -47,7 +47,11 @@ def reference_logprobs(model, prompt, tokens):
 def assert_right(model, prompt, answer):
     """Check a greedy answer against the reference, token for token and within TOLERANCE in log-probability."""
     assert answer.tokens, "the answer is empty"
-    best = reference_logprobs(model, prompt, answer.tokens).max(-1)
+    assert_greedy(reference_logprobs(model, prompt, answer.tokens), prompt, answer)
+
+
+def assert_greedy(logprobs, prompt, answer):
+    best = logprobs.max(-1)
     assert answer.tokens == best.indices.tolist(), f"wrong tokens after a prompt of {len(prompt)}"
     error = (best.values - torch.tensor(answer.logprobs)).abs().max().item()
     assert error < TOLERANCE, f"log-probabilities are off by {error} after a prompt of {len(prompt)}"

@@ -26,7 +26,7 @@ from transom import TransomError
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model", "encoding/encoding_dsv4.py"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Checkpoint:
         with suppress(CachedRepoTreeNotFoundError):
             missing &= {file.path for file in get_cached_repo_tree(self.name, revision=self.commit)}
         if missing:
-            with _hub_errors(self.name, self.commit):
+            with hub_errors(self.name, self.commit):
                 snapshot_download(self.name, revision=self.commit, allow_patterns=sorted(missing))
 
 
@@ -109,12 +109,12 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
     folder = Path(model).expanduser()
     commit = None
     if not folder.is_dir():
-        with _hub_errors(model, revision):
+        with hub_errors(model, revision):
             folder = _download_small_files(model, revision)
         commit = folder.name
     elif revision is not None:
         raise TransomError(f"--revision is for models on the hub, and {model} is a folder")
-    if (folder / _ADAPTER_CONFIG).exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise _adapter_refusal(model, folder)
     if not (folder / "config.json").exists():
         raise TransomError(f"{model} has no config.json")
@@ -122,10 +122,10 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
 
 
 def _adapter_refusal(model: str, folder: Path) -> TransomError:
-    problem = f"{model} has an {_ADAPTER_CONFIG}, and adapters such as LoRA are not supported"
+    problem = f"{model} has an {ADAPTER_CONFIG}, and adapters such as LoRA are not supported"
     advice = "merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result"
     if (folder / "config.json").exists():
-        advice += f"; or, to serve the weights without the adapter, use a folder that has no {_ADAPTER_CONFIG}"
+        advice += f"; or, to serve the weights without the adapter, use a folder that has no {ADAPTER_CONFIG}"
     return TransomError(f"{problem}: {advice}")
 
 
@@ -139,14 +139,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-class _NoProgress(tqdm):
+class NoProgress(tqdm):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 def _download_small_files(model: str, revision: str | None) -> Path:
     """Return the folder that they are in, which is named after the commit."""
-    download = partial(snapshot_download, model, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress)
+    download = partial(snapshot_download, model, allow_patterns=_SMALL_FILES, tqdm_class=NoProgress)
     try:
         # The config settles the commit, since a mirror's description of a model can name one that it cannot list.
         config = hf_hub_download(model, "config.json", revision=revision, dry_run=True)
@@ -155,12 +155,12 @@ def _download_small_files(model: str, revision: str | None) -> Path:
         return Path(download(revision=revision))
     folder = download(revision=config.commit_hash)
     # This moves the cache's branch, which offline use follows, and so it waits until the commit's listing has come.
-    hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgress)
+    hf_hub_download(model, "config.json", revision=revision, tqdm_class=NoProgress)
     return Path(folder)
 
 
 @contextmanager
-def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+def hub_errors(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except GatedRepoError:

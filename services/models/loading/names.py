@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 _USUAL_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm", "gated_norm": "norm"}
 # What transformers puts before the names of the text model's tensors.
 _WRAPPERS = re.compile(r"^((language_model|text_model|model|transformer|backbone)\.)+")
+# The other halves of a multimodal checkpoint.
+TOWERS = re.compile(
+    r"^(vision_tower|vision_model|visual|embed_vision|audio_tower|embed_audio"
+    r"|multi_modal_projector|mm_projector|connector)\."
+)
 _NEVER_USED = (
-    # The other halves of a multimodal checkpoint.
-    r"^(vision_tower|vision_model|visual|embed_vision|audio_tower|embed_audio)\.",
-    r"^(multi_modal_projector|mm_projector|connector)\.",
+    TOWERS.pattern,
     # Layers that draft tokens for speculative decoding.
     r"^mtp\.",
     # Constants that older files store.
