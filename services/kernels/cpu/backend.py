@@ -16,6 +16,7 @@ from transom.services.kernels.cpu.cores import Cores
 from transom.services.kernels.cpu.huge_pages import HugePages
 from transom.services.kernels.cpu.hyper_connections import CpuHyperConnections
 from transom.services.kernels.cpu.intrinsics import PANEL
+from transom.services.kernels.cpu.lora import CpuLora
 from transom.services.kernels.cpu.moe import CpuMoe
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat, row_format
 from transom.services.kernels.cpu.paging import paging_for
@@ -128,6 +129,7 @@ class CpuBackend:
         self.sparse = CpuSparse(self._team)
         self._most_threads = cores.most
         self._memory = HugePages()
+        self.lora = CpuLora(self._team, self._memory, dtype, _as_array)
         self._scratch = attention.Scratch(cores.most)
 
     def array(self, tensor: Tensor) -> Array:

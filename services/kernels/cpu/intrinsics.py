@@ -38,13 +38,13 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
 def splat(builder: Any, scalar: Any) -> Any:
     vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
-    return _shuffle(builder, vector, vector, [0] * LANES)
+    return shuffle(builder, vector, vector, [0] * LANES)
 
 
 def as_vector(builder: Any, pointer: Any, offset: Any) -> Any:
@@ -59,7 +59,7 @@ def prefetch(builder: Any, pointer: Any, bytes_ahead: int) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
-def _widen(builder: Any, value: Any, dtype: Any) -> Any:
+def widened(builder: Any, value: Any, dtype: Any) -> Any:
     def like(scalar: Any) -> Any:
         return ir.VectorType(scalar, LANES) if isinstance(value.type, ir.VectorType) else scalar
 
@@ -77,7 +77,7 @@ def data_of(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
 @intrinsic
 def widen(_: Any, value: Any) -> Any:
     """Convert a stored element to float32."""
-    return types.float32(value), lambda context, builder, signature, args: _widen(builder, args[0], value)
+    return types.float32(value), lambda context, builder, signature, args: widened(builder, args[0], value)
 
 
 @intrinsic
@@ -92,10 +92,10 @@ def widen_row(_: Any, source: Any, target: Any, upcoming: Any) -> Any:
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (start, _):
             prefetch(builder, builder.gep(ahead, [start]), 0)
             vector = builder.load(as_vector(builder, read.data, start), align=2)
-            builder.store(_widen(builder, vector, source.dtype), as_vector(builder, write, start), align=4)
+            builder.store(widened(builder, vector, source.dtype), as_vector(builder, write, start), align=4)
         with cgutils.for_range_slice(builder, whole, read.nitems, I64(1)) as (index, _):
             element = builder.load(builder.gep(read.data, [index]))
-            builder.store(_widen(builder, element, source.dtype), builder.gep(write, [index]))
+            builder.store(widened(builder, element, source.dtype), builder.gep(write, [index]))
 
     return types.void(source, target, upcoming), generate
 
@@ -146,7 +146,7 @@ def _reduction(values_type: Any, neutral: float, combine: Any) -> Any:
             builder.store(combine(builder, builder.load(slot), vector), slot)
         lanes = builder.load(slot)
         for half in (8, 4, 2, 1):
-            lanes = combine(builder, lanes, _shuffle(builder, lanes, lanes, [i ^ half for i in range(LANES)]))
+            lanes = combine(builder, lanes, shuffle(builder, lanes, lanes, [i ^ half for i in range(LANES)]))
         total = cgutils.alloca_once_value(builder, builder.extract_element(lanes, I32(0)))
         with cgutils.for_range_slice(builder, whole, values.nitems, I64(1)) as (index, _):
             value = builder.load(builder.gep(values.data, [index]))
@@ -193,13 +193,13 @@ def _load_quads(builder: Any, rows: list[Any], column: int) -> Any:
     quad_pointer = ir.VectorType(F32, QUAD).as_pointer()
     a, b, c, d = (builder.load(builder.bitcast(builder.gep(row, [I64(column)]), quad_pointer), align=4) for row in rows)
     half = list(range(2 * QUAD))
-    return _shuffle(builder, _shuffle(builder, a, b, half), _shuffle(builder, c, d, half), list(range(LANES)))
+    return shuffle(builder, shuffle(builder, a, b, half), shuffle(builder, c, d, half), list(range(LANES)))
 
 
 def _interleave(builder: Any, first: Any, second: Any, start: int) -> Any:
     """In each quad, alternate between the two vectors' lanes `start` and `start + 1`."""
     lanes = [quad + start + i + source for quad in range(0, LANES, QUAD) for i in (0, 1) for source in (0, LANES)]
-    return _shuffle(builder, first, second, lanes)
+    return shuffle(builder, first, second, lanes)
 
 
 @intrinsic
@@ -315,4 +315,4 @@ def _load_panel_row(builder: Any, b_row: Any, b_type: Any) -> list[Any]:
     for line in range(0, PANEL * b_type.bitwidth // 8, 64):
         prefetch(builder, b_row, PREFETCH_BYTES + line)
     stored = [builder.load(as_vector(builder, b_row, I64(i * LANES)), align=2) for i in range(TILE_VECTORS)]
-    return [_widen(builder, vector, b_type) for vector in stored]
+    return [widened(builder, vector, b_type) for vector in stored]
