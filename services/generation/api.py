@@ -74,7 +74,12 @@ async def frames(generator: TokenGenerator, loop: StepLoop, opening: Opening) ->
                 if loop.is_live:
                     yield frame(KeepAlive())
                 continue
-            yield frame(output)
+            # The tokens of a step that accepts drafts leave in one write.
+            frames_ready = [frame(output)]
+            while not outputs.empty():
+                output = outputs.get_nowait()
+                frames_ready.append(frame(output))
+            yield b"".join(frames_ready)
             if ends_stream(output):
                 return
     finally:

@@ -10,7 +10,7 @@ from transom.proto.generate import Output, Token
 
 
 class PlainTokens(NamedTuple):
-    """One step's tokens for some streams of an outlet, one for each.
+    """The next tokens of some streams of an outlet, one for each. A step that accepts drafts gives several of these.
 
     A plain token is neither the first nor the last of its stream, and has no alternatives. Nearly all tokens are plain.
     """

@@ -48,10 +48,10 @@ def compile_grammar(tokenizer: LLTokenizer, lark: str) -> tuple[LLMatcher, bytes
     return matcher, matcher.compute_bitmask()
 
 
-def masks_along(matcher: LLMatcher, mask: bytes, drafts: list[int]) -> list[bytes]:
+def _masks_along(matcher: LLMatcher, mask: bytes, drafts: list[int]) -> list[bytes]:
     """The mask after each draft, up to one that is forbidden or that leads to an error. `mask` is the matcher's own."""
     masks = []
-    # A copy, since an error cannot be rolled back, and one that only a draft leads to must not end the reply.
+    # A copy, since llguidance's rollback undoes neither an error nor, reliably, a token that the grammar names by id.
     ahead = None
     for draft in drafts:
         if not _allows(mask, draft):
@@ -139,7 +139,7 @@ class GrammarHost:
         if matcher.is_error():
             self._send(Kind.FAULT, reply_id, _cause(matcher))
             return
-        masks = [mask, *masks_along(matcher, mask, drafts)]
+        masks = [mask, *_masks_along(matcher, mask, drafts)]
         self._masks_in_window += len(masks) - 1
         earlier = [self._last_masks.get(reply_id), *masks]
         self._last_masks[reply_id] = masks[-1]

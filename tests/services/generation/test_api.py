@@ -8,7 +8,7 @@ import pytest
 from support.checkpoints import POSITIONS, VOCAB
 from support.pair import Pair
 from transom.proto.codec import decode, encode
-from transom.proto.generate import FRAME_HEADER_BYTES, Failure, GenerateRequest, Sampling, Token
+from transom.proto.generate import Failure, FrameSplitter, GenerateRequest, Sampling, Token
 from transom.proto.tokens import token_buffer
 from transom.services.generation import api
 from transom.services.generation.opening import Opening
@@ -41,6 +41,7 @@ async def test_a_reader_that_falls_too_far_behind_is_dropped(tiny, monkeypatch):
     pair = Pair(tiny("gemma3"))
     request = GenerateRequest(prompt=bytes(4), max_tokens=99, sampling=Sampling(seed=0))
     frames = api.frames(pair.generator, SimpleNamespace(notify=pair.run), Opening(request))
-    *tokens, last = [decode(frame[FRAME_HEADER_BYTES:], Token, Failure) async for frame in frames]
+    [all_in_one_write] = [data async for data in frames]
+    *tokens, last = [decode(data, Token, Failure) for data in FrameSplitter().split(all_in_one_write)]
     assert len(tokens) == 5 and "too slowly" in last.reason
     pair.assert_clean()

@@ -40,6 +40,7 @@ from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, FrameSplitter, GenerateRequest, KeepAlive, Sampling, Token
 from transom.proto.tokens import token_buffer
+from transom.services.engine.step import NO_DRAFT
 from transom.services.generation.grammars import grammar as grammar_module
 from transom.services.generation.grammars import pool as pool_module
 from transom.services.generation.grammars.launcher import Launcher
@@ -368,6 +369,84 @@ async def test_masks_are_llguidances_own_and_a_fault_in_one_does_not_just_end_th
             await follow(await ready(pool, json_grammar(exploding_pattern())), 200, max)
 
 
+def verify(matcher, drafts, choose):
+    """Apply a step with rows for these drafts, as the engine does. Returns the masks of the rows that are kept."""
+    masks = [np.unpackbits(mask, bitorder="little").nonzero()[0].tolist() for mask in matcher.allowed(1 + len(drafts))]
+    for row, allowed in enumerate(masks):
+        token = choose(allowed)
+        assert matcher.advance(token) is None
+        if drafts[row : row + 1] != [token]:
+            break
+    return masks[: row + 1]
+
+
+async def test_each_draft_has_the_mask_that_a_step_without_drafts_would(pool, tiny):
+    """A thought begins and ends, and then the grammar does, at any place among right, wrong and forbidden drafts."""
+    folder = tiny("gemma3")
+    tokenizer = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=list(read_stop_tokens(folder)))
+    answer = {"type": "array", "items": {"enum": [1, "a", None]}, "minItems": 2, "maxItems": 3}
+    lark = f"start: /[ab]{{0,3}}/ <[200]> /[b-d]{{0,5}}/ <[201]> answer\nanswer: %json {json.dumps(answer)}"
+    chance = random.Random(0)
+    rows_kept = set()
+    for _ in range(40):
+        reference = LLMatcher(tokenizer, lark)
+        reply, expected = [], []
+        while tokenizer.eos_token not in reply[:-3]:
+            bits = np.unpackbits(np.frombuffer(reference.compute_bitmask(), np.uint8), bitorder="little")
+            expected.append(bits.nonzero()[0].tolist())
+            reply.append(chance.choice(expected[-1]))
+            assert reference.consume_token(reply[-1])
+
+        matcher = await ready(pool, lark)
+        masks, drafts = [], []
+        while len(masks) < len(reply):
+            verified = drafts[: chance.randint(0, 6)]
+            kept = verify(matcher, verified, lambda _, reply=reply, matcher=matcher: reply[len(matcher.tokens)])
+            rows_kept.add(len(kept))
+            masks += kept
+            drafts = [
+                token if chance.random() < 0.8 else chance.choice([NO_DRAFT, VOCAB - 1, *allowed])
+                for token, allowed in zip(reply[len(masks) : -1][:4], expected[len(masks) :], strict=False)
+            ]
+            matcher.expect_drafts(drafts)
+            await matcher.until_ready()
+        assert masks == expected
+        matcher.close()
+    assert rows_kept == {1, 2, 3, 4, 5}
+
+
+async def test_a_token_counts_only_if_its_own_row_had_a_mask(pool):
+    matcher = await ready(pool, "start: /[a-c]{40}/")
+    a, b = allowed_tokens(matcher)[:2]
+
+    async def assert_misses_a_row(told, tokens):
+        await follow(matcher, 1)
+        verify(matcher, [], min)
+        matcher.expect_drafts(told)
+        await matcher.until_ready()
+        matcher.allowed(len(tokens))
+        assert [matcher.advance(token) for token in tokens] == [None] * (len(tokens) - 1) + ["its mask is late"]
+        assert matcher.has_missed_step and matcher.tokens[1 - len(tokens) :].tolist() == tokens[:-1]
+        await matcher.until_ready()
+
+    await assert_misses_a_row(told=[a], tokens=[a, a, a])
+    await assert_misses_a_row(told=[a, a], tokens=[b, a])
+
+    [process] = grammar_processes(psutil.Process())
+    with frozen(process):
+        verify(matcher, [], min)
+        matcher.expect_drafts([a, a])
+        masks = await asyncio.to_thread(matcher.allowed, 3)
+    assert len(masks) == 3 and matcher.advance(a) == "its mask is late"
+    await matcher.until_ready()
+    assert len(verify(matcher, [a, a], min)) == 3
+
+    # Its stream ends in the middle of a step, while the next one is already queued.
+    matcher.close()
+    matcher.expect_drafts([a])
+    assert len(matcher.allowed(2)) == 2
+
+
 async def test_a_grammar_compiles_for_as_long_as_any_reply_wants_it(pool):
     lark = json_grammar(optional_properties(400))
     leaving, staying = pool.open(lark, token_buffer([])), pool.open(lark, token_buffer([]))
@@ -399,6 +478,8 @@ async def test_a_reply_goes_on_freely_if_its_optional_grammar_fails_at_any_stage
         for _ in range(2):
             await matcher.until_ready()
             assert len(allowed_tokens(matcher)) >= VOCAB and matcher.advance(0) is None
+        matcher.expect_drafts([0, 0])
+        assert [len(allowed) >= VOCAB for allowed in verify(matcher, [0, 0], min)] == [True] * 3
 
     await assert_free(await ready(pool, "start: missing", is_optional=True))
     lark = json_grammar(ordinary("a"))
