@@ -49,7 +49,7 @@ class KvPath(NamedTuple):
         return cls(dtype, dtype, dtype)
 
     def scope(self, model: dict[str, str]) -> bytes:
-        """The digest at which the block keys of a model's KV in these types begin. `WorkerInfo.scope` adds a drafter."""
+        """The digest at which the keys of a model's KV in these types begin. `WorkerInfo.scope` adds a drafter."""
         if all(map(is_exact, self.dtypes)):
             return model_scope(model)
         return model_scope(model | {"kv_path": " ".join(self.dtypes)})

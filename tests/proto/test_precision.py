@@ -47,7 +47,7 @@ def worker(pool="auto", link="auto", can_convert=True, **link_settings):
 )
 def test_pools_decide_the_links_type_before_flags_do(context, generation, path):
     assert pairing_fault(generation, context) is None
-    assert " ".join(kv_path(generation, context)) == path
+    assert " ".join(kv_path(generation, context).dtypes) == path
 
 
 @pytest.mark.parametrize(

@@ -79,13 +79,13 @@ def assert_rows_arrive(pair, path, shape):
     pair.assert_clean()
 
 
-@pytest.mark.parametrize("path", PATHS, ids="-".join)
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: "-".join(path.dtypes))
 def test_each_row_is_rounded_only_where_its_type_changes(model, path):
     assert_rows_arrive(pair_on(path, model), path, FORMATS["gemma2"])
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("path", PATHS + OTHER_PATHS, ids="-".join)
+@pytest.mark.parametrize("path", PATHS + OTHER_PATHS, ids=lambda path: "-".join(path.dtypes))
 @pytest.mark.parametrize(("name", "block_sizes"), [("gemma2", (8, 4)), ("deepseek-v3", (4, 8))])
 def test_so_it_is_with_mla_and_unequal_blocks_in_16_bits(tiny, name, block_sizes, path):
     assert_rows_arrive(pair_on(path, tiny(name), block_sizes, dtype="bfloat16"), path, FORMATS[name])
