@@ -8,6 +8,7 @@ The file is read as YAML nodes rather than Python values. So each value stays te
 the command line, and each error can name its line.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -20,6 +21,8 @@ from transom import TransomError
 _MAX_QUOTED_CHARACTERS = 60
 # As a flag, each of these is one value with commas in it. In a file it may also be a list.
 _WITH_COMMAS = ("pipeline_layer_partition",)
+# Written out in YAML, or as JSON without quotes around it, these are mappings.
+_AS_JSON = ("speculative_config",)
 
 
 class Setting(NamedTuple):
@@ -107,6 +110,8 @@ class ConfigFile:
         raise self._error_at(key, problem)
 
     def _read_value(self, name: str, node: yaml.Node) -> str | list[str]:
+        if name in _AS_JSON and isinstance(node, yaml.MappingNode):
+            return json.dumps(yaml.SafeLoader("").construct_document(node), default=str, skipkeys=True)
         if name in _WITH_COMMAS and isinstance(node, yaml.SequenceNode):
             return ",".join(self._read_scalars(name, node, node.value))
         if name not in self._repeatable:

@@ -118,6 +118,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
     """Choose the word that stands for a flag's value in the help. Of a union, the first type decides."""
     if name.endswith("cache_size"):
         return "SIZE"
+    if name == "speculative_config":
+        return "JSON"
     union_members = get_args(field.annotation)
     value_type = union_members[0] if union_members else field.annotation
     return _METAVARS.get(value_type, "TEXT")
@@ -214,6 +216,9 @@ def _describe_first_error(error: ValidationError, values: Mapping[str, Any], ori
         return reason
 
     name = str(first["loc"][0])
+    inner_fields = [part for part in first["loc"][1:] if isinstance(part, str)]
+    if name.endswith("_config") and inner_fields:
+        reason = f"{inner_fields[0]}: {reason}"
     given = values[name]
     if isinstance(given, tuple | list):
         given = ",".join(given)

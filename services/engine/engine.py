@@ -18,8 +18,9 @@ from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.scheduling.scheduler import Scheduler
 from transom.services.engine.sequence import Chunk, Sequence
+from transom.services.engine.speculation.speculator import Speculation, Speculator
 from transom.services.engine.stats import Stats
-from transom.services.engine.step import Sample, Samples, Step, StepResult, build_step
+from transom.services.engine.step import PlainSteps, Sample, Samples, Step, StepResult
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
@@ -34,6 +35,7 @@ class EngineConfig:
     narrow_row_bytes: tuple[Mapping[str, int], ...]
     """For each group, the size of one head's key or value in each 8-bit type that the link can convert it to."""
     images: ImageSupport | None = None
+    speculation: Speculation | None = None
 
 
 class Role(Protocol):
@@ -95,6 +97,11 @@ class Engine:
         self.sharding = self.layout.sharding
         self.stats = Stats(self.layout)
         self.link_actions: list[LinkAction] = []
+        self._steps = (
+            PlainSteps(scheduler)
+            if config.speculation is None
+            else Speculator(scheduler, config.speculation, self.stats)
+        )
         self._roles: list[Role] = []
         self._owners: dict[Sequence, Role] = {}
         self._fences: deque[_Fence] = deque()
@@ -138,7 +145,7 @@ class Engine:
             if sequence.first_step_at is None:
                 sequence.first_step_at = now
 
-        step = build_step(schedule, self.scheduler.decoding, self.cache)
+        step = self._steps.build(schedule)
         if step is not None:
             self._scheduled_steps += 1
         return step
@@ -154,14 +161,10 @@ class Engine:
         self._applied_steps += 1
         self._lift_fences(now)
         self.stats.time_step(step, result.device_seconds)
+        self._steps.before_apply(step, result)
         self._apply_chunks(step.chunks, result.scored, now)
-
-        sampled = step.sampled
-        is_live = self.scheduler.decoding.tenancies[sampled.slots] == sampled.tenancies
-        slots = sampled.slots[is_live]
-        if len(slots):
-            samples = result.sampled.take(is_live)
-            self.scheduler.accept(slots, sampled.positions[is_live], samples.ids[:, 0])
+        for slots, positions, samples in self._steps.rounds(step, result):
+            self.scheduler.accept(slots, positions, samples.ids[:, 0])
             for role in self._roles:
                 role.on_tokens_sampled(slots, samples, now)
 

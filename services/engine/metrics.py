@@ -42,6 +42,7 @@ class WorkerCollector(Collector):
         yield from self._images()
         yield from self._ttft.collect()
         yield from self._scheduling()
+        yield from self._speculation()
 
     def _scheduling(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
@@ -66,6 +67,12 @@ class WorkerCollector(Collector):
             self._engine.stats.prefilled_tokens,
         )
         yield CounterMetricFamily("transom_generated_tokens", "Tokens sampled.", self._engine.stats.generated_tokens)
+
+    def _speculation(self) -> Iterator[Metric]:
+        drafts = CounterMetricFamily("transom_speculative_tokens", "Drafts that steps verified.", labels=["outcome"])
+        drafts.add_metric(["accepted"], self._engine.stats.accepted_drafts)
+        drafts.add_metric(["rejected"], self._engine.stats.rejected_drafts)
+        yield drafts
 
     def _transfer_volume(self) -> Iterator[Metric]:
         totals = self._engine.stats.transfers

@@ -80,6 +80,8 @@ class Stats:
         self.remote_prefill_failures = 0
         self.prefilled_tokens = 0
         self.generated_tokens = 0
+        self.accepted_drafts = 0
+        self.rejected_drafts = 0
         self.device_seconds = 0.0
         # Routers choose between local and remote prefill by these three.
         self.prefill_token = MovingAverage()

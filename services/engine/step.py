@@ -1,6 +1,6 @@
 """Turns a schedule into the arrays of one step, which no later event can change, and holds the step's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from operator import attrgetter
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from transom.proto.generate import Sampling
 from transom.proto.tokens import Tokens
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots
-from transom.services.engine.scheduling.scheduler import Schedule
+from transom.services.engine.scheduling.scheduler import Schedule, Scheduler
 from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.tiles import TileRows, tile_rows
 from transom.services.kernels.batch import Batch, Indices, flat_batch
@@ -121,7 +121,7 @@ class Samples(NamedTuple):
     ranks: Indices | None = None
     """Only scored tokens have them."""
 
-    def take(self, rows: slice | NDArray[np.bool_]) -> "Samples":
+    def take(self, rows: slice | NDArray[np.bool_] | Indices) -> "Samples":
         return Samples(self.ids[rows], self.logprobs[rows])
 
     def row(self, index: int, alternatives: int) -> Sample:
@@ -131,11 +131,53 @@ class Samples(NamedTuple):
         return Sample(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)), rank)
 
 
+class Verdicts(NamedTuple):
+    """What has become of the drafts, for each slot of a `Drafting`."""
+
+    kept_rows: Indices
+    """One more than the drafts that were accepted."""
+    newest_positions: Indices
+    """Of the token that the last of those rows has sampled."""
+    drafts: Indices
+    """(slots, most drafts): those that follow it. Only the first `to_propose` mean anything."""
+
+
+class Round(NamedTuple):
+    """One new token for each of some live slots. A step without drafts is a single round."""
+
+    slots: Slots
+    positions: Indices
+    samples: Samples
+
+
 class StepResult(NamedTuple):
     sampled: Samples
     scored: Samples
     device_seconds: float
     """For how long the device worked on the step."""
+    verdicts: Verdicts | None = None
+
+
+class PlainSteps:
+    """Builds the steps of a worker without a drafter, and reads their results. `Speculator` does so with one."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._decoding = scheduler.decoding
+
+    def build(self, schedule: Schedule) -> Step | None:
+        return build_step(schedule, self._decoding, self._scheduler.cache)
+
+    def before_apply(self, step: Step, result: StepResult) -> None:
+        """Called before anything else learns of a step's result."""
+
+    def rounds(self, step: Step, result: StepResult) -> Iterator[Round]:
+        """The step's new tokens. Each round must be applied before the next is asked for."""
+        sampled = step.sampled
+        is_live = self._decoding.tenancies[sampled.slots] == sampled.tenancies
+        slots = sampled.slots[is_live]
+        if len(slots):
+            yield Round(slots, sampled.positions[is_live], result.sampled.take(is_live))
 
 
 def build_step(schedule: Schedule, decoding: DecodeBatch, cache: CacheManager) -> Step | None:

@@ -61,7 +61,9 @@ def engine_config(
         {dtype: each.row_bytes for dtype, each in group.narrow_formats.items()}
         for group in model.capacity.layout.groups
     )
-    return EngineConfig(info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes, model.images)
+    return EngineConfig(
+        info, model.spec.vocab_size, task.options.transfer_timeout, narrow_row_bytes, model.images, model.speculation
+    )
 
 
 def _other_replicas(replicas: Replicas) -> tuple[ReplicaAddress, ...]:

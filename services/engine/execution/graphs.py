@@ -37,6 +37,12 @@ def only_decodes(step: Step) -> bool:
     return batch is not None and not step.tiles and batch.decodes == len(batch.tokens) == len(batch.output_rows)
 
 
+def blank_decodes(rows: int, layout: Layout, has_drafts: bool) -> Batch[Indices]:
+    """A batch with the arrays that all steps of this many decodes have."""
+    batch = blank_batch([1] * rows, layout)
+    return replace(batch, draft_depths=np.zeros(rows, np.int32)) if has_drafts else batch
+
+
 def recorder_for(device: torch.device) -> Recorder:
     """Without CUDA, a replay runs the pass again on the same fixed buffers."""
     if device.type == "cuda":
@@ -72,6 +78,7 @@ class DecodeGraphs:
         layout: Layout,
         most_sequences: int,
         record: Recorder,
+        has_drafts: bool = False,
     ) -> None:
         """Record a graph for each batch size. That writes to the pool, so no sequence may have been admitted yet.
 
@@ -84,7 +91,7 @@ class DecodeGraphs:
         self._replays: dict[int, Replay] = {}
         # Largest first, so that the others fit in its memory.
         for size in reversed(self._sizes):
-            batch = blank_batch([1] * size, layout).converted(inputs.place)
+            batch = blank_decodes(size, layout, has_drafts).converted(inputs.place)
             inputs.send()
             batch = replace(batch, page_table=inputs.to_the_end(batch.page_table))
             self._replays[size] = record(partial(forward, batch, None if received is None else received[:size]))
@@ -121,6 +128,7 @@ class DecodeGraphs:
 def _padded(batch: Batch[Indices], size: int, shortest: int, state_groups: list[int]) -> Batch[Indices]:
     """Extra rows repeat the shortest sequence. They write the KV that it writes, so they need no page of their own.
 
+    That is never a draft, which comes after a shorter row.
     A state must advance only once, so in its group they point to that sequence instead, as `kernels.recurrent` says.
     """
     query_starts = np.arange(size + 1, dtype=np.int32)
@@ -138,4 +146,5 @@ def _padded(batch: Batch[Indices], size: int, shortest: int, state_groups: list[
         table_offsets=table_offsets,
         page_table=batch.page_table,
         decodes=size,
+        draft_depths=None if batch.draft_depths is None else batch.draft_depths[sources],
     )

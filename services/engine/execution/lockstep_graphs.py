@@ -15,10 +15,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from transom.services.engine.execution.graphs import DecodeGraphs, Recorder, bucket_sizes, only_decodes
+from transom.services.engine.execution.graphs import DecodeGraphs, Recorder, blank_decodes, bucket_sizes, only_decodes
 from transom.services.engine.execution.handover import StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
-from transom.services.engine.step import Step, blank_batch
+from transom.services.engine.step import Step
 from transom.services.kernels.batch import Batch
 from transom.services.kvcache.layout import Layout
 from transom.services.models.expert_exchange import ExpertExchange
@@ -38,6 +38,7 @@ class LockstepGraphs:
         layout: Layout,
         most_sequences: int,
         record: Recorder,
+        has_drafts: bool = False,
     ) -> None:
         def padded_forward(batch: Batch[Tensor], activations: Tensor | None) -> Tensor:
             with exchange.padded_to(len(batch.tokens)):
@@ -50,8 +51,8 @@ class LockstepGraphs:
         self._replicas = replicas
         self._inputs = inputs
         self._sizes = bucket_sizes(most_sequences)
-        self._largest_batch = blank_batch([1] * most_sequences, layout)
-        self._decodes = DecodeGraphs(padded_forward, inputs, received, layout, most_sequences, record)
+        self._largest_batch = blank_decodes(most_sequences, layout, has_drafts)
+        self._decodes = DecodeGraphs(padded_forward, inputs, received, layout, most_sequences, record, has_drafts)
         # Also in a stage without MoE layers, since all ranks vote after each capture.
         self._fillers = {size: record(partial(padded_filler, size)) for size in reversed(self._sizes)}
 

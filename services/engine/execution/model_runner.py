@@ -20,7 +20,7 @@ from transom.services.engine.execution.lockstep_graphs import LockstepGraphs
 from transom.services.engine.execution.sampling.sampler import Sampler, read_scores, read_table, score
 from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
-from transom.services.engine.step import Step, StepResult
+from transom.services.engine.step import Step, StepResult, Verdicts
 from transom.services.engine.tiles import TileRows
 from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.groups import Group
@@ -78,15 +78,19 @@ class LaunchedStep(NamedTuple):
     sampled: Tensor | None
     scored: Tensor | None
     timer: DeviceTimer
+    read_verdicts: Callable[[], Verdicts | None] = lambda: None
 
     def wait(self) -> StepResult:
         """When this returns, the step's KV is in the pool. Any thread may call it."""
         seconds = self.timer.wait()
-        return StepResult(read_table(self.sampled), read_scores(self.scored), seconds)
+        return StepResult(read_table(self.sampled), read_scores(self.scored), seconds, self.read_verdicts())
 
 
 class ModelRunner:
     """Runs steps on one rank: the copies of blocks, its stage of the forward pass, and the sampler."""
+
+    _has_drafts = False
+    """Whether its batches have `draft_depths`."""
 
     def __init__(
         self,
@@ -118,7 +122,7 @@ class ModelRunner:
         self._pools = [decoder.backend.array(view) for view in self.views]
 
     @torch.inference_mode()
-    def record_graphs(self, layout: Layout, most_sequences: int, record: Recorder) -> None:
+    def record_graphs(self, layout: Layout, most_rows: int, record: Recorder) -> None:
         """Capture CUDA graphs for decode steps. If that fails on any rank, all of them go on without graphs."""
 
         def record_on_all_ranks(run: Replay) -> Replay:
@@ -133,13 +137,13 @@ class ModelRunner:
             return replay
 
         timer = timer_for(self.pool.device)
-        received = self._handover.blank_input(most_sequences)
+        received = self._handover.blank_input(most_rows)
         exchange = self._decoder.exchange
         make_graphs = DecodeGraphs if exchange is None else partial(LockstepGraphs, exchange, self._mesh.data)
         with timer.timing():
             try:
                 self.graphs = make_graphs(
-                    self._forward, self._inputs, received, layout, most_sequences, record_on_all_ranks
+                    self._forward, self._inputs, received, layout, most_rows, record_on_all_ranks, self._has_drafts
                 )
             except CaptureError as error:
                 log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
@@ -166,24 +170,9 @@ class ModelRunner:
         step, hidden, timer = forward
         if hidden is None:
             return LaunchedStep(None, None, timer)
-        if self._sampler is None:
-            self._assist_first_rank(forward)
-            return LaunchedStep(None, None, timer)
-
         sampled_rows = len(step.sampled.slots)
-        inputs = self._sampler.prepare(step.setups, step.sampled, self._place) if sampled_rows else None
-        scored_tokens = self._place(step.scored_tokens) if len(step.scored_tokens) else None
-        self._inputs.send()
-
-        sampled = scored = None
-        with timer.timing():
-            if inputs is not None:
-                tokens, table = self._sampler.sample(self._decoder.logits(hidden[:sampled_rows]), inputs)
-                self._last_samples[inputs.metadata.slots] = tokens.int()
-                self._mesh.stage.broadcast(self._last_samples)
-                sampled = _copy_to_host(table)
-            if scored_tokens is not None:
-                scored = _copy_to_host(self._score(step, hidden[sampled_rows:], scored_tokens))
+        sampled = self._sample(step, hidden[:sampled_rows], timer) if sampled_rows else None
+        scored = self._score(step, hidden[sampled_rows:], timer) if len(step.scored_tokens) else None
         return LaunchedStep(sampled, scored, timer)
 
     def _place(self, array: NDArray[Any]) -> Tensor:
@@ -212,35 +201,53 @@ class ModelRunner:
     def _forward(
         self, batch: Batch[Tensor], received: Tensor | None, images: Iterable[tuple[slice, Tensor]] = ()
     ) -> Any:
-        # A negative token names the slot whose last sample it stands for: see `last_sample_of`.
-        slots = (~batch.tokens).clamp(min=0)
-        batch = replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
-        return self._decoder.forward(batch.converted(self._decoder.backend.array), self._pools, images, received)
+        on_backend = self._resolved(batch).converted(self._decoder.backend.array)
+        return self._decoder.forward(on_backend, self._pools, images, received)
 
-    def _score(self, step: Step, hidden: Any, tokens: Tensor) -> Tensor:
+    def _resolved(self, batch: Batch[Tensor]) -> Batch[Tensor]:
+        """A negative token names the slot whose last sample it stands for: see `last_sample_of`."""
+        slots = (~batch.tokens).clamp(min=0)
+        return replace(batch, tokens=torch.where(batch.tokens < 0, self._last_samples[slots], batch.tokens))
+
+    def _sample(self, step: Step, hidden: Any, timer: DeviceTimer) -> Tensor | None:
+        """Return the sampler's table. A follower only gives its share of the logits, and gets the tokens."""
+        if self._sampler is None:
+            with timer.timing():
+                self._decoder.logits(hidden)
+                self._mesh.stage.broadcast(self._last_samples)
+            return None
+
+        inputs = self._sampler.prepare(step.setups, step.sampled, self._place)
+        self._inputs.send()
+        with timer.timing():
+            tokens, table = self._sampler.sample(self._decoder.logits(hidden), inputs)
+            self._last_samples[inputs.metadata.slots] = tokens.int()
+            self._mesh.stage.broadcast(self._last_samples)
+            return copy_to_host(table)
+
+    def _score(self, step: Step, hidden: Any, timer: DeviceTimer) -> Tensor | None:
+        """As `_sample`, for the tokens of prompts."""
+        row_groups = self._row_groups(len(step.scored_tokens))
+        if self._sampler is None:
+            with timer.timing():
+                for rows in row_groups:
+                    self._decoder.logits(hidden[rows])
+            return None
+
         samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]
         wants_alternatives = any(sampling and sampling.top_logprobs for sampling in samplings)
-        tables = [
-            score(self._decoder.logits(hidden[rows]), tokens[rows], wants_alternatives)
-            for rows in self._row_groups(len(tokens))
-        ]
-        return torch.cat(tables)
-
-    def _assist_first_rank(self, forward: LaunchedForward) -> None:
-        """A follower's side of sampling: it gives its share of the logits, and gets the tokens."""
-        step, hidden, timer = forward
-        sampled_rows = len(step.sampled.slots)
+        tokens = self._place(step.scored_tokens)
+        self._inputs.send()
         with timer.timing():
-            if sampled_rows:
-                self._decoder.logits(hidden[:sampled_rows])
-                self._mesh.stage.broadcast(self._last_samples)
-            for rows in self._row_groups(len(step.scored_tokens)):
-                self._decoder.logits(hidden[sampled_rows:][rows])
+            tables = [
+                score(self._decoder.logits(hidden[rows]), tokens[rows], wants_alternatives) for rows in row_groups
+            ]
+            return copy_to_host(torch.cat(tables))
 
     def _row_groups(self, rows: int) -> list[slice]:
         return [slice(first, first + self._logit_rows) for first in range(0, rows, self._logit_rows)]
 
 
-def _copy_to_host(table: Tensor) -> Tensor:
+def copy_to_host(table: Tensor) -> Tensor:
     """Queue a copy into pinned memory, which may be read only once the device has made it."""
     return table.to("cpu", non_blocking=True)

@@ -43,11 +43,12 @@ class DecodeBatch:
         self.scheduled = np.zeros(capacity, np.int32)
         self.accepted = np.zeros(capacity, np.int32)
         """The lease's `written` is brought up to this only when the cache has something to do about it."""
+        self.allocated = np.zeros(capacity, np.int32)
+        """How many tokens the lease has blocks for."""
         self.final_lengths = np.zeros(capacity, np.int64)
         self._tenancy_numbers = count(1)
         self._arrivals = np.zeros(capacity, np.int64)
         self._tokens = np.empty(capacity, object)
-        self._allocated = np.zeros(capacity, np.int32)
         self._boundaries = np.zeros(capacity, np.int32)
 
     def join(self, sequence: Sequence) -> int:
@@ -70,13 +71,13 @@ class DecodeBatch:
     def leave(self, slot: int) -> None:
         self.sequences[slot].slot = None
         self.sequences[slot] = self.leases[slot] = self._tokens[slot] = None
-        self.tenancies[slot] = self._allocated[slot] = 0
+        self.tenancies[slot] = self.allocated[slot] = 0
 
     def read_lease(self, slot: int) -> None:
         """Catch up with what the cache manager has done to a slot's lease."""
         lease = self.leases[slot]
         self.accepted[slot] = lease.written
-        self._allocated[slot] = lease.allocated_tokens
+        self.allocated[slot] = lease.allocated_tokens
         self._boundaries[slot] = lease.next_boundary
 
     def runnable(self) -> Slots:
@@ -88,7 +89,7 @@ class DecodeBatch:
 
     def has_room(self, slots: Slots) -> NDArray[np.bool_]:
         """Whether each slot has a block for its next token. A free slot has not."""
-        return self.scheduled[slots] < self._allocated[slots]
+        return self.scheduled[slots] < self.allocated[slots]
 
     def is_at_boundary(self, slots: Slots) -> NDArray[np.bool_]:
         """Whether the cache has to hear of each slot's accepted tokens, as when they fill a block."""

@@ -13,3 +13,10 @@ class Limits(NamedTuple):
     """The tokens of an image's tile all see each other, so one step computes them all, even beyond its budget."""
     tiles_per_step: int = 8
     """How many tiles one step may put through the vision tower. The oldest prefill may add one."""
+    draft_rows: int = 0
+    """How many rows of drafts a step may have beside a full batch. A smaller batch leaves them its places too."""
+
+    @property
+    def decode_rows(self) -> int:
+        """The most rows that a step samples from."""
+        return self.sequences + self.draft_rows

@@ -84,7 +84,7 @@ class Scheduler:
         self.receiving = self._queues.receiving
         self.running = self._queues.running
         self.prefilling = self._queues.prefilling
-        self._limits = limits
+        self.limits = limits
         self._spreading = spreading_for(self.decoding, limits, cache.layout.sharding)
         self._admitter = Admitter(cache, self._queues, limits, self.preempt)
         self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
@@ -95,7 +95,7 @@ class Scheduler:
     # The life of a sequence
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.tiles and self._limits.has_indivisible_tiles:
+        if sequence.tiles and self.limits.has_indivisible_tiles:
             sequence.indivisible = IndivisibleSpans(range(tile.start, tile.end) for tile in sequence.tiles)
         self._queues.add(sequence)
         self._admitter.reconsider()
@@ -195,9 +195,15 @@ class Scheduler:
             return None
         return self._mark_scheduled(decodes, chunks)
 
+    def reserve(self, slot: int, end: int) -> None:
+        """Give a scheduled slot blocks up to `end`, as far as there are pages that nobody uses."""
+        self._report_accepted(slot)
+        self.cache.reserve(self.decoding.leases[slot], end)
+        self.decoding.read_lease(slot)
+
     def _choose_decodes(self, is_ahead: bool) -> Slots:
         decoding = self.decoding
-        slots = self._spreading.ready_decodes()[: self._limits.tokens_per_step]
+        slots = self._spreading.ready_decodes()[: self.limits.tokens_per_step]
         for slot in slots[~decoding.has_room(slots)].tolist():
             sequence = decoding.sequences[slot]
             if sequence is None:
@@ -277,7 +283,7 @@ class Scheduler:
         # prompts together get only a small share of a step, and less while other requests wait for its end.
         if sequence.next_to_score:
             share = SCORING_SHARE_BESIDE_OTHERS if decodes or self.receiving else SCORING_SHARE
-            allowed = max(1, int(self._limits.tokens_per_step * share))
+            allowed = max(1, int(self.limits.tokens_per_step * share))
             taken = sum(chunk.end - chunk.start for chunk in earlier_chunks if chunk.sequence.next_to_score)
             assured = ceil(allowed * OLDEST_SHARE) if is_oldest else 0
             return min(length, start + max(assured, allowed - taken))
@@ -286,7 +292,7 @@ class Scheduler:
     def _end_of_allowed_tiles(self, sequence: Sequence, is_oldest: bool, earlier_chunks: list[Chunk]) -> int:
         """Where a chunk must end, so that the step has no more tiles than the vision tower should take at once."""
         taken = sum(len(chunk.sequence.tiles_in(chunk.start, chunk.end)) for chunk in earlier_chunks)
-        allowed = max(int(is_oldest), self._limits.tiles_per_step - taken)
+        allowed = max(int(is_oldest), self.limits.tiles_per_step - taken)
         start = sequence.scheduled_tokens
         ahead = sequence.tiles_in(start, len(sequence.tokens))
         return max(start, ahead[allowed].start) if allowed < len(ahead) else len(sequence.tokens)

@@ -13,6 +13,8 @@ from transom import TransomError
 from transom.proto.identity import model_scope
 from transom.proto.precision import is_exact
 from transom.proto.workers import DrafterInfo, RoleName, with_drafter
+from transom.services.engine.execution.drafting.prompt_lookup import PromptLookup
+from transom.services.engine.execution.drafting.runner import SpeculativeRunner
 from transom.services.engine.execution.graphs import recorder_for
 from transom.services.engine.execution.handover import Handover
 from transom.services.engine.execution.input_buffers import InputBuffers
@@ -25,11 +27,14 @@ from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduling.scheduler import Scheduler
+from transom.services.engine.speculation.config import SpeculativeConfig
+from transom.services.engine.speculation.speculator import Speculation
 from transom.services.engine.startup import devices, images, memory, sizing, summary
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.progress import showing_progress
+from transom.services.engine.startup.speculation import check_speculation, speculation_for
 from transom.services.engine.startup.warm_up import WarmUp
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
@@ -71,6 +76,12 @@ class Task(NamedTuple):
         return self.role == "context"
 
     @property
+    def speculative_config(self) -> SpeculativeConfig | None:
+        """Prompt lookup keeps no KV, so a context worker has nothing to do for it."""
+        config = self.options.speculative_config
+        return config if config is not None and (config.has_model or not self.kv_only) else None
+
+    @property
     def may_draw(self) -> bool:
         """The workers of `transom serve` share a terminal, so only the first has a progress bar."""
         return self.share.place == 0
@@ -84,6 +95,7 @@ class LoadedRank:
     mesh: Mesh
     runner: ModelRunner
     capacity: sizing.Capacity
+    speculation: Speculation | None
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,8 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     spec = read_spec(task.checkpoint.folder)
     spec.check_quantization(options.quantization)
     check_parallelism(spec, options, task.role)
+    if not task.kv_only:
+        check_speculation(options)
     placement = _place(task, spec, rendezvous)
     device = placement.device
     cache_bytes: int | None = options.kv_cache_size
@@ -152,9 +166,13 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
 
         def runner_with(pages: int) -> ModelRunner:
             pool = allocate_pool(layout, pages, device)
-            runner = ModelRunner(
-                decoder, mesh, handover, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences
-            )
+            parts = (decoder, mesh, handover, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
+            config = task.speculative_config
+            if config is None:
+                runner = ModelRunner(*parts)
+            else:
+                lookup = PromptLookup(config, limits.sequences, at_most.max_model_len, device) if sampler else None
+                runner = SpeculativeRunner(*parts, drafter=lookup, most_drafts=config.num_speculative_tokens)
             runner.tile_encoder = tile_encoder and tile_encoder.emptied()
             return runner
 
@@ -173,8 +191,9 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     host_pool = allocate_host_pool(layout, _host_pages(options, layout), runner.pool)
     runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
-        runner.record_graphs(layout, limits.sequences, recorder_for(device))
-    return LoadedRank(spec, mesh, runner, capacity)
+        runner.record_graphs(layout, limits.decode_rows, recorder_for(device))
+    speculation = speculation_for(spec, options, layout, placement.on_gpu) if task.speculative_config else None
+    return LoadedRank(spec, mesh, runner, capacity, speculation)
 
 
 def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
@@ -200,6 +219,7 @@ def _load_weights(
     advise_on_dtype(device, placement.dtype)
     cores = devices.choose_cores(options.threads, placement.share, mesh.worker)
     backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
+    verifies_drafts = options.speculative_config is not None and not task.kv_only
     shard = Shard(
         weights,
         backend,
@@ -212,6 +232,7 @@ def _load_weights(
         mesh,
         options.enable_expert_parallel,
         ExpertExchange() if options.enable_expert_parallel and mesh.data.count > 1 else None,
+        most_decode_rows=sizing.limits_for(options, placement.on_gpu).decode_rows if verifies_drafts else 0,
     )
     with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
         decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only, layers)
@@ -259,6 +280,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         scratch=capacity.why_no_scratch is None,
         host_pages=_host_pages(options, capacity.layout),
         disk_bytes=options.disk_cache_size // options.degrees.ranks,
+        speculates=loaded.speculation is not None and not task.kv_only,
     )
     if options.disk_cache_path:
         scope = model_scope(with_drafter(identity, drafter))
@@ -270,7 +292,15 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         image_support = images.image_support(loaded.runner.tile_encoder.vision, capacity)
         limits = limits._replace(has_indivisible_tiles=image_support.vision.is_bidirectional)
     return LoadedModel(
-        loaded.spec, loaded.mesh, loaded.runner, capacity, Scheduler(cache, limits), identity, image_support, drafter
+        loaded.spec,
+        loaded.mesh,
+        loaded.runner,
+        capacity,
+        loaded.speculation,
+        Scheduler(cache, limits),
+        identity,
+        image_support,
+        drafter,
     )
 
 

@@ -8,6 +8,7 @@ from transom import TransomError
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.speculation.config import MOST_DRAFTS
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
@@ -155,9 +156,15 @@ def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:
     sequences = options.max_batch_size or (256 if on_gpu else 64)
     sequences = min(sequences, tokens_per_step)
     tiles = 8 if on_gpu else 1  # A CPU takes seconds over each.
-    return Limits(
+    limits = Limits(
         tokens_per_step, sequences, options.max_concurrent_transfers, options.transfer_timeout, tiles_per_step=tiles
     )
+    if options.speculative_config is None:
+        return limits
+    # Every row needs room for its logits, and each size a graph. A full batch gains little from more than two each.
+    useful_rows = max(2 * sequences, MOST_DRAFTS * 4)
+    wanted_rows = sequences * options.speculative_config.num_speculative_tokens
+    return limits._replace(draft_rows=min(wanted_rows, useful_rows, tokens_per_step - sequences))
 
 
 def capacity_for(

@@ -1,0 +1,86 @@
+"""How many drafts each request gets: as many as raise the whole batch's tokens per second, which may be none.
+
+If a request's drafts are right with the chance a, its j-th is accepted with the chance a^j. Each draft costs a row in
+the step. The policy lines all drafts up by chance over cost, and takes them for as long as the rate goes up:
+
+    tokens / time = (requests + the chances of the drafts) / (1 + the costs of all rows + the drafter's passes)
+
+A step of few rows is mostly the reading of the weights, so there even an unlikely draft pays. In a large batch a draft
+takes as long as a sure token, and only a near-certain one does. The costs are estimates and not timings, so the same
+requests get the same drafts on every run.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from transom.services.engine.scheduling.decode_batch import Slots
+from transom.services.kernels.batch import Indices
+
+# A new request counts as having had this many drafts, with this share of them right.
+_FIRST_TRIALS = 2.0
+_FIRST_ACCEPTANCE = 0.65
+_DECAY = 0.75  # the weight that the past keeps at each step that tries a draft
+# A step that tries none counts as this much of a hit, so a drafter that was given up gets another try now and then.
+_BENEFIT_OF_DOUBT = 0.015
+_LEAST_CHANCE = 0.1
+
+
+class StepCosts(NamedTuple):
+    """Times, as multiples of what a step takes before any row is added."""
+
+    row: float
+    cached_token: float
+    """What a row takes longer for each token before it."""
+    draft: float
+    """One pass of the drafter."""
+    experts: float = 0.0
+    """The reading of all routed experts."""
+    expert_chance: float = 0.0
+    """That a row picks a given one."""
+
+    def of_experts(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        """An expert is read once, however many rows pick it."""
+        return self.experts * (1 - (1 - self.expert_chance) ** rows)
+
+
+class DraftPolicy:
+    def __init__(self, capacity: int, most_drafts: int, costs: StepCosts) -> None:
+        self._costs = costs
+        self._depths = np.arange(1, most_drafts + 1)
+        self._hits = np.zeros(capacity)
+        self._trials = np.zeros(capacity)
+
+    def start(self, slot: int) -> None:
+        self._trials[slot] = _FIRST_TRIALS
+        self._hits[slot] = _FIRST_TRIALS * _FIRST_ACCEPTANCE
+
+    def observe(self, slots: Slots, hits: Indices, trials: Indices) -> None:
+        """A step has compared `trials` of each slot's drafts with what was sampled."""
+        decay = np.where(trials, _DECAY, 1.0)
+        benefit = np.where(trials, 0.0, _BENEFIT_OF_DOUBT)
+        self._hits[slots] = self._hits[slots] * decay + hits + benefit
+        self._trials[slots] = self._trials[slots] * decay + trials + benefit
+
+    def choose(self, slots: Slots, lengths: Indices, most_drafts: int, most_rows: int) -> Indices:
+        """How many drafts each slot should have: at most `most_drafts`, and together at most `most_rows`."""
+        acceptance = self._hits[slots] / self._trials[slots]
+        all_chances = acceptance[:, None] ** self._depths[:most_drafts]
+        places, depths = (all_chances >= _LEAST_CHANCE).nonzero()
+        if not len(places):
+            return np.zeros(len(slots), np.int32)
+        chances = all_chances[places, depths]
+        # The drafter runs each row too.
+        row_costs = self._costs.row * (1 + self._costs.draft) + self._costs.cached_token * lengths
+        costs = row_costs[places]
+
+        # Stable, so that each slot's drafts stay in their order.
+        best_first = (costs / chances).argsort(kind="stable")[:most_rows]
+        # Element n of these is for taking the best n drafts.
+        passes = np.append(0, np.maximum.accumulate(depths[best_first]) + 1)
+        tokens = np.append(len(slots), chances[best_first]).cumsum()
+        times = np.append(1 + row_costs.sum(), costs[best_first]).cumsum() + passes * self._costs.draft
+        times += self._costs.of_experts(len(slots) + np.arange(len(times)))
+        taken = (tokens / times).argmax()
+        return np.bincount(places[best_first[:taken]], minlength=len(slots)).astype(np.int32)

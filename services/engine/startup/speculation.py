@@ -1,0 +1,55 @@
+"""Sets a worker up to speculate: what it refuses, and what its steps are taken to cost."""
+
+from transom import TransomError
+from transom.services.engine.options import WorkerOptions
+from transom.services.engine.speculation.policy import StepCosts
+from transom.services.engine.speculation.speculator import Speculation
+from transom.services.engine.startup import sizing
+from transom.services.kvcache.layout import Layout
+from transom.services.models.spec import ModelSpec
+from transom.services.models.weight_sizes import parameter_count
+
+# How many rows take as long to compute as the weights take to read.
+_ROWS_PER_READ_ON_CPU = 16
+_ROWS_PER_READ_ON_GPU = 192
+# However small the model, a step takes about as long as reading this much.
+_STEP_BYTES_ON_CPU = 32 << 20
+_STEP_BYTES_ON_GPU = 1 << 30
+
+
+def check_speculation(options: WorkerOptions) -> None:
+    """Of a generation worker."""
+    if options.speculative_config is not None and options.pipeline_parallel_size > 1:
+        raise TransomError(
+            "--speculative-config does not work on a generation worker with --pipeline-parallel-size above 1; "
+            "split the model with --tensor-parallel-size, or give stages to the context workers alone"
+        )
+
+
+def speculation_for(
+    spec: ModelSpec, options: WorkerOptions, layout: Layout, on_gpu: bool, draft_share: float = 0.0
+) -> Speculation:
+    """`draft_share` is what a pass of the drafter reads, as a share of what the model reads for one token."""
+    assert options.speculative_config is not None
+    # A decode step is bound by memory, so its time goes by the bytes that a rank reads.
+    matrices = spec.decoder.matrices(ranks=1)
+    routed_share = sum(each.copies * each.outputs * each.inputs for each in matrices if each.is_routed)
+    routed_share /= parameter_count(spec)
+    weight_bytes = sizing.weight_bytes(spec, options)
+    expert_bytes = weight_bytes * routed_share
+    dense_bytes = weight_bytes - expert_bytes
+    expert_chance = max((moe.top_k / moe.experts for moe in spec.decoder.moes), default=0.0)
+    block_pages = sum(group.pages_per_block for group in layout.groups if group.spec.keeps_all)
+
+    overhead_bytes = _STEP_BYTES_ON_GPU if on_gpu else _STEP_BYTES_ON_CPU
+    step_bytes = dense_bytes + overhead_bytes
+    active_bytes = dense_bytes + expert_bytes * expert_chance
+    rows_per_read = _ROWS_PER_READ_ON_GPU if on_gpu else _ROWS_PER_READ_ON_CPU
+    costs = StepCosts(
+        row=(active_bytes + overhead_bytes) / rows_per_read / step_bytes,
+        cached_token=block_pages * layout.page_bytes / layout.tokens_per_block / step_bytes,
+        draft=active_bytes * draft_share / step_bytes,
+        experts=expert_bytes / step_bytes,
+        expert_chance=expert_chance,
+    )
+    return Speculation(options.speculative_config, costs)
