@@ -186,6 +186,9 @@ class Backend(Protocol[Array]):
     def concatenate(self, parts: list[Array]) -> Array:
         """Put activations side by side. Each is (tokens, some width)."""
 
+    def copy_columns(self, x: Array, out: Array, first_column: int) -> None:
+        """Overwrite the columns of `out` from `first_column` on with x. Both have a row for each token."""
+
     def split(self, x: Array, parts: int) -> list[Array]:
         """Cut activations into equally wide parts, each of which a matrix can multiply."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from transom.services.kernels.backend import Backend, Layers, ReplayingBackend
 from transom.services.kernels.batch import Array, Batch
-from transom.services.kernels.hyper_connections import ResidualRow
+from transom.services.kernels.hyper_connections import Reader, ResidualRow
 from transom.services.kernels.recurrent import DraftUpdates
 from transom.services.models.draft_states import DraftStates, draft_states_for
 from transom.services.models.expert_exchange import ExpertExchange
@@ -25,12 +25,13 @@ from transom.services.models.layers.embedding import (
     load_learned_positions,
     load_output_head,
 )
+from transom.services.models.layers.features import Features, WithFeaturesHandedOn
 from transom.services.models.layers.layer_inputs import LayerInput, WithLayerInputs, load_layer_input_embedding
 from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.residual import Residual, residual_of
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec
-from transom.services.models.layers.stacks import EarlierStack, Ending, LayerStack
+from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, Taps
+from transom.services.models.layers.stacks import EarlierStack, Ending, LayerStack, UncutStack
 from transom.services.models.layers.sublayers import HashedFeedForward, Mixing, Pass, Sublayer
 from transom.services.models.loading.shard import Shard
 
@@ -49,6 +50,8 @@ class Decoder(Generic[Array]):
     exchange: ExpertExchange | None
     draft_states: DraftStates[Array] | None = None
     """Set if a forward pass leaves something undone for drafts, which must be made up for those that are accepted."""
+    features: Features[Array] | None = None
+    """Set if it was loaded with taps, for a head."""
 
     def forward(
         self,
@@ -85,11 +88,12 @@ class Decoder(Generic[Array]):
         return embeddings
 
 
-def handed_width(spec: DecoderSpec, element_bytes: int) -> int:
-    """How many elements go from one stage to the next for each token: its residual, and perhaps its embedding."""
+def handed_width(spec: DecoderSpec, element_bytes: int, taps: Taps | None = None) -> int:
+    """How many elements a stage hands on for each token: its residual, and perhaps its embedding and its features."""
     if spec.hyper_connections is not None:
         return ResidualRow(spec.hyper_connections.streams, spec.hidden_size).size(element_bytes)
-    return spec.hidden_size if spec.layer_input is None else 2 * spec.hidden_size
+    features = taps.count if taps is not None and taps.layers else 0
+    return (1 + (spec.layer_input is not None) + features) * spec.hidden_size
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ class _Stage:
     spec: DecoderSpec
     layers: range
     kv_only: bool
+    taps: Taps | None
 
     @property
     def is_first(self) -> bool:
@@ -113,9 +118,19 @@ class _Stage:
         return self.is_last and not self.kv_only
 
     @property
+    def has_final_norm(self) -> bool:
+        return self.has_head or (self.is_last and self.taps is not None and self.taps.final_state)
+
+    @property
+    def layers_of_every_token(self) -> int:
+        """How many of the model's layers must be run whole, even for a token whose hidden state is not wanted."""
+        tapped = 0 if self.taps is None else self.taps.depth(len(self.spec.layers))
+        return max(self.spec.last_cache_writer, tapped)
+
+    @property
     def whole_layers(self) -> range:
-        """Without a head, the last layer that writes to the cache runs no further than that, and none after it."""
-        return range(self.layers.start, self.spec.last_cache_writer) if self.is_last and self.kv_only else self.layers
+        """Without a head, the last layer that writes to the cache runs no further than that, unless for features."""
+        return range(self.layers.start, self.layers_of_every_token) if self.is_last and self.kv_only else self.layers
 
     def modules_left_out(self) -> list[str]:
         """A tied matrix is still read, by whichever name it is stored."""
@@ -125,7 +140,9 @@ class _Stage:
         if not self.is_first:
             modules += ["embed_tokens", "embed_positions"]
         if not self.has_head:
-            modules += ["norm", "lm_head"]
+            modules.append("lm_head")
+        if not self.has_final_norm:
+            modules.append("norm")
         return modules
 
 
@@ -136,12 +153,16 @@ def load_decoder(
     max_length: int,
     kv_only: bool,
     layers: range | None = None,
+    taps: Taps | None = None,
+    most_rows: int = 0,
 ) -> Decoder[Array]:
     """Load a decoder for sequences of up to `max_length` tokens, with a slot for each of `ModelSpec.caches`.
 
     With `kv_only`, leave out the weights that no K or V depends on. `layers` are the stage's, and by default all.
+    With `taps`, it keeps the features of each pass, which may have up to `most_rows` tokens.
     """
-    stage = _Stage(spec, layers or range(len(spec.layers)), kv_only)
+    stage = _Stage(spec, layers or range(len(spec.layers)), kv_only, taps)
+    features = taps and Features(shard.backend, taps, spec.hidden_size, most_rows)
     residual = residual_of(shard, spec)
     shard.weights.skip(*stage.modules_left_out())
     if not stage.has_head:
@@ -151,15 +172,17 @@ def load_decoder(
     ropes = RopeTables(shard.backend, max_length, spec.max_positions)
     draft_states = draft_states_for(shard, spec, slots)
     drafts = None if draft_states is None else draft_states.updates
-    stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual, drafts), residual)
+    stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual, drafts), residual, features)
     if stage.is_first:
         stack = residual.around(stack)
     if not kv_only and isinstance(shard.backend, ReplayingBackend):
         stack = shard.backend.replaying(stack)
     body = _load_body(shard, stage, stack)
+    if features is not None and features.taps.layers and not (stage.is_first and stage.is_last):
+        body = WithFeaturesHandedOn(shard.backend, features, body, stage.is_first, stage.is_last)
     head = load_output_head(shard, spec, embedding) if stage.has_head else None
     shard.weights.refuse_unused()
-    return Decoder(shard.backend, embedding, body, head, shard.exchange, draft_states)
+    return Decoder(shard.backend, embedding, body, head, shard.exchange, draft_states, features)
 
 
 def _layer_loaders(
@@ -184,13 +207,25 @@ def _layer_loaders(
             )
 
 
-def _load_stack(stage: _Stage, loaders: Iterator[LayerLoader[Array]], residual: Residual[Array]) -> Layers[Array]:
+def _load_stack(
+    stage: _Stage, loaders: Iterator[LayerLoader[Array]], residual: Residual[Array], features: Features[Array] | None
+) -> Layers[Array]:
+    def tap_before(layer: int) -> list[Sublayer[Array]]:
+        return [] if features is None else features.before_layer(layer)
+
     spec = stage.spec
+    is_uncut = stage.is_last and stage.layers_of_every_token > spec.last_cache_writer
+    end = stage.whole_layers.stop if is_uncut else spec.last_cache_writer
     sublayers: list[Sublayer[Array]] = [_take_positions] if spec.learned_positions and stage.is_first else []
-    for loader in islice(loaders, spec.last_cache_writer - stage.layers.start):
-        sublayers += loader.whole()
+    for loader in islice(loaders, end - stage.layers.start):
+        sublayers += [*tap_before(loader.index), *loader.whole()]
     if not stage.is_last:
         return EarlierStack(sublayers, residual.update_adder())
+    sublayers += tap_before(end)
+    if is_uncut:
+        assert features is not None
+        read = features.after(_load_final_reader(spec, residual)) if stage.has_final_norm else None
+        return UncutStack(sublayers, read)
     last_writer = next(loaders)
     front = last_writer.front()
     return LayerStack(sublayers, front, _load_ending(spec, last_writer, loaders) if stage.has_head else None)
@@ -205,8 +240,11 @@ def _load_ending(
     for loader in later_layers:
         sublayers += loader.whole()
     reads_pass = any(isinstance(sublayer, Mixing | LayerInput | HashedFeedForward) for sublayer in sublayers)
-    final_norm = load_norm(shard, spec.final_norm, "norm", spec.hidden_size)
-    return Ending(shard.backend, mixer_output, sublayers, last_writer.residual.head_reader(final_norm), reads_pass)
+    return Ending(shard.backend, mixer_output, sublayers, _load_final_reader(spec, last_writer.residual), reads_pass)
+
+
+def _load_final_reader(spec: DecoderSpec, residual: Residual[Array]) -> Reader[Array]:
+    return residual.head_reader(load_norm(residual.shard, spec.final_norm, "norm", spec.hidden_size))
 
 
 def _load_body(shard: Shard[Array], stage: _Stage, stack: Layers[Array]) -> Body[Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from transom import TransomError
 from transom.services.models.layers.specs import DecoderSpec, MoeSpec
@@ -36,6 +36,8 @@ class Family:
     """
     prepare_config: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """For a config.json that transformers cannot parse as it is, or would refuse without naming the cause."""
+    mtp_layout: Literal["deepseek", "qwen"] | None = None
+    """Whose way its checkpoints store a layer for multi-token prediction in, if that layer can draft."""
 
 
 def unsupported(name: str, value: object) -> TransomError:

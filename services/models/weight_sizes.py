@@ -1,6 +1,6 @@
 """How many parameters a model has, and how many bytes a rank's weights and RoPE tables take, from the config alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from math import floor
 from typing import NamedTuple
@@ -44,12 +44,21 @@ class Division(NamedTuple):
 def shard_bytes(spec: ModelSpec, division: Division, item_bytes: int, quantization: str | None) -> list[int]:
     """The size of each rank's weights. Norms and biases are left out: they add about a thousandth."""
     spec.check_quantization(quantization)
+    matrices = [spec.decoder.matrices(division.degrees.tensor, layers, division.kv_only) for layers in division.stages]
+    return matrix_bytes(spec, matrices, division, item_bytes, quantization)
+
+
+def matrix_bytes(
+    spec: ModelSpec,
+    stages: Sequence[Iterable[MatrixSpec]],
+    division: Division,
+    item_bytes: int,
+    quantization: str | None,
+) -> list[int]:
+    """The size of each rank's share of its stage's matrices, which are stored as the model's are."""
     by_stage = [
-        [
-            (matrix, rounded_format(quantization, matrix.role) or _stored_format(spec, matrix))
-            for matrix in spec.decoder.matrices(division.degrees.tensor, layers, division.kv_only)
-        ]
-        for layers in division.stages
+        [(matrix, rounded_format(quantization, matrix.role) or _stored_format(spec, matrix)) for matrix in matrices]
+        for matrices in stages
     ]
     sizes = []
     for rank in range(division.degrees.ranks):

@@ -184,6 +184,9 @@ class CpuBackend:
             first_column += part.shape[1]
         return out
 
+    def copy_columns(self, x: Array, out: Array, first_column: int) -> None:
+        self._team.launch(rows.copy_columns, x, out, first_column)
+
     def split(self, x: Array, parts: int) -> list[Array]:
         out = np.empty((parts, len(x), x.shape[1] // parts), np.float32)
         self._team.launch(rows.split, x, out)

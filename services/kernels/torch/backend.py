@@ -117,6 +117,9 @@ class TorchBackend:
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=1)
 
+    def copy_columns(self, x: Tensor, out: Tensor, first_column: int) -> None:
+        out.narrow(1, first_column, x.shape[1]).copy_(x)
+
     def split(self, x: Tensor, parts: int) -> list[Tensor]:
         return list(torch.unflatten(x, 1, (parts, -1)).transpose(0, 1).contiguous())
 

@@ -92,4 +92,9 @@ def _read_ungrouped_moe(config: Config, dense: MlpSpec) -> MoeSpec:
     )
 
 
-FAMILY = Family({"deepseek_v2": "DeepseekV2ForCausalLM", "deepseek_v3": "DeepseekV3ForCausalLM"}, compose, TENSOR_NAMES)
+FAMILY = Family(
+    {"deepseek_v2": "DeepseekV2ForCausalLM", "deepseek_v3": "DeepseekV3ForCausalLM"},
+    compose,
+    TENSOR_NAMES,
+    mtp_layout="deepseek",
+)

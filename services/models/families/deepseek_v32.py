@@ -66,4 +66,4 @@ def read_sparse_decoder(config: Config, mixers: Sequence[MlaSpec]) -> DecoderSpe
     return replace(decoder, draft_layers=getattr(config, "num_nextn_predict_layers", 0))
 
 
-FAMILY = Family({"deepseek_v32": "DeepseekV32ForCausalLM"}, compose, deepseek.TENSOR_NAMES)
+FAMILY = Family({"deepseek_v32": "DeepseekV32ForCausalLM"}, compose, deepseek.TENSOR_NAMES, mtp_layout="deepseek")

@@ -25,4 +25,10 @@ def prepare_config(raw: dict[str, Any]) -> dict[str, Any]:
     return raw
 
 
-FAMILY = Family({"glm_moe_dsa": "GlmMoeDsaForCausalLM"}, compose, deepseek.TENSOR_NAMES, prepare_config=prepare_config)
+FAMILY = Family(
+    {"glm_moe_dsa": "GlmMoeDsaForCausalLM"},
+    compose,
+    deepseek.TENSOR_NAMES,
+    prepare_config=prepare_config,
+    mtp_layout="deepseek",
+)

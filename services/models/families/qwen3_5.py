@@ -10,4 +10,6 @@ def compose(config: Config) -> DecoderSpec:
     return qwen3_next.compose_around(config, [read_mlp(config)] * config.num_hidden_layers, "separate")
 
 
-FAMILY = Family({"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_text": "Qwen3_5ForCausalLM"}, compose)
+FAMILY = Family(
+    {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_text": "Qwen3_5ForCausalLM"}, compose, mtp_layout="qwen"
+)

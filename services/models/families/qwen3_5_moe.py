@@ -12,5 +12,7 @@ def compose(config: Config) -> DecoderSpec:
 
 
 FAMILY = Family(
-    {"qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}, compose
+    {"qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
+    compose,
+    mtp_layout="qwen",
 )

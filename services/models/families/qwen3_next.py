@@ -86,4 +86,4 @@ def _read_gated_attention(config: Config, norm: NormSpec) -> AttentionSpec:
     return read_attention(config, None, rope=rope, rotary_size=rotary_size, qk_norm=norm, has_output_gate=True)
 
 
-FAMILY = Family({"qwen3_next": "Qwen3NextForCausalLM"}, compose)
+FAMILY = Family({"qwen3_next": "Qwen3NextForCausalLM"}, compose, mtp_layout="qwen")

@@ -106,19 +106,19 @@ def _load_table(shard: Shard[Array], stored: StoredMatrix) -> Matrix[Array]:
 
 def _embedding_name(shard: Shard[Array], spec: DecoderSpec) -> str:
     """Tied weights are usually stored once, and some trainers keep the head's name for them."""
-    is_stored_as_head = _is_stored(shard, "lm_head") and not _is_stored(shard, "embed_tokens")
+    is_stored_as_head = is_stored(shard, "lm_head") and not is_stored(shard, "embed_tokens")
     return "lm_head" if spec.tied_embeddings and is_stored_as_head else "embed_tokens"
 
 
-def _is_stored(shard: Shard[Array], name: str) -> bool:
+def is_stored(shard: Shard[Array], name: str) -> bool:
     return f"{name}.weight" in shard.weights or shard.weights.is_quantized(name)
 
 
 def _is_tied(shard: Shard[Array], spec: DecoderSpec) -> bool:
     """As in transformers, a stored head that differs from the embedding overrides the config's tie."""
     if not spec.tied_embeddings:
-        return spec.is_head_optional and not _is_stored(shard, "lm_head")
-    if _embedding_name(shard, spec) == "lm_head" or not _is_stored(shard, "lm_head"):
+        return spec.is_head_optional and not is_stored(shard, "lm_head")
+    if _embedding_name(shard, spec) == "lm_head" or not is_stored(shard, "lm_head"):
         return True
     if shard.weights.is_quantized("lm_head") or shard.weights.is_quantized("embed_tokens"):
         return False

@@ -83,6 +83,29 @@ class LayerStack(Generic[Array]):
 
 
 @dataclass(frozen=True)
+class UncutStack(Generic[Array]):
+    """The last stage's layers, where a head needs every token's state from beyond the last write to the cache."""
+
+    sublayers: list[Sublayer[Array]]
+    read: Reader[Array] | None
+    """With the final norm. None if neither the features nor any output row need it."""
+
+    def __call__(self, residual: Any, extra: Array | None, batch: Batch[Any], pools: Sequence[Array]) -> Any:
+        step = Pass(batch, pools, extra)
+        update = None
+        for sublayer in self.sublayers:
+            update = sublayer(residual, update, step)
+        if self.read is None:
+            return None
+        hidden: Any = self.read(residual, update)
+        rows = batch.output_rows
+        if len(rows) == 0:
+            return None
+        is_every_row_in_order = batch.decodes == len(rows) == len(residual)
+        return hidden if is_every_row_in_order else hidden[rows]
+
+
+@dataclass(frozen=True)
 class EarlierStack(Generic[Array]):
     """The layers of a stage before the last. It returns the residual, with the last update in it."""
 
