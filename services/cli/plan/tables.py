@@ -23,7 +23,7 @@ def print_tables(plan: Plan, is_default_size: bool) -> None:
     console = Console(markup=False, highlight=False)
     console.print(
         _describe_cache(plan, is_default_size),
-        _describe_memory(plan),
+        "\n".join([_describe_memory(plan), *_describe_drafter(plan["drafter"])]),
         _groups_table(plan),
         "\n".join([*remarks, longest, scratch]),
         _lengths_table(plan),
@@ -51,6 +51,16 @@ def _describe_memory(plan: Plan) -> str:
     rope = _format_size(plan["rope_bytes"])
     staging = _format_size(plan["staging_bytes"])
     return f"{holder} holds that, {weights} of weights, {rope} of RoPE tables, and {staging} of staging buffers."
+
+
+def _describe_drafter(drafter: Plan | None) -> list[str]:
+    if drafter is None:
+        return []
+    weights = f"The drafter ({drafter['method']}) has {_format_size(drafter['weight_bytes'])} of those weights"
+    lines = [f"{weights}, and a draft reads {drafter['relative_cost']:.1%} as much as a token of the model."]
+    if not drafter["kv_is_sent"]:
+        lines.append("The context worker lacks this drafter, so a remote prefill leaves its KV empty.")
+    return lines
 
 
 def _groups_table(plan: Plan) -> Table:

@@ -137,17 +137,18 @@ class ModelRunner:
             return replay
 
         timer = timer_for(self.pool.device)
-        received = self._handover.blank_input(most_rows)
-        exchange = self._decoder.exchange
-        make_graphs = DecodeGraphs if exchange is None else partial(LockstepGraphs, exchange, self._mesh.data)
         with timer.timing():
             try:
-                self.graphs = make_graphs(
-                    self._forward, self._inputs, received, layout, most_rows, record_on_all_ranks, self._has_drafts
-                )
+                self._record_graphs(layout, most_rows, record_on_all_ranks)
             except CaptureError as error:
                 log.warning("CUDA graphs could not be captured, so decoding will be slower: %s", error)
         timer.wait()
+
+    def _record_graphs(self, layout: Layout, most_rows: int, record: Recorder) -> None:
+        received = self._handover.blank_input(most_rows)
+        exchange = self._decoder.exchange
+        make_graphs = DecodeGraphs if exchange is None else partial(LockstepGraphs, exchange, self._mesh.data)
+        self.graphs = make_graphs(self._forward, self._inputs, received, layout, most_rows, record, self._has_drafts)
 
     def run(self, step: Step) -> StepResult:
         """Run a step from start to end, with no other in flight."""

@@ -28,6 +28,8 @@ def shared_settings(task: Task, server: ServerOptions, spec: ModelSpec) -> dict[
     options = task.options.model_dump(exclude=_OWN_OPTIONS) | server.model_dump(include=_SHARED_SERVER_OPTIONS)
     flags = {f"--{name.replace('_', '-')}": str(value) for name, value in options.items() if value not in (None, "")}
     model = {f"model's {field}": value for field, value in spec.identity().items()}
+    if task.drafter is not None:
+        model["drafter's config"] = sha256(task.drafter.spec.identity().encode()).hexdigest()[:16]
     config = read_json(task.checkpoint.folder / "config.json")
     in_effect = {key: value for key, value in config.items() if key not in _IDLE_CONFIG_KEYS}
     # The identity leaves out what changes only the logits.

@@ -14,7 +14,6 @@ from transom.services.engine.ranks.agreement import shared_settings
 from transom.services.engine.ranks.meeting import Meeting
 from transom.services.engine.ranks.wires import Ends, Processes
 from transom.services.engine.startup.loading import Task
-from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.server import sockets
@@ -51,9 +50,9 @@ def prepare_machine(
 
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
-    check_parallelism(spec, options, role)
     secret = server.cluster_token.get_secret_value().encode() if server.cluster_token else b""
     task = Task(role, checkpoint, options, server.max_model_len, share, is_port_private and is_master_private, secret)
+    task = task.checked(spec)
 
     processes = Processes(options)
     ports = _ReplicaPorts(processes.first_ranks_on(options.node_rank), listener)

@@ -89,7 +89,7 @@ class Speculator(PlainSteps):
         prefill_tokens = sum(chunk.end - chunk.start for chunk in schedule.chunks)
         spare_tokens = max(0, limits.tokens_per_step - len(schedule.decode_tokens) - prefill_tokens)
         if to_verify.sum() > spare_tokens:
-            to_verify = np.minimum(to_verify, spare_tokens // np.count_nonzero(to_verify))
+            to_verify = np.minimum(to_verify, spare_tokens // int(np.count_nonzero(to_verify)))
 
         if not self._config.has_model:
             # Such drafts cost nothing to make, and even unverified they show whether they would have been right.

@@ -34,7 +34,10 @@ from transom.services.engine.startup.link_converter import GroupPool, LinkConver
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.progress import showing_progress
-from transom.services.engine.startup.speculation import check_speculation, speculation_for
+from transom.services.engine.startup.speculation.costs import speculation_for
+from transom.services.engine.startup.speculation.finding import FoundDrafter, check_speculation, find_drafter
+from transom.services.engine.startup.speculation.loading import LoadedDrafter, feature_rows, load_drafter, open_drafter
+from transom.services.engine.startup.speculation.trials import DraftingTrials
 from transom.services.engine.startup.warm_up import WarmUp
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
@@ -42,6 +45,7 @@ from transom.services.kvcache.manager import CacheManager
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import Decoder, handed_width, load_decoder
 from transom.services.models.expert_exchange import ExpertExchange
+from transom.services.models.layers.specs import Taps
 from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.models.loading.shard import Shard
@@ -69,6 +73,15 @@ class Task(NamedTuple):
     """Whether the link stays off the network."""
     secret: bytes = b""
     """What the link's peers must know."""
+    drafter: FoundDrafter | None = None
+    """Set by `checked`, if the options name one that has weights."""
+
+    def checked(self, spec: ModelSpec) -> "Task":
+        """Refuse a layout that cannot work, and find the drafter. As with the checkpoint, that is done only once."""
+        check_parallelism(spec, self.options, self.role)
+        if not self.kv_only:
+            check_speculation(self.options)
+        return self._replace(drafter=self.drafter or find_drafter(spec, self.checkpoint.folder, self.options))
 
     @property
     def kv_only(self) -> bool:
@@ -80,6 +93,11 @@ class Task(NamedTuple):
         """Prompt lookup keeps no KV, so a context worker has nothing to do for it."""
         config = self.options.speculative_config
         return config if config is not None and (config.has_model or not self.kv_only) else None
+
+    @property
+    def taps(self) -> Taps | None:
+        """What the model keeps of each pass for a head."""
+        return self.drafter.spec.taps if self.drafter else None
 
     @property
     def may_draw(self) -> bool:
@@ -96,6 +114,7 @@ class LoadedRank:
     runner: ModelRunner
     capacity: sizing.Capacity
     speculation: Speculation | None
+    found_drafter: FoundDrafter | None
 
 
 @dataclass(frozen=True)
@@ -122,17 +141,22 @@ class _Placement:
         return self.device.type == "cuda"
 
 
-def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedRank:
+def load_rank(
+    task: Task,
+    rendezvous: Rendezvous,
+    fingerprinter: Fingerprinter | None = None,
+    drafters_fingerprinter: Fingerprinter | None = None,
+) -> LoadedRank:
     """Load one rank's weights, warm up its kernels, and allocate its KV pool. All ranks must call it together.
 
-    A `fingerprinter` is started as soon as the files have been fetched.
+    A fingerprinter is started as soon as its files have been fetched.
     """
     options = task.options
     spec = read_spec(task.checkpoint.folder)
     spec.check_quantization(options.quantization)
-    check_parallelism(spec, options, task.role)
-    if not task.kv_only:
-        check_speculation(options)
+    task = task.checked(spec)
+    if task.drafter is not None:
+        spec = task.drafter.beside(spec)
     placement = _place(task, spec, rendezvous)
     device = placement.device
     cache_bytes: int | None = options.kv_cache_size
@@ -149,37 +173,44 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     if fingerprinter is not None:
         fingerprinter.start(files)
     weights = Weights(files, spec.tensor_names, spec.quantization)
+    drafters_weights = task.drafter and open_drafter(task.drafter, files, drafters_fingerprinter)
 
     if rendezvous.rank == 0:
         summary.log_layout(spec, options)
     with _reporting_lack_of_memory(device):
         devices.enter_device(device)
         mesh = rendezvous.join(device)
-        decoder, tile_encoder = _load_weights(task, spec, placement, mesh, at_most, weights)
+        decoder, tile_encoder, drafter = _load_weights(task, spec, placement, mesh, at_most, weights, drafters_weights)
         activation_dtype = decoder.backend.activation_dtype
-        handover = Handover(mesh, handed_width(spec.decoder, activation_dtype.itemsize), activation_dtype, device)
+        width = handed_width(spec.decoder, activation_dtype.itemsize, task.taps)
+        handover = Handover(mesh, width, activation_dtype, device)
         input_buffers = InputBuffers(device)
         sampler = None
         if mesh.replica.index == 0 and not task.kv_only:
             kernels = sampling_kernels(placement.backend_name, device)
             sampler = Sampler(limits.sequences, spec.vocab_size, device, kernels)
 
+        config = task.speculative_config
+
         def runner_with(pages: int) -> ModelRunner:
             pool = allocate_pool(layout, pages, device)
             parts = (decoder, mesh, handover, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
-            config = task.speculative_config
             if config is None:
                 runner = ModelRunner(*parts)
             else:
-                lookup = PromptLookup(config, limits.sequences, at_most.max_model_len, device) if sampler else None
-                runner = SpeculativeRunner(*parts, drafter=lookup, most_drafts=config.num_speculative_tokens)
+                runner = SpeculativeRunner(*parts, most_drafts=config.num_speculative_tokens)
+                if drafter is not None:
+                    runner.drafter = drafter.on_pool(runner.views, layout, limits)
+                elif sampler is not None:
+                    runner.drafter = PromptLookup(config, limits.sequences, at_most.max_model_len, device)
             runner.tile_encoder = tile_encoder and tile_encoder.emptied()
             return runner
 
         log.info("warming up; kernels are compiled on the first start, and cached")
+        trials = config and DraftingTrials(limits, at_most, task.kv_only, config.num_speculative_tokens)
         # With one page, torch's views would drop the gap between pages, for which kernels are compiled.
-        warm_up = WarmUp(runner_with(max(2, layout.blank_pages)), limits, at_most, task.kv_only)
-        warm_up.run_short_step()
+        warm_up = WarmUp(runner_with(max(2, layout.blank_pages)), limits, at_most, task.kv_only, trials)
+        warm_up.run_short_steps()
         if cache_bytes is None:
             # A replica's ranks share one page table, and its replicas one limit on length, so all pools are equal.
             cache_bytes = mesh.worker.min_over_ranks(_profile_cache_bytes(task, placement, warm_up, handover), device)
@@ -192,8 +223,8 @@ def load_rank(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter |
     runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.decode_rows, recorder_for(device))
-    speculation = speculation_for(spec, options, layout, placement.on_gpu) if task.speculative_config else None
-    return LoadedRank(spec, mesh, runner, capacity, speculation)
+    speculation = config and speculation_for(spec, options, layout, placement.on_gpu, task.drafter)
+    return LoadedRank(spec, mesh, runner, capacity, speculation, task.drafter)
 
 
 def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
@@ -207,8 +238,14 @@ def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
 
 
 def _load_weights(
-    task: Task, spec: ModelSpec, placement: _Placement, mesh: Mesh, at_most: sizing.Capacity, weights: Weights
-) -> tuple[Decoder[Any], TileEncoder | None]:
+    task: Task,
+    spec: ModelSpec,
+    placement: _Placement,
+    mesh: Mesh,
+    at_most: sizing.Capacity,
+    weights: Weights,
+    drafters_weights: Weights | None,
+) -> tuple[Decoder[Any], TileEncoder | None, LoadedDrafter | None]:
     """Copy this rank's shard to its device."""
     device = placement.device
     options = task.options
@@ -219,6 +256,8 @@ def _load_weights(
     advise_on_dtype(device, placement.dtype)
     cores = devices.choose_cores(options.threads, placement.share, mesh.worker)
     backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
+    limits = sizing.limits_for(options, placement.on_gpu)
+    vision = sizing.vision_for(spec, options)
     verifies_drafts = options.speculative_config is not None and not task.kv_only
     shard = Shard(
         weights,
@@ -232,13 +271,24 @@ def _load_weights(
         mesh,
         options.enable_expert_parallel,
         ExpertExchange() if options.enable_expert_parallel and mesh.data.count > 1 else None,
-        most_decode_rows=sizing.limits_for(options, placement.on_gpu).decode_rows if verifies_drafts else 0,
+        most_decode_rows=limits.decode_rows if verifies_drafts else 0,
     )
     with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
-        decoder = load_decoder(shard, spec.decoder, at_most.layout.slots, at_most.max_model_len, task.kv_only, layers)
-        vision = sizing.vision_for(spec, options)
+        decoder = load_decoder(
+            shard,
+            spec.decoder,
+            at_most.layout.slots,
+            at_most.max_model_len,
+            task.kv_only,
+            layers,
+            task.taps,
+            feature_rows(limits, vision),
+        )
         encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, device)
-    return decoder, encoder
+    if task.drafter is None or drafters_weights is None or layers.stop < len(spec.decoder.layers):
+        return decoder, encoder, None
+    log.info("loading %s", task.drafter.describe())
+    return decoder, encoder, load_drafter(task.drafter.spec, drafters_weights, shard, decoder, at_most, device)
 
 
 def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
@@ -261,18 +311,22 @@ def _profile_cache_bytes(task: Task, placement: _Placement, warm_up: WarmUp, han
 def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedModel:
     """Load a replica's first rank, and give it the replica's cache manager, scheduler and identity."""
     options = task.options
-    with fingerprinter or Fingerprinter() as fingerprinter:
-        loaded = load_rank(task, rendezvous, fingerprinter)
+    with fingerprinter or Fingerprinter() as fingerprinter, Fingerprinter() as drafters_fingerprinter:
+        loaded = load_rank(task, rendezvous, fingerprinter, drafters_fingerprinter)
         with showing_progress("hashing weights", fingerprinter, task.may_draw and rendezvous.rank == 0):
             fingerprint = fingerprinter.result()
+        found = loaded.found_drafter
+        drafter = found and found.info(
+            drafters_fingerprinter.result() if found.checkpoint else fingerprint, options.quantization
+        )
     capacity = loaded.capacity
     ranks = loaded.mesh.replica
     if rendezvous.rank == 0:
         summary.log_capacity(loaded.spec, options, capacity, task.max_model_len)
+        summary.log_speculation(task.speculative_config, found, capacity.layout, task.kv_only)
     identity = loaded.spec.identity()
     identity["dtype"] = sizing.dtype_name(loaded.spec, options)
     identity["weights"] = loaded.spec.weights_identity(fingerprint, options.quantization)
-    drafter: DrafterInfo | None = None
     cache = CacheManager(
         capacity.layout,
         capacity.pages,
@@ -297,6 +351,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         loaded.runner,
         capacity,
         loaded.speculation,
+        found,
         Scheduler(cache, limits),
         identity,
         image_support,

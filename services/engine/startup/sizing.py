@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from operator import add
 from typing import NamedTuple
 
 from transom import TransomError
@@ -11,6 +12,8 @@ from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.speculation.config import MOST_DRAFTS
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.kvcache.layout import Layout
+from transom.services.models.drafters.sizes import drafter_bytes
+from transom.services.models.drafters.spec import DrafterSpec
 from transom.services.models.spec import ModelSpec
 from transom.services.models.stages import first_caches, stage_layers
 from transom.services.models.vision import VisionSpec
@@ -104,6 +107,10 @@ def dtype_name(spec: ModelSpec, options: WorkerOptions) -> str:
     return name
 
 
+def item_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
+    return _ITEM_BYTES[dtype_name(spec, options)]
+
+
 def quantization_name(spec: ModelSpec, options: WorkerOptions) -> str | None:
     """How the weights are quantized in memory, or None if they are wide."""
     return options.quantization or spec.quantization.describe() or None
@@ -122,10 +129,9 @@ def sharding_for(spec: ModelSpec, options: WorkerOptions) -> Sharding:
 def layout_for(spec: ModelSpec, options: WorkerOptions) -> Layout:
     """Lay out the pages of one rank, which hold that rank's layers, heads and stripe."""
     check_parallelism(spec, options)
-    item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
     kv_element = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     try:
-        return Layout.for_sharding(spec.caches, sharding_for(spec, options), item_bytes, kv_element)
+        return Layout.for_sharding(spec.caches, sharding_for(spec, options), item_bytes(spec, options), kv_element)
     except ValueError as error:
         raise TransomError(f"the model's cache is not supported: {error}") from None
 
@@ -135,18 +141,22 @@ def vision_for(spec: ModelSpec, options: WorkerOptions) -> VisionSpec | None:
     return None if options.language_model_only else spec.vision
 
 
-def weight_bytes(spec: ModelSpec, options: WorkerOptions) -> int:
+def weight_bytes(spec: ModelSpec, options: WorkerOptions, drafter: DrafterSpec | None = None) -> int:
     """The size of the weights of the rank that has most, once they are loaded."""
-    return max(weight_bytes_by_rank(spec, options))
+    return max(weight_bytes_by_rank(spec, options, drafter=drafter))
 
 
-def weight_bytes_by_rank(spec: ModelSpec, options: WorkerOptions, kv_only: bool = False) -> list[int]:
-    item_bytes = _ITEM_BYTES[dtype_name(spec, options)]
+def weight_bytes_by_rank(
+    spec: ModelSpec, options: WorkerOptions, kv_only: bool = False, drafter: DrafterSpec | None = None
+) -> list[int]:
+    item_size = item_bytes(spec, options)
     vision = vision_for(spec, options)
-    tower_bytes = 0 if vision is None else vision.parameters(spec.decoder.hidden_size) * item_bytes
+    tower_bytes = 0 if vision is None else vision.parameters(spec.decoder.hidden_size) * item_size
     degrees = options.degrees
     division = Division(degrees, stages_for(spec, options), options.enable_expert_parallel, kv_only)
-    sizes = shard_bytes(spec, division, item_bytes, options.quantization)
+    sizes = shard_bytes(spec, division, item_size, options.quantization)
+    if drafter is not None:
+        sizes = list(map(add, sizes, drafter_bytes(drafter, division, item_size, options.quantization)))
     return [size + (tower_bytes if degrees.place_of(rank).stage == 0 else 0) for rank, size in enumerate(sizes)]
 
 

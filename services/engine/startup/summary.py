@@ -3,7 +3,9 @@
 import logging
 
 from transom.services.engine.options import WorkerOptions
+from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.startup import sizing
+from transom.services.engine.startup.speculation.finding import FoundDrafter
 from transom.services.kvcache.layout import Layout
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.sharding import Degrees
@@ -49,6 +51,21 @@ def log_capacity(spec: ModelSpec, options: WorkerOptions, capacity: sizing.Capac
         log.warning("%s", warning)
     if length < spec.length_limit(max_model_len):
         log.warning("the KV cache's size limits requests to %d of the model's %d tokens", length, spec.max_positions)
+
+
+def log_speculation(
+    config: SpeculativeConfig | None, drafter: FoundDrafter | None, layout: Layout, kv_only: bool
+) -> None:
+    if config is None:
+        return
+    name = "prompt lookup" if drafter is None else drafter.describe()
+    if kv_only:
+        log.info("prefills also fill the KV of %s", name)
+    else:
+        log.info("speculating with %s, up to %d drafts at a time", name, config.num_speculative_tokens)
+    if drafter is not None:
+        block_bytes = sum(group.used_bytes for group in layout.groups if group.spec.is_draft)
+        log.info("the drafter's KV takes %d bytes of each rank for a token", block_bytes // layout.tokens_per_block)
 
 
 def _tier_warnings(options: WorkerOptions, layout: Layout) -> list[str]:

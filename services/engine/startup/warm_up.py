@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from transom.services.engine.execution.model_runner import ModelRunner
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.startup import images, memory, sizing
+from transom.services.engine.startup.speculation.trials import DraftingTrials
 from transom.services.engine.step import Step
 
 
@@ -18,9 +19,11 @@ class WarmUp:
     limits: Limits
     at_most: sizing.Capacity
     kv_only: bool
+    drafting: DraftingTrials | None = None
 
-    def run_short_step(self) -> None:
-        self.runner.run(self._step_of([1, 2]))
+    def run_short_steps(self) -> None:
+        for step in self.drafting.short_steps() if self.drafting else [self._step_of([1, 2])]:
+            self.runner.run(step)
 
     def run_long_steps(self) -> None:
         """They have kernels of their own. A CPU would take too long over them at every start."""
@@ -30,7 +33,8 @@ class WarmUp:
     def measure(self) -> memory.GpuMemory:
         """Run the largest steps that the limits allow, the long ones among them."""
         fullest = self._step_of(memory.fullest_batch(self.limits, self.at_most.max_model_len))
-        return memory.measure(self.runner, [fullest, *self._long_steps()])
+        with_drafts = self.drafting.largest_steps() if self.drafting else []
+        return memory.measure(self.runner, [fullest, *with_drafts, *self._long_steps()])
 
     def _long_steps(self) -> list[Step]:
         """A long chunk, and an image if the model takes them."""
@@ -42,4 +46,6 @@ class WarmUp:
         return steps
 
     def _step_of(self, lengths: list[int]) -> Step:
+        if self.drafting is not None:
+            return self.drafting.prefilling(lengths)
         return memory.trial_step(lengths, self.at_most.layout, self.kv_only)

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from transom.services.engine.execution.device_timer import DeviceTimer
 from transom.services.engine.execution.drafting.drafter import Drafter, VerifiedStep
+from transom.services.engine.execution.drafting.networks import NetworkDrafter
 from transom.services.engine.execution.drafting.pending import PendingOnHost, PendingTokens
+from transom.services.engine.execution.graphs import Recorder
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.execution.model_runner import LaunchedForward, LaunchedStep, ModelRunner, copy_to_host
 from transom.services.engine.speculation.rows import first_rows
 from transom.services.engine.step import Drafting, Step
 from transom.services.kernels.batch import Batch
+from transom.services.kvcache.layout import Layout
 
 _INPUT_BYTES = 1 << 20
 
@@ -25,15 +28,20 @@ _INPUT_BYTES = 1 << 20
 class SpeculativeRunner(ModelRunner):
     _has_drafts = True
 
-    def __init__(self, *runner_arguments: Any, drafter: Drafter | None, most_drafts: int) -> None:
-        """A follower has no `drafter` if that runs no model."""
+    def __init__(self, *runner_arguments: Any, most_drafts: int) -> None:
         super().__init__(*runner_arguments)
-        self.drafter = drafter
+        self.drafter: Drafter | None = None
+        """A follower has none if it runs no model, and nor has a stage before the last."""
         self._pending = PendingTokens(len(self._last_samples), most_drafts, self.pool.device)
         self._last_samples = self._pending.table[0]
         self._on_host = PendingOnHost(self._pending)
         # The sampler's inputs take the place of the forward pass's, and these have to outlast both.
         self._own_inputs = InputBuffers(self.pool.device, _INPUT_BYTES)
+
+    def _record_graphs(self, layout: Layout, most_rows: int, record: Recorder) -> None:
+        super()._record_graphs(layout, most_rows, record)
+        if isinstance(self.drafter, NetworkDrafter):
+            self.drafter.record_graphs(record)
 
     @torch.inference_mode()
     def launch_sampling(self, forward: LaunchedForward) -> LaunchedStep:

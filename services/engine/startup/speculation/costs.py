@@ -1,11 +1,12 @@
-"""Sets a worker up to speculate: what it refuses, and what its steps are taken to cost."""
+"""What the steps of a worker that speculates are taken to cost."""
 
-from transom import TransomError
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.speculation.policy import StepCosts
 from transom.services.engine.speculation.speculator import Speculation
 from transom.services.engine.startup import sizing
+from transom.services.engine.startup.speculation.finding import FoundDrafter
 from transom.services.kvcache.layout import Layout
+from transom.services.models.drafters.sizes import relative_cost
 from transom.services.models.spec import ModelSpec
 from transom.services.models.weight_sizes import parameter_count
 
@@ -17,19 +18,9 @@ _STEP_BYTES_ON_CPU = 32 << 20
 _STEP_BYTES_ON_GPU = 1 << 30
 
 
-def check_speculation(options: WorkerOptions) -> None:
-    """Of a generation worker."""
-    if options.speculative_config is not None and options.pipeline_parallel_size > 1:
-        raise TransomError(
-            "--speculative-config does not work on a generation worker with --pipeline-parallel-size above 1; "
-            "split the model with --tensor-parallel-size, or give stages to the context workers alone"
-        )
-
-
 def speculation_for(
-    spec: ModelSpec, options: WorkerOptions, layout: Layout, on_gpu: bool, draft_share: float = 0.0
+    spec: ModelSpec, options: WorkerOptions, layout: Layout, on_gpu: bool, drafter: FoundDrafter | None
 ) -> Speculation:
-    """`draft_share` is what a pass of the drafter reads, as a share of what the model reads for one token."""
     assert options.speculative_config is not None
     # A decode step is bound by memory, so its time goes by the bytes that a rank reads.
     matrices = spec.decoder.matrices(ranks=1)
@@ -45,6 +36,9 @@ def speculation_for(
     step_bytes = dense_bytes + overhead_bytes
     active_bytes = dense_bytes + expert_bytes * expert_chance
     rows_per_read = _ROWS_PER_READ_ON_GPU if on_gpu else _ROWS_PER_READ_ON_CPU
+    draft_share = (
+        relative_cost(drafter.spec, sizing.item_bytes(spec, options), options.quantization) if drafter else 0.0
+    )
     costs = StepCosts(
         row=(active_bytes + overhead_bytes) / rows_per_read / step_bytes,
         cached_token=block_pages * layout.page_bytes / layout.tokens_per_block / step_bytes,
