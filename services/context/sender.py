@@ -161,6 +161,7 @@ class KvSender:
         sequence = Sequence(
             keys,
             tiles=request.tiles,
+            adapter=engine.adapters.find(request.adapter),
             needed_from=self._last_length_with(wanted, receiver),
             requested_priority=request.priority,
             parent_id=request.parent_id,

@@ -21,6 +21,9 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
     if request.scope != path.scope(engine.info.model):
         return "the two workers differ in config, weights or dtype"
 
+    if prompt.adapter and prompt.adapter not in engine.adapters:
+        return "this worker does not have the request's adapter"
+
     fault = sharding_fault(engine, request)
     if fault:
         return fault

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 from transom.proto.capabilities import Capability
 from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.services.engine.adapter_rows import with_adapters
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.scheduling.scheduler import Scheduler
@@ -89,6 +90,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, config: EngineConfig) -> None:
         self.scheduler = scheduler
         self.cache = scheduler.cache
+        self.adapters = scheduler.adapters
         self.layout = scheduler.cache.layout
         self.config = config
         self.info = config.info
@@ -111,6 +113,7 @@ class Engine:
     def add_role(self, role: Role) -> None:
         self._roles.append(role)
         capabilities = {capability.value for each in self._roles for capability in each.capabilities}
+        capabilities.add(Capability.ADAPTERS.value)
         if self.config.images is not None:
             capabilities.add(Capability.IMAGES.value)
         self.info = self.info.model_copy(update={"capabilities": tuple(sorted(capabilities))})
@@ -146,6 +149,8 @@ class Engine:
                 sequence.first_step_at = now
 
         step = self._steps.build(schedule)
+        if self.adapters.sequences:
+            step = with_adapters(step, self.scheduler)
         if step is not None:
             self._scheduled_steps += 1
         return step

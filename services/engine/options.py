@@ -99,6 +99,10 @@ class WorkerOptions(Options):
     speculative_config: Json[SpeculativeConfig] | None = Field(
         None, description='Speculative decoding, as JSON, such as {"method": "ngram", "num_speculative_tokens": 8}.'
     )
+    enable_lora: bool = Field(
+        False, description="Set the adapters' slots up at the start, as --lora-modules does. A GPU needs one of them."
+    )
+    max_lora_rank: int = Field(64, ge=1, le=512, description="The highest rank of an adapter. Slots grow with it.")
     max_num_tokens: int | None = Field(
         None, ge=1, description="Token budget of a step, for chunked prefill. Default: 512 on a CPU, 8192 on a GPU."
     )

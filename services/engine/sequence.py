@@ -14,6 +14,7 @@ from transom.proto.images import Tile
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
+from transom.services.models.adapters.adapter import Adapter
 
 _TRIAL_PRIORITY = -(1 << 63)
 
@@ -74,6 +75,7 @@ class Sequence:
     """When it arrived, or was last preempted in the middle of its reply."""
     tiles: tuple[Tile, ...] = ()
     """Those of its prompt's images, in the order of their tokens."""
+    adapter: Adapter | None = None
 
     state: State = State.WAITING
     arrival: int = 0

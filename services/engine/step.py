@@ -1,7 +1,7 @@
 """Turns a schedule into the arrays of one step, which no later event can change, and holds the step's result."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from operator import attrgetter
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
 from transom.proto.tokens import Tokens
+from transom.services.engine.scheduling.adapter_slots import PageIn
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots
 from transom.services.engine.scheduling.scheduler import Schedule, Scheduler
 from transom.services.engine.sequence import Chunk, Sequence
@@ -83,6 +84,8 @@ class Step:
     is_filler: bool = False
     """It has no tokens of its own, and runs the expert layers only to serve those of other replicas."""
     drafting: Drafting | None = None
+    page_ins: tuple[PageIn, ...] = ()
+    """The adapters to copy into their slots, as the moves are made."""
 
     @property
     def is_forward_pass(self) -> bool:
@@ -213,6 +216,10 @@ def blank_batch(lengths: list[int], layout: Layout, has_output: bool = True) -> 
         table_offsets=np.array(offsets, np.int32)[:, None].repeat(len(lengths), axis=1),
         page_table=np.array(page_table, np.int32),
     )
+
+
+def in_first_adapter_slot(blank: Batch[Indices]) -> Batch[Indices]:
+    return replace(blank, adapter_slots=np.zeros_like(blank.tokens))
 
 
 def _setup_of(sequence: Sequence) -> SlotSetup:

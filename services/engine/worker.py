@@ -16,6 +16,7 @@ from transom.proto.channel import CHANNEL_PATH
 from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus, transport_settings
+from transom.services.engine.adapters.loader import AdapterLoader
 from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.execution.runtime import WorkerRuntime
@@ -103,6 +104,7 @@ class Worker:
         rank_addresses = rank_group.assemble(model.runner, self._link)
 
         self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings, run))
+        self.adapters = AdapterLoader(task, model)
         self._runtime = WorkerRuntime(rank_group, compute_thread)
         pacer = self._siblings if options.enable_expert_parallel and options.degrees.data > 1 else None
         self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling, pacer)

@@ -34,6 +34,7 @@ class ConstrainedStream:
         self._generator = generator
         self._loop = loop
         self._request = request
+        self._adapter = generator.adapter_of(request)  # It may be unloaded while the stream is out of the batch.
         self._matcher = matcher
         self._outlet = outlet
         self._stream_id = stream_id
@@ -75,6 +76,7 @@ class ConstrainedStream:
             self._matcher.close()
             self._outlet.send(self._stream_id, Failure(reason=str(error), is_requests_fault=True))
             return
-        self._stream = self._generator.submit(request, self, self._stream_id, time.monotonic(), self._matcher)
+        now = time.monotonic()
+        self._stream = self._generator.submit(request, self, self._stream_id, now, self._matcher, self._adapter)
         self._stream.has_sampled = self._has_been_late  # so that its TTFT is reported only once
         self._loop.notify()

@@ -18,6 +18,7 @@ from transom.services.generation.plain_streams import PlainStreams
 from transom.services.generation.receiver import KvReceiver
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
+from transom.services.models.adapters.adapter import Adapter
 from transom.transceiver.incoming import answer_unknown_transfer
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 
@@ -37,10 +38,24 @@ class TokenGenerator:
         self.receiver = KvReceiver(engine, first_transfer_id, self._streams.values(), self._fail)
         self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
+    def adapter_of(self, request: GenerateRequest) -> Adapter | None:
+        adapter = self._engine.adapters.find(request.adapter)
+        assert adapter is not None or not request.adapter, "the base model must never answer for an adapter"
+        return adapter
+
     def submit(
-        self, request: GenerateRequest, outlet: Outlet, stream_id: int, now: float, constraint: Constraint | None = None
+        self,
+        request: GenerateRequest,
+        outlet: Outlet,
+        stream_id: int,
+        now: float,
+        constraint: Constraint | None = None,
+        adapter: Adapter | None = None,
     ) -> Stream:
-        """Queue a request that has passed `check_request`. `outlet` gets its outputs, under `stream_id`."""
+        """Queue a request that has passed `check_request`. `outlet` gets its outputs, under `stream_id`.
+
+        If the request has an adapter, that must be loaded, or be given as `adapter_of` found it earlier.
+        """
         engine = self._engine
         prompt = request.prompt_so_far()
         keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block, engine.info.looks_ahead)
@@ -54,6 +69,7 @@ class TokenGenerator:
             parent_id=request.parent_id,
             waiting_since=now,
             tiles=prompt.tiles,
+            adapter=adapter or self.adapter_of(request),
         )
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.

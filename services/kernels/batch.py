@@ -17,7 +17,8 @@ Array = TypeVar("Array")
 Other = TypeVar("Other")
 Indices = NDArray[np.int32]
 
-_NOT_ALWAYS_ARRAYS = frozenset({"decodes", "prefill_spans", "visible_ends", "draft_depths"})
+NO_ADAPTER = -1
+_NOT_ALWAYS_ARRAYS = frozenset({"decodes", "prefill_spans", "visible_ends", "draft_depths", "adapter_slots"})
 
 
 class LayerSlot(NamedTuple):
@@ -72,6 +73,8 @@ class Batch(Generic[Array]):
     Each draft is a decode of its own, right behind the row of the token before it, and has that row's block table.
     A layer writes all rows' KV before any attends, so a draft sees those before it. A rejected one's KV is overwritten.
     """
+    adapter_slots: Array | None = None
+    """Only in a step where some token has a LoRA adapter. For each token: its adapter's slot, or NO_ADAPTER."""
 
     def arrays(self) -> dict[str, Array]:
         arrays = {name: value for name, value in vars(self).items() if name not in _NOT_ALWAYS_ARRAYS}
@@ -80,6 +83,8 @@ class Batch(Generic[Array]):
         if self.draft_depths is not None:
             # In front, since the page table must stay last.
             arrays = {"draft_depths": self.draft_depths, **arrays}
+        if self.adapter_slots is not None:
+            arrays = {"adapter_slots": self.adapter_slots, **arrays}
         return arrays
 
     def converted(self, convert: Callable[[Array], Other]) -> "Batch[Other]":

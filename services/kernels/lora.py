@@ -12,9 +12,8 @@ from typing import Generic, NamedTuple, Protocol
 
 from torch import Tensor
 
+from transom.services.kernels.batch import NO_ADAPTER as NO_ADAPTER
 from transom.services.kernels.batch import Array
-
-NO_ADAPTER = -1
 
 
 class LoraWeights(NamedTuple):

@@ -5,7 +5,7 @@ first stage has the embedding, and the last has the head. Without a pipeline, on
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Generic
 
@@ -15,6 +15,7 @@ from transom.services.kernels.backend import Backend, Layers, ReplayingBackend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.hyper_connections import Reader, ResidualRow
 from transom.services.kernels.recurrent import DraftUpdates
+from transom.services.models.adapters.device_slots import DeviceSlots
 from transom.services.models.draft_states import DraftStates, draft_states_for
 from transom.services.models.expert_exchange import ExpertExchange
 from transom.services.models.layers.decoder_layer import LayerLoader, Slot
@@ -52,6 +53,7 @@ class Decoder(Generic[Array]):
     """Set if a forward pass leaves something undone for drafts, which must be made up for those that are accepted."""
     features: Features[Array] | None = None
     """Set if it was loaded with taps, for a head."""
+    adapters: DeviceSlots[Array] | None = None
 
     def forward(
         self,
@@ -66,7 +68,11 @@ class Decoder(Generic[Array]):
         a row of `handed_width` for every token instead, which the next stage is given as `received`.
         """
         inputs = self._embed(batch.tokens, images) if received is None else self.backend.array(received)
-        hidden = self.body(inputs, batch, pools)
+        if self.adapters is None or batch.adapter_slots is None:
+            hidden = self.body(inputs, batch, pools)
+        else:
+            with self.adapters.applied(batch.adapter_slots):
+                hidden = self.body(inputs, batch, pools)
         self.serve_other_replicas()
         return hidden
 
@@ -75,10 +81,13 @@ class Decoder(Generic[Array]):
         if self.exchange is not None:
             self.exchange.finish_pass()
 
-    def logits(self, hidden: Array) -> Tensor:
+    def logits(self, hidden: Array, adapter_slots: Array | None = None) -> Tensor:
         """Return float32 logits for the whole vocabulary. Every rank of the last stage must call it."""
         assert self.head is not None
-        return self.head.logits(hidden)
+        if self.adapters is None or adapter_slots is None:
+            return self.head.logits(hidden)
+        with self.adapters.applied(adapter_slots):
+            return self.head.logits(hidden)
 
     def _embed(self, tokens: Array, images: Iterable[tuple[slice, Tensor]]) -> Array:
         assert self.embedding is not None
@@ -155,12 +164,14 @@ def load_decoder(
     layers: range | None = None,
     taps: Taps | None = None,
     most_rows: int = 0,
+    adapters: DeviceSlots[Array] | None = None,
 ) -> Decoder[Array]:
     """Load a decoder for sequences of up to `max_length` tokens, with a slot for each of `ModelSpec.caches`.
 
     With `kv_only`, leave out the weights that no K or V depends on. `layers` are the stage's, and by default all.
     With `taps`, it keeps the features of each pass, which may have up to `most_rows` tokens.
     """
+    shard = replace(shard, adapters=adapters)
     stage = _Stage(spec, layers or range(len(spec.layers)), kv_only, taps)
     features = taps and Features(shard.backend, taps, spec.hidden_size, most_rows)
     residual = residual_of(shard, spec)
@@ -175,6 +186,8 @@ def load_decoder(
     stack = _load_stack(stage, _layer_loaders(shard, stage, slots, ropes, residual, drafts), residual, features)
     if stage.is_first:
         stack = residual.around(stack)
+    if adapters is not None:
+        stack = adapters.selecting(stack)
     if not kv_only and isinstance(shard.backend, ReplayingBackend):
         stack = shard.backend.replaying(stack)
     body = _load_body(shard, stage, stack)
@@ -182,7 +195,7 @@ def load_decoder(
         body = WithFeaturesHandedOn(shard.backend, features, body, stage.is_first, stage.is_last)
     head = load_output_head(shard, spec, embedding) if stage.has_head else None
     shard.weights.refuse_unused()
-    return Decoder(shard.backend, embedding, body, head, shard.exchange, draft_states, features)
+    return Decoder(shard.backend, embedding, body, head, shard.exchange, draft_states, features, adapters)
 
 
 def _layer_loaders(
@@ -240,7 +253,8 @@ def _load_ending(
     for loader in later_layers:
         sublayers += loader.whole()
     reads_pass = any(isinstance(sublayer, Mixing | LayerInput | HashedFeedForward) for sublayer in sublayers)
-    return Ending(shard.backend, mixer_output, sublayers, _load_final_reader(spec, last_writer.residual), reads_pass)
+    read = _load_final_reader(spec, last_writer.residual)
+    return Ending(shard.backend, mixer_output, sublayers, read, reads_pass, shard.adapters)
 
 
 def _load_final_reader(spec: DecoderSpec, residual: Residual[Array]) -> Reader[Array]:

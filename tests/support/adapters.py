@@ -16,7 +16,10 @@ def _base_model(model):
 
 def linear_layers(model):
     """The names of the modules that PEFT adapts as plain linear layers, the head among them."""
-    return [name for name, module in reference_model(str(model)).named_modules() if type(module) is torch.nn.Linear]
+    modules = reference_model(str(model)).named_modules()
+    names = [name for name, module in modules if type(module) is torch.nn.Linear]
+    # PEFT refuses a Mamba layer's.
+    return [name for name in names if not name.endswith("mixer.out_proj")]
 
 
 def write_adapter(model, folder, seed=0, dtype=torch.float32, **config):

@@ -24,6 +24,7 @@ from support.pair import DEFAULTS, Client
 from transom import TransomError
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
+from transom.services.engine.adapters.loader import AdapterLoader
 from transom.services.engine.engine import Engine
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup.loading import Task, load_model, load_rank
@@ -112,10 +113,16 @@ class Replica:
         addresses = tuple(b"%d" % rank for rank in range(loaded.mesh.replica.count))
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, addresses, {}))
         self.steps = []
+        self._adapter_loader = AdapterLoader(task, loaded)
         self._generator = TokenGenerator(self.engine)
         self.engine.add_role(self._generator)
         self._step_pipes = step_pipes
         self._is_in_lockstep = task.options.enable_expert_parallel and loaded.mesh.data.count > 1
+
+    def add_adapter(self, folder):
+        adapter = self._adapter_loader.read(str(folder))
+        self.engine.adapters.add(adapter)
+        return adapter.digest
 
     def submit(self, prompt, max_tokens=4, **fields):
         """`fields` are those of a GenerateRequest, such as `tiles`."""

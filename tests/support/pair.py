@@ -14,6 +14,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_buffer
 from transom.services.context.sender import KvSender
+from transom.services.engine.adapters.loader import AdapterLoader
 from transom.services.engine.engine import Engine
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.loop import StepLoop
@@ -46,13 +47,14 @@ class Page:
 class Side:
     """A worker without its servers and threads. It is the runtime of its own step loop."""
 
-    def __init__(self, pair, name, model, max_model_len=None, loaded_as=None, **options):
+    def __init__(self, pair, name, model, max_model_len=None, loaded_as=None, max_loras=8, **options):
         options = WorkerOptions(**DEFAULTS | options)
-        task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len)
+        task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len, max_loras=max_loras)
         loaded = load_model(task, Rendezvous())
         self.address = name.encode()
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))
         self.runner = loaded.runner
+        self.adapter_loader = AdapterLoader(task, loaded)
         self._converter = link_converter(task, loaded)
         self.loop = StepLoop(self.engine, self, options.step_timeout, not options.no_async_scheduling)
         self.frozen = False
@@ -169,6 +171,13 @@ class Pair:
         self.message_bytes = 3 * self.context.engine.layout.page_bytes
         """The link's limit, which is small so that even a tiny model's transfer has several messages."""
 
+    def add_adapter(self, folder):
+        """Load it on both sides. Returns its digest, which `submit` takes as `adapter`."""
+        for side in (self.context, self.generation):
+            adapter = side.adapter_loader.read(str(folder))
+            side.engine.adapters.add(adapter)
+        return adapter.digest
+
     def submit(
         self, prompt, max_tokens=4, remote=True, temperature=0.0, seed=0, sampling=None, constraint=None, **fields
     ):
@@ -232,7 +241,7 @@ class Pair:
             audit(cache, leases=[])
             assert cache.arena.available_pages == cache.arena.page_count
             assert not (side.engine.open_transfers or scheduler.waiting or scheduler.receiving or scheduler.running)
-            assert not side.expected
+            assert not side.expected and not side.engine.adapters.sequences
 
     def _turn(self):
         busy = False

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from transom.services.engine.execution.handover import StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
-from transom.services.engine.step import Step, blank_batch
+from transom.services.engine.step import Step, blank_batch, in_first_adapter_slot
 from transom.services.kernels.batch import Batch, Indices
 from transom.services.kvcache.layout import Layout
 
@@ -37,9 +38,11 @@ def only_decodes(step: Step) -> bool:
     return batch is not None and not step.tiles and batch.decodes == len(batch.tokens) == len(batch.output_rows)
 
 
-def blank_decodes(rows: int, layout: Layout, has_drafts: bool) -> Batch[Indices]:
+def blank_decodes(rows: int, layout: Layout, has_drafts: bool, has_adapters: bool) -> Batch[Indices]:
     """A batch with the arrays that all steps of this many decodes have."""
     batch = blank_batch([1] * rows, layout)
+    if has_adapters:
+        batch = in_first_adapter_slot(batch)
     return replace(batch, draft_depths=np.zeros(rows, np.int32)) if has_drafts else batch
 
 
@@ -79,22 +82,30 @@ class DecodeGraphs:
         most_sequences: int,
         record: Recorder,
         has_drafts: bool = False,
+        has_adapters: bool = False,
     ) -> None:
         """Record a graph for each batch size. That writes to the pool, so no sequence may have been admitted yet.
 
         In a later stage, the graphs read their activations from `received`, which has a row for each sequence.
+        With `has_adapters` each size gets a second graph, for the steps in which some row has one.
         """
         self._inputs = inputs
         self._received = received
         self._state_groups = [number for number, group in enumerate(layout.groups) if not group.spec.can_rewind]
         self._sizes = bucket_sizes(most_sequences)
-        self._replays: dict[int, Replay] = {}
+        self._has_adapters = has_adapters
+        self._replays: dict[tuple[int, bool], Replay] = {}
         # Largest first, so that the others fit in its memory.
-        for size in reversed(self._sizes):
-            batch = blank_decodes(size, layout, has_drafts).converted(inputs.place)
+        for size, is_adapted in product(reversed(self._sizes), [True, False] if has_adapters else [False]):
+            batch = blank_decodes(size, layout, has_drafts, is_adapted).converted(inputs.place)
             inputs.send()
             batch = replace(batch, page_table=inputs.to_the_end(batch.page_table))
-            self._replays[size] = record(partial(forward, batch, None if received is None else received[:size]))
+            own_rows = None if received is None else received[:size]
+            self._replays[size, is_adapted] = record(partial(forward, batch, own_rows))
+
+    def can_run(self, step: Step) -> bool:
+        is_adapted = step.batch is not None and step.batch.adapter_slots is not None
+        return only_decodes(step) and (self._has_adapters or not is_adapted)
 
     def prepare(self, step: Step, least_size: int = 1) -> StagePass | None:
         """Write the batch into the input buffers and return its replay, or None if no graph can run it.
@@ -102,7 +113,7 @@ class DecodeGraphs:
         A graph reads from the start of the buffers, so nothing else may have been placed in them yet.
         """
         batch = step.batch
-        if batch is None or not only_decodes(step):
+        if batch is None or not self.can_run(step):
             return None
         count = batch.decodes
         size = self._sizes[bisect_left(self._sizes, max(count, least_size))]
@@ -115,14 +126,14 @@ class DecodeGraphs:
             return None
         for array in arrays:
             self._inputs.write(array)
-        return partial(self._replay, size, count, shortest)
+        return partial(self._replay, self._replays[size, batch.adapter_slots is not None], size, count, shortest)
 
-    def _replay(self, size: int, count: int, shortest: int, received: Tensor | None) -> Any:
+    def _replay(self, replay: Replay, size: int, count: int, shortest: int, received: Tensor | None) -> Any:
         if received is not None:
             assert self._received is not None
             self._received[:count] = received
             self._received[count:size] = received[shortest]
-        return self._replays[size]()[:count]
+        return replay()[:count]
 
 
 def _padded(batch: Batch[Indices], size: int, shortest: int, state_groups: list[int]) -> Batch[Indices]:
@@ -147,4 +158,5 @@ def _padded(batch: Batch[Indices], size: int, shortest: int, state_groups: list[
         page_table=batch.page_table,
         decodes=size,
         draft_depths=None if batch.draft_depths is None else batch.draft_depths[sources],
+        adapter_slots=None if batch.adapter_slots is None else batch.adapter_slots[sources],
     )

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from transom.services.engine.execution.graphs import DecodeGraphs, Recorder, blank_decodes, bucket_sizes, only_decodes
+from transom.services.engine.execution.graphs import DecodeGraphs, Recorder, blank_decodes, bucket_sizes
 from transom.services.engine.execution.handover import StagePass
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.step import Step
@@ -39,6 +39,7 @@ class LockstepGraphs:
         most_sequences: int,
         record: Recorder,
         has_drafts: bool = False,
+        has_adapters: bool = False,
     ) -> None:
         def padded_forward(batch: Batch[Tensor], activations: Tensor | None) -> Tensor:
             with exchange.padded_to(len(batch.tokens)):
@@ -51,8 +52,10 @@ class LockstepGraphs:
         self._replicas = replicas
         self._inputs = inputs
         self._sizes = bucket_sizes(most_sequences)
-        self._largest_batch = blank_decodes(most_sequences, layout, has_drafts)
-        self._decodes = DecodeGraphs(padded_forward, inputs, received, layout, most_sequences, record, has_drafts)
+        self._largest_batch = blank_decodes(most_sequences, layout, has_drafts, has_adapters)
+        self._decodes = DecodeGraphs(
+            padded_forward, inputs, received, layout, most_sequences, record, has_drafts, has_adapters
+        )
         # Also in a stage without MoE layers, since all ranks vote after each capture.
         self._fillers = {size: record(partial(padded_filler, size)) for size in reversed(self._sizes)}
 
@@ -73,4 +76,4 @@ class LockstepGraphs:
         # It cannot back out once the size is agreed, so there must be room for any.
         largest = replace(self._largest_batch, page_table=step.batch.page_table)
         has_room = self._inputs.has_room(list(largest.arrays().values()))
-        return step.tokens if has_room and only_decodes(step) else self._sizes[-1] + 1
+        return step.tokens if has_room and self._decodes.can_run(step) else self._sizes[-1] + 1

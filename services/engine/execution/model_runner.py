@@ -111,6 +111,7 @@ class ModelRunner:
         self.block_copier = BlockCopier(pool, None, mesh.replica)
         self.graphs: DecodeGraphs | LockstepGraphs | None = None
         self.tile_encoder: TileEncoder | None = None
+        self.adapters = decoder.adapters
         self._decoder = decoder
         self._mesh = mesh
         self._handover = handover
@@ -120,6 +121,10 @@ class ModelRunner:
         self._logit_rows = max(most_sequences, FEWEST_LOGIT_ROWS)
         self._last_samples = torch.zeros(most_sequences, dtype=torch.int32, device=pool.device)
         self._pools = [decoder.backend.array(view) for view in self.views]
+
+    @property
+    def has_adapter_slots(self) -> bool:
+        return self.adapters is not None and self.adapters.is_allocated
 
     @torch.inference_mode()
     def record_graphs(self, layout: Layout, most_rows: int, record: Recorder) -> None:
@@ -148,7 +153,9 @@ class ModelRunner:
         received = self._handover.blank_input(most_rows)
         exchange = self._decoder.exchange
         make_graphs = DecodeGraphs if exchange is None else partial(LockstepGraphs, exchange, self._mesh.data)
-        self.graphs = make_graphs(self._forward, self._inputs, received, layout, most_rows, record, self._has_drafts)
+        self.graphs = make_graphs(
+            self._forward, self._inputs, received, layout, most_rows, record, self._has_drafts, self.has_adapter_slots
+        )
 
     def run(self, step: Step) -> StepResult:
         """Run a step from start to end, with no other in flight."""
@@ -162,6 +169,9 @@ class ModelRunner:
         with timer.timing():
             # A move to the disk needs all stages, so it must not wait for this step's activations.
             self.block_copier.make(step.moves)
+            for slot, adapter in step.page_ins:
+                assert self.adapters is not None
+                self.adapters.write(slot, adapter)
             hidden = forward()
         return LaunchedForward(step, hidden, timer)
 
@@ -214,25 +224,26 @@ class ModelRunner:
         """Return the sampler's table. A follower only gives its share of the logits, and gets the tokens."""
         if self._sampler is None:
             with timer.timing():
-                self._decoder.logits(hidden)
+                self._logits(step, hidden)
                 self._mesh.stage.broadcast(self._last_samples)
             return None
 
         inputs = self._sampler.prepare(step.setups, step.sampled, self._place)
         self._inputs.send()
         with timer.timing():
-            tokens, table = self._sampler.sample(self._decoder.logits(hidden), inputs)
+            tokens, table = self._sampler.sample(self._logits(step, hidden), inputs)
             self._last_samples[inputs.metadata.slots] = tokens.int()
             self._mesh.stage.broadcast(self._last_samples)
             return copy_to_host(table)
 
     def _score(self, step: Step, hidden: Any, timer: DeviceTimer) -> Tensor | None:
         """As `_sample`, for the tokens of prompts."""
+        first_row = len(step.sampled.slots)
         row_groups = self._row_groups(len(step.scored_tokens))
         if self._sampler is None:
             with timer.timing():
                 for rows in row_groups:
-                    self._decoder.logits(hidden[rows])
+                    self._logits(step, hidden[rows], first_row + rows.start)
             return None
 
         samplings = [chunk.sequence.sampling for chunk in step.chunks if chunk.scored]
@@ -241,9 +252,19 @@ class ModelRunner:
         self._inputs.send()
         with timer.timing():
             tables = [
-                score(self._decoder.logits(hidden[rows]), tokens[rows], wants_alternatives) for rows in row_groups
+                score(self._logits(step, hidden[rows], first_row + rows.start), tokens[rows], wants_alternatives)
+                for rows in row_groups
             ]
             return copy_to_host(torch.cat(tables))
+
+    def _logits(self, step: Step, hidden: Any, first_row: int = 0) -> Tensor:
+        """`hidden` has the step's output rows from `first_row` on."""
+        batch = step.batch
+        if batch is None or batch.adapter_slots is None or self.adapters is None or not self.adapters.adapts_head:
+            return self._decoder.logits(hidden)
+        slots = batch.adapter_slots[batch.output_rows[first_row : first_row + len(hidden)]]
+        on_device = torch.from_numpy(slots).to(self.pool.device, non_blocking=True)
+        return self._decoder.logits(hidden, self._decoder.backend.array(on_device))
 
     def _row_groups(self, rows: int) -> list[slice]:
         return [slice(first, first + self._logit_rows) for first in range(0, rows, self._logit_rows)]

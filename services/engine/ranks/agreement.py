@@ -18,7 +18,7 @@ _OWN_OPTIONS = {
     *("node_rank", "master_addr", "master_port", "headless", "insecure"),
     *("device", "threads", "disk_cache_path"),
 }
-_SHARED_SERVER_OPTIONS = {"max_model_len", "drain_timeout"}
+_SHARED_SERVER_OPTIONS = {"max_model_len", "max_loras", "drain_timeout"}
 # They tell where and with what a config was saved.
 _IDLE_CONFIG_KEYS = ("_name_or_path", "transformers_version")
 

@@ -51,7 +51,9 @@ def prepare_machine(
     checkpoint = find_checkpoint(model, server.revision)
     spec = read_spec(checkpoint.folder)
     secret = server.cluster_token.get_secret_value().encode() if server.cluster_token else b""
-    task = Task(role, checkpoint, options, server.max_model_len, share, is_port_private and is_master_private, secret)
+    options = options.model_copy(update={"enable_lora": options.enable_lora or bool(server.lora_modules)})
+    is_private = is_port_private and is_master_private
+    task = Task(role, checkpoint, options, server.max_model_len, share, is_private, secret, server.max_loras)
     task = task.checked(spec)
 
     processes = Processes(options)

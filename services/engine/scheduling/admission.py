@@ -1,8 +1,8 @@
 """Gives waiting sequences their first blocks, in the order of fairness.py.
 
-A sequence needs a place in the batch, pages, and for a remote prefill a transfer slot. One that lacks any of these is
-passed by those that do not. For a place or for pages, it may preempt the choices of a request that has many,
-and a trial may preempt any.
+A sequence needs a place in the batch, pages, a slot for its adapter if it has one, and for a remote prefill a transfer
+slot. One that lacks any of these is passed by those that do not. For a place or for pages, it may preempt the choices
+of a request that has many, and a trial may preempt any.
 
 A sequence gets blocks chunk by chunk, but the pages that the rest of its prompt will need are reserved from the start:
 admitting others into them would only lead to preemptions.
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from transom.services.engine.offload.prefetch import DiskPrefetcher
+from transom.services.engine.scheduling.adapter_slots import AdapterSlots
 from transom.services.engine.scheduling.fairness import (
     Places,
     admission_order,
@@ -30,6 +31,7 @@ from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.kvcache.manager import CacheManager
 from transom.services.kvcache.matching import ESTIMATE_REACH_TOKENS
 from transom.services.kvcache.planning import Plan
+from transom.services.models.adapters.adapter import Adapter
 
 # Looking for choices to preempt takes a pass over the batch, so a round gives that up after this many failures.
 MOST_FAILED_DISPLACEMENTS = 4
@@ -55,9 +57,15 @@ class _Conditions(NamedTuple):
 
 class Admitter:
     def __init__(
-        self, cache: CacheManager, queues: Queues, limits: Limits, preempt: Callable[[Sequence], None]
+        self,
+        cache: CacheManager,
+        adapters: AdapterSlots,
+        queues: Queues,
+        limits: Limits,
+        preempt: Callable[[Sequence], None],
     ) -> None:
         self._cache = cache
+        self._adapters = adapters
         self._queues = queues
         self._limits = limits
         self._preempt = preempt
@@ -157,9 +165,15 @@ class Admitter:
         """The checks that are quicker than planning."""
         if self._is_batch_full() and not self._could_displace(sequence):
             return False
+        if sequence.adapter is not None and not self._adapters.has_slot_for(sequence.adapter, self._overdue_adapter()):
+            return False
         if sequence.remote_prefill is None or self._has_transfer_slot(sequence):
             return True
         return not self._is_wanted(sequence.remote_prefill, sequence)
+
+    def _overdue_adapter(self) -> Adapter | None:
+        oldest = self._queues.waiting[0]
+        return oldest.adapter if is_overdue(oldest) else None
 
     def _is_wanted(self, remote: RemotePrefill, sequence: Sequence) -> bool:
         uncached_tokens = self._uncached_tokens(sequence)
@@ -279,6 +293,8 @@ class Admitter:
         return sequence.pages_to_start - (self._cache.arena.available_pages - self._reserved_pages)
 
     def _allocate(self, sequence: Sequence, plan: Plan) -> None:
+        if sequence.adapter is not None:
+            self._adapters.acquire(sequence.adapter, self._overdue_adapter())
         oldest = self._queues.waiting[0]
         if oldest is not sequence:
             oldest.times_passed += 1

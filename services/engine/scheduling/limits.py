@@ -15,6 +15,8 @@ class Limits(NamedTuple):
     """How many tiles one step may put through the vision tower. The oldest prefill may add one."""
     draft_rows: int = 0
     """How many rows of drafts a step may have beside a full batch. A smaller batch leaves them its places too."""
+    adapters: int = 1
+    """How many LoRA adapters the admitted sequences may have between them."""
 
     @property
     def decode_rows(self) -> int:

@@ -42,6 +42,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from transom.services.engine.scheduling.adapter_slots import AdapterSlots
 from transom.services.engine.scheduling.admission import Admission, Admitter
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots, last_sample_of
 from transom.services.engine.scheduling.fairness import OLDEST_SHARE, first_to_lose_blocks, prefill_order
@@ -79,6 +80,7 @@ class Scheduler:
         self.cache = cache
         self.preemptions = 0
         self.decoding = DecodeBatch(limits.sequences)
+        self.adapters = AdapterSlots(limits.adapters)
         self._queues = Queues()
         self.waiting = self._queues.waiting
         self.receiving = self._queues.receiving
@@ -86,7 +88,7 @@ class Scheduler:
         self.prefilling = self._queues.prefilling
         self.limits = limits
         self._spreading = spreading_for(self.decoding, limits, cache.layout.sharding)
-        self._admitter = Admitter(cache, self._queues, limits, self.preempt)
+        self._admitter = Admitter(cache, self.adapters, self._queues, limits, self.preempt)
         self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
         self._short_prefills_had_turn = False
         self._joined: list[Sequence] = []
@@ -162,6 +164,8 @@ class Scheduler:
         if sequence.lease is not None:
             self.cache.release(sequence.lease, scheduled)
             sequence.lease = None
+            if sequence.adapter is not None:
+                self.adapters.release(sequence.adapter)
 
     def _move(self, sequence: Sequence, state: State) -> None:
         self._queues.move(sequence, state)

@@ -42,6 +42,7 @@ from transom.services.engine.startup.warm_up import WarmUp
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
+from transom.services.models.adapters.device_slots import DeviceSlots
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import Decoder, handed_width, load_decoder
 from transom.services.models.expert_exchange import ExpertExchange
@@ -73,6 +74,7 @@ class Task(NamedTuple):
     """Whether the link stays off the network."""
     secret: bytes = b""
     """What the link's peers must know."""
+    max_loras: int = 8
     drafter: FoundDrafter | None = None
     """Set by `checked`, if the options name one that has weights."""
 
@@ -273,6 +275,9 @@ def _load_weights(
         ExpertExchange() if options.enable_expert_parallel and mesh.data.count > 1 else None,
         most_decode_rows=limits.decode_rows if verifies_drafts else 0,
     )
+    # A GPU's memory is all shared out at the start. A CPU can take that of the slots with the first adapter.
+    has_slots = options.enable_lora or not placement.on_gpu
+    adapters = DeviceSlots(backend, task.max_loras, options.max_lora_rank) if has_slots else None
     with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
         decoder = load_decoder(
             shard,
@@ -283,8 +288,11 @@ def _load_weights(
             layers,
             task.taps,
             feature_rows(limits, vision),
+            adapters,
         )
         encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, device)
+    if adapters is not None and options.enable_lora:
+        adapters.allocate()
     if task.drafter is None or drafters_weights is None or layers.stop < len(spec.decoder.layers):
         return decoder, encoder, None
     log.info("loading %s", task.drafter.describe())
@@ -340,7 +348,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         scope = model_scope(with_drafter(identity, drafter))
         disk = DiskStore(options.disk_cache_path, task.role, scope, capacity.layout, ranks.count)
         _attach_disk(disk, cache, loaded.runner.block_copier)
-    limits = sizing.limits_for(options, loaded.runner.pool.is_cuda)
+    limits = sizing.limits_for(options, loaded.runner.pool.is_cuda)._replace(adapters=task.max_loras)
     image_support = None
     if loaded.runner.tile_encoder is not None:
         image_support = images.image_support(loaded.runner.tile_encoder.vision, capacity)

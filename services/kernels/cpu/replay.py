@@ -38,6 +38,11 @@ class _Recording:
         return pools is self.pools and has_table and keys_to_hold(batch.positions) <= self.most_keys
 
 
+def _kind_of(batch: Batch[Array]) -> tuple[int, bool]:
+    """Steps of one kind launch the same kernels."""
+    return batch.decodes, batch.adapter_slots is not None
+
+
 class ReplayedLayers:
     """Computes what `layers` does, to the last bit."""
 
@@ -45,7 +50,7 @@ class ReplayedLayers:
         self._layers = layers
         self._team = team
         self._is_replayable = True
-        self._by_streams: dict[int, _Recording] = {}
+        self._by_kind: dict[tuple[int, bool], _Recording] = {}
         team.replay(Tape())  # so that no request waits for the compiler
 
     def __call__(self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]) -> Array:
@@ -54,7 +59,7 @@ class ReplayedLayers:
         if not (is_small and self._is_replayable and batch.decodes == len(batch.output_rows) == streams):
             return self._layers(residual, update, batch, pools)
 
-        recording = self._by_streams.get(streams)
+        recording = self._by_kind.get(_kind_of(batch))
         if recording is None or not recording.fits(batch, pools):
             return self._record(residual, update, batch, pools)
 
@@ -69,12 +74,12 @@ class ReplayedLayers:
     def _record(self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]) -> Array:
         # Recordings for fewer keys would keep scratch alive that attention has outgrown.
         keys = keys_to_hold(batch.positions)
-        self._by_streams = {streams: each for streams, each in self._by_streams.items() if each.most_keys >= keys}
+        self._by_kind = {kind: each for kind, each in self._by_kind.items() if each.most_keys >= keys}
         # The page table grows with the sequences.
         own_batch = replace(batch.converted(np.copy), page_table=np.tile(batch.page_table, 2))
         with self._team.recording() as tape:
             hidden: Array = self._layers(residual, update, own_batch, pools)
         self._is_replayable = tape.is_complete
         if tape.is_complete:
-            self._by_streams[len(residual)] = _Recording(tape, residual, update, own_batch, pools, keys, hidden)
+            self._by_kind[_kind_of(batch)] = _Recording(tape, residual, update, own_batch, pools, keys, hidden)
         return hidden.copy()

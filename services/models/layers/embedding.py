@@ -10,7 +10,8 @@ from torch.nn import functional
 from transom.services.kernels.backend import Backend, Matrix
 from transom.services.kernels.batch import Array
 from transom.services.models.layers.specs import DecoderSpec
-from transom.services.models.loading.projections import Projection, load_matrix, load_projection
+from transom.services.models.loading.cuts import Cut
+from transom.services.models.loading.projections import Projection, load_matrix
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.ranks import Ranks
@@ -89,8 +90,11 @@ def load_output_head(shard: Shard[Array], spec: DecoderSpec, embedding: TokenTab
     projection: Projection[Array]
     if _is_tied(shard, spec):
         projection = (embedding or load_embedding(shard, spec)).matrix.multiply
+        if shard.adapters is not None:
+            whole = Cut("lm_head", range(spec.vocab_size), range(spec.hidden_size))
+            projection = shard.adapters.adaptable(projection, [whole.take_rows(shard.ranks.share(spec.vocab_size))])
     else:
-        projection = load_projection(shard.backend, [_open_vocabulary(shard, spec, "lm_head")], [])
+        projection = shard.fuse([_open_vocabulary(shard, spec, "lm_head")], [])
     return OutputHead(shard.backend, shard.ranks, spec, projection)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
 from transom.services.models.layers.specs import MlpSpec
-from transom.services.models.loading.projections import Projection, load_projection
+from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.quantization.matrices import packed_mlp_share
@@ -46,8 +46,8 @@ def load_mlp(shard: Shard[Array], spec: MlpSpec, prefix: str) -> Mlp[Array]:
     if spec.has_bias:
         up_biases = [shard.vector(f"{prefix}.{name}.bias", spec.size)[own] for name in spec.up_names]
         down_biases = shard.row_parallel_biases(f"{prefix}.down_proj.bias", shard.hidden_size)
-    up = load_projection(shard.backend, parts, up_biases)
-    return Mlp(shard.backend, spec, up, load_projection(shard.backend, [down], down_biases))
+    up = shard.fuse(parts, up_biases)
+    return Mlp(shard.backend, spec, up, shard.fuse([down], down_biases))
 
 
 def share_mlp(shard: Shard[Array], up: list[StoredMatrix], down: StoredMatrix, width: int) -> MlpShare:

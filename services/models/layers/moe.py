@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 
 from transom import TransomError
-from transom.services.kernels.backend import Backend, Matrix, Norm
+from transom.services.kernels.backend import Backend, Norm
 from transom.services.kernels.batch import Array
 from transom.services.kernels.moe import Routing, Scoring
 from transom.services.models.layers.mlp import load_mlp
@@ -32,12 +32,12 @@ Router = Callable[[Array], tuple[Array, Array]]
 class TopKRouter(Generic[Array]):
     backend: Backend[Array]
     routing: Routing
-    matrix: Matrix[Array]
+    matrix: Projection[Array]
     selection_bias: Array | None
     expert_scales: Array | None
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
-        logits = self.matrix.multiply(x)
+        logits = self.matrix(x)
         return self.backend.moe.choose(logits, self.selection_bias, self.routing, self.expert_scales)
 
 
@@ -47,11 +47,11 @@ class LogitRouter(Generic[Array]):
 
     backend: Backend[Array]
     routing: Routing
-    matrix: Matrix[Array]
+    matrix: Projection[Array]
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
         backend = self.backend
-        logits = self.matrix.multiply(x)
+        logits = self.matrix(x)
         expert_ids, _ = backend.moe.choose(logits, None, self.routing)
         chosen = backend.tensor(logits).gather(1, backend.tensor(expert_ids).long())
         weights = backend.gate(backend.array(torch.ones_like(chosen)), backend.array(chosen))
@@ -64,11 +64,11 @@ class HashRouter(Generic[Array]):
 
     backend: Backend[Array]
     routing: Routing
-    matrix: Matrix[Array]
+    matrix: Projection[Array]
     table: Array
 
     def __call__(self, x: Array, tokens: Array) -> tuple[Array, Array]:
-        return self.backend.moe.look_up(self.matrix.multiply(x), self.table, tokens, self.routing)
+        return self.backend.moe.look_up(self.matrix(x), self.table, tokens, self.routing)
 
 
 @dataclass(frozen=True)
@@ -180,11 +180,11 @@ def _load_router(shard: Shard[Array], spec: MoeSpec, name: str, expert_scales: A
     return TopKRouter(shard.backend, _routing(spec), matrix, selection_bias, expert_scales)
 
 
-def _load_router_matrix(shard: Shard[Array], spec: MoeSpec, name: str) -> Matrix[Array]:
+def _load_router_matrix(shard: Shard[Array], spec: MoeSpec, name: str) -> Projection[Array]:
     """The router stays in float32, since rounded scores would choose other experts."""
-    weight = shard.open(name, spec.experts, shard.hidden_size).plain()
+    weight = shard.open(name, spec.experts, shard.hidden_size)
     bias = shard.vector(f"{name}.bias", spec.experts) if spec.has_bias else None
-    return shard.backend.matrix([weight], bias, torch.float32)
+    return shard.wide([weight], bias, torch.float32)
 
 
 def _load_expert_table(shard: Shard[Array], spec: MoeSpec, name: str, vocab_size: int) -> Array:
@@ -216,5 +216,5 @@ def _load_shared_expert(shard: Shard[Array], spec: MoeSpec, prefix: str) -> Proj
     mlp = load_mlp(shard, spec.shared_expert, f"{prefix}.shared_expert")
     if not spec.has_shared_gate:
         return mlp
-    gate = shard.open(f"{prefix}.shared_expert_gate", 1, shard.hidden_size).plain()
-    return GatedSharedExpert(shard.backend, mlp, shard.backend.matrix([gate], None).multiply)
+    gate = shard.open(f"{prefix}.shared_expert_gate", 1, shard.hidden_size)
+    return GatedSharedExpert(shard.backend, mlp, shard.wide([gate]))

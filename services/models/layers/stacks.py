@@ -10,6 +10,7 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.hyper_connections import Reader
 from transom.services.models.layers.sublayers import MixerFront, Pass, Sublayer
+from transom.services.models.loading.cuts import Adapting
 from transom.services.models.loading.projections import Projection
 
 
@@ -24,6 +25,7 @@ class Ending(Generic[Array]):
     """With the final norm."""
     reads_pass: bool
     """Some sublayer needs more of a token than its residual: another layer's KV, its own input, or its id."""
+    adapters: Adapting | None = None
 
     def __call__(self, residual: Any, mixed: Any, step: Pass) -> Any:
         batch = step.batch
@@ -31,11 +33,13 @@ class Ending(Generic[Array]):
         is_every_row_in_order = batch.decodes == len(rows) == len(residual)
         if is_every_row_in_order:
             return self._run(residual, mixed, step)
+        # A scored prompt wants all of its rows, and they attend faster together than each on its own.
+        if self.reads_pass and len(rows) >= len(batch.query_starts):
+            return self._run(residual, mixed, step)[rows]
+        if self.adapters is not None and batch.adapter_slots is not None:
+            self.adapters.select(batch.adapter_slots[rows])
         if not self.reads_pass:
             return self._run(residual[rows], mixed[rows], step)
-        # A scored prompt wants all of its rows, and they attend faster together than each on its own.
-        if len(rows) >= len(batch.query_starts):
-            return self._run(residual, mixed, step)[rows]
         extra = None if step.extra is None else step.extra[rows]
         return self._run(residual[rows], mixed[rows], Pass(self._as_decodes(batch), step.pools, extra))
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from transom.services.kernels.backend import Backend, Experts, Matrix
 from transom.services.kernels.batch import Array
 from transom.services.kernels.quantization.weights import concatenate
+from transom.services.models.loading.cuts import Adapting
 from transom.services.models.loading.files.read_ahead import read_now, reading_ahead
 from transom.services.models.loading.stored import StoredMatrix
 
@@ -68,14 +69,22 @@ def load_matrix(backend: Backend[Array], parts: list[StoredMatrix], bias: Tensor
     return backend.quantized_matrix(concatenate(weights), bias)
 
 
-def load_projection(backend: Backend[Array], parts: list[StoredMatrix], biases: list[Tensor]) -> Projection[Array]:
+def load_projection(
+    backend: Backend[Array], parts: list[StoredMatrix], biases: list[Tensor], adapters: Adapting | None = None
+) -> Projection[Array]:
     """Load matrices of one input, whose outputs follow one another. There is a bias for each, or for none."""
     runs = _fusable_runs(parts)
     if len(runs) > 1:
-        return _SideBySide(backend, [load_projection(backend, parts[run], biases[run]) for run in runs])
-    multiply = load_matrix(backend, parts, torch.cat(biases) if biases else None).multiply
+        return _SideBySide(backend, [load_projection(backend, parts[run], biases[run], adapters) for run in runs])
+    matrix = load_matrix(backend, parts, torch.cat(biases) if biases else None)
+    multiply = adaptable(matrix.multiply, parts, adapters)
     order = parts[0].order
     return multiply if order is None else _Reordered(backend, multiply, _on_device(backend, order))
+
+
+def adaptable(multiply: Projection[Array], parts: list[StoredMatrix], adapters: Adapting | None) -> Projection[Array]:
+    """Let adapters add to the product with these parts. Every projection of a decoder comes through here."""
+    return multiply if adapters is None else adapters.adaptable(multiply, [part.cut for part in parts if part.cut])
 
 
 def _fusable_runs(parts: list[StoredMatrix]) -> list[slice]:

@@ -10,8 +10,9 @@ from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
 from transom.services.kernels.quantization.kv_format import KvFormat, NarrowKv
 from transom.services.models.expert_exchange import ExpertExchange
+from transom.services.models.loading.cuts import Adapting
 from transom.services.models.loading.kv_scales import read_kv_scales, skip_kv_scales
-from transom.services.models.loading.projections import Projection, load_projection
+from transom.services.models.loading.projections import Projection, adaptable, load_projection
 from transom.services.models.loading.quantized import open_matrix
 from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.loading.weights import Weights
@@ -40,6 +41,8 @@ class Shard(Generic[Array]):
     """The value of --enable-expert-parallel."""
     exchange: ExpertExchange | None = None
     """Set if the experts are dealt among several replicas."""
+    adapters: Adapting | None = None
+    """Set while a decoder loads whose projections LoRA adapters may change."""
     most_decode_rows: int = 0
     """Only on a worker that verifies drafts: the most rows that a step's streams have, with their drafts."""
 
@@ -49,15 +52,27 @@ class Shard(Generic[Array]):
         return self if self.mesh.context.count == 1 else replace(self, ranks=self.mesh.tensor)
 
     def open(self, name: str, outputs: int, inputs: int) -> StoredMatrix:
-        return open_matrix(self.weights, name, outputs, inputs)
+        return open_matrix(self.weights, name, outputs, inputs).named(name, outputs, inputs)
 
     def rounded(self, stored: StoredMatrix, role: MatrixRole) -> StoredMatrix:
         """Apply --quantization. Columns are cut after it, so that the weights do not depend on the number of ranks."""
         return stored.rounded(rounded_format(self.round_to, role))
 
+    def fuse(self, parts: list[StoredMatrix], biases: list[Tensor]) -> Projection[Array]:
+        """Load matrices of one input, as `load_projection` does."""
+        return load_projection(self.backend, parts, biases, self.adapters)
+
+    def wide(
+        self, parts: list[StoredMatrix], bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Projection[Array]:
+        """Fuse matrices that are never quantized in memory."""
+        unpacked = [part.unpacked() for part in parts]
+        matrix = self.backend.matrix([part.read() for part in unpacked], bias, dtype)
+        return adaptable(matrix.multiply, unpacked, self.adapters)
+
     def project(self, stored: StoredMatrix, bias: Tensor | None = None) -> Projection[Array]:
         """Load a matrix of the attention, or some of its rows."""
-        return load_projection(self.backend, [self.rounded(stored, "attention")], [] if bias is None else [bias])
+        return self.fuse([self.rounded(stored, "attention")], [] if bias is None else [bias])
 
     def row_parallel(self, name: str, units: int, unit_size: int, has_bias: bool) -> Projection[Array]:
         """Load attention's matrix into the hidden state, with this rank's share of the inputs.
@@ -66,7 +81,7 @@ class Shard(Generic[Array]):
         """
         stored = self.rounded(self.open(name, self.hidden_size, units * unit_size), "attention")
         biases = self.row_parallel_biases(f"{name}.bias", self.hidden_size) if has_bias else []
-        projection = load_projection(self.backend, [stored.take_columns(self.ranks.share(units, unit_size))], biases)
+        projection = self.fuse([stored.take_columns(self.ranks.share(units, unit_size))], biases)
         if stored.order is None or self.ranks.count == 1:
             return projection
         # With act-order a group has columns of all ranks' heads. To keep groups whole, every rank gets all inputs.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from transom.services.kernels.quantization.formats import WeightFormat
 from transom.services.kernels.quantization.rounding import quantize
+from transom.services.models.loading.cuts import Cut
 from transom.services.models.loading.files.read_ahead import Footprint, read_now
 
 
@@ -21,20 +22,28 @@ class StoredMatrix:
     """With act-order, columns are sorted by their group. This is the input that each of them belongs to."""
     footprint: Footprint = field(default_factory=Footprint)
     """The bytes of the files that `read` touches."""
+    cut: Cut | None = None
+    """Which part of the checkpoint's matrix this is. None if no adapter can change it."""
+
+    def named(self, name: str, outputs: int, inputs: int) -> Self:
+        """Keep track of the cuts of a matrix that is still whole."""
+        return replace(self, cut=Cut(name, range(outputs), range(inputs) if self.order is None else self.order))
 
     def take_rows(self, rows: slice | Tensor) -> Self:
         footprint = self.footprint.take_rows(rows)
+        cut = self.cut and self.cut.take_rows(rows)
         if self.format is None:
-            return replace(self, read=lambda: self.read()[rows], footprint=footprint)
-        return replace(self, read=lambda: self.read().take_rows(rows), footprint=footprint)
+            return replace(self, read=lambda: self.read()[rows], footprint=footprint, cut=cut)
+        return replace(self, read=lambda: self.read().take_rows(rows), footprint=footprint, cut=cut)
 
     def take_columns(self, columns: slice) -> Self:
         """A cut that the format cannot have leaves the matrix wide."""
-        cut = self.format and self.format.cut_at(columns.start)
+        packing = self.format and self.format.cut_at(columns.start)
         order = None if self.order is None else self.order[columns]
-        if cut is None:
-            return replace(self, read=lambda: self.widened().read()[:, columns], format=None, order=order)
-        return replace(self, read=lambda: self.read().take_columns(columns), format=cut, order=order)
+        narrower = replace(self, format=packing, order=order, cut=self.cut and self.cut.take_columns(columns))
+        if packing is None:
+            return replace(narrower, read=lambda: self.widened().read()[:, columns])
+        return replace(narrower, read=lambda: self.read().take_columns(columns))
 
     def rounded(self, target: WeightFormat | None) -> Self:
         return self if target is None else replace(self, read=lambda: quantize(self.read(), target), format=target)
@@ -47,6 +56,10 @@ class StoredMatrix:
         read_now([self.footprint])
         weight: Tensor = self.widened().read()
         return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def unpacked(self) -> "StoredMatrix":
+        """What `plain` reads. It must have all of its columns."""
+        return StoredMatrix(self.plain, cut=self.cut and self.cut._replace(columns=range(len(self.cut.columns))))
 
     def fuses_with(self, other: Self) -> bool:
         if self.order is None or other.order is None:

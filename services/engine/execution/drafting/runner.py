@@ -88,7 +88,7 @@ class SpeculativeRunner(ModelRunner):
             return super()._sample(step, hidden, timer)
         if self._sampler is None:
             with timer.timing():
-                self._decoder.logits(hidden)
+                self._logits(step, hidden)
                 self._mesh.stage.broadcast(self._pending.table)
             return None
 
@@ -106,7 +106,7 @@ class SpeculativeRunner(ModelRunner):
         self._inputs.send()
 
         with timer.timing():
-            logits = self._decoder.logits(hidden)
+            logits = self._logits(step, hidden)
             if has_drafts:
                 tokens, table, is_kept = self._sampler.verify(logits, inputs)
                 kept_so_far = is_kept.cumsum(0, dtype=torch.int32)

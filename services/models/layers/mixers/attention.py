@@ -14,7 +14,7 @@ from transom.services.models.layers.mixers.rope import RopeTables, paired_as_hal
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.specs import AttentionSpec, NormSpec
 from transom.services.models.layers.sublayers import Pass
-from transom.services.models.loading.projections import Projection, load_projection
+from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.ranks import Ranks
 
@@ -170,7 +170,7 @@ def _load_fused(shard: Shard[Array], parts: list[_Rows], has_bias: bool) -> Proj
         matrices.append(shard.rounded(shard.open(name, outputs, shard.hidden_size).take_rows(own), "attention"))
         if has_bias:
             biases.append(shard.vector(f"{name}.bias", outputs)[own])
-    return load_projection(shard.backend, matrices, biases)
+    return shard.fuse(matrices, biases)
 
 
 def _jointly_normalized(

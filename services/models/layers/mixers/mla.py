@@ -6,6 +6,7 @@ is the cached row itself. The expanded form makes each head's K and V first. Tha
 does for a query, but each pair of a query and a key then takes a third of the arithmetic. So it wins for long chunks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Attention, Backend, ExpandingBackend, Stack
-from transom.services.kernels.batch import Array, LayerSlot
+from transom.services.kernels.batch import Array, Batch, LayerSlot
 from transom.services.models.layers.mixers.context_parallel import Merger, stripe_of
 from transom.services.models.layers.mixers.rope import RopeTables, paired_as_halves
 from transom.services.models.layers.projection import Normalized, load_norm
@@ -22,9 +23,23 @@ from transom.services.models.layers.sublayers import Pass
 from transom.services.models.loading.kv_scales import skip_kv_scales
 from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
+from transom.services.models.loading.stored import StoredMatrix
 
 # Expanding launches several kernels for each chunk, which shorter chunks would not repay.
 LEAST_MEAN_CHUNK_TO_EXPAND = 256
+
+# It multiplies (tokens, heads, inputs) by a matrix for each head.
+ByHead = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _StackByHead(Generic[Array]):
+    backend: Backend[Array]
+    matrices: Stack[Array]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        by_head = self.backend.array(x.transpose(0, 1))
+        return self.backend.tensor(self.matrices.multiply_each(by_head)).transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -41,10 +56,10 @@ class Mla(Generic[Array]):
     query: Projection[Array]
     latent: Projection[Array]
     rotary_key: Projection[Array]
-    absorbed_keys: Stack[Array]
-    """For each head, the matrix from the unrotated part of its query into the space of the latent."""
-    values: Stack[Array]
-    """For each head, the matrix from the latent to its value."""
+    absorb_keys: ByHead
+    """From the unrotated part of a head's query into the space of the latent."""
+    values: ByHead
+    """From the latent to a head's value."""
 
     def store(self, x: Array, step: Pass) -> Array:
         return self.store_absorbed(x, self.query_input(x), step)
@@ -63,7 +78,7 @@ class Mla(Generic[Array]):
     def values_of(self, attended: Array) -> Array:
         """Turn each head's mean of the latents into its value."""
         latents = self.backend.tensor(attended)
-        values = self._multiply_by_head(self.values, latents.view(len(latents), -1, self.spec.latent_size))
+        values = self.values(latents.view(len(latents), -1, self.spec.latent_size))
         return self.backend.array(values.flatten(1).contiguous())
 
     def _pool(self, step: Pass) -> Any:
@@ -75,14 +90,10 @@ class Mla(Generic[Array]):
 
     def _absorbed(self, queries: Tensor) -> Tensor:
         unrotated, rotary = queries.tensor_split([self.spec.nope_size], dim=2)
-        return torch.cat([self._multiply_by_head(self.absorbed_keys, unrotated), rotary], dim=2)
+        return torch.cat([self.absorb_keys(unrotated), rotary], dim=2)
 
     def _cached_parts(self, x: Array) -> list[Tensor]:
         return [self.backend.tensor(self.latent(x)), self.backend.tensor(self.rotary_key(x))]
-
-    def _multiply_by_head(self, matrices: Stack[Array], x: Tensor) -> Tensor:
-        by_head = self.backend.array(x.transpose(0, 1))
-        return self.backend.tensor(matrices.multiply_each(by_head)).transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,7 @@ class StripedMla(Mla[Array]):
 
     def values_of(self, attended: Array) -> Array:
         latents, log_sums = self.backend.tensor(attended).tensor_split([self.spec.latent_size], dim=2)
-        values = self._multiply_by_head(self.values, latents.to(self.backend.activation_dtype))
+        values = self.values(latents.to(self.backend.activation_dtype))
         partial = torch.cat([values.float(), log_sums], dim=2)
         return self.merge(self.backend.array(partial.contiguous()))
 
@@ -104,10 +115,12 @@ class ExpandingMla(Mla[Any]):
 
     expanding: ExpandingBackend
     """The backend again, as one that can."""
+    stacks: tuple[Stack[Tensor], Stack[Tensor]]
+    """Those of `absorb_keys` and of `values`."""
 
     def store(self, x: Tensor, step: Pass) -> Any:
         batch = step.batch
-        if not is_cheaper_expanded(self.spec, batch.prefill_spans):
+        if not self._expands(batch):
             return super().store(x, step)
         queries = self._queries(self.query_input(x))
         cached = torch.cat(self._cached_parts(x), dim=1)
@@ -116,15 +129,19 @@ class ExpandingMla(Mla[Any]):
 
     def attend(self, queries: Tensor, step: Pass) -> Any:
         batch = step.batch
-        if not is_cheaper_expanded(self.spec, batch.prefill_spans):
+        if not self._expands(batch):
             return super().attend(queries, step)
         decodes, prefill = queries.tensor_split([batch.decodes])
         pool = self._pool(step)
-        attended = self.expanding.attend_expanded(prefill, self.absorbed_keys, self.values, self.settings, batch, pool)
+        attended = self.expanding.attend_expanded(prefill, *self.stacks, self.settings, batch, pool)
         if not batch.decodes:
             return attended
         decoded = super().attend(self._absorbed(decodes).flatten(1), step)
         return torch.cat([decoded, attended])
+
+    def _expands(self, batch: Batch[Any]) -> bool:
+        """Expanding knows only the base's matrices, so a step with adapters stays absorbed."""
+        return batch.adapter_slots is None and is_cheaper_expanded(self.spec, batch.prefill_spans)
 
 
 def is_cheaper_expanded(spec: MlaSpec, spans: tuple[tuple[int, int], ...]) -> bool:
@@ -158,12 +175,15 @@ def load_mla(shard: Shard[Array], spec: MlaSpec, prefix: str, slot: LayerSlot, r
     skip_kv_scales(shard.weights, prefix)
     compress_query, query = _load_query(shard, spec, prefix)
     latent, rotary_key = _load_cached_row(shard, spec, prefix)
-    keys, values = _read_expansion(shard, spec, prefix).tensor_split([spec.nope_size], dim=1)
-    projections = (compress_query, query, latent, rotary_key, _stack(shard, keys.mT), _stack(shard, values))
+    expansion = _open_expansion(shard, spec, prefix)
+    by_head = expansion.read().reshape(settings.query_heads, -1, spec.latent_size)
+    keys, values = by_head.tensor_split([spec.nope_size], dim=1)
+    stacks: Any = (_stack(shard, keys.mT), _stack(shard, values))
+    projections = (compress_query, query, latent, rotary_key, *_by_head(shard, spec, expansion, *stacks))
     if settings.stripe is not None:
         return StripedMla(shard.backend, spec, settings, *projections, Merger(shard.backend, shard.mesh.context, None))
     if isinstance(shard.backend, ExpandingBackend) and spec.window is None and not spec.is_sparse:
-        return ExpandingMla(shard.backend, spec, settings, *projections, shard.backend)
+        return ExpandingMla(shard.backend, spec, settings, *projections, shard.backend, stacks)
     return Mla(shard.backend, spec, settings, *projections)
 
 
@@ -207,14 +227,31 @@ def _rotary_order(spec: MlaSpec) -> Tensor:
     return paired_as_halves(spec.rope_size) if spec.is_rope_interleaved else torch.arange(spec.rope_size)
 
 
-def _read_expansion(shard: Shard[Array], spec: MlaSpec, prefix: str) -> Tensor:
+def _open_expansion(shard: Shard[Array], spec: MlaSpec, prefix: str) -> StoredMatrix:
     """For each of this rank's heads, the matrix from the latent to its key and then its value.
 
     It is wide in any model: absorbing multiplies by its transpose, across the groups that share a scale.
     """
     outputs = spec.nope_size + spec.value_size
     stored = shard.open(f"{prefix}.kv_b_proj", spec.query_heads * outputs, spec.latent_size)
-    return stored.take_rows(shard.ranks.share(spec.query_heads, outputs)).plain().reshape(-1, outputs, spec.latent_size)
+    return stored.take_rows(shard.ranks.share(spec.query_heads, outputs)).unpacked()
+
+
+def _by_head(
+    shard: Shard[Array], spec: MlaSpec, expansion: StoredMatrix, keys: Stack[Array], values: Stack[Array]
+) -> tuple[ByHead, ByHead]:
+    absorb_keys, to_values = _StackByHead(shard.backend, keys), _StackByHead(shard.backend, values)
+    if shard.adapters is None or expansion.cut is None:
+        return absorb_keys, to_values
+    cut = expansion.cut
+    size = spec.nope_size + spec.value_size
+    heads = [cut.take_rows(slice(first, first + size)) for first in range(0, len(cut.rows), size)]
+    key_cuts = [head.take_rows(slice(spec.nope_size)) for head in heads]
+    value_cuts = [head.take_rows(slice(spec.nope_size, size)) for head in heads]
+    return (
+        shard.adapters.adaptable_by_head(absorb_keys, key_cuts, is_transposed=True),
+        shard.adapters.adaptable_by_head(to_values, value_cuts, is_transposed=False),
+    )
 
 
 def _stack(shard: Shard[Array], matrices: Tensor) -> Stack[Array]:

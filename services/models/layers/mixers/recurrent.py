@@ -11,9 +11,8 @@ from transom.services.kernels.batch import Array
 from transom.services.kernels.recurrent import DraftUpdates, Recurrence, StateSlot
 from transom.services.models.layers.specs.recurrent import Part, RecurrentSpec, role_of
 from transom.services.models.layers.sublayers import Pass
-from transom.services.models.loading.projections import Projection, load_projection
+from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
-from transom.services.models.loading.stored import StoredMatrix
 from transom.services.models.ranks import Ranks
 
 _KERNEL_ORDER: tuple[Part, ...] = ("q", "k", "v", "z", "a", "b")
@@ -80,10 +79,10 @@ def _load_inputs(shard: Shard[Array], spec: RecurrentSpec, prefix: str) -> Proje
         stored = shard.open(f"{prefix}.{name}", spec.channels(parts), shard.hidden_size)
         role = role_of(parts)
         if role == "wide":
-            stored = StoredMatrix(stored.plain)
+            stored = stored.unpacked()
         rows = _own_channels(spec, parts, shard.ranks, is_by_key_head=spec.input_layout == "by_key_head")
         cuts.append(shard.rounded(stored.take_rows(rows), role))
-    return load_projection(shard.backend, cuts, [])
+    return shard.fuse(cuts, [])
 
 
 def _read_convolution(shard: Shard[Array], spec: RecurrentSpec, name: str) -> tuple[Tensor, Tensor | None]:

@@ -92,7 +92,7 @@ def _load_indexer(
     key = shard.project(shard.open(f"{prefix}.wk", size, shard.hidden_size).take_rows(order))
     weight, bias = (backend.array(shard.vector(f"{prefix}.k_norm.{part}", size)[order]) for part in ("weight", "bias"))
     # These stay in float32, as a router does, since rounded scores would choose other tokens.
-    head_weights = shard.open(f"{prefix}.weights_proj", spec.heads, shard.hidden_size).plain()
+    head_weights = shard.open(f"{prefix}.weights_proj", spec.heads, shard.hidden_size)
 
     storing = Attention(
         slot=slot,
@@ -112,7 +112,7 @@ def _load_indexer(
         top_k=min(spec.top_k, keys.most_tokens),  # Each token's choice takes this many places, however few it sees.
         query=shard.project(query.take_rows(query_rows)),
         key=Normalized(backend, key, Norm(weight, bias, spec.key_norm.epsilon)),
-        head_weights=backend.matrix([head_weights], None, torch.float32).multiply,
+        head_weights=shard.wide([head_weights], dtype=torch.float32),
         storing=storing,
         keys=keys,
     )

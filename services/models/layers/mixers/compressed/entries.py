@@ -71,13 +71,13 @@ class EntryLoader(Generic[Array]):
         prefix = f"{self.prefix}.indexer"
         rows = element_order(indexer.head_size, self.spec.rope_size, slice(0, indexer.heads))
         query = shard.open(f"{prefix}.wq_b", len(rows), self.spec.query_rank)
-        head_weights = shard.open(f"{prefix}.weights_proj", indexer.heads, shard.hidden_size).plain()
+        head_weights = shard.open(f"{prefix}.weights_proj", indexer.heads, shard.hidden_size)
         write_keys = self._writer(f"{prefix}.compressor", indexer.head_size, shard.kv_format(indexer.head_size))
         return EntryIndexer(
             backend=shard.backend,
             write_keys=write_keys,
             query=shard.project(query.take_rows(rows)),
-            head_weights=shard.backend.matrix([head_weights], None).multiply,
+            head_weights=shard.wide([head_weights]),
             # A choice takes room for all `top_k`, which a config may set very high in order to choose everything.
             top_k=min(indexer.top_k, write_keys.compressor.entries.most_tokens),
         )
@@ -91,7 +91,7 @@ class EntryLoader(Generic[Array]):
         assert spec is not None
         order = element_order(size, self.spec.rope_size, slice(0, spec.series))
         matrices = [shard.open(f"{prefix}.{name}", len(order), shard.hidden_size) for name in ("wkv", "wgate")]
-        series = shard.backend.matrix([matrix.plain()[order] for matrix in matrices], None)
+        series = shard.wide([matrix.take_rows(order) for matrix in matrices])
         position_bias = shard.weights.read(f"{prefix}.ape", spec.tokens_per_entry, len(order))
         compressor = Compressor(
             entries=self.next_entries(size, spec.tokens_per_entry, kv_format),
@@ -101,4 +101,4 @@ class EntryLoader(Generic[Array]):
             norm_epsilon=self.spec.norm_epsilon,
             rotation=self.rotation,
         )
-        return EntryWriter(shard.backend, series.multiply, compressor)
+        return EntryWriter(shard.backend, series, compressor)

@@ -10,7 +10,7 @@ from typing import Generic
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array
 from transom.services.models.layers.specs import CompressedAttentionSpec
-from transom.services.models.loading.projections import Projection, load_projection
+from transom.services.models.loading.projections import Projection
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.stored import StoredMatrix
 
@@ -52,7 +52,7 @@ def _own_inputs_of_a_group(shard: Shard[Array], spec: CompressedAttentionSpec) -
 def _load_columns(shard: Shard[Array], stored: StoredMatrix, columns: slice, inputs: int) -> Projection[Array]:
     stored = shard.rounded(stored, "attention")
     if columns == slice(0, inputs):
-        return load_projection(shard.backend, [stored], [])
+        return shard.fuse([stored], [])
     # With act-order, the columns that share a scale belong to several ranks. So the cut cannot stay packed.
-    in_order = stored if stored.order is None else StoredMatrix(stored.plain)
-    return load_projection(shard.backend, [in_order.take_columns(columns)], [])
+    in_order = stored if stored.order is None else stored.unpacked()
+    return shard.fuse([in_order.take_columns(columns)], [])
