@@ -19,6 +19,7 @@ from long_contexts import sparse
 from perplexity import perplexity
 from rig import Setup
 from sampling import sampling
+from speculation import drafting, lookup
 from starting import start
 from streaming import streaming
 
@@ -35,7 +36,7 @@ def routing(setup):
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
 AGAINST_OTHERS = (recurrent, cores, quantized, perplexity, alone, mixed)
-PARTS = {part.__name__: part for part in (*OUR_OWN, stages, stripes, sparse, *AGAINST_OTHERS)}
+PARTS = {part.__name__: part for part in (*OUR_OWN, stages, stripes, sparse, lookup, drafting, *AGAINST_OTHERS)}
 
 
 def main():

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
+
+from support.checkpoints import random_prompt
+from support.drafts import REPETITIVE, draft_counts, speculating
+from support.pair import Pair
+from transom.services.engine.step import NO_DRAFT
+
+PROMPTS = [[5], [5, 6, 7, 5, 6, 9, 9, 9, 5, 6, 7, 7], random_prompt(30) + [6, 5, 7] + random_prompt(9)]
+
+
+def proposals(pair, **fields):
+    """Each sequence as it was after each step, with the drafts that the worker then made for it."""
+    side, noted = pair.generation, []
+    apply = side.engine.apply
+
+    def noting(step, result, now):
+        apply(step, result, now)
+        if result.verdicts is not None:
+            sequences = side.engine.scheduler.decoding.sequences[step.drafting.slots]
+            for sequence, drafts in zip(sequences, result.verdicts.drafts.tolist(), strict=True):
+                if sequence is not None:
+                    noted.append((sequence.tokens.tolist(), [draft for draft in drafts if draft != NO_DRAFT]))
+
+    side.engine.apply = noting
+    for seed, prompt in enumerate(PROMPTS):
+        pair.submit(prompt, max_tokens=40, sampling=REPETITIVE, temperature=1, seed=seed, **fields)
+    pair.run()
+    return noted
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (1, 5), (3, 4)])
+def test_drafts_are_those_of_transformers(tiny, shortest, longest):
+    options = speculating(drafts=6, prompt_lookup_min=shortest, prompt_lookup_max=longest)
+    reference = PromptLookupCandidateGenerator(None, 6, max_matching_ngram_size=longest, max_length=1000)
+    noted = proposals(Pair(tiny("gemma3"), max_num_tokens=16, **options))
+    for tokens, drafts in noted:
+        ending = tokens[-shortest:]
+        # transformers has no least length.
+        is_matched = any(tokens[start : start + shortest] == ending for start in range(len(tokens) - shortest))
+        expected, _ = reference.get_candidates(torch.tensor([tokens]))
+        assert drafts == (expected[0, len(tokens) :].tolist() if is_matched else [])
+    assert {0, 6} < {len(drafts) for _, drafts in noted}
+
+
+def test_acceptance_is_the_same_after_a_remote_prefill_as_after_a_local_one(tiny):
+    counts = []
+    for remote in (False, True):
+        pair = Pair(tiny("gemma3"), **speculating())
+        pair.answer(PROMPTS[1], max_tokens=60, remote=remote, sampling=REPETITIVE, temperature=2)
+        assert any(pair.blocks_moved) == remote
+        counts.append(draft_counts(pair.generation))
+    assert counts[0] == counts[1]
+    assert all(counts[0])
