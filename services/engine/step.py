@@ -53,6 +53,12 @@ class SampledRows(NamedTuple):
     """
 
 
+class SampledTokens(NamedTuple):
+    slots: Slots
+    positions: Indices
+    tokens: Indices
+
+
 class Drafting(NamedTuple):
     """What a step has besides, on a worker with a drafter."""
 
@@ -64,6 +70,8 @@ class Drafting(NamedTuple):
     """For each, how many drafts to make for its next step. It has blocks for its newest token and all but the last."""
     chunk_following: Indices
     """For each token of the chunks, the prompt's next. That after a chunk which is sampled is 0."""
+    missed: SampledTokens | None = None
+    """Those of the steps that have been applied without a `Drafting`. Only prompt lookup is left out of steps."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ class InputBuffers:
         start = self.write(array)
         return self._device[start : start + array.nbytes].view(source.dtype).view(array.shape)
 
+    def lend(self, array: NDArray[Any]) -> Tensor:
+        """As `place`, where no graph needs the address to stay. A CPU reads the array where it is."""
+        return torch.from_numpy(array) if self._device.is_cpu else self.place(array)
+
     def write(self, array: NDArray[Any]) -> int:
         """As `place`, for an array that has room and whose tensor the caller has already. Returns its offset."""
         start = self._used

@@ -25,6 +25,7 @@ _DECAY = 0.75  # the weight that the past keeps at each step that tries a draft
 # A step that tries none counts as this much of a hit, so a drafter that was given up gets another try now and then.
 _BENEFIT_OF_DOUBT = 0.015
 _LEAST_CHANCE = 0.1
+_LEAST_CHANCE_OF_A_FREE_DRAFT = 0.07
 
 
 class StepCosts(NamedTuple):
@@ -62,6 +63,10 @@ class DraftPolicy:
         benefit = np.where(trials, 0.0, _BENEFIT_OF_DOUBT)
         self._hits[slots] = self._hits[slots] * decay + hits + benefit
         self._trials[slots] = self._trials[slots] * decay + trials + benefit
+
+    def has_hope(self, slots: Slots) -> bool:
+        """Whether it is worth making drafts that cost next to nothing, if only to see how they would have done."""
+        return bool((self._hits[slots] >= _LEAST_CHANCE_OF_A_FREE_DRAFT * self._trials[slots]).any())
 
     def choose(self, slots: Slots, lengths: Indices, most_drafts: int, most_rows: int) -> Indices:
         """How many drafts each slot should have: at most `most_drafts`, and together at most `most_rows`."""

@@ -19,8 +19,7 @@ def with_drafts(step: Step, drafting: Drafting, slot_count: int) -> Step:
     batch = step.batch
     assert batch is not None
     if not drafting.to_verify.any():
-        no_drafts = np.zeros(len(batch.query_starts) - 1, np.int32)
-        return replace(step, batch=replace(batch, draft_depths=no_drafts), drafting=drafting)
+        return replace(with_no_drafts(step), drafting=drafting)
 
     decodes = step.tokens - step.prefill_tokens
     batch = _batch_with_drafts(batch, drafting.to_verify[:decodes], slot_count)
@@ -29,6 +28,13 @@ def with_drafts(step: Step, drafting: Drafting, slot_count: int) -> Step:
     sampled = SampledRows(slots[places], positions[places] + depths, tenancies[places])
     tiles = tile_rows(step.chunks, first_row=len(batch.tokens) - step.prefill_tokens)
     return replace(step, batch=batch, sampled=sampled, tiles=tiles, drafting=drafting)
+
+
+def with_no_drafts(step: Step) -> Step:
+    """Give the batch its `draft_depths` all the same, since graphs and replays were recorded with them."""
+    if step.batch is None:
+        return step
+    return replace(step, batch=replace(step.batch, draft_depths=np.zeros(len(step.batch.query_starts) - 1, np.int32)))
 
 
 def rows_of(drafts: Indices) -> tuple[Indices, Indices]:

@@ -18,6 +18,9 @@ When a step is applied, its rejected drafts are taken off `scheduled` again.
 
 The kept rows are then applied in *rounds*, one for each depth, each of which looks like a plain step to the scheduler
 and the roles. So a reply that ends in one round gets nothing of the next, and the cache hears only of accepted tokens.
+
+A drafter with KV must see every step. Prompt lookup *rests* while no request has a use for it: such steps are plain
+ones, and their tokens are handed to it with the next step that is not.
 """
 
 from collections.abc import Iterator
@@ -29,10 +32,21 @@ from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.scheduling.scheduler import Schedule, Scheduler
 from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.speculation.policy import DraftPolicy, StepCosts
-from transom.services.engine.speculation.rows import first_rows, with_drafts
+from transom.services.engine.speculation.rows import first_rows, with_drafts, with_no_drafts
 from transom.services.engine.stats import Stats
-from transom.services.engine.step import NO_DRAFT, Drafting, PlainSteps, Round, Step, StepResult, Verdicts
+from transom.services.engine.step import (
+    NO_DRAFT,
+    Drafting,
+    PlainSteps,
+    Round,
+    SampledTokens,
+    Step,
+    StepResult,
+    Verdicts,
+)
 from transom.services.kernels.batch import Indices
+
+_LONGEST_REST_STEPS = 32
 
 
 class Speculation(NamedTuple):
@@ -50,12 +64,14 @@ class Speculator(PlainSteps):
         capacity = self._decoding.capacity
         most_drafts = self._config.num_speculative_tokens
         self._policy = DraftPolicy(capacity, most_drafts, speculation.costs)
+        # How many drafts the slot's last scheduled step verifies, and how many it makes.
+        self._verified = np.zeros(capacity, np.int32)
         self._proposed = np.zeros(capacity, np.int32)
-        """How many drafts the slot's last scheduled step makes."""
         # What its last applied step has made. One more column lets a slot that has used them all be looked up too.
         self._known_drafts = np.full((capacity, most_drafts + 1), NO_DRAFT, np.int32)
         self._known_counts = np.zeros(capacity, np.int32)
         self._is_constrained = np.zeros(capacity, bool)
+        self._missed: list[SampledTokens] = []
 
     # Scheduling
 
@@ -67,15 +83,34 @@ class Speculator(PlainSteps):
             self._is_constrained[sequence.slot] = sequence.constraint is not None
 
         slots = schedule.sampled_slots
+        if self._may_rest(schedule):
+            self._proposed[slots] = 0
+            step = super().build(schedule)
+            return step and with_no_drafts(step)
         to_verify, to_propose = self._choose_drafts(schedule)
         step = super().build(schedule)
         if step is None or step.batch is None:
             return step
         self._decoding.scheduled[slots] += to_verify
+        self._verified[slots] = to_verify
         self._proposed[slots] = to_propose
         following = bytearray().join(chunk.sequence.keys.following(chunk.start, chunk.end) for chunk in step.chunks)
-        drafting = Drafting(slots, to_verify, to_propose, np.frombuffer(following, np.int32))
+        drafting = Drafting(slots, to_verify, to_propose, np.frombuffer(following, np.int32), self._take_missed())
         return with_drafts(step, drafting, self._decoding.capacity)
+
+    def _may_rest(self, schedule: Schedule) -> bool:
+        slots = schedule.sampled_slots
+        if self._config.has_model or schedule.joined or len(self._missed) >= _LONGEST_REST_STEPS:
+            return False
+        # After a step with drafts, only the device knows the positions.
+        return not (self._verified[slots].any() or self._wants_lookup(slots))
+
+    def _wants_lookup(self, slots: Slots) -> bool:
+        return self._config.most_drafts_for(len(slots)) > 0 and self._policy.has_hope(slots)
+
+    def _take_missed(self) -> SampledTokens | None:
+        missed, self._missed = self._missed, []
+        return SampledTokens(*map(np.concatenate, zip(*missed, strict=True))) if missed else None
 
     def _choose_drafts(self, schedule: Schedule) -> tuple[Indices, Indices]:
         """How many each slot is to verify, and how many to propose. This allocates their blocks."""
@@ -122,6 +157,9 @@ class Speculator(PlainSteps):
         """The kept rows of each depth, for the slots that are still live once the round before has been applied."""
         drafting, verdicts = step.drafting, result.verdicts
         if drafting is None or verdicts is None:
+            for new in super().rounds(step, result):
+                self._note_rest(SampledTokens(new.slots, new.positions, new.samples.ids[:, 0]))
+                yield new
             return
         decoding = self._decoding
         all_rows = first_rows(drafting.to_verify)
@@ -146,6 +184,11 @@ class Speculator(PlainSteps):
             yield Round(slots[goes_on], first_positions[goes_on] + depth, samples)
         self._tell_constraints(slots[self._is_constrained[slots] & (decoding.tenancies[slots] == tenancies)])
 
+    def _note_rest(self, sampled: SampledTokens) -> None:
+        self._missed.append(sampled)
+        self._learn(sampled.slots, np.zeros_like(sampled.tokens), sampled.tokens)
+        self._known_counts[sampled.slots] = 0
+
     def _take_stock(self, slots: Slots, verified: Indices, kept: Indices, newest_tokens: Indices) -> None:
         """Take back the rejected drafts, and learn from the step how good each slot's are."""
         accepted = kept - 1
@@ -155,8 +198,10 @@ class Speculator(PlainSteps):
         was_verified = np.arange(drafts.shape[1]) < verified[:, None]
         self._stats.accepted_drafts += int(accepted.sum())
         self._stats.rejected_drafts += int(np.count_nonzero(was_verified & (drafts != NO_DRAFT)) - accepted.sum())
+        self._learn(slots, accepted, newest_tokens)
 
-        # The draft after the accepted ones counts too, whether or not it had a row.
+    def _learn(self, slots: Slots, accepted: Indices, newest_tokens: Indices) -> None:
+        """The draft after the accepted ones counts too, whether or not it had a row."""
         has_next = accepted < self._known_counts[slots]
         is_next_right = has_next & (self._known_drafts[slots, accepted] == newest_tokens)
         self._policy.observe(slots, accepted + is_next_right, accepted + has_next)

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from transom.services.cli import main, serve
 from transom.services.engine.options import WorkerOptions
+from transom.services.engine.speculation.config import SpeculativeConfig
 
 FILE = """\
 model: some/model
@@ -112,6 +113,41 @@ def test_context_ranks_that_are_given_to_both_roles_are_the_generation_workers(r
 def test_a_partition_in_a_file_may_be_a_list(run, partition):
     _, workers, *_ = run(f"pipeline-layer-partition: {partition}", "--port=0", "--pipeline-parallel-size=3")
     assert [options.layer_counts for *_, options in workers] == [(1, 3, 2)] * 2
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        """'{"method": "ngram", "num_speculative_tokens": 8}'""",
+        '{"method": "ngram", "num_speculative_tokens": 8}',
+        "\n  method: ngram\n  num_speculative_tokens: 8",
+    ],
+)
+def test_a_speculative_config_in_a_file_may_be_json_or_yaml(run, written):
+    _, workers, *_ = run(f"speculative-config: {written}", "--port=0")
+    expected = SpeculativeConfig(method="ngram", num_speculative_tokens=8)
+    assert [options.speculative_config for *_, options in workers] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ("ngram", "Invalid JSON"),
+        ("[]", "must be a JSON object"),
+        ("{}", "method: Field required"),
+        ('{"method": "medusa"}', "method: Input should be 'ngram', 'draft_model', 'eagle3' or 'mtp'"),
+        ('{"method": "ngram", "num_speculative_token": 3}', "did you mean num_speculative_tokens?"),
+        ('{"method": "ngram", "parallel_drafting": true}', "'parallel_drafting' is not supported; its fields are"),
+        ('{"method": "ngram", "num_speculative_tokens": 17}', "num_speculative_tokens: Input should be less than"),
+        ('{"method": "eagle3"}', "the method eagle3 needs a model"),
+        ('{"method": "ngram", "model": "m"}', "has no checkpoint of its own"),
+        ('{"method": "mtp", "prompt_lookup_max": 3}', "are for the method ngram"),
+        ('{"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3}', "above prompt_lookup_max"),
+        ('{"method": "mtp", "num_speculative_tokens_per_batch_size": [[9, 1, 1]]}', "from 9 down to 1"),
+    ],
+)
+def test_a_bad_speculative_config_is_named(run, written, cause):
+    assert cause in run("", f"--speculative-config={written}")
 
 
 def test_a_bad_variable_is_named(run):

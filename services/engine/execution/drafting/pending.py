@@ -40,6 +40,9 @@ class PendingTokens:
     def set_newest(self, slots: Tensor, tokens: Tensor, positions: Tensor, kept_rows: Tensor) -> None:
         self.table[self._newest_lines, slots] = torch.stack([tokens, positions, kept_rows])
 
+    def set_positions(self, slots: Tensor, positions: Tensor) -> None:
+        self.table[_POSITION, slots] = positions
+
     def newest(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The slots' newest tokens, and how many rows they have kept."""
         tokens, _, kept_rows = self.table[self._newest_lines, slots]

@@ -32,20 +32,25 @@ class PromptLookup:
     def propose(self, verified: VerifiedStep) -> Tensor | None:
         step = verified.step
         assert step.batch is not None and step.drafting is not None
-        if not len(step.drafting.slots):
-            return None
-        place = self._inputs.place
-        prompts = [(setup.slot, place(np.frombuffer(setup.tokens, np.int32))) for setup in step.setups]
-        rows = place(step.batch.output_rows[: len(step.sampled.slots)])
-        slot_of_row = place(step.sampled.slots)
-        slots = place(step.drafting.slots)
+        lend = self._inputs.lend
+        missed = step.drafting.missed and [lend(array) for array in step.drafting.missed]
+        prompts = [(setup.slot, lend(np.frombuffer(setup.tokens, np.int32))) for setup in step.setups]
+        rows = lend(step.batch.output_rows[: len(step.sampled.slots)])
+        slot_of_row = lend(step.sampled.slots)
+        slots = lend(step.drafting.slots)
         self._inputs.send()
 
+        if missed:
+            missed_slots, missed_positions, missed_tokens = missed
+            self._tokens[missed_slots, missed_positions] = missed_tokens
         for slot, tokens in prompts:
             self._tokens[slot, : len(tokens)] = tokens
         # What rejected rows write lies beyond the newest token, where nothing is looked up.
-        self._tokens[slot_of_row, verified.positions[rows] + 1] = verified.following[rows]
-        count = int(step.drafting.to_propose.max())
+        positions = verified.positions[rows]
+        # A row's own token is new too, if it comes from a plain step that was still in flight.
+        self._tokens[slot_of_row, positions] = verified.tokens[rows]
+        self._tokens[slot_of_row, positions + 1] = verified.following[rows]
+        count = int(step.drafting.to_propose.max(initial=0))
         if not count:
             return None
         newest = verified.positions[verified.last_rows][:, None].long() + 1

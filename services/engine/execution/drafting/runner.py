@@ -48,9 +48,10 @@ class SpeculativeRunner(ModelRunner):
         step, _, timer = forward
         batch, drafting = step.batch, step.drafting
         if batch is None or drafting is None:
+            self._follow_plain_step(step, timer)
             return super().launch_sampling(forward)
 
-        place = self._own_inputs.place
+        place = self._own_inputs.lend
         own_rows = batch.output_rows[first_rows(drafting.to_verify)]
         tokens, positions, slots = place(batch.tokens), place(batch.positions), place(drafting.slots)
         first, chunk_following = place(own_rows), place(drafting.chunk_following)
@@ -74,6 +75,14 @@ class SpeculativeRunner(ModelRunner):
             self._propose(VerifiedStep(step, tokens, positions, following, last_rows), drafting, slots)
             on_host = self._on_host = PendingOnHost(self._pending)
         return launched._replace(read_verdicts=lambda: on_host.verdicts(drafting.slots))
+
+    def _follow_plain_step(self, step: Step, timer: DeviceTimer) -> None:
+        """The next step takes its positions from the table, whether or not it has drafts."""
+        slots, positions = map(self._own_inputs.lend, (step.sampled.slots, step.sampled.positions))
+        self._own_inputs.send()
+        with timer.timing():
+            self._pending.set_positions(slots, positions)
+            self._on_host = PendingOnHost(self._pending)
 
     def _propose(self, verified: VerifiedStep, drafting: Drafting, slots: Tensor) -> None:
         drafts = None if self.drafter is None else self.drafter.propose(verified)

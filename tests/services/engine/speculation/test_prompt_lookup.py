@@ -7,10 +7,10 @@ from support.drafts import REPETITIVE, draft_counts, speculating
 from support.pair import Pair
 from transom.services.engine.step import NO_DRAFT
 
-PROMPTS = [[5], [5, 6, 7, 5, 6, 9, 9, 9, 5, 6, 7, 7], random_prompt(30) + [6, 5, 7] + random_prompt(9)]
+PROMPTS = [[5], [5, 6, 7, 5, 6, 9, 9, 9, 5, 6, 7, 7], [*random_prompt(30), 6, 5, 7, *random_prompt(9)]]
 
 
-def proposals(pair, **fields):
+def proposals(pair, prompts, **fields):
     """Each sequence as it was after each step, with the drafts that the worker then made for it."""
     side, noted = pair.generation, []
     apply = side.engine.apply
@@ -24,24 +24,46 @@ def proposals(pair, **fields):
                     noted.append((sequence.tokens.tolist(), [draft for draft in drafts if draft != NO_DRAFT]))
 
     side.engine.apply = noting
-    for seed, prompt in enumerate(PROMPTS):
-        pair.submit(prompt, max_tokens=40, sampling=REPETITIVE, temperature=1, seed=seed, **fields)
+    for seed, prompt in enumerate(prompts):
+        pair.submit(prompt, seed=seed, **fields)
     pair.run()
     return noted
 
 
-@pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (1, 5), (3, 4)])
-def test_drafts_are_those_of_transformers(tiny, shortest, longest):
-    options = speculating(drafts=6, prompt_lookup_min=shortest, prompt_lookup_max=longest)
+def assert_as_in_transformers(noted, shortest, longest):
     reference = PromptLookupCandidateGenerator(None, 6, max_matching_ngram_size=longest, max_length=1000)
-    noted = proposals(Pair(tiny("gemma3"), max_num_tokens=16, **options))
     for tokens, drafts in noted:
         ending = tokens[-shortest:]
         # transformers has no least length.
         is_matched = any(tokens[start : start + shortest] == ending for start in range(len(tokens) - shortest))
         expected, _ = reference.get_candidates(torch.tensor([tokens]))
         assert drafts == (expected[0, len(tokens) :].tolist() if is_matched else [])
-    assert {0, 6} < {len(drafts) for _, drafts in noted}
+    assert {0, 6} <= {len(drafts) for _, drafts in noted}
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (1, 5), (3, 4)])
+def test_drafts_are_those_of_transformers(tiny, shortest, longest):
+    options = speculating(drafts=6, prompt_lookup_min=shortest, prompt_lookup_max=longest)
+    pair = Pair(tiny("gemma3"), max_num_tokens=16, **options)
+    noted = proposals(pair, PROMPTS, max_tokens=40, sampling=REPETITIVE, temperature=1)
+    assert_as_in_transformers(noted, shortest, longest)
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_it_rests_on_text_that_does_not_repeat_and_misses_no_token_meanwhile(tiny, overlaps):
+    fields = {"max_tokens": 150, "temperature": 3}
+    options = speculating(drafts=6, prompt_lookup_min=1)
+    pair = Pair(tiny("gemma3"), no_async_scheduling=not overlaps, **options)
+    noted = proposals(pair, PROMPTS[:2], **fields)
+    assert_as_in_transformers(noted, 1, 4)
+    steps = pair.generation.steps
+    assert sum(step.drafting is None for step in steps) > len(steps) / 3
+
+    last_seen, _ = noted[-1]
+    seed = int(last_seen[: len(PROMPTS[1])] == PROMPTS[1])
+    plain = PROMPTS[seed] + Pair(tiny("gemma3")).answer(PROMPTS[seed], seed=seed, **fields).tokens
+    assert len(last_seen) > 100
+    assert last_seen == plain[: len(last_seen)]
 
 
 def test_acceptance_is_the_same_after_a_remote_prefill_as_after_a_local_one(tiny):

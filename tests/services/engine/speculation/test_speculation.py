@@ -129,9 +129,10 @@ def test_a_large_batch_gets_the_drafts_that_its_option_allows(tiny):
     assert max(step.tokens for step in pair.generation.steps) == 3
     pair.generation.steps.clear()
     answers(pair, sampling=REPETITIVE)
-    crowded = [step.drafting for step in pair.generation.steps if step.drafting and len(step.drafting.slots) > 1]
+    slots_of_steps = [step.sampled.slots.tolist() for step in pair.generation.steps]
+    crowded = [slots for slots in slots_of_steps if len(set(slots)) > 1]
     assert len(crowded) > 20
-    assert not any(drafting.to_verify.any() for drafting in crowded)
+    assert all(len(slots) == len(set(slots)) for slots in crowded)
 
 
 def test_a_prompt_is_scored_in_a_step_that_verifies_drafts(tiny):
