@@ -88,6 +88,10 @@ GROUPS = {
         "real-widths": Part("gpu_check.large:check_real_widths", 300),
     },
     "stripes": {"stripe-kernels": Part("gpu_check.stripes:check_kernels", 450)},
+    "lora": {
+        "lora-kernels": Part("gpu_check.lora:check_kernels", 240),
+        "lora-speed": Part("gpu_check.lora:time_kernels", 90),
+    },
     **groups_of(PAIRS),
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}

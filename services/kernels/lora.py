@@ -46,9 +46,9 @@ class LoraTable(Protocol[Array]):
         """Replace all that a slot holds. A part with None is not adapted, like all parts of a slot never written."""
 
     def add(self, x: Array, out: Array, rows: LoraRows[Array]) -> None:
-        """Add to `out`, which is the base's projection of x. Both are contiguous.
+        """Add to `out`, which is the base's projection of x. What is not adapted keeps its bits.
 
-        x is (rows, inputs), and `out` is (rows, the parts' outputs). What is not adapted keeps its bits.
+        x is (rows, inputs). `out` is (rows, the parts' outputs), is contiguous, and may be float32 on any backend.
         """
 
 
@@ -58,3 +58,6 @@ class LoraKernels(Protocol[Array]):
 
     def group(self, row_slots: Array, slots: int) -> LoraRows[Array]:
         """Sort the rows. `row_slots` is int32, and has each row's slot or NO_ADAPTER."""
+
+    def compile(self) -> None:
+        """Compile the kernels that serve all shapes, if there are such. Any thread may call this, while steps run."""

@@ -21,7 +21,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from support import hyper_connection_cases, moe_cases, row_cases, stripe_cases
+from support import hyper_connection_cases, lora_cases, moe_cases, row_cases, stripe_cases
 from support import kernel_cases as cases
 from support.quantized_cases import FORMATS, random_weight
 from transom.services.kernels.batch import LayerSlot
@@ -214,6 +214,7 @@ GROUPS = {
     "experts": moe_cases.launch_many_experts,
     "packed-experts": moe_cases.launch_many_packed_experts,
     "qk-norms": row_cases.launch_norms_across_ranks,
+    "lora": lora_cases.launch_lora,
 }
 
 

@@ -23,10 +23,14 @@ class Adapters:
 ADAPTERS = {
     "uneven": Adapters(75, (130, 21, 64), ((1, 7, 16), (0, 33, 0), (0, 0, 0), (5, 0, 2))),
     "narrow": Adapters(8, (4,), ((2,), (3,))),
+    "many-slots": Adapters(16, (1,), ((1,), (0,), (2,)) * 100),
     "high-rank": Adapters(1100, (200, 200), ((256, 130), (8, 8))),
 }
-LLAMA_QKV = Adapters(4096, (4096, 1024, 1024), ((16, 16, 16),) * 8)
-LLAMA_DOWN = Adapters(14336, (4096,), ((16,),) * 8)
+# Eight adapters of rank 16, on QKV, O, gate with up, and down
+LLAMA_8B_LAYER = [
+    Adapters(inputs, outputs, ((16,) * len(outputs),) * 8)
+    for inputs, outputs in [(4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14_336, 14_336)), (14_336, (4096,))]
+]
 
 
 def random_parts(adapters, ranks):
@@ -64,24 +68,30 @@ def is_adapted(adapters, row_slots):
     return has_rank[row_slots.cpu()].repeat_interleave(torch.tensor(adapters.outputs), dim=1)
 
 
-def check_lora(backend, adapters, row_slots):
+def check_lora(backend, adapters, row_slots, out_dtype=None):
     reference = reference_for(backend)
     row_slots = row_slots.to(backend.device)
     x = random(backend, len(row_slots), adapters.inputs)
-    base = random(backend, len(row_slots), sum(adapters.outputs))
+    base = random(backend, len(row_slots), sum(adapters.outputs)).to(out_dtype or backend.dtype)
     base[:, ::3] = -0.0  # which adding zero would change
     actual, expected = base.clone(), base.clone()
     for lora, out in ((backend.lora, actual), (reference.lora, expected)):
         filled_table(lora, adapters).add(x, out, lora.group(row_slots, len(adapters.ranks)))
-    assert_close(actual, expected)
+    assert_close(actual.to(backend.dtype), expected.to(backend.dtype))
     is_kept = ~is_adapted(adapters, row_slots).to(backend.device)
     assert torch.equal(actual[is_kept].view(torch.uint8), base[is_kept].view(torch.uint8))
 
 
 def launch_lora(backend):
     """Both tiles, for compiling ahead."""
-    for adapters in (LLAMA_QKV, ADAPTERS["high-rank"]):
+    for adapters in (
+        LLAMA_8B_LAYER[0],
+        LLAMA_8B_LAYER[-1],
+        ADAPTERS["high-rank"],
+        ADAPTERS["uneven"],
+        ADAPTERS["many-slots"],
+    ):
         table = backend.lora.table(len(adapters.ranks), adapters.inputs, adapters.outputs, adapters.most_rank)
-        for rows in (8, 2048):
+        for rows in (8, 300):
             grouped = backend.lora.group(mixed_slots(adapters, rows), len(adapters.ranks))
             table.add(random(backend, rows, adapters.inputs), random(backend, rows, sum(adapters.outputs)), grouped)

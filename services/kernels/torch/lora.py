@@ -10,6 +10,12 @@ from torch import Tensor
 from transom.services.kernels.lora import NO_ADAPTER, LoraRows, LoraTable, LoraWeights
 
 
+def _send(source: Tensor, target: Tensor) -> None:
+    """Queue a copy behind the steps that are on the device, without waiting for them."""
+    staged = torch.empty(source.shape, dtype=target.dtype, pin_memory=target.is_cuda).copy_(source)
+    target.copy_(staged, non_blocking=True)
+
+
 class TorchLoraTable:
     def __init__(
         self, slots: int, inputs: int, outputs: Sequence[int], most_rank: int, device: torch.device, dtype: torch.dtype
@@ -25,10 +31,10 @@ class TorchLoraTable:
         columns = self._b[slot].split_with_sizes(self._outputs, dim=1)
         for a, b, part in zip(self._a[slot], columns, parts, strict=True):
             if part is not None:
-                a[: len(part.a)].copy_(part.a)
-                b[: len(part.a)].copy_(part.b.T)
-        self._ranks[slot].copy_(torch.tensor([0 if part is None else len(part.a) for part in parts]))
-        self._scales[slot].copy_(torch.tensor([0.0 if part is None else part.scale for part in parts]))
+                _send(part.a, a[: len(part.a)])
+                _send(part.b.T, b[: len(part.a)])
+        _send(torch.tensor([0 if part is None else len(part.a) for part in parts]), self._ranks[slot])
+        _send(torch.tensor([0.0 if part is None else part.scale for part in parts]), self._scales[slot])
 
     def add(self, x: Tensor, out: Tensor, rows: LoraRows[Tensor]) -> None:
         out_parts = out.split_with_sizes(self._outputs, dim=1)
@@ -54,3 +60,6 @@ class TorchLora:
         in_order, order = torch.where(row_slots == NO_ADAPTER, slots, row_slots).sort(stable=True)
         each_slot = torch.arange(slots + 1, device=row_slots.device, dtype=row_slots.dtype)
         return LoraRows(order.int(), torch.searchsorted(in_order, each_slot, out_int32=True))
+
+    def compile(self) -> None:
+        pass

@@ -27,6 +27,7 @@ from transom.services.kernels.triton import (
     runs,
     tiles,
 )
+from transom.services.kernels.triton.lora import TritonLora
 from transom.services.kernels.triton.paging import Geometry, paging_arguments
 from transom.services.kernels.triton.partials import empty_output, merge_stripes
 from transom.services.kernels.triton.quantized.matrices import PackedExperts, PackedMatrix
@@ -85,6 +86,7 @@ class TritonBackend(TorchBackend):
         self._chip = chip
         self.recurrent = TritonRecurrent(dtype)
         self.sparse = TritonSparse(device, chip)
+        self.lora = TritonLora(device, dtype)
 
     def stack(self, count: int, parts_of: Callable[[int], list[Tensor]], bias: Tensor | None) -> TritonStack:
         plain = super().stack(count, parts_of, bias)

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -10,8 +11,10 @@ from support import lora_cases as cases
 from support.cpu_on_tensors import on_arrays
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
+from transom.services.kernels.cpu.team import Team
 from transom.services.kernels.lora import NO_ADAPTER, LoraWeights
 from transom.services.kernels.torch.backend import TorchBackend
+from transom.services.kernels.triton.backend import TritonBackend, chip_of
 
 CPU = torch.device("cpu")
 UNEVEN = cases.ADAPTERS["uneven"]
@@ -82,6 +85,16 @@ def test_a_row_on_the_cpu_has_the_same_bits_in_any_batch(dtype):
     torch.testing.assert_close(together, expected, atol=2e-5, rtol=2e-5)
 
 
+def test_compiling_ahead_covers_a_real_launch_and_leaves_the_team_alone(monkeypatch):
+    launches = []
+    monkeypatch.setattr(Team, "launch", lambda team, *call: launches.append((team, [*map(numba.typeof, call)])))
+    backend = cpu_backend()
+    backend.lora.compile()
+    updates(backend, cases.filled_table(backend.lora, UNEVEN), torch.randn(3, 75), cases.mixed_slots(UNEVEN, 3))
+    teams, signatures = zip(*launches, strict=True)
+    assert signatures[:2] == signatures[2:] and backend.lora.team not in teams[:2]
+
+
 def test_a_replay_serves_other_rows_and_other_adapters():
     backend = cpu_backend(2)
     team, table = backend.lora.team, cases.filled_table(backend.lora, UNEVEN)
@@ -94,3 +107,26 @@ def test_a_replay_serves_other_rows_and_other_adapters():
     team.replay(tape)
     assert tape.is_complete and out.all()
     assert np.array_equal(out, updates(backend, table, x, row_slots))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "decodes", "chunk"),
+    [
+        ("uneven", torch.float16, 5, 0),
+        wide("many-slots", torch.float16, 4, 20),
+        ("narrow", torch.float16, 3, 150),
+        wide("uneven", torch.float32, 7, 150),
+        wide("high-rank", torch.float16, 2, 0),
+    ],
+    ids=str,
+)
+def test_triton_matches_torch(name, dtype, decodes, chunk):
+    """A chunk of 150 makes the batch long enough for the larger tile."""
+    adapters = cases.ADAPTERS[name]
+    cases.check_lora(TritonBackend(CPU, dtype, chip_of(CPU)), adapters, cases.mixed_slots(adapters, decodes, chunk))
+
+
+def test_triton_adds_to_a_routers_float32_logits():
+    narrow = cases.ADAPTERS["narrow"]
+    backend = TritonBackend(CPU, torch.float16, chip_of(CPU))
+    cases.check_lora(backend, narrow, cases.mixed_slots(narrow, 3), out_dtype=torch.float32)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gpu_check import lora
 from gpu_check.kernels import check_flagship_kernels, check_kernels, check_variants
 from gpu_check.quantized import check_products
 from gpu_check.sampling import check_sampling
@@ -31,7 +32,7 @@ KERNELS = {"norm", "activate", "gate", "add", "store", "prefill", "decode", "com
 KERNELS |= {"rotate_tails", "gather", "attend_slice", "truncate_rows", "sum_blocks", "draw_tokens"}
 KERNELS |= {"multiply_packed", "unpack_rows", "choose_experts", "sort_pairs", "spread_tokens", "sum_outputs"}
 KERNELS |= {"expand_and_project", "collapse_streams", "look_up_experts", "sum_squares", "normalize_by"}
-KERNELS |= {"merge_stripes"}
+KERNELS |= {"merge_stripes", "shrink", "expand"}
 FP8_KERNELS = {"multiply_fp8", "round_tokens"}
 BUFFERS = {"bfloat16": 2, "float32": 1}  # the fewest tiles of keys that a decode may have in shared memory
 # Between them these have windows, norms, a soft cap, sinks, MLA, and sizes that are no power of two.
@@ -200,6 +201,7 @@ def test_gpu_check_launches_every_kernel(tmp_path, monkeypatch):
     check_dense_stripes(Setting(tmp_path, is_small=True))
     check_sampling(Setting(tmp_path, is_small=True))
     check_products(Setting(tmp_path, is_small=True))
+    lora.check_kernels(Setting(tmp_path, is_small=True))
     assert launched == KERNELS | FP8_KERNELS
 
 

@@ -41,6 +41,16 @@ def _pieces(size: int, piece: int) -> int:
 
 
 @helper
+def _slot_at(starts: Array, place: int) -> int:
+    """Find the run that has a place of `order`. There can be thousands, where each head has a slot."""
+    low, high = 0, len(starts) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if starts[middle] <= place else (low, middle)
+    return low
+
+
+@helper
 def _shrink(x: Array, rows: Array, a: Array, rank: int, scale: float, shrunk: Array) -> None:
     padded_inputs = _pieces(x.shape[1], LANES) * LANES
     for first_rank in range(0, rank, VECTORS):
@@ -87,7 +97,7 @@ def add(
     own = share(adapted, part // shares, groups)
     own_shrunk = shrunk[part % shares * adapted + own.start :]
     padded_inputs = _pieces(x.shape[1], LANES) * LANES
-    for slot in range(len(weights)):
+    for slot in range(_slot_at(starts, own.start), _slot_at(starts, own.stop - 1) + 1):
         rows = order[max(own.start, starts[slot]) : min(own.stop, starts[slot + 1])]
         if len(rows) == 0:
             continue

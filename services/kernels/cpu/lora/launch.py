@@ -1,13 +1,14 @@
 """The cpu backend's `LoraKernels`, and the packing of adapters' weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.cpu.huge_pages import HugePages
 from transom.services.kernels.cpu.intrinsics import LANES
 from transom.services.kernels.cpu.jit import Array
@@ -72,3 +73,9 @@ class CpuLora:
         rows = LoraRows(np.empty_like(row_slots), np.empty(slots + 1, np.int32))
         self.team.launch(kernels.group, row_slots, *rows)
         return rows
+
+    def compile(self) -> None:
+        # The backend's team and memory are for the thread that runs steps.
+        own = replace(self, team=Team(FixedCores(1)), memory=HugePages())
+        x, out = np.zeros((2, 1, 1), np.float32)
+        own.table(1, 1, [1], 1).add(x, out, own.group(np.zeros(1, np.int32), 1))
