@@ -6,6 +6,7 @@ import torch
 
 from gpu_check.answers import check_streams
 from gpu_check.setting import row
+from support import draft_cases
 from support import recurrent_cases as cases
 from support.checkpoints import build_checkpoint
 from transom.services.kernels.triton.recurrent import TritonRecurrent
@@ -27,6 +28,8 @@ def check_scans(setting):
         for alter in setting.pick([None, cases.with_a_repeated_token], [None]):
             cases.check_scan(scan, shape, dtype, spans, device, alter)
         cases.check_padding(scan, shape, dtype, device)
+        streams = setting.pick(draft_cases.STREAMS, [(3, 1, 1)])
+        draft_cases.check_recurrent_drafts(TritonRecurrent(dtype), shape, dtype, streams, device)
     for other in setting.pick([torch.float16, torch.float32], []):
         for shape in published("qwen3.5-27b", "nemotron-3-nano").values():
             cases.check_scan(TritonRecurrent(other).scan, shape, other, spans, device)

@@ -33,6 +33,7 @@ def check_kernels(setting):
         kernel_cases.check_store(backend, shape, spans)
     for name in ODD_COMPRESSIONS[: setting.pick(None, 1)]:
         cases.check_compress(backend, cases.COMPRESSIONS[name], spans)
+        cases.check_compress(backend, cases.COMPRESSIONS[name], spans, has_drafts=True)
     # The long ones have more entries than the top-k has lanes.
     long_spans = setting.pick([(19_999, 20_000), *spans, (9000, 9100)], spans)
     for name in ODD_SELECTIONS[: setting.pick(None, 1)]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from support import compile_ahead, real_widths, stripe_cases
+from support import compile_ahead, draft_cases, real_widths, stripe_cases
 from support import sparse_cases as cases
 
 
@@ -23,6 +23,7 @@ def attend_to_stripe(ranks, backend, case, spans):
 def compress(backend, case, spans):
     series, layer, caches = cases.compress_inputs(backend, case, spans)
     backend.sparse.compress(series, layer, caches.batch(), caches.pools)
+    backend.sparse.compress(series, layer, draft_cases.as_drafts(caches.batch()), caches.pools)
 
 
 def select(backend, case, spans):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from support.draft_cases import as_drafts
 from support.kernel_cases import assert_close, assert_same_kv, random, reference_for, spread_out
 from transom.services.kernels.batch import LayerSlot, flat_batch
 from transom.services.kernels.quantization import kv_rows
@@ -228,12 +229,12 @@ def compress_inputs(backend, case, spans):
     return 2 * random(backend, (caches.ends - caches.starts).sum(), count * case.size), layer, caches
 
 
-def check_compress(backend, case, spans=RAGGED):
+def check_compress(backend, case, spans=RAGGED, has_drafts=False):
     reference = reference_for(backend)
     series, layer, caches = compress_inputs(backend, case, spans)
     batch, ours, theirs = caches.batch(), caches.copy_of_pools(), caches.pools
     reference.sparse.compress(series, layer, batch, theirs)
-    backend.sparse.compress(series, layer, batch, ours)
+    backend.sparse.compress(series, layer, as_drafts(batch) if has_drafts else batch, ours)
     entries, buffers = layer.entries.slot.group, layer.buffers[0].group
     assert_same_kv(ours[entries], theirs[entries], layer.entries.kv_format, backend.dtype)
     torch.testing.assert_close(ours[buffers], theirs[buffers], atol=0, rtol=0, equal_nan=True)

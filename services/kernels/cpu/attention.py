@@ -2,7 +2,8 @@
 
 A task is a run of one sequence's tokens and one KV head. Its rows, one for each token and query head
 of the group, share every load of K and V. Each score sums over the head in order, and each output over
-the keys in order, with an exact zero as the weight of a key that the row does not see.
+the keys in order, with an exact zero as the weight of a key that the row does not see. A stream's drafts join
+its task, as if they were a chunk.
 
 On a context rank the keys are those of its stripe, and are numbered within that.
 """
@@ -26,7 +27,7 @@ from transom.services.kernels.cpu.intrinsics import (
 )
 from transom.services.kernels.cpu.jit import Array, helper, kernel
 from transom.services.kernels.cpu.narrow_kv.rows import RowFormat
-from transom.services.kernels.cpu.paging import Paging, PagingFields, locate, read_row
+from transom.services.kernels.cpu.paging import Paging, PagingFields, count_drafts, locate, read_row
 from transom.services.kernels.cpu.rows import exp
 from transom.services.kernels.cpu.stripes import StripeFields, is_cut, keys_before
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
@@ -185,6 +186,7 @@ def attend(
     positions: Array,
     visible_ends: Array,
     query_starts: Array,
+    draft_depths: Array | None,
     window: int,
     is_chunked: bool,
     scale: float,
@@ -215,12 +217,15 @@ def attend(
     task_tokens = len(rows) // group
     task_number = -1
     for sequence in range(len(query_starts) - 1):
+        if draft_depths is not None and draft_depths[sequence]:
+            continue
+        end_token = query_starts[sequence + 1] + count_drafts(draft_depths, sequence)
         for kv_head in range(kv_heads):
-            for first_token in range(query_starts[sequence], query_starts[sequence + 1], task_tokens):
+            for first_token in range(query_starts[sequence], end_token, task_tokens):
                 task_number += 1
                 if task_number % threads != part:
                     continue
-                tokens = min(task_tokens, query_starts[sequence + 1] - first_token)
+                tokens = min(task_tokens, end_token - first_token)
                 position = positions[first_token]
                 first_head = kv_head * group
                 first_key = _first_key(stripe, position, window, is_chunked)

@@ -244,6 +244,7 @@ class CpuBackend:
             batch.positions,
             _NO_INDICES if batch.visible_ends is None else batch.visible_ends,
             batch.query_starts,
+            batch.draft_depths,
             layer.window or _NO_WINDOW,
             layer.is_chunked,
             layer.scale,

@@ -68,6 +68,16 @@ def locate(paging: Paging, sequence: int, block: int) -> tuple[Array, int]:
     return _moved(paging.first_page, page * paging.page_stride), layer
 
 
+@helper
+def count_drafts(draft_depths: Array | None, sequence: int) -> int:
+    """How many drafts follow a sequence that is not one itself. They have its block table."""
+    drafts = 0
+    if draft_depths is not None:
+        while sequence + drafts + 1 < len(draft_depths) and draft_depths[sequence + drafts + 1]:
+            drafts += 1
+    return drafts
+
+
 def _by_format(for_wide: Callable[..., None], for_narrow: Callable[..., None]) -> Callable[..., None]:
     """Make a helper that is `for_wide` if its first argument is None. Numba compiles only the one that a pool needs."""
 

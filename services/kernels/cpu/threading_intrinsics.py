@@ -14,7 +14,7 @@ from transom.services.kernels.cpu.jit import intrinsic
 _PART_RUNNER = ir.FunctionType(ir.VoidType(), [I64, I64])
 # Numba's functions take pointers for their result and their exception, and then their own arguments, flattened.
 _OWN_ARGUMENTS = 2
-MOST_ARGUMENT_WORDS = 224
+MOST_ARGUMENT_WORDS = 288
 
 
 def _word(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -3,23 +3,31 @@
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from support import draft_cases
 from support import recurrent_cases as cases
+from transom.services.engine.speculation.config import MOST_DRAFTS
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.cpu.recurrent import CpuRecurrent
+from transom.services.kernels.cpu.recurrent.scan import RUN_TOKENS
 from transom.services.kernels.cpu.team import Team
 
 # Each dtype compiles the kernel again.
 DTYPES = [torch.float32, *(pytest.param(dtype, marks=pytest.mark.wide) for dtype in (torch.bfloat16, torch.float16))]
 
 
+def with_arrays(fields):
+    return replace(fields, **{name: value.numpy() for name, value in vars(fields).items() if torch.is_tensor(value)})
+
+
 def as_arrays(projected, layer, batch, pool):
-    arrays = {name: value.numpy() for name, value in vars(layer).items() if torch.is_tensor(value)}
-    return projected.float().numpy(), replace(layer, **arrays), batch.converted(torch.Tensor.numpy), pool.numpy()
+    layer = replace(with_arrays(layer), drafts=layer.drafts and with_arrays(layer.drafts))
+    return projected.float().numpy(), layer, batch.converted(torch.Tensor.numpy), pool.numpy()
 
 
 def scan(dtype, threads, *arguments):
@@ -48,6 +56,21 @@ def test_chunks_batches_and_threads_change_no_bit(name, dtype):
         outputs.append(scan(dtype, 1, projected[1 + start : 1 + end], layer, chunk, alone))
     assert torch.cat(outputs).equal(together[1:101])
     assert alone[tables[1]].equal(pool[tables[1]])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("name", cases.SHAPES)
+def test_drafts_give_the_bits_of_single_steps_and_only_accepted_ones_stay(name, dtype):
+    def keep_drafts(drafts, runs, last_rows, pool):
+        arrays = with_arrays(drafts), with_arrays(runs), last_rows.numpy(), pool.numpy()
+        CpuRecurrent(Team(FixedCores(2)), dtype).keep_drafts(*arrays)
+
+    kernels = SimpleNamespace(scan=partial(scan, dtype, 2), keep_drafts=keep_drafts)
+    draft_cases.check_recurrent_drafts(kernels, cases.SHAPES[name], dtype, is_cpu_backend=True)
+
+
+def test_one_run_holds_the_most_drafts():
+    assert MOST_DRAFTS <= RUN_TOKENS
 
 
 def test_a_replay_follows_the_batch():

@@ -56,6 +56,11 @@ def test_compression_matches_torch(case):
     cases.check_compress(CpuOnTensors(threads=2), case)
 
 
+def test_a_draft_reads_the_rows_before_it_from_the_step():
+    """Another thread may not have kept them yet. Here their blocks are scratch, so that they never are."""
+    cases.check_compress(CpuOnTensors(threads=2), cases.COMPRESSIONS["overlap"], [(6, 29)], has_drafts=True)
+
+
 @pytest.mark.parametrize("case", each_of(cases.SELECTIONS, cases.PUBLISHED_SELECTIONS))
 def test_selection_matches_torch(case):
     cases.check_select(CpuOnTensors(threads=2), case, cases.RAGGED + cases.LOPSIDED)

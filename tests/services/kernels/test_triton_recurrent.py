@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import draft_cases
 from support import recurrent_cases as cases
 from support.interpreted_bfloat16 import teach_bfloat16
 from support.interpreted_tf32 import teach_tf32
@@ -19,6 +20,7 @@ from transom.services.kernels.triton.recurrent import TritonRecurrent
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 KERNELS = {"step_delta", "step_mamba2", "finish_mamba2", "convolve", "weigh_chunks", "scan_chunks", "normalize"}
+KERNELS |= {"step_delta_drafts", "keep_drafts"}
 SHORT = ((9, 10), (0, 1), (0, 19), (8, 9), (63, 65))
 MAP_NORESERVE = 0x4000  # which mmap names only from Python 3.13
 
@@ -62,6 +64,20 @@ def test_chunks_stay_accurate_on_hard_inputs(monkeypatch, rule, alter, dtype):
 @pytest.mark.parametrize("rule", ["delta", "mamba2"])
 def test_rows_that_pad_a_graph_leave_the_state_alone(kernels, rule):
     cases.check_padding(kernels(torch.float32).scan, cases.Shape(rule, 1, 1, 8, 4), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "shape", "dtype"),
+    [
+        (TorchRecurrent, cases.SHAPES["tiny-delta"], torch.float32),
+        wide(TorchRecurrent, cases.SHAPES["mamba2"], torch.bfloat16),
+        wide(TritonRecurrent, cases.Shape("delta", 1, 2, 8, 12), torch.float16),
+        wide(TritonRecurrent, cases.Shape("mamba2", 1, 1, 130, 40, width=5), torch.float32),
+    ],
+)
+def test_drafts_give_what_single_steps_do_and_only_accepted_ones_stay(kernels, shape, dtype):
+    streams = draft_cases.STREAMS if kernels is TorchRecurrent else draft_cases.FEW_STREAMS
+    draft_cases.check_recurrent_drafts(kernels(dtype), shape, dtype, streams)
 
 
 @pytest.mark.wide

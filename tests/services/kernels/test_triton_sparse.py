@@ -52,8 +52,10 @@ def test_compressors_match_torch(name):
 
 
 @pytest.mark.wide
-def test_a_compressor_keeps_nothing_in_scratch():
-    cases.check_compress(triton(torch.float32), cases.COMPRESSIONS["overlap"], [(6, 29)])
+@pytest.mark.parametrize("has_drafts", [False, True])
+def test_a_compressor_keeps_nothing_in_scratch(has_drafts):
+    """So drafts pass only if they read the rows before them from the step, as they must where programs run at once."""
+    cases.check_compress(triton(torch.float32), cases.COMPRESSIONS["overlap"], [(6, 29)], has_drafts)
 
 
 @pytest.mark.parametrize("name", names(cases.SELECTIONS, "ties"))

@@ -131,4 +131,6 @@ class SpeculativeRunner(ModelRunner):
 
     def _resolved(self, batch: Batch[Tensor]) -> Batch[Tensor]:
         tokens, positions = self._pending.resolve(batch.tokens, batch.positions)
-        return replace(batch, tokens=tokens, positions=positions)
+        # The host has worked these out from its own positions, so a row would see the KV of rejected drafts.
+        ends = None if batch.visible_ends is None else batch.visible_ends + (positions - batch.positions)
+        return replace(batch, tokens=tokens, positions=positions, visible_ends=ends)

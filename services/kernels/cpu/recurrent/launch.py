@@ -1,14 +1,15 @@
-"""Launches the kernel. Numba compiles it at the first launch, so other models never wait for it."""
+"""Launches the kernels. Numba compiles each at its first launch, so other models never wait for them."""
 
 import numpy as np
 import torch
 
 from transom.services.kernels.batch import Batch
 from transom.services.kernels.cpu.jit import Array
+from transom.services.kernels.cpu.recurrent.drafts import Updates, keep_drafts
 from transom.services.kernels.cpu.recurrent.scan import RUN_TOKENS, Layer, Scratch, scan
 from transom.services.kernels.cpu.recurrent.strips import STRIP
 from transom.services.kernels.cpu.team import Team
-from transom.services.kernels.recurrent import Recurrence
+from transom.services.kernels.recurrent import DraftRuns, DraftUpdates, Recurrence
 
 _STORED_AS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
 _NO_VECTOR = np.empty(0, np.float32)
@@ -32,6 +33,8 @@ class CpuRecurrent:
             tuple(layer.slot),
             batch.positions,
             batch.query_starts,
+            batch.draft_depths,
+            None if layer.drafts is None else _arrays_of(layer.drafts),
             batch.table_offsets[layer.slot.group],
             batch.page_table,
             pool.view(np.float32),
@@ -40,6 +43,23 @@ class CpuRecurrent:
             out,
         )
         return out
+
+    def keep_drafts(self, drafts: DraftUpdates[Array], runs: DraftRuns[Array], last_rows: Array, pool: Array) -> None:
+        self._team.launch(
+            keep_drafts,
+            _arrays_of(drafts),
+            tuple(drafts.slot),
+            drafts.tail_tokens,
+            runs.first_rows,
+            last_rows,
+            runs.pages,
+            pool.view(np.float32),
+            pool.view(_STORED_AS[self._dtype]),
+        )
+
+
+def _arrays_of(drafts: DraftUpdates[Array]) -> Updates:
+    return drafts.inputs, drafts.keys, drafts.updates, drafts.decays
 
 
 def _for_numba(layer: Recurrence[Array]) -> Layer:
@@ -70,8 +90,9 @@ def _new_scratch(threads: int, tail_tokens: int, key_size: int, value_channels: 
         inputs=for_each_thread(tail_tokens + RUN_TOKENS, channels),
         qkv=for_each_thread(RUN_TOKENS, channels + STRIP),
         y=for_each_thread(RUN_TOKENS, value_channels + STRIP),
+        updates=for_each_thread(RUN_TOKENS, value_channels + STRIP),
         gates=for_each_thread(2, RUN_TOKENS),
         strip=for_each_thread(key_size * STRIP),
-        vectors=for_each_thread(3, STRIP),
+        vectors=for_each_thread(2, STRIP),
         squares=for_each_thread(channels),
     )

@@ -3,6 +3,8 @@
 A task is one sequence and one key head, so it owns a tail and all that Mamba-2 normalizes together. It takes its tokens
 in runs: it convolves a run, takes each strip of each matrix through it, and normalizes the results. A strip is read
 from the pool for a run's first token and written there for its last. In between it stays in the first-level cache.
+
+A stream's drafts are one more run of its task, which writes nothing to the pool.
 """
 
 import math
@@ -13,13 +15,15 @@ from numpy import float32
 
 from transom.services.kernels.cpu.intrinsics import fma, narrow, total, widen
 from transom.services.kernels.cpu.jit import Array, helper, kernel
+from transom.services.kernels.cpu.paging import count_drafts
+from transom.services.kernels.cpu.recurrent.drafts import Updates, note_decays, note_run
 from transom.services.kernels.cpu.recurrent.strips import STRIP, read_strip, update_strip
 from transom.services.kernels.cpu.rows import exp
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
 from transom.services.kernels.recurrent import L2NORM_EPSILON, StateSlot
 
-RUN_TOKENS = 32
+RUN_TOKENS = 32  # A stream's drafts must fit in one run.
 _STRIP_ROW_BYTES = 4 * STRIP
 _LINEAR_SOFTPLUS = 20.0  # above this, softplus(x) is x in float32
 
@@ -43,17 +47,18 @@ class Layer(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's, for a run. Rows of `qkv` and `y` have room for a last strip that is not whole."""
+    """One thread's, for a run. Rows of `qkv`, `y` and `updates` have room for a last strip that is not whole."""
 
     inputs: Array
     """The tail, and then the run's inputs to the convolution."""
     qkv: Array
     y: Array
+    updates: Array
     gates: Array
     """(2, tokens): one value head's decays, and the rates at which it writes."""
     strip: Array
     vectors: Array
-    """(3, STRIP): zeros, what a strip recalls of a key, and its update."""
+    """(2, STRIP): zeros, and what a strip recalls of a key."""
     squares: Array
 
 
@@ -82,7 +87,7 @@ def _channels_of(layer: Layer, key_head: int, which: int) -> tuple[int, int, int
 
 @helper
 def _take_inputs(projected: Array, layer: Layer, key_head: int, tail: Array, is_new: bool, inputs: Array) -> None:
-    """Fill `inputs`, and advance the tail."""
+    """Fill `inputs`."""
     channels = inputs.shape[1]
     tail_tokens = len(layer.convolution) - 1
     oldest = inputs.reshape(inputs.size)
@@ -95,8 +100,13 @@ def _take_inputs(projected: Array, layer: Layer, key_head: int, tail: Array, is_
             target = inputs[tail_tokens + token, own_start:]
             for i in range(size):
                 target[i] = widen(narrow(source[i], tail))
-    newest = oldest[len(projected) * channels :]
-    for i in range(tail_tokens * channels):
+
+
+@helper
+def _advance_tail(tokens: int, layer: Layer, inputs: Array, tail: Array) -> None:
+    channels = inputs.shape[1]
+    newest = inputs.reshape(inputs.size)[tokens * channels :]
+    for i in range((len(layer.convolution) - 1) * channels):
         tail[i] = narrow(newest[i], tail)
 
 
@@ -155,7 +165,6 @@ def _scan_strip(
     """Take the strip `source` through a run, and leave it in `target`. `column` is its place in `y`."""
     rows = layer.key_size
     recalled = scratch.vectors[1]
-    update = scratch.vectors[2]
     # The first token's passes prefetch as many bytes as the strip has.
     pace = _STRIP_ROW_BYTES
     if layer.is_delta:
@@ -168,6 +177,7 @@ def _scan_strip(
         value = query[2 * rows + column :]
         decay = scratch.gates[0, token]
         rate = scratch.gates[1, token]
+        update = scratch.updates[token, column:]
         for i in range(STRIP):
             update[i] = rate * (value[i] - decay * recalled[i] if layer.is_delta else value[i])
         is_last = token == tokens - 1
@@ -197,7 +207,14 @@ def _copy_columns(
 
 @helper
 def _scan_matrix(
-    tokens: int, layer: Layer, first_column: int, matrix: Array, is_new: bool, upcoming: int, scratch: Scratch
+    tokens: int,
+    layer: Layer,
+    first_column: int,
+    matrix: Array,
+    is_new: bool,
+    are_drafts: bool,
+    upcoming: int,
+    scratch: Scratch,
 ) -> None:
     """Take a matrix through a run, and meanwhile prefetch the one at `upcoming`."""
     rows = layer.key_size
@@ -212,9 +229,12 @@ def _scan_matrix(
             target_stride = STRIP
         source = scratch.vectors[0] if is_new else target
         source_stride = 0 if is_new else target_stride
+        if are_drafts:
+            target = scratch.strip
+            target_stride = STRIP
         ahead = upcoming + 4 * rows * column
         _scan_strip(tokens, layer, first_column + column, source, source_stride, target, target_stride, ahead, scratch)
-        if columns < STRIP:
+        if columns < STRIP and not are_drafts:
             _copy_columns(rows, columns, scratch.strip, STRIP, matrix[column:], layer.value_size)
 
 
@@ -270,6 +290,8 @@ def scan(
     slot_fields: tuple[int, ...],
     positions: Array,
     query_starts: Array,
+    draft_depths: Array | None,
+    drafts: Updates | None,
     table_offsets: Array,
     page_table: Array,
     matrix_pool: Array,
@@ -283,11 +305,15 @@ def scan(
     if part == UNSPLIT:
         return run_parts(team, this_call(), min(threads, tasks))
     slot = StateSlot(*slot_fields)
-    inputs, qkv, y, gates, strip, vectors, squares = all_scratch
-    scratch = Scratch(inputs[part], qkv[part], y[part], gates[part], strip[part], vectors[part], squares[part])
+    inputs, qkv, y, updates, gates, strip, vectors, squares = all_scratch
+    scratch = Scratch(
+        inputs[part], qkv[part], y[part], updates[part], gates[part], strip[part], vectors[part], squares[part]
+    )
     tail_size = (len(layer.convolution) - 1) * inputs.shape[2]
     for task in range(part, tasks, threads):
         sequence, key_head = divmod(task, layer.key_heads)
+        if draft_depths is not None and draft_depths[sequence]:
+            continue
         table = page_table[table_offsets[sequence] :]
         column, place = divmod(slot.first_tail + key_head, slot.tails_per_page)
         tail = tail_pool[table[slot.tail_column + column], place * tail_size :]
@@ -295,11 +321,16 @@ def scan(
         next_table = page_table[table_offsets[next_sequence] :]
         next_tasks_matrix = _locate_matrix(next_table, slot, layer, next_key_head * layer.heads_per_key)
 
+        first = query_starts[sequence]
         end = query_starts[sequence + 1]
-        for first in range(query_starts[sequence], end, RUN_TOKENS):
-            run = projected[first : min(end, first + RUN_TOKENS)]
+        drafts_end = end + count_drafts(draft_depths, sequence)
+        while first < drafts_end:
+            are_drafts = first == end
+            run = projected[first : drafts_end if are_drafts else min(end, first + RUN_TOKENS)]
             is_new = positions[first] == 0
             _take_inputs(run, layer, key_head, tail, is_new, scratch.inputs)
+            if not are_drafts:
+                _advance_tail(len(run), layer, scratch.inputs, tail)
             _convolve(len(run), layer, key_head, scratch)
             for index in range(layer.heads_per_key):
                 head = key_head * layer.heads_per_key + index
@@ -309,5 +340,11 @@ def scan(
                 page, start = _locate_matrix(table, slot, layer, head + 1) if has_more else next_tasks_matrix
                 upcoming: Any = np.int64(matrix_pool[page, start:].ctypes.data)
                 _compute_gates(run, layer, head, scratch.gates)
-                _scan_matrix(len(run), layer, index * layer.value_size, matrix, is_new, upcoming, scratch)
+                _scan_matrix(len(run), layer, index * layer.value_size, matrix, is_new, are_drafts, upcoming, scratch)
+                if are_drafts:
+                    note_decays(drafts, first, slot.first_matrix + head, scratch.gates[0, : len(run)])
+            if are_drafts:
+                own_inputs = scratch.inputs[len(layer.convolution) - 1 :][: len(run)]
+                note_run(drafts, first, slot.first_tail + key_head, own_inputs, scratch.qkv, scratch.updates)
             _finish(run, layer, key_head, scratch, out[first:])
+            first += len(run)

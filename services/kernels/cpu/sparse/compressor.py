@@ -108,6 +108,7 @@ def compress(
     positions: Array,
     sequence_of_token: Array,
     query_starts: Array,
+    draft_depths: Array | None,
     position_bias: Array,
     norm_weight: Array,
     epsilon: float,
@@ -129,6 +130,9 @@ def compress(
     for token in share(len(series), part, parts):
         sequence = sequence_of_token[token]
         first_token = query_starts[sequence]
+        if draft_depths is not None:
+            # The rows before a draft are of this step too, and may not be in the buffers yet.
+            first_token -= draft_depths[sequence]
         tokens = _Tokens(Paging(*buffer_fields), buffer_slots, sequence, positions[first_token], series[first_token:])
         _keep(tokens, positions[token])
         entry, place = divmod(positions[token], rate)

@@ -48,6 +48,7 @@ class CpuSparse:
             batch.positions,
             batch.sequence_of_token,
             batch.query_starts,
+            batch.draft_depths,
             layer.position_bias.reshape(layer.entries.tokens_per_entry, -1, size),
             layer.norm_weight,
             float(layer.norm_epsilon),

@@ -7,16 +7,17 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from transom.services.kernels.batch import Batch
-from transom.services.kernels.recurrent import Recurrence
+from transom.services.kernels.recurrent import DraftRuns, DraftUpdates, Recurrence
 from transom.services.kernels.triton.recurrent import decode, prefill
+from transom.services.kernels.triton.recurrent.drafts import Drafts, keep_drafts
 from transom.services.kernels.triton.recurrent.prefill import Chunks
-from transom.services.kernels.triton.recurrent.state import Geometry, States
+from transom.services.kernels.triton.recurrent.state import BlockShape, Geometry, States
 from transom.services.kernels.triton.recurrent.tokens import Weights
 from transom.services.kernels.triton.tiles import SMALLEST_TILE, padded
 
 _STATE_IN_A_WARP = 2048  # 64 registers of each thread
 _STEP_WARPS = 4
-_WEIGHING_REGISTERS = 168  # Left to itself, ptxas spills to stay within 128.
+_MORE_REGISTERS = 168  # Left to itself, ptxas spills to stay within 128.
 _SCAN_STAGES = 2
 _CONVOLVED_ROWS = 16
 _NORMALIZED_AT_ONCE = 1024
@@ -57,10 +58,55 @@ class TritonRecurrent:
         weights = Weights(*(getattr(layer, name) for name in Weights._fields))
         out = projected.new_empty(len(projected), layer.value_heads * layer.value_size)
         if batch.decodes:
-            _decode(slot, projected, weights, batch.decodes, shape, out)
+            drafts = (
+                None
+                if layer.drafts is None or batch.draft_depths is None
+                else _drafts(layer.drafts, batch.draft_depths)
+            )
+            _decode(slot, projected, weights, batch.decodes, drafts, shape, out)
         if batch.decodes < len(projected):
             _prefill(slot, projected, weights, batch, shape, out)
         return out
+
+    def keep_drafts(
+        self, drafts: DraftUpdates[Tensor], runs: DraftRuns[Tensor], last_rows: Tensor, pool: Tensor
+    ) -> None:
+        states = States(pool.view(torch.float32), pool.view(self._dtype), runs.pages)
+        shape = _block_shape(drafts, states)
+        streams, pages_per_block = runs.pages.shape
+        columns = _step_columns(shape)
+        tiles = drafts.updates.shape[1] * cdiv(shape.value_size, columns)
+        keep_drafts[tiles, streams](
+            states, pages_per_block, _drafts(drafts), runs.first_rows, last_rows, shape, columns, num_warps=_STEP_WARPS
+        )
+
+
+def _drafts(drafts: DraftUpdates[Tensor], depths: Tensor | None = None) -> Drafts:
+    return Drafts(depths, drafts.inputs, drafts.keys, drafts.updates, drafts.decays, tails=drafts.keys.shape[1])
+
+
+def _block_shape(drafts: DraftUpdates[Tensor], states: States) -> BlockShape:
+    _, tails, key_size = drafts.keys.shape
+    _, matrices, value_size = drafts.updates.shape
+    return BlockShape(
+        heads_per_key=matrices // tails,
+        key_size=key_size,
+        padded_key=padded(key_size),
+        value_size=value_size,
+        padded_value=padded(value_size),
+        tail_tokens=drafts.tail_tokens,
+        padded_width=next_power_of_2(drafts.tail_tokens + 1),
+        tail_channels=drafts.inputs.shape[2],
+        page_floats=states.matrices.stride(0),
+        page_items=states.tails.stride(0),
+        matrices_per_page=drafts.slot.matrices_per_page,
+        tails_per_page=drafts.slot.tails_per_page,
+        tail_column=drafts.slot.tail_column,
+    )
+
+
+def _step_columns(shape: Geometry | BlockShape) -> int:
+    return min(shape.padded_value, max(SMALLEST_TILE, _STEP_WARPS * _STATE_IN_A_WARP // shape.padded_key))
 
 
 def _geometry(layer: Recurrence[Tensor], states: States, projected: Tensor) -> Geometry:
@@ -88,17 +134,27 @@ def _geometry(layer: Recurrence[Tensor], states: States, projected: Tensor) -> G
     )
 
 
-def _decode(slot: _Slot, projected: Tensor, weights: Weights, decodes: int, shape: Geometry, out: Tensor) -> None:
+def _decode(
+    slot: _Slot, projected: Tensor, weights: Weights, decodes: int, drafts: Drafts | None, shape: Geometry, out: Tensor
+) -> None:
     if shape.is_delta:
         warps = min(16, cdiv(shape.padded_key * shape.padded_value, _STATE_IN_A_WARP))
-        decode.step_delta[shape.key_heads, decodes](*slot, projected, weights, out, decodes, shape, num_warps=warps)
+        decode.step_delta[shape.key_heads, decodes](
+            *slot, projected, weights, out, decodes, drafts, shape, num_warps=warps
+        )
+        if drafts is not None:
+            grid = (shape.value_heads, decodes)
+            decode.step_delta_drafts[grid](*slot, projected, weights, out, drafts, shape, num_warps=warps)
         return
     y = out.new_empty((decodes, out.shape[1]), dtype=torch.float32)
-    columns = min(shape.padded_value, max(SMALLEST_TILE, _STEP_WARPS * _STATE_IN_A_WARP // shape.padded_key))
+    columns = _step_columns(shape)
     tiles = shape.value_heads * cdiv(shape.value_size, columns)
-    decode.step_mamba2[tiles, decodes](*slot, projected, weights, y, shape, columns, num_warps=_STEP_WARPS)
+    registers = None if drafts is None else _MORE_REGISTERS
+    decode.step_mamba2[tiles, decodes](
+        *slot, projected, weights, y, drafts, shape, columns, num_warps=_STEP_WARPS, maxnreg=registers
+    )
     norm_size = next_power_of_2(shape.heads_per_key * shape.value_size)
-    decode.finish_mamba2[shape.key_heads, decodes](*slot, projected, weights, y, out, shape, norm_size)
+    decode.finish_mamba2[shape.key_heads, decodes](*slot, projected, weights, y, out, drafts, shape, norm_size)
 
 
 def _prefill(
@@ -135,7 +191,7 @@ def _prefill(
         shape,
         tiles.chunk,
         tiles.precision,
-        maxnreg=_WEIGHING_REGISTERS,
+        maxnreg=_MORE_REGISTERS,
     )
     prefill.scan_chunks[shape.value_heads * cdiv(shape.value_size, tiles.columns), sequences - decodes](
         *slot,

@@ -21,9 +21,10 @@ class States(NamedTuple):
     tails: Tensor
     """The pool in the model's dtype."""
     page_table: Tensor
-    table_offsets: Tensor
-    positions: Tensor
-    query_starts: Tensor
+    table_offsets: Tensor | None = None
+    positions: Tensor | None = None
+    query_starts: Tensor | None = None
+    """`keep_drafts` has no batch, and so lacks these three."""
 
 
 class Geometry(NamedTuple):
@@ -49,6 +50,24 @@ class Geometry(NamedTuple):
     page_floats: int
     page_items: int
     """A page's size in the model's dtype."""
+    matrices_per_page: int
+    tails_per_page: int
+    tail_column: int
+
+
+class BlockShape(NamedTuple):
+    """The part of a Geometry that says where things are in a block, which is all that `keep_drafts` needs."""
+
+    heads_per_key: int
+    key_size: int
+    padded_key: int
+    value_size: int
+    padded_value: int
+    tail_tokens: int
+    padded_width: int
+    tail_channels: int
+    page_floats: int
+    page_items: int
     matrices_per_page: int
     tails_per_page: int
     tail_column: int

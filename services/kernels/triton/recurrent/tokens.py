@@ -83,14 +83,16 @@ def convolve_tokens(
 
 
 @triton.jit
-def convolve_token(inputs: Inputs, channels: Channels, weights: Weights, SHAPE: tl.constexpr) -> tl.tensor:
-    """The same for a sequence's only token. It loads all taps as one tile: given single rows, Triton would have each
+def convolve_token(
+    inputs: Inputs, token: tl.tensor, channels: Channels, weights: Weights, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The same for a single token. It loads all taps as one tile: given single rows, Triton would have each
     thread repeat the work for all the channels that it needs later.
     """
     taps = tl.arange(0, SHAPE.padded_width)
     places = weights.convolution + taps[:, None] * SHAPE.channels + channels.in_row[None, :]
     factors = tl.load(places, (taps <= SHAPE.tail_tokens)[:, None] & channels.inside[None, :], 0.0)
-    window = _load_inputs(inputs, taps - SHAPE.tail_tokens, channels, SHAPE).to(tl.float32)
+    window = _load_inputs(inputs, token + taps - SHAPE.tail_tokens, channels, SHAPE).to(tl.float32)
     return _activated(tl.sum(factors * window, 0)[None, :], channels, weights)
 
 

@@ -45,6 +45,7 @@ def compress(
     rotation: tl.tensor,
     sequence_of_token: tl.tensor,
     query_starts: tl.tensor,
+    draft_depths: tl.tensor | None,
     SHAPE: tl.constexpr,
     BUFFER: tl.constexpr,
     POOLING: tl.constexpr,
@@ -67,6 +68,9 @@ def compress(
         return
 
     step_start = position - (token - tl.load(query_starts + sequence))
+    if draft_depths is not None:
+        # The rows before a draft are of this step too, and may not be in the buffers yet.
+        step_start -= tl.load(draft_depths + sequence)
     step = (own_series, position, step_start)
     first_token = position + 1 - RATE
     zeros = tl.zeros(dims.shape, tl.float32)

@@ -71,6 +71,7 @@ class TritonSparse:
             layer.rotation,
             batch.sequence_of_token,
             batch.query_starts,
+            batch.draft_depths,
             geometry_of(entries, pools),
             buffer,
             compressor.Pooling(rate, len(places) // 2, layer.rotation.shape[1] // 2, tokens_at_once),
