@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from adapters import lora
 from against_llama import alone, cores, mixed, quantized
 from against_transformers import recurrent
 from calls import calls
@@ -36,7 +37,8 @@ def routing(setup):
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
 AGAINST_OTHERS = (recurrent, cores, quantized, perplexity, alone, mixed)
-PARTS = {part.__name__: part for part in (*OUR_OWN, stages, stripes, sparse, lookup, drafting, *AGAINST_OTHERS)}
+WITH_AND_WITHOUT = (stages, stripes, sparse, lookup, drafting, lora)
+PARTS = {part.__name__: part for part in (*OUR_OWN, *WITH_AND_WITHOUT, *AGAINST_OTHERS)}
 
 
 def main():

@@ -12,7 +12,6 @@ from typing import Generic, NamedTuple, Protocol
 
 from torch import Tensor
 
-from transom.services.kernels.batch import NO_ADAPTER as NO_ADAPTER
 from transom.services.kernels.batch import Array
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from support.kernel_cases import assert_close, random, reference_for
-from transom.services.kernels.lora import NO_ADAPTER, LoraWeights
+from transom.services.kernels.batch import NO_ADAPTER
+from transom.services.kernels.lora import LoraWeights
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,8 @@ def check_lora(backend, adapters, row_slots, out_dtype=None):
 
 
 def launch_lora(backend):
-    """Both tiles, for compiling ahead."""
-    for adapters in (
-        LLAMA_8B_LAYER[0],
-        LLAMA_8B_LAYER[-1],
-        ADAPTERS["high-rank"],
-        ADAPTERS["uneven"],
-        ADAPTERS["many-slots"],
-    ):
+    """Both tiles, for compiling ahead. These are the cases that come closest to spilling."""
+    for adapters in (LLAMA_8B_LAYER[-1], ADAPTERS["high-rank"], ADAPTERS["uneven"]):
         table = backend.lora.table(len(adapters.ranks), adapters.inputs, adapters.outputs, adapters.most_rank)
         for rows in (8, 300):
             grouped = backend.lora.group(mixed_slots(adapters, rows), len(adapters.ranks))

@@ -7,7 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from transom.services.kernels.lora import NO_ADAPTER, LoraRows, LoraTable, LoraWeights
+from transom.services.kernels.batch import NO_ADAPTER
+from transom.services.kernels.lora import LoraRows, LoraTable, LoraWeights
 
 
 def _send(source: Tensor, target: Tensor) -> None:

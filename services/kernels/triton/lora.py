@@ -33,19 +33,19 @@ class LoraTile(NamedTuple):
 
     rows: int
     rank_bytes: int
-    depth_bytes: int
-    """Of each row, in a turn of `shrink`'s loop."""
+    depth: int
+    """The inputs in a turn of `shrink`'s loop."""
     most_splits: int
     column_bytes: int
 
 
-DECODE_TILE = LoraTile(rows=SMALLEST_TILE, rank_bytes=32, depth_bytes=512, most_splits=16, column_bytes=512)
-CHUNK_TILE = LoraTile(rows=64, rank_bytes=64, depth_bytes=128, most_splits=4, column_bytes=256)
+DECODE_TILE = LoraTile(rows=SMALLEST_TILE, rank_bytes=32, depth=256, most_splits=16, column_bytes=512)
+CHUNK_TILE = LoraTile(rows=64, rank_bytes=64, depth=64, most_splits=4, column_bytes=256)
 
 
 def _width(wanted: int, row_elements: int) -> int:
     """Rows that are no whole number of vectors need an address for each element, so a wide tile would spill."""
-    return _UNALIGNED_WIDTH if row_elements % _VECTOR_ELEMENTS else wanted
+    return min(wanted, _UNALIGNED_WIDTH) if row_elements % _VECTOR_ELEMENTS else wanted
 
 
 class TritonLoraTable(TorchLoraTable):
@@ -62,7 +62,8 @@ class TritonLoraTable(TorchLoraTable):
         tile = DECODE_TILE if len(x) <= _MOST_DECODE_ROWS else CHUNK_TILE
         tiles = most_tiles(len(x), slots, tile.rows)
         ranks_at_once = padded(min(tile.rank_bytes // itemsize, most_rank))
-        depth = _width(tile.depth_bytes // itemsize, inputs)
+        # Float32 gets no tensor cores, and so holds its operands in registers.
+        depth = _width(tile.depth if itemsize == 2 else tile.depth // 4, inputs)
         even_share = triton.cdiv(inputs, tile.most_splits * depth) * depth
         split_inputs = max(_LEAST_INPUTS_IN_A_SPLIT, even_share)
         splits = triton.cdiv(inputs, split_inputs)

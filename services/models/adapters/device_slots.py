@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from transom.services.kernels.backend import Backend, Layers
-from transom.services.kernels.batch import Array, Batch
-from transom.services.kernels.lora import NO_ADAPTER, LoraRows, LoraTable, LoraWeights
+from transom.services.kernels.batch import NO_ADAPTER, Array, Batch
+from transom.services.kernels.lora import LoraRows, LoraTable, LoraWeights
 from transom.services.models.adapters.adapter import Adapter, HostTensor
 from transom.services.models.adapters.targets import HEAD
 from transom.services.models.loading.cuts import Cut, Selection

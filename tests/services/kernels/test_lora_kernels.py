@@ -9,10 +9,11 @@ import torch
 
 from support import lora_cases as cases
 from support.cpu_on_tensors import on_arrays
+from transom.services.kernels.batch import NO_ADAPTER
 from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.kernels.cpu.team import Team
-from transom.services.kernels.lora import NO_ADAPTER, LoraWeights
+from transom.services.kernels.lora import LoraWeights
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.kernels.triton.backend import TritonBackend, chip_of
 

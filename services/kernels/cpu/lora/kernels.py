@@ -5,12 +5,12 @@ memory for each adapter, which is as long as its ranks make it. A module is what
 here that word means a thread's share.
 """
 
+from transom.services.kernels.batch import NO_ADAPTER
 from transom.services.kernels.cpu.intrinsics import LANES
 from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.lora.intrinsics import STRIP, TILE_ROWS, VECTORS, expand_tile, shrink_tile
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
-from transom.services.kernels.lora import NO_ADAPTER
 
 # These rows share a pass over the weights, and stay in the second-level cache meanwhile.
 _MOST_GROUP_ROWS = 16
