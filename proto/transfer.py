@@ -15,7 +15,7 @@ from transom.proto.codec import Message, ParentId, Priority, RequestId, Seconds
 from transom.proto.images import MAX_TILES, Tile
 from transom.proto.precision import EXACT, KvDtype, is_exact
 from transom.proto.prompt import Prompt
-from transom.proto.tokens import TokenBytes, token_buffer
+from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 
 ADDRESS_BYTES = 8
 PROOF_BYTES = 16
@@ -68,9 +68,20 @@ class RequestInfo(Message):
     kv_cache_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
     """The type of the receiver's pool."""
     link_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
+    drafter: str = Field(default="", exclude_if=not_)
+    """The identity of a drafter that both sides have, if `windows` has its groups. No hash depends on it."""
     tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
     adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
     """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
+
+    @property
+    def has_draft(self) -> bool:
+        return bool(self.drafter)
+
+    @property
+    def last_token(self) -> int:
+        """It is not prefilled, but a draft head's last row depends on it."""
+        return token_buffer(self.tokens[-BYTES_PER_TOKEN:])[0]
 
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""

@@ -1,7 +1,8 @@
 """Where the slices of a block are in one rank's pages. A block of KV has one part, and a state has two.
 
 What a slice holds depends only on the model and on both sides' shardings. How many caches or matrices a page has is
-each side's own affair, so neither needs to know that of the other, and unused room never travels.
+each side's own affair, so neither needs to know that of the other, and unused room never travels. A drafter makes
+a worker's pages smaller, but leaves the slices of the target's groups as they are.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -50,7 +51,7 @@ class KvPart:
 
     caches: int
     slice_caches: int
-    """It divides the caches, and on both workers the caches in a page and those that come before the part's."""
+    """It divides the caches, and those that come before the part's. Without a drafter, also those in a page."""
     caches_per_page: int
     sides: int
     tokens_per_block: int
@@ -61,6 +62,9 @@ class KvPart:
         return self.caches // self.slice_caches
 
     def cut(self, heads: int, tokens: int) -> Cut:
+        if self._crosses_pages:
+            piece = self._piece
+            return piece.cut(1, tokens)._replace(pieces=heads * self.slice_caches // piece.slice_caches)
         rows = self.slice_caches * self.sides
         repeats = heads
         if self.slice_caches == self.caches_per_page:  # One head's rows then go straight on with the next one's.
@@ -71,12 +75,30 @@ class KvPart:
         return Cut(tokens * self.token_bytes, rows, self._side_bytes, repeats, self._head_bytes)
 
     def places(self, heads: range, first_cache: int) -> Places:
+        if self._crosses_pages:
+            return self._places_of_pieces(heads, first_cache)
         first_caches = np.arange(first_cache, first_cache + self.caches, self.slice_caches)
         columns, caches_in_page = np.divmod(first_caches, self.caches_per_page)
         return Places(columns, heads.start * self._head_bytes + caches_in_page * self.sides * self._side_bytes)
 
     def of_caches(self, caches: int, slice_caches: int) -> Part:
         return replace(self, caches=caches, slice_caches=slice_caches)
+
+    def _places_of_pieces(self, heads: range, first_cache: int) -> Places:
+        """A slice travels head by head, as it lies in a page that has all of it. So each head is cut into pieces."""
+        of_first_head = self._piece.places(heads, first_cache)
+        columns, offsets = (each.reshape(self.slice_count(len(heads)), 1, -1) for each in of_first_head)
+        head_offsets = np.arange(len(heads))[:, None] * self._head_bytes
+        return Places(columns.repeat(len(heads), axis=1).ravel(), (offsets + head_offsets).ravel())
+
+    @property
+    def _crosses_pages(self) -> bool:
+        return self.caches_per_page % self.slice_caches != 0
+
+    @property
+    def _piece(self) -> "KvPart":
+        """The same with the largest slices that cross neither a page nor one of these."""
+        return replace(self, slice_caches=gcd(self.slice_caches, self.caches_per_page))
 
     @property
     def _side_bytes(self) -> int:
@@ -105,7 +127,8 @@ class JoinedPart:
         return self.slices
 
     def cut(self, heads: int, tokens: int) -> Cut:
-        return self.part.cut(heads, tokens)._replace(pieces=self.part.slice_count(heads) // self.slices)
+        cut = self.part.cut(heads, tokens)
+        return cut._replace(pieces=cut.pieces * self.part.slice_count(heads) // self.slices)
 
     def places(self, heads: range, first_cache: int) -> Places:
         return self.part.places(heads, first_cache)
@@ -195,17 +218,18 @@ class Geometry(NamedTuple):
 
 
 def slice_caches_for(stage_caches: Mapping[CacheSpec, int]) -> int:
-    """How many caches of KV travel as one piece, given the most that a stage has of each group.
+    """How many caches of KV travel as one piece, given the most that a stage has of each group of one model.
 
-    It divides the caches in a page. This is part of the wire protocol, so it follows from the specs.
+    This is part of the wire protocol, so it follows from the specs. The target and a drafter each have their own.
     """
     counts = [count for spec, count in stage_caches.items() if spec.can_rewind]
     return gcd(*counts) if len(counts) == 1 or have_one_shape(stage_caches) else 1
 
 
-def slice_caches_of(geometries: Iterable[Geometry], sharding: Sharding) -> int:
-    """The same for a worker with any sharding of this worker's model."""
-    return slice_caches_for({each.spec: max(map(len, sharding.by_stage(each.caches))) for each in geometries})
+def slice_caches_of(geometries: Iterable[Geometry], sharding: Sharding, is_draft: bool) -> int:
+    """The same for a worker with any sharding of this worker's model, or of its drafter."""
+    of_model = [each for each in geometries if each.spec.is_draft == is_draft]
+    return slice_caches_for({each.spec: max(map(len, sharding.by_stage(each.caches))) for each in of_model})
 
 
 def _finished_rows(positions: Collection[int], block_size: int, rate: int, length: int) -> int:

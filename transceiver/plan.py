@@ -68,7 +68,7 @@ class Plan:
         wanted: Sequence[Sequence[int]],
         length: int,
     ) -> None:
-        self._geometries = geometries
+        self.geometries = geometries
         self.sender = sender
         self.receiver = receiver
         self.stretches: list[Integers] = []
@@ -106,7 +106,8 @@ class Plan:
         self, geometry: Geometry, stretches: Stretches, pairings: Sequence[Pairing], first_number: int
     ) -> Iterator[_Bundle]:
         heads = pairings[0].heads
-        in_one_page = gcd(*(slice_caches_of(self._geometries, each) for each in (self.sender, self.receiver)))
+        is_draft = geometry.spec.is_draft
+        in_one_page = gcd(*(slice_caches_of(self.geometries, each, is_draft) for each in (self.sender, self.receiver)))
         alike = defaultdict(list)
         for pairing in pairings:
             piece_caches = gcd(in_one_page, pairing.sender.first_cache, pairing.receiver.first_cache, pairing.caches)
@@ -126,7 +127,7 @@ class Plan:
         """For each group, the stretches that a stage of the sender ships: all, or none if it lacks the group."""
         return [
             range(len(stretches) if self.sender.by_stage(geometry.caches)[stage] else 0)
-            for geometry, stretches in zip(self._geometries, self.stretches, strict=True)
+            for geometry, stretches in zip(self.geometries, self.stretches, strict=True)
         ]
 
     def stretches_before(self, group: int, token: int) -> int:
@@ -145,7 +146,7 @@ class Plan:
         first_tokens = self.stretches[group][stretches.start : stretches.stop]
         if not len(first_tokens):
             return []
-        finder = _Finder(self._geometries[group], group, side, self._sharding_of(side), first_tokens, pages)
+        finder = _Finder(self.geometries[group], group, side, self._sharding_of(side), first_tokens, pages)
         spans: list[Span] = []
         for bundle in self._bundles[group]:
             lanes = [lane for lane in bundle.lanes if stage is None or lane.pairing.sender.stage == stage]

@@ -29,7 +29,7 @@ from transom.services.engine.transfers import (
     TRANSFER_CAPABILITIES,
     concerned_by,
     geometries_on_link,
-    plan_of,
+    groups_on_link,
     sharding_of,
     spans_in,
 )
@@ -63,7 +63,7 @@ class Prefill:
     sequence: Sequence
     transfer: OutgoingTransfer
     wanted: list[tuple[int, ...]]
-    """For each group, the positions of the receiver's blocks."""
+    """For each group that travels, the positions of the receiver's blocks."""
     plan: Plan
     unsent: list[list[range]]
     """For each stage and group, the plan's stretches that have yet to be sent."""
@@ -134,7 +134,7 @@ class KvSender:
             self._refuse(route, request, fault)
             return
 
-        keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block)
+        keys = prompt_keys(prompt, engine.scope, engine.layout.tokens_per_block, engine.info.looks_ahead)
         receivers_keys = keys
         if (request.scope, request.tokens_per_block) != (engine.scope, keys.tokens_per_block):
             receivers_keys = prompt_keys(prompt, request.scope, request.tokens_per_block)
@@ -142,6 +142,7 @@ class KvSender:
         if fault:
             self._refuse(route, request, fault)
             return
+        keys.foresee(request.last_token)
         self._accept(route, request, keys, now)
 
     def _refuse(self, route: Route, request: RequestInfo, reason: str) -> None:
@@ -151,8 +152,9 @@ class KvSender:
     def _accept(self, route: Route, request: RequestInfo, keys: Keys, now: float) -> None:
         engine = self._engine
         receiver = sharding_of(request)
-        wanted = [request.windows[group.label].positions for group in engine.layout.groups]
-        plan = plan_of(engine, engine.sharding, receiver, wanted, len(keys.tokens), request.link_dtype)
+        wanted = [request.windows[group.label].positions for group in groups_on_link(engine, request.has_draft)]
+        geometries = geometries_on_link(engine, request.link_dtype, request.has_draft)
+        plan = Plan(geometries, engine.sharding, receiver, wanted, len(keys.tokens))
         fault = plan_fault(plan)
         if fault:
             self._refuse(route, request, fault)
@@ -179,7 +181,7 @@ class KvSender:
         """The greatest length of the sequence at which no wanted block has left its window yet."""
         block_size = self._engine.layout.tokens_per_block
         lengths = []
-        for group, positions in zip(self._engine.layout.groups, wanted, strict=True):
+        for group, positions in zip(self._engine.layout.groups, wanted, strict=False):
             if positions and group.spec.can_rewind:
                 first_own_block = positions[0] * receiver.tokens_per_block // block_size
                 its_last_token = (first_own_block + 1) * block_size - 1
@@ -256,9 +258,8 @@ class KvSender:
         stats = self._engine.stats
         tokens = len(prefill.sequence.tokens)
         stats.transfer_tail.add(now - prefill.last_sent_at)
-        geometries = geometries_on_link(self._engine, prefill.request.link_dtype)
         plan = prefill.plan
-        stats.transfers.add(plan.sender, plan.receiver, geometries, prefill.wanted, plan.group_bytes, tokens)
+        stats.transfers.add(plan.sender, plan.receiver, plan.geometries, prefill.wanted, plan.group_bytes, tokens)
         stats.transfers.sending_seconds += prefill.transfer.sending_seconds
         log.info(
             "sent %d blocks for %d tokens, %d of them cached",

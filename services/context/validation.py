@@ -2,11 +2,17 @@
 
 from transom.proto.precision import KvPath, is_exact, link_dtype
 from transom.proto.prompt import Prompt
-from transom.proto.tokens import token_outside
+from transom.proto.tokens import token_buffer, token_outside
 from transom.proto.transfer import MOST_SLICES, RequestInfo
 from transom.services.engine.engine import Engine
 from transom.services.engine.tiles import tiles_fault
-from transom.services.engine.transfers import page_bytes_on_link, sharding_fault, sharding_of
+from transom.services.engine.transfers import (
+    geometries_on_link,
+    groups_on_link,
+    page_bytes_on_link,
+    sharding_fault,
+    sharding_of,
+)
 from transom.services.kvcache.keys import Keys
 from transom.transceiver.plan import Plan
 
@@ -20,27 +26,31 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
     # This also shows that the receiver will keep the KV under the keys of the path that it really takes.
     if request.scope != path.scope(engine.info.model):
         return "the two workers differ in config, weights or dtype"
+    drafter = engine.info.drafter
+    if request.has_draft and (drafter is None or request.drafter != drafter.identity):
+        return "the KV of a drafter is asked for that this worker does not have"
 
     if prompt.adapter and prompt.adapter not in engine.adapters:
         return "this worker does not have the request's adapter"
 
-    fault = sharding_fault(engine, request)
+    fault = sharding_fault(engine, request, request.has_draft)
     if fault:
         return fault
     announcement = engine.sharding.announcement
     if request.sender_sharding != announcement:
         return f"the request is not made for this worker's sharding, which is {announcement or 'by heads alone'}"
-    page_bytes = page_bytes_on_link(engine, engine.sharding, sharding_of(request), path.link)
+    geometries = geometries_on_link(engine, path.link, request.has_draft)
+    page_bytes = page_bytes_on_link(geometries, engine.sharding, sharding_of(request))
     if request.page_bytes != page_bytes:
         return f"page_bytes is {request.page_bytes}, not {page_bytes}"
-    labels = [group.label for group in engine.layout.groups]
+    labels = [group.label for group in groups_on_link(engine, request.has_draft)]
     if sorted(request.windows) != sorted(labels):
         return f"the windows are not {' and '.join(labels)}"
 
     length = len(prompt.tokens) + 1  # with the last token, which the receiver runs
     if length > engine.info.max_model_len:
         return f"the prompt has {length} tokens, and this worker's limit is {engine.info.max_model_len}"
-    unknown_token = token_outside(prompt.tokens, engine.config.vocab_size)
+    unknown_token = token_outside(token_buffer(request.tokens), engine.config.vocab_size)
     if unknown_token is not None:
         return f"token id {unknown_token} is outside the vocabulary"
     if not any(wanted.positions for wanted in request.windows.values()):
@@ -50,7 +60,7 @@ def request_fault(engine: Engine, request: RequestInfo, prompt: Prompt) -> str |
 
 def _position_fault(engine: Engine, request: RequestInfo, tokens: int) -> str | None:
     """A block that cannot be rewound exists only for the whole prompt, though an earlier one's hash would match."""
-    for group in engine.layout.groups:
+    for group in groups_on_link(engine, request.has_draft):
         if group.spec.can_rewind:
             continue
         existing = group.spec.all_blocks(tokens, request.tokens_per_block)

@@ -20,7 +20,7 @@ from transom.services.kernels.batch import Batch, Indices, flat_batch
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.manager import CacheManager
-from transom.services.kvcache.tiers import Fetch, Move
+from transom.services.kvcache.tiers import Chore
 
 NO_DRAFT = -1
 """What a drafter gives where it has no guess. It equals no sample, and so is never accepted."""
@@ -81,7 +81,7 @@ class Step:
     The batch has the decodes, and then the chunks. Its output rows are those to sample, and then those to score.
     """
 
-    moves: list[Move | Fetch]
+    moves: list[Chore]
     batch: Batch[Indices] | None
     """None in a filler, and in a step that only moves blocks."""
     chunks: list[Chunk]

@@ -8,6 +8,7 @@ from transom.proto.transfer import NO_PAGE_BYTES, RequestInfo
 from transom.proto.workers import WorkerInfo
 from transom.services.engine.engine import Engine
 from transom.services.kvcache.block_table import BlockTable
+from transom.services.kvcache.groups import Group
 from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.parts import Geometry, LinkFormat
 from transom.transceiver.plan import Plan, Side
@@ -24,11 +25,9 @@ TRANSFER_CAPABILITIES = (
 )
 
 
-def plan_of(
-    engine: Engine, sender: Sharding, receiver: Sharding, wanted: Sequence[Sequence[int]], tokens: int, link_dtype: str
-) -> Plan:
-    """Cut the `wanted` blocks of each group into slices. Both sides compute this, and get the same plan."""
-    return Plan(geometries_on_link(engine, link_dtype), sender, receiver, wanted, tokens)
+def groups_on_link(engine: Engine, has_draft: bool) -> tuple[Group, ...]:
+    """The groups that travel: the target's, and after them a drafter's if both sides have it."""
+    return engine.layout.groups if has_draft else engine.layout.target_groups
 
 
 def sharding_of(peer: WorkerInfo | RequestInfo) -> Sharding:
@@ -36,17 +35,19 @@ def sharding_of(peer: WorkerInfo | RequestInfo) -> Sharding:
     return Sharding.announced(peer.sharding, 1 + len(peer.other_ranks), peer.tokens_per_block)
 
 
-def sharding_fault(engine: Engine, peer: WorkerInfo | RequestInfo) -> str | None:
+def sharding_fault(engine: Engine, peer: WorkerInfo | RequestInfo, has_draft: bool) -> str | None:
     """Why no worker of this model can hold its cache as the peer says that it does, if none can."""
     try:
         sharding = sharding_of(peer)
     except ValueError as error:
         return str(error)
     layout = engine.layout
-    return sharding.fault((group.spec.heads for group in layout.groups), len(layout.slots))
+    draft_caches = sum(group.caches for group in layout.groups if group.spec.is_draft)
+    heads = (group.spec.heads for group in groups_on_link(engine, has_draft))
+    return sharding.fault(heads, len(layout.slots) - draft_caches)
 
 
-def page_bytes_on_link(engine: Engine, sender: Sharding, receiver: Sharding, link_dtype: str) -> int:
+def page_bytes_on_link(geometries: Sequence[Geometry], sender: Sharding, receiver: Sharding) -> int:
     """The largest slice that one of the receiver's ranks can take. Where all KV has one shape, that is a page."""
     if not are_plain(sender, receiver):
         return NO_PAGE_BYTES
@@ -54,19 +55,19 @@ def page_bytes_on_link(engine: Engine, sender: Sharding, receiver: Sharding, lin
         geometry.slice_bytes(
             part, receiver.heads_per_rank(geometry.spec.heads), geometry.spec.rows_per_block(receiver.tokens_per_block)
         )
-        for geometry in geometries_on_link(engine, link_dtype)
+        for geometry in geometries
         for part in geometry.parts
     )
 
 
-def geometries_on_link(engine: Engine, link_dtype: str) -> list[Geometry]:
-    """Each group's blocks, as they travel in `link_dtype`."""
-    geometries = engine.layout.geometries
+def geometries_on_link(engine: Engine, link_dtype: str, has_draft: bool) -> list[Geometry]:
+    """The blocks of each group that travels, as they do in `link_dtype`."""
+    geometries = engine.layout.geometries[: len(groups_on_link(engine, has_draft))]
     if link_dtype == engine.info.kv_cache_dtype:
         return geometries
     return [
         geometry._replace(link_format=LinkFormat(link_dtype, row_bytes[link_dtype])) if row_bytes else geometry
-        for geometry, row_bytes in zip(geometries, engine.config.narrow_row_bytes, strict=True)
+        for geometry, row_bytes in zip(geometries, engine.config.narrow_row_bytes, strict=False)
     ]
 
 

@@ -12,6 +12,9 @@ When a context worker is lost, the streams that have yet to ask it go elsewhere 
 A stream has the keys of the path on which it is to get its KV (proto/precision.py). So it finds and leaves only blocks
 of that path, even if it then computes all that is missing by itself, or is preempted. When it turns to another context
 worker or falls back to a local prefill, it has no blocks, and takes the keys of its new path.
+
+A drafter's blocks travel only from a context worker that has the same drafter. From any other they are zeroed instead,
+which is a path of its own.
 """
 
 import logging
@@ -30,17 +33,19 @@ from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.engine.transfers import (
     concerned_by,
     geometries_on_link,
+    groups_on_link,
     page_bytes_on_link,
-    plan_of,
     sharding_fault,
     sharding_of,
     spans_in,
 )
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
 from transom.services.generation.stream import Stream
-from transom.services.kvcache.keys import prompt_keys
+from transom.services.kvcache.keys import Keys, prompt_keys
+from transom.services.kvcache.tiers import Zeroing
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import LinkEvent, PeerLost, Route
+from transom.transceiver.parts import Geometry
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
@@ -75,6 +80,7 @@ class KvReceiver:
         self._fail = fail
         self.receptions: dict[Route, Reception] = {}
         self._transfer_ids = count(first_transfer_id)
+        self._has_warned_of_drafter = False
 
     def prepare(self, stream: Stream) -> None:
         """Offer the scheduler a remote prefill of a new stream, if the router has proposed one."""
@@ -140,14 +146,14 @@ class KvReceiver:
             )
         engine = self._engine
         context = stream.contexts_left[0]
-        fault = pairing_fault(engine.info, context) or sharding_fault(engine, context)
+        path = kv_path(engine.info, context)
+        fault = pairing_fault(engine.info, context) or sharding_fault(engine, context, not path.lacks_draft)
         if fault:
             return f"the context worker's {fault}"
 
         blocks = self._blocks_to_have(stream.sequence, context)
         if engine.layout.pages_in(blocks) > engine.cache.arena.page_count:
             return "with --transfer-all-blocks the prompt does not fit in the KV cache"
-        path = kv_path(engine.info, context)
         if path != stream.kv_path and self._is_cached_enough(stream):
             return None
         self._take_path(stream, path)
@@ -182,14 +188,16 @@ class KvReceiver:
         engine = self._engine
         sequence = stream.sequence
         sender = sharding_of(context)
-        plan = plan_of(engine, sender, engine.sharding, missing, _prefilled_tokens(sequence), stream.kv_path.link)
+        geometries = self._geometries(stream)
+        wanted = missing[: len(geometries)]
+        plan = Plan(geometries, sender, engine.sharding, wanted, _prefilled_tokens(sequence))
         if not plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
             self._resume(stream, missing, plan)
             sequence.reused_tokens = _prefilled_tokens(sequence)
             return
 
         in_flight = []
-        for group, positions in enumerate(missing):
+        for group, positions in enumerate(wanted):
             for position in positions:
                 block = sequence.allocated.tables[group].at(position)
                 engine.cache.arena.add_ref(group, block)
@@ -199,15 +207,27 @@ class KvReceiver:
         destinations = _destinations(plan, sequence, context)
         stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
         self.receptions[route] = Reception(stream, stream.transfer, now, missing, plan, in_flight)
-        engine.link_actions += stream.transfer.start(self._request_info(stream, missing, context))
+        engine.link_actions += stream.transfer.start(self._request_info(stream, wanted, context))
 
-    def _request_info(self, stream: Stream, missing: list[list[int]], context: WorkerInfo) -> RequestInfo:
+    def _geometries(self, stream: Stream) -> list[Geometry]:
+        return geometries_on_link(self._engine, stream.kv_path.link, not stream.kv_path.lacks_draft)
+
+    def _keys_on_link(self, stream: Stream) -> Keys:
+        """Those that a worker without a drafter has, so that any context worker can check them."""
+        info = self._engine.info
+        if info.drafter is None:
+            return stream.sequence.keys
+        return prompt_keys(stream.prompt, stream.kv_path.scope(info.model), info.tokens_per_block)
+
+    def _request_info(self, stream: Stream, wanted: list[list[int]], context: WorkerInfo) -> RequestInfo:
         layout = self._engine.layout
         tokens = _prefilled_tokens(stream.sequence)
+        drafter = None if stream.kv_path.lacks_draft else self._engine.info.drafter
+        keys = self._keys_on_link(stream)
         windows = {}
-        for group, positions in zip(layout.groups, missing, strict=True):
+        for group, positions in zip(groups_on_link(self._engine, drafter is not None), wanted, strict=True):
             block_ends = [min((position + 1) * layout.tokens_per_block, tokens) for position in positions]
-            hashes = tuple(map(stream.sequence.keys.prefix_key, block_ends))
+            hashes = tuple(map(keys.prefix_key, block_ends))
             windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=hashes)
         can_pack = both_can(self._engine.info, context, Capability.PACKED_TRANSFER)
         return RequestInfo(
@@ -216,9 +236,7 @@ class KvReceiver:
             scope=stream.kv_path.scope(self._engine.info.model),
             request_id=stream.request.request_id,
             tokens_per_block=layout.tokens_per_block,
-            page_bytes=page_bytes_on_link(
-                self._engine, sharding_of(context), self._engine.sharding, stream.kv_path.link
-            ),
+            page_bytes=page_bytes_on_link(self._geometries(stream), sharding_of(context), self._engine.sharding),
             other_ranks=self._engine.info.other_ranks,
             sharding=self._engine.sharding.announcement,
             sender_sharding=context.sharding,
@@ -228,6 +246,7 @@ class KvReceiver:
             parent_id=stream.request.parent_id,
             kv_cache_dtype=stream.kv_path.receiver,
             link_dtype=stream.kv_path.link,
+            drafter="" if drafter is None else drafter.identity,
             tiles=stream.prompt.tiles,
             adapter=stream.prompt.adapter,
         )
@@ -257,10 +276,26 @@ class KvReceiver:
         stream.remote_prefill_seconds = commit.prefill_seconds
         stream.transfer_seconds = max(0.0, now - reception.asked_at - commit.queue_seconds - commit.prefill_seconds)
 
-    def _resume(self, stream: Stream, moved: list[list[int]], plan: Plan) -> None:
-        """Let a stream run, now that all its blocks are filled."""
+    def _resume(self, stream: Stream, missing: list[list[int]], plan: Plan) -> None:
+        """Let a stream run, now that all its blocks are filled that a peer can fill."""
+        if stream.kv_path.lacks_draft:
+            self._zero_draft_blocks(stream.sequence, missing)
         self._engine.scheduler.advance(stream.sequence, _prefilled_tokens(stream.sequence))
-        self._count_transfer(stream, plan.sender, moved, plan.group_bytes)
+        self._count_transfer(stream, plan.sender, missing, plan.group_bytes)
+
+    def _zero_draft_blocks(self, sequence: Sequence, missing: list[list[int]]) -> None:
+        """They still hold whatever was evicted from them. The next step zeroes them before anything reads them."""
+        cache = self._engine.cache
+        for group in range(len(cache.layout.target_groups), len(missing)):
+            blocks = map(sequence.allocated.tables[group].at, missing[group])
+            cache.tiers.moves.append(Zeroing([page for block in blocks for page in cache.arena.pages_of[block]]))
+        if not self._has_warned_of_drafter:
+            self._has_warned_of_drafter = True
+            log.warning(
+                "a context worker does not have this worker's drafter, or the router is too old to say so; the drafter "
+                "gets no KV of the prompts that it prefills, so fewer drafts are accepted. Give both workers the same "
+                "--speculative-config"
+            )
 
     def _on_failed(self, stream: Stream, transfer: IncomingTransfer, reason: str) -> None:
         stream.transfer = None
@@ -273,8 +308,8 @@ class KvReceiver:
     def _count_transfer(self, stream: Stream, sender: Sharding, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
-        geometries = geometries_on_link(engine, stream.kv_path.link)
-        engine.stats.transfers.add(sender, engine.sharding, geometries, moved, group_bytes, tokens)
+        geometries = self._geometries(stream)
+        engine.stats.transfers.add(sender, engine.sharding, geometries, moved[: len(geometries)], group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1
@@ -285,10 +320,9 @@ def _destinations(plan: Plan, sequence: Sequence, context: WorkerInfo) -> tuple[
     """Where in the pool the slices are to land."""
     side = Side(is_sender=False, peer_addresses=(context.address, *context.other_ranks))
     spans = []
-    for group, table in enumerate(sequence.allocated.tables):
-        stretches = range(len(plan.stretches[group]))
-        if stretches:
-            spans += spans_in(table, plan, side, group, stretches)
+    for group, stretches in enumerate(plan.stretches):
+        if len(stretches):
+            spans += spans_in(sequence.allocated.tables[group], plan, side, group, range(len(stretches)))
     return tuple(spans)
 
 

@@ -12,7 +12,8 @@ full attention, a page holds two:
     a full block       | layers 2 and 5|                      1 page
                        +---------------+
 
-Where shapes differ, or there is a state, pages have the size that wastes least. groups.py says how they are filled.
+Where shapes differ, or there is a state or a drafter, pages have about the size that wastes least. groups.py says how
+they are filled.
 """
 
 from bisect import bisect_right
@@ -32,6 +33,7 @@ from transom.transceiver.sharding import Sharding
 _PAGE_ALIGNMENT = 16  # so that a kernel can read vectors of any type from any page
 _TYPICAL_TOKENS = 8192  # Waste is weighed for a sequence of this length.
 _SPARSE_SLACK = 1.02  # Every step copies the numbers of its sequences' pages, so fewer are worth this much memory.
+_DRAFT_SLACK = 1.05  # A head has one layer, so the page that wastes least would have one of the target's too.
 
 
 class Layout:
@@ -88,7 +90,8 @@ class Layout:
         unpaged = _form_groups(by_stage, storage)
         self.page_bytes = _choose_page_bytes(unpaged, storage.tokens_per_block)
         self.groups = tuple(replace(group, page_bytes=self.page_bytes) for group in unpaged)
-        """Those that read the fewest tokens come first."""
+        """The target's come before a drafter's. Of each, those that read the fewest tokens come first."""
+        self.target_groups = _of_model(self.groups, is_draft=False)
         self.slots = [slot for of_stage in by_stage for slot in self._place_caches(of_stage)]
         """Where each cache is within its group's blocks, in its own stage. None for a layer that keeps nothing."""
 
@@ -96,7 +99,7 @@ class Layout:
         """Those of which a sequence has one block, whatever its length."""
         self.fixed_pages = sum(group.pages_per_block for group in self.fixed_groups)
 
-        self.is_uniform = not self.fixed_groups and _have_one_shape(self.groups)
+        self.is_uniform = not self.fixed_groups and not _has_drafter(self.groups) and _have_one_shape(self.groups)
         """Whether all groups fill their pages, with KV of one shape."""
         self.page_shape = self.groups[0].page_shape if self.is_uniform else (self.page_bytes,)
         """In bytes, unless the layout is uniform."""
@@ -153,7 +156,13 @@ class Layout:
         """A slice of a transfer, to or from any peer, fits in this or in a packed message."""
         if _is_sparse(self.groups):
             return max(group.used_bytes for group in self.groups)
-        return self.page_bytes
+        # With a drafter, a slice can have several pages.
+        slices = (
+            geometry.slice_bytes(part, group.heads, self.sharding.stripe_tokens(group.spec))
+            for group, geometry in zip(self.groups, self.geometries, strict=True)
+            for part in geometry.parts
+        )
+        return max(self.page_bytes, *slices)
 
     def peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence has at once on its way to `tokens`, if it runs one token at a time."""
@@ -239,12 +248,22 @@ def _is_sparse(groups: Sequence[Group]) -> bool:
     return any(group.is_sparse for group in groups)
 
 
+def _has_drafter(groups: Sequence[Group]) -> bool:
+    return any(group.spec.is_draft for group in groups)
+
+
+def _of_model(groups: Sequence[Group], is_draft: bool) -> tuple[Group, ...]:
+    """The target's groups, or the drafter's."""
+    return tuple(group for group in groups if group.spec.is_draft == is_draft)
+
+
 def _geometries(groups: Sequence[Group], caches: Sequence[CacheSpec | None]) -> list[Geometry]:
-    slice_caches = slice_caches_for({group.spec: group.caches for group in groups})
     geometries = []
     for group in groups:
-        parts = group.parts(slice_caches)
-        if _is_sparse(groups):
+        # A peer may lack the drafter, so one model's slices must not depend on the other's groups.
+        of_model = _of_model(groups, group.spec.is_draft)
+        parts = group.parts(slice_caches_for({each.spec: each.caches for each in of_model}))
+        if _is_sparse(of_model):
             parts = tuple(map(JoinedPart, parts))
         indices = tuple(index for index, spec in enumerate(caches) if spec == group.spec)
         geometries.append(Geometry(group.spec, indices, group.page_bytes, parts))
@@ -255,9 +274,10 @@ def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
     """Find the size at which a typical sequence takes the fewest bytes, and among equals the smallest.
 
     Sparse attention is made for long sequences, which have many pages. So it gets the largest that is nearly as good.
+    So does a model with a drafter.
     """
     kv_groups = [group for group in groups if group.spec.can_rewind]
-    if _have_one_shape(kv_groups):
+    if _have_one_shape(kv_groups) and not _has_drafter(groups):
         snug_sizes = {gcd(*(group.caches for group in kv_groups)) * kv_groups[0].unit_bytes}
         if len(kv_groups) == len(groups):
             return snug_sizes.pop()
@@ -278,9 +298,9 @@ def _choose_page_bytes(groups: list[Group], tokens_per_block: int) -> int:
         return page_bytes * _peak_pages(paged, _TYPICAL_TOKENS, 1, tokens_per_block)
 
     snuggest = min(aligned_sizes, key=typical_bytes)
-    if not _is_sparse(groups):
+    if not _is_sparse(groups) and not _has_drafter(groups):
         return snuggest
-    most_bytes = typical_bytes(snuggest) * _SPARSE_SLACK
+    most_bytes = typical_bytes(snuggest) * (_DRAFT_SLACK if _has_drafter(groups) else _SPARSE_SLACK)
     return max(size for size in aligned_sizes if typical_bytes(size) <= most_bytes)
 
 

@@ -43,7 +43,7 @@ from transom.services.kvcache.planning import Plan, Planner, Source
 from transom.services.kvcache.publishing import Publisher
 from transom.services.kvcache.scratch import Scratch
 from transom.services.kvcache.snapshots import SnapshotPublisher
-from transom.services.kvcache.tiers import Entry, Fetch, LowerTiers, Move
+from transom.services.kvcache.tiers import Chore, Entry, LowerTiers, Move
 from transom.services.kvcache.tree import PrefixTree
 
 
@@ -237,7 +237,7 @@ class CacheManager:
             pages -= self._scratch.pages_saved(lease, end)
         return pages
 
-    def take_moves(self) -> list[Move | Fetch]:
+    def take_moves(self) -> list[Chore]:
         """The copies to make now: after all of a step's `open` and `grow` calls, and before its forward pass."""
         moves = self.tiers.moves
         self.tiers.moves = []

@@ -49,11 +49,20 @@ class Fetch:
     """None until the engine has finished reading. It leaves out the blocks whose files were not sound."""
 
 
+class Zeroing(NamedTuple):
+    """Asks the engine to fill pages of the device with zeros, in order with the moves."""
+
+    pages: Sequence[int]
+
+
+Chore = Move | Fetch | Zeroing
+
+
 class LowerTiers:
     """Decides what the host and the disk hold. It moves no bytes itself, but lists the copies in `moves`."""
 
     def __init__(self, layout: Layout, directory: Directory, host_pages: int, disk_bytes: int) -> None:
-        self.moves: list[Move | Fetch] = []
+        self.moves: list[Chore] = []
         self.page_count = host_pages + disk_bytes // layout.page_bytes
         """About how many pages the two tiers can hold together."""
         self._directory = directory

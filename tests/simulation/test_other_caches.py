@@ -69,7 +69,7 @@ def advance_a_shared_snapshot_in_place(real):
 
 def send_the_state_after_the_first_chunk(real):
     def stretches_before(self, group, token):
-        return real(self, group, token) if self._geometries[group].spec.can_rewind else len(self.stretches[group])
+        return real(self, group, token) if self.geometries[group].spec.can_rewind else len(self.stretches[group])
 
     return stretches_before
 

@@ -55,7 +55,7 @@ def a_row_short(stretches):
 def land_every_entry_in_the_first_row(real):
     def spans(self, side, group, stretches, pages, stage):
         found = real(self, side, group, stretches, pages, stage)
-        geometry = self._geometries[group]
+        geometry = self.geometries[group]
         if geometry.spec.label == "compressed-3" and not side.is_sender:
             for span in found:
                 span.offsets[:] -= span.offsets % geometry.page_bytes

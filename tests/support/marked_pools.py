@@ -1,6 +1,6 @@
 """Pools in which every row, matrix and tail has bytes of its own, placed by the rules that the kernels follow."""
 
-from itertools import pairwise, product
+from itertools import pairwise, product, zip_longest
 
 import numpy as np
 import torch
@@ -20,8 +20,11 @@ class MarkedPools:
     Which rank has what is worked out here, and not asked of the transceiver.
     """
 
-    def __init__(self, caches, length, tensor, tokens_per_block, kv_element=None, context=1, stage_starts=(0,)):
-        self.caches, self.length = caches, length
+    def __init__(
+        self, caches, length, tensor, tokens_per_block, kv_element=None, context=1, stage_starts=(0,), draft=()
+    ):
+        caches = [*caches, *draft]
+        self.caches, self.length, self.draft = caches, length, draft
         self.sharding = Sharding(tensor, tokens_per_block, context, stage_starts)
         self.layout = layout = Layout.for_sharding(caches, self.sharding, 2, kv_element)
         stages = [range(start, stop) for start, stop in pairwise([*stage_starts, len(caches)])]
@@ -81,8 +84,8 @@ class MarkedPools:
 
     def plan(self, sender, receiver, wanted=None):
         """Of the live blocks, unless others are wanted."""
-        wanted = wanted or receiver.layout.live_blocks(self.length)
-        return Plan(self.layout.geometries, sender.sharding, receiver.sharding, wanted, self.length)
+        wanted = travelling_blocks(sender, receiver, wanted)
+        return Plan(self.layout.geometries[: len(wanted)], sender.sharding, receiver.sharding, wanted, self.length)
 
     def spans(self, sender, receiver, peer_addresses):
         """This end of a transfer of the live blocks."""
@@ -91,11 +94,19 @@ class MarkedPools:
 
     def spans_of(self, plan, side, stretches_of_groups, stage=None):
         spans = []
-        for group, (table, stretches) in enumerate(zip(self.tables, stretches_of_groups, strict=True)):
+        for group, stretches in enumerate(stretches_of_groups):
+            table = self.tables[group]
             if stretches:
                 pages = np.array([table[position] for position in plan.positions(side, group, stretches)])
                 spans += plan.spans(side, group, stretches, pages, stage)
         return tuple(spans)
+
+
+def travelling_blocks(sender, receiver, wanted=None):
+    """Those of the target's groups, and of a drafter's if both have the same."""
+    layout = receiver.layout
+    groups = layout.groups if sender.draft == receiver.draft else layout.target_groups
+    return (wanted or layout.live_blocks(receiver.length))[: len(groups)]
 
 
 def marked_ends(caches, length, sender_options, receiver_options, wanted=None):
@@ -109,6 +120,6 @@ def marked_ends(caches, length, sender_options, receiver_options, wanted=None):
     # compressed entries that are unfinished.
     is_plain = all(len(each.places) == each.sharding.tensor_ranks for each in (sender, receiver))
     ends = [end if is_plain and group.spec.tokens_per_row == 1 else length for group in receiver.layout.groups]
-    groups = zip(wanted or receiver.layout.live_blocks(length), ends, strict=True)
+    groups = zip_longest(travelling_blocks(sender, receiver, wanted), ends, fillvalue=())
     expected.mark([[token for token in range(end) if token // block_size in blocks] for blocks, end in groups])
     return sender, receiver, expected.pools

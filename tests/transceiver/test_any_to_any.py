@@ -1,6 +1,7 @@
 """Transfers between any two shardings of any model, with real bytes in pools that the real Layout has laid out."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import permutations
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.marked_pools import UNTOUCHED, marked_ends
+from support.marked_pools import UNTOUCHED, marked_ends, travelling_blocks
 from support.sparse_caches import V4_FLASH
 from transom.kvcache import Layout
 from transom.proto.transfer import PACKED_MESSAGE_BYTES
@@ -34,6 +35,7 @@ class End(NamedTuple):
     kv_element: str | None = None
     context: int = 1
     stage_starts: tuple[int, ...] = (0,)
+    draft: tuple = ()
 
 
 @st.composite
@@ -89,6 +91,7 @@ def check_transfer(caches, length, sender_end, receiver_end, wanted=None, first_
     readers, writers = ([HostMemory(pool, 1, 1) for pool in end.pools] for end in (sender, receiver))
     writes = np.zeros((len(receiver.pools), receiver.pools[0].size), np.uint8)
     numbers, moved = [], Counter()
+    smaller_buffer = min(end.layout.largest_slice_bytes for end in (sender, receiver))
 
     for stage, layers in enumerate(dict.fromkeys(layers for layers, *_ in reversed(sender.places))):
         for source in spans_of_stage(sender, plan, stage, first_chunk):
@@ -97,7 +100,8 @@ def check_transfer(caches, length, sender_end, receiver_end, wanted=None, first_
             for sent in source.messages(3 * source.slice_bytes):
                 target, fault = awaited[rank].claim(sent.numbers[0], sent.size_bytes, sent.size_bytes)
                 assert (fault, target.numbers, int.from_bytes(target.peer)) == (None, sent.numbers, source.rank)
-                assert target.cut.piece_bytes == sent.cut.piece_bytes  # A direct read needs that.
+                assert sender.draft or receiver.draft or target.cut.piece_bytes == sent.cut.piece_bytes
+                assert sent.slice_bytes <= max(parts.PACKED_MESSAGE_BYTES, smaller_buffer)
                 message = np.empty(sent.size_bytes, np.uint8)
                 readers[source.rank].gather(sent, message)
                 writers[rank].scatter(message, target)
@@ -110,7 +114,7 @@ def check_transfer(caches, length, sender_end, receiver_end, wanted=None, first_
     assert moved.total() == np.count_nonzero(writes) == sum(plan.group_bytes)
     assert sorted(numbers) == list(range(plan.slice_count))
     assert (plan.slice_count, plan.group_bytes) == (receivers_plan.slice_count, receivers_plan.group_bytes)
-    check_sizes(sender, receiver, wanted or receiver.layout.live_blocks(length), plan, moved)
+    check_sizes(sender, receiver, travelling_blocks(sender, receiver, wanted), plan, moved)
     return moved
 
 
@@ -129,7 +133,8 @@ def spans_of_stage(sender, plan, stage, first_chunk):
 def check_sizes(sender, receiver, wanted, plan, moved):
     """What `transom plan` and the metrics count without a plan."""
     shardings = sender.sharding, receiver.sharding
-    for geometries in (sender.layout.geometries, receiver.layout.geometries):
+    for end in (sender, receiver):
+        geometries = end.layout.geometries[: len(wanted)]
         if all(isinstance(blocks, range) for blocks in wanted):
             assert pair_bytes(geometries, *shardings, wanted, sender.length) == moved
         groups = zip(geometries, wanted, strict=True)
@@ -149,6 +154,52 @@ def test_every_live_entry_arrives_exactly_once_at_the_rank_that_needs_it_and_not
         check_transfer(*transfer)
 
     check()
+
+
+@st.composite
+def drafters(draw, caches):
+    """A head, one with an indexer, or a draft model with a window. Its heads suit every sharding of the target."""
+    heads = draw(st.sampled_from(sorted({1, *(spec.heads for spec in caches if spec)})))
+    full = KvSpec(heads, draw(SIZES), is_latent=draw(st.booleans()))
+    windowed = replace(full, window=7)
+    draft = draw(st.sampled_from([[full], [full, EntrySpec(2, is_indexer=True)], [windowed, windowed, full] * 2]))
+    return tuple(spec.as_draft() for spec in draft)
+
+
+@st.composite
+def transfers_with_drafters(draw):
+    """One side has a drafter, and the other has the same, another or none."""
+    caches = draw(models())
+    element = draw(st.sampled_from([None, "int8"]))
+    both = [draw(ends(caches, element)) for _ in range(2)]
+    if draw(st.booleans()):
+        both = [end._replace(context=1, stage_starts=(0,)) for end in both]
+    draft = draw(drafters(caches))
+    drafts = draw(st.permutations([draft, draw(st.sampled_from([draft, draw(drafters(caches)), ()]))]))
+    sender, receiver = (end._replace(draft=each) for end, each in zip(both, drafts, strict=True))
+    length = draw(st.integers(1, 70))
+    return caches, length, sender, receiver, None, draw(st.integers(0, length))
+
+
+@pytest.mark.parametrize("examples", [20, pytest.param(200, marks=pytest.mark.wide)])
+def test_a_drafters_groups_arrive_only_from_the_same_drafter_and_the_targets_from_any(examples, monkeypatch):
+    @settings(max_examples=examples, deadline=None)
+    @given(transfers_with_drafters(), st.sampled_from([PACKED_MESSAGE_BYTES, 200]))
+    def check(transfer, message_bytes):
+        monkeypatch.setattr(parts, "PACKED_MESSAGE_BYTES", message_bytes)
+        check_transfer(*transfer)
+
+    check()
+
+
+@pytest.mark.parametrize("layers", [44, 47], ids=["pages divide a slice", "they do not"])
+@pytest.mark.parametrize("other", [End(2, 4), End(1, 16), End(stage_starts=(0, 22))], ids=["heads", "tokens", "stages"])
+def test_slices_of_many_layers_are_put_together_from_pages_of_a_few(layers, other):
+    caches, with_head = [KvSpec(4, 2)] * layers, End(draft=(KvSpec(4, 2).as_draft(),))
+    layout = Layout.for_sharding([*caches, *with_head.draft], Sharding(1, 8), 2)
+    assert 1 < layout.groups[0].caches_per_page < layers
+    check_transfer(caches, 19, with_head, other)
+    check_transfer(caches, 19, other, with_head)
 
 
 def test_a_prompt_of_three_tokens_gives_most_context_ranks_nothing():

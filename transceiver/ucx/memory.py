@@ -5,6 +5,7 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import gcd
 from typing import Any, Protocol
 
 import numpy as np
@@ -120,10 +121,11 @@ class HostMemory:
         return read_process(offer.process_id, source, target, PROOF_BYTES) is None and found.tobytes() == offer.proof
 
     def read(self, offer: ReadOffer, span: Span) -> str | None:
-        row_bytes = span.cut.row_bytes
-        sources = np.frombuffer(offer.addresses, np.int64)[:, None] + np.arange(0, offer.slice_bytes, row_bytes)
-        targets = self._pool.ctypes.data + span.row_offsets()
-        read = partial(read_process, offer.process_id, size_bytes=row_bytes)
+        run_bytes = gcd(offer.slice_bytes, span.cut.row_bytes)  # It is contiguous on both sides.
+        sources = np.frombuffer(offer.addresses, np.int64)[:, None] + np.arange(0, offer.slice_bytes, run_bytes)
+        rows = self._pool.ctypes.data + span.row_offsets()
+        targets = (rows[:, None] + np.arange(0, span.cut.row_bytes, run_bytes)).ravel()
+        read = partial(read_process, offer.process_id, size_bytes=run_bytes)
         # The kernel's copy is slower than memcpy, and one core cannot use all of the memory's bandwidth.
         sources, half = sources.ravel(), len(targets) // 2
         first_half = self._second_reader.submit(read, sources[:half], targets[:half])

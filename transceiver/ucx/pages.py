@@ -153,8 +153,9 @@ class PageExchange:
         if claim is None:
             return
         fault = claim.fault
-        if offer.slice_bytes != claim.span.cut.piece_bytes:
-            fault = f"an offer has slices of {offer.slice_bytes} bytes, not {claim.span.cut.piece_bytes}"
+        # A side with a drafter has smaller pages, and so more pieces to a slice.
+        if claim.span.slice_bytes % offer.slice_bytes:
+            fault = f"an offer has slices of {offer.slice_bytes} bytes, not {claim.span.slice_bytes} or a part of that"
         reception.in_flight += 1
         on_end = self._watched(reception.route, claim.span, partial(self._end_receive, reception, claim.span))
         on_end(fault or self._memory.read(offer, claim.span))

@@ -19,7 +19,7 @@ from transom.services.engine.execution.earlier_stages import EarlierStage, Stage
 from transom.services.engine.execution.model_runner import LaunchedForward, LaunchedStep, ModelRunner
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.step import Step, StepResult
-from transom.services.kvcache.tiers import Fetch, Move
+from transom.services.kvcache.tiers import Chore, Fetch
 from transom.transceiver.fanout import Fanout, Output
 from transom.transceiver.link import LinkAction, LinkEvent
 from transom.transceiver.sharding import Degrees
@@ -153,5 +153,5 @@ def _step_pipes_by_stage(degrees: Degrees, followers: list[Follower]) -> list[li
 
 def _pickled_for_followers(step: Step) -> bytes:
     """Only the first rank samples, and only it reads the disk."""
-    copies: list[Move | Fetch] = [move for move in step.moves if isinstance(move, Move)]
+    copies: list[Chore] = [move for move in step.moves if not isinstance(move, Fetch)]
     return pickle.dumps(replace(step, moves=copies, chunks=[], setups=[]))

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.kvcache.directory import Tier
-from transom.services.kvcache.tiers import Fetch, Move
+from transom.services.kvcache.tiers import Chore, Fetch, Move, Zeroing
 from transom.services.models.ranks import Ranks
 
 # A follower holds copies of its pages until the first rank has taken them, and one step can evict most of a pool.
@@ -34,13 +34,16 @@ class BlockCopier:
         """A follower's latest blocks for the disk, which may still be on their way, with their sizes."""
         self._given_bytes = 0
 
-    def make(self, moves: Sequence[Move | Fetch]) -> None:
+    def make(self, moves: Sequence[Chore]) -> None:
         """Copies between memories are queued on the compute stream, in order and ahead of the forward pass."""
         # The disk is asked once for all the moves, since a part of a prefix is useless.
         may_write = cache(lambda: self.disk is not None and self.disk.accepts_writes())
         for move in moves:
             if isinstance(move, Fetch):
                 self._disk().fetch(move, self.on_fetched)
+            elif isinstance(move, Zeroing):
+                pages_to_zero = torch.tensor(move.pages, dtype=torch.long).to(self._device, non_blocking=True)
+                self._pages[Tier.DEVICE].index_fill_(0, pages_to_zero, 0)
             elif move.target is None:
                 if self.disk is not None:
                     self.disk.delete(move.entry)

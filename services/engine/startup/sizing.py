@@ -82,7 +82,7 @@ class Capacity:
         if self.pages < layout.peak_pages(_SHORTEST_REQUEST) + layout.fixed_pages:
             found.append("no snapshot fits beside a running request, so little will be reused; raise --kv-cache-size")
         # A page is at least as large as a state's matrix, which a short block of KV does not fill.
-        for group in layout.groups if layout.fixed_groups else ():
+        for group in layout.target_groups if layout.fixed_groups else ():
             unused = group.unused_bytes / (group.pages_per_block * layout.page_bytes)
             if unused > _MOST_UNUSED and group.spec.can_rewind:
                 found.append(f"{unused:.0%} of each '{group.label}' block is unused; raise --tokens-per-block")

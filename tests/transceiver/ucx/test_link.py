@@ -149,7 +149,7 @@ def test_pages_go_from_pool_to_pool_whichever_side_has_them_in_a_run(make_end, p
     [(PAGE_BYTES // 2, "which is not some slices of 262144"), (PAGE_BYTES * 2, "not all of them are expected")],
 )
 def test_a_message_of_the_wrong_length_is_an_error_and_touches_nothing(make_end, transport, page_bytes, fault):
-    if transport == "direct reads":
+    if transport == "direct reads" and page_bytes > PAGE_BYTES:
         fault = f"an offer has slices of {page_bytes} bytes, not {PAGE_BYTES}"
     sender, receiver = make_end(10, page_bytes), make_end()
     sender.perform(send(expect(receiver, sender, whole(0)), whole(0, page_bytes=page_bytes)))
