@@ -148,6 +148,8 @@ class Failure(Message):
     is_requests_fault: bool = False
     lost_context: bytes | None = None
     """The address of the context worker that was lost under the request, which may be sent again."""
+    lacks_adapter: bool = Field(default=False, exclude_if=not_)
+    """The worker does not have the request's adapter. Another may, or this one soon."""
 
 
 class KeepAlive(Message):

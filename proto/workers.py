@@ -1,5 +1,6 @@
 """What a worker says of itself at `GET /info`, and which workers may pair."""
 
+from operator import not_
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -53,6 +54,12 @@ class WorkerStatus(Message):
     transfer_seconds: Seconds = 0.0
     """The time from the end of a prefill to its commit."""
     remote_prefill_failures: NonNegativeInt = 0
+
+    # Its LoRA adapters.
+    adapter_revision: NonNegativeInt = Field(default=0, exclude_if=not_)
+    """That of its `AdapterList`."""
+    adapters_in_slots: tuple[bytes, ...] = Field(default=(), exclude_if=not_)
+    """The digests of those that are on its device."""
 
 
 class ReplicaAddress(Message):

@@ -19,6 +19,7 @@ import psutil
 
 from fuzzing import declarations, images, parsers, routes, wire
 from fuzzing.watchdog import Watchdog, cap_memory
+from support.adapters import write_adapter
 from support.scripted import TOOLS_TEMPLATE
 from support.servers import served
 from support.vision_checkpoints import build_vision_checkpoint
@@ -29,10 +30,14 @@ SHOWN_LOG_LINES = 60
 SERVE_OPTIONS = ["--dtype=float32", "--kv-cache-size=32MiB", "--threads=1", "--device=cpu", "--served-model-name=tiny"]
 # A damaged header may claim a size that is allowed, and whose memory would count as growth.
 SERVE_OPTIONS += [f"--max-image-pixels={images.MOST_PIXELS}"]
+TOKEN = "cluster-secret"
+SERVE_OPTIONS += [f"--cluster-token={TOKEN}"]
 # How often each kind of case is drawn. Those that need no server are far quicker.
 SERVER_WEIGHTS = {
     routes.post_to_router: 8,
     routes.odd_path_to_router: 1,
+    routes.change_adapters: 1,
+    wire.post_to_adapters: 1,
     wire.post_to_generate: 2,
     wire.post_to_channel: 1,
     wire.get_from_worker: 1,
@@ -114,9 +119,16 @@ def main():
         (model / "config.json").write_text(json.dumps(config))
         template = folder / "tools.jinja"
         template.write_text(TOOLS_TEMPLATE)
+        adapter = write_adapter(model, folder / "adapter", target_modules=".*language_model.*q_proj")
+        # An odd path may be taken for a name on the hub, which is not to be asked.
+        settings = {"access": [TOKEN], "env": os.environ | {"HF_HUB_OFFLINE": "1"}}
         log = io.StringIO()
         try:
-            with redirect_stdout(log), served(model, *SERVE_OPTIONS, f"--chat-template={template}") as service:
+            with (
+                redirect_stdout(log),
+                served(model, *SERVE_OPTIONS, f"--chat-template={template}", **settings) as service,
+            ):
+                service.adapter = str(adapter)
                 counts = run(service, options.seed, numbers, 60 * options.minutes)
         except (FindingError, AssertionError) as finding:
             print(*log.getvalue().splitlines()[-SHOWN_LOG_LINES:], sep="\n")

@@ -7,7 +7,7 @@ import pytest
 
 import fuzz
 from fuzzing import wire
-from transom.proto import channel, generate, transfer, workers
+from transom.proto import adapters, channel, generate, transfer, workers
 from transom.proto.codec import Message
 
 
@@ -20,8 +20,8 @@ def test_a_short_run_tries_every_kind_of_case_and_finds_no_fault():
 
 
 def test_the_fuzzer_knows_every_kind_of_message():
-    modules = [module.__name__ for module in (channel, generate, transfer, workers)]
+    modules = [module.__name__ for module in (adapters, channel, generate, transfer, workers)]
     kinds = {kind for kind in Message.__subclasses__() if kind.__module__ in modules}
     parts = {generate.Sampling, channel.PackedTokens, channel.StreamOutput, transfer.WantedBlocks}
-    parts |= {workers.WorkerStatus, workers.ReplicaAddress}
+    parts |= {workers.WorkerStatus, workers.ReplicaAddress, workers.DrafterInfo, adapters.AdapterEntry}
     assert kinds - parts == set(wire.KINDS)

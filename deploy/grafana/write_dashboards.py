@@ -18,6 +18,12 @@ def quantiles(histogram):
     return {f"p{level}": quantile(level / 100, histogram) for level in (50, 95, 99)}
 
 
+def accepted_among(metric):
+    """For each generation worker. It is 0 on one that has no drafts."""
+    accepted = rate('speculative_tokens_total{role="generation", outcome="accepted"}', "instance")
+    return {"{{instance}}": f"{accepted} / clamp_min({rate(metric, 'instance')}, 1e-9)"}
+
+
 SENDING = rate("kv_transfer_seconds_total", "instance")
 MOVED, SAVED = 'kv_transfer_bytes_total{role="generation"}', 'kv_transfer_saved_bytes_total{role="generation"}'
 USED = 'sum by (role, instance) (transom_kv_pool_bytes{{state="{}"}}) / sum by (role, instance) (transom_kv_pool_bytes)'
@@ -85,6 +91,21 @@ DASHBOARDS = {
         ("Wait beyond prefill, p95", "s", {"wait": f"histogram_quantile(0.95, {rate(WAIT, 'le')})"}),
         ("Open transfers", "short", {WORKER: "transom_kv_transfers_open"}),
         ("Failed remote prefills", "ops", {"failures": rate("remote_prefill_failures_total")}),
+    ],
+    "speculation": [
+        ("Drafts", "ops", {"{{outcome}}": rate("speculative_tokens_total", "outcome")}),
+        ("Drafts accepted", "percentunit", accepted_among("speculative_tokens_total")),
+        ("Tokens that came from drafts", "percentunit", accepted_among("generated_tokens_total")),
+    ],
+    "adapters": [
+        ("Requests, top 10", "reqps", {"{{adapter}}": f"topk(10, {rate('adapter_requests_total', 'adapter')})"}),
+        (
+            "Adapters loaded",
+            "short",
+            {"served": "max(transom_adapters_served)", WORKER: "transom_adapters_loaded"},
+        ),
+        ("Adapters in slots", "short", {WORKER: "transom_adapters_in_slots"}),
+        ("Page-ins", "ops", {WORKER: rate("adapter_page_ins_total", "role, instance")}),
     ],
 }
 

@@ -25,10 +25,12 @@ from transom.services.engine.options import Share
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.sizing import dtype_name
 from transom.services.kernels.cpu.cores import create_board
+from transom.services.models.adapters.reader import read_adapter
 from transom.services.models.config import read_spec
-from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.models.loading.checkpoint import Checkpoint, find_checkpoint
 from transom.services.models.spec import ModelSpec
 from transom.services.router.options import RouterOptions
+from transom.services.server.lora_modules import check_adapter_names
 from transom.services.server.options import ServerOptions
 from transom.services.server.sockets import listen, url_of
 
@@ -84,8 +86,17 @@ def _fetch_and_check_model(model: str, server: ServerOptions, workers: list[Work
         except TransomError as error:
             raise TransomError(f"for the {worker.role} workers, {error}") from None
     _check_pairing(spec, server, workers)
+    check_adapter_names(server.lora_modules, server.served_model_name or model)
+    _check_adapters(checkpoint, spec, workers)
     checkpoint.weight_files()
     return spec, str(checkpoint.folder)
+
+
+def _check_adapters(checkpoint: Checkpoint, spec: ModelSpec, workers: list[WorkerSettings]) -> None:
+    wanted = [(module, worker.options.max_lora_rank) for worker in workers for module in worker.server.lora_modules]
+    for module, max_rank in dict.fromkeys(wanted):
+        with module.named_in_errors():
+            read_adapter(module.path, checkpoint, spec, max_rank)
 
 
 def _check_pairing(spec: ModelSpec, router: ServerOptions, workers: list[WorkerSettings]) -> None:

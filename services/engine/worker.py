@@ -17,6 +17,9 @@ from transom.proto.codec import MAX_MESSAGE_BYTES, MEDIA_TYPE, encode
 from transom.proto.generate import Failure
 from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus, transport_settings
 from transom.services.engine.adapters.loader import AdapterLoader
+from transom.services.engine.adapters.metrics import AdapterCollector
+from transom.services.engine.adapters.names import NamedAdapters
+from transom.services.engine.adapters.routes import add_adapter_routes
 from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.execution.rank_group import RankGroup
 from transom.services.engine.execution.runtime import WorkerRuntime
@@ -104,10 +107,12 @@ class Worker:
         rank_addresses = rank_group.assemble(model.runner, self._link)
 
         self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings, run))
-        self.adapters = AdapterLoader(task, model)
+        self._adapters = NamedAdapters(AdapterLoader(task, model), run)
+        asyncio.run(self._adapters.load_modules(server.lora_modules))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
         pacer = self._siblings if options.enable_expert_parallel and options.degrees.data > 1 else None
         self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling, pacer)
+        registry.register(AdapterCollector(self._adapters, self.engine.adapters))
         self.app = self._create_app(registry, WorkerCollector(self.loop, self._link, model.runner))
 
     def serve(self, have_others_drained: Callable[[], bool] = lambda: True) -> None:
@@ -133,6 +138,7 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._siblings.converse(self.loop))
             tasks.create_task(self._step_limit.enforce(self.loop))
+            tasks.create_task(self._adapters.keep_dropping_spares())
             await self._runtime.drive(self.loop)
 
     def _create_app(self, registry: CollectorRegistry, collector: WorkerCollector) -> FastAPI:
@@ -143,6 +149,7 @@ class Worker:
         http.add_probes(app, registry, lambda: self.loop.is_live, self._why_unready, gather_metrics)
         app.get("/info")(self._info)
         app.get("/cache_events")(self._cache_events)
+        add_adapter_routes(app, self._adapters)
         return app
 
     def _why_unready(self) -> str | None:
@@ -155,7 +162,11 @@ class Worker:
             return failure_response(503, _STALLED)
         transports = tuple(sorted(set(self._link.transports.values())))
         info = self.engine.describe(self.drain.has_begun, transports)
-        info = info.model_copy(update={"other_replicas": _other_replicas(self.replicas)})
+        in_slots = tuple(self.engine.adapters.in_slots)
+        status = info.status.model_copy(
+            update={"adapter_revision": self._adapters.revision, "adapters_in_slots": in_slots}
+        )
+        info = info.model_copy(update={"status": status, "other_replicas": _other_replicas(self.replicas)})
         return Response(encode(info), media_type=MEDIA_TYPE)
 
     async def _cache_events(self, run: str = "", start: int = 0) -> Response:

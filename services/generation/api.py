@@ -8,7 +8,7 @@ from functools import partial
 from fastapi import Request, Response
 
 from transom.proto.channel import CHANNEL_PATH
-from transom.proto.codec import MEDIA_TYPE, ProtocolError
+from transom.proto.codec import MEDIA_TYPE, ProtocolError, encode
 from transom.proto.generate import KEEP_ALIVE_SECONDS, Failure, KeepAlive, Output, ends_stream, frame
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.worker import Worker, failure_response
@@ -18,7 +18,7 @@ from transom.services.generation.grammars.launcher import Launcher
 from transom.services.generation.grammars.pool import GrammarPool
 from transom.services.generation.opening import Opening, OpenTiles, read_request
 from transom.services.generation.outlet import SingleStreamOutlet
-from transom.services.generation.validation import RejectedError
+from transom.services.generation.validation import LacksAdapterError, RejectedError
 from transom.services.models.config import read_stop_tokens
 from transom.services.server.http import DuplexResponse, GeneratorResponse
 
@@ -31,7 +31,7 @@ def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
     config = worker.engine.config
     folder = worker.checkpoint.folder
     grammars = GrammarPool(Launcher(folder, read_stop_tokens(folder)), config.vocab_size)
-    read = partial(read_request, config, grammars, OpenTiles())
+    read = partial(read_request, config, worker.engine.adapters, grammars, OpenTiles())
 
     @worker.app.post(CHANNEL_PATH)
     async def channel() -> Response:
@@ -46,6 +46,8 @@ def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(SECONDS_TO_REFUSE_BY_STATUS):
                         await opening.until_ready()
+            except LacksAdapterError as error:
+                return Response(encode(error.failure()), 404, media_type=MEDIA_TYPE)
             except (ProtocolError, RejectedError) as error:
                 return failure_response(400, str(error))
             return GeneratorResponse(frames(generator, worker.loop, opening), MEDIA_TYPE, cleanup.pop_all())

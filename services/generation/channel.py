@@ -104,7 +104,9 @@ class Channel:
             opening = self._read_request(data)
             del data  # It has a copy of the grammar's text.
             await self._accept(stream_id, opening)
-        except (ProtocolError, RejectedError) as error:
+        except RejectedError as error:
+            self.send(stream_id, error.failure())
+        except ProtocolError as error:
             self.send(stream_id, Failure(reason=str(error), is_requests_fault=True))
         except Exception as error:  # one request must not take the channel's others with it
             log.exception("a request could not be read")

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 
-from transom.proto.generate import Failure, GenerateRequest, Output, ends_stream
+from transom.proto.generate import GenerateRequest, Output, ends_stream
 from transom.services.engine.loop import StepLoop
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammars.matcher import Matcher
 from transom.services.generation.outlet import Outlet, PlainTokens
 from transom.services.generation.stream import Stream
 from transom.services.generation.validation import RejectedError
+from transom.services.models.adapters.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,12 @@ class ConstrainedStream:
         matcher: Matcher,
         outlet: Outlet,
         stream_id: int,
+        adapter: Adapter | None = None,
     ) -> None:
         self._generator = generator
         self._loop = loop
         self._request = request
-        self._adapter = generator.adapter_of(request)  # It may be unloaded while the stream is out of the batch.
+        self._adapter = adapter
         self._matcher = matcher
         self._outlet = outlet
         self._stream_id = stream_id
@@ -74,7 +76,7 @@ class ConstrainedStream:
             await self._matcher.until_ready()
         except RejectedError as error:
             self._matcher.close()
-            self._outlet.send(self._stream_id, Failure(reason=str(error), is_requests_fault=True))
+            self._outlet.send(self._stream_id, error.failure())
             return
         now = time.monotonic()
         self._stream = self._generator.submit(request, self, self._stream_id, now, self._matcher, self._adapter)

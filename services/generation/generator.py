@@ -38,7 +38,7 @@ class TokenGenerator:
         self.receiver = KvReceiver(engine, first_transfer_id, self._streams.values(), self._fail)
         self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
-    def adapter_of(self, request: GenerateRequest) -> Adapter | None:
+    def _adapter_of(self, request: GenerateRequest) -> Adapter | None:
         adapter = self._engine.adapters.find(request.adapter)
         assert adapter is not None or not request.adapter, "the base model must never answer for an adapter"
         return adapter
@@ -54,7 +54,7 @@ class TokenGenerator:
     ) -> Stream:
         """Queue a request that has passed `check_request`. `outlet` gets its outputs, under `stream_id`.
 
-        If the request has an adapter, that must be loaded, or be given as `adapter_of` found it earlier.
+        If the request has an adapter, that must be loaded, or be given as it was found earlier.
         """
         engine = self._engine
         prompt = request.prompt_so_far()
@@ -69,7 +69,7 @@ class TokenGenerator:
             parent_id=request.parent_id,
             waiting_since=now,
             tiles=prompt.tiles,
-            adapter=adapter or self.adapter_of(request),
+            adapter=adapter or self._adapter_of(request),
         )
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.

@@ -12,12 +12,14 @@ from transom.proto.images import Tile
 from transom.proto.tokens import token_buffer
 from transom.services.engine.engine import EngineConfig
 from transom.services.engine.loop import StepLoop
+from transom.services.engine.scheduling.adapter_slots import AdapterSlots
 from transom.services.generation.constrained import ConstrainedStream
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammars.matcher import Matcher
 from transom.services.generation.grammars.pool import GrammarPool
 from transom.services.generation.outlet import Outlet
-from transom.services.generation.validation import check_request
+from transom.services.generation.validation import check_request, find_adapter
+from transom.services.models.adapters.adapter import Adapter
 
 EndStream = Callable[[], None]
 """Stops a stream at whatever stage it is in. Calling it again does nothing."""
@@ -30,6 +32,8 @@ class Opening(NamedTuple):
 
     request: GenerateRequest
     matcher: Matcher | None = None
+    adapter: Adapter | None = None
+    """The request keeps it from here on, even if it is unloaded."""
 
     async def until_ready(self) -> None:
         """Wait for its grammar, if it has one. Raises RejectedError."""
@@ -39,8 +43,8 @@ class Opening(NamedTuple):
     def submit(self, generator: TokenGenerator, loop: StepLoop, outlet: Outlet, stream_id: int) -> EndStream:
         """Start the stream; the caller then notifies the loop. If its grammar is refused only now, `outlet` is told."""
         if self.matcher is not None:
-            return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id).end
-        stream = generator.submit(self.request, outlet, stream_id, time.monotonic())
+            return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id, self.adapter).end
+        stream = generator.submit(self.request, outlet, stream_id, time.monotonic(), adapter=self.adapter)
         return partial(generator.end, stream)
 
     def abandon(self) -> None:
@@ -48,15 +52,18 @@ class Opening(NamedTuple):
             self.matcher.close()
 
 
-def read_request(config: EngineConfig, grammars: GrammarPool, open_tiles: OpenTiles, data: bytes) -> Opening:
+def read_request(
+    config: EngineConfig, adapters: AdapterSlots, grammars: GrammarPool, open_tiles: OpenTiles, data: bytes
+) -> Opening:
     """Decode and check a request, and start to compile its grammar. Raises ProtocolError or RejectedError."""
     request = decode(data, GenerateRequest)
     check_request(request, config)
+    adapter = find_adapter(request, adapters)
     if request.tiles:
         tiles = tuple(open_tiles.setdefault((tile.start, tile.digest), tile) for tile in request.tiles)
         request = request.model_copy(update={"tiles": tiles})
     if request.grammar is None:
-        return Opening(request)
+        return Opening(request, adapter=adapter)
     matcher = grammars.open(request.grammar, token_buffer(request.generated), request.is_grammar_optional)
     # Each choice brings a copy of the text, which is no longer needed.
-    return Opening(request.model_copy(update={"grammar": None}), matcher)
+    return Opening(request.model_copy(update={"grammar": None}), matcher, adapter)

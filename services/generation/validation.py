@@ -1,15 +1,39 @@
 """Why a generation worker must reject a request. The router checks too, but a worker's limits are its own."""
 
 from transom import TransomError
-from transom.proto.generate import GenerateRequest
+from transom.proto.generate import Failure, GenerateRequest
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import token_buffer, token_outside
 from transom.services.engine.engine import EngineConfig
+from transom.services.engine.scheduling.adapter_slots import AdapterSlots
 from transom.services.engine.tiles import tiles_fault
+from transom.services.models.adapters.adapter import Adapter
 
 
 class RejectedError(TransomError):
     """The request can never be served by this worker."""
+
+    def failure(self) -> Failure:
+        return Failure(reason=str(self), is_requests_fault=True)
+
+
+class LacksAdapterError(RejectedError):
+    """Another worker may have the request's adapter, or this one later."""
+
+    def failure(self) -> Failure:
+        return Failure(reason=str(self), lacks_adapter=True)
+
+
+def find_adapter(request: GenerateRequest, adapters: AdapterSlots) -> Adapter | None:
+    """Return the adapter that the request asks for, if it does. Raises RejectedError."""
+    if not request.adapter:
+        return None
+    adapter = adapters.find(request.adapter)
+    if adapter is None:
+        raise LacksAdapterError(f"this worker has no adapter with the digest {request.adapter.hex()}")
+    if request.tiles and adapter.changes_towers:
+        raise RejectedError("the adapter also changes the vision tower, which is not supported, so it takes no images")
+    return adapter
 
 
 def check_request(request: GenerateRequest, config: EngineConfig) -> None:

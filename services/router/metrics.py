@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics. No label takes its value from a request."""
+"""The router's Prometheus metrics. No client chooses a label's value."""
 
 import asyncio
 import collections
@@ -17,6 +17,8 @@ ROUTE_LABELS = {
 """The routes that generate, which are those that are traced and counted."""
 CLIENT_DISCONNECTED = 499
 """The status under which a request counts if its client left before the end."""
+MOST_ADAPTER_LABELS = 256
+OTHER_ADAPTERS = "(others)"
 _STATUSES = (200, 400, 401, 404, 408, 413, 429, CLIENT_DISCONNECTED, 500, 502, 503)
 _REFUSALS_BY_CODE = {
     "limit_exceeded": "limit_exceeded",
@@ -54,7 +56,17 @@ class RouterMetrics:
         self.convictions = self._counter("quarantine_convictions", "Requests under which a second worker died.")
         self.queued = self._gauge("requests_queued", "Requests that wait for their first token.")
         self.workers_ready = self._gauge("workers_ready", "Workers that can get requests.", "role")
+        self.adapters = self._gauge("adapters_served", "LoRA adapters that requests can name.")
+        self._adapter_requests = self._counter("adapter_requests", "Requests for a LoRA adapter.", "adapter")
+        self._adapter_requests.labels(OTHER_ADAPTERS)
+        self._labelled_adapters: set[str] = set()
         self._unrecorded_itls: list[float] = []
+
+    def on_adapter_request(self, name: str) -> None:
+        """Adapters come and go, and a series stays, so only the first that are asked for get one of their own."""
+        if len(self._labelled_adapters) < MOST_ADAPTER_LABELS:
+            self._labelled_adapters.add(name)
+        self._adapter_requests.labels(name if name in self._labelled_adapters else OTHER_ADAPTERS).inc()
 
     def on_error(self, code: str | None) -> None:
         """Count an ApiError with this code, if it is a refusal."""

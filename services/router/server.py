@@ -10,6 +10,7 @@ from transom.proto.workers import RoleName
 from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
+from transom.services.router.adapters.keeper import AdapterKeeper
 from transom.services.router.api_servers.coordinator import serve_with_api_servers
 from transom.services.router.app import add_gauges, create_app, read_limits
 from transom.services.router.fleet.client import FleetClient
@@ -25,8 +26,9 @@ from transom.services.router.text.templates import ChatTemplates, read_processor
 from transom.services.router.text.templates.built_in.deepseek import built_in_template
 from transom.services.router.text.tokenizer import Tokenizer
 from transom.services.server import sockets
+from transom.services.server.lora_modules import check_adapter_names
 from transom.services.server.options import ServerOptions
-from transom.services.server.serving import Drain, serve
+from transom.services.server.serving import Drain, errors_out_of_groups, serve
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +52,16 @@ def serve_router(
         max_model_len=spec.length_limit(server.max_model_len),
         options=options,
     )
+    check_adapter_names(server.lora_modules, model.name)
     setup = RouterSetup(spec, model, worker_urls, server, options)
     # The kernel then drops a client that takes no bytes, which would keep its request open for ever.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_SECONDS * 1000)
     log.info("listening at %s", sockets.url_of(listener, options.ssl_certfile is not None))
-    if options.api_server_count == 1:
-        uvloop.run(_serve_alone(setup, listener))
-    else:
-        serve_with_api_servers(setup, listener)
+    with errors_out_of_groups():
+        if options.api_server_count == 1:
+            uvloop.run(_serve_alone(setup, listener))
+        else:
+            serve_with_api_servers(setup, listener)
 
 
 def load_served_model(
@@ -99,5 +103,6 @@ async def _serve_alone(setup: RouterSetup, listener: socket.socket) -> None:
         health = HealthChecker(routing, session, setup.worker_urls)
         client = FleetClient(routing, health, session, setup.options.worker_timeout)
         limits = read_limits(setup, metrics)
-        app = create_app(setup, client, health, drain, metrics, limits)
-        await serve(app, listener, limits, health.run(), drain, tls=setup.tls_files)
+        keeper = AdapterKeeper(fleet, health, session, setup.server.lora_modules)
+        app = create_app(setup, client, keeper, drain, metrics, limits)
+        await serve(app, listener, limits, keeper.run(), drain, tls=setup.tls_files)

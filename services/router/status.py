@@ -11,7 +11,8 @@ from typing import Any
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
-from transom.services.router.fleet.members import Fleet, Member
+from transom.proto.adapters import AdapterEntry
+from transom.services.router.fleet.members import Fleet, Member, ready
 from transom.services.router.pipeline.served_model import ServedModel
 
 _SUMMED_STATUS = ("pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes")
@@ -33,6 +34,7 @@ def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unread
             "has_chat_template": model.chat_templates.has_template,
             "status": _overall_status(why_unready(), degradations),
             "degraded": degradations,
+            "adapters": [_describe_adapter(entry, fleet) for _, entry in sorted(fleet.adapters.items())],
             "workers": [_describe_worker(worker) for worker in fleet.workers],
         }
 
@@ -52,6 +54,12 @@ def _overall_status(unready_reason: str | None, degradations: list[str]) -> str:
     if unready_reason:
         return "unavailable"
     return "degraded" if degradations else "ok"
+
+
+def _describe_adapter(entry: AdapterEntry, fleet: Fleet) -> dict[str, Any]:
+    assert entry.digest is not None
+    holders = {member.first for member, _ in ready(fleet.members) if member.can_run(entry.digest)}
+    return {"name": entry.name, "path": entry.path, "digest": entry.digest.hex(), "workers": len(holders)}
 
 
 def _describe_worker(worker: Member) -> dict[str, Any]:

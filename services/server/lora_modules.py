@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
+from transom import TransomError
 from transom.proto.adapters import MOST_ADAPTERS, AdapterName, AdapterPath
 
 _FORMS = 'must be NAME=PATH, or JSON such as {"name": "sql", "path": "/adapters/sql"}'
@@ -27,6 +29,13 @@ class LoraModule(BaseModel):
 
     name: AdapterName
     path: Annotated[AdapterPath, AfterValidator(_absolute_if_here)]
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TransomError as error:
+            raise TransomError(f"--lora-modules {self.name}: {error}") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -62,3 +71,8 @@ def _check_together(modules: tuple[LoraModule, ...]) -> tuple[LoraModule, ...]:
 
 
 LoraModules = Annotated[tuple[LoraModule, ...], AfterValidator(_check_together)]
+
+
+def check_adapter_names(modules: tuple[LoraModule, ...], model_name: str) -> None:
+    if any(module.name == model_name for module in modules):
+        raise TransomError(f"--lora-modules: {model_name!r} is the name of the base model")

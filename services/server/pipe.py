@@ -18,6 +18,7 @@ _HEADER_BYTES = 4
 
 class _Question(NamedTuple):
     number: int
+    arguments: tuple[object, ...]
 
 
 class _Answer(NamedTuple):
@@ -26,7 +27,7 @@ class _Answer(NamedTuple):
 
 
 class Pipe:
-    """One end. It sends messages in order, and can ask the other end for its metrics."""
+    """One end. It sends messages in order, and can ask the other end for something, such as its metrics."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -51,28 +52,28 @@ class Pipe:
         data = pickle.dumps(message)
         transport.write(len(data).to_bytes(_HEADER_BYTES, "little") + data)
 
-    async def ask(self) -> Any:
-        """Return what the other end's `answer` gives. If that end has gone, this waits until it is cancelled."""
+    async def ask(self, *arguments: object) -> Any:
+        """Return the other end's `answer` to these. If that end has gone, this waits until it is cancelled."""
         number = next(self._question_numbers)
         self._answers[number] = asyncio.get_running_loop().create_future()
-        self.send(_Question(number))
+        self.send(_Question(number, arguments))
         try:
             return await self._answers[number]
         finally:
             del self._answers[number]
 
-    async def listen(self, on_message: Callable[[Any], None], answer: Callable[[], Awaitable[object]]) -> None:
+    async def listen(self, on_message: Callable[[Any], None], answer: Callable[..., Awaitable[object]]) -> None:
         """Handle what the other end sends, until the pipe breaks."""
 
-        async def reply(number: int) -> None:
-            self.send(_Answer(number, await answer()))
+        async def reply(number: int, arguments: tuple[object, ...]) -> None:
+            self.send(_Answer(number, await answer(*arguments)))
 
         async with asyncio.TaskGroup() as replies:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
                     match await self._receive():
-                        case _Question(number):
-                            replies.create_task(reply(number))
+                        case _Question(number, arguments):
+                            replies.create_task(reply(number, arguments))
                         case _Answer(number, content):
                             self._deliver(number, content)
                         case message:

@@ -13,7 +13,8 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from transom import TransomError
 from transom.services.server.handover import ConnectionTaker, Handover
 from transom.services.server.http import with_direct_send
 from transom.services.server.reading.connection import LimitedConnection
@@ -154,6 +156,20 @@ class _HandedServer(_DrainingServer):
         """Return whether to stop, which is only once no more connections can be handed over."""
         await super().on_tick(counter)
         return self.should_exit
+
+
+@contextmanager
+def errors_out_of_groups() -> Iterator[None]:
+    """A task group wraps what a task raises. Let an error that is meant for the user out as itself."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, TransomError):
+            raise error from None
+        raise
 
 
 async def serve(

@@ -3,8 +3,8 @@
 import json
 from urllib.parse import quote
 
-from fuzzing.bodies import WELL_FORMED, random_body
-from fuzzing.mutations import TEXTS, odd_size
+from fuzzing.bodies import JSON_SCALARS, WELL_FORMED, random_body
+from fuzzing.mutations import TEXTS, mutated, odd_size
 
 GET_PATHS = ["/", "/health", "/live", "/metrics", "/cluster_info", "/openapi.json", "/v1/models", "/v1/models/"]
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop", "error")
@@ -27,6 +27,25 @@ def post_to_router(rng, service):
         check_events([event for event in response.text.split("\n\n") if event and not event.startswith(":")])
     else:
         _strict_json(response.text)
+
+
+def change_adapters(rng, service):
+    """A load or an unload, and then a request for that name, which must find it exactly if it is listed."""
+    name = rng.choice(["a", "b", *TEXTS])
+    path, body = rng.choice(
+        [
+            ("/v1/load_lora_adapter", {"lora_name": name, "lora_path": service.adapter, "load_inplace": True}),
+            ("/v1/unload_lora_adapter", {"lora_name": name}),
+        ]
+    )
+    data = json.dumps(mutated(rng, body, JSON_SCALARS) if rng.random() < 0.5 else body)
+    yield path, data
+    response = service.http.post(path, content=data)
+    if not response.is_success:
+        _check_refusal(response)
+    listed = [model["id"] for model in service.http.get("/v1/models").json()["data"]]
+    answer = service.http.post("/v1/completions", content=json.dumps({"model": name, "prompt": "a", "max_tokens": 1}))
+    assert answer.is_success == (name in listed or not name), answer.text
 
 
 def odd_path_to_router(rng, service):

@@ -9,7 +9,7 @@ import numpy as np
 from fuzzing.mutations import NUMBERS, TEXTS, damaged, in_pieces, mutated
 from support.checkpoints import random_prompt
 from transom.kvcache import Layout
-from transom.proto import channel, generate, transfer
+from transom.proto import adapters, channel, generate, transfer
 from transom.proto.codec import ProtocolError, decode, encode
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import ReplicaAddress, WorkerInfo
@@ -37,7 +37,15 @@ _SAMPLING = generate.Sampling(seed=1, logit_bias=((1, 2.0),), stop_tokens=(2,), 
 _REQUEST = generate.GenerateRequest(prompt=token_buffer(random_prompt(9)).tobytes(), max_tokens=4, sampling=_SAMPLING)
 _WANTED = transfer.WantedBlocks(positions=(0,), hashes=(b"h",))
 _PACKED = channel.PackedTokens.pack([1], [2], [-0.5])
+_ENTRY = adapters.AdapterEntry(name="wire", digest=bytes(32), path="/dev/null/a", origin=2, changed_at_ms=1)
+_ADAPTER_CALLS = {
+    adapters.ADAPTERS_PATH: adapters.OfferAdapters(entries=(_ENTRY,)),
+    adapters.PREPARE_PATH: adapters.PrepareAdapter(path=_ENTRY.path),
+}
 MESSAGES = [
+    *_ADAPTER_CALLS.values(),
+    adapters.AdapterList(revision=1, entries=(_ENTRY,), digests=(bytes(32),), faults={"wire": "f"}),
+    adapters.PreparedAdapter(digest=bytes(32)),
     _INFO,
     _TOKEN,
     _REQUEST.model_copy(update={"contexts": (_INFO,)}),
@@ -86,6 +94,7 @@ def _framed(data):
 def _odd_request(rng):
     """It names no context worker, so that a worker that accepts it connects to nothing."""
     options = [{}, {"score_prompt": True}, {"generated": bytes(4)}, {"grammar": 'start: "a" /[0-9]+/'}]
+    options.append({"adapter": bytes(32)})
     return _odd_encoding(rng, _REQUEST.model_copy(update=rng.choice(options)))
 
 
@@ -177,8 +186,20 @@ def post_to_channel(rng, service):
         assert not response.is_server_error, response.status_code
 
 
+def post_to_adapters(rng, service):
+    path, message = rng.choice(list(_ADAPTER_CALLS.items()))
+    data = _odd_encoding(rng, message)
+    role = rng.choice(["context", "generation"])
+    yield role, path, data
+    response = service.http.post(service.worker_urls[role] + path, content=data)
+    assert not response.is_server_error, f"{response.status_code}: {response.content}"
+    decode(response.content, adapters.AdapterList, generate.Failure)
+
+
 def get_from_worker(rng, service):
-    path = rng.choice(["/info", "/health", "/live", "/metrics", "/cache_events", "/cache_events", "/generate"])
+    path = rng.choice(
+        ["/info", "/health", "/live", "/metrics", "/cache_events", "/cache_events", "/generate", "/adapters"]
+    )
     names = rng.sample(["run", "start"], rng.randrange(3))
     query = "&".join(f"{name}={quote(str(rng.choice([*NUMBERS, *TEXTS])), safe='')}" for name in names)
     role = rng.choice(["context", "generation"])

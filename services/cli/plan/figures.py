@@ -13,6 +13,7 @@ from transom.services.engine.startup import sizing
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.speculation.finding import check_speculation, find_drafter
 from transom.services.kvcache.layout import Layout
+from transom.services.models.adapters.reader import read_adapter
 from transom.services.models.config import read_spec
 from transom.services.models.drafters.sizes import relative_cost
 from transom.services.models.drafters.spec import DrafterSpec
@@ -42,9 +43,14 @@ class _Worker(NamedTuple):
 def make_plan(
     model: str, server: ServerOptions, context_options: WorkerOptions, options: WorkerOptions, lengths: tuple[int, ...]
 ) -> Plan:
-    folder = find_checkpoint(model, server.revision).folder
+    checkpoint = find_checkpoint(model, server.revision)
+    folder = checkpoint.folder
     target = read_spec(folder, by_type_alone=True)
     check_speculation(options)
+    for module in server.lora_modules:
+        if Path(module.path).is_dir():  # A plan may be for other machines' files.
+            with module.named_in_errors():
+                read_adapter(module.path, checkpoint, target, min(options.max_lora_rank, context_options.max_lora_rank))
     generation = _size_worker(target, folder, options, server.max_model_len)
     spec, drafter, _, capacity = generation
     try:

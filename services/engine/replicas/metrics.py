@@ -10,6 +10,7 @@ from transom.services.server.metric_sums import Combine, sum_metrics
 _NOT_SUMMED: dict[str, Combine] = {
     "transom_step_running_seconds": max,
     "transom_longest_wait_seconds": max,
+    "transom_adapters_loaded": min,
     "transom_device_busy_seconds": fmean,  # so that its rate is still a share of the time
 }
 # These also get a family with a series for each replica. It has a name of its own, so no query counts anything twice.

@@ -122,8 +122,8 @@ def find_checkpoint(model: str, revision: str | None) -> Checkpoint:
 
 
 def _adapter_refusal(model: str, folder: Path) -> TransomError:
-    problem = f"{model} has an {ADAPTER_CONFIG}, and adapters such as LoRA are not supported"
-    advice = "merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result"
+    problem = f"{model} has an {ADAPTER_CONFIG}, so it is an adapter and not a model"
+    advice = f"serve its base model, with --lora-modules NAME={model}"
     if (folder / "config.json").exists():
         advice += f"; or, to serve the weights without the adapter, use a folder that has no {ADAPTER_CONFIG}"
     return TransomError(f"{problem}: {advice}")

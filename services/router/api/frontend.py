@@ -1,12 +1,13 @@
 """A request's course from its HTTP body to its response, which is the same for every API."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
+from transom.proto.adapters import AdapterEntry
 from transom.services.router.api.bodies import SomeBody
 from transom.services.router.api.encoding import CHUNK_BYTES, in_chunks
 from transom.services.router.api.preprocessors.image_memory import ImageMemory
@@ -56,13 +57,17 @@ class Frontend:
         self._image_memory = image_memory
         self._preprocessors = Preprocessors(model, image_memory)
 
+    @property
+    def adapters(self) -> Mapping[str, AdapterEntry]:
+        return self._client.fleet.adapters
+
     def current_model(self) -> ServedModel:
-        """Return the model with its `max_model_len` lowered to the most that a ready worker can take."""
+        """Return the model with its `max_model_len` lowered to what a ready worker can take, and its adapters."""
         limit = self.model.max_model_len
         fleet_limit = self._client.fleet.longest_request()
         if fleet_limit:
             limit = min(limit, fleet_limit)
-        return replace(self.model, max_model_len=limit)
+        return replace(self.model, max_model_len=limit, adapters=self.adapters)
 
     async def preprocess(
         self, request: Request, body_type: type[SomeBody], function: Callable[[SomeBody, ServedModel], Result]
@@ -116,17 +121,28 @@ class Frontend:
                 cleanup.enter_context(self._image_memory.holding_tiles(preprocessed.pixel_bytes))
             is_streamed = preprocessed.reply.is_streamed
             trace = request.scope["trace"]
+            model = self.model
+            if name := preprocessed.adapter_name:
+                preprocessed = preprocessed.with_adapter(self._digest_of(name))
+                model = replace(model, name=name)
+                trace.metrics.on_adapter_request(name)
             runner = ChoiceRunner(preprocessed, self._client, self.model.tokenizer, trace, leave_queue)
             keep_alive = self.sse_keep_alive if is_streamed else 0
             batches = await cleanup.enter_async_context(aclosing(runner.deltas(keep_alive)))
             # Until then, a failure can still be an HTTP status.
             await anext(batches)
 
-            reply = new_reply(preprocessed, self.model)
+            reply = new_reply(preprocessed, model)
             if not is_streamed:
                 return _json_response(await reply.whole(batches))
             # A stream outlives this call, so it takes the clean-up with it.
             return GeneratorResponse(reply.events(batches), "text/event-stream", cleanup.pop_all())
+
+    def _digest_of(self, name: str) -> bytes:
+        self.current_model().check_name(name)  # It may have been unloaded during preprocessing.
+        digest = self.adapters[name].digest
+        assert digest is not None
+        return digest
 
 
 async def _read_body(request: Request) -> bytes:

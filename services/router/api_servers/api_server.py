@@ -9,10 +9,12 @@ from functools import partial
 import uvloop
 from prometheus_client.metrics_core import Metric
 
+from transom.services.router.adapters.changes import Load, Unload
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
 from transom.services.router.api_servers.replication import Change, MirroredFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
 from transom.services.router.app import create_app, read_limits
+from transom.services.router.errors import ApiError
 from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.counts import Count
 from transom.services.router.fleet.members import Member
@@ -46,7 +48,7 @@ def _beat(heartbeats: Count) -> None:
 
 
 class ApiServer:
-    """To the rest of its process it is the workers' `Health`, which it knows from the coordinator."""
+    """To the rest of its process it is the workers' `Health` and the `Keeper`, both of which are the coordinator's."""
 
     def __init__(self, setup: RouterSetup, counts: SharedCounts, pipe: Pipe) -> None:
         self._setup = setup
@@ -61,6 +63,10 @@ class ApiServer:
 
     def poll_soon(self, member: Member) -> None:
         self._pipe.send(PollSoon(member.key))
+
+    async def change(self, change: Load | Unload) -> ApiError | None:
+        refusal: ApiError | None = await self._pipe.ask(change)
+        return refusal
 
     async def serve(self, handover: Handover) -> None:
         setup = self._setup

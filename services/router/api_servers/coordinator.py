@@ -15,6 +15,8 @@ from prometheus_client import ProcessCollector
 from prometheus_client.metrics_core import Metric
 
 from transom import TransomError
+from transom.services.router.adapters.changes import Load, Unload
+from transom.services.router.adapters.keeper import AdapterKeeper
 from transom.services.router.api_servers.api_server import run_api_server
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
 from transom.services.router.api_servers.replication import Change, Convicted, Lost, PublishedFleet
@@ -101,6 +103,7 @@ class Coordinator:
         self._pipes: dict[_Child, Pipe] = {}
         self._fleet = PublishedFleet(setup.spec.identity(), counts, self._publish)
         self._health: HealthChecker
+        self._keeper: AdapterKeeper
         self._drain = Drain(setup.server.drain_timeout)
         # Only the gauges of the whole router and this process's own use of the machine are ever above 0.
         self._metrics = RouterMetrics()
@@ -114,10 +117,10 @@ class Coordinator:
             self._pipes[child] = await Pipe.open(child.pipe_end)
         async with self._setup.worker_session() as session, asyncio.TaskGroup() as tasks:
             self._health = HealthChecker(self._setup.routing(self._fleet), session, self._setup.worker_urls)
-            polling = tasks.create_task(self._health.run())
+            self._keeper = AdapterKeeper(self._fleet, self._health, session, self._setup.server.lora_modules)
+            polling = tasks.create_task(self._keeper.run())
             listening = [
-                tasks.create_task(pipe.listen(self._on_message, answer=self._gather_metrics))
-                for pipe in self._pipes.values()
+                tasks.create_task(pipe.listen(self._on_message, answer=self._answer)) for pipe in self._pipes.values()
             ]
             dealing = tasks.create_task(self._deal_connections(listener))
 
@@ -191,7 +194,7 @@ class Coordinator:
         asyncio.get_running_loop().call_soon(self._publish_readiness)
 
     def _publish_readiness(self) -> None:
-        self._broadcast(Readiness(self._health.why_unready()))
+        self._broadcast(Readiness(self._keeper.why_unready()))
 
     def _broadcast(self, message: Change | Readiness | BeginDrain) -> None:
         for pipe in self._pipes.values():
@@ -208,6 +211,10 @@ class Coordinator:
             self._fleet.on_failure(member, message.problem)
         else:
             self._health.poll_soon(member)
+
+    async def _answer(self, change: Load | Unload | None = None) -> object:
+        """A change is published before it is answered, so every API server knows of it before its client does."""
+        return await (self._gather_metrics() if change is None else self._keeper.change(change))
 
     # Metrics
 

@@ -2,13 +2,14 @@
 
 The coordinator publishes each change that it makes, and a mirror makes the same changes in the same order. An API
 server that loses a worker, or convicts a request, acts on that at once, and reports it. It then comes back to all as a
-change like any other. Only the coordinator chooses the model identity to serve, since that choice depends on the order
-of the changes.
+change like any other. Only the coordinator chooses the model identity and the adapters to serve, since those choices
+depend on the order of the changes.
 """
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from transom.proto.adapters import AdapterEntry, AdapterList
 from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.router.fleet.counts import Counts
 from transom.services.router.fleet.members import CachePage, Fleet, Member, MemberKey
@@ -38,6 +39,15 @@ class CacheChanged(NamedTuple):
     page: CachePage
 
 
+class AdaptersListed(NamedTuple):
+    worker: MemberKey
+    listed: AdapterList
+
+
+class AdaptersServed(NamedTuple):
+    adapters: Mapping[str, AdapterEntry]
+
+
 class ModelSwitched(NamedTuple):
     """It is published just before the change that causes it."""
 
@@ -49,7 +59,7 @@ class Convicted(NamedTuple):
     now: float
 
 
-Change = Discovered | Answered | Lost | CacheChanged | ModelSwitched | Convicted
+Change = Discovered | Answered | Lost | CacheChanged | AdaptersListed | AdaptersServed | ModelSwitched | Convicted
 
 
 class PublishedFleet(Fleet):
@@ -78,6 +88,14 @@ class PublishedFleet(Fleet):
     def on_cache_page(self, member: Member, page: CachePage) -> None:
         super().on_cache_page(member, page)
         self._publish(CacheChanged(member.key, page))
+
+    def on_adapters(self, member: Member, listed: AdapterList) -> None:
+        super().on_adapters(member, listed)
+        self._publish(AdaptersListed(member.key, listed))
+
+    def serve_adapters(self, adapters: Mapping[str, AdapterEntry]) -> None:
+        super().serve_adapters(adapters)
+        self._publish(AdaptersServed(adapters))
 
     def on_conviction(self, fingerprint: bytes, now: float) -> None:
         super().on_conviction(fingerprint, now)
@@ -112,6 +130,9 @@ class MirroredFleet(Fleet):
         if isinstance(change, ModelSwitched):
             self.switch_model(change.model)
             return
+        if isinstance(change, AdaptersServed):
+            self.serve_adapters(change.adapters)
+            return
         if isinstance(change, Convicted):
             super().on_conviction(*change)
             return
@@ -129,6 +150,8 @@ class MirroredFleet(Fleet):
                 super().on_failure(member, change.problem)
             case CacheChanged():
                 self.on_cache_page(member, change.page)
+            case AdaptersListed():
+                self.on_adapters(member, change.listed)
 
     def _update_readiness(self) -> None:
         self._judge_members()

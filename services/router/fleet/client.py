@@ -24,6 +24,8 @@ NEW_REQUEST_WAIT_SECONDS = 1.5  # a little over one poll, so that a worker that 
 # How long a worker that a trial has lost gets to show, by answering a poll, that only its connection failed.
 VERDICT_SECONDS = 2.0
 TRIAL_POLL_SECONDS = 0.004
+# A worker refuses an adapter only until the next poll shows that it lacks it.
+MOST_ADAPTER_REFUSALS = 30
 
 
 class FleetClient:
@@ -50,16 +52,25 @@ class FleetClient:
         request = request.model_copy(update={"request_id": trace.request_id})
         failover = Failover(self._routing, request, preferred)
         last_loss = ""  # once a worker is lost, every message about the request begins with that
+        adapter_refusals = 0
         try:
             while True:
                 await reader.until_caught_up()
-                placement = await self._wait_for_placement(failover, last_loss)
+                placement = await self._wait_for_placement(failover, request.adapter, last_loss)
                 if placement.request.trial_tokens:
                     trace.metrics.trials.inc()
                 attempt = Attempt(placement, failover, reader)
                 await self._run(attempt, placement)
                 if attempt.is_finished:
                     return
+                if attempt.failure is not None and attempt.failure.lacks_adapter:
+                    failover.end()
+                    adapter_refusals += 1
+                    if adapter_refusals > MOST_ADAPTER_REFUSALS:
+                        raise ApiError(503, f"{last_loss}the {attempt.worker.name} refuses: {attempt.failure.reason}")
+                    self._health.poll_soon(attempt.worker)
+                    await asyncio.sleep(QUICK_POLL_SECONDS)
+                    continue
                 if attempt.failure is not None:
                     last_loss = self._on_failure(attempt.failure, placement, failover)
                 elif attempt.fault is not None:
@@ -103,7 +114,7 @@ class FleetClient:
         reason = "other workers were lost under this request too, so it may be the cause"
         raise ApiError(502, last_loss + reason, code="retries_exhausted")
 
-    async def _wait_for_placement(self, failover: Failover, last_loss: str) -> Placement:
+    async def _wait_for_placement(self, failover: Failover, adapter: bytes, last_loss: str) -> Placement:
         wait_seconds = self._failover_wait_seconds if failover.attempts else NEW_REQUEST_WAIT_SECONDS
         deadline = None
         while True:
@@ -116,7 +127,7 @@ class FleetClient:
                 continue
             deadline = deadline or time.monotonic() + wait_seconds
             if time.monotonic() > deadline:
-                raise ApiError(503, last_loss + self.fleet.why_unavailable())
+                raise ApiError(503, last_loss + self.fleet.why_unavailable(adapter))
             await asyncio.sleep(QUICK_POLL_SECONDS)
 
     async def _place_trial(self, failover: Failover) -> Placement | None:

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import aiohttp
 
+from transom.proto.adapters import ADAPTERS_PATH, AdapterList
 from transom.proto.codec import ProtocolError, decode
 from transom.proto.generate import Failure
 from transom.proto.identity import difference
@@ -64,6 +66,8 @@ class HealthChecker:
         self._started_at = time.monotonic()
         self._has_been_ready = False
         self._logged_model: dict[str, str] | None = None
+        self.on_answer: Callable[[Member], None] = lambda _: None
+        """Is told of each worker that has answered a poll, as soon as the fleet has been."""
         self._update_members()
 
     def why_unready(self) -> str | None:
@@ -154,16 +158,23 @@ class HealthChecker:
         if isinstance(answer, Failure):
             self._fleet.on_failure(member, answer.reason)
             return
-        if member.losses.total != losses:
-            return  # It may have answered just before it died.
         assert isinstance(answer, WorkerInfo)
         listing = member.first.listing
         if member.index and (listing is None or listing.run != answer.status.run):
             self._fleet.on_failure(member, "another worker answers at its address")
             return
+        if member.adapters.is_behind(answer.status):
+            await self._fetch_adapters(member)  # first, so that a worker is never ready without its adapters
+        if member.losses.total != losses:
+            return  # It may have answered just before it died.
         self._fleet.on_info(member, answer, time.monotonic())
+        self.on_answer(member)
         if self._routing.needs_events(member) and answer.status.next_event != member.next_event:
             await self._fetch_cache_events(member)
+
+    async def _fetch_adapters(self, member: Member) -> None:
+        async with self._session.get(member.address + ADAPTERS_PATH, allow_redirects=False) as response:
+            self._fleet.on_adapters(member, decode(await response.read(), AdapterList))
 
     async def _fetch_cache_events(self, member: Member) -> None:
         """Bring the router's copy of the worker's cache keys up to date."""

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from transom.proto.adapters import BASE, AdapterEntry, AdapterList
 from transom.proto.capabilities import Capability
 from transom.proto.identity import difference
 from transom.proto.workers import ReplicaAddress, RoleName, WorkerInfo, WorkerStatus, pairing_fault
+from transom.services.router.fleet.adapters import NO_ADAPTERS, HeldAdapters
 from transom.services.router.fleet.convictions import Convictions
 from transom.services.router.fleet.counts import Count, Counts, WorkerCounts
 from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
@@ -85,6 +87,9 @@ class Member:
     run: str = ""
     next_event: int = 0
 
+    adapters: HeldAdapters = NO_ADAPTERS
+    adapters_in_slots: tuple[bytes, ...] = ()
+
     def __post_init__(self) -> None:
         self.replicas = [self]
         self.first = self
@@ -143,6 +148,10 @@ class Member:
         assert self.info is not None
         return self.info.status
 
+    def can_run(self, adapter: bytes) -> bool:
+        """A worker of an earlier release lists no adapters. It would skip the digest, and answer with the base."""
+        return not adapter or (adapter in self.adapters.digests and self.adapters.run == self.status.run)
+
     def on_events(self, run: str, next_event: int, is_snapshot: bool, events: Iterable[tuple[str, str, bytes]]) -> None:
         """Follow the worker's cache events, each of which is a kind, a window and a block's key."""
         if is_snapshot:
@@ -171,6 +180,8 @@ class Fleet:
         self._model_identity = model_identity
         self.served_model: dict[str, str] | None = None
         """The whole identity, with dtype and weights. None until a generation worker has been usable."""
+        self.adapters: Mapping[str, AdapterEntry] = {}
+        """Those that are served, by name. A change replaces the whole mapping, so other threads may read it."""
         self.counts = counts or Counts()
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
@@ -217,8 +228,8 @@ class Fleet:
         if status.run != member.run:
             member.forget_cache()
         has_new_replicas = member.index == 0 and self._follow_listing(member, info)
-        # A context worker's info travels with every request, which has no use for the list.
-        member.info = info.model_copy(update={"other_replicas": ()}) if info.other_replicas else info
+        member.info = _for_requests(info)
+        member.adapters_in_slots = status.adapters_in_slots
         member.has_answered = True
         self.answers += 1
         member.last_answer = self.answers
@@ -242,6 +253,14 @@ class Fleet:
     def on_cache_page(self, member: Member, page: CachePage) -> None:
         member.on_events(*page)
 
+    def on_adapters(self, member: Member, listed: AdapterList) -> None:
+        """The answers to polls and to offers can overtake each other."""
+        if listed.run != member.adapters.run or listed.revision > member.adapters.revision:
+            member.adapters = HeldAdapters(listed)
+
+    def serve_adapters(self, adapters: Mapping[str, AdapterEntry]) -> None:
+        self.adapters = adapters
+
     def on_conviction(self, fingerprint: bytes, now: float) -> None:
         self.convictions.add(fingerprint, now)
 
@@ -259,7 +278,10 @@ class Fleet:
         infos = [member.info for member in self.generations]
         return bool(infos) and all(info is not None and not info.can(Capability.IMAGES) for info in infos)
 
-    def why_unavailable(self) -> str:
+    def why_unavailable(self, adapter: bytes = BASE) -> str:
+        generations = [member for member, _ in ready(self.generations)]
+        if generations and not any(member.can_run(adapter) for member in generations):
+            return self._why_none_can_run(adapter, generations)
         problems = "; ".join(
             f"{member.url}: {member.problem or 'it does not suit the request'}"
             for member in self.generations
@@ -282,7 +304,23 @@ class Fleet:
         ]
         for worker in dict.fromkeys(falling_back):
             found.append(f"remote prefills for {worker.url} have failed in the last {DEGRADED_FOR_SECONDS:g} s")
+        if self.adapters:
+            lacks = {member.first: lack for member, _ in ready(self.members) if (lack := self._describe_lack(member))}
+            found += [f"the {worker.name} {lack}" for worker, lack in lacks.items()]
         return found
+
+    def _describe_lack(self, member: Member) -> str | None:
+        assert member.info is not None
+        if not member.info.can(Capability.ADAPTERS):
+            return "is of a release that cannot run adapters"
+        return member.adapters.describe_lack(self.adapters)
+
+    def _why_none_can_run(self, adapter: bytes, generations: list[Member]) -> str:
+        entry = next((entry for entry in self.adapters.values() if entry.digest == adapter), None)
+        if entry is None:
+            return "the adapter that the request began with has been replaced or unloaded, and no ready worker has it"
+        causes = (f"{each.url}: {each.adapters.why_lacking(entry) or 'it has not loaded it'}" for each in generations)
+        return f"no ready generation worker has the adapter {entry.name!r} ({'; '.join(causes)})"
 
     def _follow_listing(self, first: Member, info: WorkerInfo) -> bool:
         """Have a member for each replica that a worker lists, and return whether they are new, as after a restart."""
@@ -373,6 +411,14 @@ class Fleet:
             if fault is None:
                 break
         return fault
+
+
+def _for_requests(info: WorkerInfo) -> WorkerInfo:
+    """A context worker's info travels with every request, which has no use for its replicas or its adapters."""
+    if info.status.adapter_revision:
+        status = info.status.model_copy(update={"adapter_revision": 0, "adapters_in_slots": ()})
+        info = info.model_copy(update={"status": status})
+    return info.model_copy(update={"other_replicas": ()}) if info.other_replicas else info
 
 
 def _lost_replica(member: Member) -> Member | None:

@@ -38,6 +38,7 @@ def fingerprint(request: GenerateRequest) -> bytes:
     essentials = GenerateRequest(
         prompt=request.prompt,
         salt=request.salt,
+        adapter=request.adapter,
         # A digest stands for its pixels, which would be slow to hash.
         tiles=tuple(tile.model_copy(update={"pixels": b""}) for tile in request.tiles),
         grammar=request.grammar,

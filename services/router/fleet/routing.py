@@ -24,6 +24,8 @@ Policy = Literal["cache", "least-load", "round-robin"]
 
 # A generation worker with one more stream must have this many more tokens cached to be chosen.
 TOKENS_PER_STREAM = 512
+# A worker that must page the request's adapter in counts this much more. So a hot adapter spreads as its load grows.
+TOKENS_PER_PAGE_IN = 768
 # Attention's blocks save no prefill without their state, but need not travel again. That counts for this much of it.
 SHARE_SAVED_WITHOUT_STATE = 1 / 8
 
@@ -51,6 +53,7 @@ class CacheEstimate:
 
     def __init__(self, request: GenerateRequest, specs: list[CacheSpec], contexts: Iterable[WorkerInfo]) -> None:
         self._prompt = request.prompt_so_far()
+        self.adapter = request.adapter
         self._can_reuse = not request.needs_prompt_scores  # A cached token gives no logits.
         self._specs = specs
         self._rewinding_specs = [spec for spec in specs if spec.can_rewind]
@@ -152,6 +155,7 @@ class Routing:
             member
             for member, info in ready(self.fleet.generations)
             if needed_length <= info.max_model_len and model in (None, info.model) and _takes_tiles(info, request)
+            if member.can_run(request.adapter)
         ]
 
     def is_every_worker_taken(self, request: GenerateRequest, model: dict[str, str] | None, suspect: Suspect) -> bool:
@@ -194,6 +198,8 @@ class Routing:
         if not self.fleet.contexts or not can_prefill_remotely(request):
             return local
         candidates = self._contexts_for(generation, request)
+        if request.adapter and not candidates and ready(self.fleet.contexts):
+            return local  # No prefill has failed, and /cluster_info says which workers lack the adapter.
         if suspect is not None:
             candidates = suspect.untried_among(candidates)
             if not candidates:
@@ -231,7 +237,9 @@ class Routing:
         paired = [
             (member, info)
             for member, info in ready(self.fleet.contexts)
-            if _takes_tiles(info, request) and not pairing_fault(generation.info, info)
+            if _takes_tiles(info, request)
+            and member.can_run(request.adapter)
+            and not pairing_fault(generation.info, info)
         ]
         length = request.length_so_far
         long_enough = [member for member, info in paired if length <= info.max_model_len]
@@ -277,7 +285,8 @@ class Routing:
         if self._policy == "least-load":
             return member.load
         streams = member.load if member.role == "generation" else 0
-        return estimate.cost(member) + member.backlog + TOKENS_PER_STREAM * streams
+        page_ins = bool(estimate.adapter) and estimate.adapter not in member.adapters_in_slots
+        return estimate.cost(member) + member.backlog + TOKENS_PER_STREAM * streams + TOKENS_PER_PAGE_IN * page_ins
 
 
 def _takes_tiles(worker: WorkerInfo, request: GenerateRequest) -> bool:

@@ -1,7 +1,8 @@
 """What preprocessing makes of a request's body: checked, tokenized, and free of any one API's shapes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.prompt import Prompt
@@ -38,6 +39,7 @@ class PromptJob:
             prompt=self.prompt.tokens.tobytes(),
             salt=self.prompt.salt,
             tiles=self.prompt.tiles,
+            adapter=self.prompt.adapter,
             sampling=self.sampling,
             max_tokens=self.max_tokens,
             is_open_ended=self.is_open_ended,
@@ -83,6 +85,11 @@ class PreprocessedRequest:
     new_parser: Callable[[], ReplyParser] | None = None
     """Parsers have state, so each choice makes its own. Without one, all the text is content."""
     skip_special_tokens: bool = True
+    adapter_name: str | None = None
+
+    def with_adapter(self, digest: bytes) -> Self:
+        """Fix what `adapter_name` stands for. All choices and attempts keep to that, whatever becomes of the name."""
+        return replace(self, jobs=[replace(job, prompt=replace(job.prompt, adapter=digest)) for job in self.jobs])
 
     @property
     def concurrent_choices(self) -> int:

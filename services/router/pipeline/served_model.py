@@ -30,12 +30,18 @@ class ServedModel:
     images: ImageProcessor | NoImages = NoImages()  # noqa: RUF009
     downloads: Downloads | None = None
     """The images that have been fetched for the body at hand. None where no image may be decoded."""
+    adapters: Collection[str] = ()
+    """The names of the LoRA adapters, as of the request at hand."""
 
-    def check_name(self, name: str | None) -> None:
-        """Refuse a request for another model. One that names none is for this one."""
-        if name and name != self.name:
-            message = f"the model {name[:200]!r} is not served here; {self.name!r} is"
-            raise ApiError(404, message, "model", "model_not_found")
+    def check_name(self, name: str | None) -> str | None:
+        """Refuse a request for another model, and return the adapter that it names, if it names one."""
+        if not name or name == self.name:
+            return None
+        if name in self.adapters:
+            return name
+        others = ", with the adapters that /v1/models lists" if self.adapters else ""
+        message = f"the model {name[:200]!r} is not served here; {self.name!r} is{others}"
+        raise ApiError(404, message, "model", "model_not_found")
 
     def encode_prompt(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
         """Tokenize a prompt, unless it is far too long. `check_prompt` has the last word."""

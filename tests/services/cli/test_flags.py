@@ -181,3 +181,33 @@ def test_a_bad_option_is_named(arguments, cause):
     result = CliRunner().invoke(main.transom, arguments.split())
     assert result.exit_code == 2
     assert cause in result.output
+
+
+def test_adapters_come_from_flags_variables_and_files_in_either_form(run, tmp_path, monkeypatch):
+    def modules(*arguments, **environment):
+        _, workers, server, _, _ = run(*arguments, **environment)
+        assert all(worker.server.lora_modules == server.lora_modules for worker in workers)
+        return [(module.name, module.path) for module in server.lora_modules]
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    expected = [("a", str(tmp_path / "here")), ("b", "org/x=1")]
+    as_json = '{"name": "b", "path": "org/x=1", "base_model_name": "m"}'
+    assert modules("port: 0", "--lora-modules=a=here", "--lora-modules", as_json) == expected
+    assert modules("port: 0", TRANSOM_LORA_MODULES="a=here b=org/x=1") == expected
+    assert modules(f"port: 0\nlora-modules: [a=here, '{as_json}']") == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (["path"], "must be NAME=PATH"),
+        (['{"name": "a"}'], "must be NAME=PATH"),
+        (["{"], "must be NAME=PATH"),
+        (["=path"], "name must have"),
+        (["a="], "path must have"),
+        (["a=x", "a=y"], "'a' is given twice"),
+    ],
+)
+def test_a_malformed_adapter_is_refused(run, values, cause):
+    assert cause in run("port: 0", *(f"--lora-modules={value}" for value in values))

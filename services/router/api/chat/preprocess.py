@@ -15,7 +15,7 @@ from transom.services.router.pipeline.served_model import ServedModel
 
 def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedRequest:
     """Prepare a chat's one prompt, with the grammar and the parser for its reply."""
-    model.check_name(request.model)
+    adapter_name = model.check_name(request.model)
     if request.max_tokens == 0:
         raise ApiError(400, f"{request.fields.max_tokens}: must be at least 1", request.fields.max_tokens)
     if request.output.mode == "required" and not request.output.functions:
@@ -35,6 +35,7 @@ def preprocess_chat(request: ChatRequest, model: ServedModel) -> PreprocessedReq
         reply=request.reply,
         new_parser=plan.new_parser,
         skip_special_tokens=request.output.skip_special_tokens,
+        adapter_name=adapter_name,
     )
     check_reply_size(preprocessed, request.fields.max_tokens)
     return preprocessed

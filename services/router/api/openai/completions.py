@@ -19,7 +19,7 @@ DEFAULT_COMPLETION_TOKENS = 16
 
 def preprocess_completion(body: CompletionBody, model: ServedModel) -> PreprocessedRequest:
     """Prepare a request that may have many prompts."""
-    model.check_name(body.model)
+    adapter_name = model.check_name(body.model)
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise LimitError(f"the prompts times n are more than {MAX_CHOICES} choices", "n")
     if body.max_tokens == 0 and not body.echo:
@@ -35,6 +35,7 @@ def preprocess_completion(body: CompletionBody, model: ServedModel) -> Preproces
         priority=body.priority,
         reply=body.reply_options(),
         skip_special_tokens=body.skip_special_tokens,
+        adapter_name=adapter_name,
     )
     check_reply_size(request)
     return request

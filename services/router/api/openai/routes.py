@@ -15,6 +15,7 @@ from transom.services.router.api.openai.responses.requests import ResponsesBody
 from transom.services.router.api.openai.responses.translate import preprocess_response
 from transom.services.router.api.openai.tokenization import answer_detokenize, answer_tokenize
 from transom.services.router.api.openapi import PostRoute
+from transom.services.router.pipeline.served_model import ServedModel
 
 
 class OpenAIRoutes:
@@ -38,18 +39,24 @@ class OpenAIRoutes:
         }
 
     async def models(self) -> Json:
-        description = await self.model(self._frontend.model.name)
-        return {"object": "list", "data": [description]}
+        model = self._frontend.current_model()
+        # The base keeps its name, even if a worker's flag gives that to an adapter.
+        names = dict.fromkeys([model.name, *sorted(model.adapters)])
+        return {"object": "list", "data": [self._describe(name, model) for name in names]}
 
     async def model(self, name: str) -> Json:
-        model = self._frontend.current_model()
-        model.check_name(name)
+        return self._describe(name, self._frontend.current_model())
+
+    def _describe(self, name: str, model: ServedModel) -> Json:
+        is_adapter = model.check_name(name) is not None
+        lineage = {"root": self._frontend.adapters[name].path, "parent": model.name} if is_adapter else {}
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "transom",
             "max_model_len": model.max_model_len,
+            **lineage,
         }
 
     async def completions(self, request: Request) -> Response:

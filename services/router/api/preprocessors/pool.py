@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from transom.services.router.api import limits
@@ -63,7 +64,7 @@ class Preprocessors:
         """
         if _is_surely_cheap(data):
             return await asyncio.get_running_loop().run_in_executor(self._threads, work.run, data, model)
-        return cast(Result | ApiError | HasImages, await self._run_in_process(work, data, model.max_model_len))
+        return cast(Result | ApiError | HasImages, await self._run_in_process(work, data, model))
 
     async def run_with_images(
         self, work: Work[Result], data: bytes, model: ServedModel, downloads: Downloads
@@ -72,20 +73,25 @@ class Preprocessors:
         assert isinstance(model.images, ImageProcessor)
         seconds = _seconds_for(data) + limits.IMAGE_SECONDS
         image_bytes = limits.IMAGE_BYTES + limits.IMAGE_BYTES_PER_PIXEL * model.images.limits.pixels
-        job = Job(work, model.max_model_len, seconds, self._memory_bytes + image_bytes, _SLOW_LANE_NICENESS, downloads)
+        job = _job(work, model)(seconds, self._memory_bytes + image_bytes, _SLOW_LANE_NICENESS, downloads)
         return cast(Result | ApiError, await _run_for_the_last_time(self._image_lane, job, data))
 
-    async def _run_in_process(self, work: Work[Any], data: bytes, max_model_len: int) -> object:
+    async def _run_in_process(self, work: Work[Any], data: bytes, model: ServedModel) -> object:
         if len(data) <= QUICK_LANE_BYTES:
-            job = Job(work, max_model_len, _QUICK_LANE_SECONDS, self._memory_bytes, niceness=0)
+            job = _job(work, model)(_QUICK_LANE_SECONDS, self._memory_bytes, niceness=0)
             lane = self._small_lane if len(data) <= _SMALL_LANE_BYTES else self._quick_lane
             with suppress(ConnectionError):
                 outcome = await lane.run(job, data)
                 if not isinstance(outcome, OverBudgetError):
                     return outcome
 
-        job = Job(work, max_model_len, _seconds_for(data), self._memory_bytes, _SLOW_LANE_NICENESS)
+        job = _job(work, model)(_seconds_for(data), self._memory_bytes, _SLOW_LANE_NICENESS)
         return await _run_for_the_last_time(self._slow_lane, job, data)
+
+
+def _job(work: Work[Any], model: ServedModel) -> Callable[..., Job]:
+    """A job but for its budget. A process has its own copy of the model, and is sent only what may have changed."""
+    return partial(Job, work, model.max_model_len, tuple(model.adapters))
 
 
 def _seconds_for(data: bytes) -> int:

@@ -50,6 +50,7 @@ class Job:
 
     work: Work[Any]
     max_model_len: int
+    adapters: tuple[str, ...]
     cpu_seconds: float
     memory_bytes: int
     niceness: int
@@ -104,7 +105,8 @@ def _exit_on_hang_up(connection: socket.socket) -> None:
 def _run(job: Job, data: bytes, model: ServedModel) -> object:
     """Return a job's result or its error."""
     try:
-        return job.work.run(data, replace(model, max_model_len=job.max_model_len, downloads=job.downloads))
+        model = replace(model, max_model_len=job.max_model_len, adapters=job.adapters, downloads=job.downloads)
+        return job.work.run(data, model)
     except ApiError as error:
         return error
     except Exception:  # our own fault, which the router logs

@@ -220,13 +220,13 @@ def with_an_adapter(folder):
 
 
 def test_an_adapter_alone_is_refused_with_what_to_do(tmp_path):
-    with pytest.raises(TransomError, match=r"has an adapter_config\.json.*merge_and_unload.*serve the result$"):
+    with pytest.raises(TransomError, match=r"has an adapter_config\.json.*serve its base model, with --lora-modules"):
         weight_files(with_an_adapter(tmp_path))
 
 
 def test_an_adapter_beside_its_base_is_refused_with_what_to_do(tiny, tmp_path):
     folder = with_an_adapter(shutil.copytree(tiny("mistral"), tmp_path / "model"))
-    with pytest.raises(TransomError, match=r"has an adapter_config\.json.*merge_and_unload.*without the adapter"):
+    with pytest.raises(TransomError, match=r"has an adapter_config\.json.*--lora-modules.*without the adapter"):
         Pair(folder)
 
 
