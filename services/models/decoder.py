@@ -173,7 +173,7 @@ def load_decoder(
     """
     shard = replace(shard, adapters=adapters)
     stage = _Stage(spec, layers or range(len(spec.layers)), kv_only, taps)
-    features = taps and Features(shard.backend, taps, spec.hidden_size, most_rows)
+    features = None if taps is None else Features(shard.backend, taps, spec.hidden_size, most_rows)
     residual = residual_of(shard, spec)
     shard.weights.skip(*stage.modules_left_out())
     if not stage.has_head:

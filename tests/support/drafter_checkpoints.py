@@ -180,7 +180,8 @@ def with_good_mtp(target, folder):
     width, strength = decoder.hidden_size, _strength(decoder)
     tensors = stored_tensors(target)
     sources = _sources_of_mtp(tensors)
-    tensors[sources["self_attn.o_proj.weight"]] *= strength
+    is_gated = getattr(decoder.attentions[0], "has_output_gate", False)
+    tensors[sources["self_attn.o_proj.weight"]] *= strength * (2 if is_gated else 1)
     layer = {name: tensors[stored].clone() for name, stored in sources.items()}
     of_state = 0.3 * _matrix(torch.Generator().manual_seed(_OWN_SEED), width, width)
     projection = torch.cat([strength * torch.eye(width), of_state], dim=1)

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 from transom.services.engine.execution.model_runner import view_of
+from transom.services.engine.startup.devices import create_backend
 from transom.services.kernels.batch import flat_batch
-from transom.services.kernels.cpu.backend import CpuBackend
 from transom.services.kernels.cpu.cores import FixedCores
-from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.kvcache.layout import Layout
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import load_decoder
@@ -15,45 +14,37 @@ from transom.services.models.drafters.config import read_drafter
 from transom.services.models.drafters.loading import load_head, open_weights
 from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
-from transom.services.models.ranks import Ranks
+from transom.services.models.mesh import Mesh
 from transom.transceiver.sharding import Sharding
 
 TOKENS_PER_BLOCK = 16
 MOST_TOKENS = 128
 
 
-def _backend(name):
-    if name == "cpu":
-        return CpuBackend(torch.float32, FixedCores(1))
-    if name == "torch":
-        return TorchBackend(torch.device("cpu"), torch.float32)
-    from transom.services.kernels.triton.backend import TritonBackend
-
-    return TritonBackend(torch.device("cpu"), torch.float32)
-
-
 class HeadRig:
     """The head is the target's own MTP layer, unless the folder of an EAGLE-3 head is given."""
 
-    def __init__(self, target, eagle3=None, backend="torch", kv_only=False, stages=(None,), kv_element=None):
+    def __init__(self, target, eagle3=None, backend="torch", kv_only=False, stages=(None,), **shard_fields):
         spec = read_spec(target)
         self.drafter = read_drafter("eagle3" if eagle3 else "mtp", spec, target, eagle3)
-        caches = spec.caches + self.drafter.caches
-        self.layout = Layout.for_sharding(caches, Sharding(1, TOKENS_PER_BLOCK), 4, kv_element)
-        self.backend = _backend(backend)
-        self.head_weights = open_weights(self.drafter, list((eagle3 or target).glob("*.safetensors")))
+        head_weights = open_weights(self.drafter, list((eagle3 or target).glob("*.safetensors")))
+        ranks = shard_fields.get("mesh", Mesh()).stage
+        sharding = Sharding(ranks.count, TOKENS_PER_BLOCK)
+        self.layout = Layout.for_sharding(
+            spec.caches + self.drafter.caches, sharding, 4, shard_fields.get("kv_element")
+        )
+        self.backend = create_backend(backend, torch.device("cpu"), torch.float32, FixedCores(1))
         slots, taps, width = self.layout.slots, self.drafter.taps, spec.decoder.hidden_size
         self.stages = []
         for layers in stages:
-            self.weights = Weights(list(target.glob("*.safetensors")), spec.tensor_names, spec.quantization)
-            shard = Shard(self.weights, self.backend, torch.float32, Ranks(), width, TOKENS_PER_BLOCK, kv_element)
-            self.stages.append(
-                load_decoder(shard, spec.decoder, slots, MOST_TOKENS, kv_only, layers, taps, MOST_TOKENS)
+            weights = Weights(list(target.glob("*.safetensors")), spec.tensor_names, spec.quantization)
+            shard = Shard(weights, self.backend, torch.float32, ranks, width, TOKENS_PER_BLOCK, **shard_fields)
+            stage = load_decoder(
+                shard, spec.decoder, slots, MOST_TOKENS, kv_only, layers, taps=taps, most_rows=MOST_TOKENS
             )
+            self.stages.append(stage)
         self.target = self.stages[-1]
-        self.head = load_head(
-            shard, self.target, self.drafter, self.head_weights, slots[len(spec.caches) :], MOST_TOKENS
-        )
+        self.head = load_head(shard, self.target, self.drafter, head_weights, slots[len(spec.caches) :], MOST_TOKENS)
 
         self._pages = [group.pages_per_block * MOST_TOKENS // TOKENS_PER_BLOCK for group in self.layout.groups]
         self.pool = torch.zeros(sum(self._pages), self.layout.page_bytes, dtype=torch.uint8)
@@ -111,6 +102,9 @@ class HeadRig:
             logits.append(self.head.logits(state)[0])
             drafts.append(int(self.head.greedy(state)))
         return drafts, torch.stack(logits)
+
+    def drafts_after(self, tokens, count=4, chunk=MOST_TOKENS):
+        return self.draft(self.prefill(tokens, chunk), len(tokens) - 1, count)
 
     def acceptance(self, prompt, length, loses_kv=False):
         """For each of two depths, the share of the drafts that the target's greedy reply bears out."""

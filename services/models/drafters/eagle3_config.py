@@ -72,7 +72,9 @@ def read_eagle3(target: ModelSpec, folder: Path) -> DrafterSpec:
 def _parse_layers(section: dict[str, Any]) -> Config:
     if section.get("model_type") not in ("llama", "qwen3"):
         raise TransomError(f"its layers are of the type {section.get('model_type')!r}, and must be llama or qwen3")
-    return AutoConfig.for_model(**section)
+    # Some Llama configs were made from their target's Qwen config, and keep a window that is turned off.
+    turned_off: dict[str, Any] = {"sliding_window": None} if section.get("use_sliding_window") is False else {}
+    return AutoConfig.for_model(**section | turned_off)
 
 
 def _check_target(raw: dict[str, Any], config: Config, target: ModelSpec) -> None:
@@ -122,7 +124,7 @@ def _read_head(raw: dict[str, Any], config: Config, target: ModelSpec) -> Eagle3
 def _read_taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     """speculators names the layers that the features enter. `eagle_config` names those that they leave."""
     left = (raw.get("eagle_config") or {}).get(_TAPS_FIELD)
-    given = raw.get(_TAPS_FIELD) or left
+    given: Any = raw.get(_TAPS_FIELD) or left
     if not given:
         taps = [2, layers // 2, layers - 3]
     elif isinstance(given, list) and all(type(layer) is int for layer in given):

@@ -11,7 +11,7 @@ from transom.services.models.drafters.spec import MtpSpec
 from transom.services.models.drafters.stack import HeadLoader
 from transom.services.models.layers.decoder_layer import LayerLoader, Slot
 from transom.services.models.layers.embedding import OutputHead, TokenTable
-from transom.services.models.loading.projections import Projection
+from transom.services.models.loading.projections import Projection, load_projection
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,10 @@ def load_mtp(
     """The embedding and the output head are the target's."""
     shard = loader.shard
     width = shard.hidden_size
-    projection = shard.project(shard.open("eh_proj", width, 2 * width))
+    # Quantized checkpoints have this matrix wide, and so --quantization leaves it alone too.
+    projection = load_projection(shard.backend, [shard.open("eh_proj", width, 2 * width)], [])
     merge = _Merge(shard.backend, loader.norm("enorm"), loader.norm("hnorm"), projection)
     layer = loader.layer(LayerLoader, 0, spec.layer, slots)
     layers = loader.stack([layer], loader.residual.head_reader(loader.norm("final_norm")))
-    vocabulary = output_head and Vocabulary(lambda states: states, output_head)
+    vocabulary = None if output_head is None else Vocabulary(lambda states: states, output_head)
     return Head(shard.backend, lambda features: features, embedding, merge, layers, vocabulary)

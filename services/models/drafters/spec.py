@@ -51,7 +51,7 @@ class MtpSpec:
         return Taps(final_state=True)
 
     def matrices(self, own: DecoderSpec, target: DecoderSpec, ranks: int, kv_only: bool) -> Iterator[MatrixSpec]:
-        yield MatrixSpec("eh_proj", "attention", own.hidden_size, 2 * own.hidden_size)
+        yield MatrixSpec("eh_proj", "wide", own.hidden_size, 2 * own.hidden_size)
         for matrix in own.matrices(ranks, kv_only=kv_only):
             if matrix.role not in ("embedding", "head"):
                 yield matrix._replace(name=matrix.name.replace("layers.0.", f"layers.{self.layer}."))
@@ -79,7 +79,7 @@ class DrafterSpec:
     @property
     def taps(self) -> Taps | None:
         """What the target must keep of each pass."""
-        return self.head and self.head.taps
+        return None if self.head is None else self.head.taps
 
     def identity(self) -> str:
         """What two workers must share to use each other's draft KV, besides the weights and the target's identity."""
