@@ -51,6 +51,8 @@ class Lease:
     """The least length at which the next rolling snapshot may be taken."""
     unpublished_snapshots: list[Snapshot] = field(default_factory=list)
     """Those that are longer than `written`, in order. The lease has a reference to their blocks."""
+    unlabelled_snapshot: dict[int, int] | None = None
+    """The blocks of a rolling one whose length is not known yet. The lease has a reference to them."""
     rolling_snapshots: list[Node] = field(default_factory=list)
     """Oldest first."""
     is_received: bool = False

@@ -221,6 +221,21 @@ class CacheManager:
         lease.allocated_tokens = min([lease.allocated_tokens, *lease.snapshot_lengths])
         return lease.allocated_tokens
 
+    @property
+    def takes_snapshots(self) -> bool:
+        return self._snapshots is not None
+
+    def take_unlabelled_snapshot(self, lease: Lease) -> None:
+        """Ask for a rolling snapshot before the next step, of a reply whose length by then is not known yet."""
+        assert self._snapshots is not None
+        self._snapshots.take_unlabelled(lease)
+
+    def label_snapshot(self, lease: Lease, written: int) -> None:
+        """Advance to the length that the unlabelled snapshot has turned out to have, and publish it."""
+        assert self._snapshots is not None
+        self.advance(lease, written)
+        self._snapshots.label(lease)
+
     def can_grow_outright(self, lease: Lease, end: int) -> bool:
         """Whether `grow` would reach `end` without scratch, so that it need not wait for the lease's next `advance`."""
         if lease.scratch_pages:

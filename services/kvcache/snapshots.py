@@ -21,6 +21,8 @@ A step ends at each of the first three, and the copy is a Move before the step a
 
 Whoever finds a snapshot only copies it, by a later Move. Since the device works in order, that sees the finished copy.
 A snapshot takes only pages that are free or cached, and is skipped if there are none.
+
+A worker that speculates asks for a rolling snapshot before it knows the length, and *labels* it with that afterwards.
 """
 
 from transom.services.kvcache.arena import Arena
@@ -95,13 +97,27 @@ class SnapshotPublisher(Publisher):
             self._roll(lease, start)
 
     def _roll(self, lease: Lease, length: int) -> None:
-        if self._try_renew(lease, length, is_rolling=True):
-            return
+        if not self._try_renew(lease, length, is_rolling=True) and self._make_room_to_roll(lease):
+            self._copy(lease, length, is_rolling=True)
+
+    def take_unlabelled(self, lease: Lease) -> None:
+        assert lease.unlabelled_snapshot is None
+        if self._make_room_to_roll(lease):
+            lease.unlabelled_snapshot = self._copy_working_blocks(lease, key=b"")
+            self._unpublished_rolling += 1
+
+    def label(self, lease: Lease) -> None:
+        """The unlabelled snapshot, if there was room for one, has the lease's written tokens."""
+        if lease.unlabelled_snapshot is not None:
+            lease.unpublished_snapshots.append(Snapshot(lease.written, lease.unlabelled_snapshot, is_rolling=True))
+            lease.unlabelled_snapshot = None
+            self._publish_snapshots(lease)
+
+    def _make_room_to_roll(self, lease: Lease) -> bool:
         rolling = lease.rolling_snapshots
         while rolling and (len(rolling) >= self._most_rolling or not self._has_room_to_roll()):
             self._tree.drop_if_provisional(rolling.pop(0))
-        if self._has_room_to_roll():
-            self._copy(lease, length, is_rolling=True)
+        return self._has_room_to_roll()
 
     def _has_room_to_roll(self) -> bool:
         rolling_pages = (len(self._tree.provisional) + self._unpublished_rolling + 1) * self._snapshot_pages
@@ -119,18 +135,21 @@ class SnapshotPublisher(Publisher):
         lease.resume_points.append(node)
         return True
 
-    def _copy(self, lease: Lease, length: int, is_rolling: bool) -> None:
+    def _copy_working_blocks(self, lease: Lease, key: bytes) -> dict[int, int]:
+        """Returns the copies by group. A copy within the device needs no key, so one that is not known may be empty."""
         self._tree.evict_until_free(self._snapshot_pages)
         self._arena.line_up(self._snapshot_pages)
-        # A copy within the device needs no key, and one that looks ahead may not be known yet.
-        key = lease.keys.prefix_key(length) if length <= lease.keys.keyed_tokens else b""
         blocks = {}
         for group in self._groups:
             blocks[group] = self._arena.allocate(group)
             working_pages = self._arena.pages_of[lease.tables[group].blocks[0]]
             target_pages = self._arena.pages_of[blocks[group]]
             self._tiers.moves.append(Move(Tier.DEVICE, working_pages, Tier.DEVICE, target_pages, Entry(group, key)))
+        return blocks
 
+    def _copy(self, lease: Lease, length: int, is_rolling: bool) -> None:
+        key = lease.keys.prefix_key(length) if length <= lease.keys.keyed_tokens else b""
+        blocks = self._copy_working_blocks(lease, key)
         lease.unpublished_snapshots.append(Snapshot(length, blocks, is_rolling))
         self._unpublished_rolling += is_rolling
         if length == lease.written:
@@ -185,6 +204,8 @@ class SnapshotPublisher(Publisher):
     def finish(self, lease: Lease, is_exact: bool) -> None:
         for snapshot in lease.unpublished_snapshots:
             self._drop_refs(snapshot)
+        if lease.unlabelled_snapshot is not None:
+            self._drop_refs(Snapshot(0, lease.unlabelled_snapshot, is_rolling=True))
         if lease.written and is_exact:
             working_blocks = {group: lease.tables[group].blocks[0] for group in self._groups}
             end = self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))

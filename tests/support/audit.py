@@ -30,6 +30,7 @@ def _audit_arena(cache, leases, transfer_refs):
             references.update((group, block) for block in table.blocks if block >= 0)
         for snapshot in lease.unpublished_snapshots:
             references.update(snapshot.blocks.items())
+        references.update((lease.unlabelled_snapshot or {}).items())
     links = Counter((group, node.blocks[group]) for group, node in _tree_blocks(cache.tree))
     blocks = references | links
 

@@ -32,6 +32,7 @@ from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.scheduling.scheduler import Schedule, Scheduler
 from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.speculation.policy import DraftPolicy, StepCosts
+from transom.services.engine.speculation.rolling import RollingSnapshots
 from transom.services.engine.speculation.rows import first_rows, with_drafts, with_no_drafts
 from transom.services.engine.stats import Stats
 from transom.services.engine.step import (
@@ -72,6 +73,7 @@ class Speculator(PlainSteps):
         self._known_counts = np.zeros(capacity, np.int32)
         self._is_constrained = np.zeros(capacity, bool)
         self._missed: list[SampledTokens] = []
+        self._snapshots = RollingSnapshots(scheduler) if scheduler.cache.takes_snapshots else None
 
     # Scheduling
 
@@ -85,10 +87,10 @@ class Speculator(PlainSteps):
         slots = schedule.sampled_slots
         if self._may_rest(schedule):
             self._proposed[slots] = 0
-            step = super().build(schedule)
+            step = self._build_without_drafts(schedule)
             return step and with_no_drafts(step)
         to_verify, to_propose = self._choose_drafts(schedule)
-        step = super().build(schedule)
+        step = self._build_without_drafts(schedule)
         if step is None or step.batch is None:
             return step
         self._decoding.scheduled[slots] += to_verify
@@ -97,6 +99,12 @@ class Speculator(PlainSteps):
         following = bytearray().join(chunk.sequence.keys.following(chunk.start, chunk.end) for chunk in step.chunks)
         drafting = Drafting(slots, to_verify, to_propose, np.frombuffer(following, np.int32), self._take_missed())
         return with_drafts(step, drafting, self._decoding.capacity)
+
+    def _build_without_drafts(self, schedule: Schedule) -> Step | None:
+        """The drafts have their blocks by now, so a snapshot gets only what they have left over."""
+        if self._snapshots:
+            self._snapshots.take(schedule)
+        return super().build(schedule)
 
     def _may_rest(self, schedule: Schedule) -> bool:
         slots = schedule.sampled_slots
@@ -154,6 +162,11 @@ class Speculator(PlainSteps):
                 chunk.lease.keys.foresee(token)
 
     def rounds(self, step: Step, result: StepResult) -> Iterator[Round]:
+        yield from self._rounds(step, result)
+        if self._snapshots:
+            self._snapshots.label()
+
+    def _rounds(self, step: Step, result: StepResult) -> Iterator[Round]:
         """The kept rows of each depth, for the slots that are still live once the round before has been applied."""
         drafting, verdicts = step.drafting, result.verdicts
         if drafting is None or verdicts is None:

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file, save_file
 
+from support.drafts import ScriptedDrafter, speculating
 from support.pair import Pair
 from support.vision_checkpoints import TOKENS_PER_TILE, VisionReference, picture
 from transom.proto.capabilities import Capability
@@ -66,6 +67,20 @@ def test_the_triton_backend_takes_images(gemma):
     pair = Pair(gemma.folder, backend="triton", no_cuda_graphs=True)
     parts = [picture(0), "?"]
     gemma.assert_right(parts, ask(pair, gemma, parts, max_tokens=1).answer)
+
+
+def test_a_stream_beside_an_image_sees_nothing_of_its_rejected_drafts(gemma):
+    """Such a step says how far each row sees, and is built before the host knows the stream's position."""
+    prompt = list(range(20, 29))
+    expected = Pair(gemma.folder).answer(prompt, max_tokens=16)
+    pair = Pair(gemma.folder, **speculating())
+    texts = [prompt + expected.tokens, gemma.prompt(ONE)[0]]
+    pair.generation.runner.drafter = ScriptedDrafter(texts, lambda position: position % 2)
+    client = pair.submit(prompt, max_tokens=16, remote=False)
+    pair.run(until=lambda: len(client.outputs) > 1)
+    ask(pair, gemma, ONE, remote=False)
+    assert any(step.tiles and step.drafting.to_verify.any() for step in pair.generation.steps)
+    assert client.answer == expected
 
 
 def test_the_step_that_warms_a_gpu_up_runs_the_tower(reference):
