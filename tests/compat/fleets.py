@@ -56,12 +56,12 @@ class Servers:
         self._tree, self._model, self._disk_cache, self._stack = tree, model, disk_cache, stack
         self._workers, self._routers = {}, {}
 
-    def worker(self, name):
-        if name not in self._workers:
+    def worker(self, name, *more_options):
+        if (name, more_options) not in self._workers:
             role, *layout = WORKERS[name]
-            options = [*WORKER_OPTIONS, *layout, f"--disk-cache-path={self._disk_cache}"]
-            self._workers[name] = self._start(role, options, r"ready at (http://[0-9.:]+)")
-        return self._workers[name]
+            options = [*WORKER_OPTIONS, *layout, *more_options, f"--disk-cache-path={self._disk_cache}"]
+            self._workers[name, more_options] = self._start(role, options, r"ready at (http://[0-9.:]+)")
+        return self._workers[name, more_options]
 
     def router(self, context, generation):
         """The workers may be another tree's."""

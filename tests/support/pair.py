@@ -205,7 +205,12 @@ class Pair:
         if side == "generation":
             return self.answer(prompt, max_tokens=1, remote=False, tiles=tiles)
         engine = self.context.engine
-        keys = prompt_keys(Prompt(token_buffer(prompt), tiles=tiles), engine.scope, engine.layout.tokens_per_block)
+        keys = prompt_keys(
+            Prompt(token_buffer(prompt), tiles=tiles),
+            engine.scope,
+            engine.layout.tokens_per_block,
+            engine.info.looks_ahead,
+        )
         engine.add(Sequence(keys, tiles=tiles), CacheWarmer(engine))
         steps_before = len(self.context.steps)
         self.run()

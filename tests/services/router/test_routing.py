@@ -6,7 +6,8 @@ from transom.kvcache import Keys
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.identity import model_scope
 from transom.proto.tokens import token_buffer
-from transom.proto.workers import WorkerInfo, WorkerStatus
+from transom.proto.workers import DrafterInfo, WorkerInfo, WorkerStatus
+from transom.services.kvcache.keys import LookaheadKeys
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
@@ -78,6 +79,22 @@ def test_a_hit_counts_only_where_every_window_is_present_and_yields_to_load():
     shorter.counts.requests.add(-3)
     shorter.on_events("", 1, False, [("removed", "10", KEYS[298])])
     assert picks(routing, 2) == ["g1", "g0"]
+
+
+@pytest.mark.parametrize(("context_has_it", "is_filled"), [(True, True), (False, False), (True, False)])
+def test_a_worker_with_a_head_is_searched_under_its_own_keys(context_has_it, is_filled):
+    head = {"drafter": DrafterInfo(identity="head", looks_ahead=True)}
+    context, with_head = info("context"), info("generation").model_copy(update=head)
+    routing = routing_of([context.model_copy(update=head) if context_has_it else context], [with_head] * 2)
+    assert [member.problem for member in routing.fleet.members] == [None] * 3
+
+    scope = with_head.scope(with_head.local_path._replace(lacks_draft=not is_filled))
+    own_keys = LookaheadKeys(PROMPT, 4, scope).block_keys(0, 300)
+    for member, keys in zip(routing.fleet.generations, (KEYS, own_keys), strict=True):
+        events = [("stored", label, key) for label in ("10", "full", "draft-full") for key in keys]
+        member.on_events("", 0, True, events)
+    # Zeroed blocks are of no use to a request whose context worker would fill them.
+    assert picks(routing, 2) == (["g1", "g1"] if context_has_it == is_filled else ["g0", "g1"])
 
 
 @pytest.mark.parametrize(

@@ -631,3 +631,20 @@ def test_slices_in_many_pieces_cross_between_unequal_pages(make_end, monkeypatch
     assert sender.ended_pages(slices) == receiver.ended_pages(slices) == dict.fromkeys(range(slices))
     assert np.array_equal(target.pools, expected)
     assert bool(reads.call_count) == (transport == "direct reads" and kind is HostMemory)
+
+
+@pytest.mark.parametrize("transport", ["direct reads", "tcp in pieces"], indirect=True)
+@pytest.mark.parametrize("has_head", [(True, True), (True, False), (False, True)], ids=["both", "sender", "receiver"])
+def test_the_small_pages_of_a_worker_with_a_drafter_pair_with_any(make_end, monkeypatch, transport, has_head):
+    reads = spy_on(monkeypatch, HostMemory, "read")
+    layer = KvSpec(2, 8)
+    options = [(1, 8, None, 1, (0,), (layer.as_draft(),) if each else ()) for each in has_head]
+    source, target, expected = marked_ends([layer] * 44, 29, *options)
+    sender, receiver = (make_end(pool=end.pools[0]) for end in (source, target))
+
+    route = expect(receiver, sender, target.spans(source, target, ()))
+    sender.perform(send(route, source.spans(source, target, ())))
+    slices = source.plan(source, target).slice_count
+    assert sender.ended_pages(slices) == receiver.ended_pages(slices) == dict.fromkeys(range(slices))
+    assert np.array_equal(target.pools, expected)
+    assert bool(reads.call_count) == (transport == "direct reads")
