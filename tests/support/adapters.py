@@ -6,7 +6,9 @@ from functools import lru_cache
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from support.reference import assert_greedy, reference_model
+from support.checkpoints import random_prompt
+from support.reference import assert_greedy, assert_right, reference_model
+from transom.proto.adapters import BASE
 
 
 def _base_model(model):
@@ -55,3 +57,22 @@ def assert_right_with(model, adapter, prompt, answer):
     """As `assert_right`."""
     assert answer.tokens, "the answer is empty"
     assert_greedy(adapted_logprobs(model, adapter, prompt, answer.tokens), prompt, answer)
+
+
+def mixed_answers(server, adapters, max_tokens=6, **fields):
+    """Prompts and their answers from a Pair or a Replica, all at once: one for each folder, or for None the base."""
+    digests = [BASE if folder is None else server.add_adapter(folder) for folder in adapters]
+    clients = [
+        server.submit(random_prompt(21 + 9 * index), max_tokens, adapter=digest, **fields)
+        for index, digest in enumerate(digests)
+    ]
+    server.run()
+    return [(client.prompt, client.answer) for client in clients]
+
+
+def assert_all_right(model, adapters, answers):
+    for folder, (prompt, answer) in zip(adapters, answers, strict=True):
+        if folder is None:
+            assert_right(model, prompt, answer)
+        else:
+            assert_right_with(model, folder, prompt, answer)

@@ -104,8 +104,8 @@ def make_plan(
         "remarks": [*capacity.describe_states(), *capacity.warnings(), capacity.describe_scratch()],
         "scratch_reuse": capacity.why_no_scratch is None,
         "lengths": [_figures_at_length(capacity, length, link_layout, sender, travels) for length in lengths],
-        "context": _worker_figures("context", context, server.max_model_len),
-        "generation": _worker_figures("generation", generation, server.max_model_len),
+        "context": _worker_figures("context", context, server),
+        "generation": _worker_figures("generation", generation, server),
     }
 
 
@@ -146,16 +146,18 @@ def _rope_bytes(worker: _Worker, positions: int) -> int:
     return rope_bytes(worker.spec, positions) + (rope_bytes(worker.drafter.model, positions) if worker.drafter else 0)
 
 
-def _worker_figures(role: RoleName, worker: _Worker, max_model_len: int | None) -> Plan:
+def _worker_figures(role: RoleName, worker: _Worker, server: ServerOptions) -> Plan:
     spec, drafter, options, capacity = worker
     degrees = options.degrees
     stages = sizing.stages_for(spec, options)
-    longest = min(capacity.max_model_len, spec.length_limit(max_model_len))
+    longest = min(capacity.max_model_len, spec.length_limit(server.max_model_len))
     beside_weights = {
         "kv_cache_bytes": capacity.pages * capacity.layout.page_bytes,
         "rope_bytes": _rope_bytes(worker, longest),
         "staging_bytes": capacity.staging.size_bytes,
     }
+    slots = server.max_loras if options.enable_lora or server.lora_modules else 0
+    adapter_bytes = sizing.adapter_bytes_by_rank(spec, options, slots, role == "context")
     ranks = []
     for rank, weight_bytes in enumerate(sizing.weight_bytes_by_rank(spec, options, role == "context", drafter)):
         stage = degrees.place_of(rank).stage
@@ -169,7 +171,8 @@ def _worker_figures(role: RoleName, worker: _Worker, max_model_len: int | None) 
                 "layers": len(stages[stage]),
                 "weight_bytes": weight_bytes,
                 **beside_weights,
-                "memory_bytes": weight_bytes + sum(beside_weights.values()),
+                "adapter_bytes": adapter_bytes[rank],
+                "memory_bytes": weight_bytes + adapter_bytes[rank] + sum(beside_weights.values()),
             }
         )
     sizes = {f"{kind}_parallel_size": size for kind, size in degrees._asdict().items()}

@@ -23,7 +23,7 @@ def print_tables(plan: Plan, is_default_size: bool) -> None:
     console = Console(markup=False, highlight=False)
     console.print(
         _describe_cache(plan, is_default_size),
-        "\n".join([_describe_memory(plan), *_describe_drafter(plan["drafter"])]),
+        "\n".join([_describe_memory(plan), *_describe_drafter(plan["drafter"]), *_describe_adapters(plan)]),
         _groups_table(plan),
         "\n".join([*remarks, longest, scratch]),
         _lengths_table(plan),
@@ -61,6 +61,11 @@ def _describe_drafter(drafter: Plan | None) -> list[str]:
     if not drafter["kv_is_sent"]:
         lines.append("The context worker lacks this drafter, so a remote prefill leaves its KV empty.")
     return lines
+
+
+def _describe_adapters(plan: Plan) -> list[str]:
+    most = max(rank["adapter_bytes"] for rank in plan["generation"]["ranks"])
+    return [f"Slots for adapters take {_format_size(most)} more, by --max-loras and --max-lora-rank."] if most else []
 
 
 def _groups_table(plan: Plan) -> Table:

@@ -42,4 +42,5 @@ class AdapterLoader:
         differing = differing_base_copy(adapter, checkpoint, self._spec)
         if differing is not None:
             raise refusal(source, f"it has its own weights for {differing}, and replacing the model's is not supported")
+        self._device_slots.backend.lora.compile()  # Otherwise the first step with an adapter would hold up all streams.
         return replace(adapter, base_copies={})

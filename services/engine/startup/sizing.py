@@ -12,6 +12,7 @@ from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.speculation.config import MOST_DRAFTS
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.kvcache.layout import Layout
+from transom.services.models.adapters.sizes import slot_width
 from transom.services.models.drafters.sizes import drafter_bytes
 from transom.services.models.drafters.spec import DrafterSpec
 from transom.services.models.spec import ModelSpec
@@ -158,6 +159,13 @@ def weight_bytes_by_rank(
     if drafter is not None:
         sizes = list(map(add, sizes, drafter_bytes(drafter, division, item_size, options.quantization)))
     return [size + (tower_bytes if degrees.place_of(rank).stage == 0 else 0) for rank, size in enumerate(sizes)]
+
+
+def adapter_bytes_by_rank(spec: ModelSpec, options: WorkerOptions, slots: int, kv_only: bool = False) -> list[int]:
+    """The size of each rank's adapter slots, but for the kernels' padding."""
+    division = Division(options.degrees, stages_for(spec, options), options.enable_expert_parallel, kv_only)
+    widths = [slot_width(spec.decoder, division, rank) for rank in range(options.degrees.ranks)]
+    return [slots * options.max_lora_rank * width * item_bytes(spec, options) for width in widths]
 
 
 def limits_for(options: WorkerOptions, on_gpu: bool) -> Limits:

@@ -167,3 +167,11 @@ def test_a_context_worker_that_takes_shorter_prompts_is_pointed_out(plan):
     # A token takes half a MiB.
     shown = plan(hf.LlamaConfig(), as_json=False, for_context={"kv_cache_size": 512 << 20})
     assert re.search(r"The context worker takes prompts of only 1,02\d tokens", shown)
+
+
+def test_slots_for_adapters_count_only_once_they_are_asked_for(plan):
+    config = hf.LlamaConfig(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
+    [without], [with_slots] = (plan(config, lengths=(), enable_lora=on)["generation"]["ranks"] for on in (False, True))
+    slot_width = 2 * (4 * (64 + 64) + 3 * (64 + 96)) + 64 + config.vocab_size
+    assert with_slots["memory_bytes"] - without["memory_bytes"] == 8 * 64 * slot_width * 2
+    assert "Slots for adapters take 33.25 MiB more" in plan(config, as_json=False, lengths=(), enable_lora=True)
