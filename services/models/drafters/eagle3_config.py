@@ -124,11 +124,12 @@ def _read_head(raw: dict[str, Any], config: Config, target: ModelSpec) -> Eagle3
 def _read_taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     """speculators names the layers that the features enter. `eagle_config` names those that they leave."""
     left = (raw.get("eagle_config") or {}).get(_TAPS_FIELD)
-    given: Any = raw.get(_TAPS_FIELD) or left
+    entered = raw.get(_TAPS_FIELD)
+    given = entered or left
     if not given:
         taps = [2, layers // 2, layers - 3]
     elif isinstance(given, list) and all(type(layer) is int for layer in given):
-        taps = [layer + 1 for layer in given] if given is left else given
+        taps = given if entered else [layer + 1 for layer in given]
     else:
         raise unsupported(_TAPS_FIELD, given)
     if taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers:
