@@ -46,7 +46,7 @@ def make_plan(
     checkpoint = find_checkpoint(model, server.revision)
     folder = checkpoint.folder
     target = read_spec(folder, by_type_alone=True)
-    check_speculation(options)
+    check_speculation(target, options)
     for module in server.lora_modules:
         if Path(module.path).is_dir():  # A plan may be for other machines' files.
             with module.named_in_errors():

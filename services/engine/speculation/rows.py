@@ -9,20 +9,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.step import Drafting, SampledRows, Step
 from transom.services.engine.tiles import tile_rows
 from transom.services.kernels.batch import Batch, Indices
 
 
-def with_drafts(step: Step, drafting: Drafting, slot_count: int) -> Step:
-    """`slot_count` is the capacity of the decode batch."""
+def with_drafts(step: Step, drafting: Drafting, draft_tokens: Indices) -> Step:
+    """`draft_tokens` has a line of drafts for each of the drafting's slots."""
     batch = step.batch
     assert batch is not None
     if not drafting.to_verify.any():
         return replace(with_no_drafts(step), drafting=drafting)
 
     decodes = step.tokens - step.prefill_tokens
-    batch = _batch_with_drafts(batch, drafting.to_verify[:decodes], slot_count)
+    batch = _batch_with_drafts(batch, drafting.to_verify[:decodes], draft_tokens)
     places, depths = rows_of(drafting.to_verify)
     slots, positions, tenancies, _ = step.sampled
     sampled = SampledRows(slots[places], positions[places] + depths, tenancies[places])
@@ -37,6 +38,13 @@ def with_no_drafts(step: Step) -> Step:
     return replace(step, batch=replace(step.batch, draft_depths=np.zeros(len(step.batch.query_starts) - 1, np.int32)))
 
 
+def pending_drafts(slots: Slots, most_drafts: int, capacity: int) -> Indices:
+    """What stands for each slot's drafts while they are on the device: see execution/drafting/pending.py."""
+    lines = np.arange(1, most_drafts + 1)
+    elements: Indices = (slots[:, None] + lines * capacity).astype(np.int32)
+    return ~elements
+
+
 def rows_of(drafts: Indices) -> tuple[Indices, Indices]:
     """Given how many drafts each slot has, return for each row its slot's place among them, and its depth."""
     places = np.arange(len(drafts), dtype=np.int32).repeat(drafts + 1)
@@ -49,7 +57,7 @@ def first_rows(drafts: Indices) -> Indices:
     return rows.cumsum(dtype=np.int32) - rows
 
 
-def _batch_with_drafts(batch: Batch[Indices], drafts: Indices, slot_count: int) -> Batch[Indices]:
+def _batch_with_drafts(batch: Batch[Indices], drafts: Indices, draft_tokens: Indices) -> Batch[Indices]:
     """`drafts` has a count for each of the batch's first sequences, which are decodes."""
     decodes = len(drafts)
     places, depths = rows_of(drafts)
@@ -62,8 +70,7 @@ def _batch_with_drafts(batch: Batch[Indices], drafts: Indices, slot_count: int) 
 
     return replace(
         batch,
-        # A slot with drafts has sampled before, so its token is on the device. See drafting/pending.py.
-        tokens=before_chunks(batch.tokens[places] - depths * slot_count, batch.tokens),
+        tokens=before_chunks(np.where(depths, draft_tokens[places, depths - 1], batch.tokens[places]), batch.tokens),
         positions=before_chunks(batch.positions[places] + depths, batch.positions),
         sequence_of_token=before_chunks(rows, batch.sequence_of_token, added),
         query_starts=before_chunks(rows, batch.query_starts, added),

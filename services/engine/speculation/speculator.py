@@ -14,7 +14,8 @@ Drafts get only what the scheduler has left over, of a step's tokens and of the 
 
 A step is scheduled before the host knows what the one before has accepted. So `scheduled` counts every draft in flight
 as accepted, and blocks are allocated for that much. The device corrects the positions (execution/drafting/pending.py).
-When a step is applied, its rejected drafts are taken off `scheduled` again.
+When a step is applied, its rejected drafts are taken off `scheduled` again. In a pipeline a sequence is in only one
+of the steps in flight, so there the host knows all, and puts the drafts themselves into the batch.
 
 The kept rows are then applied in *rounds*, one for each depth, each of which looks like a plain step to the scheduler
 and the roles. So a reply that ends in one round gets nothing of the next, and the cache hears only of accepted tokens.
@@ -33,7 +34,7 @@ from transom.services.engine.scheduling.scheduler import Schedule, Scheduler
 from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.speculation.policy import DraftPolicy, StepCosts
 from transom.services.engine.speculation.rolling import RollingSnapshots
-from transom.services.engine.speculation.rows import first_rows, with_drafts, with_no_drafts
+from transom.services.engine.speculation.rows import first_rows, pending_drafts, with_drafts, with_no_drafts
 from transom.services.engine.stats import Stats
 from transom.services.engine.step import (
     NO_DRAFT,
@@ -62,6 +63,7 @@ class Speculator(PlainSteps):
         super().__init__(scheduler)
         self._config = speculation.config
         self._stats = stats
+        self._has_stages = scheduler.cache.layout.sharding.degrees.pipeline > 1
         capacity = self._decoding.capacity
         most_drafts = self._config.num_speculative_tokens
         self._policy = DraftPolicy(capacity, most_drafts, speculation.costs)
@@ -98,7 +100,13 @@ class Speculator(PlainSteps):
         self._proposed[slots] = to_propose
         following = bytearray().join(chunk.sequence.keys.following(chunk.start, chunk.end) for chunk in step.chunks)
         drafting = Drafting(slots, to_verify, to_propose, np.frombuffer(following, np.int32), self._take_missed())
-        return with_drafts(step, drafting, self._decoding.capacity)
+        return with_drafts(step, drafting, self._draft_tokens(slots))
+
+    def _draft_tokens(self, slots: Slots) -> Indices:
+        """(slots, most drafts): what a batch has for each draft."""
+        if self._has_stages:
+            return self._known_drafts[slots]
+        return pending_drafts(slots, self._config.num_speculative_tokens, self._decoding.capacity)
 
     def _build_without_drafts(self, schedule: Schedule) -> Step | None:
         """The drafts have their blocks by now, so a snapshot gets only what they have left over."""
@@ -129,6 +137,8 @@ class Speculator(PlainSteps):
         wanted = self._policy.choose(slots, scheduled, most_drafts, limits.decode_rows - len(slots))
 
         to_verify = np.minimum(wanted, self._proposed[slots])
+        if self._has_stages:
+            to_verify = np.minimum(to_verify, (self._known_drafts[slots] == NO_DRAFT).argmax(axis=1), dtype=np.int32)
         prefill_tokens = sum(chunk.end - chunk.start for chunk in schedule.chunks)
         spare_tokens = max(0, limits.tokens_per_step - len(schedule.decode_tokens) - prefill_tokens)
         if to_verify.sum() > spare_tokens:

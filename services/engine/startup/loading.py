@@ -82,7 +82,7 @@ class Task(NamedTuple):
         """Refuse a layout that cannot work, and find the drafter. As with the checkpoint, that is done only once."""
         check_parallelism(spec, self.options, self.role)
         if not self.kv_only:
-            check_speculation(self.options)
+            check_speculation(spec, self.options)
         return self._replace(drafter=self.drafter or find_drafter(spec, self.checkpoint.folder, self.options))
 
     @property

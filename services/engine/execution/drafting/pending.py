@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from transom.services.engine.scheduling.decode_batch import Slots
-from transom.services.engine.step import NO_DRAFT, Verdicts
+from transom.services.engine.step import Verdicts
 from transom.services.kernels.batch import Indices
 
 _POSITION, _KEPT_ROWS = -2, -1
@@ -63,11 +63,11 @@ class PendingOnHost:
         return Verdicts(columns[_KEPT_ROWS], columns[_POSITION], columns[1:_POSITION].T)
 
     def resolve(self, tokens: Indices, positions: Indices) -> tuple[Indices, Indices]:
-        """As `PendingTokens.resolve`, but a missing draft stays NO_DRAFT, and so does a token that is not pending."""
+        """As `PendingTokens.resolve`, but a missing draft stays NO_DRAFT."""
         table = self._table.numpy()
         is_pending = tokens < 0
         depths, slots = np.divmod(np.maximum(~tokens, 0), table.shape[1])
         return (
-            np.where(is_pending, table[depths, slots], NO_DRAFT),
+            np.where(is_pending, table[depths, slots], tokens),
             np.where(is_pending, table[_POSITION, slots] + depths, positions),
         )

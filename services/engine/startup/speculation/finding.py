@@ -36,12 +36,13 @@ class FoundDrafter(NamedTuple):
         return f"the {kind} {self.checkpoint.name}"
 
 
-def check_speculation(options: WorkerOptions) -> None:
-    """Of a generation worker."""
-    if options.speculative_config is not None and options.pipeline_parallel_size > 1:
+def check_speculation(target: ModelSpec, options: WorkerOptions) -> None:
+    """Of a generation worker. Only the last stage learns in time which drafts a state has to take in."""
+    has_state = any(cache is not None and not cache.can_rewind for cache in target.caches)
+    if options.speculative_config is not None and options.pipeline_parallel_size > 1 and has_state:
         raise TransomError(
-            "--speculative-config does not work on a generation worker with --pipeline-parallel-size above 1; "
-            "split the model with --tensor-parallel-size, or give stages to the context workers alone"
+            "with recurrent layers, --speculative-config does not work on a generation worker that has "
+            "--pipeline-parallel-size above 1; use --tensor-parallel-size, or give stages to the context workers alone"
         )
 
 

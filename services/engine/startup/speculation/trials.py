@@ -59,7 +59,4 @@ class DraftingTrials:
         setups = [step.setups[0]._replace(slot=slot) for slot in range(sampled)]
         step = replace(step, batch=batch, sampled=SampledRows(slots, ends[:sampled], slots), setups=setups)
         drafting = Drafting(slots, to_verify[:sampled], to_propose[:sampled], np.zeros(chunk_tokens, np.int32))
-        step = with_drafts(step, drafting, self.limits.sequences)
-        assert step.batch is not None
-        # A draft on the device would also take its position from there, where an earlier trial has left any.
-        return replace(step, batch=replace(step.batch, tokens=np.zeros_like(step.batch.tokens)))
+        return with_drafts(step, drafting, np.zeros((sampled, self.most_drafts), np.int32))

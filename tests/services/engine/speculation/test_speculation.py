@@ -178,6 +178,7 @@ def test_drafts_are_verified_in_graphs(tiny, name):
     [
         ("qwen3-next", {"tensor_parallel_size": 2}),
         ("gemma3", {"context_parallel_size": 2}),
+        ("gemma3", {"pipeline_parallel_size": 2}),
         ("deepseek-v3", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     ],
 )
