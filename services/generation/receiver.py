@@ -26,26 +26,22 @@ from itertools import count
 from transom.proto.capabilities import Capability
 from transom.proto.generate import Failure, GenerateRequest
 from transom.proto.precision import KvPath
-from transom.proto.transfer import PACKED_MESSAGE_BYTES, RequestInfo, WantedBlocks
-from transom.proto.workers import WorkerInfo, both_can, kv_path, pairing_fault
+from transom.proto.workers import WorkerInfo, kv_path, pairing_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.engine.transfers import (
     concerned_by,
-    geometries_on_link,
-    groups_on_link,
-    page_bytes_on_link,
     sharding_fault,
     sharding_of,
     spans_in,
 )
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
+from transom.services.generation.request_info import geometries_for, request_info
 from transom.services.generation.stream import Stream
-from transom.services.kvcache.keys import Keys, prompt_keys
+from transom.services.kvcache.keys import prompt_keys
 from transom.services.kvcache.tiers import Zeroing
 from transom.transceiver.incoming import IncomingTransfer
 from transom.transceiver.link import LinkEvent, PeerLost, Route
-from transom.transceiver.parts import Geometry
 from transom.transceiver.plan import Plan, Side
 from transom.transceiver.sharding import Sharding
 from transom.transceiver.spans import Span
@@ -188,7 +184,7 @@ class KvReceiver:
         engine = self._engine
         sequence = stream.sequence
         sender = sharding_of(context)
-        geometries = self._geometries(stream)
+        geometries = geometries_for(engine, stream)
         wanted = missing[: len(geometries)]
         plan = Plan(geometries, sender, engine.sharding, wanted, _prefilled_tokens(sequence))
         if not plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
@@ -207,49 +203,7 @@ class KvReceiver:
         destinations = _destinations(plan, sequence, context)
         stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
         self.receptions[route] = Reception(stream, stream.transfer, now, missing, plan, in_flight)
-        engine.link_actions += stream.transfer.start(self._request_info(stream, wanted, context))
-
-    def _geometries(self, stream: Stream) -> list[Geometry]:
-        return geometries_on_link(self._engine, stream.kv_path.link, not stream.kv_path.lacks_draft)
-
-    def _keys_on_link(self, stream: Stream) -> Keys:
-        """Those that a worker without a drafter has, so that any context worker can check them."""
-        info = self._engine.info
-        if info.drafter is None:
-            return stream.sequence.keys
-        return prompt_keys(stream.prompt, stream.kv_path.scope(info.model), info.tokens_per_block)
-
-    def _request_info(self, stream: Stream, wanted: list[list[int]], context: WorkerInfo) -> RequestInfo:
-        layout = self._engine.layout
-        tokens = _prefilled_tokens(stream.sequence)
-        drafter = None if stream.kv_path.lacks_draft else self._engine.info.drafter
-        keys = self._keys_on_link(stream)
-        windows = {}
-        for group, positions in zip(groups_on_link(self._engine, drafter is not None), wanted, strict=True):
-            block_ends = [min((position + 1) * layout.tokens_per_block, tokens) for position in positions]
-            hashes = tuple(map(keys.prefix_key, block_ends))
-            windows[group.label] = WantedBlocks(positions=tuple(positions), hashes=hashes)
-        can_pack = both_can(self._engine.info, context, Capability.PACKED_TRANSFER)
-        return RequestInfo(
-            tokens=stream.prompt.tokens.tobytes(),
-            salt=stream.prompt.salt,
-            scope=stream.kv_path.scope(self._engine.info.model),
-            request_id=stream.request.request_id,
-            tokens_per_block=layout.tokens_per_block,
-            page_bytes=page_bytes_on_link(self._geometries(stream), sharding_of(context), self._engine.sharding),
-            other_ranks=self._engine.info.other_ranks,
-            sharding=self._engine.sharding.announcement,
-            sender_sharding=context.sharding,
-            windows=windows,
-            message_bytes=PACKED_MESSAGE_BYTES if can_pack else 0,
-            priority=stream.sequence.priority,
-            parent_id=stream.request.parent_id,
-            kv_cache_dtype=stream.kv_path.receiver,
-            link_dtype=stream.kv_path.link,
-            drafter="" if drafter is None else drafter.identity,
-            tiles=stream.prompt.tiles,
-            adapter=stream.prompt.adapter,
-        )
+        engine.link_actions += stream.transfer.start(request_info(engine, stream, wanted, context))
 
     def _settle(self, reception: Reception, now: float) -> None:
         """Act on the state that the transfer is now in."""
@@ -308,7 +262,7 @@ class KvReceiver:
     def _count_transfer(self, stream: Stream, sender: Sharding, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
-        geometries = self._geometries(stream)
+        geometries = geometries_for(engine, stream)
         engine.stats.transfers.add(sender, engine.sharding, geometries, moved[: len(geometries)], group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
