@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simulation.memory import Text, Work
 from support.steps import spans_of
+from transom.proto.adapters import BASE
 from transom.services.engine.step import Samples, Step, StepResult
+from transom.services.kernels.batch import NO_ADAPTER
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.tiers import Move
 
@@ -24,11 +27,15 @@ def samples_of(tokens):
     return Samples(np.array(tokens, np.int32).reshape(-1, 1), np.full((len(tokens), 1), -1, np.float32))
 
 
+def _digest_of(sequence):
+    return sequence.adapter.digest if sequence.adapter else BASE
+
+
 @dataclass
 class Queued:
     step: Step
     spans: list
-    views: list
+    works: list
     next_stage: int = 0
 
 
@@ -40,8 +47,10 @@ class Device:
         self.stages = scheduler.cache.layout.sharding.degrees.pipeline
         self.prefilled_tokens = self.overlapped_steps = self.discarded_tokens = 0
         self.whole_tiles = self.steps_over_budget = self.state_copies = 0
-        self.most_in_flight = 0
+        self.most_in_flight = self.corrected_positions = self.stops_before_kept_rows = 0
         self._queued = deque()
+        self._adapters = {NO_ADAPTER: BASE}
+        """The digest in each slot for adapters, once the queued steps have run."""
         self._setups = {}
         """By slot. Each one's tokens grow by what is sampled here, so they owe nothing to the host."""
 
@@ -52,16 +61,17 @@ class Device:
     def queue(self, step):
         # The tables as they are now: a sequence may be cancelled while its step is in flight.
         spans = spans_of(step, self.scheduler)
-        views = [
-            (self.memories[0].view_of(sequence.allocated), self._allowed_types(sequence))
-            for sequence, _, _ in spans
-            if self.memories
-        ]
+        works = [self._work_of(*span) for span in spans if self.memories]
+        self._check_adapters(step, spans)
         self._check_tiles(step, spans)
         self.overlapped_steps += bool(self._queued)
-        self._queued.append(Queued(step, spans, views))
+        self._queued.append(Queued(step, spans, works))
         self.most_in_flight = max(self.most_in_flight, len(self._queued))
         assert len(self._queued) <= max(2, self.stages), "too many steps are in flight"
+
+    def _work_of(self, sequence, start, end):
+        text = Text(sequence.tokens, sequence.tiles, _digest_of(sequence))
+        return Work(self.memories[0].view_of(sequence.allocated), text, start, end, self._allowed_types(sequence))
 
     def next_step_of(self, stage):
         """None unless the stage before has finished one."""
@@ -74,25 +84,31 @@ class Device:
         for memory in reversed(self.memories):
             if memory.stage == stage:
                 memory.make(queued.step.moves)
-                for (view, allowed_types), span in zip(queued.views, queued.spans, strict=True):
-                    memory.run(view, span.start, span.end, allowed_types)
+                for work in queued.works:
+                    memory.run(work)
 
     def run_oldest(self, seconds):
         """Run the last stage."""
-        step, spans = self._queued[0].step, self._queued[0].spans
+        queued = self._queued[0]
+        step = queued.step
         self._setups |= {setup.slot: setup for setup in step.setups}
         if self.memories:
-            self._check_inputs(step, spans)
             copies = [move for move in step.moves if isinstance(move, Move) and move.target is Tier.DEVICE]
             groups = self.scheduler.cache.layout.groups
             self.state_copies += sum(not groups[move.entry.group].spec.can_rewind for move in copies)
-        self.run_stage(self.stages - 1)
+        result = self._run_last_stage(queued, seconds)
         self._queued.popleft()
-        for sequence, start, end in spans:
+        for sequence, start, end in queued.spans:
             prompt_end = sequence.prompt_length - 1 if sequence.sampling else end
             self.prefilled_tokens += max(0, min(end, prompt_end) - start)
             self.discarded_tokens += sequence.lease is None
+        return result
 
+    def _run_last_stage(self, queued, seconds):
+        step = queued.step
+        if self.memories and step.batch is not None:
+            self._check_inputs(step.batch.tokens, queued.spans)
+        self.run_stage(self.stages - 1)
         sampled = []
         for slot, position in zip(step.sampled.slots.tolist(), step.sampled.positions.tolist(), strict=True):
             setup = self._setups[slot]
@@ -100,6 +116,13 @@ class Device:
             sampled.append(next_token(setup.tokens, setup.sampling.seed))
             setup.tokens.append(sampled[-1])
         return StepResult(samples_of(sampled), samples_of(step.scored_tokens), seconds)
+
+    def _check_adapters(self, step, spans):
+        self._adapters |= {slot: adapter.digest for slot, adapter in step.page_ins}
+        slots = step.batch and step.batch.adapter_slots
+        ran = [BASE] * step.tokens if slots is None else [self._adapters.get(slot) for slot in slots.tolist()]
+        wanted = [_digest_of(sequence) for sequence, start, end in spans for _ in range(start, end)]
+        assert ran == wanted, "a row ran with a wrong adapter"
 
     def _check_tiles(self, step, spans):
         limits = self.limits
@@ -119,14 +142,13 @@ class Device:
         assert step.tokens <= most_tokens, "a step has too many tokens"
         self.steps_over_budget += step.tokens > limits.tokens_per_step
 
-    def _check_inputs(self, step, spans):
-        if step.batch is not None:
-            assert self.stages == 1 or step.batch.tokens.min() >= 0, "the first stage lacks the last one's samples"
-            ran = [token if token >= 0 else self._setups[~token].tokens[-1] for token in step.batch.tokens.tolist()]
-            expected = [
-                sequence.tokens[at] if at < len(sequence.tokens) else None
-                for sequence, start, end in spans
-                for at in range(start, end)
-            ]
-            # The host never learns the last token of a sequence that was cancelled.
-            assert all(token in (None, given) for token, given in zip(expected, ran, strict=True)), "a wrong input"
+    def _check_inputs(self, tokens, spans):
+        assert self.stages == 1 or tokens.min() >= 0, "the first stage lacks the last one's samples"
+        ran = [token if token >= 0 else self._setups[~token].tokens[-1] for token in tokens.tolist()]
+        expected = [
+            sequence.tokens[at] if at < len(sequence.tokens) else None
+            for sequence, start, end in spans
+            for at in range(start, end)
+        ]
+        # The host never learns the last token of a sequence that was cancelled.
+        assert all(token in (None, given) for token, given in zip(expected, ran, strict=True)), "a wrong input"

@@ -8,12 +8,14 @@ from functools import partial
 
 from simulation.clock import Clock
 from simulation.device import next_token
+from simulation.drafts import KINDS, random_drafter, with_draft_caches
 from simulation.models import LAYOUTS, SPARSE_LAYOUTS, TILE_TOKENS, Vision, with_tiles
 from simulation.precision import MIXED
 from simulation.shardings import add_rank_fault, deepened, largest_block_bytes, random_layout
 from simulation.worker import TIMEOUT
 from simulation.world import WORKER_TIMEOUT, Client, Shape, World
 from transom.kvcache import Layout
+from transom.proto.adapters import BASE, DIGEST_BYTES
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
 
@@ -25,10 +27,13 @@ SEEDS_OF_A_KIND = 200
 CACHES = ("windows", "other", "sparse")
 FIRST_SHARDED_SEED = 2 * SEEDS_OF_A_KIND * len(CACHES)
 """From here on, all those kinds come again with a random sharding for each worker."""
+FIRST_DRAFTING_SEED = 2 * FIRST_SHARDED_SEED
+"""From here on, everything so far comes again with workers that speculate, and in half the fleets with adapters."""
+ADAPTERS = tuple(bytes([number]) * DIGEST_BYTES for number in range(3))
 STOP_TOKENS = tuple(range(100))
 
 
-def random_world(clock, mixes_precisions, caches, is_sharded):
+def random_world(clock, mixes_precisions, caches, is_sharded, has_drafters):
     def step_seconds(tokens):
         # Now and then a device stalls, so that a whole transfer can happen within one step.
         return 0.02 + 0.004 * tokens + 0.5 * (clock.random.random() < 0.03)
@@ -56,6 +61,9 @@ def random_world(clock, mixes_precisions, caches, is_sharded):
         deeper_caches = deepened(clock.random, layout)
         shape.reshape = partial(resharded, clock.random, deeper_caches)
         shape.message_bytes = largest_block_bytes(deeper_caches)
+    if has_drafters:
+        add_drafters(clock.random, shape)
+        shape.adapters, shape.adapter_slots = pick([(), ADAPTERS]), pick([1, 2])
     policy = pick(["cache", "cache", "least-load", "round-robin"])
     return World(
         clock, shape, pick([1, 2, 2]), pick([1, 2, 3]), policy, pick([0, 0, 9, "auto"]), pick([0, 0.003, 0.03])
@@ -63,8 +71,31 @@ def random_world(clock, mixes_precisions, caches, is_sharded):
 
 
 def resharded(random, caches, shape, role):
-    """The shape with a random layout of other caches, and with tiers that hold about as many tokens as before."""
-    layout = random_layout(random, caches, role)
+    """The shape with a random layout of other caches."""
+    return with_layout(shape, random_layout(random, caches, role))
+
+
+def add_drafters(random, shape):
+    """Most workers get the fleet's drafter. In some fleets the others have another, or none."""
+    usual = random.choice(KINDS)
+    kinds = [usual] + random.choice([[], [usual, usual, None, random.choice(KINDS)]])
+    reshape = shape.reshape
+
+    def with_drafter(shape, role):
+        own, kind = reshape(shape, role), random.choice(kinds)
+        if kind is None or (kind.method == "ngram" and role == "context"):
+            return own
+        while role == "generation" and own.layout.sharding.degrees.pipeline > 1:
+            own = reshape(shape, role)
+        own = with_layout(own, with_draft_caches(own.layout, kind.method))
+        return replace(own, drafter=random_drafter(random, kind))
+
+    shape.reshape, shape.longest_reply = with_drafter, 24
+    shape.message_bytes = shape.message_bytes or 3 * with_draft_caches(shape.layout, "draft_model").largest_slice_bytes
+
+
+def with_layout(shape, layout):
+    """Its tiers hold about as many tokens as before."""
     least_pages = layout.peak_pages(LONGEST)
     growth = least_pages / shape.layout.peak_pages(LONGEST)
     pages = max(least_pages, int(shape.pages * growth))
@@ -110,12 +141,13 @@ def add_client(world):
         prompt, tiles = (shared + random.choices(range(1000), k=random.randrange(not shared, 30)))[: LONGEST - 1], ()
     request = GenerateRequest(
         prompt=token_buffer(prompt).tobytes(),
-        max_tokens=random.randint(1, min(12, LONGEST - len(prompt))),
+        max_tokens=random.randint(1, min(world.shape.longest_reply, LONGEST - len(prompt))),
         sampling=Sampling(seed=random.randrange(99), stop_tokens=random.choice([(), STOP_TOKENS])),
         score_prompt=random.random() < 0.1,
         priority=random.choice([0, 0, 0, -1, 1]),
         parent_id=random.choice([b"", b"a", b"a", b"b"]),
         tiles=tiles,
+        adapter=random.choice([BASE, *world.shape.adapters]) if world.shape.adapters else BASE,
     )
     world.ask(client := Client(request, is_slow=random.random() < 0.1))
     if random.random() < 0.25:
@@ -139,8 +171,9 @@ def check_answer(client):
 def simulate(seed):
     """Returns counts of what happened."""
     kind, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND, 2)
-    is_sharded = seed >= FIRST_SHARDED_SEED
-    world = random_world(clock := Clock(seed), mixes_precisions, CACHES[kind % len(CACHES)], is_sharded)
+    is_sharded = seed % FIRST_DRAFTING_SEED >= FIRST_SHARDED_SEED
+    clock = Clock(seed)
+    world = random_world(clock, mixes_precisions, CACHES[kind % len(CACHES)], is_sharded, seed >= FIRST_DRAFTING_SEED)
     try:
         for _ in range(24):
             clock.after(clock.random.uniform(0, BUSY_SECONDS), add_client, world)
@@ -163,6 +196,7 @@ def simulate(seed):
             assert not (
                 worker.engine.open_transfers
                 or worker.engine.scheduler.waiting
+                or worker.engine.adapters.sequences
                 or member.requests
                 or member.queued_tokens
                 or member.has_trial
@@ -180,6 +214,7 @@ def simulate(seed):
     for worker in world.network.workers.values():
         counts["failed transfers"] += worker.engine.stats.remote_prefill_failures
         counts["blocks sent"] += sum(worker.engine.stats.transfers.blocks) * (worker.engine.info.role == "context")
+        counts["draft blocks moved"] += _draft_blocks(worker)
         counts["narrowed reads"] += worker.device.narrowed_reads
         counts["three steps in flight"] += worker.device.most_in_flight >= 3
         counts["ranks that died alone"] += worker.has_lost_a_rank
@@ -187,6 +222,12 @@ def simulate(seed):
         counts["preemptions"] += worker.engine.scheduler.preemptions
         counts["overlapped steps"] += worker.device.overlapped_steps
         counts["discarded tokens"] += worker.device.discarded_tokens
+        counts["accepted drafts"] += worker.engine.stats.accepted_drafts
+        counts["rejected drafts"] += worker.engine.stats.rejected_drafts
+        counts["corrected positions"] += worker.device.corrected_positions
+        counts["stops among drafts"] += worker.device.stops_before_kept_rows
+        counts["reads of zeroed draft rows"] += sum(memory.zero_reads for memory in worker.memories)
+        counts["adapters paged in"] += worker.engine.adapters.page_ins
         counts["state copies"] += worker.device.state_copies
         counts["whole tiles"] += worker.device.whole_tiles
         counts["steps over budget"] += worker.device.steps_over_budget
@@ -200,6 +241,10 @@ def _blocks_by_parallelism(worker):
     blocks = sum(worker.engine.stats.transfers.blocks)
     degrees = worker.shape.layout.sharding.degrees._asdict()
     return {f"blocks {verb} under {kind} parallelism": blocks for kind, degree in degrees.items() if degree > 1}
+
+
+def _draft_blocks(worker):
+    return sum(worker.engine.stats.transfers.blocks[len(worker.shape.layout.target_groups) :])
 
 
 if __name__ == "__main__":

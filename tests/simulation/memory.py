@@ -3,6 +3,7 @@
 It finds rows as the kernels do, by the layout's slots, and so shares no arithmetic with a transfer's plan.
 """
 
+from array import array
 from collections import deque
 from typing import NamedTuple
 
@@ -10,9 +11,15 @@ import numpy as np
 
 from simulation.precision import Kv
 from support.memory_model import MemoryModel
+from transom.proto.adapters import BASE
 from transom.services.kvcache.directory import Tier
-from transom.services.kvcache.tiers import Fetch
+from transom.services.kvcache.lease import Lease
+from transom.services.kvcache.tiers import Fetch, Zeroing
 from transom.transceiver.cache_specs import BufferSpec, StateSpec
+
+ZEROS = "zeros"
+"""Counts among the types that a request may put up with: those of a drafter whose KV it did not get."""
+_ZEROED = -1  # Under this offset, a page says that its rows are zeros until they are written.
 
 
 class Item(NamedTuple):
@@ -24,22 +31,48 @@ class Item(NamedTuple):
     """The same on every rank that has it."""
 
 
-def memories_of(layout, dtype):
+class Text(NamedTuple):
+    """All that a sequence's KV is computed from."""
+
+    tokens: array
+    tiles: tuple = ()
+    adapter: bytes = BASE
+
+    def prefix(self, position):
+        pictures = [(tile.start, tile.digest) for tile in self.tiles if tile.start <= position]
+        # The position counts too, since the host lacks the last token of a cancelled sequence.
+        return hash((self.tokens[: position + 1].tobytes(), position, self.adapter, *pictures))
+
+
+class Work(NamedTuple):
+    """What a step does for one sequence of its batch."""
+
+    lease: Lease
+    text: Text
+    start: int
+    end: int
+    allowed_types: set
+    is_rejected: bool = False
+    """The row of a draft that is not accepted. It leaves states alone, since those cannot be rewound."""
+
+
+def memories_of(layout, dtype, drafter):
     memories = []
     for rank in range(layout.sharding.ranks):
-        memories.append(RankMemory(layout, dtype, rank, memories))
+        memories.append(RankMemory(layout, dtype, drafter, rank, memories))
     return memories
 
 
 class RankMemory(MemoryModel):
     """Also fails when a step reads KV that is less exact than its request may be. It takes no notice of the keys."""
 
-    def __init__(self, layout, dtype, rank, all_ranks):
+    def __init__(self, layout, dtype, drafter, rank, all_ranks):
         super().__init__(layout)
         self.dtype, self.rank, self._all_ranks = dtype, rank, all_ranks
+        self._drafter = drafter
         sharding = layout.sharding
         self.stage = sharding.degrees.place_of(rank).stage
-        self.narrowed_reads = 0
+        self.narrowed_reads = self.zero_reads = 0
         self.for_disk = deque()
         self._stripes = [sharding.stripe_of(rank, group.spec) for group in layout.groups]
         self._items = [[] for _ in layout.groups]
@@ -53,7 +86,9 @@ class RankMemory(MemoryModel):
     def make(self, moves):
         """Only the first rank has the disk. The others must have made these moves already."""
         for move in moves:
-            if isinstance(move, Fetch) or move.target is None:
+            if isinstance(move, Zeroing):
+                self.device.update({page: {_ZEROED: True} for page in move.pages})
+            elif isinstance(move, Fetch) or move.target is None:
                 if self.rank == 0:
                     super().make([move])
             elif move.target is Tier.DISK:
@@ -63,28 +98,42 @@ class RankMemory(MemoryModel):
             else:
                 super().make([move._replace(payload=move.payload and move.payload[self.rank])])
 
-    def run(self, lease, start, end, allowed_types):
+    def run(self, work):
+        lease, text, start, end, allowed_types, is_rejected = work
+        groups = [each for each in enumerate(self.layout.groups) if each[1].spec.can_rewind or not is_rejected]
         for page in lease.scratch_pages:
             self.device[page].clear()
         types = frozenset([self.dtype])
-        for index, group in enumerate(self.layout.groups):
+        for index, group in groups:
             dtype = self._dtype_of(group)
-            for page, offset, origin in self._rows(lease, index, range(group.spec.first_live_token(start), start)):
+            # What a rejected row reads of a head's rows has no effect.
+            earlier = () if is_rejected and group.spec.is_draft else range(group.spec.first_live_token(start), start)
+            for page, offset, origin in self._rows(lease, index, earlier, text):
                 assert page >= 0, "scratch from an earlier step was read"
                 kv = self.device[page].get(offset)
+                if kv is None and _ZEROED in self.device[page] and group.spec.is_draft:
+                    assert ZEROS in allowed_types, "a drafter read zeros on a path that has its KV"
+                    self.zero_reads += 1
+                    continue
                 is_right = kv and kv.origin == origin and kv.dtype == dtype
                 assert is_right, f"wrong or unwritten KV was read in the group '{group.label}'"
                 types |= kv.types_so_far
         assert types <= allowed_types | {"auto"}, "narrowed KV was read on a path that does not narrow it so"
         self.narrowed_reads += bool(types - {"auto", self.dtype})
 
-        for index, group in enumerate(self.layout.groups):
+        for index, group in groups:
             dtype = self._dtype_of(group)
-            for page, offset, origin in self._rows(lease, index, range(start, end)):
+            for page, offset, origin in self._rows(lease, index, range(start, end), text):
                 if page >= 0:
                     self.device[page][offset] = Kv(origin, dtype, types)
 
-    def _rows(self, lease, group, positions):
+    def spoil_draft_rows(self, lease, positions):
+        for index, group in enumerate(self.layout.groups):
+            if group.spec.is_draft:
+                for page, offset, _ in self._rows(lease, index, positions, Text(array("i"))):
+                    self.device[page][offset] = Kv(None, self.dtype, frozenset())
+
+    def _rows(self, lease, group, positions, text):
         """The page and offset of each of this rank's rows that some positions finish, and what it should hold."""
         stripe = self._stripes[group]
         for position in self.with_rows(group, positions):
@@ -93,8 +142,10 @@ class RankMemory(MemoryModel):
                 continue
             pages = self.pages_of(lease, group, position)
             row_offset = self.offset(group, in_block - stripe.start)
-            # The position counts too, since the keys lack the last token of a cancelled sequence.
-            prefix = hash((lease.keys.content(0, position + 1), position))
+            prefix = text.prefix(position)
+            if self.layout.groups[group].spec.is_draft:
+                following = text.tokens[position + 1 : position + 2] if self._drafter.looks_ahead else ()
+                prefix = (prefix, self._drafter.identity, *following)
             for column, offset, name in self._items[group]:
                 yield pages[column], offset + row_offset, (prefix, name)
 

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from math import inf
 
 from simulation.device import VOCAB, Device
-from simulation.memory import memories_of
+from simulation.drafts import DraftingDevice
+from simulation.memory import ZEROS, memories_of
 from simulation.precision import types_between
 from support.audit import audit
 from support.suspension import start, suspend
@@ -19,6 +20,7 @@ from transom.services.engine.tiles import ImageSupport
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
+from transom.services.models.adapters.adapter import Adapter
 from transom.transceiver.link import ExpectPages
 
 MODEL = {"model_type": "simulated"}
@@ -31,7 +33,9 @@ class Worker:
         sharding = shape.layout.sharding
         self.address = name.encode()
         self.addresses = (self.address, *(f"{name} rank {rank}".encode() for rank in range(1, sharding.ranks)))
-        cache = CacheManager(shape.layout, shape.pages, **shape.cache_options)
+        drafter = shape.drafter
+        speculates = drafter is not None and role == "generation"
+        cache = CacheManager(shape.layout, shape.pages, speculates=speculates, **shape.cache_options)
         precision = shape.choose_precision()
         info = WorkerInfo(
             role=role,
@@ -44,26 +48,32 @@ class Worker:
             tokens_per_block=shape.layout.tokens_per_block,
             other_ranks=self.addresses[1:],
             status=WorkerStatus(run=name),
+            drafter=drafter and drafter.info,
         )
         limits = Limits(shape.tokens_per_step, shape.sequences, shape.transfers, TIMEOUT)
         is_indivisible = shape.vision is not None and shape.vision.is_bidirectional
         limits = limits._replace(has_indivisible_tiles=is_indivisible, tiles_per_step=shape.tiles_per_step)
+        limits = limits._replace(draft_rows=drafter.draft_rows if drafter else 0, adapters=shape.adapter_slots)
         scheduler = Scheduler(cache, limits)
+        for digest in shape.adapters:
+            scheduler.adapters.add(Adapter(digest, updates={}))
         # Here a row has the same size in every type.
         narrow_row_bytes = tuple(
             dict.fromkeys(group.narrow_formats, group.page_shape[-1] * group.item_bytes)
             for group in shape.layout.groups
         )
         images = shape.vision and ImageSupport(shape.vision, shape.longest)
-        self.engine = Engine(scheduler, EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes, images))
+        config = EngineConfig(info, VOCAB, TIMEOUT, narrow_row_bytes, images, drafter and drafter.speculation)
+        self.engine = Engine(scheduler, config)
         self.role = KvSender(self.engine) if role == "context" else TokenGenerator(self.engine)
         self.engine.add_role(self.role)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf, pacer=pacer)
-        self.memories = memories_of(shape.layout, precision.pool) if shape.is_tracked else []
+        self.memories = memories_of(shape.layout, precision.pool, info.drafter) if shape.is_tracked else []
         self.is_dead = self.is_frozen = self.is_draining = False
         self.has_lost_a_rank = False
         """No step ends any more, and the other ranks have yet to notice."""
-        self.device = Device(scheduler, limits, self.memories, self._allowed_types)
+        parts = (scheduler, limits, self.memories, self._allowed_types)
+        self.device = DraftingDevice(*parts, drafter, clock.random) if drafter else Device(*parts)
         self._streams = {}
         self._asked = defaultdict(set)
         """By sequence, the addresses of the context workers that it has asked."""
@@ -124,7 +134,8 @@ class Worker:
             contexts = [each for each in contexts if each.address == stream.transfer.route.peer]
         else:
             contexts = [each for each in contexts if each.address not in self._asked[sequence]]
-        return {info.kv_cache_dtype}.union(*(types_between(info, each) for each in contexts))
+        zeros = {ZEROS for each in contexts if each.drafter != info.drafter}
+        return {info.kv_cache_dtype}.union(zeros, *(types_between(info, each) for each in contexts))
 
     def _tick(self):
         if not self.is_frozen:

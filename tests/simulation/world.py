@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
+from simulation.drafts import Drafter
 from simulation.models import Vision
 from simulation.network import Network
 from simulation.precision import Precision
@@ -31,6 +32,11 @@ class Shape:
     transfers: int = 4
     vision: Vision | None = None
     tiles_per_step: int = 2
+    drafter: Drafter | None = None
+    adapters: tuple[bytes, ...] = ()
+    """The digests of those that every worker has."""
+    adapter_slots: int = 1
+    longest_reply: int = 12
     message_bytes: int | None = None
     """The largest message of pages, which must be the same for all workers. By default it has a few pages."""
     choose_precision: Callable[[], Precision] = Precision
@@ -119,7 +125,7 @@ class World:
             self.fleet.on_failure(member, "cannot connect")
         elif not worker.is_frozen:
             self.fleet.on_info(member, info := worker.engine.describe(worker.is_draining), self.clock.now)
-            directory, groups = worker.engine.cache.directory, self.shape.layout.groups
+            directory, groups = worker.engine.cache.directory, worker.shape.layout.groups
             events = directory.events_from(member.next_event) if member.run == info.status.run else None
             listed = [
                 (kind, groups[g].label, key) for kind, g, key, _ in (directory.snapshot() if events is None else events)
