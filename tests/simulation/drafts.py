@@ -68,6 +68,19 @@ class DraftingDevice(Device):
         self._drafts = {}
         """By slot, those that follow its newest token."""
 
+    def queue(self, step):
+        super().queue(step)
+        if self.stages > 1 and step.drafting is not None:
+            self._add_given_drafts(self._queued[-1].works, step.batch)
+
+    def _add_given_drafts(self, works, batch):
+        """The stages before the last know only the drafts that are in the batch."""
+        assert batch.tokens.min() >= 0, "the first stage lacks the last one's drafts"
+        for row in batch.draft_depths.nonzero()[0].tolist():
+            tokens = works[row - 1].text.tokens[: works[row].start]
+            tokens.append(batch.tokens[row])
+            works[row] = works[row]._replace(text=works[row].text._replace(tokens=tokens))
+
     def _run_last_stage(self, queued, seconds):
         step, drafting = queued.step, queued.step.drafting
         if drafting is None:
@@ -75,7 +88,8 @@ class DraftingDevice(Device):
             return super()._run_last_stage(queued, seconds)
         assert len(step.sampled.slots) <= self.limits.decode_rows, "a step has too many rows"
         decode_rows = step.tokens - step.prefill_tokens
-        self._check_inputs(step.batch.tokens[decode_rows:], queued.spans[decode_rows:])
+        if step.chunks:
+            self._check_inputs(step.batch.tokens[decode_rows:], queued.spans[decode_rows:])
         self._drafts |= {setup.slot: [] for setup in step.setups}
 
         # Rows are those of the logits, and works are the batch's sequences.
@@ -123,7 +137,7 @@ class DraftingDevice(Device):
             if batch.tokens[row] < 0:
                 assert divmod(~batch.tokens[row], self.limits.sequences) == (depth, slot), "a wrong input"
             else:
-                assert (batch.tokens[row], batch.positions[row], depth) == (said[-1], position, 0), "a wrong input"
+                assert (batch.tokens[row], batch.positions[row]) == (as_drafted[position], position), "a wrong input"
             self.corrected_positions += int(batch.positions[row]) != position
             work = queued.works[row]
             text = work.text._replace(tokens=self._setups[slot].tokens if depth < kept else as_drafted)

@@ -78,14 +78,15 @@ def resharded(random, caches, shape, role):
 def add_drafters(random, shape):
     """Most workers get the fleet's drafter. In some fleets the others have another, or none."""
     usual = random.choice(KINDS)
-    kinds = [usual] + random.choice([[], [usual, usual, None, random.choice(KINDS)]])
+    kinds = random.choice([[usual], [usual, usual, usual, None, random.choice(KINDS)]])
     reshape = shape.reshape
 
     def with_drafter(shape, role):
         own, kind = reshape(shape, role), random.choice(kinds)
         if kind is None or (kind.method == "ngram" and role == "context"):
             return own
-        while role == "generation" and own.layout.sharding.degrees.pipeline > 1:
+        # A generation worker with recurrent states cannot speculate in stages.
+        while role == "generation" and own.layout.fixed_groups and own.layout.sharding.degrees.pipeline > 1:
             own = reshape(shape, role)
         own = with_layout(own, with_draft_caches(own.layout, kind.method))
         return replace(own, drafter=random_drafter(random, kind))

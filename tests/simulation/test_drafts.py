@@ -48,7 +48,7 @@ def test_every_kind_of_fleet_holds(monkeypatch):
         "failed transfers",
     ]
     happenings += ["state copies", "whole tiles", "narrowed reads", "host hits", "disk hits", "scratch blocks"]
-    happenings += ["blocks sent under pipeline parallelism", "blocks received under context parallelism"]
+    happenings += ["blocks sent under pipeline parallelism", "blocks received under pipeline parallelism"]
     assert all(counts[each] for each in happenings), counts
 
 

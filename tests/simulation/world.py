@@ -10,6 +10,7 @@ from simulation.network import Network
 from simulation.precision import Precision
 from simulation.worker import MODEL, Worker
 from transom.kvcache import Layout
+from transom.proto.adapters import AdapterList
 from transom.proto.generate import Failure, GenerateRequest, PromptScores
 from transom.services.router.fleet.client import VERDICT_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
@@ -125,6 +126,7 @@ class World:
             self.fleet.on_failure(member, "cannot connect")
         elif not worker.is_frozen:
             self.fleet.on_info(member, info := worker.engine.describe(worker.is_draining), self.clock.now)
+            self.fleet.on_adapters(member, AdapterList(run=info.status.run, digests=worker.shape.adapters))
             directory, groups = worker.engine.cache.directory, worker.shape.layout.groups
             events = directory.events_from(member.next_event) if member.run == info.status.run else None
             listed = [
