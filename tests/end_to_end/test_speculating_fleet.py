@@ -11,7 +11,7 @@ from support.drafter_checkpoints import good_eagle3, predictable
 from support.fleet import kill, served_fleet, urls_of
 from support.hooks.sitecustomize import SLOW
 from support.pair import Pair
-from support.servers import TINY, active_blocks, metrics, served
+from support.servers import TINY, active_blocks, metrics, served, started_apart
 from support.waiting import eventually
 
 pytestmark = pytest.mark.wide
@@ -67,4 +67,20 @@ def test_streams_take_turns_with_their_drafts_in_a_pipeline(target, option):
         assert answers == [plain.answer(prompt, max_tokens=40) for prompt in prompts]
         accepted, rejected = draft_counts(service.worker_url("generation"))
         assert accepted > 20 and rejected
+        assert not service.failures()
+
+
+@pytest.mark.parametrize("context_has_head", [True, False], ids=["travels", "is zeroed"])
+def test_a_heads_kv_between_stages_and_tensor_ranks(target, option, context_has_head):
+    layouts = {
+        "context": ["--pipeline-parallel-size=2", *[option] * context_has_head],
+        "generation": ["--tensor-parallel-size=2", "--tokens-per-block=8", option],
+    }
+    prompt = random_prompt(41)
+    with started_apart(target, *TINY, role_options=layouts) as service:
+        assert service.answer(prompt, 40).tokens == Pair(target).answer(prompt, max_tokens=40).tokens
+        generation = service.worker_url("generation")
+        assert metrics(generation)["kv_transfer_blocks_total", "full"] == 5
+        assert metrics(generation)["kv_transfer_blocks_total", "draft-full"] == (5 if context_has_head else 0)
+        assert all(draft_counts(generation))
         assert not service.failures()
