@@ -21,6 +21,8 @@ LANES = 16
 QUAD = 4
 # As many sums as the vector registers hold: 32 of 16 lanes with AVX-512, a quarter of that otherwise.
 TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f") else (6, 1)
+# AVX-512 has registers for a few more rows. Where those are all, one tall tile keeps memory busier than two do.
+TALL_TILE_ROWS = 12 if TILE_VECTORS == 2 else TILE_ROWS
 PANEL = TILE_VECTORS * LANES
 PREFETCH_BYTES = 4096
 # Most cores read memory fastest at several places at once. On Zen 5, four places took 4% to 12% longer than one.
@@ -226,6 +228,24 @@ def multiply_tile(
 
 
 @intrinsic
+def multiply_tall_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, c_stride: Any) -> Any:
+    """Multiply more than TILE_ROWS dense rows by a packed panel, with the same bits as `multiply_tile` gives."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows, depth, a_array, b_array, c_array, c_stride = args
+        a_start, b_start, c_start = (
+            data_of(context, builder, *pair) for pair in ((a, a_array), (b, b_array), (c, c_array))
+        )
+        for count in cases(builder, rows, TALL_TILE_ROWS, least=TILE_ROWS + 1):
+            a_rows = spaced(builder, a_start, depth, count)
+            outputs = [[c_row] for c_row in spaced(builder, c_start, c_stride, count)]
+            _tile(builder, depth, a_rows, [b_start], I64(PANEL), b.dtype, outputs, cgutils.false_bit)
+
+    size = types.int64
+    return types.void(size, size, a, b, c, size), generate
+
+
+@intrinsic
 def multiply_row(_: Any, panels: Any, depth: Any, a: Any, b: Any, c: Any, spacing: Any) -> Any:
     """Multiply the one row `a` by up to STREAMS packed panels at once, with the same bits as `multiply_tile` gives.
 
@@ -248,11 +268,11 @@ def multiply_row(_: Any, panels: Any, depth: Any, a: Any, b: Any, c: Any, spacin
     return types.void(size, size, a, b, c, size), generate
 
 
-def cases(builder: Any, count: Any, most: int) -> Iterator[int]:
-    """Branch on a count from 1 to `most`. Each value gets its own code, so that all of its sums are in registers."""
+def cases(builder: Any, count: Any, most: int, least: int = 1) -> Iterator[int]:
+    """Branch on a count from `least` to `most`. Each value gets its own code, so that its sums are in registers."""
     done = builder.append_basic_block()
     switch = builder.switch(count, done)
-    for value in range(1, most + 1):
+    for value in range(least, most + 1):
         block = builder.append_basic_block()
         switch.add_case(I64(value), block)
         builder.position_at_end(block)

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from transom.services.kernels.cpu.intrinsics import PANEL, STREAMS, TILE_ROWS, multiply_row, multiply_tile, widen
+from transom.services.kernels.cpu.intrinsics import (
+    PANEL,
+    STREAMS,
+    TALL_TILE_ROWS,
+    TILE_ROWS,
+    multiply_row,
+    multiply_tall_tile,
+    multiply_tile,
+    widen,
+)
 from transom.services.kernels.cpu.jit import Array, helper, kernel, share
 from transom.services.kernels.cpu.team import UNSPLIT, run_parts
 from transom.services.kernels.cpu.threading_intrinsics import this_call
@@ -24,6 +33,10 @@ def _multiply_run(x: Array, panels: Array, own: range, out: Array) -> None:
         for panel in range(own.start, own.start + run_length):
             count = (own.stop - panel + run_length - 1) // run_length
             multiply_row(count, depth, x[0], panels[panel], out[0, panel * PANEL :], run_length)
+        return
+    if TILE_ROWS < tokens <= TALL_TILE_ROWS:
+        for panel in own:
+            multiply_tall_tile(tokens, depth, x[0], panels[panel], out[0, panel * PANEL :], out.shape[1])
         return
     for panel in own:
         for token in range(0, tokens, TILE_ROWS):

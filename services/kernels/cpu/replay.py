@@ -20,6 +20,9 @@ from transom.services.kernels.cpu.team import Tape, Team
 # A tape keeps every activation of its step. For a larger step that costs more, and launching matters less.
 MOST_STREAMS = 4
 _MOST_RESIDUAL_ELEMENTS = 4096
+# Drafts make a step hardly any longer, so launching matters as much with them.
+_MOST_ROWS_WITH_DRAFTS = 12
+_MOST_ELEMENTS_WITH_DRAFTS = 8192
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,16 @@ class _Recording:
         return pools is self.pools and has_table and keys_to_hold(batch.positions) <= self.most_keys
 
 
-def _kind_of(batch: Batch[Array]) -> tuple[int, bool]:
+def _kind_of(batch: Batch[Array]) -> tuple[int, bool, bool]:
     """Steps of one kind launch the same kernels."""
-    return batch.decodes, batch.adapter_slots is not None
+    return batch.decodes, batch.adapter_slots is not None, batch.draft_depths is not None
+
+
+def _is_small(residual: Array, batch: Batch[Array]) -> bool:
+    rows, width = residual.shape
+    streams = rows if batch.draft_depths is None else rows - np.count_nonzero(batch.draft_depths)
+    has_few_rows = rows <= _MOST_ROWS_WITH_DRAFTS and residual.size <= _MOST_ELEMENTS_WITH_DRAFTS
+    return bool(has_few_rows and streams <= MOST_STREAMS and streams * width <= _MOST_RESIDUAL_ELEMENTS)
 
 
 class ReplayedLayers:
@@ -50,13 +60,12 @@ class ReplayedLayers:
         self._layers = layers
         self._team = team
         self._is_replayable = True
-        self._by_kind: dict[tuple[int, bool], _Recording] = {}
+        self._by_kind: dict[tuple[int, bool, bool], _Recording] = {}
         team.replay(Tape())  # so that no request waits for the compiler
 
     def __call__(self, residual: Array, update: Array | None, batch: Batch[Array], pools: Sequence[Array]) -> Array:
-        streams = len(residual)
-        is_small = streams <= MOST_STREAMS and residual.size <= _MOST_RESIDUAL_ELEMENTS
-        if not (is_small and self._is_replayable and batch.decodes == len(batch.output_rows) == streams):
+        only_decodes = batch.decodes == len(batch.output_rows) == len(residual)
+        if not (only_decodes and self._is_replayable and _is_small(residual, batch)):
             return self._layers(residual, update, batch, pools)
 
         recording = self._by_kind.get(_kind_of(batch))

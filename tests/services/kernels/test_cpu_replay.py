@@ -6,6 +6,7 @@ import pytest
 
 from support.checkpoints import edited_copy, random_prompt
 from support.pair import Pair
+from support.stepped_decoder import SteppedDecoder
 from transom.services.kernels.cpu import replay
 from transom.services.kernels.cpu.cores import FixedCores
 from transom.services.models.decoder import LayerStack
@@ -67,6 +68,20 @@ def test_a_sequence_that_outgrows_attentions_scratch_is_recorded_anew(tiny, tmp_
     assert launched_decodes.count(1) == 2
     monkeypatch.setattr(replay, "MOST_STREAMS", 0)
     assert Pair(model, backend="cpu").answer(random_prompt(1015), max_tokens=40) == replayed
+
+
+def test_a_recording_serves_any_split_of_its_rows_into_streams_and_drafts(tiny, monkeypatch, launched_decodes):
+    def hidden_states():
+        model = SteppedDecoder(tiny("qwen3.5"), "cpu", sequences=2, length=32)
+        model.step(chunks=[(0, 0, [1, 2]), (1, 0, [3, 4])])
+        tokens = random_prompt(9)
+        steps = [([(0, 2, tokens)], [3]), ([(0, 6, tokens[:2]), (1, 2, tokens[2:])], [0, 6]), ([(1, 9, tokens)], [0])]
+        return [model.step(streams, accepted=accepted).tolist() for streams, accepted in steps]
+
+    replayed = hidden_states()
+    assert launched_decodes == [9]
+    monkeypatch.setattr(replay, "MOST_STREAMS", 0)
+    assert hidden_states() == replayed
 
 
 def test_layers_that_compute_outside_kernels_are_never_replayed(tiny, launched_decodes):

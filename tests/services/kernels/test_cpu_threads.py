@@ -85,7 +85,7 @@ def test_a_product_has_the_same_bits_on_any_threads_and_for_a_lone_row(outputs):
     expected = CpuBackend(torch.bfloat16, FixedCores(1)).matrix([weight], bias).multiply(x[:32])
     for threads in (1, 2, 5):
         matrix = CpuBackend(torch.bfloat16, FixedCores(threads)).matrix([weight], bias)
-        for rows in (1, 2, 31, 33):
+        for rows in (1, 2, 9, 12, 31, 33):
             np.testing.assert_array_equal(matrix.multiply(x[:rows])[:32], expected[:rows])
 
 
