@@ -17,7 +17,7 @@ from transom.services.kernels.triton.tiles import SMALLEST_TILE, padded
 
 _STATE_IN_A_WARP = 2048  # 64 registers of each thread
 _STEP_WARPS = 4
-_MORE_REGISTERS = 168  # Left to itself, ptxas spills to stay within 128.
+_WEIGHING_REGISTERS = 168  # Left to itself, ptxas spills to stay within 128.
 _SCAN_STAGES = 2
 _CONVOLVED_ROWS = 16
 _NORMALIZED_AT_ONCE = 1024
@@ -149,10 +149,8 @@ def _decode(
     y = out.new_empty((decodes, out.shape[1]), dtype=torch.float32)
     columns = _step_columns(shape)
     tiles = shape.value_heads * cdiv(shape.value_size, columns)
-    registers = None if drafts is None else _MORE_REGISTERS
-    decode.step_mamba2[tiles, decodes](
-        *slot, projected, weights, y, drafts, shape, columns, num_warps=_STEP_WARPS, maxnreg=registers
-    )
+    warps = _STEP_WARPS if drafts is None else 2 * _STEP_WARPS  # The loop over drafts takes registers too.
+    decode.step_mamba2[tiles, decodes](*slot, projected, weights, y, drafts, shape, columns, num_warps=warps)
     norm_size = next_power_of_2(shape.heads_per_key * shape.value_size)
     decode.finish_mamba2[shape.key_heads, decodes](*slot, projected, weights, y, out, drafts, shape, norm_size)
 
@@ -191,7 +189,7 @@ def _prefill(
         shape,
         tiles.chunk,
         tiles.precision,
-        maxnreg=_MORE_REGISTERS,
+        maxnreg=_WEIGHING_REGISTERS,
     )
     prefill.scan_chunks[shape.value_heads * cdiv(shape.value_size, tiles.columns), sequences - decodes](
         *slot,
