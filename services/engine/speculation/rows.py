@@ -54,7 +54,8 @@ def rows_of(drafts: Indices) -> tuple[Indices, Indices]:
 def first_rows(drafts: Indices) -> Indices:
     """Each slot's row of depth 0."""
     rows = drafts + 1
-    return rows.cumsum(dtype=np.int32) - rows
+    firsts: Indices = rows.cumsum(dtype=np.int32) - rows
+    return firsts
 
 
 def _batch_with_drafts(batch: Batch[Indices], drafts: Indices, draft_tokens: Indices) -> Batch[Indices]:

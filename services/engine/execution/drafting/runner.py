@@ -78,7 +78,8 @@ class SpeculativeRunner(ModelRunner):
 
     def _follow_plain_step(self, step: Step, timer: DeviceTimer) -> None:
         """The next step takes its positions from the table, whether or not it has drafts."""
-        slots, positions = map(self._own_inputs.lend, (step.sampled.slots, step.sampled.positions))
+        slots = self._own_inputs.lend(step.sampled.slots)
+        positions = self._own_inputs.lend(step.sampled.positions)
         self._own_inputs.send()
         with timer.timing():
             self._pending.set_positions(slots, positions)

@@ -24,8 +24,8 @@ def speculation_for(
     assert options.speculative_config is not None
     # A decode step is bound by memory, so its time goes by the bytes that a rank reads.
     matrices = spec.decoder.matrices(ranks=1)
-    routed_share = sum(each.copies * each.outputs * each.inputs for each in matrices if each.is_routed)
-    routed_share /= parameter_count(spec)
+    routed_parameters = sum(each.copies * each.outputs * each.inputs for each in matrices if each.is_routed)
+    routed_share = routed_parameters / parameter_count(spec)
     weight_bytes = sizing.weight_bytes(spec, options)
     expert_bytes = weight_bytes * routed_share
     dense_bytes = weight_bytes - expert_bytes
