@@ -56,7 +56,7 @@ def serve_all(
             # Only the router is reachable from other hosts, whatever --host says.
             worker_listener = listen("127.0.0.1", 0)
             worker_urls[worker.role].append(url_of(worker_listener))
-            settings = worker._replace(server=_for_folder(worker.server, name))
+            settings = _without_routers_adapters(worker._replace(server=_for_folder(worker.server, name)), server)
             supervisor.add(worker.role, partial(run_worker, folder, settings, share), worker_listener)
         run = partial(run_router, folder, worker_urls, _for_folder(server, name), router_options)
         router = supervisor.add("router", run, listener)
@@ -120,6 +120,15 @@ def _for_folder(server: ServerOptions, name: str) -> ServerOptions:
     return server.model_copy(update={"revision": None, "served_model_name": name})
 
 
+def _without_routers_adapters(worker: WorkerSettings, router: ServerOptions) -> WorkerSettings:
+    """The router hands those out. A worker that read them by itself could not restart once their files had gone."""
+    if not router.lora_modules:
+        return worker
+    own = tuple(module for module in worker.server.lora_modules if module not in router.lora_modules)
+    server = worker.server.model_copy(update={"lora_modules": own})
+    return worker._replace(server=server, options=worker.options.model_copy(update={"enable_lora": True}))
+
+
 def _shares(workers: list[WorkerSettings]) -> list[Share]:
     """From the devices of all ranks and its own place among them, each worker works out its share of the machine."""
     all_devices = ",".join(worker.options.rank_devices() for worker in workers)
@@ -133,7 +142,7 @@ def _shares(workers: list[WorkerSettings]) -> list[Share]:
 
 
 def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:
-    """Ask the router whether all workers are ready. A router that does not answer yet counts as no.
+    """Ask the router whether it and all workers are ready. A router that does not answer yet counts as no.
 
     A worker that it refuses is an error, since it would be refused for ever.
     """
@@ -151,7 +160,7 @@ def _are_workers_ready(url: str, router_options: RouterOptions) -> bool:
     for worker in cluster["workers"]:
         if (worker["problem"] or "").startswith("refused: "):
             raise TransomError(f"the {worker['role']} worker at {worker['url']} is {worker['problem']}")
-    return all(worker["ready"] for worker in cluster["workers"])
+    return cluster["status"] != "unavailable" and all(worker["ready"] for worker in cluster["workers"])
 
 
 def _connect_to_router(url: str, has_tls: bool) -> HTTPConnection:

@@ -12,8 +12,11 @@ import pytest
 
 from support.adapters import assert_right_with, write_adapter
 from support.checkpoints import random_prompt
+from support.fleet import kill
+from support.images import said
 from support.reference import assert_right
 from support.servers import ALWAYS_REMOTE, TINY, Forked, Service, free_port, metrics, run_transom, served
+from support.vision_checkpoints import picture
 from support.waiting import PATIENCE_SECONDS, eventually
 from transom.proto.codec import decode, encode
 from transom.proto.generate import Failure, GenerateRequest, Sampling
@@ -209,9 +212,9 @@ def test_a_stream_fails_over_to_a_late_joiner_with_the_adapter_that_it_began_wit
         service = fleet.router(f"--worker-timeout={PATIENCE_SECONDS}")
         eventually(lambda: sum(each["ready"] for each in service.workers()) == 2, "two workers are ready")
         assert change(service, "load", "a", old).status_code == 200
-        expected = using(service, "a").answer(PROMPT, 3000).tokens
+        expected = using(service, "a").answer(PROMPT, 1000).tokens
 
-        stream = using(service, "a").complete(PROMPT, 3000, stream=True)
+        stream = using(service, "a").complete(PROMPT, 1000, stream=True)
         tokens = next(stream).choices[0].token_ids
         first.send_signal(signal.SIGSTOP)
         fleet.worker(2, "--kv-cache-size=8MiB")
@@ -270,3 +273,48 @@ def test_an_adapter_that_cannot_be_used_stops_the_start(model, command):
     assert result.returncode == 1
     assert "--lora-modules a: the adapter" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_offloaded_kv_is_only_for_the_files_that_made_it(model, adapters, tmp_path, tier):
+    options = [f"--{tier}-cache-size=16MiB", *([f"--disk-cache-path={tmp_path}"] if tier == "disk" else [])]
+    with ExitStack() as stack:
+        fleet = Fleet(model, stack, f"--cluster-token={TOKEN}")
+        fleet.worker(1, *options, f"--lora-modules=a={adapters['a']}")
+        service = fleet.router(workers=[1])
+        until_held(service, 1)
+        assert cached_tokens(using(service, "a"), PROMPT) == 0
+        for seed in range(1, 13):  # These push it off the device.
+            service.complete(random_prompt(240, seed))
+
+        assert change(service, "load", "a", adapters["b"], load_inplace=True).status_code == 200
+        assert cached_tokens(using(service, "a"), PROMPT) == 0
+        assert change(service, "load", "other", adapters["a"]).status_code == 200
+        assert cached_tokens(using(service, "other"), PROMPT) == 20
+        assert metrics(fleet.urls[1])["kv_reused_blocks_total", tier] > 0
+
+
+@pytest.mark.wide
+def test_an_adapter_for_the_vision_tower_too_takes_text_but_no_images(tiny_vision, tmp_path):
+    model = tiny_vision("gemma3")
+    adapter = write_adapter(model, tmp_path, target_modules=["q_proj"])
+    with ExitStack() as stack:
+        fleet = Fleet(model, stack)
+        fleet.worker(1, f"--lora-modules=a={adapter}")
+        service = fleet.router(workers=[1])
+        until_held(service, 1)
+        assert_right_with(model, adapter, PROMPT, using(service, "a").answer(PROMPT))
+        with pytest.raises(openai.BadRequestError, match="also changes the vision tower"):
+            service.client.chat.completions.create(model="a", messages=[said("What is ", picture(0))], stream=True)
+
+
+@pytest.mark.wide
+def test_serve_restarts_a_worker_whose_flags_files_have_gone(model, adapters, tmp_path):
+    folder = shutil.copytree(adapters["a"], tmp_path / "a")
+    with served(model, *TINY, "--context=0", f"--cluster-token={TOKEN}", f"--lora-modules=a={folder}") as service:
+        assert change(service, "load", "a", adapters["b"], load_inplace=True).status_code == 200
+        shutil.rmtree(folder)
+        kill(service, service.worker_url("generation"))
+        until_held(service, 1)
+        assert_right_with(model, adapters["b"], PROMPT, using(service, "a").answer(PROMPT))

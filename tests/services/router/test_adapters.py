@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from hashlib import sha256
+from unittest.mock import AsyncMock, Mock
 
 import aiohttp
 import httpx
@@ -17,7 +18,7 @@ from transom import TransomError
 from transom.proto import adapters as wire
 from transom.proto.adapters import BY_REQUEST, AdapterEntry, AdapterList, Catalog
 from transom.proto.codec import encode
-from transom.proto.generate import GenerateRequest, Sampling
+from transom.proto.generate import Failure, GenerateRequest, Sampling, Token
 from transom.proto.identity import model_scope
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import WorkerInfo, WorkerStatus
@@ -27,7 +28,8 @@ from transom.services.kvcache.keys import prompt_keys
 from transom.services.router import metrics
 from transom.services.router.adapters import calls, changes, keeper
 from transom.services.router.adapters.changes import Load, Unload
-from transom.services.router.fleet import health
+from transom.services.router.errors import ApiError
+from transom.services.router.fleet import client, health
 from transom.services.router.fleet.failover import Failover
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.quarantine import fingerprint
@@ -102,8 +104,8 @@ class Worker:
             status = {"run": str(self.starts), "adapter_revision": self.adapters.revision}
             return web.Response(body=encode(info(self.role, **status)))
         self.offers += asked.method == "POST"
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://worker") as client:
-            response = await client.request(asked.method, asked.path, content=await asked.read())
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://worker") as app:
+            response = await app.request(asked.method, asked.path, content=await asked.read())
         return web.Response(body=response.content, status=response.status_code)
 
 
@@ -354,6 +356,27 @@ def test_routing_finds_only_the_adapters_own_kv():
     picks = [routing.place(request(adapter, 99), None, None) for adapter in reversed(adapters)]
     assert [(each.generation.url, each.prefill_tokens) for each in picks] == [("g2", 3), ("g1", 3), ("g0", 3)]
     assert len({fingerprint(request(adapter)) for adapter in adapters}) == 3
+
+
+@pytest.mark.parametrize("refusals", [2, 99])
+async def test_a_request_that_a_worker_refuses_for_its_adapter_is_tried_again_for_a_while(monkeypatch, refusals):
+    outputs = [Failure(reason="no such digest", lacks_adapter=True)] * refusals + [
+        Token(id=1, logprob=0, finish="stop")
+    ]
+
+    async def run(_, attempt):
+        attempt.on_output(outputs.pop(0))
+
+    monkeypatch.setattr(client.Connections, "run", run)
+    monkeypatch.setattr(client, "QUICK_POLL_SECONDS", 0)
+    routing, polls, reader = routing_of([], [("a", "a")]), Mock(), Mock(until_caught_up=AsyncMock())
+    with pytest.raises(ApiError, match="no such digest") if refusals == 99 else nullcontext():
+        await client.FleetClient(routing, polls, None, 1).generate(
+            request(digest("a")), None, Mock(request_id=""), reader
+        )
+    assert reader.on_token.call_count == (refusals == 2)
+    assert polls.poll_soon.call_count == min(refusals, client.MOST_ADAPTER_REFUSALS)
+    assert routing.fleet.generations[0].load == 0
 
 
 def test_the_labels_of_requests_are_bounded():
