@@ -17,6 +17,7 @@ class AdapterLoader:
         self._task = task
         self._spec = model.spec
         self._device_slots = model.runner.adapters
+        self._needs_rehearsal = model.runner.pool.is_cpu
         self._slots = model.scheduler.adapters
         self._thread = ThreadPoolExecutor(1, "adapters")
 
@@ -42,5 +43,7 @@ class AdapterLoader:
         differing = differing_base_copy(adapter, checkpoint, self._spec)
         if differing is not None:
             raise refusal(source, f"it has its own weights for {differing}, and replacing the model's is not supported")
-        self._device_slots.backend.lora.compile()  # Otherwise the first step with an adapter would hold up all streams.
+        if self._needs_rehearsal:
+            self._device_slots.rehearse(adapter)
+            self._needs_rehearsal = False
         return replace(adapter, base_copies={})

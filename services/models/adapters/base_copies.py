@@ -1,5 +1,6 @@
 """Compares the whole matrices that PEFT has saved beside an adapter with the checkpoint's."""
 
+import torch
 from torch import Tensor
 
 from transom.services.models.adapters.adapter import Adapter
@@ -22,7 +23,7 @@ def differing_base_copy(adapter: Adapter, checkpoint: Checkpoint, spec: ModelSpe
     for name, copy in adapter.base_copies.items():
         is_stored = f"{name}.weight" in weights or weights.is_quantized(name)
         own = open_matrix(weights, name if is_stored else _TIED_TO[name], *copy.shape).plain()
-        if not all(map(_are_equal, own.split(_ROWS_AT_ONCE), as_tensor(copy).split(_ROWS_AT_ONCE))):
+        if not all(map(_are_equal, torch.split(own, _ROWS_AT_ONCE), torch.split(as_tensor(copy), _ROWS_AT_ONCE))):
             return name
     return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, Generic
 
 import numpy as np
@@ -23,11 +24,11 @@ class _Switch:
     """
 
     __slots__ = ("__call__",)
-    __call__: Callable[[Any], Any]
+    __call__: Any
 
 
 class DeviceSlots(Generic[Array]):
-    """Layers register their projections as they load. Memory is taken by `allocate`, or by the first `write`."""
+    """Layers register their projections as they load. Memory is taken by `allocate`, or with the first adapter."""
 
     def __init__(self, backend: Backend[Array], count: int, max_rank: int) -> None:
         self.backend = backend
@@ -74,6 +75,17 @@ class DeviceSlots(Generic[Array]):
     @property
     def nbytes(self) -> int:
         return sum(site.table.nbytes for site in self._sites) if self.is_allocated else 0
+
+    def rehearse(self, adapter: Adapter) -> None:
+        """On a CPU, do what makes first uses slow: compile the kernels, and have the system map each slot's pages.
+
+        Any thread may call this while steps run, but only before the first `write`.
+        """
+        self.backend.lora.compile()
+        if not self.is_allocated:
+            self.allocate()
+        for site, slot in product(self._sites, range(self.count)):
+            site.write(slot, adapter)
 
     def write(self, slot: int, adapter: Adapter) -> None:
         """Copy this rank's part of an adapter into a slot, behind the steps that are queued."""

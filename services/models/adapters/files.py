@@ -24,7 +24,11 @@ _PICKLED_FILE = "adapter_model.bin"
 _MOST_JSON_BYTES = 16 << 20
 _LENGTH_BYTES = 8
 # NumPy has no bfloat16, so those are kept as their bits.
-_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(np.uint16)}
+_DTYPES: Mapping[str, np.dtype[Any]] = {
+    "F32": np.dtype("float32"),
+    "F16": np.dtype("float16"),
+    "BF16": np.dtype("uint16"),
+}
 _BFLOAT16_EXPONENT = 0x7F80
 
 
