@@ -3,12 +3,14 @@
 import sys
 import warnings
 import zlib
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import save_file
+from triton.runtime.interpreter import InterpretedFunction
 
 from support.adapters import (
     adapted_logprobs,
@@ -33,9 +35,14 @@ from support.drafts import REPETITIVE, draft_counts, speculating
 from support.family_cases import UNEVEN
 from support.forked_ranks import on_replicas
 from support.packers import Gptq, quantized_copies, with_tensors
-from support.pair import Pair
+from support.pair import Pair, Side
 from support.reference import TOLERANCE, assert_right
+from support.servers import TINY, started_apart
 from transom.proto.generate import PromptScores
+from transom.services.engine.execution import model_runner
+from transom.services.engine.scheduling.adapter_slots import PageIn
+from transom.services.engine.startup import loading, memory
+from transom.services.engine.step import in_first_adapter_slot
 from transom.services.kernels.cpu.team import Team
 
 QUICK = ("gemma3", "deepseek-v3")
@@ -196,6 +203,36 @@ def test_tritons_kernels_in_graphs(tiny, tmp_path):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # It meets unseen slots' NaN.
         pair = Pair(model, context={"backend": "torch"}, **options)
         assert_all_right(model, [adapter], mixed_answers(pair, [adapter], max_tokens=2))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["gemma4", "glm-5"])
+def test_a_step_with_adapters_reads_nothing_back_from_the_device(tiny, adapter_for, monkeypatch, name):
+    # A meta tensor has no values, so whatever would wait for a GPU, or spoil a capture, raises.
+    monkeypatch.setattr(loading.devices, "choose_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(model_runner.LaunchedStep, "wait", lambda _: None)
+    monkeypatch.setattr(model_runner, "copy_to_host", lambda table: table)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    side = Side(None, "generation", tiny(name), backend="triton", enable_lora=True, max_batch_size=4)
+    adapter = side.adapter_loader.read(str(adapter_for(tiny(name))))
+    for lengths in ([1, 1, 1], [1, 5, 2]):
+        step = memory.trial_step(lengths, side.engine.layout, kv_only=False)
+        step = replace(step, batch=in_first_adapter_slot(step.batch), page_ins=(PageIn(0, adapter),))
+        assert side.runner.launch_sampling(side.runner.launch_forward(step)).sampled.shape == (3, 21, 2)
+
+
+@pytest.mark.wide
+def test_real_ranks_and_stages_page_adapters_in_beside_their_transfers(tiny, adapter_for):
+    model = tiny("gemma3")
+    adapters = {f"adapter{seed}": adapter_for(model, seed) for seed in range(2)}
+    options = [*TINY, "--max-loras=1", *(f"--lora-modules={name}={folder}" for name, folder in adapters.items())]
+    layouts = {"context": ["--pipeline-parallel-size=2"], "generation": ["--tensor-parallel-size=2"]}
+    with started_apart(model, *options, role_options=layouts) as service:
+        for seed, name in enumerate([*adapters, *adapters]):
+            service.model = name
+            prompt = random_prompt(40, seed)
+            assert_right_with(model, adapters[name], prompt, service.answer(prompt))
+        assert all(service.blocks_moved().values()) and not service.failures()
 
 
 @pytest.mark.parametrize("method", ["ngram", wide("draft_model"), wide("eagle3")])

@@ -7,12 +7,13 @@ import pytest
 
 from support.adapters import assert_all_right, assert_right_with, mixed_answers, write_adapter
 from support.checkpoints import random_prompt
-from support.pair import DEFAULTS, Pair
+from support.pair import DEFAULTS, Pair, Side
 from support.reference import assert_right
 from transom import TransomError
 from transom.proto.transfer import Refuse
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.fairness import MOST_PASSES
+from transom.services.engine.startup import loading
 from transom.services.engine.startup.sizing import adapter_bytes_by_rank
 from transom.services.models.config import read_spec
 
@@ -111,6 +112,13 @@ def test_files_that_have_changed_are_not_loaded_for_their_old_digest(model, thre
     with pytest.raises(TransomError, match="its files differ from those that were first loaded"):
         asyncio.run(loader.add(str(three[1]), digest))
     assert digest not in pair.generation.engine.adapters
+
+
+def test_a_gpu_needs_a_flag_for_its_slots(model, three, monkeypatch):
+    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    side = Side(None, "generation", model, backend="torch", max_num_tokens=8)
+    with pytest.raises(TransomError, match="must be started with --enable-lora or --lora-modules"):
+        side.adapter_loader.read(str(three[0]))
 
 
 def test_both_roles_refuse_a_head_that_is_not_the_models(tiny, model, tmp_path):

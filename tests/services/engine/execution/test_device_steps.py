@@ -109,7 +109,7 @@ def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypat
     # A meta tensor has no values, so whatever would wait for a GPU raises.
     monkeypatch.setattr(loading.devices, "choose_device", lambda *_: torch.device("meta"))
     monkeypatch.setattr(model_runner.LaunchedStep, "wait", lambda _: None)
-    monkeypatch.setattr(model_runner, "_copy_to_host", lambda table: table)
+    monkeypatch.setattr(model_runner, "copy_to_host", lambda table: table)
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     side = Pair(tiny(name), backend="triton").generation
     with Operations() as operations:
