@@ -6,9 +6,10 @@ from itertools import count
 from statistics import median
 from typing import NamedTuple
 
+from rig import server
 from support.adapters import write_adapter
 from support.checkpoints import GPT_NEO, SMOLLM, random_prompt
-from support.servers import served
+from support.servers import Service
 
 ADAPTERS = 8
 RANK = 16
@@ -37,7 +38,8 @@ def lora(setup):
             write_adapter(model, setup.folder / model / name, seed, r=RANK)
         modules = [f"--lora-modules={name}={setup.folder / model / name}" for name in names]
         print(f"{model}, without and with adapters of rank {RANK} on all linear layers")
-        with served(model, f"--max-loras={ADAPTERS}", *modules) as service:
+        with server("serve", model, f"--max-loras={ADAPTERS}", *modules) as url:
+            service = Service(url)
             seeds = count()  # No prompt is asked twice, so none is cached.
             for workload in WORKLOADS:
                 compare(service, names[: workload.streams], workload, seeds)
