@@ -27,7 +27,7 @@ class Connection:
         self._writer = writer
         self._received = msgpack.Unpacker()
 
-    def send(self, *messages: tuple[object, object]) -> None:
+    def send(self, *messages: tuple[object, ...]) -> None:
         if not self._writer.is_closing():
             self._writer.write(b"".join(map(msgpack.packb, messages)))
 
