@@ -30,6 +30,14 @@ def tiny_vision(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter_case(tiny, tmp_path_factory):
+    """A tiny target with a drafter, by the target's name and the method. See support.drafter_cases."""
+    from support.drafter_cases import case_maker
+
+    return case_maker(tiny, lambda: tmp_path_factory.mktemp("drafting"))
+
+
+@pytest.fixture(scope="session")
 def long_model(tiny, tmp_path_factory):
     """A tiny model whose replies can be so long that a test is sure to act before one ends."""
     from support.checkpoints import edited_copy

@@ -123,7 +123,9 @@ def _size_worker(target: ModelSpec, folder: Path, options: WorkerOptions, max_mo
 
 def _share_a_drafter(context: _Worker, generation: _Worker) -> bool:
     """As far as the configs tell. Workers also compare the weights."""
-    return context.drafter == generation.drafter
+    if context.drafter is None or generation.drafter is None:
+        return False
+    return context.drafter.identity() == generation.drafter.identity()
 
 
 def _drafter_figures(worker: _Worker, drafter: DrafterSpec, is_sent: bool) -> Plan:

@@ -84,7 +84,7 @@ class DraftPasses:
         output_rows: Tensor | None = None,
     ) -> Tensor | None:
         """Run a batch of any shape, without a graph. The tensors replace its arrays. By default it only writes KV."""
-        batch = replace(batch, output_rows=batch.output_rows[:0], draft_depths=None)
+        batch = replace(batch, output_rows=batch.output_rows[:0], draft_depths=None, adapter_slots=None)
         placed = self._upload(self._with_own_tables(batch))
         if output_rows is not None:
             placed = replace(placed, output_rows=output_rows)
