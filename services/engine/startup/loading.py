@@ -209,7 +209,7 @@ def load_rank(
             return runner
 
         log.info("warming up; kernels are compiled on the first start, and cached")
-        trials = config and DraftingTrials(limits, at_most, task.kv_only, config.num_speculative_tokens)
+        trials = DraftingTrials(limits, at_most, task.kv_only, config.num_speculative_tokens) if config else None
         # With one page, torch's views would drop the gap between pages, for which kernels are compiled.
         warm_up = WarmUp(runner_with(max(2, layout.blank_pages)), limits, at_most, task.kv_only, trials)
         warm_up.run_short_steps()
@@ -225,7 +225,7 @@ def load_rank(
     runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.decode_rows, recorder_for(device))
-    speculation = config and speculation_for(spec, options, layout, placement.on_gpu, task.drafter)
+    speculation = speculation_for(spec, options, layout, placement.on_gpu, task.drafter) if config else None
     return LoadedRank(spec, mesh, runner, capacity, speculation, task.drafter)
 
 
