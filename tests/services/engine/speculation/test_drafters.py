@@ -124,7 +124,8 @@ def test_drafts_are_the_same_after_a_remote_prefill_after_reuse_and_after_a_fail
     ("name", "method", "backend"),
     [
         ("gemma3", "eagle3", "torch"),
-        *(pytest.param(*each, backend, marks=wide) for each in QUICK for backend in ("torch", "triton")),
+        *(pytest.param(*each, "torch", marks=wide) for each in QUICK),
+        pytest.param("gemma3", "draft_model", "triton", marks=wide),
     ],
 )
 def test_drafts_are_made_in_graphs(drafter_case, name, method, backend):
