@@ -31,9 +31,15 @@ def submit_to_each(pairs, seed=0):
 def test_capabilities_come_from_the_roles(tiny, both_ways):
     plain = Pair(tiny("gemma2"))
     transfers = ("narrow-transfer", "packed-transfer", "paged-transfer")
-    assert plain.context.engine.describe().capabilities == (*transfers, "prefill", "sharded-transfer")
-    assert plain.generation.engine.describe().capabilities == ("channel", "generate", *transfers, "sharded-transfer")
-    both_roles = ("channel", "generate", *transfers, "prefill", "sharded-transfer")
+    assert plain.context.engine.describe().capabilities == ("adapters", *transfers, "prefill", "sharded-transfer")
+    assert plain.generation.engine.describe().capabilities == (
+        "adapters",
+        "channel",
+        "generate",
+        *transfers,
+        "sharded-transfer",
+    )
+    both_roles = ("adapters", "channel", "generate", *transfers, "prefill", "sharded-transfer")
     assert both_ways[0].context.engine.describe().capabilities == both_roles
 
 

@@ -17,7 +17,7 @@ def test_the_service_describes_itself(service):
     [model] = service.client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny", POSITIONS)
     assert [(each["role"], each["ready"]) for each in service.workers()] == [("context", True), ("generation", True)]
-    capabilities = ["narrow-transfer", "packed-transfer", "paged-transfer", "prefill", "sharded-transfer"]
+    capabilities = ["adapters", "narrow-transfer", "packed-transfer", "paged-transfer", "prefill", "sharded-transfer"]
     assert service.workers()[0]["capabilities"] == capabilities
     for url in [service.url, *(worker["url"] for worker in service.workers())]:
         assert httpx.get(f"{url}/health").status_code == httpx.get(f"{url}/live").status_code == 200
@@ -60,4 +60,4 @@ def test_schemathesis_finds_no_server_error(service, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json", *options]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert "Tested: 13" in result.stdout
+    assert "Tested: 15" in result.stdout
