@@ -134,7 +134,9 @@ class Speculator(PlainSteps):
         limits = self._scheduler.limits
         scheduled = self._decoding.scheduled[slots]
         most_drafts = self._config.most_drafts_for(len(slots))
-        wanted = self._policy.choose(slots, scheduled, most_drafts, limits.decode_rows - len(slots))
+        # Even a chunk that samples nothing is a decode row of the graph, if it scores a single token.
+        spare_rows = limits.decode_rows - len(schedule.decode_tokens) - len(schedule.chunks)
+        wanted = self._policy.choose(slots, scheduled, most_drafts, spare_rows)
 
         to_verify = np.minimum(wanted, self._proposed[slots])
         if self._has_stages:

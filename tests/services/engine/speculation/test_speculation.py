@@ -149,6 +149,23 @@ def test_a_prompt_is_scored_in_a_step_that_verifies_drafts(tiny):
 
 
 @wide
+def test_drafts_leave_a_row_of_the_largest_graph_to_a_scored_token(tiny):
+    model, prompt = tiny("gemma3"), PROMPTS[0]
+    text = prompt + Pair(model).answer(prompt, max_tokens=100).tokens
+    # Five streams want more rows than there are, and with this budget a step scores one token of a prompt.
+    pair = Pair(model, generation=speculating(drafts=16) | {"max_batch_size": 6, "max_num_tokens": 100})
+    side = pair.generation
+    side.runner.drafter = ScriptedDrafter([text, PROMPTS[1]])
+    most_rows = side.engine.scheduler.limits.decode_rows
+    side.runner.record_graphs(side.engine.layout, most_rows, lambda run: run)
+    clients = [pair.submit(prompt, max_tokens=100, remote=False) for _ in range(5)]
+    pair.submit(PROMPTS[1], max_tokens=1, score_prompt=True)
+    pair.run()
+    assert all(prompt + client.answer.tokens == text for client in clients)
+    assert max(step.tokens for step in side.steps if len(step.scored_tokens)) == most_rows
+
+
+@wide
 @pytest.mark.parametrize("name", ["gemma3", "deepseek-v3", "qwen3-next"])
 def test_drafts_are_verified_in_graphs(tiny, name):
     model = tiny(name)
