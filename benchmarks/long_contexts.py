@@ -13,8 +13,9 @@ import transformers as hf
 from support.checkpoints import save_checkpoint
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup.loading import Task, load_rank
+from transom.services.engine.startup.loading import load_rank
 from transom.services.engine.startup.memory import trial_step
+from transom.services.engine.startup.task import Task
 from transom.services.kernels.batch import flat_batch
 from transom.services.models.loading.checkpoint import find_checkpoint
 

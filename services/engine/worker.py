@@ -27,7 +27,8 @@ from transom.services.engine.loop import StepLoop
 from transom.services.engine.metrics import WorkerCollector
 from transom.services.engine.ranks.seat import Replicas, Seat
 from transom.services.engine.replicas.siblings import Siblings
-from transom.services.engine.startup.loading import LoadedModel, Task, load_model, open_link
+from transom.services.engine.startup.loading import LoadedModel, load_model, open_link
+from transom.services.engine.startup.task import Task
 from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
 from transom.services.server.reading.guard import RequestGuard

@@ -27,7 +27,8 @@ from transom.proto.tokens import token_buffer
 from transom.services.engine.adapters.loader import AdapterLoader
 from transom.services.engine.engine import Engine
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup.loading import Task, load_model, load_rank
+from transom.services.engine.startup.loading import load_model, load_rank
+from transom.services.engine.startup.task import Task
 from transom.services.engine.step import filler_step
 from transom.services.engine.worker import engine_config
 from transom.services.generation.generator import TokenGenerator

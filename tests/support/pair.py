@@ -20,7 +20,8 @@ from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.sequence import Sequence
-from transom.services.engine.startup.loading import Task, link_converter, load_model
+from transom.services.engine.startup.loading import link_converter, load_model
+from transom.services.engine.startup.task import Task
 from transom.services.engine.worker import engine_config
 from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet

@@ -4,7 +4,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from transom.services.engine.startup.loading import LoadedModel, Task
+from transom.services.engine.startup.loading import LoadedModel
+from transom.services.engine.startup.task import Task
 from transom.services.models.adapters.adapter import Adapter
 from transom.services.models.adapters.base_copies import differing_base_copy
 from transom.services.models.adapters.reader import read_adapter, refusal

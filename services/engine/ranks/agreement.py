@@ -8,7 +8,7 @@ from pathlib import Path
 from transom import TransomError, __version__
 from transom.services.engine.ranks.watch import Watch
 from transom.services.engine.ranks.wires import Processes
-from transom.services.engine.startup.loading import Task
+from transom.services.engine.startup.task import Task
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.models.spec import ModelSpec

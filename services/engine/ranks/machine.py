@@ -13,7 +13,7 @@ from transom.services.engine.ranks import network
 from transom.services.engine.ranks.agreement import shared_settings
 from transom.services.engine.ranks.meeting import Meeting
 from transom.services.engine.ranks.wires import Ends, Processes
-from transom.services.engine.startup.loading import Task
+from transom.services.engine.startup.task import Task
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.server import sockets

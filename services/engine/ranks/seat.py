@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transom.services.engine.execution.rank_group import Follower
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.ranks.hung_steps import StepLimit
-from transom.services.engine.startup.loading import Task
+from transom.services.engine.startup.task import Task
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.services.server.options import ServerOptions
 from transom.services.server.serving import Drain

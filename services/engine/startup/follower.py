@@ -13,7 +13,8 @@ from typing import NoReturn
 from transom.services.engine.execution.model_runner import LaunchedStep
 from transom.services.engine.execution.rank_group import SECONDS_TO_NOTICE_A_DEATH
 from transom.services.engine.execution.rendezvous import Rendezvous
-from transom.services.engine.startup.loading import Task, load_rank, open_link
+from transom.services.engine.startup.loading import load_rank, open_link
+from transom.services.engine.startup.task import Task
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 from transom.transceiver.link import Drained, Expecting, LinkEvent, PagesEnded
 from transom.transceiver.ucx.link import UcxLink

@@ -3,16 +3,15 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 
 from transom import TransomError
 from transom.proto.identity import model_scope
 from transom.proto.precision import is_exact
-from transom.proto.workers import DrafterInfo, RoleName, with_drafter
+from transom.proto.workers import DrafterInfo, with_drafter
 from transom.services.engine.execution.drafting.prompt_lookup import PromptLookup
 from transom.services.engine.execution.drafting.runner import SpeculativeRunner
 from transom.services.engine.execution.graphs import recorder_for
@@ -22,89 +21,34 @@ from transom.services.engine.execution.model_runner import ModelRunner, allocate
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.execution.sampling.random_sampling import sampling_kernels
 from transom.services.engine.execution.sampling.sampler import Sampler
-from transom.services.engine.execution.tile_encoder import TileEncoder
 from transom.services.engine.offload.block_copier import BlockCopier
 from transom.services.engine.offload.disk import DiskStore
-from transom.services.engine.options import Share, WorkerOptions
+from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.scheduler import Scheduler
-from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.speculation.speculator import Speculation
 from transom.services.engine.startup import devices, images, memory, sizing, summary
 from transom.services.engine.startup.link_converter import GroupPool, LinkConverter
 from transom.services.engine.startup.link_memory import link_memory
-from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.progress import showing_progress
 from transom.services.engine.startup.speculation.costs import speculation_for
-from transom.services.engine.startup.speculation.finding import FoundDrafter, check_speculation, find_drafter
-from transom.services.engine.startup.speculation.loading import LoadedDrafter, feature_rows, load_drafter, open_drafter
+from transom.services.engine.startup.speculation.finding import FoundDrafter
+from transom.services.engine.startup.speculation.loading import open_drafter
 from transom.services.engine.startup.speculation.trials import DraftingTrials
+from transom.services.engine.startup.task import Placement, Task, place
 from transom.services.engine.startup.warm_up import WarmUp
+from transom.services.engine.startup.weights import load_weights
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
-from transom.services.models.adapters.device_slots import DeviceSlots
 from transom.services.models.config import read_spec
-from transom.services.models.decoder import Decoder, handed_width, load_decoder
-from transom.services.models.expert_exchange import ExpertExchange
-from transom.services.models.layers.specs import Taps
-from transom.services.models.loading.checkpoint import Checkpoint
+from transom.services.models.decoder import handed_width
 from transom.services.models.loading.files.fingerprint import Fingerprinter
-from transom.services.models.loading.shard import Shard
 from transom.services.models.loading.weights import Weights
 from transom.services.models.mesh import Mesh
-from transom.services.models.ranks import Ranks
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.ucx.link import UcxLink
 
 log = logging.getLogger(__name__)
-
-
-class Task(NamedTuple):
-    """What each of a worker's ranks is to load."""
-
-    role: RoleName
-    checkpoint: Checkpoint
-    """Found once, so that all ranks load the same revision."""
-    options: WorkerOptions
-    max_model_len: int | None = None
-    """None for as many tokens as the model and the KV cache allow."""
-    share: Share = Share()
-    """Empty for a worker that was started on its own."""
-    loopback_only: bool = True
-    """Whether the link stays off the network."""
-    secret: bytes = b""
-    """What the link's peers must know."""
-    max_loras: int = 8
-    drafter: FoundDrafter | None = None
-    """Set by `checked`, if the options name one that has weights."""
-
-    def checked(self, spec: ModelSpec) -> "Task":
-        """Refuse a layout that cannot work, and find the drafter. As with the checkpoint, that is done only once."""
-        check_parallelism(spec, self.options, self.role)
-        if not self.kv_only:
-            check_speculation(spec, self.options)
-        return self._replace(drafter=self.drafter or find_drafter(spec, self.checkpoint.folder, self.options))
-
-    @property
-    def kv_only(self) -> bool:
-        """A context worker never samples, so it needs no output head."""
-        return self.role == "context"
-
-    @property
-    def speculative_config(self) -> SpeculativeConfig | None:
-        """Prompt lookup keeps no KV, so a context worker has nothing to do for it."""
-        config = self.options.speculative_config
-        return config if config is not None and (config.has_model or not self.kv_only) else None
-
-    @property
-    def taps(self) -> Taps | None:
-        """What the model keeps of each pass for a head."""
-        return self.drafter.spec.taps if self.drafter else None
-
-    @property
-    def may_draw(self) -> bool:
-        """The workers of `transom serve` share a terminal, so only the first has a progress bar."""
-        return self.share.place == 0
 
 
 @dataclass(frozen=True)
@@ -129,20 +73,6 @@ class LoadedModel(LoadedRank):
     drafter: DrafterInfo | None
 
 
-@dataclass(frozen=True)
-class _Placement:
-    """Where and how one rank runs, with every `auto` of the options resolved."""
-
-    device: torch.device
-    dtype: torch.dtype
-    backend_name: str
-    share: Share
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-
 def load_rank(
     task: Task,
     rendezvous: Rendezvous,
@@ -159,7 +89,7 @@ def load_rank(
     task = task.checked(spec)
     if task.drafter is not None:
         spec = task.drafter.beside(spec)
-    placement = _place(task, spec, rendezvous)
+    placement = place(task, spec, rendezvous)
     device = placement.device
     cache_bytes: int | None = options.kv_cache_size
     if cache_bytes is None and not placement.on_gpu:
@@ -182,7 +112,7 @@ def load_rank(
     with _reporting_lack_of_memory(device):
         devices.enter_device(device)
         mesh = rendezvous.join(device)
-        decoder, tile_encoder, drafter = _load_weights(task, spec, placement, mesh, at_most, weights, drafters_weights)
+        decoder, tile_encoder, drafter = load_weights(task, spec, placement, mesh, at_most, weights, drafters_weights)
         activation_dtype = decoder.backend.activation_dtype
         width = handed_width(spec.decoder, activation_dtype.itemsize, task.taps)
         handover = Handover(mesh, width, activation_dtype, device)
@@ -229,82 +159,7 @@ def load_rank(
     return LoadedRank(spec, mesh, runner, capacity, speculation, task.drafter)
 
 
-def _place(task: Task, spec: ModelSpec, rendezvous: Rendezvous) -> _Placement:
-    options = task.options
-    on_machine = Ranks(rendezvous.rank % options.local_ranks, options.local_ranks)
-    share = task.share if task.share.devices else Share(0, options.rank_devices())
-    device = devices.choose_device(options.device, share, on_machine)
-    dtype: torch.dtype = getattr(torch, sizing.dtype_name(spec, options))
-    backend_name = devices.choose_backend(options.backend, device, dtype, spec.caches)
-    return _Placement(device, dtype, backend_name, share)
-
-
-def _load_weights(
-    task: Task,
-    spec: ModelSpec,
-    placement: _Placement,
-    mesh: Mesh,
-    at_most: sizing.Capacity,
-    weights: Weights,
-    drafters_weights: Weights | None,
-) -> tuple[Decoder[Any], TileEncoder | None, LoadedDrafter | None]:
-    """Copy this rank's shard to its device."""
-    device = placement.device
-    options = task.options
-    layers = sizing.stages_for(spec, options)[mesh.pipeline.index]
-    which = f"{len(layers)} layers" if mesh.pipeline.count == 1 else summary.describe_layers(layers)
-    form = sizing.quantization_name(spec, options) or sizing.dtype_name(spec, options)
-    log.info("loading %s as %s on %s, %s backend", which, form, device, placement.backend_name)
-    advise_on_dtype(device, placement.dtype)
-    cores = devices.choose_cores(options.threads, placement.share, mesh.worker)
-    backend = devices.create_backend(placement.backend_name, device, placement.dtype, cores)
-    limits = sizing.limits_for(options, placement.on_gpu)
-    vision = sizing.vision_for(spec, options)
-    verifies_drafts = options.speculative_config is not None and not task.kv_only
-    shard = Shard(
-        weights,
-        backend,
-        placement.dtype,
-        mesh.stage,
-        spec.decoder.hidden_size,
-        at_most.layout.tokens_per_block,
-        at_most.layout.kv_element,
-        options.quantization,
-        mesh,
-        options.enable_expert_parallel,
-        ExpertExchange() if options.enable_expert_parallel and mesh.data.count > 1 else None,
-        most_decode_rows=limits.decode_rows if verifies_drafts else 0,
-    )
-    # A GPU's memory is all shared out at the start. A CPU can take that of the slots with the first adapter.
-    has_slots = options.enable_lora or not placement.on_gpu
-    adapters = DeviceSlots(backend, task.max_loras, options.max_lora_rank) if has_slots else None
-    with showing_progress("loading weights", weights, task.may_draw) if mesh.worker.index == 0 else nullcontext():
-        decoder = load_decoder(
-            shard,
-            spec.decoder,
-            at_most.layout.slots,
-            at_most.max_model_len,
-            task.kv_only,
-            layers,
-            task.taps,
-            feature_rows(limits, vision),
-            adapters,
-        )
-        encoder = images.load_tile_encoder(shard, vision, options.image_cache_size, device)
-    if adapters is not None and options.enable_lora:
-        adapters.allocate()
-    if task.drafter is None or drafters_weights is None or layers.stop < len(spec.decoder.layers):
-        return decoder, encoder, None
-    log.info("loading %s", task.drafter.describe())
-    return decoder, encoder, load_drafter(task.drafter.spec, drafters_weights, shard, decoder, at_most, device)
-
-
-def advise_on_dtype(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cuda" and dtype == torch.float32:
-        log.warning("float32 does not use the GPU's tensor cores; --dtype bfloat16 is faster, in half the memory")
-
-
-def _profile_cache_bytes(task: Task, placement: _Placement, warm_up: WarmUp, handover: Handover) -> int:
+def _profile_cache_bytes(task: Task, placement: Placement, warm_up: WarmUp, handover: Handover) -> int:
     """Run the largest steps that the limits allow, and return what they leave of the GPU for this rank's KV cache."""
     used = warm_up.measure()
     sharers = devices.ranks_on_gpu(placement.device.index, placement.share, torch.cuda.device_count())

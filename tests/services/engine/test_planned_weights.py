@@ -8,8 +8,9 @@ import torch
 from support.forked_ranks import on_ranks
 from support.pair import DEFAULTS
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup.loading import Task, load_rank
+from transom.services.engine.startup.loading import load_rank
 from transom.services.engine.startup.sizing import weight_bytes_by_rank
+from transom.services.engine.startup.task import Task
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
 

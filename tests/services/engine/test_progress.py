@@ -11,7 +11,7 @@ import pytest
 
 from support.pair import Pair
 from support.waiting import eventually
-from transom.services.engine.startup import loading, progress
+from transom.services.engine.startup import loading, progress, weights
 from transom.services.engine.startup.progress import showing_progress
 from transom.services.server.logs import set_up_logging
 
@@ -74,7 +74,7 @@ def test_a_json_log_and_a_dumb_terminal_have_plain_lines(choice):
 
 
 def test_a_worker_counts_all_of_its_weights_and_hashes_them_meanwhile(tiny, caplog, monkeypatch):
-    load_decoder = loading.load_decoder
+    load_decoder = weights.load_decoder
     start = loading.Fingerprinter.start
     started = []
 
@@ -86,6 +86,6 @@ def test_a_worker_counts_all_of_its_weights_and_hashes_them_meanwhile(tiny, capl
         return decoder
 
     monkeypatch.setattr(loading.Fingerprinter, "start", lambda *given: started.append(given[0]) or start(*given))
-    monkeypatch.setattr(loading, "load_decoder", load_and_linger)
+    monkeypatch.setattr(weights, "load_decoder", load_and_linger)
     Pair(tiny("llama"), backend="torch")
     assert re.search(r"loading weights: 100%, (\S+) of \1,", caplog.text)

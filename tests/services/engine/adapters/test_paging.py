@@ -13,8 +13,8 @@ from transom import TransomError
 from transom.proto.transfer import Refuse
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.fairness import MOST_PASSES
-from transom.services.engine.startup import loading
 from transom.services.engine.startup.sizing import adapter_bytes_by_rank
+from transom.services.engine.startup.task import Placement
 from transom.services.models.config import read_spec
 
 
@@ -115,7 +115,7 @@ def test_files_that_have_changed_are_not_loaded_for_their_old_digest(model, thre
 
 
 def test_a_gpu_needs_a_flag_for_its_slots(model, three, monkeypatch):
-    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    monkeypatch.setattr(Placement, "on_gpu", True)
     side = Side(None, "generation", model, backend="torch", max_num_tokens=8)
     with pytest.raises(TransomError, match="must be started with --enable-lora or --lora-modules"):
         side.adapter_loader.read(str(three[0]))

@@ -16,7 +16,7 @@ from transom.services.engine.execution.graphs import CaptureError, bucket_sizes
 from transom.services.engine.execution.input_buffers import InputBuffers
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.scheduling.limits import Limits
-from transom.services.engine.startup import loading, memory
+from transom.services.engine.startup import loading, memory, weights
 from transom.services.engine.startup.devices import choose_device, ranks_on_gpu
 from transom.services.models.ranks import Ranks
 
@@ -124,7 +124,7 @@ def test_each_half_of_a_step_uploads_once_and_reads_nothing_back(tiny, monkeypat
     [("cuda:1", torch.float32, True), ("cuda:1", torch.float16, False), ("cpu", torch.float32, False)],
 )
 def test_float32_on_a_gpu_is_advised_against(caplog, device, dtype, is_advised):
-    loading.advise_on_dtype(torch.device(device), dtype)
+    weights.advise_on_dtype(torch.device(device), dtype)
     assert ("--dtype bfloat16 is faster" in caplog.text) == is_advised
 
 

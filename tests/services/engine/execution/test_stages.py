@@ -22,6 +22,7 @@ from transom.services.engine.execution import handover
 from transom.services.engine.execution.graphs import CaptureError
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup import loading, memory, summary
+from transom.services.engine.startup.task import Placement, Task
 from transom.services.kvcache.directory import Tier
 from transom.services.models.config import read_spec
 from transom.services.models.layers.stacks import EarlierStack
@@ -41,7 +42,7 @@ def stages_of(partition):
 def on_loaded_ranks(model, function, role="generation", **options):
     """What `function` makes of each rank's LoadedRank, from the first stage to the last."""
     options = WorkerOptions(**DEFAULTS | {"backend": "torch"} | options)
-    task = loading.Task(role, find_checkpoint(str(model), None), options)
+    task = Task(role, find_checkpoint(str(model), None), options)
 
     def run_rank(meeting):
         loaded = loading.load_rank(task, meeting)
@@ -308,7 +309,7 @@ def test_the_rank_with_the_least_memory_left_bounds_every_pool(tiny, monkeypatch
     def bytes_left(*_):
         return 100_000 if torch.distributed.get_rank() == 3 else 1_000_000
 
-    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    monkeypatch.setattr(Placement, "on_gpu", True)
     monkeypatch.setattr(memory, "measure", measure)
     monkeypatch.setattr(memory, "cache_bytes_left", bytes_left)
     options = {"kv_cache_size": None, "max_num_tokens": 16, "pipeline_parallel_size": 2, "data_parallel_size": 2}
@@ -319,7 +320,7 @@ def test_the_rank_with_the_least_memory_left_bounds_every_pool(tiny, monkeypatch
 
 def test_a_stage_that_sends_sets_memory_aside_for_a_message_of_each_step_in_flight(tiny, monkeypatch):
     set_aside = []
-    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    monkeypatch.setattr(Placement, "on_gpu", True)
     monkeypatch.setattr(memory, "measure", lambda *_: memory.GpuMemory(0, 0, 0))
     monkeypatch.setattr(memory, "cache_bytes_left", lambda used, *_: set_aside.append(used.own) or 100_000)
     options = {"kv_cache_size": None, "max_num_tokens": 16, "pipeline_parallel_size": 3}

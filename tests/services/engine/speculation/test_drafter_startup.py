@@ -21,7 +21,8 @@ from transom.services.engine.execution import model_runner
 from transom.services.engine.execution.drafting import runner as speculative
 from transom.services.engine.execution.drafting.networks import NetworkDrafter
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup import loading, memory
+from transom.services.engine.startup import loading, memory, weights
+from transom.services.engine.startup.task import Placement
 from transom.services.server.options import ServerOptions
 
 wide = pytest.mark.wide
@@ -33,7 +34,7 @@ def started(model, role="generation", **options):
 
 
 def test_what_cannot_draft_on_this_worker_is_refused_before_it_loads(tiny, tmp_path, drafter_case, monkeypatch):
-    monkeypatch.setattr(loading, "load_decoder", None)
+    monkeypatch.setattr(weights, "load_decoder", None)
     target, _, drafter = drafter_case("gemma3", "draft_model")
     without_weights = shutil.copytree(drafter, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     one_head = drafters.random_eagle3(
@@ -81,7 +82,7 @@ def test_memory_is_measured_with_every_row_and_slot_drafting(drafter_case, monke
         measured.extend((step, runner.run(step)) for step in steps)
         return memory.GpuMemory(0, 0, 0)
 
-    monkeypatch.setattr(loading._Placement, "on_gpu", True)
+    monkeypatch.setattr(Placement, "on_gpu", True)
     monkeypatch.setattr(memory, "measure", measure)
     monkeypatch.setattr(memory, "cache_bytes_left", lambda *_: 1 << 20)
     good = drafter_case(name, method)

@@ -14,7 +14,7 @@ import pytest
 from support.pair import Pair
 from support.waiting import eventually
 from transom import TransomError
-from transom.services.engine.startup import loading
+from transom.services.engine.startup import weights as loading
 from transom.services.models.loading.files import fingerprint as module
 from transom.services.models.loading.files.fingerprint import Fingerprinter
 

@@ -17,7 +17,8 @@ from support.reference import assert_right
 from support.servers import TINY, started_apart
 from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.options import WorkerOptions
-from transom.services.engine.startup.loading import Task, load_model
+from transom.services.engine.startup.loading import load_model
+from transom.services.engine.startup.task import Task
 from transom.services.kernels.torch.backend import TorchBackend
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.loading.files.tensors import StoredTensor
