@@ -92,6 +92,7 @@ GROUPS = {
         "lora-kernels": Part("gpu_check.lora:check_kernels", 240),
         "lora-speed": Part("gpu_check.lora:time_kernels", 90),
     },
+    "speculation": {"drafted-answers": Part("gpu_check.speculation:check_answers", 450)},
     **groups_of(PAIRS),
 }
 PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
