@@ -92,9 +92,7 @@ class NetworkDrafter(ABC):
 
     def _upload(self, array: Indices) -> Tensor:
         """The tensor lasts until the next call."""
-        if self._passes.device.type == "cpu":
-            return torch.from_numpy(array)
-        placed = self._indices.place(array)
+        placed = self._indices.lend(array)
         self._indices.send()
         return placed
 

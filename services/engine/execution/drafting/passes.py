@@ -106,9 +106,7 @@ class DraftPasses:
         )
 
     def _upload(self, batch: Batch[Indices]) -> Batch[Tensor]:
-        if self.device.type == "cpu":
-            return batch.converted(torch.from_numpy)
-        placed = batch.converted(self._inputs.place)
+        placed = batch.converted(self._inputs.lend)
         self._inputs.send()
         return placed
 
