@@ -124,7 +124,7 @@ def load_rank(
 
         config = task.speculative_config
 
-        def runner_with(pages: int) -> ModelRunner:
+        def runner_with(pages: int, max_model_len: int) -> ModelRunner:
             pool = allocate_pool(layout, pages, device)
             parts = (decoder, mesh, handover, layout, pool, placement.dtype, input_buffers, sampler, limits.sequences)
             if config is None:
@@ -134,23 +134,26 @@ def load_rank(
                 if drafter is not None:
                     runner.drafter = drafter.on_pool(runner.views, layout, limits)
                 elif sampler is not None:
-                    runner.drafter = PromptLookup(config, limits.sequences, at_most.max_model_len, device)
+                    runner.drafter = PromptLookup(config, limits.sequences, max_model_len, device)
             runner.tile_encoder = tile_encoder and tile_encoder.emptied()
             return runner
 
         log.info("warming up; kernels are compiled on the first start, and cached")
         trials = DraftingTrials(limits, at_most, task.kv_only, config.num_speculative_tokens) if config else None
         # With one page, torch's views would drop the gap between pages, for which kernels are compiled.
-        warm_up = WarmUp(runner_with(max(2, layout.blank_pages)), limits, at_most, task.kv_only, trials)
+        trial_pages = max(2, layout.blank_pages)
+        warm_up = WarmUp(runner_with(trial_pages, at_most.max_model_len), limits, at_most, task.kv_only, trials)
         warm_up.run_short_steps()
         if cache_bytes is None:
             # A replica's ranks share one page table, and its replicas one limit on length, so all pools are equal.
             cache_bytes = mesh.worker.min_over_ranks(_profile_cache_bytes(task, placement, warm_up, handover), device)
         elif placement.on_gpu:
             warm_up.run_long_steps()
+        # The profile has counted one runner, and prompt lookup's tokens can take gigabytes.
+        del warm_up
 
     capacity = sizing.capacity_for(spec, options, task.max_model_len, cache_bytes, placement.on_gpu)
-    runner = runner_with(capacity.pages)
+    runner = runner_with(capacity.pages, capacity.max_model_len)
     host_pool = allocate_host_pool(layout, _host_pages(options, layout), runner.pool)
     runner.block_copier = BlockCopier(runner.pool, host_pool, mesh.replica)
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:

@@ -1,10 +1,14 @@
+import weakref
+
 import pytest
 import torch
 from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
 from support.checkpoints import random_prompt
 from support.drafts import REPETITIVE, draft_counts, speculating
-from support.pair import Pair
+from support.pair import Pair, Side
+from transom.services.engine.execution.drafting.prompt_lookup import PromptLookup
+from transom.services.engine.startup import sizing
 from transom.services.engine.step import NO_DRAFT
 
 PROMPTS = [[5], [5, 6, 7, 5, 6, 9, 9, 9, 5, 6, 7, 7], [*random_prompt(30), 6, 5, 7, *random_prompt(9)]]
@@ -75,3 +79,22 @@ def test_acceptance_is_the_same_after_a_remote_prefill_as_after_a_local_one(tiny
         counts.append(draft_counts(pair.generation))
     assert counts[0] == counts[1]
     assert all(counts[0])
+
+
+def test_a_worker_keeps_one_table_of_tokens_and_only_as_long_as_its_cache_allows(tiny, monkeypatch):
+    start, alive, lengths = PromptLookup.__init__, weakref.WeakSet(), []
+
+    def noting(lookup, config, capacity, max_model_len, device):
+        assert not alive
+        alive.add(lookup)
+        lengths.append(max_model_len)
+        start(lookup, config, capacity, max_model_len, device)
+
+    layout = Pair(tiny("gemma3")).generation.engine.layout
+    monkeypatch.setattr(PromptLookup, "__init__", noting)
+    # The warm-up of a GPU comes before the size of its cache is known.
+    capacity_for = sizing.capacity_for
+    sizes = iter([1 << 30, layout.peak_pages(40) * layout.page_bytes])
+    monkeypatch.setattr(sizing, "capacity_for", lambda *given: capacity_for(*given[:3], next(sizes), given[4]))
+    side = Side(None, "generation", tiny("gemma3"), **speculating())
+    assert lengths[0] > lengths[1] == side.engine.info.max_model_len
