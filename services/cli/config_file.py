@@ -111,7 +111,7 @@ class ConfigFile:
 
     def _read_value(self, name: str, node: yaml.Node) -> str | list[str]:
         if name in _AS_JSON and isinstance(node, yaml.MappingNode):
-            return json.dumps(yaml.SafeLoader("").construct_document(node), default=str, skipkeys=True)
+            return self._read_as_json(node)
         if name in _WITH_COMMAS and isinstance(node, yaml.SequenceNode):
             return ",".join(self._read_scalars(name, node, node.value))
         if name not in self._repeatable:
@@ -119,6 +119,16 @@ class ConfigFile:
             return text
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         return self._read_scalars(name, node, items)
+
+    def _read_as_json(self, node: yaml.MappingNode) -> str:
+        """Its keys may have dashes, as the file's others do."""
+        fields = {}
+        for key, value in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in fields:
+                raise self._error_at(key, f"{key.value} is given twice")
+            fields[name] = yaml.SafeLoader("").construct_document(value)
+        return json.dumps(fields, default=str, skipkeys=True)
 
     def _read_scalars(self, name: str, node: yaml.Node, items: list[yaml.Node]) -> list[str]:
         if not all(isinstance(item, yaml.ScalarNode) for item in items):

@@ -7,7 +7,7 @@ the step. The policy lines all drafts up by chance over cost, and takes them for
 
 A step of few rows is mostly the reading of the weights, so there even an unlikely draft pays. In a large batch a draft
 takes as long as a sure token, and only a near-certain one does. The costs are estimates and not timings, so the same
-requests get the same drafts on every run.
+batches get the same drafts on every run.
 """
 
 from typing import NamedTuple

@@ -10,7 +10,7 @@ before it. So the answer never depends on the drafts:
     row          a    b?   c?   d?         a is the newest token, and the rest are drafts.
     sample       b    c    x    -          Three rows are kept. d is rejected, and x is the newest token.
 
-Drafts get only what the scheduler has left over, of a step's tokens and of the pool. They never preempt.
+Drafts get only what the scheduler has left over, of a step's tokens and of the pool. They preempt nobody.
 
 A step is scheduled before the host knows what the one before has accepted. So `scheduled` counts every draft in flight
 as accepted, and blocks are allocated for that much. The device corrects the positions (execution/drafting/pending.py).

@@ -78,6 +78,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(run):
         ("generaton:\n  port: 1", "did you mean generation?"),
         ("router:\n  dtype: float16", "dtype is not an option of router"),
         ("port: 1\nport: 2", "line 2: port is given twice"),
+        ("speculative-config:\n  method: mtp\n  method: ngram", "line 3: method is given twice"),
         ("port: [1]", "port takes a plain value"),
         ("- port", "expected lines such as"),
         ("a: b: c", "line 1: this is not valid YAML"),
@@ -121,6 +122,7 @@ def test_a_partition_in_a_file_may_be_a_list(run, partition):
         """'{"method": "ngram", "num_speculative_tokens": 8}'""",
         '{"method": "ngram", "num_speculative_tokens": 8}',
         "\n  method: ngram\n  num_speculative_tokens: 8",
+        "\n  method: ngram\n  num-speculative-tokens: 8",
     ],
 )
 def test_a_speculative_config_in_a_file_may_be_json_or_yaml(run, written):
