@@ -56,8 +56,9 @@ class AdapterSlots:
         """If `kept_for` has no slot, the one with the fewest sequences is closed to others, so that it drains."""
         return self._choose(adapter, kept_for) is not None
 
-    def acquire(self, adapter: Adapter, kept_for: Adapter | None = None) -> None:
-        slot = self._choose(adapter, kept_for)
+    def acquire(self, adapter: Adapter) -> None:
+        """`has_slot_for` must have allowed it. That holds even if a preemption has since closed another slot."""
+        slot = self._choose(adapter, kept_for=None)
         assert slot is not None
         evicted = self._held[slot]
         if evicted != adapter.digest:

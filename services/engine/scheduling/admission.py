@@ -294,7 +294,7 @@ class Admitter:
 
     def _allocate(self, sequence: Sequence, plan: Plan) -> None:
         if sequence.adapter is not None:
-            self._adapters.acquire(sequence.adapter, self._overdue_adapter())
+            self._adapters.acquire(sequence.adapter)
         oldest = self._queues.waiting[0]
         if oldest is not sequence:
             oldest.times_passed += 1
