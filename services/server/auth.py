@@ -13,8 +13,11 @@ PUBLIC_PATHS = ("/", "/health", "/live", "/metrics")
 
 
 def normalize_path(path: str) -> str:
-    """Drop doubled and trailing slashes, since a base URL that ends in one gives paths such as //v1/models."""
-    segments = [segment for segment in path.split("/") if segment]
+    """Drop doubled and trailing slashes, since a base URL that ends in one gives paths such as //v1/models.
+
+    Drop newlines too. Older releases of Starlette match a route with one after it, which would pass for another path.
+    """
+    segments = [segment for segment in path.replace("\n", "").split("/") if segment]
     return "/" + "/".join(segments)
 
 

@@ -143,7 +143,8 @@ def test_only_the_cluster_token_changes_adapters_and_a_refusal_names_its_cause(s
     for secret in (KEY, "wrong"):
         assert change(service, "load", "d", adapters["a"], secret).status_code == 401
         assert change(service, "unload", "a", secret=secret).status_code == 401
-    assert httpx.post(f"{service.url}//v1/unload_lora_adapter/", headers={"x-api-key": KEY}).status_code == 401
+    for path in ("//v1/unload_lora_adapter/", "/v1/unload_lora_adapter%0A", "/v1/unload_lora_adapter%0A/%0A"):
+        assert httpx.post(service.url + path, headers={"x-api-key": KEY}).status_code == 401
     assert httpx.get(f"{service.url}/v1/models", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 401
     assert httpx.get(f"{service.worker_url('context')}/adapters").status_code == 401
 
