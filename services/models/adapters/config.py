@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from functools import cached_property
+from typing import Annotated, Any, Generic, TypeVar
 
 import regex
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, PositiveInt, ValidationError
@@ -46,12 +47,20 @@ class LoraConfig(BaseModel, frozen=True):
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
 
+    @cached_property
+    def _ranks(self) -> "_Overrides[int]":
+        return _Overrides(self.rank_pattern, self.r)
+
+    @cached_property
+    def _alphas(self) -> "_Overrides[float]":
+        return _Overrides(self.alpha_pattern, self.lora_alpha)
+
     def rank_of(self, module: str) -> int:
-        return _first_match(self.rank_pattern, module, self.r)
+        return self._ranks.value_of(module)
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
+        alpha = self._alphas.value_of(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def field_that_leaves_out(self, module: str) -> str | None:
@@ -91,20 +100,42 @@ def _unsupported(name: str, value: object) -> TransomError:
     return TransomError(f"its config's {name} = {value!r:.200} is not supported")
 
 
-def _first_match(patterns: Mapping[str, _Value], module: str, default: _Value) -> _Value:
-    matching = (value for pattern, value in patterns.items() if _matches(pattern, module, after=r"(.*\.)?"))
-    return next(matching, patterns.get(module, default))
+class _Overrides(Generic[_Value]):
+    """A value by module. A config may have a pattern for each of hundreds of modules, so each is compiled once."""
+
+    def __init__(self, patterns: Mapping[str, _Value], default: _Value) -> None:
+        self._patterns = patterns
+        self._default = default
+        self._compiled = {pattern: _compile(pattern, after=r"(.*\.)?") for pattern in patterns}
+        self._found: dict[str, _Value] = {}
+
+    def value_of(self, module: str) -> _Value:
+        if module not in self._found:
+            matching = (pattern for pattern, compiled in self._compiled.items() if _matches(compiled, module))
+            self._found[module] = self._patterns.get(next(matching, module), self._default)
+        return self._found[module]
 
 
 def _names(modules: list[str] | str, module: str) -> bool:
     """A string is a regular expression for whole names, and a list has their last parts."""
     if isinstance(modules, str):
-        return _matches(modules, module)
+        return _matches(_compile(modules), module)
     return f".{module}".endswith(tuple(f".{ending}" for ending in modules))
 
 
-def _matches(pattern: str, module: str, after: str = "") -> bool:
+def _compile(pattern: str, after: str = "") -> "regex.Pattern[str]":
     try:
-        return regex.fullmatch(f"{after}({pattern})", module, timeout=_MATCH_SECONDS, concurrent=True) is not None
-    except (regex.error, TimeoutError) as error:
-        raise TransomError(f"its config's pattern {pattern!r:.200} cannot be used: {error}") from None
+        return regex.compile(f"{after}({pattern})")
+    except regex.error as error:
+        raise _unusable(pattern, error) from None
+
+
+def _matches(compiled: "regex.Pattern[str]", module: str) -> bool:
+    try:
+        return compiled.fullmatch(module, timeout=_MATCH_SECONDS, concurrent=True) is not None
+    except TimeoutError as error:
+        raise _unusable(compiled.pattern, error) from None
+
+
+def _unusable(pattern: str, error: Exception) -> TransomError:
+    return TransomError(f"its config's pattern {pattern!r:.200} cannot be used: {error}")
