@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from transom import TransomError
 from transom.services.engine.startup.loading import LoadedModel
 from transom.services.engine.startup.task import Task
 from transom.services.models.adapters.adapter import Adapter
@@ -26,7 +27,12 @@ class AdapterLoader:
         """Load an adapter and return its digest, or raise TransomError. If a `digest` is given, it must be that one."""
         if digest is not None and digest in self._slots:
             return digest
-        adapter = await asyncio.wrap_future(self._thread.submit(self.read, source))
+        try:
+            adapter = await asyncio.wrap_future(self._thread.submit(self.read, source))
+        except TransomError:
+            raise
+        except Exception as error:  # A router would take a 500 for a lost worker, and go on without it.
+            raise refusal(source, f"{type(error).__name__}: {error}") from error
         if digest not in (None, adapter.digest):
             raise refusal(source, "its files differ from those that were first loaded")
         self._slots.add(adapter)

@@ -48,7 +48,7 @@ class Header(NamedTuple):
 
 def find_folder(source: str) -> Path:
     """`source` is a folder, or a name on the Hugging Face hub."""
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
     if not folder.is_dir():
         with hub_errors(source, None):
             wanted = [ADAPTER_CONFIG, WEIGHTS_FILE]

@@ -24,6 +24,7 @@ _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_.+
 _A = "lora_A.weight"
 _B = "lora_B.weight"
 _BASE_WEIGHTS = ("weight", "base_layer.weight")
+_MOST_CAUSE_CHARACTERS = 2000
 
 
 class _Pair(NamedTuple):
@@ -53,7 +54,9 @@ def read_adapter(source: str, checkpoint: Checkpoint, spec: ModelSpec, max_rank:
 
 
 def refusal(source: str, cause: str) -> TransomError:
-    return TransomError(f"the adapter {source} cannot be used: {cause}")
+    """The cause may quote the files, and goes to the log and the wire."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cause[:_MOST_CAUSE_CHARACTERS])
+    return TransomError(f"the adapter {source} cannot be used: {shown}")
 
 
 def _read(source: str, targets: Targets, max_rank: int) -> Adapter:

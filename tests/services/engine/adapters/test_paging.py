@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +17,7 @@ from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.fairness import MOST_PASSES
 from transom.services.engine.startup.sizing import adapter_bytes_by_rank
 from transom.services.engine.startup.task import Placement
+from transom.services.models.adapters import reader
 from transom.services.models.config import read_spec
 
 
@@ -74,6 +77,23 @@ def test_a_busy_adapter_starves_no_other_and_the_base_waits_for_neither(model, t
     pair.assert_clean()
 
 
+def test_a_request_gets_its_slot_though_the_place_that_it_takes_makes_that_the_one_to_drain(model, three):
+    pair = Pair(model, max_loras=2, max_batch_size=5)
+    first, second, starved = map(pair.add_adapter, three)
+    choose = partial(pair.submit, [1, 2], 8, remote=False, adapter=first, parent_id=b"many")
+    running = [choose(), *(pair.submit([1, 2], 8, remote=False, adapter=second) for _ in range(2))]
+    pair.run(until=lambda: all(client.outputs for client in running))
+    overdue = pair.submit([1, 2], 1, remote=False, adapter=starved)
+    running += [choose(), choose()]
+    pair.run(until=lambda: all(client.outputs for client in running))
+    overdue.stream.sequence.times_passed = MOST_PASSES
+    newcomer = pair.submit([1, 2], 8, remote=False, adapter=first)
+    pair.run()
+    assert pair.generation.engine.scheduler.preemptions
+    assert_all_right(model, [three[0], three[2]], [([1, 2], newcomer.answer), ([1, 2], overdue.answer)])
+    pair.assert_clean()
+
+
 def test_a_replaced_adapter_lives_on_for_its_requests_and_shares_no_kv_with_the_new(model, three, tmp_path):
     pair = Pair(model, max_loras=1)
     folder = shutil.copytree(three[0], tmp_path / "adapter")
@@ -112,6 +132,13 @@ def test_files_that_have_changed_are_not_loaded_for_their_old_digest(model, thre
     with pytest.raises(TransomError, match="its files differ from those that were first loaded"):
         asyncio.run(loader.add(str(three[1]), digest))
     assert digest not in pair.generation.engine.adapters
+
+
+def test_a_read_that_fails_in_any_way_is_a_refusal(model, three, monkeypatch):
+    pair = Pair(model)
+    monkeypatch.setattr(reader, "read_tensors", Mock(side_effect=MemoryError("no room")))
+    with pytest.raises(TransomError, match="cannot be used: MemoryError: no room"):
+        asyncio.run(pair.generation.adapter_loader.add(str(three[0])))
 
 
 def test_a_gpu_needs_a_flag_for_its_slots(model, three, monkeypatch):

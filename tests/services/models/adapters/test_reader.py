@@ -5,14 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import regex
 import torch
 from safetensors.torch import load_file, save_file
 
 from support.adapters import write_adapter
 from transom import TransomError
 from transom.services.models.adapters import files
+from transom.services.models.adapters.config import parse_config
 from transom.services.models.adapters.reader import read_adapter
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import find_checkpoint
@@ -87,6 +90,34 @@ def test_a_config_is_refused_by_its_field(folder, refuses, field, value):
 def test_a_broken_or_endless_pattern_is_refused(folder, refuses, pattern):
     edit_config(folder, alpha_pattern={pattern: 1})
     refuses("cannot be used: ")
+
+
+def test_the_first_pattern_that_matches_a_dotted_suffix_wins():
+    ranks = {"p_proj": 1, "^mlp.up_proj": 2, "(1|2).mlp.(up|down)_proj": 3, "model.layers.1.mlp.up_proj": 4}
+    config = parse_config({"peft_type": "LORA", "r": 9, "rank_pattern": ranks | {"up_proj|gate_proj": 5}})
+    modules = ["1.mlp.up_proj", "11.mlp.up_proj", "1.mlp.gate_proj", "3.mlp.down_proj"]
+    assert [config.rank_of(f"model.layers.{module}") for module in modules] == [3, 5, 5, 9]
+
+
+def test_a_pattern_for_each_module_is_compiled_once(monkeypatch):
+    """EVA writes such configs. For a large model, they have more patterns than the library's own cache holds."""
+    ranks = {f"model.layers.{layer}.mlp.up_proj": layer + 1 for layer in range(20)}
+    compiler = Mock(wraps=regex.compile)
+    monkeypatch.setattr(regex, "compile", compiler)
+    config = parse_config({"peft_type": "LORA", "rank_pattern": ranks})
+    assert {module: config.rank_of(module) for module in ranks} == ranks
+    assert compiler.call_count == len(ranks)
+
+
+@pytest.mark.parametrize(("name", "shown"), [("a\nb", "a\\nb"), ("\ud800", "\\ud800")])
+def test_a_refusal_is_one_line_of_printable_text(folder, refuses, name, shown):
+    edit_config(folder, **{name: 1})
+    refuses(f"its config's {shown} = 1")
+
+
+def test_the_home_of_a_mistyped_user_is_refused(tiny):
+    with pytest.raises(TransomError, match="~no-such-user/sql is neither a folder"):
+        read(tiny("gemma3"), "~no-such-user/sql")
 
 
 def moved_to(module):
