@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
+from rig import server
 from support.checkpoints import GPT_NEO, SMOLLM
-from support.servers import metrics, served
+from support.servers import Service, metrics
 
 SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROUNDS = 7
@@ -65,8 +66,8 @@ def drafting(setup):
 def compare(model, config, workloads):
     """The two services take turns, and each round's ratio counts by itself, since the machine's speed drifts."""
     with ExitStack() as stack:
-        plain = stack.enter_context(served(model))
-        drafted = stack.enter_context(served(model, f"--speculative-config={json.dumps(config)}"))
+        plain = Service(stack.enter_context(server("serve", model)))
+        drafted = Service(stack.enter_context(server("serve", model, f"--speculative-config={json.dumps(config)}")))
         for workload in workloads:
             before = draft_counts(drafted)
             # The first round warms up.

@@ -31,9 +31,10 @@ from transom.services.models.layers.layer_inputs import LayerInput, WithLayerInp
 from transom.services.models.layers.mixers.rope import RopeTables
 from transom.services.models.layers.projection import load_norm
 from transom.services.models.layers.residual import Residual, residual_of
-from transom.services.models.layers.specs import AttentionSpec, DecoderSpec, Taps
+from transom.services.models.layers.specs import AttentionSpec, DecoderSpec
 from transom.services.models.layers.stacks import EarlierStack, Ending, LayerStack, UncutStack
 from transom.services.models.layers.sublayers import HashedFeedForward, Mixing, Pass, Sublayer
+from transom.services.models.layers.taps import Taps
 from transom.services.models.loading.shard import Shard
 
 # It runs a stage's layers on the embeddings, or on what the stage before has handed over, and overwrites those.

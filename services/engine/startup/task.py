@@ -12,7 +12,7 @@ from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.startup import devices, sizing
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.speculation.finding import FoundDrafter, check_speculation, find_drafter
-from transom.services.models.layers.specs import Taps
+from transom.services.models.layers.taps import Taps
 from transom.services.models.loading.checkpoint import Checkpoint
 from transom.services.models.ranks import Ranks
 from transom.services.models.spec import ModelSpec

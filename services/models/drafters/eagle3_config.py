@@ -13,7 +13,8 @@ from transformers import AutoConfig
 from transom import TransomError
 from transom.services.models.drafters.spec import DrafterSpec, Eagle3Spec
 from transom.services.models.family import Config, unsupported
-from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec, Taps
+from transom.services.models.layers.specs import DecoderSpec, LayerSpec, NormSpec
+from transom.services.models.layers.taps import Taps
 from transom.services.models.loading.checkpoint import read_json
 from transom.services.models.loading.names import TensorNames
 from transom.services.models.quantization.announcement import MODELOPT_FILE, read_quantization

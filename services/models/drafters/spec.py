@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from transom.services.models.layers.specs import DecoderSpec, Taps, mixer_prefix
+from transom.services.models.layers.specs import DecoderSpec, mixer_prefix
+from transom.services.models.layers.taps import Taps
 from transom.services.models.quantization.matrices import MatrixSpec
 from transom.services.models.spec import ModelSpec
 from transom.transceiver.cache_specs import CacheSpec

@@ -12,8 +12,8 @@ import torch
 from transom.services.kernels.backend import Backend
 from transom.services.kernels.batch import Array, Batch
 from transom.services.kernels.hyper_connections import Reader
-from transom.services.models.layers.specs import Taps
 from transom.services.models.layers.sublayers import Pass, Sublayer
+from transom.services.models.layers.taps import Taps
 
 
 class Features(Generic[Array]):

@@ -26,7 +26,6 @@ from transom.services.models.layers.specs.hyper_connections import HyperConnecti
 from transom.services.models.layers.specs.mlp import MlpSpec, MoeSpec, SideMoeSpec
 from transom.services.models.layers.specs.norm import NormSpec
 from transom.services.models.layers.specs.recurrent import RecurrentSpec
-from transom.services.models.layers.specs.taps import Taps
 
 __all__ = [
     "AttentionSpec",
@@ -48,7 +47,6 @@ __all__ = [
     "RecurrentSpec",
     "RopeParameters",
     "SideMoeSpec",
-    "Taps",
     "kv_heads_per_rank",
     "mixer_prefix",
 ]

@@ -1,4 +1,4 @@
-"""The spec of what a decoder keeps of each pass for a head that drafts."""
+"""What a decoder keeps of each pass for a head that drafts. It changes no KV, and so is no part of the specs."""
 
 from dataclasses import dataclass
 
