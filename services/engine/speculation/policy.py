@@ -3,13 +3,15 @@
 If a request's drafts are right with the chance a, its j-th is accepted with the chance a^j. Each draft costs a row in
 the step. The policy lines all drafts up by chance over cost, and takes them for as long as the rate goes up:
 
-    tokens / time = (requests + the chances of the drafts) / (1 + the costs of all rows + the drafter's passes)
+    tokens / time = (requests + the chances of the drafts) / (the weights and the rows + the rows' KV + the drafter)
 
-A step of few rows is mostly the reading of the weights, so there even an unlikely draft pays. In a large batch a draft
-takes as long as a sure token, and only a near-certain one does. The costs are estimates and not timings, so the same
+Reading the weights and computing the rows overlap, so a step takes about as long as the slower of the two. A step of few
+rows is all reading, and there even an unlikely draft pays. In a large batch a draft takes as long as a sure token, and
+only a near-certain one does. The costs are estimates and not timings, so the same
 batches get the same drafts on every run.
 """
 
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -19,31 +21,36 @@ from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.kernels.batch import Indices
 
 # A new request counts as having had this many drafts, with this share of them right.
-_FIRST_TRIALS = 2.0
+_FIRST_TRIALS = 1.0
 _FIRST_ACCEPTANCE = 0.65
 _DECAY = 0.75  # the weight that the past keeps at each step that tries a draft
 # A step that tries none counts as this much of a hit, so a drafter that was given up gets another try now and then.
 _BENEFIT_OF_DOUBT = 0.015
 _LEAST_CHANCE = 0.1
-_LEAST_CHANCE_OF_A_FREE_DRAFT = 0.07
 
 
 class StepCosts(NamedTuple):
-    """Times, as multiples of what a step takes before any row is added."""
+    """Times, as multiples of reading the weights that every row needs."""
 
     row: float
+    """Computing one row."""
     cached_token: float
     """What a row takes longer for each token before it."""
     draft: float
-    """One pass of the drafter."""
+    """Reading the drafter's weights."""
     experts: float = 0.0
     """The reading of all routed experts."""
     expert_chance: float = 0.0
     """That a row picks a given one."""
 
-    def of_experts(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
-        """An expert is read once, however many rows pick it."""
-        return self.experts * (1 - (1 - self.expert_chance) ** rows)
+    def of_target(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        # An expert is read once, however many rows pick it.
+        reading = 1 + self.experts * (1 - (1 - self.expert_chance) ** rows)
+        times: NDArray[np.float64] = np.hypot(reading, self.row * rows)
+        return times
+
+    def of_drafter(self, rows: int) -> float:
+        return self.draft * hypot(1, self.row * rows)
 
 
 class DraftPolicy:
@@ -65,8 +72,8 @@ class DraftPolicy:
         self._trials[slots] = self._trials[slots] * decay + trials + benefit
 
     def has_hope(self, slots: Slots) -> bool:
-        """Whether it is worth making drafts that cost next to nothing, if only to see how they would have done."""
-        return bool((self._hits[slots] >= _LEAST_CHANCE_OF_A_FREE_DRAFT * self._trials[slots]).any())
+        """Whether any of them would get a draft, were rows to cost nothing."""
+        return bool((self._hits[slots] >= _LEAST_CHANCE * self._trials[slots]).any())
 
     def choose(self, slots: Slots, lengths: Indices, most_drafts: int, most_rows: int) -> Indices:
         """How many drafts each slot should have: at most `most_drafts`, and together at most `most_rows`."""
@@ -76,16 +83,15 @@ class DraftPolicy:
         if not len(places):
             return np.zeros(len(slots), np.int32)
         chances = all_chances[places, depths]
-        # The drafter runs each row too.
-        row_costs = self._costs.row * (1 + self._costs.draft) + self._costs.cached_token * lengths
-        costs = row_costs[places]
+        kv_times = self._costs.cached_token * lengths
 
         # Stable, so that each slot's drafts stay in their order.
-        best_first = (costs / chances).argsort(kind="stable")[:most_rows]
+        best_first = ((self._costs.row + kv_times[places]) / chances).argsort(kind="stable")[:most_rows]
         # Element n of these is for taking the best n drafts.
-        passes = np.append(0, np.maximum.accumulate(depths[best_first]) + 1)
         tokens = np.append(len(slots), chances[best_first]).cumsum()
-        times = np.append(1 + row_costs.sum(), costs[best_first]).cumsum() + passes * self._costs.draft
-        times += self._costs.of_experts(len(slots) + np.arange(len(times)))
+        passes = np.append(0, np.maximum.accumulate(depths[best_first]) + 1)
+        times = np.append(kv_times.sum(), kv_times[places[best_first]]).cumsum()
+        times += self._costs.of_target(len(slots) + np.arange(len(times)))
+        times += passes * self._costs.of_drafter(len(slots))
         taken = (tokens / times).argmax()
         return np.bincount(places[best_first[:taken]], minlength=len(slots)).astype(np.int32)

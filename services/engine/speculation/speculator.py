@@ -21,7 +21,8 @@ The kept rows are then applied in *rounds*, one for each depth, each of which lo
 and the roles. So a reply that ends in one round gets nothing of the next, and the cache hears only of accepted tokens.
 
 A drafter with KV must see every step. Prompt lookup *rests* while no request has a use for it: such steps are plain
-ones, and their tokens are handed to it with the next step that is not.
+ones, and their tokens are handed to it with the next step that is not. Every so often it makes drafts all the same,
+to see whether they would have been right.
 """
 
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ from transom.services.engine.step import (
 )
 from transom.services.kernels.batch import Indices
 
-_LONGEST_REST_STEPS = 32
+_LONGEST_REST_STEPS = 12
 
 
 class Speculation(NamedTuple):
@@ -211,8 +212,9 @@ class Speculator(PlainSteps):
 
     def _note_rest(self, sampled: SampledTokens) -> None:
         self._missed.append(sampled)
-        self._learn(sampled.slots, np.zeros_like(sampled.tokens), sampled.tokens)
-        self._known_counts[sampled.slots] = 0
+        if self._known_counts[sampled.slots].any():
+            self._learn(sampled.slots, np.zeros_like(sampled.tokens), sampled.tokens)
+            self._known_counts[sampled.slots] = 0
 
     def _take_stock(self, slots: Slots, verified: Indices, kept: Indices, newest_tokens: Indices) -> None:
         """Take back the rejected drafts, and learn from the step how good each slot's are."""

@@ -10,9 +10,9 @@ from transom.services.models.drafters.sizes import relative_cost
 from transom.services.models.spec import ModelSpec
 from transom.services.models.weight_sizes import parameter_count
 
-# How many rows take as long to compute as the weights take to read.
-_ROWS_PER_READ_ON_CPU = 16
-_ROWS_PER_READ_ON_GPU = 192
+# How many rows take as long to compute as the weights take to read, for each byte of the model's dtype.
+_ROWS_PER_WEIGHT_BYTE_ON_CPU = 2.5
+_ROWS_PER_WEIGHT_BYTE_ON_GPU = 100
 # However small the model, a step takes about as long as reading this much.
 _STEP_BYTES_ON_CPU = 32 << 20
 _STEP_BYTES_ON_GPU = 1 << 30
@@ -35,10 +35,9 @@ def speculation_for(
     overhead_bytes = _STEP_BYTES_ON_GPU if on_gpu else _STEP_BYTES_ON_CPU
     step_bytes = dense_bytes + overhead_bytes
     active_bytes = dense_bytes + expert_bytes * expert_chance
-    rows_per_read = _ROWS_PER_READ_ON_GPU if on_gpu else _ROWS_PER_READ_ON_CPU
-    draft_share = (
-        relative_cost(drafter.spec, sizing.item_bytes(spec, options), options.quantization) if drafter else 0.0
-    )
+    item_bytes = sizing.item_bytes(spec, options)
+    rows_per_read = item_bytes * (_ROWS_PER_WEIGHT_BYTE_ON_GPU if on_gpu else _ROWS_PER_WEIGHT_BYTE_ON_CPU)
+    draft_share = relative_cost(drafter.spec, item_bytes, options.quantization) if drafter else 0.0
     costs = StepCosts(
         row=(active_bytes + overhead_bytes) / rows_per_read / step_bytes,
         cached_token=block_pages * layout.page_bytes / layout.tokens_per_block / step_bytes,

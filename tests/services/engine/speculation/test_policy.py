@@ -1,9 +1,11 @@
+from math import hypot
+
 import numpy as np
 import pytest
 
 from transom.services.engine.speculation.policy import DraftPolicy, StepCosts
 
-COSTS = StepCosts(row=1 / 16, cached_token=0.0, draft=0.0)
+COSTS = StepCosts(row=1 / 10, cached_token=0.0, draft=0.0)
 MOST = 8
 
 
@@ -23,7 +25,8 @@ def drafts_for(acceptances, costs=COSTS, length=100, most_rows=1000):
 def test_it_takes_the_count_with_the_most_tokens_for_their_time(acceptance, streams, draft_cost):
     def rate(drafts):
         tokens = sum(acceptance**depth for depth in range(drafts + 1))
-        return tokens / (1 + streams * (1 + drafts) * COSTS.row * (1 + draft_cost) + drafts * draft_cost)
+        target = hypot(1, streams * (1 + drafts) * COSTS.row)
+        return tokens / (target + drafts * draft_cost * hypot(1, streams * COSTS.row))
 
     [chosen] = set(drafts_for([acceptance] * streams, COSTS._replace(draft=draft_cost)))
     assert rate(chosen) >= 0.99 * max(map(rate, range(MOST + 1)))
@@ -35,7 +38,7 @@ def test_each_request_gets_drafts_by_its_own_acceptance():
 
 
 def test_drafts_fall_to_none_as_the_batch_grows():
-    counts = [drafts_for([0.65] * streams)[0] for streams in (1, 8, 64)]
+    counts = [drafts_for([0.65] * streams)[0] for streams in (1, 6, 64)]
     assert counts[0] > counts[1] > counts[2] == 0
 
 
