@@ -20,9 +20,6 @@ from numpy.typing import NDArray
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.kernels.batch import Indices
 
-# A new request counts as having had this many drafts, with this share of them right.
-_FIRST_TRIALS = 1.0
-_FIRST_ACCEPTANCE = 0.65
 _DECAY = 0.75  # the weight that the past keeps at each step that tries a draft
 # A step that tries none counts as this much of a hit, so a drafter that was given up gets another try now and then.
 _BENEFIT_OF_DOUBT = 0.015
@@ -38,6 +35,8 @@ class StepCosts(NamedTuple):
     """What a row takes longer for each token before it."""
     draft: float
     """Reading the drafter's weights."""
+    upkeep: float = 0.0
+    """The share of a pass that the drafter takes even without drafts, to write its KV."""
     experts: float = 0.0
     """The reading of all routed experts."""
     expert_chance: float = 0.0
@@ -60,9 +59,10 @@ class DraftPolicy:
         self._hits = np.zeros(capacity)
         self._trials = np.zeros(capacity)
 
-    def start(self, slot: int) -> None:
-        self._trials[slot] = _FIRST_TRIALS
-        self._hits[slot] = _FIRST_TRIALS * _FIRST_ACCEPTANCE
+    def start(self, slot: int, acceptance: float) -> None:
+        """The guess at a new request's `acceptance` weighs as much as one draft."""
+        self._trials[slot] = 1
+        self._hits[slot] = acceptance
 
     def observe(self, slots: Slots, hits: Indices, trials: Indices) -> None:
         """A step has compared `trials` of each slot's drafts with what was sampled."""
@@ -89,7 +89,7 @@ class DraftPolicy:
         best_first = ((self._costs.row + kv_times[places]) / chances).argsort(kind="stable")[:most_rows]
         # Element n of these is for taking the best n drafts.
         tokens = np.append(len(slots), chances[best_first]).cumsum()
-        passes = np.append(0, np.maximum.accumulate(depths[best_first]) + 1)
+        passes = np.append(self._costs.upkeep, np.maximum.accumulate(depths[best_first]) + 1)
         times = np.append(kv_times.sum(), kv_times[places[best_first]]).cumsum()
         times += self._costs.of_target(len(slots) + np.arange(len(times)))
         times += passes * self._costs.of_drafter(len(slots))

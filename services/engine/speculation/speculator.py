@@ -50,6 +50,9 @@ from transom.services.engine.step import (
 from transom.services.kernels.batch import Indices
 
 _LONGEST_REST_STEPS = 12
+# Most text does not repeat itself, while a model has a fair guess at any.
+_FIRST_ACCEPTANCE_OF_LOOKUP = 0.35
+_FIRST_ACCEPTANCE_OF_MODEL = 0.65
 
 
 class Speculation(NamedTuple):
@@ -68,6 +71,7 @@ class Speculator(PlainSteps):
         capacity = self._decoding.capacity
         most_drafts = self._config.num_speculative_tokens
         self._policy = DraftPolicy(capacity, most_drafts, speculation.costs)
+        self._first_acceptance = _FIRST_ACCEPTANCE_OF_MODEL if self._config.has_model else _FIRST_ACCEPTANCE_OF_LOOKUP
         # How many drafts the slot's last scheduled step verifies, and how many it makes.
         self._verified = np.zeros(capacity, np.int32)
         self._proposed = np.zeros(capacity, np.int32)
@@ -83,7 +87,7 @@ class Speculator(PlainSteps):
     def build(self, schedule: Schedule) -> Step | None:
         for sequence in schedule.joined:
             assert sequence.slot is not None
-            self._policy.start(sequence.slot)
+            self._policy.start(sequence.slot, self._first_acceptance)
             self._proposed[sequence.slot] = self._known_counts[sequence.slot] = 0
             self._is_constrained[sequence.slot] = sequence.constraint is not None
 

@@ -13,9 +13,12 @@ from transom.services.models.weight_sizes import parameter_count
 # How many rows take as long to compute as the weights take to read, for each byte of the model's dtype.
 _ROWS_PER_WEIGHT_BYTE_ON_CPU = 2.5
 _ROWS_PER_WEIGHT_BYTE_ON_GPU = 100
-# However small the model, a step takes about as long as reading this much.
+# However small the model, a step takes about as long as reading this much, and each row adds a little to that.
 _STEP_BYTES_ON_CPU = 32 << 20
 _STEP_BYTES_ON_GPU = 1 << 30
+_ROWS_SHARE_OF_OVERHEAD = 1 / 64
+# It runs all but its output head for every token, so its first draft is nearly paid for.
+_UPKEEP_OF_A_DRAFT_MODEL = 0.8
 
 
 def speculation_for(
@@ -39,9 +42,10 @@ def speculation_for(
     rows_per_read = item_bytes * (_ROWS_PER_WEIGHT_BYTE_ON_GPU if on_gpu else _ROWS_PER_WEIGHT_BYTE_ON_CPU)
     draft_share = relative_cost(drafter.spec, item_bytes, options.quantization) if drafter else 0.0
     costs = StepCosts(
-        row=(active_bytes + overhead_bytes) / rows_per_read / step_bytes,
+        row=(active_bytes / rows_per_read + overhead_bytes * _ROWS_SHARE_OF_OVERHEAD) / step_bytes,
         cached_token=block_pages * layout.page_bytes / layout.tokens_per_block / step_bytes,
         draft=active_bytes * draft_share / step_bytes,
+        upkeep=_UPKEEP_OF_A_DRAFT_MODEL if options.speculative_config.method == "draft_model" else 0.0,
         experts=expert_bytes / step_bytes,
         expert_chance=expert_chance,
     )

@@ -13,7 +13,7 @@ def drafts_for(acceptances, costs=COSTS, length=100, most_rows=1000):
     slots = np.arange(len(acceptances))
     policy = DraftPolicy(len(slots), MOST, costs)
     for slot in slots:
-        policy.start(slot)
+        policy.start(slot, 0.5)
     for _ in range(30):
         policy.observe(slots, np.array(acceptances) * 100, np.full(len(slots), 100))
     return policy.choose(slots, np.full(len(slots), length), MOST, most_rows).tolist()
@@ -46,6 +46,12 @@ def test_a_long_context_and_unshared_experts_make_drafts_dearer():
     [plain] = drafts_for([0.7])
     assert drafts_for([0.7], COSTS._replace(cached_token=1e-5), length=50_000)[0] < plain
     assert drafts_for([0.7], COSTS._replace(experts=20.0, expert_chance=1 / 16))[0] < plain
+
+
+def test_a_drafter_that_runs_anyway_gets_a_first_draft_that_would_not_pay_for_a_pass():
+    costs = COSTS._replace(draft=0.5)
+    assert drafts_for([0.3], costs) == [0]
+    assert drafts_for([0.3], costs._replace(upkeep=0.8)) == [1]
 
 
 def test_scarce_rows_go_to_the_likeliest_drafts():

@@ -61,7 +61,7 @@ def test_drafts_in_a_full_pool_keep_the_bits_through_preemptions(tiny, name):
     layout = Pair(model).generation.engine.layout
     least = layout.peak_pages(len(PROMPTS[-1]) + REPLY)
     preemptions = 0
-    for pages in (least, least * 3 // 2):
+    for pages in range(least, least * 3 // 2, least // 8):
         pair = scripted_pair(model, "mixed", kv_cache_size=pages * layout.page_bytes)
         assert answers(pair) == plain_answers(model)
         assert all(draft_counts(pair.generation))
