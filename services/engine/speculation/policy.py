@@ -5,10 +5,10 @@ the step. The policy lines all drafts up by chance over cost, and takes them for
 
     tokens / time = (requests + the chances of the drafts) / (the weights and the rows + the rows' KV + the drafter)
 
-Reading the weights and computing the rows overlap, so a step takes about as long as the slower of the two. A step of few
-rows is all reading, and there even an unlikely draft pays. In a large batch a draft takes as long as a sure token, and
-only a near-certain one does. The costs are estimates and not timings, so the same
-batches get the same drafts on every run.
+Reading the weights and computing the rows overlap, so a step takes about as long as the slower of the two. A step of
+few rows is all reading, and there even an unlikely draft pays. In a large batch a draft takes as long as a sure token,
+and only a near-certain one does. The costs are estimates and not timings, so the same batches get the same drafts on
+every run.
 """
 
 from math import hypot
