@@ -90,7 +90,7 @@ class DraftPolicy:
         # Element n of these is for taking the best n drafts.
         tokens = np.append(len(slots), chances[best_first]).cumsum()
         passes = np.append(self._costs.upkeep, np.maximum.accumulate(depths[best_first]) + 1)
-        times = np.append(kv_times.sum(), kv_times[places[best_first]]).cumsum()
+        times = np.append(kv_times.sum(), kv_times[places[best_first]]).cumsum(dtype=np.float64)
         times += self._costs.of_target(len(slots) + np.arange(len(times)))
         times += passes * self._costs.of_drafter(len(slots))
         taken = (tokens / times).argmax()
