@@ -2,8 +2,9 @@
 
 import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from copy import copy
 
 import httpx
@@ -170,6 +171,11 @@ def test_a_worker_refuses_a_digest_that_it_lacks(service):
     assert decode(response.content, Failure).lacks_adapter
 
 
+def is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+
+
 class Fleet:
     """A context worker and two generation workers, each of which a test starts when it likes."""
 
@@ -180,7 +186,10 @@ class Fleet:
         self.urls = [f"http://127.0.0.1:{free_port()}" for _ in self.ROLES]
 
     def worker(self, index, *options):
-        port = f"--port={self.urls[index].rpartition(':')[2]}"
+        number = int(self.urls[index].rpartition(":")[2])
+        # A worker that was killed, or one of its ranks, keeps the port for a moment.
+        eventually(lambda: is_free(number), "the port is free")
+        port = f"--port={number}"
         process = self._stack.enter_context(
             Forked(self.ROLES[index], self._model, port, *TINY, *self._options, *options)
         )
