@@ -19,6 +19,20 @@ def draft_counts(side):
     return side.engine.stats.accepted_drafts, side.engine.stats.rejected_drafts
 
 
+def answers_together(pair, prompts, max_tokens, temperature, **fields):
+    """Every other prompt is sampled at `temperature`, and those after the first two are prefilled remotely."""
+    clients = [
+        pair.submit(
+            prompt, max_tokens, remote=number > 1, temperature=temperature * (number % 2), seed=number, **fields
+        )
+        for number, prompt in enumerate(prompts)
+    ]
+    pair.run()
+    assert not pair.failures
+    pair.assert_clean()
+    return [client.answer for client in clients]
+
+
 class ScriptedDrafter:
     """Knows how each prompt goes on. Put it in `runner.drafter` of a worker that was started for prompt lookup."""
 

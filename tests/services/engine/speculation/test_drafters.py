@@ -6,7 +6,7 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.drafter_cases import assert_drafts_are_the_references
-from support.drafts import draft_counts
+from support.drafts import answers_together, draft_counts
 from support.family_cases import conversation
 from support.forked_ranks import on_replicas
 from support.pair import Pair
@@ -27,15 +27,7 @@ def cases(quick=(), others=OTHERS):
 
 
 def answers(pair):
-    """Half of them are sampled, and half are prefilled remotely."""
-    clients = [
-        pair.submit(prompt, max_tokens=REPLY, remote=number > 1, temperature=0.3 * (number % 2), seed=number)
-        for number, prompt in enumerate(PROMPTS)
-    ]
-    pair.run()
-    assert not pair.failures
-    pair.assert_clean()
-    return [client.answer for client in clients]
+    return answers_together(pair, PROMPTS, REPLY, temperature=0.3)
 
 
 @cache

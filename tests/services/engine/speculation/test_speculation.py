@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from support.checkpoints import random_prompt
-from support.drafts import REPETITIVE, ScriptedDrafter, draft_counts, speculating
+from support.drafts import REPETITIVE, ScriptedDrafter, answers_together, draft_counts, speculating
 from support.family_cases import conversation
 from support.forked_ranks import on_replicas
 from support.pair import Pair
@@ -21,15 +21,7 @@ ACCURACIES = {"right": lambda position: True, "wrong": lambda position: False, "
 
 
 def answers(pair, **fields):
-    """Half of them are sampled, and half are prefilled remotely."""
-    clients = [
-        pair.submit(prompt, max_tokens=REPLY, remote=number > 1, temperature=number % 2, seed=number, **fields)
-        for number, prompt in enumerate(PROMPTS)
-    ]
-    pair.run()
-    assert not pair.failures
-    pair.assert_clean()
-    return [client.answer for client in clients]
+    return answers_together(pair, PROMPTS, REPLY, temperature=1, **fields)
 
 
 @cache
