@@ -12,7 +12,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from transom.proto.adapters import AdapterEntry
-from transom.services.router.fleet.members import Fleet, Member, ready
+from transom.services.router.fleet.members import Fleet, Member, degradations, ready
 from transom.services.router.pipeline.served_model import ServedModel
 
 _SUMMED_STATUS = ("pool_bytes", "active_bytes", "cached_bytes", "transferred_bytes", "window_saved_bytes")
@@ -28,12 +28,12 @@ def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unread
 
     @app.get("/cluster_info")
     async def cluster_info() -> dict[str, Any]:
-        degradations = fleet.degradations(time.monotonic())
+        troubles = degradations(fleet, time.monotonic())
         return {
             "model": model.name,
             "has_chat_template": model.chat_templates.has_template,
-            "status": _overall_status(why_unready(), degradations),
-            "degraded": degradations,
+            "status": _overall_status(why_unready(), troubles),
+            "degraded": troubles,
             "adapters": [_describe_adapter(entry, fleet) for _, entry in sorted(fleet.adapters.items())],
             "workers": [_describe_worker(worker) for worker in fleet.workers],
         }
@@ -50,10 +50,10 @@ def _content_security_policy(page: str) -> str:
     )
 
 
-def _overall_status(unready_reason: str | None, degradations: list[str]) -> str:
+def _overall_status(unready_reason: str | None, troubles: list[str]) -> str:
     if unready_reason:
         return "unavailable"
-    return "degraded" if degradations else "ok"
+    return "degraded" if troubles else "ok"
 
 
 def _describe_adapter(entry: AdapterEntry, fleet: Fleet) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from transom.proto.workers import WorkerInfo, pairing_fault
 from transom.services.cli.bench.client import PROMPT_IDS
 from transom.services.cli.doctor.findings import Finding, transfer_finding
 from transom.services.router.fleet.discovery import look_up
-from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
+from transom.services.router.fleet.members.replicas import replica_url, why_out_of_bounds
 
 PROMPT_TOKENS = 1024
 TIMEOUT_SECONDS = 15

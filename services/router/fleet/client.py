@@ -14,7 +14,7 @@ from transom.services.router.fleet.connections import Connections
 from transom.services.router.fleet.convictions import REFUSED_FOR_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.health import QUICK_POLL_SECONDS, Health, describe_fault
-from transom.services.router.fleet.members import Member
+from transom.services.router.fleet.members import Member, why_unavailable
 from transom.services.router.fleet.routing import Placement, Routing
 from transom.services.router.tracing import Trace
 
@@ -127,7 +127,7 @@ class FleetClient:
                 continue
             deadline = deadline or time.monotonic() + wait_seconds
             if time.monotonic() > deadline:
-                raise ApiError(503, last_loss + self.fleet.why_unavailable(adapter))
+                raise ApiError(503, last_loss + why_unavailable(self.fleet, adapter))
             await asyncio.sleep(QUICK_POLL_SECONDS)
 
     async def _place_trial(self, failover: Failover) -> Placement | None:

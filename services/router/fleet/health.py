@@ -15,7 +15,7 @@ from transom.proto.generate import Failure
 from transom.proto.identity import difference
 from transom.proto.workers import RoleName, WorkerInfo
 from transom.services.router.fleet.discovery import RESOLVE_SECONDS, Discovery
-from transom.services.router.fleet.members import CachePage, Member
+from transom.services.router.fleet.members import CachePage, Member, why_unavailable
 from transom.services.router.fleet.routing import Routing
 from transom.services.server.sockets import os_error_text
 
@@ -73,7 +73,7 @@ class HealthChecker:
     def why_unready(self) -> str | None:
         """Say why the router should get no traffic yet, or any more. None means that it is ready."""
         if self._fleet.longest_request() is None:
-            return self._fleet.why_unavailable()
+            return why_unavailable(self._fleet)
         for member in self._fleet.members:
             if self._is_awaited(member):
                 return f"waiting for {member.url}"

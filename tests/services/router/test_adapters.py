@@ -31,7 +31,7 @@ from transom.services.router.adapters.changes import Load, Unload
 from transom.services.router.errors import ApiError
 from transom.services.router.fleet import client, health
 from transom.services.router.fleet.failover import Failover
-from transom.services.router.fleet.members import Fleet
+from transom.services.router.fleet.members import Fleet, degradations
 from transom.services.router.fleet.quarantine import fingerprint
 from transom.services.router.fleet.routing import Routing
 from transom.services.server.lora_modules import LoraModule
@@ -257,12 +257,12 @@ async def test_a_late_worker_takes_no_files_that_have_changed_until_they_are_bac
     assert [member.can_run(digest("one")) for member in router.fleet.generations] == [True, False]
     rig.files["/one"] = "one"
     await rig.until_all_serve(router, a="one")
-    await until(lambda: not router.fleet.degradations(0))
+    await until(lambda: not degradations(router.fleet, 0))
 
 
 async def until_degraded(router):
-    await until(lambda: router.fleet.degradations(0))
-    return router.fleet.degradations(0)
+    await until(lambda: degradations(router.fleet, 0))
+    return degradations(router.fleet, 0)
 
 
 async def test_a_workers_flag_spreads_and_stays_while_a_generation_worker_has_its_files(rig):

@@ -17,8 +17,8 @@ from transom.proto.tokens import token_buffer
 from transom.proto.workers import ReplicaAddress, WorkerInfo, WorkerStatus
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.health import HealthChecker
-from transom.services.router.fleet.members import Fleet, count_ready_workers
-from transom.services.router.fleet.replicas import replica_url, why_out_of_bounds
+from transom.services.router.fleet.members import Fleet, count_ready_workers, degradations
+from transom.services.router.fleet.members.replicas import replica_url, why_out_of_bounds
 from transom.services.router.fleet.routing import Routing
 from transom.transceiver.cache_specs import KvSpec
 
@@ -91,7 +91,7 @@ def test_a_stream_that_loses_a_replica_goes_to_no_sibling_that_outlives_it(lost)
     answer(fleet, *(replica for replica in dying if replica.index != lost))
     assert failover.next_attempt() is None
     assert count_ready_workers(fleet.generations) == 1
-    [degradation] = fleet.degradations(0)
+    [degradation] = degradations(fleet, 0)
     assert degradation.startswith("the generation worker at http://a:1 is not ready") and degradation.endswith("gone")
 
     answer(fleet, *healthy)
@@ -137,7 +137,7 @@ def test_a_replica_that_was_never_reached_leaves_the_others_in_service():
     answer(fleet, second)
     fleet.on_failure(third, "cannot connect")
     assert [member.problem for member in fleet.generations] == [None, None, "cannot connect"]
-    assert fleet.degradations(0) == [
+    assert degradations(fleet, 0) == [
         "the generation worker at http://name:1 (replica 2, at http://a:3) is not ready: cannot connect"
     ]
 
