@@ -28,6 +28,10 @@ class Capability(StrEnum):
     """It has loaded the model's vision tower, and takes prompts with tiles."""
     ADAPTERS = "adapters"
     """It serves `/adapters`, and runs a prompt with the LoRA adapter that it names, or else refuses it."""
+    RETENTION = "retention"
+    """Its cache honours a request's `retention`."""
+    CACHE_RESET = "cache-reset"
+    """It serves `POST /reset_prefix_cache`."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

@@ -5,11 +5,12 @@ They are the bodies of a `POST /generate`, or travel on a channel with other str
 
 from collections.abc import Iterator
 from operator import not_
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
 from transom.proto.adapters import BASE, DigestOrBase
+from transom.proto.capabilities import Capability
 from transom.proto.codec import (
     MAX_MESSAGE_BYTES,
     MAX_REQUEST_VALUES,
@@ -22,6 +23,7 @@ from transom.proto.codec import (
 )
 from transom.proto.images import MAX_TILES, Tile
 from transom.proto.prompt import Prompt
+from transom.proto.retention import Ranges
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
 
@@ -94,6 +96,14 @@ class GenerateRequest(Message):
     """Only for workers that list `Capability.IMAGES`. Any other would skip them, and answer as if to blanks."""
     adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
     """Only for workers that list `Capability.ADAPTERS`. Any other would skip it, and answer with the base model."""
+    retention: Ranges = Field(default=(), exclude_if=not_)
+    """Only for workers that list `Capability.RETENTION`."""
+
+    def for_worker(self, worker: WorkerInfo) -> Self:
+        """Leave out the wishes that a worker cannot read, and that no answer depends on."""
+        if self.retention and not worker.can(Capability.RETENTION):
+            return self.model_copy(update={"retention": ()})
+        return self
 
     def prompt_so_far(self) -> Prompt:
         """The prompt, followed by the tokens that the client already has."""

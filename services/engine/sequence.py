@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from transom.proto.generate import Sampling
 from transom.proto.images import Tile
+from transom.proto.retention import Ranges
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
@@ -76,6 +77,7 @@ class Sequence:
     tiles: tuple[Tile, ...] = ()
     """Those of its prompt's images, in the order of their tokens."""
     adapter: Adapter | None = None
+    retention: Ranges = ()
 
     state: State = State.WAITING
     arrival: int = 0

@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from transom.proto.retention import Ranges
 from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
@@ -57,6 +58,9 @@ class Lease:
     """Oldest first."""
     is_received: bool = False
     """Whether a peer is sending its first blocks."""
+
+    # For retention: see retention/.
+    retention: Ranges = ()
 
     # For scratch: see scratch.py.
     no_scratch_from: int = 0
