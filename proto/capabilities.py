@@ -32,6 +32,8 @@ class Capability(StrEnum):
     """Its cache honours a request's `retention`."""
     CACHE_RESET = "cache-reset"
     """It serves `POST /reset_prefix_cache`."""
+    MIGRATION = "migration"
+    """It offers streams that may move, hands them over with their KV, and takes them over from other workers."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

@@ -50,6 +50,14 @@ class CancelStream(Message):
     stream_id: StreamId
 
 
+class MoveStream(Message):
+    """Asks for a MoveOffer, as soon as the stream decodes. Only for a stream whose request has `can_move`."""
+
+    max_values = MAX_REQUEST_VALUES
+
+    stream_id: StreamId
+
+
 class StreamOutput(Message):
     stream_id: StreamId
     output: Output | None

@@ -22,6 +22,7 @@ from transom.proto.codec import (
     encode,
 )
 from transom.proto.images import MAX_TILES, Tile
+from transom.proto.migration import MovedIn, MovedOut, MoveOffer, MoveSource
 from transom.proto.prompt import Prompt
 from transom.proto.retention import Ranges
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
@@ -98,6 +99,10 @@ class GenerateRequest(Message):
     """Only for workers that list `Capability.ADAPTERS`. Any other would skip it, and answer with the base model."""
     retention: Ranges = Field(default=(), exclude_if=not_)
     """Only for workers that list `Capability.RETENTION`."""
+    can_move: bool = Field(default=False, exclude_if=not_)
+    """The router takes a MoveOffer for it. Only on a channel, and for workers that list `Capability.MIGRATION`."""
+    source: MoveSource | None = Field(default=None, exclude_if=lambda source: source is None)
+    """The worker is to take the stream over from there, or else fail. Likewise."""
 
     def for_worker(self, worker: WorkerInfo) -> Self:
         """Leave out the wishes that a worker cannot read, and that no answer depends on."""
@@ -166,11 +171,11 @@ class KeepAlive(Message):
     """The worker lives, though it has had nothing to send."""
 
 
-Output = Token | PromptScores | Failure
+Output = Token | PromptScores | Failure | MoveOffer | MovedOut | MovedIn
 
 
 def ends_stream(output: Output) -> bool:
-    return isinstance(output, Failure) or (isinstance(output, Token) and output.finish is not None)
+    return isinstance(output, Failure | MovedOut) or (isinstance(output, Token) and output.finish is not None)
 
 
 def frame(message: Message) -> bytes:

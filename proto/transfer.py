@@ -1,4 +1,4 @@
-"""What a generation worker (the receiver) and a context worker (the sender) say over UCX.
+"""What the receiver of some KV, such as a generation worker, and its sender, such as a context worker, say over UCX.
 
 The pages of a transfer are numbered from 0: by window, narrowest first and `full` last, then by
 block position, then by page within the block. Between unequal layouts the same goes for slices of pages, in the
@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from transom.proto.adapters import BASE, DigestOrBase
 from transom.proto.codec import Message, ParentId, Priority, RequestId, Seconds
 from transom.proto.images import MAX_TILES, Tile
+from transom.proto.migration import Ticket
 from transom.proto.precision import EXACT, KvDtype, is_exact
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
@@ -42,13 +43,11 @@ class WantedBlocks(Message):
         return self
 
 
-class RequestInfo(Message):
-    """Asks for the KV of all but the last of `tokens`."""
+class KvRequest(Message):
+    """What every request for KV says: which blocks are wanted, and in what shape. It is never sent by itself."""
 
-    tokens: TokenBytes
     scope: bytes
     """The digest of the receiver's model identity, and of the path on which it expects the KV."""
-    salt: bytes = b""
     request_id: RequestId = ""
     tokens_per_block: PositiveInt
     page_bytes: PositiveInt
@@ -63,20 +62,27 @@ class RequestInfo(Message):
     """By the label of each window: its size, or `full`."""
     message_bytes: NonNegativeInt = 0
     """The most KV that may be packed into one message. With 0, each page or slice is a message."""
-    priority: Priority = 0
-    parent_id: ParentId = b""
     kv_cache_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
     """The type of the receiver's pool."""
     link_dtype: KvDtype = Field(default=EXACT, exclude_if=is_exact)
     drafter: str = Field(default="", exclude_if=not_)
     """The identity of a drafter that both sides have, if `windows` has its groups. No hash depends on it."""
-    tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
-    adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
-    """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
 
     @property
     def has_draft(self) -> bool:
         return bool(self.drafter)
+
+
+class RequestInfo(KvRequest):
+    """Asks a context worker to prefill all but the last of `tokens`, and for their KV."""
+
+    tokens: TokenBytes
+    salt: bytes = b""
+    priority: Priority = 0
+    parent_id: ParentId = b""
+    tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
+    adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
+    """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
 
     @property
     def last_token(self) -> int:
@@ -88,6 +94,21 @@ class RequestInfo(Message):
         return Prompt(token_buffer(self.tokens)[:-1], self.salt, self.tiles, self.adapter)
 
 
+class StreamRequest(KvRequest):
+    """Asks a generation worker for the KV of a stream that it has offered. proto/migration.py pictures the exchange."""
+
+    ticket: Ticket
+    known_length: PositiveInt
+    """How many of the stream's tokens the receiver has. No hash covers more than these."""
+    known_key: bytes
+    """The key of those tokens."""
+    handover_length: NonNegativeInt = 0
+    """The sender is to stop the stream at this many tokens, and give it up with the KV of all but the last.
+
+    With 0 the stream stays with the sender, and the blocks are whole ones from before the last known token.
+    """
+
+
 class Commit(Message):
     """Every send has succeeded. Pages must not be used without it, even if all have arrived."""
 
@@ -95,6 +116,15 @@ class Commit(Message):
     """How many tokens the sender found in its prefix cache."""
     queue_seconds: Seconds = 0.0
     prefill_seconds: Seconds = 0.0
+
+
+class StreamCommit(Commit):
+    """The Commit of a StreamRequest."""
+
+    tokens: TokenBytes
+    """The stream's, after those that the receiver knew."""
+    handover_length: NonNegativeInt = 0
+    """Unless this was the handover: the length at which the sender proposes to have that."""
 
 
 class Refuse(Message):
@@ -151,6 +181,7 @@ class ReadReply(Message):
     """It cannot read the sender's memory, and wants the slices sent."""
 
 
-TransferMessage = RequestInfo | Commit | Refuse | Heartbeat | Cancel | Aborted
+TransferRequest = RequestInfo | StreamRequest
+TransferMessage = TransferRequest | Commit | StreamCommit | Refuse | Heartbeat | Cancel | Aborted
 LinkMessage = ReadOffer | ReadReply
 """These pass between the links of any two ranks, and the state machines never see them."""

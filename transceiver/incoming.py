@@ -21,7 +21,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, RequestInfo, TransferMessage
+from transom.proto.transfer import Aborted, Cancel, Commit, Heartbeat, Refuse, TransferMessage, TransferRequest
 from transom.transceiver import link
 from transom.transceiver.deadline import Deadline
 from transom.transceiver.link import LinkAction, LinkEvent, Route
@@ -97,7 +97,7 @@ class IncomingTransfer:
     def closed(self) -> bool:
         return self._phase is Phase.CLOSED
 
-    def start(self, request: RequestInfo) -> list[LinkAction]:
+    def start(self, request: TransferRequest) -> list[LinkAction]:
         # In this order, because the link drops a page that it does not expect.
         return [link.ExpectPages(self.route, self._spans), link.SendMessage(self.route, request)]
 

@@ -97,6 +97,14 @@ class OutgoingTransfer:
             self._in_flight += len(span.numbers)
         return [link.SendPages(self.route, spans, self._message_bytes)]
 
+    def abort(self, reason: str) -> list[LinkAction]:
+        """Fail and tell the receiver, unless the transfer has failed or committed already."""
+        if self.error is not None or self.committed:
+            return []
+        self._fail(reason)
+        posted = tuple(chain.from_iterable(self._posted))
+        return [link.SendMessage(self.route, Aborted(posted=posted, reason=reason))]
+
     def on_peer_progress(self, now: float) -> None:
         """Note that pages of any transfer have reached this peer, so ours are queued rather than stuck."""
         self._deadline.extend(now)
@@ -116,11 +124,11 @@ class OutgoingTransfer:
                     return answer_unknown_transfer(event)
                 return self._deadline.answer(heartbeat)
             case link.MessageReceived(message=Cancel()):
-                return self._abort("the receiver cancelled")
+                return self.abort("the receiver cancelled")
             case link.MessageReceived(message=message):
-                return self._abort(f"unexpected {type(message).__name__}")
+                return self.abort(f"unexpected {type(message).__name__}")
             case link.MessageUnreadable(reason=reason):
-                return self._abort(reason)
+                return self.abort(reason)
             case link.PeerLost(reason=reason) if self.error is None:
                 self._fail(reason)
         return []
@@ -128,7 +136,7 @@ class OutgoingTransfer:
     def _on_pages_ended(self, event: link.PagesEnded, now: float) -> list[LinkAction]:
         actions: list[LinkAction] = []
         if event.error is not None:
-            actions = self._abort(f"a send failed: {event.error}")
+            actions = self.abort(f"a send failed: {event.error}")
         self._in_flight -= len(event.numbers)
         if self._in_flight:
             return actions
@@ -139,14 +147,6 @@ class OutgoingTransfer:
             return [link.SendMessage(self.route, self.commit)]
         self._move(Trigger.NONE_IN_FLIGHT)
         return actions
-
-    def _abort(self, reason: str) -> list[LinkAction]:
-        """Fail and tell the receiver, unless the transfer has failed already."""
-        if self.error is not None:
-            return []
-        self._fail(reason)
-        posted = tuple(chain.from_iterable(self._posted))
-        return [link.SendMessage(self.route, Aborted(posted=posted, reason=reason))]
 
     def _fail(self, reason: str) -> None:
         self.error = reason

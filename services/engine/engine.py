@@ -8,8 +8,10 @@ in `link_actions`. The step loop connects them to the world.
 """
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import NamedTuple, Protocol
 
 from transom.proto.capabilities import Capability
@@ -39,6 +41,14 @@ class EngineConfig:
     speculation: Speculation | None = None
 
 
+class OpenTransfer(Protocol):
+    """Either end of a transfer."""
+
+    @property
+    def held_blocks(self) -> list[tuple[int, int]]:
+        """The group and block of each reference that it has, for as long as the link may touch them."""
+
+
 class Role(Protocol):
     """What the engine asks of each of its roles."""
 
@@ -46,7 +56,7 @@ class Role(Protocol):
     def capabilities(self) -> Collection[Capability]: ...
 
     @property
-    def open_transfers(self) -> Collection[Route]: ...
+    def open_transfers(self) -> Mapping[Route, OpenTransfer]: ...
 
     def on_admitted(self, admission: Admission) -> None:
         """One of the role's sequences has got its blocks."""
@@ -74,20 +84,20 @@ class Role(Protocol):
 
 
 class _Fence(NamedTuple):
-    """Keeps a peer from writing into a sequence's new blocks while steps may still use what was in them.
+    """Keeps a peer away from some blocks while steps may still use what was in them, or have yet to fill them.
 
-    Each rank runs steps in order, but a peer's writes take no place in that order. A step is applied only once every
-    stage has finished it.
+    Each rank runs steps in order, but a peer's reads and writes take no place in that order. A step is applied only
+    once every stage has finished it.
     """
 
-    admission: Admission
-    lease: Lease
+    lift: Callable[[float], None]
     steps: int
     """How many steps must have been applied."""
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, config: EngineConfig) -> None:
+    def __init__(self, scheduler: Scheduler, config: EngineConfig, first_transfer_id: int = 1) -> None:
+        """Two workers that send to each other must not count their transfers from the same number."""
         self.scheduler = scheduler
         self.cache = scheduler.cache
         self.adapters = scheduler.adapters
@@ -107,6 +117,7 @@ class Engine:
         self._roles: list[Role] = []
         self._owners: dict[Sequence, Role] = {}
         self._fences: deque[_Fence] = deque()
+        self._transfer_ids = count(first_transfer_id)
         self._scheduled_steps = 0
         self._applied_steps = 0
 
@@ -129,6 +140,14 @@ class Engine:
         self._owners.pop(sequence, None)
         self.scheduler.finish(sequence)
 
+    def next_transfer_id(self) -> int:
+        return next(self._transfer_ids)
+
+    def fence(self, lift: Callable[[float], None]) -> None:
+        """Have `lift` called, with the time, once the steps in flight and the copies asked for so far have ended."""
+        # The copies are made by the step that comes next.
+        self._fences.append(_Fence(lift, self._scheduled_steps + bool(self.cache.tiers.moves)))
+
     # For the step loop
 
     def schedule(self, now: float) -> Step | None:
@@ -136,9 +155,7 @@ class Engine:
         for admission in self.scheduler.admit(now):
             self._owners[admission.sequence].on_admitted(admission)
             if any(admission.missing):
-                # What admission has evicted from the blocks is copied out by the step that comes next.
-                steps = self._scheduled_steps + bool(self.cache.tiers.moves)
-                self._fences.append(_Fence(admission, admission.sequence.allocated, steps))
+                self.fence(partial(self._on_blocks_quiet, admission, admission.sequence.allocated))
         self._lift_fences(now)
 
         schedule = self.scheduler.schedule(is_ahead=self._scheduled_steps > self._applied_steps)
@@ -187,8 +204,8 @@ class Engine:
         # Every role sees it, since a lost peer can concern several.
         concerned = [role.on_link_event(event, now) for role in self._roles]
         if not any(concerned):
-            for role in self._roles:
-                self.link_actions += role.answer_unknown_transfer(event)
+            answers = (answer for role in self._roles for answer in role.answer_unknown_transfer(event))
+            self.link_actions += dict.fromkeys(answers)
 
     def on_tick(self, now: float) -> None:
         for role in self._roles:
@@ -201,9 +218,11 @@ class Engine:
 
     def _lift_fences(self, now: float) -> None:
         while self._fences and self._fences[0].steps <= self._applied_steps:
-            admission, lease, _ = self._fences.popleft()
-            if admission.sequence.lease is lease:
-                self._owners[admission.sequence].on_blocks_quiet(admission, now)
+            self._fences.popleft().lift(now)
+
+    def _on_blocks_quiet(self, admission: Admission, lease: Lease, now: float) -> None:
+        if admission.sequence.lease is lease:
+            self._owners[admission.sequence].on_blocks_quiet(admission, now)
 
     # For observers
 

@@ -47,6 +47,8 @@ class RemotePrefill(NamedTuple):
     """Given the number of tokens that the local cache lacks, and the number that a context worker is known to have."""
     blocks: list[range]
     """For each group, the positions of the blocks that the sequence is to have after the transfer."""
+    tokens: int | None = None
+    """How many the peer gives it. By default that is all but the last, and otherwise it computes the rest."""
 
 
 @dataclass(eq=False)

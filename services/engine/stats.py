@@ -82,6 +82,10 @@ class Stats:
         self.generated_tokens = 0
         self.accepted_drafts = 0
         self.rejected_drafts = 0
+        self.migrations_in = 0
+        self.migrations_out = 0
+        self.migrated_bytes = 0
+        """What it has sent of streams, also of those that then stayed."""
         self.device_seconds = 0.0
         # Routers choose between local and remote prefill by these three.
         self.prefill_token = MovingAverage()

@@ -38,6 +38,8 @@ from transom.services.server.serving import serve
 log = logging.getLogger(__name__)
 
 _STALLED = "a step has stalled"
+# A UCX tag has 40 bits for the id, which leaves room to count up from any start.
+_FIRST_TRANSFER_ID_BITS = 39
 
 
 def failure_response(status: int, reason: str) -> Response:
@@ -107,7 +109,9 @@ class Worker:
         self._link = open_link(task, model, 0)
         rank_addresses = rank_group.assemble(model.runner, self._link)
 
-        self.engine = Engine(model.scheduler, engine_config(task, model, rank_addresses, self._link.settings, run))
+        config = engine_config(task, model, rank_addresses, self._link.settings, run)
+        # Pages carry no proof of their sender but their tag, so that must not be guessable.
+        self.engine = Engine(model.scheduler, config, first_transfer_id=secrets.randbits(_FIRST_TRANSFER_ID_BITS))
         self._adapters = NamedAdapters(AdapterLoader(task, model), run)
         asyncio.run(self._adapters.load_modules(server.lora_modules))
         self._runtime = WorkerRuntime(rank_group, compute_thread)

@@ -1,18 +1,18 @@
 """The generation worker's role: it owns each request's stream, and turns the engine's samples into its tokens."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Mapping
 from math import isfinite
 
 from transom.proto.capabilities import Capability
 from transom.proto.generate import Failure, FinishReason, GenerateRequest, PromptScores, Token
-from transom.services.engine.engine import Engine
+from transom.services.engine.engine import Engine, OpenTransfer
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.sequence import Chunk, Constraint, Sequence
 from transom.services.engine.stats import TtftStages
 from transom.services.engine.step import Sample, Samples
-from transom.services.engine.transfers import TRANSFER_CAPABILITIES
+from transom.services.engine.transfers.shapes import TRANSFER_CAPABILITIES
 from transom.services.generation.outlet import Outlet
 from transom.services.generation.plain_streams import PlainStreams
 from transom.services.generation.receiver import KvReceiver
@@ -32,10 +32,10 @@ class TokenGenerator:
 
     capabilities = (Capability.GENERATE, Capability.CHANNEL, *TRANSFER_CAPABILITIES)
 
-    def __init__(self, engine: Engine, first_transfer_id: int = 1) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._streams: dict[Sequence, Stream] = {}
-        self.receiver = KvReceiver(engine, first_transfer_id, self._streams.values(), self._fail)
+        self.receiver = KvReceiver(engine, self._streams.values(), self._fail)
         self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
     def _adapter_of(self, request: GenerateRequest) -> Adapter | None:
@@ -91,8 +91,8 @@ class TokenGenerator:
             self.receiver.cancel(stream)
 
     @property
-    def open_transfers(self) -> Collection[Route]:
-        return self.receiver.receptions.keys()
+    def open_transfers(self) -> Mapping[Route, OpenTransfer]:
+        return self.receiver.receptions.by_route
 
     def on_admitted(self, admission: Admission) -> None:
         self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
@@ -107,7 +107,7 @@ class TokenGenerator:
         return answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
-        self.receiver.on_tick(now)
+        self.receiver.receptions.on_tick(now)
 
     def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
         """Only the last stage gives anything that a stream can use."""

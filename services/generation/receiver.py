@@ -19,63 +19,47 @@ which is a path of its own.
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 
 from transom.proto.capabilities import Capability
 from transom.proto.generate import Failure, GenerateRequest
 from transom.proto.precision import KvPath
+from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, kv_path, pairing_fault
 from transom.services.engine.engine import Engine
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
-from transom.services.engine.transfers import (
-    concerned_by,
-    sharding_fault,
-    sharding_of,
-    spans_in,
-)
+from transom.services.engine.transfers.receiving import Reception, Receptions, zero_draft_blocks
+from transom.services.engine.transfers.requests import keys_on_link, kv_request
+from transom.services.engine.transfers.shapes import geometries_on_link, sharding_fault, sharding_of
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
-from transom.services.generation.request_info import geometries_for, request_info
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
-from transom.services.kvcache.tiers import Zeroing
 from transom.transceiver.incoming import IncomingTransfer
-from transom.transceiver.link import LinkEvent, PeerLost, Route
-from transom.transceiver.plan import Plan, Side
+from transom.transceiver.link import LinkEvent, PeerLost
+from transom.transceiver.plan import Plan
 from transom.transceiver.sharding import Sharding
-from transom.transceiver.spans import Span
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Reception:
-    """One attempt to get a stream's KV. It lasts until the link lets go of the blocks, even if the stream has ended."""
+class PromptReception(Reception):
+    """One attempt to get a stream's KV from a context worker."""
 
-    stream: Stream
-    transfer: IncomingTransfer
-    asked_at: float
-    missing: list[list[int]]
-    plan: Plan
-    in_flight: list[tuple[int, int]]
-    """The group and block of all that the peer may write to. Each has a reference, so that nobody else gets it."""
+    def __init__(
+        self, engine: Engine, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float
+    ) -> None:
+        sequence = stream.sequence
+        super().__init__(engine, context, stream.kv_path, sequence.allocated, missing, _prefilled_tokens(sequence), now)
+        self.stream = stream
 
 
 class KvReceiver:
-    def __init__(
-        self,
-        engine: Engine,
-        first_transfer_id: int,
-        streams: Collection[Stream],
-        fail: Callable[[Stream, Failure], None],
-    ) -> None:
+    def __init__(self, engine: Engine, streams: Collection[Stream], fail: Callable[[Stream, Failure], None]) -> None:
         """`streams` is a live view of all the worker's streams, and `fail` ends one."""
         self._engine = engine
         self._streams = streams
         self._fail = fail
-        self.receptions: dict[Route, Reception] = {}
-        self._transfer_ids = count(first_transfer_id)
+        self.receptions: Receptions[PromptReception] = Receptions(engine, self._settle)
         self._has_warned_of_drafter = False
 
     def prepare(self, stream: Stream) -> None:
@@ -110,18 +94,10 @@ class KvReceiver:
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         """Returns whether the event concerned a transfer of this receiver's."""
-        receptions = concerned_by(event, self.receptions)
-        if receptions and isinstance(event, PeerLost):
+        if isinstance(event, PeerLost) and any(route.peer == event.peer for route in self.receptions.by_route):
             for stream in self._streams:
                 self._avoid_context(stream, event.peer)
-        for reception in receptions:
-            self._engine.link_actions += reception.transfer.on_event(event, now)
-            self._settle(reception, now)
-        return bool(receptions)
-
-    def on_tick(self, now: float) -> None:
-        for reception in self.receptions.values():
-            self._engine.link_actions += reception.transfer.on_tick(now)
+        return self.receptions.on_link_event(event, now)
 
     def _avoid_context(self, stream: Stream, address: bytes) -> None:
         """Keep a stream from asking a context worker that is lost, and so from waiting for a timeout of its own."""
@@ -153,7 +129,8 @@ class KvReceiver:
         if path != stream.kv_path and self._is_cached_enough(stream):
             return None
         self._take_path(stream, path)
-        stream.sequence.remote_prefill = RemotePrefill(partial(self._wants_remote_prefill, stream.request), blocks)
+        is_wanted = partial(self._wants_remote_prefill, stream.request)
+        stream.sequence.remote_prefill = RemotePrefill(is_wanted, blocks)
         return None
 
     def _wants_remote_prefill(self, request: GenerateRequest, uncached_tokens: int, received_tokens: int) -> bool:
@@ -181,31 +158,30 @@ class KvReceiver:
         return self._engine.layout.live_blocks(tokens)
 
     def _ask(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
-        engine = self._engine
-        sequence = stream.sequence
-        sender = sharding_of(context)
-        geometries = geometries_for(engine, stream)
-        wanted = missing[: len(geometries)]
-        plan = Plan(geometries, sender, engine.sharding, wanted, _prefilled_tokens(sequence))
-        if not plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
-            self._resume(stream, missing, plan)
-            sequence.reused_tokens = _prefilled_tokens(sequence)
+        reception = PromptReception(self._engine, context, stream, missing, now)
+        if not reception.plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
+            self._resume(stream, missing, reception.plan)
+            stream.sequence.reused_tokens = _prefilled_tokens(stream.sequence)
             return
+        stream.transfer = reception.transfer
+        self.receptions.start(reception, self._request_info(context, stream, reception.wanted))
 
-        in_flight = []
-        for group, positions in enumerate(wanted):
-            for position in positions:
-                block = sequence.allocated.tables[group].at(position)
-                engine.cache.arena.add_ref(group, block)
-                in_flight.append((group, block))
+    def _request_info(self, context: WorkerInfo, stream: Stream, wanted: list[list[int]]) -> RequestInfo:
+        prompt, sequence = stream.prompt, stream.sequence
+        keys = keys_on_link(self._engine, prompt, stream.kv_path, sequence.keys)
+        tokens = _prefilled_tokens(sequence)
+        blocks = kv_request(self._engine, context, stream.kv_path, wanted, keys, tokens, stream.request.request_id)
+        return RequestInfo(
+            **dict(blocks),
+            tokens=prompt.tokens.tobytes(),
+            salt=prompt.salt,
+            priority=sequence.priority,
+            parent_id=stream.request.parent_id,
+            tiles=prompt.tiles,
+            adapter=prompt.adapter,
+        )
 
-        route = Route(context.address, next(self._transfer_ids))
-        destinations = _destinations(plan, sequence, context)
-        stream.transfer = IncomingTransfer(route, destinations, engine.config.transfer_timeout_seconds, now)
-        self.receptions[route] = Reception(stream, stream.transfer, now, missing, plan, in_flight)
-        engine.link_actions += stream.transfer.start(request_info(engine, stream, wanted, context))
-
-    def _settle(self, reception: Reception, now: float) -> None:
+    def _settle(self, reception: PromptReception, now: float) -> None:
         """Act on the state that the transfer is now in."""
         transfer = reception.transfer
         stream = reception.stream
@@ -216,12 +192,7 @@ class KvReceiver:
         elif is_awaited and transfer.error is not None:
             self._on_failed(stream, transfer, transfer.error)
 
-        if transfer.closed:
-            del self.receptions[transfer.route]
-            for group, block in reception.in_flight:
-                self._engine.cache.arena.drop_ref(group, block)
-
-    def _on_committed(self, reception: Reception, now: float) -> None:
+    def _on_committed(self, reception: PromptReception, now: float) -> None:
         stream = reception.stream
         self._resume(stream, reception.missing, reception.plan)
 
@@ -238,11 +209,7 @@ class KvReceiver:
         self._count_transfer(stream, plan.sender, missing, plan.group_bytes)
 
     def _zero_draft_blocks(self, sequence: Sequence, missing: list[list[int]]) -> None:
-        """They still hold whatever was evicted from them. The next step zeroes them before anything reads them."""
-        cache = self._engine.cache
-        for group in range(len(cache.layout.target_groups), len(missing)):
-            blocks = map(sequence.allocated.tables[group].at, missing[group])
-            cache.tiers.moves.append(Zeroing([page for block in blocks for page in cache.arena.pages_of[block]]))
+        zero_draft_blocks(self._engine, sequence.allocated, missing)
         if not self._has_warned_of_drafter:
             self._has_warned_of_drafter = True
             log.warning(
@@ -262,22 +229,12 @@ class KvReceiver:
     def _count_transfer(self, stream: Stream, sender: Sharding, moved: list[list[int]], group_bytes: list[int]) -> None:
         engine = self._engine
         tokens = _prefilled_tokens(stream.sequence)
-        geometries = geometries_for(engine, stream)
+        geometries = geometries_on_link(engine, stream.kv_path.link, not stream.kv_path.lacks_draft)
         engine.stats.transfers.add(sender, engine.sharding, geometries, moved[: len(geometries)], group_bytes, tokens)
 
     def _count_failure(self, stream: Stream, reason: str, remedy: str) -> None:
         self._engine.stats.remote_prefill_failures += 1
         log.warning("%s, because %s", remedy, reason, extra={"request_id": stream.request.request_id})
-
-
-def _destinations(plan: Plan, sequence: Sequence, context: WorkerInfo) -> tuple[Span, ...]:
-    """Where in the pool the slices are to land."""
-    side = Side(is_sender=False, peer_addresses=(context.address, *context.other_ranks))
-    spans = []
-    for group, stretches in enumerate(plan.stretches):
-        if len(stretches):
-            spans += spans_in(sequence.allocated.tables[group], plan, side, group, range(len(stretches)))
-    return tuple(spans)
 
 
 def _prefilled_tokens(sequence: Sequence) -> int:

@@ -55,8 +55,8 @@ def trust_pages_without_a_commit(real):
 def free_blocks_that_pages_may_still_land_in(real):
     def settle(self, reception, now):
         if reception.transfer.error is not None:
-            while reception.in_flight:
-                self._engine.cache.arena.drop_ref(*reception.in_flight.pop())
+            while reception.held_blocks:
+                self._engine.cache.arena.drop_ref(*reception.held_blocks.pop())
         real(self, reception, now)
 
     return settle
@@ -90,7 +90,7 @@ def repeat_a_token_after_a_failover(real):
 def keep_the_blocks_of_a_failed_transfer(real):
     def settle(self, reception, now):
         if reception.transfer.closed and reception.transfer.error:
-            reception.in_flight.pop()
+            reception.held_blocks.pop()
         real(self, reception, now)
 
     return settle

@@ -117,11 +117,7 @@ class Worker:
             self.do(*each)
 
     def audit(self):
-        if isinstance(self.role, KvSender):
-            shipments = [shipment for each in self.role.prefills.values() for shipment in each.in_flight]
-            in_flight = [(shipment.group, block) for shipment in shipments for block in shipment.blocks]
-        else:
-            in_flight = [block for each in self.role.receiver.receptions.values() for block in each.in_flight]
+        in_flight = [block for each in self.role.open_transfers.values() for block in each.held_blocks]
         scheduler = self.engine.scheduler
         audit(self.engine.cache, [each.allocated for each in scheduler.running + scheduler.receiving], in_flight)
 
@@ -158,7 +154,7 @@ class Worker:
     def perform(self, actions):
         for action in actions:
             if isinstance(action, ExpectPages):
-                self._asked[self.role.receiver.receptions[action.route].stream.sequence].add(action.route.peer)
+                self._asked[self.role.open_transfers[action.route].stream.sequence].add(action.route.peer)
             self.network.perform(self, action)
 
     def launch_forward(self, step):

@@ -53,7 +53,8 @@ class Side:
         task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len, max_loras=max_loras)
         loaded = load_model(task, Rendezvous())
         self.address = name.encode()
-        self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}))
+        first_transfer_id = 1 if name == "generation" else 1 << 20
+        self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}), first_transfer_id)
         self.runner = loaded.runner
         self.adapter_loader = AdapterLoader(task, loaded)
         self._converter = link_converter(task, loaded)

@@ -101,7 +101,7 @@ def test_a_state_crosses_once_after_the_last_chunk_and_the_last_token_runs_once(
     pair = Pair(tiny("qwen3.5"), **OPTIONS)
     spans = watched(pair)
     client = pair.submit(PROMPT, max_tokens=1)
-    pair.run(until=lambda: pair.generator.receiver.receptions)
+    pair.run(until=lambda: pair.generator.open_transfers)
     state = pair.generation.engine.layout.groups[0]
     of_state = range(sum(part.slice_count(state.heads) for part in state.parts(1)))
 

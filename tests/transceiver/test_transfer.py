@@ -32,7 +32,7 @@ def sent(side, kind):
 
 
 def has_every_page_landed(pair):
-    [reception] = pair.generator.receiver.receptions.values()
+    [reception] = pair.generator.open_transfers.values()
     return reception.transfer.error is None and not reception.transfer._missing
 
 
@@ -300,7 +300,7 @@ def test_a_sender_with_stages_refuses_a_request_that_does_not_name_them(model, p
 
 
 def test_a_transfer_with_more_slices_than_tags_can_number_is_refused(model, pair, monkeypatch):
-    monkeypatch.setattr("transom.services.context.validation.MOST_SLICES", 13)
+    monkeypatch.setattr("transom.services.engine.transfers.validation.MOST_SLICES", 13)
     client = pair.submit(PROMPT)
     pair.run()
     assert "has 14 slices, and the limit is 13" in sent(pair.context, Refuse)[0].reason

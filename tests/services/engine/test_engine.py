@@ -18,7 +18,7 @@ def both_ways(tiny):
     forth = Pair(tiny("gemma2"), max_num_tokens=8, context={"loaded_as": "generation"})
     back = copy.copy(forth)
     back.context, back.generation = forth.generation, forth.context
-    back.generator = TokenGenerator(back.generation.engine, first_transfer_id=1000)
+    back.generator = TokenGenerator(back.generation.engine)
     back.generation.engine.add_role(back.generator)
     back.context.engine.add_role(KvSender(back.context.engine))
     return forth, back

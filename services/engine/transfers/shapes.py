@@ -1,10 +1,10 @@
-"""What sending and receiving roles have in common: finding slices in the pool, and the transfers of a link event."""
+"""What both ends of a transfer work out: the shapes on the link, slices in the pool, and an event's transfers."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from transom.proto.capabilities import Capability
-from transom.proto.transfer import NO_PAGE_BYTES, RequestInfo
+from transom.proto.transfer import NO_PAGE_BYTES, KvRequest
 from transom.proto.workers import WorkerInfo
 from transom.services.engine.engine import Engine
 from transom.services.kvcache.block_table import BlockTable
@@ -30,12 +30,12 @@ def groups_on_link(engine: Engine, has_draft: bool) -> tuple[Group, ...]:
     return engine.layout.groups if has_draft else engine.layout.target_groups
 
 
-def sharding_of(peer: WorkerInfo | RequestInfo) -> Sharding:
+def sharding_of(peer: WorkerInfo | KvRequest) -> Sharding:
     """How a peer says that it holds its cache. Ask `sharding_fault` first."""
     return Sharding.announced(peer.sharding, 1 + len(peer.other_ranks), peer.tokens_per_block)
 
 
-def sharding_fault(engine: Engine, peer: WorkerInfo | RequestInfo, has_draft: bool) -> str | None:
+def sharding_fault(engine: Engine, peer: WorkerInfo | KvRequest, has_draft: bool) -> str | None:
     """Why no worker of this model can hold its cache as the peer says that it does, if none can."""
     try:
         sharding = sharding_of(peer)
