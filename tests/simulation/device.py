@@ -27,6 +27,15 @@ def samples_of(tokens):
     return Samples(np.array(tokens, np.int32).reshape(-1, 1), np.full((len(tokens), 1), -1, np.float32))
 
 
+def salted(parent_id, salt):
+    """A sequence has its salt only in its keys, which are on trial. So the device learns it from the parent id."""
+    return parent_id + b"/" + salt if salt else parent_id
+
+
+def salt_in(parent_id):
+    return parent_id.partition(b"/")[2]
+
+
 def _digest_of(sequence):
     return sequence.adapter.digest if sequence.adapter else BASE
 
@@ -70,7 +79,7 @@ class Device:
         assert len(self._queued) <= max(2, self.stages), "too many steps are in flight"
 
     def _work_of(self, sequence, start, end):
-        text = Text(sequence.tokens, sequence.tiles, _digest_of(sequence))
+        text = Text(sequence.tokens, sequence.tiles, _digest_of(sequence), salt_in(sequence.parent_id))
         return Work(self.memories[0].view_of(sequence.allocated), text, start, end, self._allowed_types(sequence))
 
     def next_step_of(self, stage):

@@ -37,11 +37,13 @@ class Text(NamedTuple):
     tokens: array
     tiles: tuple = ()
     adapter: bytes = BASE
+    salt: bytes = b""
+    """It changes no real KV. Here it does, so that KV which crosses from one salt to another is wrong."""
 
     def prefix(self, position):
-        pictures = [(tile.start, tile.digest) for tile in self.tiles if tile.start <= position]
+        pictures = self.tiles and [(tile.start, tile.digest) for tile in self.tiles if tile.start <= position]
         # The position counts too, since the host lacks the last token of a cancelled sequence.
-        return hash((self.tokens[: position + 1].tobytes(), position, self.adapter, *pictures))
+        return hash((self.tokens[: position + 1].tobytes(), position, self.adapter, self.salt, *pictures))
 
 
 class Work(NamedTuple):
@@ -54,6 +56,17 @@ class Work(NamedTuple):
     allowed_types: set
     is_rejected: bool = False
     """The row of a draft that is not accepted. It leaves states alone, since those cannot be rewound."""
+
+
+class Reading(NamedTuple):
+    """Some rows of a block have been found right. They are right in any pages that hold the same."""
+
+    contents: list
+    types: frozenset
+    zeros: int
+
+
+_NO_ROWS = Reading([], frozenset(), 0)
 
 
 def memories_of(layout, dtype, drafter):
@@ -74,6 +87,8 @@ class RankMemory(MemoryModel):
         self.stage = sharding.degrees.place_of(rank).stage
         self.narrowed_reads = self.zero_reads = 0
         self.for_disk = deque()
+        self._readings = {}
+        self._dtypes = [_dtype_of(group, dtype) for group in layout.groups]
         self._stripes = [sharding.stripe_of(rank, group.spec) for group in layout.groups]
         self._items = [[] for _ in layout.groups]
         for cache in sharding.caches_of(self.stage, len(layout.slots)):
@@ -100,32 +115,29 @@ class RankMemory(MemoryModel):
 
     def run(self, work):
         lease, text, start, end, allowed_types, is_rejected = work
-        groups = [each for each in enumerate(self.layout.groups) if each[1].spec.can_rewind or not is_rejected]
+        groups = [
+            (index, group.spec)
+            for index, group in enumerate(self.layout.groups)
+            if self._items[index] and (group.spec.can_rewind or not is_rejected)
+        ]
         for page in lease.scratch_pages:
             self.device[page].clear()
         types = frozenset([self.dtype])
-        for index, group in groups:
-            dtype = self._dtype_of(group)
-            # What a rejected row reads of a head's rows has no effect.
-            earlier = () if is_rejected and group.spec.is_draft else range(group.spec.first_live_token(start), start)
-            for page, offset, origin in self._rows(lease, index, earlier, text):
-                assert page >= 0, "scratch from an earlier step was read"
-                kv = self.device[page].get(offset)
-                if kv is None and _ZEROED in self.device[page] and group.spec.is_draft:
-                    assert ZEROS in allowed_types, "a drafter read zeros on a path that has its KV"
-                    self.zero_reads += 1
-                    continue
-                is_right = kv and kv.origin == origin and kv.dtype == dtype
-                assert is_right, f"wrong or unwritten KV was read in the group '{group.label}'"
-                types |= kv.types_so_far
+        for index, spec in groups:
+            if is_rejected and spec.is_draft:  # What a rejected row reads of a head's rows has no effect.
+                continue
+            for positions in self._by_block(spec.first_live_token(start), start):
+                reading = self._read(lease, index, positions, text)
+                assert not reading.zeros or ZEROS in allowed_types, "a drafter read zeros on a path that has its KV"
+                self.zero_reads += reading.zeros
+                types |= reading.types
         assert types <= allowed_types | {"auto"}, "narrowed KV was read on a path that does not narrow it so"
         self.narrowed_reads += bool(types - {"auto", self.dtype})
 
-        for index, group in groups:
-            dtype = self._dtype_of(group)
+        for index, _ in groups:
             for page, offset, origin in self._rows(lease, index, range(start, end), text):
                 if page >= 0:
-                    self.device[page][offset] = Kv(origin, dtype, types)
+                    self.device[page][offset] = Kv(origin, self._dtypes[index], types)
 
     def spoil_draft_rows(self, lease, positions):
         for index, group in enumerate(self.layout.groups):
@@ -133,25 +145,65 @@ class RankMemory(MemoryModel):
                 for page, offset, _ in self._rows(lease, index, positions, Text(array("i"))):
                     self.device[page][offset] = Kv(None, self.dtype, frozenset())
 
+    def _by_block(self, start, end):
+        size = self.layout.tokens_per_block
+        while start < end:
+            block_end = min(end, start - start % size + size)
+            yield range(start, block_end)
+            start = block_end
+
+    def _read(self, lease, group, positions, text):
+        """Every step reads the same rows again, and comparing whole pages is far quicker than checking each row."""
+        spec = self.layout.groups[group].spec
+        if positions.stop // spec.tokens_per_row == positions.start // spec.tokens_per_row:
+            return _NO_ROWS
+        contents = list(map(self.device.__getitem__, self.pages_of(lease, group, positions.start)))
+        name = (group, positions.start, self._prefix(spec, text, positions.stop - 1))
+        reading = self._readings.get(name)
+        if reading is None or reading.contents != contents:
+            reading = Reading(list(map(dict, contents)), *self._check_rows(lease, group, positions, text))
+            self._readings[name] = reading
+        return reading
+
+    def _check_rows(self, lease, index, positions, text):
+        """Returns the types that have rounded them, and how many are zeros."""
+        group = self.layout.groups[index]
+        types, zeros = frozenset(), 0
+        for page, offset, origin in self._rows(lease, index, positions, text):
+            assert page >= 0, "scratch from an earlier step was read"
+            kv = self.device[page].get(offset)
+            if kv is None and _ZEROED in self.device[page] and group.spec.is_draft:
+                zeros += 1
+                continue
+            is_right = kv and kv.origin == origin and kv.dtype == self._dtypes[index]
+            assert is_right, f"wrong or unwritten KV was read in the group '{group.label}'"
+            types |= kv.types_so_far
+        return types, zeros
+
     def _rows(self, lease, group, positions, text):
         """The page and offset of each of this rank's rows that some positions finish, and what it should hold."""
-        stripe = self._stripes[group]
+        stripe, spec = self._stripes[group], self.layout.groups[group].spec
         for position in self.with_rows(group, positions):
             in_block = position % self.layout.tokens_per_block
             if in_block not in stripe:
                 continue
             pages = self.pages_of(lease, group, position)
             row_offset = self.offset(group, in_block - stripe.start)
-            prefix = text.prefix(position)
-            if self.layout.groups[group].spec.is_draft:
-                following = text.tokens[position + 1 : position + 2] if self._drafter.looks_ahead else ()
-                prefix = (prefix, self._drafter.identity, *following)
+            prefix = self._prefix(spec, text, position)
             for column, offset, name in self._items[group]:
                 yield pages[column], offset + row_offset, (prefix, name)
 
-    def _dtype_of(self, group):
-        """States and buffers are never narrowed."""
-        return "auto" if isinstance(group.spec, StateSpec | BufferSpec) else self.dtype
+    def _prefix(self, spec, text, position):
+        prefix = text.prefix(position)
+        if not spec.is_draft:
+            return prefix
+        following = text.tokens[position + 1 : position + 2] if self._drafter.looks_ahead else ()
+        return (prefix, self._drafter.identity, *following)
+
+
+def _dtype_of(group, pool_dtype):
+    """States and buffers are never narrowed."""
+    return "auto" if isinstance(group.spec, StateSpec | BufferSpec) else pool_dtype
 
 
 def _row_items(group, slot, cache, heads):
