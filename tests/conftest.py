@@ -54,6 +54,15 @@ def service(tiny):
         yield running
 
 
+@pytest.fixture
+def valkey():
+    """An empty valkey-server. See support.valkey."""
+    from support.valkey import valkey_server
+
+    with valkey_server() as server:
+        yield server
+
+
 @pytest.fixture(params=["torch", "cpu"])
 def backend(request):
     return request.param

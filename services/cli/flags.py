@@ -24,7 +24,7 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
 
 # The values of these fields never appear in an error message.
-SECRET_FIELDS = ("api_key", "cluster_token")
+SECRET_FIELDS = ("api_key", "cluster_token", "kv_store")
 
 # The commands that have a section in the config file.
 _SECTIONS = ("serve", "router", "context", "generation")
@@ -120,6 +120,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
         return "SIZE"
     if name == "speculative_config":
         return "JSON"
+    if name == "kv_store":
+        return "URL"
     union_members = get_args(field.annotation)
     value_type = union_members[0] if union_members else field.annotation
     return _METAVARS.get(value_type, "TEXT")

@@ -13,6 +13,8 @@ from pydantic import (
 )
 
 from transom.services.engine.speculation.config import SpeculativeConfig
+from transom.services.kvstore.settings import DEFAULT_TIMEOUT, DEFAULT_TTL, SecretUrl, StoreSettings
+from transom.services.kvstore.url import StoreUrl
 from transom.services.server.options import Options, Size
 from transom.transceiver.sharding import MOST_RANKS, Degrees
 
@@ -130,6 +132,15 @@ class WorkerOptions(Options):
     host_cache_size: Size = Field(ByteSize(0), description="Host memory to which each worker offloads evicted KV.")
     disk_cache_size: Size = Field(ByteSize(0), description="Disk space to which each worker offloads evicted KV.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
+    kv_store: SecretUrl = Field(
+        None, description="A store in which workers share KV: redis://HOST:PORT, or a scheme that a plug-in registers."
+    )
+    kv_store_timeout: float = Field(
+        DEFAULT_TIMEOUT, ge=0.01, le=3600, description="Seconds that a lookup or a read in the store may take."
+    )
+    kv_store_ttl: float = Field(
+        DEFAULT_TTL, ge=1, le=1e9, description="Seconds that the store keeps an entry after its last use."
+    )
 
     @property
     def degrees(self) -> Degrees:
@@ -145,6 +156,12 @@ class WorkerOptions(Options):
     @property
     def layer_counts(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"[0-9]+", self.pipeline_layer_partition)))
+
+    @property
+    def kv_store_settings(self) -> StoreSettings | None:
+        if self.kv_store is None:
+            return None
+        return StoreSettings(StoreUrl.parse(self.kv_store.get_secret_value()), self.kv_store_timeout, self.kv_store_ttl)
 
     def rank_devices(self) -> str:
         """The device of each of this worker's ranks on this machine, in the form of `Share.devices`."""
@@ -174,4 +191,6 @@ class WorkerOptions(Options):
             raise ValueError("--disk-cache-size and --disk-cache-path need each other")
         if self.no_block_reuse and (self.host_cache_size or self.disk_cache_size):
             raise ValueError("--no-block-reuse leaves nothing for --host-cache-size or --disk-cache-size to keep")
+        if self.no_block_reuse and self.kv_store:
+            raise ValueError("--no-block-reuse leaves nothing for --kv-store to keep")
         return self

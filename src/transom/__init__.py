@@ -1,6 +1,7 @@
 """Transom: disaggregated LLM serving that moves only in-window KV.
 
-The public Python API is what `__all__` lists here and in `transom.kvcache`. Every other module is internal.
+The public Python API is what `__all__` lists here, in `transom.kvcache` and in `transom.connector`. Every other
+module is internal.
 """
 
 __all__ = ["TransomError", "__version__"]
