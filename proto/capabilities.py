@@ -34,6 +34,8 @@ class Capability(StrEnum):
     """It serves `POST /reset_prefix_cache`."""
     MIGRATION = "migration"
     """It offers streams that may move, hands them over with their KV, and takes them over from other workers."""
+    ROLE_CHANGE = "role-change"
+    """It takes the other role at `POST /role`, and serves the work of both whichever it has."""
 
 
 # Workers of the first release list nothing, and its routers drop the list when they pass a WorkerInfo on.

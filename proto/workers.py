@@ -12,6 +12,9 @@ from transom.proto.precision import EXACT, KV_DTYPES, KvPath, is_exact, link_dty
 
 RoleName = Literal["context", "generation"]
 
+ROLE_PATH = "/role"
+"""Takes and returns JSON such as `{"role": "context"}`. A refusal is a `Failure`."""
+
 MOST_REPLICAS = 256
 MOST_IDENTITY_CHARS = 256
 
@@ -34,6 +37,8 @@ class WorkerStatus(Message):
     decode_seconds: Seconds = 0.0
     """The time of one decode step."""
     is_draining: bool = False
+    role_changes: NonNegativeInt = Field(default=0, exclude_if=not_)
+    """How often it has changed role in this run."""
 
     # Its KV cache.
     pool_bytes: NonNegativeInt = 0
@@ -86,6 +91,7 @@ class WorkerInfo(Message):
     """
 
     role: RoleName
+    """The one that it has now. One that can change lists the capabilities of both."""
     address: bytes
     """The UCX address of its first rank."""
     max_model_len: PositiveInt
@@ -108,6 +114,8 @@ class WorkerInfo(Message):
     """Only the first replica lists them. A router that does not know of them uses that one alone."""
     drafter: DrafterInfo | None = Field(default=None, exclude_if=lambda drafter: drafter is None)
     """It is in the worker's keys, but not in `model`, since workers pair whatever their drafters are."""
+    why_role_is_fixed: str = Field(default="", max_length=MOST_IDENTITY_CHARS, exclude_if=not_)
+    """Why it does not list `Capability.ROLE_CHANGE`, unless that is because its release is too old."""
 
     @property
     def kv_cache_dtype(self) -> str:

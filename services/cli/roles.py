@@ -32,7 +32,7 @@ def run_worker(model: str, settings: WorkerSettings, share: Share, listener: soc
     with hard_exit_afterwards():
         # The imports take seconds, so they count as loading. The block's thread is gone before the ranks are forked.
         with unavailable_while_loading(listener, server.request_read_timeout) if listener else nullcontext():
-            load_worker = import_worker(role)
+            load_worker = import_worker()
             from transom.services.engine.ranks.launch import run_machine
             from transom.services.engine.ranks.machine import prepare_machine
 
@@ -40,17 +40,13 @@ def run_worker(model: str, settings: WorkerSettings, share: Share, listener: soc
         run_machine(machine, load_worker)
 
 
-def import_worker(role: RoleName) -> "LoadWorker":
+def import_worker() -> "LoadWorker":
     """Import a worker's code, and return the function that loads it."""
     import_transformers_without_torch()
     with without_collections():
-        if role == "context":
-            from transom.services.context.worker import load_context_worker
+        from transom.services.worker.loading import load_worker
 
-            return load_context_worker
-        from transom.services.generation.worker import load_generation_worker
-
-        return load_generation_worker
+        return load_worker
 
 
 def run_router(

@@ -62,8 +62,7 @@ def serve_all(
         router = supervisor.add("router", run, listener)
 
         router.start()
-        for worker in workers:
-            import_worker(worker.role)
+        import_worker()
         supervisor.start_the_rest()
         supervisor.drain_on_sigterm(router)
         if supervisor.wait_for_startup(lambda: _are_workers_ready(url, router_options)):

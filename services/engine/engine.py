@@ -244,6 +244,7 @@ class Engine:
             run=self.info.status.run,
             next_event=self.cache.directory.next_event,
             is_draining=is_draining,
+            role_changes=self.info.status.role_changes,
             requests=len(scheduler.waiting) + len(scheduler.receiving) + len(scheduler.running),
             queued_tokens=self._tokens_to_prefill(),
             remote_prefill_failures=stats.remote_prefill_failures,

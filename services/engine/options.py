@@ -96,6 +96,9 @@ class WorkerOptions(Options):
     gpu_memory_fraction: float = Field(
         0.9, gt=0, le=1, description="How much of a GPU its workers fill, unless --kv-cache-size is given."
     )
+    fixed_role: bool = Field(
+        False, description="Never change role. A context worker then loads no output head, and nothing else to decode."
+    )
     no_cuda_graphs: bool = Field(False, description="Run decode steps eagerly, without CUDA graphs.")
     no_async_scheduling: bool = Field(False, description="Schedule a step only once the one before it has ended.")
     speculative_config: Json[SpeculativeConfig] | None = Field(

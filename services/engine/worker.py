@@ -63,6 +63,7 @@ def engine_config(
         status=WorkerStatus(run=run),
         transfer_dtype=task.options.transfer_dtype,
         drafter=model.drafter,
+        why_role_is_fixed=model.task.why_role_is_fixed,
     )
     narrow_row_bytes = tuple(
         {dtype: each.row_bytes for dtype, each in group.narrow_formats.items()}
@@ -98,9 +99,9 @@ class Worker:
         self.drain = seat.drain
         self.checkpoint = task.checkpoint
         self.replicas = seat.replicas
-        registry = CollectorRegistry()
-        self._siblings = Siblings(seat.replicas.index, seat.replicas.pipes, options.degrees.pipeline, registry)
-        run = self._siblings.agree_on_run(secrets.token_hex(8))
+        registry = self.registry = CollectorRegistry()
+        self.siblings = Siblings(seat.replicas.index, seat.replicas.pipes, options.degrees.pipeline, registry)
+        run = self.siblings.agree_on_run(secrets.token_hex(8))
 
         rank_group = RankGroup(seat.rendezvous, seat.followers)
         compute_thread = ThreadPoolExecutor(1, "compute")
@@ -115,7 +116,7 @@ class Worker:
         self._adapters = NamedAdapters(AdapterLoader(task, model), run)
         asyncio.run(self._adapters.load_modules(server.lora_modules))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
-        pacer = self._siblings if options.enable_expert_parallel and options.degrees.data > 1 else None
+        pacer = self.siblings if options.enable_expert_parallel and options.degrees.data > 1 else None
         self.loop = StepLoop(self.engine, self._runtime, options.step_timeout, not options.no_async_scheduling, pacer)
         registry.register(AdapterCollector(self._adapters, self.engine.adapters))
         self.app = self._create_app(registry, WorkerCollector(self.loop, self._link, model.runner))
@@ -134,14 +135,14 @@ class Worker:
             log.info("ready at %s", sockets.url_of(self._listener))
 
         async def run() -> None:
-            await self._siblings.open()
+            await self.siblings.open()
             await serve(app, self._listener, self._limits, self._work(), self.drain, has_work)
 
         uvloop.run(run())
 
     async def _work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._siblings.converse(self.loop))
+            tasks.create_task(self.siblings.converse(self.loop))
             tasks.create_task(self._step_limit.enforce(self.loop))
             tasks.create_task(self._adapters.keep_dropping_spares())
             await self._runtime.drive(self.loop)
@@ -150,7 +151,7 @@ class Worker:
         registry.register(collector)
         self.engine.stats.on_first_token = collector.observe_ttft
         app = FastAPI(openapi_url=None)
-        gather_metrics = self._siblings.gather_metrics if self.replicas.pipes else None
+        gather_metrics = self.siblings.gather_metrics if self.replicas.pipes else None
         http.add_probes(app, registry, lambda: self.loop.is_live, self._why_unready, gather_metrics)
         app.get("/info")(self._info)
         app.get("/cache_events")(self._cache_events)

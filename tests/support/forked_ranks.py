@@ -31,11 +31,11 @@ from transom.services.engine.startup.loading import load_model, load_rank
 from transom.services.engine.startup.task import Task
 from transom.services.engine.step import filler_step
 from transom.services.engine.worker import engine_config
-from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.kvcache.tiers import Move
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.mesh import Mesh
+from transom.services.worker.roles import Roles
 from transom.transceiver.sharding import Degrees
 
 SECONDS_UNTIL_HUNG = 180
@@ -115,8 +115,7 @@ class Replica:
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, addresses, {}))
         self.steps = []
         self._adapter_loader = AdapterLoader(task, loaded)
-        self._generator = TokenGenerator(self.engine)
-        self.engine.add_role(self._generator)
+        self._generator = Roles(self.engine).generator
         self._step_pipes = step_pipes
         self._is_in_lockstep = task.options.enable_expert_parallel and loaded.mesh.data.count > 1
 

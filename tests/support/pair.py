@@ -23,12 +23,12 @@ from transom.services.engine.sequence import Sequence
 from transom.services.engine.startup.loading import link_converter, load_model
 from transom.services.engine.startup.task import Task
 from transom.services.engine.worker import engine_config
-from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.loading.checkpoint import find_checkpoint
+from transom.services.worker.roles import Roles
 from transom.transceiver import link
 from transom.transceiver.link import Route
 from transom.transceiver.spans import Expected, Span
@@ -48,13 +48,14 @@ class Page:
 class Side:
     """A worker without its servers and threads. It is the runtime of its own step loop."""
 
-    def __init__(self, pair, name, model, max_model_len=None, loaded_as=None, max_loras=8, **options):
+    def __init__(self, pair, name, model, max_model_len=None, max_loras=8, **options):
         options = WorkerOptions(**DEFAULTS | options)
-        task = Task(loaded_as or name, find_checkpoint(str(model), None), options, max_model_len, max_loras=max_loras)
+        task = Task(name, find_checkpoint(str(model), None), options, max_model_len, max_loras=max_loras)
         loaded = load_model(task, Rendezvous())
         self.address = name.encode()
         first_transfer_id = 1 if name == "generation" else 1 << 20
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}), first_transfer_id)
+        self.roles = Roles(self.engine)
         self.runner = loaded.runner
         self.adapter_loader = AdapterLoader(task, loaded)
         self._converter = link_converter(task, loaded)
@@ -161,17 +162,27 @@ class Client:
 
 class Pair:
     def __init__(self, model, context=None, generation=None, **options):
-        """`options` are for both workers; `context` and `generation` override them, or the model, for one."""
-        self.context = Side(self, "context", **{"model": model} | options | (context or {}))
+        """`options` are for both workers; `context` and `generation` override them, or the model, for one.
+
+        The context worker has --fixed-role unless told otherwise, so that each model is loaded in both ways.
+        """
+        self.context = Side(self, "context", **{"model": model, "fixed_role": True} | options | (context or {}))
         self.generation = Side(self, "generation", **{"model": model} | options | (generation or {}))
-        self.generator = TokenGenerator(self.generation.engine)
-        self.generation.engine.add_role(self.generator)
-        self.context.engine.add_role(KvSender(self.context.engine))
         self.now = 0.0
         self.tamper = lambda item: item
         """Sees each message or Page as it arrives. It may change it, or return None to lose it."""
         self.message_bytes = 3 * self.context.engine.layout.page_bytes
         """The link's limit, which is small so that even a tiny model's transfer has several messages."""
+
+    @property
+    def generator(self):
+        return self.generation.roles.generator
+
+    def swap_roles(self):
+        """Each worker takes the other's role, and its name here. The pair must have `fixed_role=False`."""
+        self.context, self.generation = self.generation, self.context
+        self.context.roles.change("context")
+        self.generation.roles.change("generation")
 
     def add_adapter(self, folder):
         """Load it on both sides. Returns its digest, which `submit` takes as `adapter`."""

@@ -7,11 +7,10 @@ import sys
 
 LIBRARIES = [
     "transom.services.cli.main",
-    "transom.services.context.worker",
     "transom.services.engine.ranks.launch",
-    "transom.services.generation.worker",
     "transom.services.kernels.cpu.backend",
     "transom.services.router.server",
+    "transom.services.worker.loading",
 ]
 
 

@@ -1,6 +1,7 @@
 """Makes one worker's metrics of those of its replicas."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from statistics import fmean
 
 from prometheus_client.metrics_core import Metric
@@ -11,6 +12,8 @@ _NOT_SUMMED: dict[str, Combine] = {
     "transom_step_running_seconds": max,
     "transom_longest_wait_seconds": max,
     "transom_adapters_loaded": min,
+    "transom_worker_role": itemgetter(0),  # the first replica's, which the others follow
+    "transom_worker_role_changes": max,
     "transom_device_busy_seconds": fmean,  # so that its rate is still a share of the time
 }
 # These also get a family with a series for each replica. It has a name of its own, so no query counts anything twice.

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, Metric
 
+from transom.proto.workers import RoleName
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.replicas.lockstep import Lockstep
 from transom.services.engine.replicas.metrics import combine_metrics
@@ -19,6 +20,8 @@ from transom.services.server.pipe import Pipe
 
 # A scrape waits this long for a replica, and then makes do with its last metrics.
 METRICS_WAIT_SECONDS = 3.0
+# A replica that is slower than this changes role too, as soon as it reads its pipe.
+ROLE_WAIT_SECONDS = 1.0
 
 
 class Siblings:
@@ -34,6 +37,8 @@ class Siblings:
         self._lockstep = Lockstep(stages)
         self._pipes: dict[int, Pipe] = {}
         self._last_metrics: dict[int, list[Metric]] = {}
+        self.on_role: Callable[[RoleName], None] = lambda role: None
+        """Makes this replica take a role."""
 
     def agree_on_run(self, run: str) -> str:
         """Return the first replica's name for this start of the worker. Call it once, before `open`."""
@@ -51,7 +56,7 @@ class Siblings:
     async def converse(self, loop: StepLoop) -> None:
         async with asyncio.TaskGroup() as tasks:
             for pipe in self._pipes.values():
-                tasks.create_task(pipe.listen(partial(self._on_announcement, loop), answer=self._own_metrics))
+                tasks.create_task(pipe.listen(partial(self._on_announcement, loop), answer=self._answer))
 
     def pace(self, step: Step | None, own_steps_in_flight: int) -> Step | None:
         turn = self._lockstep.on_scheduled(step, own_steps_in_flight)
@@ -65,6 +70,20 @@ class Siblings:
         await asyncio.gather(*map(self._refresh_metrics, self._pipes))
         self._last_metrics[self._index] = await self._own_metrics()
         return combine_metrics([self._last_metrics.get(index, []) for index in range(1 + len(self._connections))])
+
+    async def change_role(self, role: RoleName) -> None:
+        """Make all replicas take a role. Only the first may call it."""
+        self.on_role(role)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ROLE_WAIT_SECONDS):
+                await asyncio.gather(*(pipe.ask(role) for pipe in self._pipes.values()))
+
+    async def _answer(self, role: RoleName | None = None) -> list[Metric] | None:
+        """Another replica asks for this one's metrics, or for it to take a role."""
+        if role is None:
+            return await self._own_metrics()
+        self.on_role(role)
+        return None
 
     def _on_announcement(self, loop: StepLoop, passes: int) -> None:
         if self._lockstep.on_announcement(passes):

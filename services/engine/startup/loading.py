@@ -31,7 +31,6 @@ from transom.services.engine.startup.link_converter import GroupPool, LinkConver
 from transom.services.engine.startup.link_memory import link_memory
 from transom.services.engine.startup.progress import showing_progress
 from transom.services.engine.startup.speculation.costs import speculation_for
-from transom.services.engine.startup.speculation.finding import FoundDrafter
 from transom.services.engine.startup.speculation.loading import open_drafter
 from transom.services.engine.startup.speculation.trials import DraftingTrials
 from transom.services.engine.startup.task import Placement, Task, place
@@ -60,7 +59,8 @@ class LoadedRank:
     runner: ModelRunner
     capacity: sizing.Capacity
     speculation: Speculation | None
-    found_drafter: FoundDrafter | None
+    task: Task
+    """As `Task.checked` has completed it."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def load_rank(
     if placement.backend_name == "triton" and not task.kv_only and not options.no_cuda_graphs:
         runner.record_graphs(layout, limits.decode_rows, recorder_for(device))
     speculation = speculation_for(spec, options, layout, placement.on_gpu, task.drafter) if config else None
-    return LoadedRank(spec, mesh, runner, capacity, speculation, task.drafter)
+    return LoadedRank(spec, mesh, runner, capacity, speculation, task)
 
 
 def _profile_cache_bytes(task: Task, placement: Placement, warm_up: WarmUp, handover: Handover) -> int:
@@ -181,7 +181,8 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         loaded = load_rank(task, rendezvous, fingerprinter, drafters_fingerprinter)
         with showing_progress("hashing weights", fingerprinter, task.may_draw and rendezvous.rank == 0):
             fingerprint = fingerprinter.result()
-        found = loaded.found_drafter
+        task = loaded.task
+        found = task.drafter
         drafter = found and found.info(
             drafters_fingerprinter.result() if found.checkpoint else fingerprint, options.quantization
         )
@@ -217,7 +218,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         loaded.runner,
         capacity,
         loaded.speculation,
-        found,
+        task,
         Scheduler(cache, limits),
         identity,
         image_support,

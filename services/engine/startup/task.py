@@ -10,6 +10,7 @@ from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.options import Share, WorkerOptions
 from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.engine.startup import devices, sizing
+from transom.services.engine.startup.fixed_role import makes_only_kv, why_role_is_fixed
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.speculation.finding import FoundDrafter, check_speculation, find_drafter
 from transom.services.models.layers.taps import Taps
@@ -22,6 +23,7 @@ class Task(NamedTuple):
     """What each of a worker's ranks is to load."""
 
     role: RoleName
+    """The one that it starts in."""
     checkpoint: Checkpoint
     """Found once, so that all ranks load the same revision."""
     options: WorkerOptions
@@ -36,22 +38,24 @@ class Task(NamedTuple):
     max_loras: int = 8
     drafter: FoundDrafter | None = None
     """Set by `checked`, if the options name one that has weights."""
+    why_role_is_fixed: str = ""
+    """Set by `checked`, if the worker cannot take the other role."""
 
     def checked(self, spec: ModelSpec) -> "Task":
         """Refuse a layout that cannot work, and find the drafter. As with the checkpoint, that is done only once."""
         check_parallelism(spec, self.options, self.role)
-        if not self.kv_only:
+        if self.role == "generation":
             check_speculation(spec, self.options)
-        return self._replace(drafter=self.drafter or find_drafter(spec, self.checkpoint.folder, self.options))
+        drafter = self.drafter or find_drafter(spec, self.checkpoint.folder, self.options)
+        return self._replace(drafter=drafter, why_role_is_fixed=why_role_is_fixed(spec, self.options, self.role))
 
     @property
     def kv_only(self) -> bool:
-        """A context worker never samples, so it needs no output head."""
-        return self.role == "context"
+        return makes_only_kv(self.role, self.why_role_is_fixed)
 
     @property
     def speculative_config(self) -> SpeculativeConfig | None:
-        """Prompt lookup keeps no KV, so a context worker has nothing to do for it."""
+        """Prompt lookup keeps no KV, so a worker that only makes KV has nothing to do for it."""
         config = self.options.speculative_config
         return config if config is not None and (config.has_model or not self.kv_only) else None
 

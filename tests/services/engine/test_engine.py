@@ -8,19 +8,14 @@ from support.checkpoints import random_prompt
 from support.pair import TIMEOUT, Pair
 from support.reference import assert_right
 from transom.proto.transfer import Commit
-from transom.services.context.sender import KvSender
-from transom.services.generation.generator import TokenGenerator
 
 
 @pytest.fixture
 def both_ways(tiny):
     """Two workers that each send and generate, seen as a pair in either direction."""
-    forth = Pair(tiny("gemma2"), max_num_tokens=8, context={"loaded_as": "generation"})
+    forth = Pair(tiny("gemma2"), max_num_tokens=8, fixed_role=False)
     back = copy.copy(forth)
     back.context, back.generation = forth.generation, forth.context
-    back.generator = TokenGenerator(back.generation.engine)
-    back.generation.engine.add_role(back.generator)
-    back.context.engine.add_role(KvSender(back.context.engine))
     return forth, back
 
 
@@ -29,7 +24,7 @@ def submit_to_each(pairs, seed=0):
 
 
 def test_capabilities_come_from_the_roles(tiny, both_ways):
-    plain = Pair(tiny("gemma2"))
+    plain = Pair(tiny("gemma2"), fixed_role=True)
     transfers = ("narrow-transfer", "packed-transfer", "paged-transfer")
     assert plain.context.engine.describe().capabilities == ("adapters", *transfers, "prefill", "sharded-transfer")
     assert plain.generation.engine.describe().capabilities == (
@@ -39,7 +34,7 @@ def test_capabilities_come_from_the_roles(tiny, both_ways):
         *transfers,
         "sharded-transfer",
     )
-    both_roles = ("adapters", "channel", "generate", *transfers, "prefill", "sharded-transfer")
+    both_roles = ("adapters", "channel", "generate", *transfers, "prefill", "role-change", "sharded-transfer")
     assert both_ways[0].context.engine.describe().capabilities == both_roles
 
 

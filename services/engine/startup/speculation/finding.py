@@ -36,10 +36,15 @@ class FoundDrafter(NamedTuple):
         return f"the {kind} {self.checkpoint.name}"
 
 
-def check_speculation(target: ModelSpec, options: WorkerOptions) -> None:
-    """Of a generation worker. Only the last stage learns in time which drafts a state has to take in."""
+def can_verify_drafts(target: ModelSpec, options: WorkerOptions) -> bool:
+    """Only the last stage learns in time which drafts a state has to take in."""
     has_state = any(cache is not None and not cache.can_rewind for cache in target.caches)
-    if options.speculative_config is not None and options.pipeline_parallel_size > 1 and has_state:
+    return options.speculative_config is None or options.pipeline_parallel_size == 1 or not has_state
+
+
+def check_speculation(target: ModelSpec, options: WorkerOptions) -> None:
+    """Of a generation worker."""
+    if not can_verify_drafts(target, options):
         raise TransomError(
             "with recurrent layers, --speculative-config does not work on a generation worker that has "
             "--pipeline-parallel-size above 1; use --tensor-parallel-size, or give stages to the context workers alone"

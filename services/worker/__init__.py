@@ -1,0 +1,1 @@
+"""Composes a worker from an engine and its roles, and changes it between context and generation."""
