@@ -50,7 +50,7 @@ class Message(BaseModel):
         """Have every array stop at its first faulty item. pydantic would collect an error for each."""
         arrays = [field for field in cls.model_fields.values() if get_origin(field.annotation) is tuple]
         for field in arrays:
-            field.metadata.append(FailFast())
+            field.metadata.insert(0, FailFast())  # before any validator, which would hide the array from it
         if arrays:
             cls.model_rebuild(force=True)
 
