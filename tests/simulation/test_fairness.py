@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from simulation.faults import check_answer
+from simulation.clients import check_answer
 from simulation.scenes import ask, calm_world, have_ended, seconds_until, steps_until
 from simulation.worker import TIMEOUT
 from transom.proto.generate import Sampling

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulation.faults import check_answer
+from simulation.clients import check_answer
 from simulation.scenes import ask, calm_world, have_ended, seconds_until
 from simulation.worker import TIMEOUT
 from support.steps import spans_of

@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 import pytest
 
+from simulation.clients import check_answer
 from simulation.device import next_token
-from simulation.faults import check_answer
 from simulation.models import FULL, RECURRENT, STATE, TOKENS_PER_BLOCK, layout_of, window
 from simulation.precision import Precision
 from simulation.scenes import ask, checked_world, have_ended, seconds_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulation.faults import check_answer
+from simulation.clients import check_answer
 from simulation.models import FULL, PLACEHOLDER, RECURRENT, Vision, layout_of, tile_at, window
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
 

@@ -12,6 +12,7 @@ from simulation.worker import MODEL, Worker
 from transom.kvcache import Layout
 from transom.proto.adapters import AdapterList
 from transom.proto.generate import Failure, GenerateRequest, PromptScores
+from transom.proto.tokens import token_buffer
 from transom.services.router.fleet.client import VERDICT_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.members import Fleet
@@ -59,6 +60,11 @@ class Client:
     pauses: int = 0
     failover: Failover | None = None
     connection: "Connection | None" = None
+
+    @property
+    def text(self):
+        """The prompt, and the reply so far."""
+        return [*token_buffer(self.request.prompt), *self.tokens]
 
 
 @dataclass(eq=False)
