@@ -92,6 +92,16 @@ DASHBOARDS = {
         ("Open transfers", "short", {WORKER: "transom_kv_transfers_open"}),
         ("Failed remote prefills", "ops", {"failures": rate("remote_prefill_failures_total")}),
     ],
+    "migration": [
+        ("Moves", "ops", {"{{cause}} {{outcome}}": rate("stream_moves_total", "cause, outcome") + " > 0"}),
+        ("Pause of a moved stream", "s", quantiles("stream_move_pause")),
+        (
+            "Streams in and out",
+            "ops",
+            {"{{instance}} {{direction}}": rate("stream_migrations_total", "instance, direction")},
+        ),
+        ("Bytes moved", "Bps", {"{{instance}}": rate("stream_migration_bytes_total", "instance")}),
+    ],
     "speculation": [
         ("Drafts", "ops", {"{{outcome}}": rate("speculative_tokens_total", "outcome")}),
         ("Drafts accepted", "percentunit", accepted_among("speculative_tokens_total")),

@@ -37,6 +37,7 @@ class WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._transfer_volume()
         yield from self._transfer_health()
+        yield from self._migration()
         yield from self._pool()
         yield from self._reuse()
         yield from self._images()
@@ -108,6 +109,16 @@ class WorkerCollector(Collector):
             "Times that a context worker was wanted and did not deliver.",
             self._engine.stats.remote_prefill_failures,
         )
+
+    def _migration(self) -> Iterator[Metric]:
+        stats = self._engine.stats
+        streams = CounterMetricFamily(
+            "transom_stream_migrations", "Running streams that moved with their KV.", labels=["direction"]
+        )
+        streams.add_metric(["in"], stats.migrations_in)
+        streams.add_metric(["out"], stats.migrations_out)
+        yield streams
+        yield CounterMetricFamily("transom_stream_migration_bytes", "KV sent to move streams.", stats.migrated_bytes)
 
     def _pool(self) -> Iterator[Metric]:
         arena = self._engine.cache.arena

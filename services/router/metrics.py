@@ -3,9 +3,13 @@
 import asyncio
 import collections
 from bisect import bisect_left
+from itertools import product
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from transom.proto.migration import MoveCause
+from transom.services.router.fleet.migration.moves import Outcome
 from transom.services.server.http import LATENCY_BUCKETS
 
 ROUTE_LABELS = {
@@ -52,6 +56,10 @@ class RouterMetrics:
         self.cached_tokens = self._counter("cached_prompt_tokens", "Those of them that no worker computed.")
         self.completion_tokens = self._counter("completion_tokens", "Tokens that workers gave.")
         self.failovers = self._counter("failovers", "Times that a choice lost its generation worker.")
+        self._moves = self._counter("stream_moves", "Tries to move a running stream with its KV.", "cause", "outcome")
+        for cause, outcome in product(get_args(MoveCause), get_args(Outcome)):
+            self._moves.labels(cause, outcome)
+        self.move_pause = self._seconds("stream_move_pause", "Between a moved stream's tokens from its two workers.")
         self.trials = self._counter("quarantine_trials", "Times that a choice was retried apart from other suspects.")
         self.convictions = self._counter("quarantine_convictions", "Requests under which a second worker died.")
         self.queued = self._gauge("requests_queued", "Requests that wait for their first token.")
@@ -67,6 +75,9 @@ class RouterMetrics:
         if len(self._labelled_adapters) < MOST_ADAPTER_LABELS:
             self._labelled_adapters.add(name)
         self._adapter_requests.labels(name if name in self._labelled_adapters else OTHER_ADAPTERS).inc()
+
+    def on_move(self, cause: MoveCause, outcome: Outcome) -> None:
+        self._moves.labels(cause, outcome).inc()
 
     def on_error(self, code: str | None) -> None:
         """Count an ApiError with this code, if it is a refusal."""

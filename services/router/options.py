@@ -39,6 +39,9 @@ class RouterOptions(Options):
     worker_timeout: float = Field(
         10.0, ge=3, description="Seconds of silence after which the router gives up on a worker."
     )
+    no_migration: bool = Field(
+        False, description="Never move a running stream with its KV. A draining worker then finishes its streams."
+    )
     max_queued_requests: int = Field(
         1024, ge=1, description="Most requests that wait for their first token. Further ones get a 429."
     )

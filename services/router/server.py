@@ -13,7 +13,6 @@ from transom.services.models.spec import ModelSpec
 from transom.services.router.adapters.keeper import AdapterKeeper
 from transom.services.router.api_servers.coordinator import serve_with_api_servers
 from transom.services.router.app import add_gauges, create_app, read_limits
-from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.health import HealthChecker
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.images.processor import NoImages, load_image_processor, prefers_processor_template
@@ -101,7 +100,7 @@ async def _serve_alone(setup: RouterSetup, listener: socket.socket) -> None:
     add_gauges(metrics, fleet)
     async with setup.worker_session() as session:
         health = HealthChecker(routing, session, setup.worker_urls)
-        client = FleetClient(routing, health, session, setup.options.worker_timeout)
+        client = setup.client(routing, health, session)
         limits = read_limits(setup, metrics)
         keeper = AdapterKeeper(fleet, health, session, setup.server.lora_modules)
         app = create_app(setup, client, keeper, drain, metrics, limits)

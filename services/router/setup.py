@@ -7,6 +7,8 @@ import aiohttp
 
 from transom.proto.workers import RoleName
 from transom.services.models.spec import ModelSpec
+from transom.services.router.fleet.client import FleetClient
+from transom.services.router.fleet.health import Health
 from transom.services.router.fleet.members import Fleet
 from transom.services.router.fleet.routing import Routing
 from transom.services.router.options import RouterOptions
@@ -28,6 +30,10 @@ class RouterSetup:
 
     def routing(self, fleet: Fleet) -> Routing:
         return Routing(fleet, self.spec.caches, self.options.routing, self.options.max_local_prefill_length)
+
+    def client(self, routing: Routing, health: Health, session: aiohttp.ClientSession) -> FleetClient:
+        options = self.options
+        return FleetClient(routing, health, session, options.worker_timeout, migrates=not options.no_migration)
 
     def worker_session(self) -> aiohttp.ClientSession:
         """Open the HTTP session for all that a process asks of workers. It has no limit on connections."""

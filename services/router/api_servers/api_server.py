@@ -15,7 +15,6 @@ from transom.services.router.api_servers.replication import Change, MirroredFlee
 from transom.services.router.api_servers.shared_counts import SharedCounts
 from transom.services.router.app import create_app, read_limits
 from transom.services.router.errors import ApiError
-from transom.services.router.fleet.client import FleetClient
 from transom.services.router.fleet.counts import Count
 from transom.services.router.fleet.members import Member
 from transom.services.router.metrics import RouterMetrics
@@ -71,7 +70,7 @@ class ApiServer:
     async def serve(self, handover: Handover) -> None:
         setup = self._setup
         async with setup.worker_session() as session:
-            client = FleetClient(setup.routing(self._fleet), self, session, setup.options.worker_timeout)
+            client = setup.client(setup.routing(self._fleet), self, session)
             limits = read_limits(setup, self._metrics)
             app = create_app(setup, client, self, self._drain, self._metrics, limits, gather_metrics=self._pipe.ask)
             await serve(app, handover, limits, self._follow_coordinator(), self._drain, tls=setup.tls_files)

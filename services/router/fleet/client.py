@@ -15,6 +15,8 @@ from transom.services.router.fleet.convictions import REFUSED_FOR_SECONDS
 from transom.services.router.fleet.failover import Failover, Loss
 from transom.services.router.fleet.health import QUICK_POLL_SECONDS, Health, describe_fault
 from transom.services.router.fleet.members import Member, why_unavailable
+from transom.services.router.fleet.migration.moves import Moves
+from transom.services.router.fleet.migration.relay import Relay
 from transom.services.router.fleet.routing import Placement, Routing
 from transom.services.router.tracing import Trace
 
@@ -32,11 +34,17 @@ class FleetClient:
     """Makes the fleet look like one worker: a stream whose worker is lost goes on at another.
 
     Such a stream waits up to `failover_wait_seconds` for a worker that can take it. A stream whose reader falls behind
-    is cancelled, which frees its blocks, and goes on in the same way once the reader has caught up.
+    is cancelled, which frees its blocks, and goes on in the same way once the reader has caught up. With `migrates`,
+    a stream that its worker offers moves to another with its KV.
     """
 
     def __init__(
-        self, routing: Routing, health: Health, session: aiohttp.ClientSession, failover_wait_seconds: float
+        self,
+        routing: Routing,
+        health: Health,
+        session: aiohttp.ClientSession,
+        failover_wait_seconds: float,
+        migrates: bool = True,
     ) -> None:
         self.fleet = routing.fleet
         self._routing = routing
@@ -44,13 +52,17 @@ class FleetClient:
         self._session = session
         self._connections = Connections(session)
         self._failover_wait_seconds = failover_wait_seconds
+        self._migrates = migrates
+        self.fleet.on_leaving = self._connections.move_streams_off
+        self.fleet.on_removed = self._connections.stop_streams_on
         self._line_of_suspects = asyncio.Lock()
         self._lines_of_twins: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def generate(self, request: GenerateRequest, preferred: Member | None, trace: Trace, reader: Reader) -> None:
         """Generate one choice, and give `reader` each output once, however many workers it takes. Raises ApiError."""
-        request = request.model_copy(update={"request_id": trace.request_id})
+        request = request.model_copy(update={"request_id": trace.request_id, "can_move": self._migrates})
         failover = Failover(self._routing, request, preferred)
+        moves = Moves(self._routing, failover, trace.metrics.on_move)
         last_loss = ""  # once a worker is lost, every message about the request begins with that
         adapter_refusals = 0
         try:
@@ -59,8 +71,7 @@ class FleetClient:
                 placement = await self._wait_for_placement(failover, request.adapter, last_loss)
                 if placement.request.trial_tokens:
                     trace.metrics.trials.inc()
-                attempt = Attempt(placement, failover, reader)
-                await self._run(attempt, placement)
+                attempt = await Relay(self._run, failover, moves, reader, trace).run(placement)
                 if attempt.is_finished:
                     return
                 if attempt.failure is not None and attempt.failure.lacks_adapter:
@@ -72,14 +83,14 @@ class FleetClient:
                     await asyncio.sleep(QUICK_POLL_SECONDS)
                     continue
                 if attempt.failure is not None:
-                    last_loss = self._on_failure(attempt.failure, placement, failover)
+                    last_loss = self._on_failure(attempt.failure, attempt.placement, failover)
                 elif attempt.fault is not None:
                     problem = describe_fault(attempt.fault, self._session)
                     last_loss = f"the {attempt.worker.name} is gone: {problem}; "
                     failover.on_loss(_kind_of_loss(attempt), attempt.worker)
                 else:
                     failover.end()
-                    log.info("a stream pauses until its client has caught up", extra={"request_id": trace.request_id})
+                    log.info(_why_stopped(attempt), extra={"request_id": trace.request_id})
                     continue
                 await self._judge(failover, trace, last_loss)
                 if attempt.fault is not None:
@@ -155,7 +166,7 @@ class FleetClient:
             raise ApiError(502, f"{reason}; it is refused for {REFUSED_FOR_SECONDS:g} s", code="retries_exhausted")
         return failover.next_attempt()
 
-    async def _run(self, attempt: Attempt, placement: Placement) -> None:
+    async def _run(self, attempt: Attempt) -> None:
         """Run an attempt until it is over, and bring the fleet up to date with what that shows."""
         try:
             await self._connections.run(attempt)
@@ -163,9 +174,17 @@ class FleetClient:
                 self.fleet.on_failure(attempt.worker, describe_fault(attempt.fault, self._session))
         finally:
             # The workers' caches have changed, and the next turn may follow at once.
-            for member in (placement.generation, placement.prefiller):
+            for member in (attempt.worker, attempt.placement.prefiller):
                 if member.problem or self._routing.needs_events(member):
                     self._health.poll_soon(member)
+
+
+def _why_stopped(attempt: Attempt) -> str:
+    if attempt.has_moved_out:
+        return "a move has failed at its end, so the stream goes on from its tokens"
+    if attempt.worker.is_leaving:
+        return "a stream leaves a worker that has been removed, and goes on from its tokens"
+    return "a stream pauses until its client has caught up"
 
 
 def _kind_of_loss(attempt: Attempt) -> Loss:

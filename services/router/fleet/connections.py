@@ -8,11 +8,20 @@ from collections.abc import AsyncGenerator
 import aiohttp
 
 from transom.proto.capabilities import Capability
-from transom.proto.channel import CHANNEL_PATH, CancelStream, OpenStream, PackedTokens, StepOutputs, StreamOutput
+from transom.proto.channel import (
+    CHANNEL_PATH,
+    CancelStream,
+    MoveStream,
+    OpenStream,
+    PackedTokens,
+    StepOutputs,
+    StreamOutput,
+)
 from transom.proto.codec import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 from transom.proto.generate import Failure, FrameSplitter, GenerateRequest, KeepAlive, PromptScores, Token, frame
 from transom.services.router.fleet.attempt import Attempt
 from transom.services.router.fleet.health import WORKER_FAULTS
+from transom.services.router.fleet.members import Member
 
 # A worker that has left the fleet may live on, and would keep its channel alive for ever.
 IDLE_CHANNEL_SECONDS = 60.0
@@ -24,15 +33,30 @@ class Connections:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._channels: dict[str, Channel] = {}
+        self._attempts: set[Attempt] = set()
 
     async def run(self, attempt: Attempt) -> None:
         """Send the attempt's request, and return when it is over. Cancelling this cancels it on the worker."""
         worker = attempt.worker
-        assert worker.info is not None
-        if worker.info.can(Capability.CHANNEL):
-            await self._channel_to(worker.address).run(attempt)
-        else:
-            await _post_generate(self._session, attempt)
+        self._attempts.add(attempt)
+        try:
+            if attempt.request.can_move or (worker.info is not None and worker.info.can(Capability.CHANNEL)):
+                await self._channel_to(worker.address).run(attempt)
+            else:
+                await _post_generate(self._session, attempt)
+        finally:
+            self._attempts.remove(attempt)
+
+    def move_streams_off(self, member: Member) -> None:
+        """Ask a worker that is leaving to offer its streams. Those that it has yet to accept are asked for then."""
+        if member.address in self._channels:
+            self._channels[member.address].ask_for_offers()
+
+    def stop_streams_on(self, member: Member) -> None:
+        """End the attempts on a worker that has left, so that they go on at others."""
+        for attempt in self._attempts:
+            if attempt.worker is member:
+                attempt.is_over.set()
 
     def _channel_to(self, address: str) -> "Channel":
         if address not in self._channels or self._channels[address].is_closed:
@@ -51,7 +75,7 @@ class Channel:
         self._stream_ids = itertools.count()
         self._attempts: dict[int, Attempt] = {}
         self._last_used_at = time.monotonic()
-        # At most two frames for each attempt, and only until the worker has been silent for too long.
+        # At most three frames for each attempt, and only until the worker has been silent for too long.
         self._unsent = bytearray()
         # Those with tiles are encoded one at a time, when the socket has room. Other frames pass between them.
         self._unopened: dict[int, Attempt] = {}
@@ -78,6 +102,15 @@ class Channel:
             is_opened = self._unopened.pop(stream_id, None) is None
             if is_opened and not attempt.is_ended_by_worker:
                 self._send(frame(CancelStream(stream_id=stream_id)))
+
+    def ask_for_offers(self) -> None:
+        for stream_id, attempt in self._attempts.items():
+            if attempt.is_accepted:
+                self._ask_for_offer_if_leaving(stream_id, attempt)
+
+    def _ask_for_offer_if_leaving(self, stream_id: int, attempt: Attempt) -> None:
+        if attempt.request.can_move and attempt.worker.is_leaving:
+            self._send(frame(MoveStream(stream_id=stream_id)))
 
     def _send(self, data: bytes) -> None:
         self._unsent += data
@@ -152,6 +185,7 @@ class Channel:
             return
         if part.output is None:
             attempt.on_accepted()
+            self._ask_for_offer_if_leaving(part.stream_id, attempt)
         else:
             attempt.on_output(part.output)
 

@@ -33,6 +33,10 @@ class WorkerCounts(NamedTuple):
     """Of requests in quarantine, of which it has one at most."""
     losses: Count
     """How often a request has lost it."""
+    moving_bytes: Count
+    """The KV of the streams that are moving to it."""
+    moved_bytes: Count
+    """That of all which have ever arrived."""
 
 
 class Counts:

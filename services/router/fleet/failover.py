@@ -7,8 +7,10 @@ to continue. A request might itself be what kills workers, so the attempt after 
 from enum import Enum, auto
 from functools import cached_property
 
+from transom.proto.capabilities import Capability
 from transom.proto.generate import GenerateRequest, PromptScores
 from transom.proto.tokens import token_buffer
+from transom.proto.workers import WorkerInfo
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.quarantine import TRIAL_TOKENS, Casualty, Stage, Suspect, fingerprint
 from transom.services.router.fleet.routing import Placement, Routing
@@ -36,6 +38,7 @@ class Failover:
         self._request = request.model_copy(update={"reports_lost_context": True})
         self._preferred = preferred
         self._placement: Placement | None = None
+        self._info: WorkerInfo | None = None
         self._is_prefilling = False
         self._losses = 0
         self._runs: dict[Member, str] = {}
@@ -61,7 +64,7 @@ class Failover:
 
     def has_a_worker(self) -> bool:
         """Whether a generation worker could take it, though perhaps not before another trial has ended."""
-        return bool(self._routing.able_workers(self._next_request(), self._required_model()))
+        return bool(self._routing.able_workers(self.next_request(), self._required_model()))
 
     def awaits_twin(self) -> bool:
         """Whether another choice or a copy of this request is on trial."""
@@ -70,19 +73,25 @@ class Failover:
     def awaits_free_worker(self) -> bool:
         if self.suspect is None or not self._needs_trial():
             return False
-        return self._routing.is_every_worker_taken(self._next_request(), self._required_model(), self.suspect)
+        return self._routing.is_every_worker_taken(self.next_request(), self._required_model(), self.suspect)
 
     def next_attempt(self) -> Placement | None:
         """Place a request that goes on from the tokens so far. None if no worker can take it now."""
         if self.awaits_twin():
             return None
-        request = self._next_request()
-        return self._routing.place(request, self._preferred, self._required_model(), self._begin, self.suspect)
+        request = self.next_request()
+        placement = self._routing.place(request, self._preferred, self._required_model(), self._begin, self.suspect)
+        if placement is None or not request.can_move:
+            return placement
+        _, info = self.worker
+        if info.can(Capability.MIGRATION):
+            return placement
+        return placement._replace(request=placement.request.model_copy(update={"can_move": False}))
 
     def _needs_trial(self) -> bool:
         return self.suspect is not None and self.suspect.needs_trial()
 
-    def _next_request(self) -> GenerateRequest:
+    def next_request(self) -> GenerateRequest:
         progress = {
             "generated": self._generated.tobytes(),
             "score_prompt": self._request.score_prompt and not self._generated,
@@ -98,7 +107,8 @@ class Failover:
         assert placement.generation.info is not None
         self.attempts += 1
         self._placement = placement
-        self._model = placement.generation.info.model
+        self._info = placement.generation.info
+        self._model = self._info.model
         self._scores_in_attempt = 0
         self._is_prefilling = True
         placement.generation.counts.requests.add(1)
@@ -116,7 +126,31 @@ class Failover:
         self._holds_fingerprint = True
         self._fleet.fingerprints_on_trial.add(self.fingerprint)
 
+    def take_over(self, placement: Placement, info: WorkerInfo) -> None:
+        """Go on with an attempt to which the stream has moved, and which so needs no prefill."""
+        assert self._placement is None
+        self.attempts += 1
+        self._placement = placement
+        self._info = info
+        self._runs = {placement.generation: info.status.run}
+        placement.generation.counts.requests.add(1)
+
     # During an attempt
+
+    @property
+    def worker(self) -> tuple[Member, WorkerInfo]:
+        """Its generation worker, and that one's info as it began. A worker that drains soon answers no more polls."""
+        assert self._placement is not None and self._info is not None
+        return self._placement.generation, self._info
+
+    @property
+    def is_decoding(self) -> bool:
+        return self._placement is not None and not self._is_prefilling
+
+    @property
+    def length(self) -> int:
+        """That of the prompt and the tokens so far."""
+        return self._request.prompt_length + len(self._generated)
 
     def on_scores(self, scores: PromptScores) -> PromptScores:
         """Note what a worker has sent, and return it less any scores that an earlier attempt has delivered."""

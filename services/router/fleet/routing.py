@@ -158,6 +158,10 @@ class Routing:
             if member.can_run(request.adapter)
         ]
 
+    def best_of(self, members: list[Member], estimate: CacheEstimate) -> Member:
+        [best] = self._pick(members, estimate, count=1)
+        return best
+
     def is_every_worker_taken(self, request: GenerateRequest, model: dict[str, str] | None, suspect: Suspect) -> bool:
         """Whether a suspect has workers to go to, but must wait for another's trial to end or for a poll."""
         able = self.able_workers(request, model)

@@ -85,6 +85,7 @@ class Fleet:
         self.answers += 1
         member.last_answer = self.answers
         member.losses_at_last_answer = member.losses.total
+        member.moved_bytes_at_last_answer = member.counts.moved_bytes.total
         if status.is_draining:
             member.first.drained_run = status.run
         member.foreign_requests = max(0, status.requests - member.requests)

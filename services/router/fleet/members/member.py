@@ -47,6 +47,7 @@ class Member:
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
     losses_at_last_answer: int = 0
+    moved_bytes_at_last_answer: int = 0
     fallback_at: float | None = None
     """When it last reported that a remote prefill had failed."""
 
