@@ -156,10 +156,10 @@ class IncomingTransfer:
                 self._deadline.extend(now)
             case Refuse(reason=reason):
                 self.was_refused = True
-                self._fail(f"the context worker refused: {reason}", still_coming=())
+                self._fail(f"the sender refused: {reason}", still_coming=())
             case Aborted(posted=posted, reason=reason):
                 self._deadline.extend(now)
-                self._fail(f"the context worker aborted: {reason}", still_coming=posted)
+                self._fail(f"the sender aborted: {reason}", still_coming=posted)
             case _:
                 return self.cancel(f"unexpected {type(message).__name__}")
         self._move(Trigger.LAST_WORD)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from transom.proto.generate import Sampling
 from transom.proto.images import Tile
 from transom.proto.retention import Ranges
+from transom.proto.tokens import Tokens
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
@@ -38,6 +39,9 @@ class Constraint(Protocol):
 
     def expect_drafts(self, drafts: list[int]) -> None:
         """Straight after a step's last `advance`: the next step may verify these, or only the first of them."""
+
+    def catch_up(self, tokens: Tokens) -> None:
+        """Before the first step: take note of tokens that another worker has sampled."""
 
 
 class RemotePrefill(NamedTuple):

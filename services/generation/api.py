@@ -43,6 +43,8 @@ def add_stream_routes(worker: Worker, generator: TokenGenerator) -> None:
             try:
                 opening = read(await http_request.body())
                 cleanup.callback(opening.abandon)
+                if opening.request.can_move or opening.request.source:
+                    raise RejectedError("streams move only on a channel")
                 with suppress(TimeoutError):
                     async with asyncio.timeout(SECONDS_TO_REFUSE_BY_STATUS):
                         await opening.until_ready()
@@ -60,11 +62,11 @@ async def frames(generator: TokenGenerator, loop: StepLoop, opening: Opening) ->
     def emit(output: Output) -> None:
         # Pausing the stream instead would keep its blocks from others.
         if outputs.qsize() >= MOST_UNREAD_OUTPUTS:
-            end_stream()
+            handle.end()
             output = Failure(reason=f"the client reads too slowly: it is {MOST_UNREAD_OUTPUTS} tokens behind")
         outputs.put_nowait(output)
 
-    end_stream = opening.submit(generator, loop, SingleStreamOutlet(emit), 0)
+    handle = opening.submit(generator, loop, SingleStreamOutlet(emit), 0)
     loop.notify()
     try:
         while True:
@@ -85,5 +87,5 @@ async def frames(generator: TokenGenerator, loop: StepLoop, opening: Opening) ->
             if ends_stream(output):
                 return
     finally:
-        end_stream()
+        handle.end()
         loop.notify()

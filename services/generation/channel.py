@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Send
 
-from transom.proto.channel import CancelStream, OpenStream, PackedTokens, StepOutputs, StreamOutput
+from transom.proto.channel import CancelStream, MoveStream, OpenStream, PackedTokens, StepOutputs, StreamOutput
 from transom.proto.codec import Message, ProtocolError, decode
 from transom.proto.generate import (
     KEEP_ALIVE_SECONDS,
@@ -20,7 +20,7 @@ from transom.proto.generate import (
 )
 from transom.services.engine.loop import StepLoop
 from transom.services.generation.generator import TokenGenerator
-from transom.services.generation.opening import EndStream, Opening
+from transom.services.generation.opening import StreamHandle, Opening
 from transom.services.generation.outlet import PlainTokens
 from transom.services.generation.validation import RejectedError
 from transom.services.server.serving import Drain
@@ -47,7 +47,9 @@ class Channel:
         self._read_request = read_request
         # A stream is in the first while its request is being read, and then in the second.
         self._openings: dict[int, asyncio.Task[None]] = {}
-        self._streams: dict[int, EndStream] = {}
+        self._streams: dict[int, StreamHandle] = {}
+        self._to_offer: set[int] = set()
+        """Of the first, those that the router has asked to move."""
         self._parts: list[PackedTokens | StreamOutput] = []
         self._unsent = bytearray()
         self._has_unsent = asyncio.Event()
@@ -82,7 +84,7 @@ class Channel:
                 if self._is_closed:
                     return
                 for data in splitter.split(event.get("body", b"")):
-                    self._on_message(decode(data, OpenStream, CancelStream), tasks)
+                    self._on_message(decode(data, OpenStream, CancelStream, MoveStream), tasks)
                 if not event.get("more_body"):
                     self._close()
                     return
@@ -97,6 +99,10 @@ class Channel:
                 self._openings[stream_id] = tasks.create_task(self._open(stream_id, request))
             case CancelStream(stream_id=stream_id):
                 self._cancel(stream_id)
+            case MoveStream(stream_id=stream_id) if stream_id in self._streams:
+                self._streams[stream_id].offer()
+            case MoveStream(stream_id=stream_id) if stream_id in self._openings:
+                self._to_offer.add(stream_id)
 
     async def _open(self, stream_id: int, data: bytes) -> None:
         """Submit a request, or refuse it. This is a task, since a grammar can take long to compile."""
@@ -113,8 +119,11 @@ class Channel:
             self.send(stream_id, Failure(reason=f"the worker failed with {type(error).__name__}; its log has more"))
         else:
             self._streams[stream_id] = opening.submit(self._generator, self._loop, self, stream_id)
+            if stream_id in self._to_offer:
+                self._streams[stream_id].offer()
             self._loop.notify()
         del self._openings[stream_id]
+        self._to_offer.discard(stream_id)
 
     async def _accept(self, stream_id: int, opening: Opening) -> None:
         try:
@@ -130,9 +139,9 @@ class Channel:
         """Stop a stream, unless it has just ended by itself."""
         if stream_id in self._openings:
             self._openings.pop(stream_id).cancel()
+            self._to_offer.discard(stream_id)
         elif stream_id in self._streams:
-            end_stream = self._streams.pop(stream_id)
-            end_stream()
+            self._streams.pop(stream_id).end()
             self._loop.notify()
 
     def _add_part(self, part: PackedTokens | StreamOutput) -> None:

@@ -42,6 +42,7 @@ class ConstrainedStream:
         self._stream_id = stream_id
         self._stream: Stream | None = None
         self._has_been_late = False
+        self._is_asked_to_move = False
         self._waiting = asyncio.create_task(self._submit_when_ready(request))
 
     def end(self) -> None:
@@ -49,6 +50,11 @@ class ConstrainedStream:
         if self._stream is not None:
             self._generator.end(self._stream)
         self._matcher.close()
+
+    def offer(self) -> None:
+        self._is_asked_to_move = True
+        if self._stream is not None:
+            self._generator.offers.offer(self._stream, "asked")
 
     def send(self, stream_id: int, output: Output) -> None:
         if self._matcher.has_missed_step:
@@ -68,7 +74,7 @@ class ConstrainedStream:
             )
         self._has_been_late = True
         # Its KV is in this worker's cache, so no context worker is asked again.
-        progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False, "trial_tokens": 0}
+        progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False, "trial_tokens": 0, "source": None}
         self._waiting = asyncio.create_task(self._submit_when_ready(self._request.model_copy(update=progress)))
 
     async def _submit_when_ready(self, request: GenerateRequest) -> None:
@@ -81,4 +87,6 @@ class ConstrainedStream:
         now = time.monotonic()
         self._stream = self._generator.submit(request, self, self._stream_id, now, self._matcher, self._adapter)
         self._stream.has_sampled = self._has_been_late  # so that its TTFT is reported only once
+        if self._is_asked_to_move:
+            self.offer()
         self._loop.notify()

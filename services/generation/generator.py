@@ -13,13 +13,16 @@ from transom.services.engine.sequence import Chunk, Constraint, Sequence
 from transom.services.engine.stats import TtftStages
 from transom.services.engine.step import Sample, Samples
 from transom.services.engine.transfers.shapes import TRANSFER_CAPABILITIES
+from transom.services.generation.migration.offers import Offers
+from transom.services.generation.migration.source import MigrationSource
+from transom.services.generation.migration.target import MigrationTarget
 from transom.services.generation.outlet import Outlet
 from transom.services.generation.plain_streams import PlainStreams
 from transom.services.generation.receiver import KvReceiver
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
 from transom.services.models.adapters.adapter import Adapter
-from transom.transceiver.incoming import answer_unknown_transfer
+from transom.transceiver import incoming, outgoing
 from transom.transceiver.link import LinkAction, LinkEvent, Route
 
 log = logging.getLogger(__name__)
@@ -28,14 +31,20 @@ _NOT_FINITE = Failure(reason="the model's logits are not finite; try --dtype bfl
 
 
 class TokenGenerator:
-    """Runs streams on an engine. Its `receiver` fetches the KV of those that are prefilled remotely."""
+    """Runs streams on an engine. Its `receiver` fetches the KV of those that are prefilled remotely.
 
-    capabilities = (Capability.GENERATE, Capability.CHANNEL, *TRANSFER_CAPABILITIES)
+    A stream that is among its `offers` may move to another worker, and others may move here: see migration/.
+    """
+
+    capabilities = (Capability.GENERATE, Capability.CHANNEL, Capability.MIGRATION, *TRANSFER_CAPABILITIES)
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._streams: dict[Sequence, Stream] = {}
         self.receiver = KvReceiver(engine, self._streams.values(), self._fail)
+        self.offers = Offers(engine, self._streams)
+        self._source = MigrationSource(engine, self.offers, self.end)
+        self._target = MigrationTarget(engine, self._fail)
         self._plain = PlainStreams(engine.scheduler.decoding, engine.config.vocab_size)
 
     def _adapter_of(self, request: GenerateRequest) -> Adapter | None:
@@ -78,8 +87,12 @@ class TokenGenerator:
         stream = Stream(request, outlet, stream_id, prompt, sequence, engine.info.local_path, arrived_at=now)
         self._streams[sequence] = stream
         self._plain.watch_stop_tokens(stream)
-        self.receiver.prepare(stream)
+        self.offers.on_submitted(stream)
         engine.add(sequence, self)
+        if request.source is None:
+            self.receiver.prepare(stream)
+        else:
+            self._target.prepare(stream, request.source)
         return stream
 
     def end(self, stream: Stream) -> None:
@@ -89,25 +102,35 @@ class TokenGenerator:
             self._plain.forget(stream)
             self._engine.finish(stream.sequence)
             self.receiver.cancel(stream)
+            self._target.cancel(stream)
+            self.offers.forget(stream)
 
     @property
     def open_transfers(self) -> Mapping[Route, OpenTransfer]:
-        return self.receiver.receptions.by_route
+        return {**self.receiver.receptions.by_route, **self._target.receptions.by_route, **self._source.departures.by_route}
 
     def on_admitted(self, admission: Admission) -> None:
         self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
 
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
-        self.receiver.ask_context(self._streams[admission.sequence], admission.missing, now)
+        if self._target.has(admission.sequence):
+            self._target.on_blocks_quiet(admission.sequence, admission.missing, now)
+        else:
+            self.receiver.ask_context(self._streams[admission.sequence], admission.missing, now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
-        return self.receiver.on_link_event(event, now)
+        # Each sees it, since a lost peer can concern all.
+        parts = (self.receiver, self._target.receptions, self._source)
+        concerned = [part.on_link_event(event, now) for part in parts]
+        return any(concerned)
 
     def answer_unknown_transfer(self, event: LinkEvent) -> list[LinkAction]:
-        return answer_unknown_transfer(event)
+        return incoming.answer_unknown_transfer(event) + outgoing.answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
         self.receiver.receptions.on_tick(now)
+        self._target.on_tick(now)
+        self._source.on_tick(now)
 
     def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
         """Only the last stage gives anything that a stream can use."""
@@ -138,6 +161,8 @@ class TokenGenerator:
             stream = self._streams.get(sequence)
             if stream is not None:
                 self._take_sample(stream, other_samples.row(row, stream.request.sampling.top_logprobs), now)
+        self._source.after_step(now)
+        self.offers.after_step()
 
     def _take_sample(self, stream: Stream, sample: Sample, now: float) -> None:
         if not isfinite(sample.logprob):

@@ -1,9 +1,7 @@
 """Takes a router's request from its bytes to a running stream, whichever route it came by."""
 
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from transom.proto.codec import decode
@@ -18,13 +16,33 @@ from transom.services.generation.generator import TokenGenerator
 from transom.services.generation.grammars.matcher import Matcher
 from transom.services.generation.grammars.pool import GrammarPool
 from transom.services.generation.outlet import Outlet
+from transom.services.generation.stream import Stream
 from transom.services.generation.validation import check_request, find_adapter
 from transom.services.models.adapters.adapter import Adapter
 
-EndStream = Callable[[], None]
-"""Stops a stream at whatever stage it is in. Calling it again does nothing."""
 OpenTiles = WeakValueDictionary[tuple[int, bytes], Tile]
 """Those of open streams, by start and digest. Each choice of a request brings a copy, and only one is kept."""
+
+
+class StreamHandle(Protocol):
+    """What a route can do with a stream that it has submitted. It then notifies the loop."""
+
+    def end(self) -> None:
+        """Stop it at whatever stage it is in. Calling this again does nothing."""
+
+    def offer(self) -> None:
+        """Have it offered for moving, as soon as it decodes."""
+
+
+class _PlainHandle(NamedTuple):
+    generator: TokenGenerator
+    stream: Stream
+
+    def end(self) -> None:
+        self.generator.end(self.stream)
+
+    def offer(self) -> None:
+        self.generator.offers.offer(self.stream, "asked")
 
 
 class Opening(NamedTuple):
@@ -40,12 +58,12 @@ class Opening(NamedTuple):
         if self.matcher is not None:
             await self.matcher.until_ready()
 
-    def submit(self, generator: TokenGenerator, loop: StepLoop, outlet: Outlet, stream_id: int) -> EndStream:
+    def submit(self, generator: TokenGenerator, loop: StepLoop, outlet: Outlet, stream_id: int) -> StreamHandle:
         """Start the stream; the caller then notifies the loop. If its grammar is refused only now, `outlet` is told."""
         if self.matcher is not None:
-            return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id, self.adapter).end
+            return ConstrainedStream(generator, loop, self.request, self.matcher, outlet, stream_id, self.adapter)
         stream = generator.submit(self.request, outlet, stream_id, time.monotonic(), adapter=self.adapter)
-        return partial(generator.end, stream)
+        return _PlainHandle(generator, stream)
 
     def abandon(self) -> None:
         if self.matcher is not None:

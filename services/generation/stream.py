@@ -35,5 +35,10 @@ class Stream:
     transfer_seconds: float | None = None
     """The part of a committed transfer that its prefill did not overlap."""
 
+    # For moving it to another worker.
+    ticket: int | None = None
+    """Set once it has been offered."""
+    late_handovers: int = 0
+
     def emit(self, output: Output) -> None:
         self.outlet.send(self.id, output)

@@ -34,6 +34,8 @@ class Lease:
     """How far steps may go without `grow`: to the end of the tables' blocks, or to the next snapshot."""
     next_boundary: int = 0
     """The next value of `written` at which `advance` has work to do, such as when a block fills or leaves a window."""
+    kept_length: int | None = None
+    """The windows at this length stay in the tables when `written` passes it."""
 
     # For the prefix tree: see publishing.py.
     last_node: Node | None = None
@@ -72,6 +74,15 @@ class Lease:
     def publishable(self) -> int:
         """How many of the written tokens have a key. One that looks ahead may still be waiting for its last token."""
         return min(self.written, self.keys.keyed_tokens)
+
+    @property
+    def pages(self) -> int:
+        return sum(len(table.pages) for table in self.tables)
+
+    def keep_windows_of(self, length: int | None) -> None:
+        """Free no block that is in a window at this length or later. With None, the next `advance` catches up."""
+        self.kept_length = length
+        self.next_boundary = 0
 
     def stop_at_snapshot(self, start: int, end: int) -> int:
         """Cut the tokens from `start` up to `end` short, if a snapshot is to be taken between them."""

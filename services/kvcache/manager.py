@@ -221,6 +221,25 @@ class CacheManager:
         lease.allocated_tokens = min([lease.allocated_tokens, *lease.snapshot_lengths])
         return lease.allocated_tokens
 
+    def follow(self, lease: Lease, tokens: int) -> bool:
+        """Give a lease that a peer is filling the blocks for a greater length, in place of those that have left it.
+
+        The peer's sequence has grown meanwhile. Returns whether there were enough available pages.
+        """
+        for group, live in enumerate(self.layout.live_blocks(tokens)):
+            self._release_blocks_before(group, lease.tables[group], live.start)
+        pages = self.pages_to_reach(lease, tokens, with_scratch=False)
+        if pages > self.arena.available_pages:
+            return False
+        self.tree.evict_until_free(pages)
+        self.arena.line_up(pages)
+        self._allocate(lease, tokens, with_scratch=False)
+        # It will not pass through the lengths that were chosen at its start.
+        lease.prompt_end = None
+        lease.snapshot_lengths = []
+        lease.is_received = False
+        return True
+
     @property
     def takes_snapshots(self) -> bool:
         return self._snapshots is not None
@@ -314,6 +333,8 @@ class CacheManager:
         # Publishing comes first, so that the tree can keep the blocks that are about to leave their windows.
         if self._allows_reuse:
             self._publisher.publish(lease)
+        if lease.kept_length is not None:
+            live_blocks = self.layout.live_blocks(min(written, lease.kept_length))
         for group, live in enumerate(live_blocks):
             self._release_blocks_before(group, lease.tables[group], live.start)
         if lease.scratch_pages:

@@ -89,7 +89,7 @@ class Admitter:
         new_block = slice(start, start + block_size)
         for each in self._queues.waiting:
             if each.pages_to_start > 0 and each.tokens[new_block] == sequence.tokens[new_block]:
-                each.pages_to_start -= _allocated_pages(sequence)
+                each.pages_to_start -= sequence.allocated.pages
         self.reconsider()
 
     def admit(self, now: float) -> list[Admission]:
@@ -147,7 +147,7 @@ class Admitter:
             return False
         admitted = self._queues.running + self._queues.receiving
         younger = [each for each in admitted if each.arrival > sequence.arrival]
-        their_pages = sum(_allocated_pages(each) + self._pages_reserved_for(each) for each in younger)
+        their_pages = sum(each.allocated.pages + self._pages_reserved_for(each) for each in younger)
         return 0 < self._pages_short(sequence) <= their_pages
 
     # Places and transfer slots
@@ -324,7 +324,7 @@ class Admitter:
         )
 
     def _pages_reserved_for(self, sequence: Sequence) -> int:
-        return self._pages_still_needed(sequence, _allocated_pages(sequence))
+        return self._pages_still_needed(sequence, sequence.allocated.pages)
 
     def _pages_still_needed(self, sequence: Sequence, allocated_pages: int) -> int:
         """How many more pages the sequence needs to get through the tokens that it has now."""
@@ -334,7 +334,3 @@ class Admitter:
         if spans and (sequence.lease is None or sequence.scheduled_tokens < spans[-1].stop):
             pages = max(pages, layout.prefill_pages(spans[-1].stop, sequence.indivisible.longest, has_scratch=False))
         return max(0, pages - allocated_pages)
-
-
-def _allocated_pages(sequence: Sequence) -> int:
-    return sum(len(table.pages) for table in sequence.allocated.tables)

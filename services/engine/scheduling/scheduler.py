@@ -134,6 +134,14 @@ class Scheduler:
             return sequence.uncomputed_tokens
         return len(sequence.tokens) - int(self.decoding.accepted[sequence.slot])
 
+    def shortest_stop(self, sequence: Sequence) -> int:
+        """The least length at which a sequence of the decode batch can be stopped, with the steps in flight."""
+        return int(self.decoding.scheduled[sequence.slot]) + 1
+
+    def stop_at(self, sequence: Sequence, length: int) -> None:
+        """Run a sequence of the decode batch only until it has this many tokens. It keeps its slot and its blocks."""
+        self.decoding.final_lengths[sequence.slot] = length
+
     def requeue(self, sequence: Sequence) -> None:
         """Free a sequence's blocks and put it back in its place in line, to be prefilled locally."""
         self._free(sequence)

@@ -84,12 +84,14 @@ class Matcher:
         # The masks of the step's later rows hold only along the drafts that they were computed for.
         is_as_drafted = token == next(self._step_drafts, None)
         self._masked_rows = self._masked_rows - 1 if is_as_drafted else 0
-        self._masks = []
-        self._drafts = []
-        self._is_answered.clear()
-        self._may_step.clear()
-        self._ask(token)
+        self._ask_after(token)
         return None
+
+    def catch_up(self, tokens: Tokens) -> None:
+        self.tokens.extend(tokens)
+        if self._fault is None and not self._is_free:
+            for token in tokens:
+                self._ask_after(token)
 
     def expect_drafts(self, drafts: list[int]) -> None:
         if not self._is_free:
@@ -122,6 +124,14 @@ class Matcher:
 
     def let_step_go(self) -> None:
         self._may_step.set()
+
+    def _ask_after(self, token: int) -> None:
+        """The tokens of one turn of the event loop are one question, which only the last one's mask answers."""
+        self._masks = []
+        self._drafts = []
+        self._is_answered.clear()
+        self._may_step.clear()
+        self._ask(token)
 
     def _go_on_freely(self) -> None:
         # The cause is not logged, since it can quote the schema.
