@@ -20,7 +20,7 @@ from transom.proto.generate import (
 )
 from transom.services.engine.loop import StepLoop
 from transom.services.generation.generator import TokenGenerator
-from transom.services.generation.opening import StreamHandle, Opening
+from transom.services.generation.opening import Opening, StreamHandle
 from transom.services.generation.outlet import PlainTokens
 from transom.services.generation.validation import RejectedError
 from transom.services.server.serving import Drain

@@ -74,7 +74,12 @@ class ConstrainedStream:
             )
         self._has_been_late = True
         # Its KV is in this worker's cache, so no context worker is asked again.
-        progress = {"generated": self._matcher.tokens.tobytes(), "remote_prefill": False, "trial_tokens": 0, "source": None}
+        progress = {
+            "generated": self._matcher.tokens.tobytes(),
+            "remote_prefill": False,
+            "trial_tokens": 0,
+            "source": None,
+        }
         self._waiting = asyncio.create_task(self._submit_when_ready(self._request.model_copy(update=progress)))
 
     async def _submit_when_ready(self, request: GenerateRequest) -> None:

@@ -107,7 +107,11 @@ class TokenGenerator:
 
     @property
     def open_transfers(self) -> Mapping[Route, OpenTransfer]:
-        return {**self.receiver.receptions.by_route, **self._target.receptions.by_route, **self._source.departures.by_route}
+        return {
+            **self.receiver.receptions.by_route,
+            **self._target.receptions.by_route,
+            **self._source.departures.by_route,
+        }
 
     def on_admitted(self, admission: Admission) -> None:
         self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
