@@ -60,6 +60,7 @@ def _plan(clock, seed):
     kind, mixes_precisions = divmod(seed // SEEDS_OF_A_KIND, 2)
     is_sharded = seed % FIRST_DRAFTING_SEED >= FIRST_SHARDED_SEED
     shape = random_shape(clock, mixes_precisions, CACHES[kind % len(CACHES)], is_sharded, seed >= FIRST_DRAFTING_SEED)
+    shape.is_earlier_release = True
     world = random_world(clock, shape)
     _scatter(world, add_client, 24)
     _scatter(world, add_fault, clock.random.randrange(7))
@@ -94,6 +95,7 @@ def _check_rest(world):
             or member.requests
             or member.queued_tokens
             or member.has_trial
+            or member.counts.moving_bytes.total
         )
     assert not world.fleet.fingerprints_on_trial
 

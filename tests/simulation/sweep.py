@@ -10,6 +10,7 @@ import time
 import traceback
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 MOST_CPU_SECONDS = 60
 """A seed that takes longer has found an endless loop."""
@@ -62,7 +63,7 @@ def _outcome_of(simulate, seed):
         return simulate(seed)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{error!r}, in {place.name} at {os.path.basename(place.filename)}:{place.lineno}"
+        return f"{error!r}, in {place.name} at {Path(place.filename).name}:{place.lineno}"
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
