@@ -37,6 +37,7 @@ SERVER_WEIGHTS = {
     routes.post_to_router: 8,
     routes.odd_path_to_router: 1,
     routes.change_adapters: 1,
+    routes.change_workers: 1,
     wire.post_to_adapters: 1,
     wire.post_to_generate: 2,
     wire.post_to_channel: 1,

@@ -8,7 +8,6 @@ converts and checks it.
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
-from urllib.parse import urlsplit
 
 import click
 from click.core import ParameterSource
@@ -19,6 +18,7 @@ from transom.proto.workers import RoleName
 from transom.services.cli.config_file import ConfigFile, Setting
 from transom.services.engine.options import WorkerOptions
 from transom.services.server.options import Options
+from transom.services.server.sockets import is_http_url
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -37,20 +37,12 @@ class Url(click.ParamType[str]):
     name = "url"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not _is_http_url(value):
+        if not is_http_url(value):
             self.fail(f"{value!r} is not a URL such as http://127.0.0.1:8001", param, ctx)
         return value.rstrip("/")
 
     def split_envvar_value(self, rv: str) -> Sequence[str]:
         return rv.replace(",", " ").split()
-
-
-def _is_http_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 class Assignment(click.ParamType[tuple[str, str]]):

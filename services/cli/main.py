@@ -104,13 +104,15 @@ transom.add_command(_worker_command("generation", "Start a generation worker, wh
     multiple=True,
     help="A context worker's URL. A DNS name may stand for several workers. Can be repeated.",
 )
-@option("generation_url", type=Url(), multiple=True, required=True, help="The same for generation workers.")
+@option("generation_url", type=Url(), multiple=True, help="The same for generation workers.")
 @flags_for(ServerOptions, RouterOptions)
 def router(model: str, context_url: tuple[str, ...], generation_url: tuple[str, ...], **flags: Any) -> None:
     """Start the router, which serves the OpenAI API."""
     exit_on_sigterm()
     options = parse_flags(RouterOptions, flags)
     server = _server_options(flags)
+    if not generation_url and server.cluster_token is None:
+        raise click.UsageError("Missing option '--generation-url'. To add workers later, give a --cluster-token.")
     worker_urls: dict[RoleName, list[str]] = {"context": list(context_url), "generation": list(generation_url)}
     run_router(model, worker_urls, server, options, _open_listener(server))
 

@@ -250,6 +250,8 @@ class Engine:
             remote_prefill_failures=stats.remote_prefill_failures,
             token_seconds=stats.prefill_token.seconds,
             decode_seconds=stats.decode_step.seconds,
+            prefill_seconds=stats.prefill_seconds,
+            decode_share=scheduler.decode_share(),
             transfer_seconds=stats.transfer_tail.seconds,
             pool_bytes=arena.page_count * self.page_bytes,
             active_bytes=(arena.page_count - arena.available_pages) * self.page_bytes,

@@ -87,6 +87,7 @@ class Stats:
         self.migrated_bytes = 0
         """What it has sent of streams, also of those that then stayed."""
         self.device_seconds = 0.0
+        self.prefill_seconds = 0.0
         # Routers choose between local and remote prefill by these three.
         self.prefill_token = MovingAverage()
         self.decode_step = MovingAverage()
@@ -100,6 +101,9 @@ class Stats:
             self.prefilled_tokens += step.prompt_tokens
         if step.prefill_tokens >= _FEWEST_PREFILL_TOKENS:
             self.prefill_token.add(seconds, step.tokens)
+            # Its decodes would have taken a step in any case.
+            has_decodes = step.tokens > step.prefill_tokens
+            self.prefill_seconds += max(0.0, seconds - self.decode_step.seconds) if has_decodes else seconds
         elif step.tokens and not step.chunks:
             self.decode_step.add(seconds)
 

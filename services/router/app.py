@@ -9,8 +9,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from transom import __version__
+from transom.proto.reset import RESET_PATH
 from transom.services.router.adapters.keeper import Keeper
 from transom.services.router.adapters.routes import AdapterRoutes
+from transom.services.router.admin.orders import Admin
+from transom.services.router.admin.routes import AdminRoutes
 from transom.services.router.api.anthropic.errors import error_body
 from transom.services.router.api.anthropic.routes import AnthropicRoutes, is_anthropic_path
 from transom.services.router.api.frontend import Frontend
@@ -40,6 +43,7 @@ def create_app(
     setup: RouterSetup,
     client: FleetClient,
     keeper: Keeper,
+    admin: Admin,
     drain: Drain,
     metrics: RouterMetrics,
     limits: ReadLimits,
@@ -58,9 +62,11 @@ def create_app(
     frontend = Frontend(setup.model, client, options.max_queued_requests, options.sse_keep_alive, fetcher, image_memory)
     openai_routes = OpenAIRoutes(frontend)
     openai_routes.add_get_routes(app)
-    fleet_routes = AdapterRoutes(frontend, keeper).post_routes()
+    admin_routes = AdminRoutes(frontend, admin)
+    admin_routes.add_query_routes(app)
+    fleet_routes = AdapterRoutes(frontend, keeper).post_routes() | admin_routes.post_routes()
     add_post_routes(app, openai_routes.post_routes() | AnthropicRoutes(frontend).post_routes() | fleet_routes)
-    return _with_middleware(app, metrics, setup, limits, fleet_routes.keys())
+    return _with_middleware(app, metrics, setup, limits, {*fleet_routes, RESET_PATH})
 
 
 def read_limits(setup: RouterSetup, metrics: RouterMetrics) -> ReadLimits:

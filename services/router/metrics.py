@@ -4,13 +4,16 @@ import asyncio
 import collections
 from bisect import bisect_left
 from itertools import product
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from transom.proto.migration import MoveCause
+from transom.proto.workers import RoleName
 from transom.services.router.fleet.migration.moves import Outcome
 from transom.services.server.http import LATENCY_BUCKETS
+
+FleetChange = Literal["added", "removed", "role_by_request", "role_by_balancer", "cache_reset"]
 
 ROUTE_LABELS = {
     "/v1/completions": "completions",
@@ -64,6 +67,12 @@ class RouterMetrics:
         self.convictions = self._counter("quarantine_convictions", "Requests under which a second worker died.")
         self.queued = self._gauge("requests_queued", "Requests that wait for their first token.")
         self.workers_ready = self._gauge("workers_ready", "Workers that can get requests.", "role")
+        self.fleet_changes = self._counter("fleet_changes", "What this router has done to workers.", "change")
+        for change in get_args(FleetChange):
+            self.fleet_changes.labels(change)
+        self.role_pressure = self._gauge("role_pressure", "How full --balance-roles finds a role's workers.", "role")
+        for role in get_args(RoleName):
+            self.role_pressure.labels(role)
         self.adapters = self._gauge("adapters_served", "LoRA adapters that requests can name.")
         self._adapter_requests = self._counter("adapter_requests", "Requests for a LoRA adapter.", "adapter")
         self._adapter_requests.labels(OTHER_ADAPTERS)

@@ -36,6 +36,12 @@ class RouterOptions(Options):
         description="Prompts with up to this many uncached tokens skip the context worker; 0 always asks one. "
         "auto decides from measured costs and queues.",
     )
+    balance_roles: bool = Field(
+        False, description="Change workers' roles as the load shifts between prompts and replies."
+    )
+    balance_itl: float | None = Field(
+        None, gt=0, le=3600, description="For --balance-roles: the seconds of a decode step at which a worker is full."
+    )
     worker_timeout: float = Field(
         10.0, ge=3, description="Seconds of silence after which the router gives up on a worker."
     )
@@ -140,6 +146,12 @@ class RouterOptions(Options):
             _check_certificate(self.ssl_certfile, self.ssl_keyfile)
         elif self.ssl_keyfile is not None:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self
+
+    @model_validator(mode="after")
+    def _itl_is_for_balancing(self) -> Self:
+        if self.balance_itl is not None and not self.balance_roles:
+            raise ValueError("--balance-itl needs --balance-roles")
         return self
 
     @property

@@ -11,6 +11,8 @@ from transom.services.models.config import read_spec, read_stop_tokens
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.spec import ModelSpec
 from transom.services.router.adapters.keeper import AdapterKeeper
+from transom.services.router.admin.administrator import Administrator
+from transom.services.router.admin.upkeep import keep_fleet
 from transom.services.router.api_servers.coordinator import serve_with_api_servers
 from transom.services.router.app import add_gauges, create_app, read_limits
 from transom.services.router.fleet.health import HealthChecker
@@ -103,5 +105,6 @@ async def _serve_alone(setup: RouterSetup, listener: socket.socket) -> None:
         client = setup.client(routing, health, session)
         limits = read_limits(setup, metrics)
         keeper = AdapterKeeper(fleet, health, session, setup.server.lora_modules)
-        app = create_app(setup, client, keeper, drain, metrics, limits)
-        await serve(app, listener, limits, keeper.run(), drain, tls=setup.tls_files)
+        admin = Administrator(fleet, health, session, metrics, setup.server.drain_timeout)
+        app = create_app(setup, client, keeper, admin, drain, metrics, limits)
+        await serve(app, listener, limits, keep_fleet(keeper, admin, setup.options), drain, tls=setup.tls_files)

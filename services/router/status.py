@@ -35,7 +35,7 @@ def add_status_routes(app: FastAPI, model: ServedModel, fleet: Fleet, why_unread
             "status": _overall_status(why_unready(), troubles),
             "degraded": troubles,
             "adapters": [_describe_adapter(entry, fleet) for _, entry in sorted(fleet.adapters.items())],
-            "workers": [_describe_worker(worker) for worker in fleet.workers],
+            "workers": [describe_worker(worker) for worker in fleet.workers],
         }
 
 
@@ -62,9 +62,10 @@ def _describe_adapter(entry: AdapterEntry, fleet: Fleet) -> dict[str, Any]:
     return {"name": entry.name, "path": entry.path, "digest": entry.digest.hex(), "workers": len(holders)}
 
 
-def _describe_worker(worker: Member) -> dict[str, Any]:
+def describe_worker(worker: Member) -> dict[str, Any]:
     description = {"role": worker.role} | _describe(worker.replicas)
     if worker.info is not None:
+        description["role_changes"] = worker.status.role_changes
         description["capabilities"] = worker.info.effective_capabilities
         description["kv_cache_dtype"] = worker.info.kv_cache_dtype
         description["transfer_dtype"] = worker.info.transfer_dtype

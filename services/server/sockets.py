@@ -1,8 +1,9 @@
-"""A server's listening socket."""
+"""A server's listening socket, and its URL."""
 
 import ipaddress
 import os
 import socket
+from urllib.parse import urlsplit
 
 from transom import TransomError
 
@@ -27,6 +28,14 @@ def os_error_text(error: Exception) -> str:
     if number is not None and number > 0:
         return os.strerror(number)
     return str(error)
+
+
+def is_http_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def url_of(listener: socket.socket, has_tls: bool = False) -> str:

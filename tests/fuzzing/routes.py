@@ -7,6 +7,12 @@ from fuzzing.bodies import JSON_SCALARS, WELL_FORMED, random_body
 from fuzzing.mutations import TEXTS, mutated, odd_size
 
 GET_PATHS = ["/", "/health", "/live", "/metrics", "/cluster_info", "/openapi.json", "/v1/models", "/v1/models/"]
+FLEET_ROUTES = [
+    ("POST", "/workers"),
+    ("DELETE", "/workers"),
+    ("POST", "/workers/role"),
+    ("POST", "/reset_prefix_cache"),
+]
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop", "error")
 MOST_ERROR_BYTES = 16 << 10
 
@@ -46,6 +52,28 @@ def change_adapters(rng, service):
     listed = [model["id"] for model in service.http.get("/v1/models").json()["data"]]
     answer = service.http.post("/v1/completions", content=json.dumps({"model": name, "prompt": "a", "max_tokens": 1}))
     assert answer.is_success == (name in listed or not name), answer.text
+
+
+def change_workers(rng, service):
+    """An order about the context worker, which is then put back. The router connects to a URL, so its host stays."""
+    url = service.worker_urls["context"]
+    tail = rng.choice(["", "", "/" + rng.choice(TEXTS) * min(odd_size(rng), 3000)])
+    method, path = rng.choice(FLEET_ROUTES)
+    fields = {} if method == "DELETE" else {"role": rng.choice(["context", "generation"])}
+    data = json.dumps((mutated(rng, fields, JSON_SCALARS) if rng.random() < 0.5 else fields) | {"url": url + tail})
+    query = rng.choice([{}, {}, {"url": url + tail[:3000]}, {"reset_external": rng.choice(TEXTS)}])
+    yield method, path, query, data
+    response = service.http.request(method, path, params=query, content=data)
+    if not response.is_success:
+        _check_refusal(response)
+        return
+    listed = {worker["url"] for worker in service.workers()}
+    for stray in listed.difference(service.worker_urls.values()):
+        service.http.delete("/workers", params={"url": stray}).raise_for_status()
+    if url not in listed:
+        service.post("/workers", url=url).raise_for_status()
+    service.post("/workers/role", url=url, role="context").raise_for_status()
+    assert {worker["role"]: worker["url"] for worker in service.workers() if worker["ready"]} == service.worker_urls
 
 
 def odd_path_to_router(rng, service):

@@ -111,6 +111,17 @@ class Scheduler:
         not_decoding = self.waiting + self.receiving + self.prefilling
         return now - min((sequence.waiting_since for sequence in not_decoding), default=now)
 
+    def decode_share(self) -> float:
+        """How much of the pool or of the batch, whichever is fuller, is taken by the sequences that are decoding."""
+        decoding = [len(sequence.tokens) for sequence in self.running if sequence.slot is not None]
+        if not decoding:
+            return 0.0
+        # Sequences that wait for a context worker hold blocks too, but are no sign of too few generation workers.
+        others = sum(len(sequence.tokens) for sequence in self.receiving + self.prefilling)
+        arena = self.cache.arena
+        pool_share = (1 - arena.available_pages / arena.page_count) * sum(decoding) / (sum(decoding) + others)
+        return max(pool_share, len(decoding) / self.limits.sequences)
+
     def advance(self, sequence: Sequence, computed_tokens: int) -> None:
         """Record that this many tokens have their KV in place, after a chunk or a committed transfer."""
         self.cache.advance(sequence.allocated, computed_tokens)

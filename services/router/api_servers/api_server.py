@@ -10,6 +10,8 @@ import uvloop
 from prometheus_client.metrics_core import Metric
 
 from transom.services.router.adapters.changes import Load, Unload
+from transom.services.router.admin.orders import Order
+from transom.services.router.api.bodies import Json
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
 from transom.services.router.api_servers.replication import Change, MirroredFleet
 from transom.services.router.api_servers.shared_counts import SharedCounts
@@ -47,7 +49,7 @@ def _beat(heartbeats: Count) -> None:
 
 
 class ApiServer:
-    """To the rest of its process it is the workers' `Health` and the `Keeper`, both of which are the coordinator's."""
+    """To the rest of its process it is the `Health`, the `Keeper` and the `Admin`, which are the coordinator's."""
 
     def __init__(self, setup: RouterSetup, counts: SharedCounts, pipe: Pipe) -> None:
         self._setup = setup
@@ -67,12 +69,18 @@ class ApiServer:
         refusal: ApiError | None = await self._pipe.ask(change)
         return refusal
 
+    async def carry_out(self, order: Order) -> Json | ApiError:
+        outcome: Json | ApiError = await self._pipe.ask(order)
+        return outcome
+
     async def serve(self, handover: Handover) -> None:
         setup = self._setup
         async with setup.worker_session() as session:
             client = setup.client(setup.routing(self._fleet), self, session)
             limits = read_limits(setup, self._metrics)
-            app = create_app(setup, client, self, self._drain, self._metrics, limits, gather_metrics=self._pipe.ask)
+            app = create_app(
+                setup, client, self, self, self._drain, self._metrics, limits, gather_metrics=self._pipe.ask
+            )
             await serve(app, handover, limits, self._follow_coordinator(), self._drain, tls=setup.tls_files)
 
     async def _follow_coordinator(self) -> None:

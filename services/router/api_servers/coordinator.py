@@ -17,6 +17,9 @@ from prometheus_client.metrics_core import Metric
 from transom import TransomError
 from transom.services.router.adapters.changes import Load, Unload
 from transom.services.router.adapters.keeper import AdapterKeeper
+from transom.services.router.admin.administrator import Administrator
+from transom.services.router.admin.orders import Order
+from transom.services.router.admin.upkeep import keep_fleet
 from transom.services.router.api_servers.api_server import run_api_server
 from transom.services.router.api_servers.messages import BeginDrain, PollSoon, Readiness
 from transom.services.router.api_servers.replication import Change, Convicted, Lost, PublishedFleet
@@ -104,8 +107,9 @@ class Coordinator:
         self._fleet = PublishedFleet(setup.spec.identity(), counts, self._publish)
         self._health: HealthChecker
         self._keeper: AdapterKeeper
+        self._admin: Administrator
         self._drain = Drain(setup.server.drain_timeout)
-        # Only the gauges of the whole router and this process's own use of the machine are ever above 0.
+        # Only the metrics of the whole router and this process's own use of the machine are ever above 0.
         self._metrics = RouterMetrics()
         add_gauges(self._metrics, self._fleet)
         ProcessCollector(registry=self._metrics.registry)
@@ -118,7 +122,9 @@ class Coordinator:
         async with self._setup.worker_session() as session, asyncio.TaskGroup() as tasks:
             self._health = HealthChecker(self._setup.routing(self._fleet), session, self._setup.worker_urls)
             self._keeper = AdapterKeeper(self._fleet, self._health, session, self._setup.server.lora_modules)
-            polling = tasks.create_task(self._keeper.run())
+            drain_timeout = self._setup.server.drain_timeout
+            self._admin = Administrator(self._fleet, self._health, session, self._metrics, drain_timeout)
+            polling = tasks.create_task(keep_fleet(self._keeper, self._admin, self._setup.options))
             listening = [
                 tasks.create_task(pipe.listen(self._on_message, answer=self._answer)) for pipe in self._pipes.values()
             ]
@@ -212,9 +218,13 @@ class Coordinator:
         else:
             self._health.poll_soon(member)
 
-    async def _answer(self, change: Load | Unload | None = None) -> object:
+    async def _answer(self, change: Load | Unload | Order | None = None) -> object:
         """A change is published before it is answered, so every API server knows of it before its client does."""
-        return await (self._gather_metrics() if change is None else self._keeper.change(change))
+        if change is None:
+            return await self._gather_metrics()
+        if isinstance(change, Load | Unload):
+            return await self._keeper.change(change)
+        return await self._admin.carry_out(change)
 
     # Metrics
 

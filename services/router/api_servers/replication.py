@@ -34,6 +34,14 @@ class Lost(NamedTuple):
     problem: str
 
 
+class RemovalBegan(NamedTuple):
+    worker: MemberKey
+
+
+class RemovalFinished(NamedTuple):
+    worker: MemberKey
+
+
 class CacheChanged(NamedTuple):
     worker: MemberKey
     page: CachePage
@@ -59,7 +67,8 @@ class Convicted(NamedTuple):
     now: float
 
 
-Change = Discovered | Answered | Lost | CacheChanged | AdaptersListed | AdaptersServed | ModelSwitched | Convicted
+_WorkerChange = Answered | Lost | RemovalBegan | RemovalFinished | CacheChanged | AdaptersListed
+Change = _WorkerChange | Discovered | AdaptersServed | ModelSwitched | Convicted
 
 
 class PublishedFleet(Fleet):
@@ -84,6 +93,14 @@ class PublishedFleet(Fleet):
     def on_failure(self, member: Member, problem: str) -> None:
         super().on_failure(member, problem)
         self._publish(Lost(member.key, problem))
+
+    def begin_removal(self, worker: Member) -> None:
+        super().begin_removal(worker)
+        self._publish(RemovalBegan(worker.key))
+
+    def finish_removal(self, worker: Member) -> None:
+        super().finish_removal(worker)
+        self._publish(RemovalFinished(worker.key))
 
     def on_cache_page(self, member: Member, page: CachePage) -> None:
         super().on_cache_page(member, page)
@@ -148,6 +165,10 @@ class MirroredFleet(Fleet):
                 member.losses_at_last_answer = change.losses
             case Lost():
                 super().on_failure(member, change.problem)
+            case RemovalBegan():
+                self.begin_removal(member)
+            case RemovalFinished():
+                self.finish_removal(member)
             case CacheChanged():
                 self.on_cache_page(member, change.page)
             case AdaptersListed():

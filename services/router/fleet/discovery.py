@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+from collections.abc import Collection
 from urllib.parse import urlsplit
 
 RESOLVE_SECONDS = 2.0
@@ -13,13 +14,35 @@ class Discovery:
 
     def __init__(self, urls: list[str]) -> None:
         self._addresses_by_url = {url: [url] for url in urls}
+        self._left_out: set[str] = set()
+        """Addresses that are not workers, though a name has them."""
+
+    def __len__(self) -> int:
+        return len(self._addresses_by_url)
+
+    def addresses_of(self, url: str) -> list[str]:
+        """Those of a URL that it has been given."""
+        return self._addresses_by_url.get(url, [])
+
+    def add(self, url: str, addresses: list[str]) -> None:
+        self._addresses_by_url[url] = addresses
+        self._left_out.difference_update(addresses)
+
+    def remove(self, url: str) -> None:
+        self._addresses_by_url.pop(url, None)
+
+    def leave_out(self, addresses: Collection[str]) -> None:
+        """Pass these over for as long as a name has them. After that, an address may well be a new worker's."""
+        self._left_out.update(addresses)
+        self._forget_unlisted()
 
     def workers(self) -> dict[str, str]:
         """Map each worker's address to the URL to show for it: the given one, if that stands for this worker alone."""
         shown_urls = {}
         for url, addresses in self._addresses_by_url.items():
             for address in addresses:
-                shown_urls[address] = url if len(addresses) == 1 else address
+                if address not in self._left_out:
+                    shown_urls[address] = url if len(addresses) == 1 else address
         return shown_urls
 
     async def resolve(self) -> None:
@@ -27,8 +50,12 @@ class Discovery:
         urls = list(self._addresses_by_url)
         answers = await asyncio.gather(*(look_up(url) for url in urls))
         for url, addresses in zip(urls, answers, strict=True):
-            if addresses:
+            if addresses and url in self._addresses_by_url:  # It may have been removed meanwhile.
                 self._addresses_by_url[url] = addresses
+        self._forget_unlisted()
+
+    def _forget_unlisted(self) -> None:
+        self._left_out &= {address for addresses in self._addresses_by_url.values() for address in addresses}
 
 
 async def look_up(url: str) -> list[str]:

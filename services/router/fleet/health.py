@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -61,8 +61,9 @@ class HealthChecker:
         self._routing = routing
         self._fleet = routing.fleet
         self._session = session
-        self._discoveries = {role: Discovery(role_urls) for role, role_urls in urls.items()}
+        self.discoveries = {role: Discovery(role_urls) for role, role_urls in urls.items()}
         self._pollers: dict[Member, _Poller] = {}
+        self._tasks = asyncio.TaskGroup()
         self._started_at = time.monotonic()
         self._has_been_ready = False
         self._logged_model: dict[str, str] | None = None
@@ -86,18 +87,32 @@ class HealthChecker:
 
     async def run(self) -> None:
         """Follow the workers as they come and go, until cancelled."""
-        async with asyncio.TaskGroup() as tasks:
+        async with self._tasks:
             while True:
-                await asyncio.gather(*(discovery.resolve() for discovery in self._discoveries.values()))
-                self._update_members()
-                self._update_pollers(tasks)
+                await asyncio.gather(*(discovery.resolve() for discovery in self.discoveries.values()))
+                self.follow_discoveries()
                 await asyncio.sleep(RESOLVE_SECONDS)
 
+    def follow_discoveries(self) -> None:
+        """Have a member and a poller for each worker that is listed now. Call it only while `run` runs."""
+        self._update_members()
+        self._update_pollers()
+
+    async def refresh(self, members: Collection[Member]) -> None:
+        """Poll these now, and wait a little for those that were alive to answer."""
+        answers = self._fleet.answers
+        for member in members:
+            self.poll_soon(member)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while any(member.info and member.last_answer <= answers for member in members):  # noqa: ASYNC110
+                    await asyncio.sleep(QUICK_POLL_SECONDS / 10)
+
     def _update_members(self) -> None:
-        for role, discovery in self._discoveries.items():
+        for role, discovery in self.discoveries.items():
             self._fleet.set_members(role, discovery.workers())
 
-    def _update_pollers(self, tasks: asyncio.TaskGroup) -> None:
+    def _update_pollers(self) -> None:
         members = {member for member in self._fleet.members if not member.is_out_of_bounds}
         for member in self._pollers.keys() - members:
             self._pollers.pop(member).task.cancel()
@@ -105,7 +120,7 @@ class HealthChecker:
                 log.info("%s worker at %s: it has left", member.role, member.address)
         for member in members - self._pollers.keys():
             is_due = asyncio.Event()
-            task = tasks.create_task(self._keep_polling(member, is_due, tasks))
+            task = self._tasks.create_task(self._keep_polling(member, is_due))
             self._pollers[member] = _Poller(task, is_due)
 
     def _is_awaited(self, member: Member) -> bool:
@@ -114,12 +129,12 @@ class HealthChecker:
             return False
         return time.monotonic() - self._started_at < STARTUP_SECONDS
 
-    async def _keep_polling(self, member: Member, is_due: asyncio.Event, tasks: asyncio.TaskGroup) -> None:
+    async def _keep_polling(self, member: Member, is_due: asyncio.Event) -> None:
         """Poll one worker, and log each change in its health. One that is awaited is polled quickly and quietly."""
         logged_problem = member.problem
         while True:
             is_due.clear()
-            listing = member.listing
+            listing, role = member.listing, member.role
             try:
                 await self._poll(member)
             except WORKER_FAULTS as error:
@@ -127,10 +142,14 @@ class HealthChecker:
             if member.index:
                 member.has_answered = True  # A replica is listed once it has loaded, so start-up waits for one poll.
             elif member.listing != listing:
-                self._update_pollers(tasks)
+                self._update_pollers()
                 for refused in (replica for replica in member.replicas if replica.is_out_of_bounds):
                     _log_health(refused)
 
+            if member.index == 0 and member.role != role:
+                log.info("%s worker at %s: it is now a %s worker", role, member.url, member.role)
+                for replica in member.replicas[1:]:
+                    self.poll_soon(replica)
             self._log_switch_of_model()
             if not self._is_awaited(member) and member.problem != logged_problem:
                 logged_problem = member.problem

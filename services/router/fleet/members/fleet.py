@@ -32,6 +32,8 @@ class Fleet:
         self.counts = counts or Counts()
         self.contexts: list[Member] = []
         self.generations: list[Member] = []
+        self._listed: dict[RoleName, dict[str, Member]] = {"context": {}, "generation": {}}
+        """Each worker by the role under which it is listed, and by its address."""
         self.answers = 0
         """How many polls have been answered."""
         self.convictions = Convictions()
@@ -54,21 +56,41 @@ class Fleet:
         return self.contexts if role == "context" else self.generations
 
     def find(self, key: MemberKey) -> Member | None:
-        role, _, address = key
-        return next((member for member in self.of_role(role) if member.address == address and member.key == key), None)
+        listed_role, worker_address, address = key
+        worker = self._listed[listed_role].get(worker_address)
+        return worker and next((replica for replica in worker.replicas if replica.address == address), None)
 
     def set_members(self, role: RoleName, urls: Mapping[str, str]) -> None:
-        """Replace the workers of a role, given their URLs by address. Those that stay keep their state."""
-        known = {member.address: member for member in self.of_role(role) if member.index == 0}
-        members = []
+        """Replace the workers that are listed under a role, given their URLs by address.
+
+        Those that stay keep their state. One that is being removed stays until `finish_removal`.
+        """
+        known = self._listed[role]
+        listed = self._listed[role] = {}
         for address, url in urls.items():
-            member = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
-            member.url = url
-            members += member.replicas
-        self.of_role(role)[:] = members
-        for departed in known.values():
-            self._retire(departed.replicas)
+            listed[address] = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
+            listed[address].url = url
+        for address, unlisted in known.items():
+            if unlisted.is_leaving:
+                listed[address] = unlisted
+            else:
+                self._retire(unlisted.replicas)
+        self._sort_by_role()
         self._update_readiness()
+
+    def begin_removal(self, worker: Member) -> None:
+        """Give a worker no more requests, and have its streams move."""
+        worker.is_being_removed = True
+        self._update_readiness()
+        for replica in worker.replicas:
+            self.on_leaving(replica)
+
+    def finish_removal(self, worker: Member) -> None:
+        del self._listed[worker.listed_role][worker.address]
+        self._retire(worker.replicas)
+        self._sort_by_role()
+        for replica in worker.replicas:
+            self.on_removed(replica)
 
     def on_info(self, member: Member, info: WorkerInfo, now: float) -> None:
         """The worker has answered a poll."""
@@ -79,7 +101,9 @@ class Fleet:
         if status.run != member.run:
             member.forget_cache()
         has_new_replicas = member.index == 0 and self._follow_listing(member, info)
+        has_new_role = member.index == 0 and self._follow_role(member, info)
         member.info = _for_requests(info)
+        member.answered_at = now
         member.adapters_in_slots = status.adapters_in_slots
         member.has_answered = True
         self.answers += 1
@@ -90,8 +114,9 @@ class Fleet:
             member.first.drained_run = status.run
         member.foreign_requests = max(0, status.requests - member.requests)
         member.foreign_tokens = max(0, status.queued_tokens - member.queued_tokens)
-        is_as_before = before and (before.status.run, before.status.is_draining) == (status.run, status.is_draining)
-        if has_new_replicas or not is_as_before:
+        if has_new_replicas or has_new_role:
+            self._sort_by_role()
+        if has_new_replicas or has_new_role or before is None or _standing(before) != _standing(info):
             self._update_readiness()
 
     def on_failure(self, member: Member, problem: str) -> None:
@@ -121,6 +146,15 @@ class Fleet:
         self.served_model = model
         self._judge_members()
 
+    def usable_generations(self) -> list[tuple[Member, WorkerInfo]]:
+        """The workers that would be ready if theirs were the identity that is served."""
+        return [
+            (member, info)
+            for member in self.generations
+            if member.index == 0 and not member.lost_replica and not member.is_leaving
+            if (info := member.info) and not info.status.is_draining and not self._own_fault("generation", info)
+        ]
+
     def longest_request(self) -> int | None:
         """The highest `max_model_len` of a ready generation worker, or None if none is ready."""
         return max((info.max_model_len for _, info in ready(self.generations)), default=None)
@@ -133,13 +167,12 @@ class Fleet:
     def _follow_listing(self, first: Member, info: WorkerInfo) -> bool:
         """Have a member for each replica that a worker lists, and return whether they are new, as after a restart."""
         listing = Listing(info.status.run, info.other_replicas) if info.other_replicas else None
-        members = self.of_role(first.role)
-        if listing == first.listing or first not in members:
+        if listing == first.listing or self.find(first.key) is not first:
             return False
         replicas = [first]
         for index, address in enumerate(info.other_replicas, start=1):
             url = replica_url(first.address, address)
-            replica = Member(first.role, url, url, self.counts.for_new_worker(), index=index)
+            replica = Member(first.listed_role, url, url, self.counts.for_new_worker(), index=index)
             replica.replicas = replicas
             replica.first = first
             fault = why_out_of_bounds(first.address, address)
@@ -148,32 +181,40 @@ class Fleet:
                 replica.problem = f"refused: {fault}"
             replicas.append(replica)
 
-        start = members.index(first)
-        members[start : start + len(first.replicas)] = replicas
         self._retire(first.replicas[1:])
         first.replicas = replicas
         first.listing = listing
         return True
+
+    def _follow_role(self, worker: Member, info: WorkerInfo) -> bool:
+        """Take the word of a worker whose role has changed, by whoever's doing. Return whether that is news."""
+        worker.has_changed_role |= info.status.role_changes > 0
+        # A worker that is listed under both roles has a member for each.
+        is_listed_twice = all(worker.address in listed for listed in self._listed.values())
+        is_believed = worker.has_changed_role and info.can(Capability.ROLE_CHANGE) and not is_listed_twice
+        role_before = worker.role
+        worker.role = info.role if is_believed else worker.listed_role
+        return worker.role != role_before
+
+    def _sort_by_role(self) -> None:
+        self.contexts.clear()
+        self.generations.clear()
+        for listed in self._listed.values():
+            for worker in listed.values():
+                for replica in worker.replicas:
+                    replica.role = worker.role
+                self.of_role(worker.role).extend(worker.replicas)
 
     def _retire(self, members: list[Member]) -> None:
         for member in members:
             self.counts.retire(member.counts)
 
     def _update_readiness(self) -> None:
-        models = [info.model for _, info in self._usable_generations()]
+        models = [info.model for _, info in self.usable_generations()]
         if models and self.served_model not in models:
             self.switch_model(max(models, key=models.count))
         else:
             self._judge_members()
-
-    def _usable_generations(self) -> list[tuple[Member, WorkerInfo]]:
-        """The workers that would be ready if theirs were the identity that is served."""
-        return [
-            (member, info)
-            for member in self.generations
-            if member.index == 0 and not member.lost_replica
-            if (info := member.info) and not info.status.is_draining and not self._own_fault("generation", info)
-        ]
 
     def _judge_members(self) -> None:
         # Generation workers first: a context worker is compared with those that are ready.
@@ -183,6 +224,10 @@ class Fleet:
             lost = member.lost_replica
             if member.info.status.is_draining:
                 member.problem = "it is draining"
+            elif member.is_leaving:
+                member.problem = "it is being removed"
+            elif member.index and member.first.has_changed_role and member.info.role != member.role:
+                member.problem = "it is changing its role"
             elif lost:
                 member.problem = f"its replica {lost.index} is lost: {lost.problem}"
             else:
@@ -199,8 +244,11 @@ class Fleet:
     def _own_fault(self, role: RoleName, info: WorkerInfo) -> str | None:
         """Why a worker cannot serve in that role, whatever the other workers are."""
         needed = _NEEDED_FOR_ROLE[role]
+        # One that can change its role lists the capabilities of both.
+        if info.role != role and (info.can(Capability.ROLE_CHANGE) or not info.can(needed)):
+            return f"role is {info.role}, not {role}"
         if not info.can(needed):
-            return f"role is {info.role}, not {role}" if info.role != role else f"capabilities do not include {needed}"
+            return f"capabilities do not include {needed}"
         from_config = {name: value for name, value in info.model.items() if name not in ("dtype", "weights")}
         return difference(self._model_identity, from_config)
 
@@ -208,7 +256,7 @@ class Fleet:
         fault = difference(self.served_model or {}, generation.model)
         if fault is None:
             return None
-        serving = (member.url for member, info in self._usable_generations() if info.model == self.served_model)
+        serving = (member.url for member, info in self.usable_generations() if info.model == self.served_model)
         return f"{fault}, which {next(serving, 'this router')} serves"
 
     def _pairing_fault(self, context: WorkerInfo) -> str | None:
@@ -219,6 +267,11 @@ class Fleet:
             if fault is None:
                 break
         return fault
+
+
+def _standing(info: WorkerInfo) -> tuple[str, bool, RoleName]:
+    """All in an answer that can change whether its worker is ready."""
+    return info.status.run, info.status.is_draining, info.role
 
 
 def _for_requests(info: WorkerInfo) -> WorkerInfo:

@@ -10,7 +10,7 @@ from transom.services.router.fleet.counts import Count, WorkerCounts
 from transom.services.router.fleet.members.adapters import NO_ADAPTERS, HeldAdapters
 
 MemberKey = tuple[RoleName, str, str]
-"""A worker's role and address, and the address of one of its replicas."""
+"""The role under which a worker is listed, its address, and the address of one of its replicas."""
 
 
 class CachePage(NamedTuple):
@@ -33,19 +33,23 @@ class Listing(NamedTuple):
 class Member:
     """One worker or replica, as of its last answer and of the requests that this router has sent it since."""
 
-    role: RoleName
+    listed_role: RoleName
+    """The one under which the router was given its worker."""
     address: str
     """Where the router connects."""
     url: str
     """What users see. It is the host name that they gave, unless that name has several workers."""
     counts: WorkerCounts
     """The load that this router has put on it, which is always current."""
+    role: RoleName = field(init=False)
+    """The one that it has now."""
     info: WorkerInfo | None = None
     problem: str | None = "it has not answered yet"
     """Why it gets no requests. None when it is ready."""
     has_answered: bool = False
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
+    answered_at: float = 0.0
     losses_at_last_answer: int = 0
     moved_bytes_at_last_answer: int = 0
     fallback_at: float | None = None
@@ -67,6 +71,8 @@ class Member:
     drained_run: str | None = None
     """The last of its runs that was seen draining."""
     is_being_removed: bool = False
+    has_changed_role: bool = False
+    """In any of its runs. Until then, another role than the listed one is a mistake in the list."""
 
     # The load that other routers have put on it.
     foreign_requests: int = 0
@@ -81,12 +87,13 @@ class Member:
     adapters_in_slots: tuple[bytes, ...] = ()
 
     def __post_init__(self) -> None:
+        self.role = self.listed_role
         self.replicas = [self]
         self.first = self
 
     @property
     def key(self) -> MemberKey:
-        return self.role, self.first.address, self.address
+        return self.listed_role, self.first.address, self.address
 
     @property
     def name(self) -> str:

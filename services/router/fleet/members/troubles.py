@@ -17,7 +17,7 @@ def why_unavailable(fleet: Fleet, adapter: bytes = BASE) -> str:
         for member in fleet.generations
         if member.index == 0
     )
-    return f"no generation worker is ready ({problems})"
+    return f"no generation worker is ready ({problems or 'the router has none'})"
 
 
 def degradations(fleet: Fleet, now: float) -> list[str]:
