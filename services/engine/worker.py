@@ -97,6 +97,8 @@ class Worker:
         )
         self._step_limit = seat.step_limit
         self.drain = seat.drain
+        self.on_drain: Callable[[], None] = lambda: None
+        """It is called on the event loop, soon after the drain has begun."""
         self.checkpoint = task.checkpoint
         self.replicas = seat.replicas
         registry = self.registry = CollectorRegistry()
@@ -145,7 +147,13 @@ class Worker:
             tasks.create_task(self.siblings.converse(self.loop))
             tasks.create_task(self._step_limit.enforce(self.loop))
             tasks.create_task(self._adapters.keep_dropping_spares())
+            tasks.create_task(self._notice_drain())
             await self._runtime.drive(self.loop)
+
+    async def _notice_drain(self) -> None:
+        await self.drain.until_begun()
+        self.on_drain()
+        self.loop.notify()
 
     def _create_app(self, registry: CollectorRegistry, collector: WorkerCollector) -> FastAPI:
         registry.register(collector)

@@ -229,7 +229,7 @@ def _load_stack(
 
     spec = stage.spec
     is_uncut = stage.is_last and stage.layers_of_every_token > spec.last_cache_writer
-    end = stage.whole_layers.stop if is_uncut else spec.last_cache_writer
+    end = stage.layers_of_every_token if is_uncut else spec.last_cache_writer
     sublayers: list[Sublayer[Array]] = [_take_positions] if spec.learned_positions and stage.is_first else []
     for loader in islice(loaders, end - stage.layers.start):
         sublayers += [*tap_before(loader.index), *loader.whole()]
@@ -238,8 +238,9 @@ def _load_stack(
     sublayers += tap_before(end)
     if is_uncut:
         assert features is not None
+        later = [sublayer for loader in loaders for sublayer in loader.whole()] if stage.has_head else []
         read = features.after(_load_final_reader(spec, residual)) if stage.has_final_norm else None
-        return UncutStack(sublayers, read)
+        return UncutStack(sublayers, later, read, features.taps.final_state)
     last_writer = next(loaders)
     front = last_writer.front()
     return LayerStack(sublayers, front, _load_ending(spec, last_writer, loaders) if stage.has_head else None)

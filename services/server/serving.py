@@ -57,6 +57,11 @@ class Drain:
         if self._began_at is None:
             self._began_at = time.monotonic()
 
+    async def until_begun(self) -> None:
+        """It polls, since a drain begins in a signal handler or on another thread."""
+        while not self.has_begun:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
     @property
     def has_begun(self) -> bool:
         return self._began_at is not None

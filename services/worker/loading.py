@@ -13,6 +13,7 @@ def load_worker(seat: Seat) -> Worker:
     roles = Roles(worker.engine)
     if roles.generator is not None:
         add_stream_routes(worker, roles.generator)
+    worker.on_drain = roles.drain
     add_role_route(worker, roles, seat.server)
     worker.registry.register(RoleCollector(roles))
     return worker

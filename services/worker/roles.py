@@ -25,6 +25,7 @@ class Roles:
     def __init__(self, engine: Engine) -> None:
         """Give the engine its roles. One whose info says `why_role_is_fixed` gets only those that it needs."""
         self._engine = engine
+        self._is_draining = False
         can_change = not engine.info.why_role_is_fixed
         self.generator = TokenGenerator(engine) if can_change or self.current == "generation" else None
         self.sender = KvSender(engine) if can_change or self.current == "context" else None
@@ -59,3 +60,16 @@ class Roles:
         info = self._engine.info
         status = info.status.model_copy(update={"role_changes": self.changes + 1})
         self._engine.info = info.model_copy(update={"role": role, "status": status})
+        assert self.generator is not None
+        if self._is_draining:
+            return
+        if role == "context":
+            self.generator.offers.offer_all("role")
+        else:
+            self.generator.offers.stop_offering()
+
+    def drain(self) -> None:
+        """Offer every stream to the routers from now on, whatever the role. The caller then notifies the step loop."""
+        self._is_draining = True
+        if self.generator is not None:
+            self.generator.offers.offer_all("drain")

@@ -1,6 +1,7 @@
 """Sizes two workers as they would size themselves, but without weights or a device."""
 
 from itertools import compress
+from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from transom.proto.precision import link_dtype
 from transom.proto.workers import RoleName
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.startup import sizing
+from transom.services.engine.startup.fixed_role import makes_only_kv, why_role_is_fixed
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.speculation.finding import check_speculation, find_drafter
 from transom.services.kvcache.layout import Layout
@@ -159,9 +161,13 @@ def _worker_figures(role: RoleName, worker: _Worker, server: ServerOptions) -> P
         "staging_bytes": capacity.staging.size_bytes,
     }
     slots = server.max_loras if options.enable_lora or server.lora_modules else 0
-    adapter_bytes = sizing.adapter_bytes_by_rank(spec, options, slots, role == "context")
+    why_fixed = why_role_is_fixed(spec, options, role)
+    kv_only = makes_only_kv(role, why_fixed)
+    adapter_bytes = sizing.adapter_bytes_by_rank(spec, options, slots, kv_only)
+    weights = sizing.weight_bytes_by_rank(spec, options, kv_only, drafter)
+    weights_for_kv = sizing.weight_bytes_by_rank(spec, options, kv_only=True, drafter=drafter)
     ranks = []
-    for rank, weight_bytes in enumerate(sizing.weight_bytes_by_rank(spec, options, role == "context", drafter)):
+    for rank, weight_bytes in enumerate(weights):
         stage = degrees.place_of(rank).stage
         ranks.append(
             {
@@ -181,6 +187,8 @@ def _worker_figures(role: RoleName, worker: _Worker, server: ServerOptions) -> P
     return {
         **sizes,
         "enable_expert_parallel": options.enable_expert_parallel,
+        "why_role_is_fixed": why_fixed or None,
+        "decoding_weight_bytes": max(map(sub, weights, weights_for_kv)),
         "max_prompt_tokens": longest - 1,
         "ranks": ranks,
     }

@@ -24,6 +24,7 @@ def print_tables(plan: Plan, is_default_size: bool) -> None:
     console.print(
         _describe_cache(plan, is_default_size),
         "\n".join([_describe_memory(plan), *_describe_drafter(plan["drafter"]), *_describe_adapters(plan)]),
+        _describe_roles(plan),
         _groups_table(plan),
         "\n".join([*remarks, longest, scratch]),
         _lengths_table(plan),
@@ -66,6 +67,15 @@ def _describe_drafter(drafter: Plan | None) -> list[str]:
 def _describe_adapters(plan: Plan) -> list[str]:
     most = max(rank["adapter_bytes"] for rank in plan["generation"]["ranks"])
     return [f"Slots for adapters take {_format_size(most)} more, by --max-loras and --max-lora-rank."] if most else []
+
+
+def _describe_roles(plan: Plan) -> str:
+    why_fixed = {role: plan[role]["why_role_is_fixed"] for role in _ROLES}
+    lines = [f"The {role} worker cannot change role: {why}." for role, why in why_fixed.items() if why]
+    if not why_fixed["context"]:
+        size = _format_size(plan["context"]["decoding_weight_bytes"])
+        lines.append(f"With --fixed-role, a rank that only prefills would leave out up to {size} of the weights.")
+    return "\n".join(lines)
 
 
 def _groups_table(plan: Plan) -> Table:

@@ -104,7 +104,7 @@ class ModelRunner:
         sampler: Sampler | None,
         most_sequences: int,
     ) -> None:
-        """Only the first rank of a generation worker has a `sampler`."""
+        """Only the first rank has a `sampler`, and not in a worker that only makes KV."""
         self.pool = pool
         """(pages, bytes of a page)"""
         self.views = [view_of(pool, group, dtype) for group in layout.groups]

@@ -91,18 +91,23 @@ class UncutStack(Generic[Array]):
     """The last stage's layers, where a head needs every token's state from beyond the last write to the cache."""
 
     sublayers: list[Sublayer[Array]]
+    later: list[Sublayer[Array]]
+    """Those after the last feature."""
     read: Reader[Array] | None
     """With the final norm. None if neither the features nor any output row need it."""
+    is_read_tapped: bool
 
     def __call__(self, residual: Any, extra: Array | None, batch: Batch[Any], pools: Sequence[Array]) -> Any:
         step = Pass(batch, pools, extra)
         update = None
         for sublayer in self.sublayers:
             update = sublayer(residual, update, step)
-        if self.read is None:
-            return None
-        hidden: Any = self.read(residual, update)
         rows = batch.output_rows
+        if self.read is None or not (len(rows) or self.is_read_tapped):
+            return None
+        for sublayer in self.later:
+            update = sublayer(residual, update, step)
+        hidden: Any = self.read(residual, update)
         if len(rows) == 0:
             return None
         is_every_row_in_order = batch.decodes == len(rows) == len(residual)

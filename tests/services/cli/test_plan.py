@@ -169,6 +169,20 @@ def test_a_context_worker_that_takes_shorter_prompts_is_pointed_out(plan):
     assert re.search(r"The context worker takes prompts of only 1,02\d tokens", shown)
 
 
+def test_a_context_worker_has_all_the_weights_unless_its_role_is_fixed(plan):
+    config = hf.LlamaConfig(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
+    plain, fixed = (plan(config, lengths=(), for_context={"fixed_role": on}) for on in (False, True))
+    [whole], [lean] = plain["context"]["ranks"], fixed["context"]["ranks"]
+    assert whole == plain["generation"]["ranks"][0]
+    head_and_last_mlp = 2 * 64 * (config.vocab_size + 3 * 96)
+    assert (
+        whole["weight_bytes"] - lean["weight_bytes"] == plain["context"]["decoding_weight_bytes"] == head_and_last_mlp
+    )
+    assert "would leave out up to 3.941 MiB" in " ".join(plan(config, as_json=False, lengths=()).split())
+    shown = " ".join(plan(config, as_json=False, lengths=(), context_parallel_size=2).split())
+    assert "The generation worker cannot change role: it has --context-parallel-size" in shown
+
+
 def test_slots_for_adapters_count_only_once_they_are_asked_for(plan):
     config = hf.LlamaConfig(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
     [without], [with_slots] = (plan(config, lengths=(), enable_lora=on)["generation"]["ranks"] for on in (False, True))

@@ -41,7 +41,7 @@ def stages_of(partition):
 
 def on_loaded_ranks(model, function, role="generation", **options):
     """What `function` makes of each rank's LoadedRank, from the first stage to the last."""
-    options = WorkerOptions(**DEFAULTS | {"backend": "torch"} | options)
+    options = WorkerOptions(**DEFAULTS | {"backend": "torch", "fixed_role": True} | options)
     task = Task(role, find_checkpoint(str(model), None), options)
 
     def run_rank(meeting):

@@ -30,7 +30,7 @@ CASES = [("gemma3", "draft_model"), ("gemma3", "eagle3"), ("qwen3-next", "mtp")]
 
 
 def started(model, role="generation", **options):
-    return Side(None, role, model, **{"backend": "torch"} | options)
+    return Side(None, role, model, **{"backend": "torch", "fixed_role": True} | options)
 
 
 def test_what_cannot_draft_on_this_worker_is_refused_before_it_loads(tiny, tmp_path, drafter_case, monkeypatch):
