@@ -16,9 +16,11 @@ serve: install
 	@exec $(BIN)/transom serve $(MODEL) $(OPTIONS)
 
 test: install
+	@.ci/valkey
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not wide"
 
 test-all: install
+	@.ci/valkey
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 compat-check: install

@@ -18,6 +18,8 @@ services:
     deploy: !reset null
   namespaces:
     extends: { file: compose.yaml, service: namespaces }
+  valkey:
+    extends: { file: compose.yaml, service: valkey }
   prometheus:
     extends: { file: compose.yaml, service: prometheus }
   grafana:

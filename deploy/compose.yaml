@@ -30,6 +30,7 @@ x-worker: &worker
   environment:
     <<: *environment
     UCX_NET_DEVICES: ${UCX_NET_DEVICES:-eth0}
+    TRANSOM_KV_STORE:
   deploy:
     resources:
       reservations:
@@ -72,6 +73,29 @@ services:
     shm_size: 2gb
     network_mode: none
     restart: unless-stopped
+
+  # A store for KV: TRANSOM_KV_STORE=valkey://valkey docker compose -f deploy/compose.yaml --profile store up
+  valkey:
+    image: valkey/valkey:9.1.0
+    profiles: [store]
+    restart: unless-stopped
+    # volatile-ttl evicts what expires soonest, which is what was used longest ago, and retained KV last.
+    command:
+      - valkey-server
+      - --maxmemory
+      - ${STORE_SIZE:-8gb}
+      - --maxmemory-policy
+      - volatile-ttl
+      - --save
+      - ""
+      - --protected-mode
+      - "no"
+      - --requirepass
+      - ${STORE_PASSWORD:-}
+    environment:
+      REDISCLI_AUTH: ${STORE_PASSWORD:-}
+    healthcheck:
+      test: [CMD, valkey-cli, -e, ping]
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -33,6 +33,7 @@ with tempfile.TemporaryDirectory() as name:
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert Path(run(python, "-c", "import transom; print(transom.__file__)", cwd=folder)).is_relative_to(folder)
     assert len(list(packages.glob("transom/services/router/text/templates/built_in/*.jinja"))) == 2
+    run(python, "-c", "import transom.connector, transom.services.kvstore.valkey", cwd=folder)
 
     model, prompt = build_checkpoint("gemma3", folder / "model"), random_prompt(50)
     with served(model, *TINY, command=[folder / "env/bin/transom"], cwd=folder) as service:

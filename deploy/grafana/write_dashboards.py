@@ -24,6 +24,10 @@ def accepted_among(metric):
     return {"{{instance}}": f"{accepted} / clamp_min({rate(metric, 'instance')}, 1e-9)"}
 
 
+def store_entries(operation):
+    return {"{{outcome}}": rate(f'kv_store_entries_total{{operation="{operation}"}}', "outcome")}
+
+
 SENDING = rate("kv_transfer_seconds_total", "instance")
 MOVED, SAVED = 'kv_transfer_bytes_total{role="generation"}', 'kv_transfer_saved_bytes_total{role="generation"}'
 USED = 'sum by (role, instance) (transom_kv_pool_bytes{{state="{}"}}) / sum by (role, instance) (transom_kv_pool_bytes)'
@@ -101,6 +105,15 @@ DASHBOARDS = {
             {"{{instance}} {{direction}}": rate("stream_migrations_total", "instance, direction")},
         ),
         ("Bytes moved", "Bps", {"{{instance}}": rate("stream_migration_bytes_total", "instance")}),
+    ],
+    "store": [
+        ("Store answers", "short", {WORKER: "transom_kv_store_reachable"}),
+        ("Lookups", "ops", store_entries("exists")),
+        ("Reads", "ops", store_entries("get")),
+        ("Writes", "ops", store_entries("put")),
+        ("Bytes", "Bps", {"{{direction}}": rate("kv_store_bytes_total", "direction")}),
+        ("Calls, p95", "s", {"{{operation}}": quantile(0.95, "kv_store_call", "le, operation") + " > 0"}),
+        ("Bytes that wait to be written", "bytes", {WORKER: "transom_kv_store_unwritten_bytes"}),
     ],
     "speculation": [
         ("Drafts", "ops", {"{{outcome}}": rate("speculative_tokens_total", "outcome")}),

@@ -36,6 +36,13 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "Context workers keep failing {{ $labels.instance }}. Its log says why." }
+      - alert: TransomStoreFails
+        expr: >-
+          transom_kv_store_reachable == 0
+          or sum without (operation, outcome) (rate(transom_kv_store_entries_total{outcome=~"error|damaged"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "The KV store is down, full or corrupt for {{ $labels.instance }}. Its log says which." }
       - alert: TransomRequestKillsWorkers
         expr: increase(transom_quarantine_convictions_total[15m]) > 0
         labels: { severity: critical }

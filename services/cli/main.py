@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import click
@@ -27,6 +28,7 @@ from transom.services.cli.imports import import_transformers_without_torch, with
 from transom.services.cli.roles import WorkerSettings, run_router, run_worker
 from transom.services.cli.sigterm import exit_on_sigterm
 from transom.services.engine.options import Share, WorkerOptions
+from transom.services.kvstore.settings import DEFAULT_TIMEOUT, StoreSettings
 from transom.services.router.options import RouterOptions
 from transom.services.server.cluster_token import with_token_from_file
 from transom.services.server.logs import set_up_logging
@@ -153,26 +155,32 @@ def plan(
 @option("api_key", multiple=True, help="The router's API key.")
 @option("cluster_token", help="The workers' cluster token.")
 @option("cluster_token_file", metavar="PATH", help="Read the cluster token from this file.")
+@option("kv_store", metavar="URL", help="A KV store to check too, from here.")
+@option("kv_store_timeout", default=str(DEFAULT_TIMEOUT), metavar="NUMBER", help="Seconds that a call of it may take.")
 @flags_for()
 def doctor(
     router_url: str | None,
     context_url: tuple[str, ...],
     generation_url: tuple[str, ...],
     api_key: tuple[str, ...],
+    kv_store: str | None,
+    kv_store_timeout: str,
     **token_flags: Any,
 ) -> None:
     """Check this machine or, given URLs, a running fleet. The exit status is 1 if there is a problem."""
     from transom.services.cli.doctor.findings import report
     from transom.services.cli.doctor.fleet import check_fleet
     from transom.services.cli.doctor.machine import check_machine
+    from transom.services.cli.doctor.store import check_store
 
+    store = _store_settings({"kv_store": kv_store, "kv_store_timeout": kv_store_timeout})
     worker_urls = [*context_url, *generation_url]
     if router_url or worker_urls:
         first_key = SecretStr(api_key[0]) if api_key else None
         findings = check_fleet(router_url, worker_urls, first_key, _cluster_token(token_flags))
     else:
         findings = check_machine()
-    sys.exit(report(findings))
+    sys.exit(report(chain(findings, check_store(store) if store else ())))
 
 
 transom.add_command(bench)
@@ -188,6 +196,14 @@ def _cluster_token(token_flags: Mapping[str, Any]) -> SecretStr | None:
     defaults = dict(ServerOptions.model_validate({}))
     server = parse_flags(ServerOptions, {**defaults, **token_flags})
     return with_token_from_file(server, may_create=False).cluster_token
+
+
+def _store_settings(store_flags: Mapping[str, Any]) -> StoreSettings | None:
+    """Read the store's flags as a worker would, for a command that has no other flag of a worker."""
+    defaults = dict(WorkerOptions.model_validate({}))
+    return (
+        parse_flags(WorkerOptions, {**defaults, **store_flags}).kv_store_settings if store_flags["kv_store"] else None
+    )
 
 
 def _open_listener(server: ServerOptions) -> socket.socket:

@@ -25,6 +25,7 @@ from transom.services.engine.options import Share
 from transom.services.engine.startup.parallelism import check_parallelism
 from transom.services.engine.startup.sizing import dtype_name
 from transom.services.kernels.cpu.cores import create_board
+from transom.services.kvstore.opening import find_connector
 from transom.services.models.adapters.reader import read_adapter
 from transom.services.models.config import read_spec
 from transom.services.models.loading.checkpoint import Checkpoint, find_checkpoint
@@ -47,6 +48,9 @@ def serve_all(
     listener: socket.socket,
 ) -> None:
     """Run the workers, and a router on `listener`, until the router ends or a signal comes."""
+    for worker in workers:
+        if store := worker.options.kv_store_settings:
+            find_connector(store.url.scheme)  # A scheme without a plug-in is refused before the model is downloaded.
     spec, folder = _fetch_and_check_model(model, server, workers)
     name = server.served_model_name or model
     url = url_of(listener, has_tls=router_options.ssl_certfile is not None)

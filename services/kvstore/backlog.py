@@ -76,7 +76,7 @@ class Backlog:
     def take_query_batch(self, deadline: float) -> Batch | None:
         waiting = [query for query in self.queries if query.unsent]
         query = min(waiting, key=lambda each: each.operation == "get", default=None)
-        return query and Batch(deadline, query, query.unsent.popleft())
+        return None if query is None else Batch(deadline, query, query.unsent.popleft())
 
     def has_room_for(self, payload_bytes: int) -> bool:
         return self.unwritten_bytes + payload_bytes + _ENTRY_BYTES <= MOST_UNWRITTEN_BYTES

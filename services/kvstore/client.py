@@ -6,10 +6,11 @@ A few threads call the connector. One more keeps the deadlines, so that they hol
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import Any, Literal
 
+from transom.services.kvstore.aside import run_aside
 from transom.services.kvstore.backlog import Batch, Query
 from transom.services.kvstore.connector import KvConnector
 from transom.services.kvstore.dispatcher import Dispatcher
@@ -102,9 +103,7 @@ class StoreClient:
             self._dispatcher.close()
             self._has_work.notify_all()
             self._has_new_deadline.notify()
-        closer = threading.Thread(target=self._close_connector, name="kv-store", daemon=True)
-        closer.start()
-        closer.join(_CLOSING_SECONDS)
+        wait([run_aside(self._connector.close)], _CLOSING_SECONDS)
 
     def _lifetime(self, retain_seconds: float) -> float:
         return self._ttl + min(retain_seconds, MOST_RETAIN_SECONDS)
@@ -114,10 +113,11 @@ class StoreClient:
             query = Query(operation, sizes, now + self.timeout)
             self._dispatcher.ask(query)
             self._has_work.notify(len(query.unsent))
-        query.future.add_done_callback(lambda future: future.cancelled() and self._withdraw(query))
+        query.future.add_done_callback(lambda _: self._withdraw(query))
         return query.future
 
     def _withdraw(self, query: Query) -> None:
+        """A query that is still open when its future ends has been cancelled."""
         with self._dispatching():
             if query in self._dispatcher.backlog.queries:
                 self._dispatcher.end_query(query, "dropped")
@@ -174,7 +174,3 @@ class StoreClient:
                     self._has_work.notify()
                 if not (self._dispatcher.endings or self._is_closed):
                     self._has_new_deadline.wait(look_again_at - now)
-
-    def _close_connector(self) -> None:
-        with suppress(BaseException):
-            self._connector.close()

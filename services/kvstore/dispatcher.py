@@ -35,6 +35,8 @@ class Dispatcher:
         self._store = Breaker()
         # A store that is full or read-only still serves reads.
         self._writing = Breaker()
+        # Why a write has just failed, until the next call shows whether the store refused it or has gone.
+        self._write_fault: str | None = None
         self._probe_at = -math.inf
         self._damage_reported_at = -math.inf
         self._is_closed = False
@@ -44,7 +46,7 @@ class Dispatcher:
         return not (self._store.is_open or self._is_closed)
 
     def accepts(self, payload_bytes: int, now: float) -> bool:
-        takes_writes = self.is_reachable and now >= self._writing.retry_at
+        takes_writes = self.is_reachable and self._write_fault is None and now >= self._writing.retry_at
         return takes_writes and payload_bytes <= MOST_PAYLOAD_BYTES and self.backlog.has_room_for(payload_bytes)
 
     def ask(self, query: Query) -> None:
@@ -94,6 +96,9 @@ class Dispatcher:
 
         if batch.is_probe and self._store.succeed():
             log.info("the KV store at %s answers again", self._settings.url)
+        if self._write_fault is not None and self._writing.fail(now):
+            log.warning("the KV store at %s takes no writes: %s", self._settings.url, self._write_fault)
+        self._write_fault = None
         if self.is_reachable:
             self._probe_at = now + IDLE_PROBE_SECONDS
         if batch.query is not None:
@@ -157,16 +162,15 @@ class Dispatcher:
         self.endings.extend(partial(write.on_end, is_stored) for write in writes if write.on_end)
 
     def _pause_writes(self, reason: str, now: float) -> None:
-        if self._writing.fail(now):
-            log.warning("the KV store at %s takes no writes: %s", self._settings.url, reason)
         self._lose_writes(self.backlog.take_all_writes(), "dropped")
-        # The store may be gone altogether.
         if self.is_reachable:
+            self._write_fault = reason
             self._probe_at = now
 
     def _give_up_store(self, reason: str, now: float) -> None:
         if self._store.fail(now):
             log.warning("the KV store at %s is not used until it answers: %s", self._settings.url, reason)
+        self._write_fault = None
         self._probe_at = self._store.retry_at
         self._drop_all()
 

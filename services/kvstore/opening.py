@@ -1,10 +1,9 @@
 """Finds the connector for a URL's scheme, and makes a client of it."""
 
-from concurrent.futures import Future
 from importlib.metadata import EntryPoint, entry_points
-from threading import Thread
 
 from transom import TransomError
+from transom.services.kvstore.aside import run_aside
 from transom.services.kvstore.client import StoreClient
 from transom.services.kvstore.connector import ENTRY_POINT_GROUP, KvConnector
 from transom.services.kvstore.entries import describe_error
@@ -39,10 +38,8 @@ def find_connector(scheme: str) -> EntryPoint:
 
 def make_connector(settings: StoreSettings) -> KvConnector:
     entry_point = find_connector(settings.url.scheme)
-    outcome: Future[KvConnector | str] = Future()
-    Thread(target=lambda: outcome.set_result(_load(entry_point, settings)), name="kv-store", daemon=True).start()
     try:
-        connector = outcome.result(MOST_LOADING_SECONDS)
+        connector = run_aside(lambda: _load(entry_point, settings)).result(MOST_LOADING_SECONDS)
     except TimeoutError:
         connector = f"has not started after {MOST_LOADING_SECONDS:g} s"
     if isinstance(connector, str):

@@ -66,6 +66,21 @@ class ValkeyConnector(KvConnector):
     def close(self) -> None:
         self._pool.disconnect()
 
+    def eviction_fault(self) -> str | None:
+        """What is wrong with the way that the server makes room, if it tells."""
+        try:
+            memory: Any = self._redis.info("memory")
+            limit, policy = memory["maxmemory"], memory["maxmemory_policy"]
+        except (redis.RedisError, KeyError):
+            return None
+        if not limit:
+            return "has no maxmemory, so it may take all of its machine's memory"
+        if policy == "noeviction":
+            return "evicts nothing, so it takes no more KV once it is full"
+        if policy != "volatile-ttl":
+            return f"evicts by {policy}, so retained KV does not outlive the rest"
+        return None
+
     def _whole(self, key: str, first_piece: bytes) -> bytes:
         """If the value changes between its pieces, its checksum fails."""
         if len(first_piece) < PIECE_BYTES:

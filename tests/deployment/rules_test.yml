@@ -20,6 +20,10 @@ tests:
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="tcp"}', values: 0x20 1x19 }
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="cma"}', values: 1x40 }
       - { series: 'transom_remote_prefill_failures_total{instance="a"}', values: 0x8 1x11 2+1x19 }
+      - { series: 'transom_kv_store_reachable{instance="a"}', values: 1x8 0x1 1x9 0x19 }
+      - { series: 'transom_kv_store_reachable{instance="b"}', values: 1x40 }
+      - { series: 'transom_kv_store_entries_total{instance="b", operation="get", outcome="miss"}', values: 0+9x40 }
+      - { series: 'transom_kv_store_entries_total{instance="b", operation="put", outcome="error"}', values: 0x20 1+1x19 }
       - { series: 'transom_quarantine_convictions_total{instance="r"}', values: 0x29 1x10 }
       - { series: 'transom_refusals_total{reason="limit_exceeded"}', values: 0+2x20 70+30x19 }
       - { series: 'transom_refusals_total{reason="queue_full"}', values: 0+1x40 }
@@ -41,6 +45,7 @@ tests:
           - { labels: '{alertname="TransomBlocksLeak"}', value: 1 }
           - { labels: '{alertname="TransomSlowTransport"}', value: 1 }
           - { labels: '{alertname="TransomTransfersFail"}', value: 1 }
+          - { labels: '{alertname="TransomStoreFails"}', value: 2 }
           - { labels: '{alertname="TransomRequestKillsWorkers"}', value: 1 }
           - { labels: '{alertname="TransomRefusals"}', value: 1 }
           - { labels: '{alertname="TransomLongWait"}', value: 1 }

@@ -20,7 +20,8 @@ import httpx
 from support.checkpoints import random_prompt
 from support.dockerfile import CHECKOUT
 from support.reference import assert_right
-from support.servers import Process, Service
+from support.servers import Process, Service, metrics
+from support.valkey import find_server
 from support.waiting import eventually
 
 model, folder = map(Path, sys.argv[1:])
@@ -60,6 +61,17 @@ def is_healthy(role):
     return not subprocess.run([sys.executable, *arguments], capture_output=True).returncode
 
 
+def as_in_valkeys_container(command):
+    program, *arguments = command
+    return [Path(find_server()).with_name(program), *arguments]
+
+
+def is_store_healthy():
+    kind, *command = services["valkey"]["healthcheck"]["test"]
+    assert kind == "CMD"
+    return not subprocess.run(as_in_valkeys_container(command), env=services["valkey"]["environment"]).returncode
+
+
 def every_query_has_data():
     service.complete(random_prompt(40, 0) + random_prompt(60, os.urandom(4)), 8)
     empty.clear()
@@ -87,6 +99,9 @@ threading.Thread(target=answer_every_name_with_loopback, args=(names,), daemon=T
 os.environ["no_proxy"] = "*"
 
 with ExitStack() as stack:
+    assert not is_store_healthy()
+    stack.enter_context(Process(command=as_in_valkeys_container(services["valkey"]["command"]), cwd=folder))
+    eventually(is_store_healthy, "the store is healthy")
     processes = {role: stack.enter_context(start(role)) for role in ROLES}
     options = [f"--config.file={CHECKOUT}/deploy/prometheus/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
     stack.enter_context(Process(*options, command=[shutil.which("prometheus")]))
@@ -95,6 +110,7 @@ with ExitStack() as stack:
     assert_right(model, prompt, service.answer(prompt))
     assert service.blocks_moved() == {"10": 3, "full": 13}
     assert httpx.get("http://context:8001/info").status_code == 401, "the token should have been made and shared"
+    eventually(lambda: metrics("http://context:8001")["kv_store_bytes_total", "written"], "the store has KV")
 
     prometheus, empty = httpx.Client(base_url="http://prometheus:9090"), []
     try:

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from support.dockerfile import instructions
+from support.valkey import find_server
 from transom import __version__
 from transom.services.cli.flags import parse_flags
 from transom.services.cli.main import transom
@@ -25,16 +26,21 @@ DEPLOY = HERE.parent.parent / "deploy"
 OLDEST_COMPOSE = DEPLOY.parent / ".tools/oldest/bin/docker-compose"
 GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
+WITH_STORE = {
+    "options": ["--profile=store"],
+    "variables": {"STORE_PASSWORD": "open-sesame", "TRANSOM_KV_STORE": "valkey://:open-sesame@valkey"},
+}
 
 
-def compose_config(names, program="docker-compose"):
+def compose_config(names, program="docker-compose", options=(), variables=None):
     command = [
         shutil.which(program),
         *(f"--file={DEPLOY / name}" for name in names.split()),
+        *options,
         "config",
         "--format=json",
     ]
-    result = subprocess.run(command, env={}, capture_output=True, text=True)
+    result = subprocess.run(command, env=variables or {}, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 
@@ -80,6 +86,16 @@ def test_each_compose_variant_is_valid(monkeypatch, name, devices, program):
     assert sorted(used) == devices
 
 
+@pytest.mark.parametrize("name", ["compose.yaml", "compose.cpu.yaml", "compose.4gpu.yaml"])
+@pytest.mark.parametrize("program", ["docker-compose", OLDEST_COMPOSE], ids=["newest", "oldest"])
+def test_the_store_is_a_profile_that_only_workers_are_told_of(name, program):
+    assert "valkey" not in json.loads(compose_config(name, program))["services"]
+    services = json.loads(compose_config(name, program, **WITH_STORE))["services"]
+    assert "ports" not in services["valkey"]
+    told = {name for name, service in services.items() if service.get("environment", {}).get("TRANSOM_KV_STORE")}
+    assert told == {name for name in services if name.startswith(("context", "generation"))}
+
+
 def test_the_stated_version_of_compose_is_the_oldest_that_is_tested():
     version = subprocess.check_output([OLDEST_COMPOSE, "version", "--short"], text=True).strip().removesuffix(".0")
     for file in (DEPLOY / "compose.cpu.yaml", DEPLOY.parent / "docs/deploy.md"):
@@ -101,7 +117,8 @@ def test_triton_finds_a_driver_that_is_mounted_as_on_gke(tmp_path):
 
 
 def test_the_cpu_variant_serves_and_prometheus_fills_every_panel(tiny, tmp_path):
-    (tmp_path / "compose.json").write_text(compose_config("compose.cpu.yaml"))
+    (tmp_path / "compose.json").write_text(compose_config("compose.cpu.yaml", **WITH_STORE))
+    find_server()  # If it has to be installed, that needs the network.
     command = [*UNSHARE, sys.executable, "-m", "deployment.stack", tiny("gemma3"), tmp_path]
     subprocess.run(command, check=True, cwd=HERE.parent)
 

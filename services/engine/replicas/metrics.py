@@ -14,6 +14,7 @@ _NOT_SUMMED: dict[str, Combine] = {
     "transom_adapters_loaded": min,
     "transom_worker_role": itemgetter(0),  # the first replica's, which the others follow
     "transom_worker_role_changes": max,
+    "transom_kv_store_reachable": min,
     "transom_device_busy_seconds": fmean,  # so that its rate is still a share of the time
 }
 # These also get a family with a series for each replica. It has a name of its own, so no query counts anything twice.
