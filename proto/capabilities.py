@@ -34,6 +34,8 @@ class Capability(StrEnum):
     """It serves `POST /reset_prefix_cache`."""
     MIGRATION = "migration"
     """It offers streams that may move, hands them over with their KV, and takes them over from other workers."""
+    PEER_READS = "peer-reads"
+    """It answers a PrefixRequest out of its cache, and reads the prefix that a request's `PeerRead` names."""
     ROLE_CHANGE = "role-change"
     """It takes the other role at `POST /role`, and serves the work of both whichever it has."""
 

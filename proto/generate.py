@@ -24,6 +24,7 @@ from transom.proto.codec import (
 from transom.proto.images import MAX_TILES, Tile
 from transom.proto.migration import MovedIn, MovedOut, MoveOffer, MoveSource
 from transom.proto.prompt import Prompt
+from transom.proto.reads import PeerRead
 from transom.proto.retention import Ranges
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 from transom.proto.workers import WorkerInfo
@@ -99,6 +100,7 @@ class GenerateRequest(Message):
     """Only for workers that list `Capability.ADAPTERS`. Any other would skip it, and answer with the base model."""
     retention: Ranges = Field(default=(), exclude_if=not_)
     """Only for workers that list `Capability.RETENTION`."""
+    peer_read: PeerRead | None = Field(default=None, exclude_if=lambda read: read is None)
     can_move: bool = Field(default=False, exclude_if=not_)
     """The router takes a MoveOffer for it. Only on a channel, and for workers that list `Capability.MIGRATION`."""
     source: MoveSource | None = Field(default=None, exclude_if=lambda source: source is None)

@@ -16,6 +16,7 @@ from transom.proto.images import MAX_TILES, Tile
 from transom.proto.migration import Ticket
 from transom.proto.precision import EXACT, KvDtype, is_exact
 from transom.proto.prompt import Prompt
+from transom.proto.reads import PeerRead
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 
 ADDRESS_BYTES = 8
@@ -83,6 +84,7 @@ class RequestInfo(KvRequest):
     tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES, exclude_if=not_)
     adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
     """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
+    peer_read: PeerRead | None = Field(default=None, exclude_if=lambda read: read is None)
 
     @property
     def last_token(self) -> int:
@@ -92,6 +94,24 @@ class RequestInfo(KvRequest):
     def prompt_to_prefill(self) -> Prompt:
         """All but the last token, which the receiver runs itself to get its first logits."""
         return Prompt(token_buffer(self.tokens)[:-1], self.salt, self.tiles, self.adapter)
+
+
+class PrefixRequest(KvRequest):
+    """Asks any worker that lists `Capability.PEER_READS` for the cached KV of all but the last of `tokens`."""
+
+    tokens: TokenBytes
+    """The last is there since a draft head's keys cover it."""
+    salt: bytes = b""
+    tiles: tuple[Tile, ...] = Field(default=(), max_length=MAX_TILES)
+    """Without their pixels, and cut off at the end of the tokens."""
+    adapter: DigestOrBase = BASE
+
+    @property
+    def prefix_length(self) -> int:
+        return len(self.tokens) // BYTES_PER_TOKEN - 1
+
+    def prompt(self) -> Prompt:
+        return Prompt(token_buffer(self.tokens), self.salt, self.tiles, self.adapter)
 
 
 class StreamRequest(KvRequest):
@@ -181,7 +201,7 @@ class ReadReply(Message):
     """It cannot read the sender's memory, and wants the slices sent."""
 
 
-TransferRequest = RequestInfo | StreamRequest
+TransferRequest = RequestInfo | PrefixRequest | StreamRequest
 TransferMessage = TransferRequest | Commit | StreamCommit | Refuse | Heartbeat | Cancel | Aborted
 LinkMessage = ReadOffer | ReadReply
 """These pass between the links of any two ranks, and the state machines never see them."""

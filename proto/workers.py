@@ -22,6 +22,15 @@ _KV_CACHE_DTYPE = "kv_cache_dtype"
 _SHARDING = "sharding"
 
 
+class ReadRates(Message):
+    """What it costs a worker to read a prefix from a peer."""
+
+    latency_seconds: Seconds
+    byte_seconds: Seconds
+    block_bytes: dict[str, NonNegativeInt]
+    """By the label of each group, for all ranks together."""
+
+
 class WorkerStatus(Message):
     """What changes while a worker runs. A cost is 0 until it has been measured."""
 
@@ -63,6 +72,7 @@ class WorkerStatus(Message):
     transfer_seconds: Seconds = 0.0
     """The time from the end of a prefill to its commit."""
     remote_prefill_failures: NonNegativeInt = 0
+    read_rates: ReadRates | None = Field(default=None, exclude_if=lambda rates: rates is None)
 
     # Its LoRA adapters.
     adapter_revision: NonNegativeInt = Field(default=0, exclude_if=not_)

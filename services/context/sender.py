@@ -9,16 +9,19 @@ the last ones of the windowed layers:
 A recurrent state is final only after the last chunk, so it goes with that chunk's blocks. In a pipeline, each stage
 sends its own layers of a chunk as soon as it has run it, while the later stages have yet to.
 
-The prompt's last token is left to the receiver, so this role never samples.
+The prompt's last token is left to the receiver, so this role never samples. If the request names a holder, a prefix of
+the prompt may first be read from there.
 """
 
 import logging
 from collections.abc import Iterable, Mapping
 
 from transom.proto.capabilities import Capability
+from transom.proto.prompt import Prompt
 from transom.proto.transfer import Commit, Refuse, RequestInfo
 from transom.services.context.validation import request_fault
-from transom.services.engine.engine import Engine
+from transom.services.engine.engine import Engine, OpenTransfer
+from transom.services.engine.reads.reader import PrefixReader
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
 from transom.services.engine.sequence import Chunk, Sequence
@@ -58,16 +61,19 @@ class KvSender:
         self._engine = engine
         self._prefills: Deliveries[Prefill] = Deliveries(engine, self._settle)
         self._prefill_of: dict[Sequence, Prefill] = {}
+        self._reader = PrefixReader(engine)
 
     @property
-    def open_transfers(self) -> Mapping[Route, Prefill]:
-        return self._prefills.by_route
+    def open_transfers(self) -> Mapping[Route, OpenTransfer]:
+        return {**self._prefills.by_route, **self._reader.open_transfers}
 
     def on_admitted(self, admission: Admission) -> None:
         """Nothing is sent before the first step, even of a cached prompt."""
+        if self._reader.has(admission.sequence):
+            self._reader.on_admitted(admission)
 
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
-        """No peer writes into a sender's blocks."""
+        self._reader.ask(admission, now)
 
     def on_chunk_left_stage(self, chunk: Chunk, stage: int, now: float) -> None:
         self._send_written_blocks(self._prefill_of[chunk.sequence], chunk.end, now, [stage])
@@ -84,7 +90,8 @@ class KvSender:
         """None of them is a sender's."""
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
-        if self._prefills.on_link_event(event, now):
+        # A lost peer can concern both. Then the prefills end first, and their reads with them.
+        if any([self._prefills.on_link_event(event, now), self._reader.on_link_event(event, now)]):
             return True
         if isinstance(event, MessageReceived) and isinstance(event.message, RequestInfo):
             self._on_request(event.route, event.message, now)
@@ -96,6 +103,7 @@ class KvSender:
 
     def on_tick(self, now: float) -> None:
         self._prefills.on_tick(now)
+        self._reader.on_tick(now)
 
     def _on_request(self, route: Route, request: RequestInfo, now: float) -> None:
         engine = self._engine
@@ -114,13 +122,13 @@ class KvSender:
             self._refuse(route, request, fault)
             return
         keys.foresee(request.last_token)
-        self._accept(route, request, keys, now)
+        self._accept(route, request, prompt, keys, now)
 
     def _refuse(self, route: Route, request: RequestInfo, reason: str) -> None:
         log.warning("refused a prefill: %s", reason, extra={"request_id": request.request_id})
         self._engine.link_actions.append(SendMessage(route, Refuse(reason=reason)))
 
-    def _accept(self, route: Route, request: RequestInfo, keys: Keys, now: float) -> None:
+    def _accept(self, route: Route, request: RequestInfo, prompt: Prompt, keys: Keys, now: float) -> None:
         prefill = Prefill(self._engine, route, request, keys, now)
         fault = plan_fault(prefill.plan)
         if fault:
@@ -129,6 +137,8 @@ class KvSender:
         self._prefills.add(prefill)
         self._prefill_of[prefill.sequence] = prefill
         self._engine.add(prefill.sequence, self)
+        if request.peer_read is not None:
+            self._reader.offer(prefill.sequence, prompt, request.peer_read, request.request_id)
 
     def _send_written_blocks(
         self, prefill: Prefill, computed_tokens: int, now: float, stages: Iterable[int] | None = None
@@ -149,6 +159,7 @@ class KvSender:
         # If the last stage has nothing that is wanted, the commit can come before the last step has ended.
         if transfer.error is not None or transfer.committed:
             self._engine.finish(prefill.sequence)
+            self._reader.cancel(prefill.sequence)
         if not transfer.closed:
             return
         del self._prefill_of[prefill.sequence]

@@ -109,6 +109,8 @@ class Engine:
         self.sharding = self.layout.sharding
         self.stats = Stats(self.layout)
         self.link_actions: list[LinkAction] = []
+        self.tick_after: Callable[[float], None] = lambda seconds: None
+        """Asks for a tick between the regular ones, for a deadline that is shorter than a transfer's."""
         self._steps = (
             PlainSteps(scheduler)
             if config.speculation is None
@@ -132,6 +134,7 @@ class Engine:
     # For roles
 
     def add(self, sequence: Sequence, owner: Role) -> None:
+        self.stats.reads.link.forget_old(sequence.waiting_since)
         self._owners[sequence] = owner
         self.scheduler.add(sequence)
 
@@ -248,6 +251,7 @@ class Engine:
             requests=len(scheduler.waiting) + len(scheduler.receiving) + len(scheduler.running),
             queued_tokens=self._tokens_to_prefill(),
             remote_prefill_failures=stats.remote_prefill_failures,
+            read_rates=stats.reads.rates if self.info.can(Capability.PEER_READS) else None,
             token_seconds=stats.prefill_token.seconds,
             decode_seconds=stats.decode_step.seconds,
             prefill_seconds=stats.prefill_seconds,
@@ -267,4 +271,10 @@ class Engine:
         waiting = sum(len(sequence.tokens) for sequence in self.scheduler.waiting if sequence.remote_prefill is None)
         # A sequence's last token is a decode.
         running = sum(self.scheduler.uncomputed_tokens(sequence) - 1 for sequence in self.scheduler.running)
-        return waiting + running
+        return waiting + running + sum(map(_tokens_after_read, self.scheduler.waiting + self.scheduler.receiving))
+
+
+def _tokens_after_read(sequence: Sequence) -> int:
+    """What a sequence that is to read a prefix has left to prefill then. 0 for any other."""
+    remote = sequence.remote_prefill
+    return 0 if remote is None or remote.tokens is None else len(sequence.tokens) - remote.tokens

@@ -38,6 +38,7 @@ class WorkerCollector(Collector):
         yield from self._transfer_volume()
         yield from self._transfer_health()
         yield from self._migration()
+        yield from self._peer_reads()
         yield from self._pool()
         yield from self._reuse()
         yield from self._images()
@@ -120,6 +121,17 @@ class WorkerCollector(Collector):
         yield streams
         yield CounterMetricFamily("transom_stream_migration_bytes", "KV sent to move streams.", stats.migrated_bytes)
 
+    def _peer_reads(self) -> Iterator[Metric]:
+        totals = self._engine.stats.reads
+        reads = CounterMetricFamily("transom_kv_peer_reads", "Prefixes that a peer was named for.", labels=["outcome"])
+        for outcome, count in totals.outcomes.items():
+            reads.add_metric([outcome], count)
+        yield reads
+        size = CounterMetricFamily("transom_kv_peer_read_bytes", "Bytes of committed reads.", labels=["direction"])
+        size.add_metric(["in"], totals.received_bytes)
+        size.add_metric(["out"], totals.sent_bytes)
+        yield size
+
     def _pool(self) -> Iterator[Metric]:
         arena = self._engine.cache.arena
         free_pages = len(arena.free_pages)
@@ -155,6 +167,7 @@ class WorkerCollector(Collector):
         reused = CounterMetricFamily("transom_kv_reused_blocks", "Blocks that requests found.", labels=["tier"])
         for tier in Tier:
             reused.add_metric([tier.name.lower()], cache.reused_blocks[tier])
+        reused.add_metric(["peer"], self._engine.stats.reads.received_blocks)
         yield reused
         disk_errors = self._disk.errors if self._disk else 0
         yield CounterMetricFamily("transom_kv_disk_errors", "Blocks that could not be written or read.", disk_errors)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from transom.services.engine.read_stats import ReadTotals
 from transom.services.engine.step import Step
 from transom.services.kvcache.layout import Layout
 from transom.transceiver.parts import Geometry
@@ -77,6 +78,7 @@ class TransferTotals:
 class Stats:
     def __init__(self, layout: Layout) -> None:
         self.transfers = TransferTotals(layout)
+        self.reads = ReadTotals(layout)
         self.remote_prefill_failures = 0
         self.prefilled_tokens = 0
         self.generated_tokens = 0

@@ -108,19 +108,19 @@ class TokenGenerator:
     @property
     def open_transfers(self) -> Mapping[Route, OpenTransfer]:
         return {
-            **self.receiver.receptions.by_route,
+            **self.receiver.open_transfers,
             **self._target.receptions.by_route,
             **self._source.departures.by_route,
         }
 
     def on_admitted(self, admission: Admission) -> None:
-        self.receiver.on_admitted(self._streams[admission.sequence], admission.missing)
+        self.receiver.on_admitted(self._streams[admission.sequence], admission)
 
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
         if self._target.has(admission.sequence):
             self._target.on_blocks_quiet(admission.sequence, admission.missing, now)
         else:
-            self.receiver.ask_context(self._streams[admission.sequence], admission.missing, now)
+            self.receiver.ask(self._streams[admission.sequence], admission, now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         # Each sees it, since a lost peer can concern all.
@@ -132,7 +132,7 @@ class TokenGenerator:
         return incoming.answer_unknown_transfer(event) + outgoing.answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
-        self.receiver.receptions.on_tick(now)
+        self.receiver.on_tick(now)
         self._target.on_tick(now)
         self._source.on_tick(now)
 

@@ -59,8 +59,8 @@ def turn_threshold(threshold: int, has_streams: bool, tokens_per_block: int) -> 
 def auto_threshold(generation: WorkerStatus, context: WorkerStatus, has_streams: bool, tokens_ahead: int) -> int:
     """The most tokens that a generation worker should prefill locally, from both workers' measured speeds.
 
-    `tokens_ahead` is the extra work that a remote prefill would wait for: the context worker's queue, and the tokens
-    that only the generation worker has cached.
+    `tokens_ahead` is the extra work that a remote prefill would wait for: the context worker's queue, and its
+    reading or computing of what only the generation worker has cached.
     """
     token_seconds = generation.token_seconds or context.token_seconds
     if not token_seconds:

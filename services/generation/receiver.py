@@ -2,11 +2,12 @@
 
 1. `prepare`, as a request arrives, lists the blocks that its next token will read in each layer's window.
 2. The scheduler allocates them, takes those that it can from the local cache, and reports the rest as missing.
-3. `ask_context` sends a RequestInfo for the missing ones.
+3. `ask` sends a RequestInfo for the missing ones.
 4. On a commit the sequence starts to run. On a failure it goes back in line, for the next context worker or for a
    local prefill, so that the client notices nothing but the delay. If the context worker may have died of it, the
    router is asked to do the retrying, in quarantine.
 
+A stream that is to be prefilled here may first read a prefix from a peer. If that fails, it goes on from step 1.
 When a context worker is lost, the streams that have yet to ask it go elsewhere at once.
 
 A stream has the keys of the path on which it is to get its KV (proto/precision.py). So it finds and leaves only blocks
@@ -18,7 +19,7 @@ which is a path of its own.
 """
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from transom.proto.capabilities import Capability
@@ -26,16 +27,19 @@ from transom.proto.generate import Failure, GenerateRequest
 from transom.proto.precision import KvPath
 from transom.proto.transfer import RequestInfo
 from transom.proto.workers import WorkerInfo, kv_path, pairing_fault
-from transom.services.engine.engine import Engine
+from transom.services.engine.engine import Engine, OpenTransfer
+from transom.services.engine.reads.reader import PrefixReader
+from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.engine.transfers.receiving import Reception, Receptions, zero_draft_blocks
 from transom.services.engine.transfers.requests import keys_on_link, kv_request
 from transom.services.engine.transfers.shapes import geometries_on_link, sharding_fault, sharding_of
+from transom.services.generation.holders import read_for_context
 from transom.services.generation.prefill_policy import can_prefill_remotely, should_prefill_remotely
 from transom.services.generation.stream import Stream
 from transom.services.kvcache.keys import prompt_keys
 from transom.transceiver.incoming import IncomingTransfer
-from transom.transceiver.link import LinkEvent, PeerLost
+from transom.transceiver.link import LinkEvent, PeerLost, Route
 from transom.transceiver.plan import Plan
 from transom.transceiver.sharding import Sharding
 
@@ -60,10 +64,29 @@ class KvReceiver:
         self._streams = streams
         self._fail = fail
         self.receptions: Receptions[PromptReception] = Receptions(engine, self._settle)
+        self._reader = PrefixReader(engine)
         self._has_warned_of_drafter = False
 
+    @property
+    def open_transfers(self) -> Mapping[Route, OpenTransfer]:
+        return {**self.receptions.by_route, **self._reader.open_transfers}
+
     def prepare(self, stream: Stream) -> None:
-        """Offer the scheduler a remote prefill of a new stream, if the router has proposed one."""
+        """Offer the scheduler a read or a remote prefill of a stream that it has just got, as the router proposes."""
+        if not self._offer_read(stream):
+            self._offer_first_context(stream)
+
+    def _offer_read(self, stream: Stream) -> bool:
+        request = stream.request
+        read = request.peer_read
+        if read is None or read.holder is None:
+            return False
+        if request.contexts and not read.is_rest_local and not self._is_cached_enough(stream):
+            return False  # The context worker reads it.
+        on_failed = partial(self._offer_first_context, stream)
+        return self._reader.offer(stream.sequence, stream.prompt, read, request.request_id, on_failed)
+
+    def _offer_first_context(self, stream: Stream) -> None:
         if stream.request.remote_prefill and can_prefill_remotely(stream.request):
             stream.contexts_left = list(stream.request.contexts)
             if stream.prompt.tiles:
@@ -73,8 +96,11 @@ class KvReceiver:
                 stream.contexts_left = [each for each in stream.contexts_left if each.can(Capability.ADAPTERS)]
             stream.obstacle = self._offer_next_context(stream)
 
-    def on_admitted(self, stream: Stream, missing: list[list[int]]) -> None:
-        sequence = stream.sequence
+    def on_admitted(self, stream: Stream, admission: Admission) -> None:
+        sequence, missing = admission.sequence, admission.missing
+        if self._reader.has(sequence):
+            self._reader.on_admitted(admission)
+            return
         if any(missing):
             return
         if stream.obstacle and should_prefill_remotely(stream.request, sequence.uncomputed_tokens):
@@ -84,11 +110,15 @@ class KvReceiver:
             self._count_transfer(stream, sharding_of(stream.contexts_left[0]), missing, group_bytes=[])
         stream.obstacle = None
 
-    def ask_context(self, stream: Stream, missing: list[list[int]], now: float) -> None:
+    def ask(self, stream: Stream, admission: Admission, now: float) -> None:
         """Start an admitted stream's transfer. No step and no copy may touch its missing blocks any more."""
-        self._ask(stream.contexts_left.pop(0), stream, missing, now)
+        if self._reader.has(stream.sequence):
+            self._reader.ask(admission, now)
+        else:
+            self._ask_context(stream.contexts_left.pop(0), stream, admission.missing, now)
 
     def cancel(self, stream: Stream) -> None:
+        self._reader.cancel(stream.sequence)
         if stream.transfer is not None:
             self._engine.link_actions += stream.transfer.cancel("the request ended")
 
@@ -97,7 +127,11 @@ class KvReceiver:
         if isinstance(event, PeerLost) and any(route.peer == event.peer for route in self.receptions.by_route):
             for stream in self._streams:
                 self._avoid_context(stream, event.peer)
-        return self.receptions.on_link_event(event, now)
+        return any([self.receptions.on_link_event(event, now), self._reader.on_link_event(event, now)])
+
+    def on_tick(self, now: float) -> None:
+        self.receptions.on_tick(now)
+        self._reader.on_tick(now)
 
     def _avoid_context(self, stream: Stream, address: bytes) -> None:
         """Keep a stream from asking a context worker that is lost, and so from waiting for a timeout of its own."""
@@ -157,7 +191,7 @@ class KvReceiver:
             return self._engine.layout.all_blocks(tokens)
         return self._engine.layout.live_blocks(tokens)
 
-    def _ask(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
+    def _ask_context(self, context: WorkerInfo, stream: Stream, missing: list[list[int]], now: float) -> None:
         reception = PromptReception(self._engine, context, stream, missing, now)
         if not reception.plan.slice_count:  # It lacks only blocks in which no entry ends, and those hold nothing.
             self._resume(stream, missing, reception.plan)
@@ -179,6 +213,7 @@ class KvReceiver:
             parent_id=stream.request.parent_id,
             tiles=prompt.tiles,
             adapter=prompt.adapter,
+            peer_read=read_for_context(self._engine, stream, context),
         )
 
     def _settle(self, reception: PromptReception, now: float) -> None:

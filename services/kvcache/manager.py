@@ -241,6 +241,10 @@ class CacheManager:
         return True
 
     @property
+    def allows_reuse(self) -> bool:
+        return self._allows_reuse
+
+    @property
     def takes_snapshots(self) -> bool:
         return self._snapshots is not None
 

@@ -144,7 +144,14 @@ class Planner:
             # The copy of the last block would never fit beside its source, so do without that block.
             limit = hit.tokens - (hit.tokens % self._layout.tokens_per_block or 1)
 
-    def plan_receive(self, keys: Keys, positions: list[range], tokens: int | None = None) -> Plan:
+    def plan_receive(
+        self,
+        keys: Keys,
+        positions: list[range],
+        tokens: int | None = None,
+        needed_from: int | None = None,
+        indivisible: IndivisibleSpans = NO_SPANS,
+    ) -> Plan:
         """Plan to start with the given blocks, of which a peer sends those that are not cached here.
 
         They are for the first `tokens` tokens, or by default for all but the last. Each cached block counts by itself,
@@ -152,7 +159,7 @@ class Planner:
         """
         if tokens is None:
             tokens = len(keys.tokens) - 1
-        plan = Plan(keys, tokens, needed_from=tokens, fetched={}, positions=positions)
+        plan = Plan(keys, tokens, needed_from or tokens, {}, positions, indivisible)
         self._find_sources(plan, self._cached_keys(fetched={}), last_key=None)
         return plan
 

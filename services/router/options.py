@@ -36,6 +36,11 @@ class RouterOptions(Options):
         description="Prompts with up to this many uncached tokens skip the context worker; 0 always asks one. "
         "auto decides from measured costs and queues.",
     )
+    peer_reads: Literal["auto", "always", "never"] = Field(
+        "auto",
+        description="Whether a worker reads a prompt's prefix from another's cache rather than compute it. "
+        "auto decides from the measured speeds of the link and of prefill.",
+    )
     balance_roles: bool = Field(
         False, description="Change workers' roles as the load shifts between prompts and replies."
     )

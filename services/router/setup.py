@@ -29,7 +29,8 @@ class RouterSetup:
         return self.options.ssl_certfile, self.options.ssl_keyfile
 
     def routing(self, fleet: Fleet) -> Routing:
-        return Routing(fleet, self.spec.caches, self.options.routing, self.options.max_local_prefill_length)
+        options = self.options
+        return Routing(fleet, self.spec.caches, options.routing, options.max_local_prefill_length, options.peer_reads)
 
     def client(self, routing: Routing, health: Health, session: aiohttp.ClientSession) -> FleetClient:
         options = self.options

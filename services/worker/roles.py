@@ -16,6 +16,7 @@ from transom.proto.capabilities import Capability
 from transom.proto.workers import RoleName
 from transom.services.context.sender import KvSender
 from transom.services.engine.engine import Engine
+from transom.services.engine.reads.holder import PrefixHolder
 from transom.services.generation.generator import TokenGenerator
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Roles:
         can_change = not engine.info.why_role_is_fixed
         self.generator = TokenGenerator(engine) if can_change or self.current == "generation" else None
         self.sender = KvSender(engine) if can_change or self.current == "context" else None
-        for role in (self.generator, self.sender):
+        for role in (self.generator, self.sender, PrefixHolder(engine)):
             if role is not None:
                 engine.add_role(role)
         if can_change:

@@ -71,8 +71,16 @@ class WorkerRuntime:
         def post(item: News) -> None:
             event_loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
-        # A finished disk read is no event of the link, but a waiting sequence may now be admitted.
-        self._ranks.runner.block_copier.on_fetched = lambda: post([])
+        def on_fetched() -> None:
+            """A finished disk read is no event of the link, but a sequence or a peer may be waiting for it."""
+            event_loop.call_soon_threadsafe(loop.on_tick)
+            post([])
+
+        def tick_after(seconds: float) -> None:
+            event_loop.call_later(seconds, loop.on_tick)
+
+        self._ranks.runner.block_copier.on_fetched = on_fetched
+        loop.engine.tick_after = tick_after
         self._ranks.start_links(post)
         self._ranks.watch_earlier_stages(post)
         try:

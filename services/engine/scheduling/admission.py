@@ -276,7 +276,7 @@ class Admitter:
         if remote is not None and self._is_wanted(remote, sequence):
             if not self._has_transfer_slot(sequence):
                 return None
-            return planner.plan_receive(sequence.keys, remote.blocks, remote.tokens)
+            return planner.plan_receive(sequence.keys, remote.blocks, remote.tokens, needed_from, sequence.indivisible)
         if remote is not None and longest_hit - local_plan.tokens > ESTIMATE_REACH_TOKENS:
             local_plan = plan_locally(is_estimate=False)
 

@@ -220,6 +220,8 @@ class Failover:
         """End the current attempt, if there is one. Another may follow, as after a pause for a slow client."""
         self._end_trial()
         if self._placement is not None:
+            if not self._is_prefilling:
+                self._routing.on_reply_ended(self._placement, self._generated)
             self._end_prefill()
             self._placement.generation.counts.requests.add(-1)
             self._placement = None

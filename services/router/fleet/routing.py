@@ -1,12 +1,12 @@
 """Chooses a request's generation worker, and the context workers that it may ask. No I/O, no clock."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Literal, NamedTuple
 
 from transom.proto.capabilities import Capability
 from transom.proto.generate import GenerateRequest
-from transom.proto.precision import KvPath
+from transom.proto.reads import PeerRead, ReadPolicy
+from transom.proto.tokens import Tokens
 from transom.proto.workers import WorkerInfo, kv_path, pairing_fault
 from transom.services.generation.prefill_policy import (
     auto_threshold,
@@ -14,8 +14,9 @@ from transom.services.generation.prefill_policy import (
     should_prefill_remotely,
     turn_threshold,
 )
-from transom.services.kvcache.keys import Keys, prompt_keys
-from transom.services.kvcache.matching import longest_hit, partial_matches_by_key
+from transom.services.router.fleet.caches.estimate import CacheEstimate
+from transom.services.router.fleet.caches.reads import ReadingEstimate
+from transom.services.router.fleet.caches.replies import RecentReplies
 from transom.services.router.fleet.members import Fleet, Member, ready
 from transom.services.router.fleet.quarantine import CONTEXTS_TRIED, Suspect
 from transom.transceiver.cache_specs import CacheSpec
@@ -26,8 +27,6 @@ Policy = Literal["cache", "least-load", "round-robin"]
 TOKENS_PER_STREAM = 512
 # A worker that must page the request's adapter in counts this much more. So a hot adapter spreads as its load grows.
 TOKENS_PER_PAGE_IN = 768
-# Attention's blocks save no prefill without their state, but need not travel again. That counts for this much of it.
-SHARE_SAVED_WITHOUT_STATE = 1 / 8
 
 
 class Placement(NamedTuple):
@@ -45,75 +44,41 @@ class Placement(NamedTuple):
         return by_address.get(address)
 
 
-class CacheEstimate:
-    """How much of one request each worker would have to prefill, going by the cache events that it has reported.
-
-    A generation worker keeps KV under the keys of its path, so it is searched for that from each of the `contexts` too.
-    """
-
-    def __init__(self, request: GenerateRequest, specs: list[CacheSpec], contexts: Iterable[WorkerInfo]) -> None:
-        self._prompt = request.prompt_so_far()
-        self.adapter = request.adapter
-        self._can_reuse = not request.needs_prompt_scores  # A cached token gives no logits.
-        self._specs = specs
-        self._rewinding_specs = [spec for spec in specs if spec.can_rewind]
-        # One context worker stands for all whose KV would take the same path.
-        self._contexts = {
-            (each.kv_cache_dtype, each.transfer_dtype, each.capabilities, each.drafter): each for each in contexts
-        }
-        # Workers mostly share a model and a block size, so the prompt is hashed once for all of them.
-        self._keys: dict[object, Keys] = {}
-        self._partial_keys = cache(lambda keys, position: list(partial_matches_by_key(keys, position)))
-        self._uncached: dict[Member, int] = {}
-        self._without_state: dict[Member, int] = {}
-
-    def uncached_tokens(self, member: Member) -> int:
-        if member not in self._uncached:
-            cached_tokens = self._cached_tokens(member, self._specs)
-            self._uncached[member] = len(self._prompt.tokens) - cached_tokens
-            if member.role == "generation" and self._contexts and 0 < len(self._rewinding_specs) < len(self._specs):
-                self._without_state[member] = self._cached_tokens(member, self._rewinding_specs) - cached_tokens
-        return self._uncached[member]
-
-    def cost(self, member: Member) -> int:
-        """The uncached tokens, less a little for those of which a generation worker lacks only the state."""
-        return self.uncached_tokens(member) - int(self._without_state.get(member, 0) * SHARE_SAVED_WITHOUT_STATE)
-
-    def _cached_tokens(self, member: Member, specs: list[CacheSpec]) -> int:
-        if member.info is None or not member.blocks or not self._can_reuse:
-            return 0
-        cached = [member.blocks[spec.label] for spec in specs]
-        all_but_last = len(self._prompt.tokens) - 1
-        paths = {member.info.local_path}
-        if member.role == "generation":
-            paths.update(kv_path(member.info, context) for context in self._contexts.values())
-        all_keys = [self._keys_on(member.info, path) for path in paths]
-        hits = [
-            longest_hit(keys, all_but_last, specs, cached, self._partial_keys, is_estimate=True) for keys in all_keys
-        ]
-        return max(hit.tokens for hit in hits)
-
-    def _keys_on(self, worker: WorkerInfo, path: KvPath) -> Keys:
-        kind = (worker.tokens_per_block, path, worker.drafter, *worker.model.values())
-        if kind not in self._keys:
-            self._keys[kind] = prompt_keys(
-                self._prompt, worker.scope(path), worker.tokens_per_block, worker.looks_ahead
-            )
-        return self._keys[kind]
-
-
 class Routing:
     def __init__(
-        self, fleet: Fleet, caches: Iterable[CacheSpec | None], policy: Policy, max_local_prefill: int | Literal["auto"]
+        self,
+        fleet: Fleet,
+        caches: Iterable[CacheSpec | None],
+        policy: Policy,
+        max_local_prefill: int | Literal["auto"],
+        peer_reads: ReadPolicy = "auto",
     ) -> None:
         self.fleet = fleet
         self.specs = [spec for spec in dict.fromkeys(caches) if spec is not None]
         self._policy = policy
         self._max_local_prefill = max_local_prefill
+        self._peer_reads = peer_reads
+        self._replies = RecentReplies(can_rewind=all(spec.can_rewind for spec in self.specs))
 
     def needs_events(self, member: Member) -> bool:
         """Whether it is worth following a worker's cache events."""
-        return self._policy == "cache" and len(self.fleet.of_role(member.role)) > 1
+        if self._policy == "cache" and len(self.fleet.of_role(member.role)) > 1:
+            return True
+        # One worker of each role need no router to find each other's KV.
+        contexts, generations = len(self.fleet.contexts), len(self.fleet.generations)
+        return max(contexts, generations) > 1 and self._allows_reads(member)
+
+    def _allows_reads(self, member: Member) -> bool:
+        return self._peer_reads != "never" and member.info is not None and member.info.can(Capability.PEER_READS)
+
+    def on_reply_ended(self, placement: Placement, reply: Tokens) -> None:
+        """A reply is remembered until its worker's cache events have told of it."""
+        member, info = placement.generation, placement.generation.info
+        if info is None or len(self.fleet.generations) == 1 or not self._allows_reads(member):
+            return
+        paths = (kv_path(info, context) for context in placement.request.contexts)
+        if all(path == info.local_path for path in paths):
+            self._replies.add(member, placement.request, reply)
 
     def place(
         self,
@@ -136,18 +101,51 @@ class Routing:
             able = [preferred]
 
         contexts = dict(ready(self.fleet.contexts)) if can_prefill_remotely(request) else {}
-        estimate = CacheEstimate(request, self.specs, contexts.values())
+        estimate = self._estimate(request, contexts.values())
         # Hashing the prompt is the slow part, and other processes need not wait for it.
         for member in [*able, *contexts]:
-            estimate.uncached_tokens(member)
+            estimate.cost(member)
         with self.fleet.counts.exclusive():
             if suspect is not None and is_trial:
                 placement = self._choose_for_trial(request, able, estimate, suspect)
             else:
                 placement = self._choose(request, able, estimate, suspect)
             if placement is not None:
+                placement = self._with_read(placement, estimate)
                 add_load(placement)
         return placement
+
+    def _estimate(self, request: GenerateRequest, contexts: Iterable[WorkerInfo]) -> ReadingEstimate:
+        estimate = ReadingEstimate(request, self.specs, contexts)
+        if self._peer_reads != "never" and not request.needs_prompt_scores:
+            estimate.unreported = self._replies.continued_by(request)
+            holders = [
+                member for member, _ in ready(self.fleet.members) if member.blocks or member in estimate.unreported
+            ]
+            estimate.find_holders(holders, is_forced=self._peer_reads == "always")
+        return estimate
+
+    def _with_read(self, placement: Placement, estimate: ReadingEstimate) -> Placement:
+        """Name the holder from which the worker that is expected to prefill should read, if there is one."""
+        generation = placement.generation
+        if not self._allows_reads(generation) or placement.request.needs_prompt_scores:
+            return placement
+        is_rest_local = self._is_rest_local(placement, estimate)
+        if is_rest_local:
+            placement = placement._replace(prefiller=generation, prefill_tokens=estimate.prefill_tokens(generation))
+        read = estimate.read_by(placement.prefiller)
+        # The generation worker knows its own cache better, and names itself.
+        holder = read.holder if read is not None and read.member is not generation else None
+        peer_read = PeerRead(holder=holder, is_forced=self._peer_reads == "always", is_rest_local=is_rest_local)
+        return placement._replace(request=placement.request.model_copy(update={"peer_read": peer_read}))
+
+    def _is_rest_local(self, placement: Placement, estimate: ReadingEstimate) -> bool:
+        """Whether a read brings the generation worker within an automatic threshold, and is the quicker way."""
+        generation, context, request = placement.generation, placement.prefiller, placement.request
+        if self._max_local_prefill != "auto" or request.trial_tokens or estimate.read_by(generation) is None:
+            return False
+        is_short = estimate.prefill_tokens(generation) <= max(1, request.max_local_prefill)
+        return is_short and estimate.work(generation) <= context.backlog + estimate.work(context)
 
     def able_workers(self, request: GenerateRequest, model: dict[str, str] | None) -> list[Member]:
         needed_length = request.needed_length
@@ -181,7 +179,7 @@ class Routing:
         return free
 
     def _choose_for_trial(
-        self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate, suspect: Suspect
+        self, request: GenerateRequest, able: list[Member], estimate: ReadingEstimate, suspect: Suspect
     ) -> Placement | None:
         free = self._free_for_trial(request, able, suspect)
         if not free:
@@ -190,15 +188,15 @@ class Routing:
         request = request.model_copy(update={"trial_tokens": suspect.tokens_to_clear})
         contexts = self._pick(free[generation], estimate, count=1)
         if not contexts:
-            return Placement(generation, request, generation, estimate.uncached_tokens(generation))
+            return Placement(generation, request, generation, estimate.prefill_tokens(generation))
         # However short a suspect prompt is, a context worker runs it: the loss of one of those ends no stream.
         return self._offer(request, generation, contexts, estimate, max_local_prefill=0)
 
     def _choose(
-        self, request: GenerateRequest, able: list[Member], estimate: CacheEstimate, suspect: Suspect | None
+        self, request: GenerateRequest, able: list[Member], estimate: ReadingEstimate, suspect: Suspect | None
     ) -> Placement:
         [generation] = self._pick(able, estimate, count=1)
-        local = Placement(generation, request, generation, estimate.uncached_tokens(generation))
+        local = Placement(generation, request, generation, estimate.prefill_tokens(generation))
         if not self.fleet.contexts or not can_prefill_remotely(request):
             return local
         candidates = self._contexts_for(generation, request)
@@ -222,7 +220,7 @@ class Routing:
         request: GenerateRequest,
         generation: Member,
         contexts: list[Member],
-        estimate: CacheEstimate,
+        estimate: ReadingEstimate,
         max_local_prefill: int,
     ) -> Placement:
         """Let the generation worker ask these context workers."""
@@ -234,7 +232,7 @@ class Routing:
         request = request.model_copy(update=offer)
         is_remote = bool(contexts) and should_prefill_remotely(request, estimate.uncached_tokens(generation))
         prefiller = contexts[0] if is_remote else generation
-        return Placement(generation, request, prefiller, estimate.uncached_tokens(prefiller), tuple(contexts))
+        return Placement(generation, request, prefiller, estimate.prefill_tokens(prefiller), tuple(contexts))
 
     def _contexts_for(self, generation: Member, request: GenerateRequest) -> list[Member]:
         assert generation.info is not None
@@ -250,14 +248,13 @@ class Routing:
         # One whose limit is too low is still asked if there is no other, so that its refusal is logged and counted.
         return long_enough or [member for member, _ in paired]
 
-    def _local_prefill_threshold(self, generation: Member, contexts: list[Member], estimate: CacheEstimate) -> int:
+    def _local_prefill_threshold(self, generation: Member, contexts: list[Member], estimate: ReadingEstimate) -> int:
         if self._max_local_prefill != "auto":
             return self._max_local_prefill
         if not contexts:
             return 0
         context = contexts[0]
-        cached_only_locally = max(0, estimate.uncached_tokens(context) - estimate.uncached_tokens(generation))
-        tokens_ahead = context.backlog + cached_only_locally
+        tokens_ahead = context.backlog + max(0, estimate.work(context) - estimate.work(generation))
         return auto_threshold(generation.status, context.status, generation.load > 0, tokens_ahead)
 
     def _pick(self, members: list[Member], estimate: CacheEstimate, count: int) -> list[Member]:

@@ -107,6 +107,7 @@ class Fleet:
         member.adapters_in_slots = status.adapters_in_slots
         member.has_answered = True
         self.answers += 1
+        member.answers += 1
         member.last_answer = self.answers
         member.losses_at_last_answer = member.losses.total
         member.moved_bytes_at_last_answer = member.counts.moved_bytes.total

@@ -47,6 +47,8 @@ class Member:
     problem: str | None = "it has not answered yet"
     """Why it gets no requests. None when it is ready."""
     has_answered: bool = False
+    answers: int = 0
+    """How many polls it has answered."""
     last_answer: int = 0
     """The number of its last answer to a poll, among those of all workers."""
     answered_at: float = 0.0

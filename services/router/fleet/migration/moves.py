@@ -20,10 +20,11 @@ from typing import Literal
 from transom.proto.generate import Failure, Output
 from transom.proto.migration import MoveCause, MovedIn, MovedOut, MoveOffer, MoveSource
 from transom.proto.workers import WorkerInfo
+from transom.services.router.fleet.caches.estimate import CacheEstimate
 from transom.services.router.fleet.failover import Failover
 from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.migration.targets import has_ample_room, suits
-from transom.services.router.fleet.routing import CacheEstimate, Placement, Routing
+from transom.services.router.fleet.routing import Placement, Routing
 
 MOST_FAILED_MOVES = 5
 # The request may be what kills its targets, and quarantine lets it cost no more.

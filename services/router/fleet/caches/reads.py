@@ -1,0 +1,85 @@
+"""Finds, for each worker that might prefill a request, the peer from which it should first read a prefix."""
+
+from collections.abc import Iterable
+from heapq import nsmallest
+from typing import NamedTuple
+
+from transom.proto.generate import GenerateRequest
+from transom.proto.reads import Holder, read_fault
+from transom.proto.workers import WorkerInfo
+from transom.services.engine.reads.costs import FEWEST_SAVED_TOKENS, read_cost
+from transom.services.router.fleet.caches.estimate import CacheEstimate
+from transom.services.router.fleet.members import Member
+from transom.transceiver.cache_specs import CacheSpec
+
+# Only the workers that have most of a prompt are considered, so the work for each reader does not grow with the fleet.
+HOLDERS_CONSIDERED = 3
+# However quick a read is, it leaves the fleet with two copies. So routing counts it as this much of what it saves.
+LEAST_SHARE_OF_SAVED = 1 / 2
+
+
+class Read(NamedTuple):
+    member: Member
+    holder: Holder
+    saved_tokens: int
+    token_cost: int
+    """How many tokens the reader could prefill in the time that it takes."""
+
+
+class ReadingEstimate(CacheEstimate):
+    """An estimate in which a worker may read what it lacks. Until `find_holders` is called, none does."""
+
+    def __init__(self, request: GenerateRequest, specs: list[CacheSpec], contexts: Iterable[WorkerInfo]) -> None:
+        super().__init__(request, specs, contexts)
+        self._holders: list[Member] = []
+        self._is_forced = False
+        self._reads: dict[Member, Read | None] = {}
+
+    def find_holders(self, members: list[Member], is_forced: bool) -> None:
+        """`members` must be ready. If reads are forced, one is chosen even where computing would be quicker."""
+        with_prefix = [member for member in members if self.uncached_tokens(member) < self.length]
+        self._holders = nsmallest(HOLDERS_CONSIDERED, with_prefix, key=self.uncached_tokens)
+        self._is_forced = is_forced
+
+    def read_by(self, reader: Member) -> Read | None:
+        if reader not in self._reads:
+            reads = filter(None, (self._read_from(holder, reader) for holder in self._holders))
+            self._reads[reader] = max(reads, key=lambda read: read.saved_tokens, default=None)
+        return self._reads[reader]
+
+    def prefill_tokens(self, member: Member) -> int:
+        """What a worker would have left to compute after its read."""
+        read = self.read_by(member)
+        return self.uncached_tokens(member) - (read.saved_tokens if read else 0)
+
+    def work(self, member: Member) -> int:
+        """The time of a worker's read and prefill, in tokens."""
+        read = self.read_by(member)
+        return self.prefill_tokens(member) + (read.token_cost if read else 0)
+
+    def cost(self, member: Member) -> int:
+        read = self.read_by(member)
+        if read is None:
+            return super().cost(member)
+        token_cost = max(read.token_cost, int(read.saved_tokens * LEAST_SHARE_OF_SAVED))
+        return min(super().cost(member), self.prefill_tokens(member) + token_cost)
+
+    def _read_from(self, member: Member, reader: Member) -> Read | None:
+        ours, theirs = reader.info, member.info
+        assert ours is not None and theirs is not None
+        rates = ours.status.read_rates
+        uncached_tokens = self.uncached_tokens(reader)
+        most_saved = uncached_tokens - self.uncached_tokens(member)
+        if rates is None or most_saved < min(ours.tokens_per_block, FEWEST_SAVED_TOKENS):
+            return None
+
+        # The last token is always run, and a context worker's last is the one before the prompt's.
+        limit = self.length - (2 if reader.role == "context" else 1)
+        tokens = self.readable_tokens(member, ours, limit)
+        token_seconds = ours.status.token_seconds or theirs.status.token_seconds
+        cached_tokens = self.length - uncached_tokens
+        cost = read_cost(rates, token_seconds, self.specs, ours.tokens_per_block, cached_tokens, tokens)
+        if cost is None or not (self._is_forced or cost.is_worth_reading) or read_fault(ours, theirs):
+            return None
+        token_cost = min(cost.saved_tokens, int(cost.read_seconds / token_seconds)) if token_seconds else 0
+        return Read(member, Holder(worker=theirs, tokens=tokens), cost.saved_tokens, token_cost)
