@@ -24,6 +24,9 @@ from transom.services.engine.sequence import Chunk, Sequence
 from transom.services.engine.speculation.speculator import Speculation, Speculator
 from transom.services.engine.stats import Stats
 from transom.services.engine.step import PlainSteps, Sample, Samples, Step, StepResult
+from transom.services.engine.store.jobs import Driver
+from transom.services.engine.store.patience import Patience
+from transom.services.engine.store.tier import StoreTier
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkAction, LinkEvent, Route
@@ -111,6 +114,7 @@ class Engine:
         self.link_actions: list[LinkAction] = []
         self.tick_after: Callable[[float], None] = lambda seconds: None
         """Asks for a tick between the regular ones, for a deadline that is shorter than a transfer's."""
+        self.store: StoreTier | None = None
         self._steps = (
             PlainSteps(scheduler)
             if config.speculation is None
@@ -130,6 +134,13 @@ class Engine:
         if self.config.images is not None:
             capabilities.add(Capability.IMAGES.value)
         self.info = self.info.model_copy(update={"capabilities": tuple(sorted(capabilities))})
+
+    def use_store(self, driver: Driver) -> None:
+        """Read and write an outside store. Call it before any sequence is added."""
+        longest_wait = self.config.transfer_timeout_seconds
+        patience = Patience(self.stats.prefill_token, longest_wait, lambda seconds: self.tick_after(seconds))
+        self.store = StoreTier(self.scheduler, driver, patience)
+        self.scheduler.use_store(self.store)
 
     # For roles
 
@@ -155,11 +166,15 @@ class Engine:
 
     def schedule(self, now: float) -> Step | None:
         """Prepare the next step, if there is one to run yet. Earlier steps may still be in flight."""
+        if self.store is not None:
+            self.store.poll(now)
         for admission in self.scheduler.admit(now):
             self._owners[admission.sequence].on_admitted(admission)
             if any(admission.missing):
                 self.fence(partial(self._on_blocks_quiet, admission, admission.sequence.allocated))
         self._lift_fences(now)
+        if self.store is not None:
+            self.store.reader.poll(now)  # Admission may have given it more to read.
 
         schedule = self.scheduler.schedule(is_ahead=self._scheduled_steps > self._applied_steps)
         if schedule is None:
@@ -186,6 +201,8 @@ class Engine:
         self._applied_steps += 1
         self._lift_fences(now)
         self.stats.time_step(step, result.device_seconds)
+        if self.store is not None:
+            self.store.on_moves_made(step.moves)
         self._steps.before_apply(step, result)
         self._apply_chunks(step.chunks, result.scored, now)
         for slots, positions, samples in self._steps.rounds(step, result):

@@ -140,6 +140,8 @@ class StepLoop:
 
     def notify(self) -> None:
         """Call this after changing the engine, as by submitting or cancelling a request."""
+        if self.engine.store is not None:
+            self.engine.store.search_for_arrivals(self._runtime.now())
         self._runtime.perform(self.engine.take_link_actions())
         self._runtime.wake()
 
@@ -150,9 +152,15 @@ class StepLoop:
         if self.is_live:
             self.notify()
 
+    def on_store_news(self) -> None:
+        """Call this when a job of the outside store has ended."""
+        assert self.engine.store is not None
+        self.engine.store.poll(self._runtime.now())
+        self._runtime.wake()
+
     def on_tick(self) -> None:
         """Call this every `tick_seconds`, so that the deadlines of transfers and of disk reads are noticed."""
-        has_deadlines = self.engine.open_transfers or self.engine.scheduler.waiting
+        has_deadlines = self.engine.open_transfers or self.engine.scheduler.waiting or self.engine.scheduler.receiving
         if has_deadlines and self.is_live:
             self.engine.on_tick(self._runtime.now())
             self.notify()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 from transom.services.engine.execution.model_runner import ModelRunner
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.stats import TtftStages
+from transom.services.engine.store.totals import LookupOutcome, ReadOutcome
 from transom.services.kvcache.directory import Tier
 from transom.services.server.http import LATENCY_BUCKETS
 from transom.transceiver.ucx.link import UcxLink
@@ -41,6 +43,7 @@ class WorkerCollector(Collector):
         yield from self._peer_reads()
         yield from self._pool()
         yield from self._reuse()
+        yield from self._store()
         yield from self._images()
         yield from self._ttft.collect()
         yield from self._scheduling()
@@ -168,9 +171,29 @@ class WorkerCollector(Collector):
         for tier in Tier:
             reused.add_metric([tier.name.lower()], cache.reused_blocks[tier])
         reused.add_metric(["peer"], self._engine.stats.reads.received_blocks)
+        store = self._engine.store
+        reused.add_metric(["store"], store.totals.reused_blocks if store else 0)
         yield reused
         disk_errors = self._disk.errors if self._disk else 0
         yield CounterMetricFamily("transom_kv_disk_errors", "Blocks that could not be written or read.", disk_errors)
+
+    def _store(self) -> Iterator[Metric]:
+        if self._engine.store is None:
+            return
+        totals = self._engine.store.totals
+        lookups = CounterMetricFamily("transom_kv_store_lookups", "Prompts sought in the store.", labels=["outcome"])
+        for outcome in get_args(LookupOutcome):
+            lookups.add_metric([outcome], totals.lookups[outcome])
+        yield lookups
+        reads = CounterMetricFamily("transom_kv_store_reads", "Prefixes read from the store.", labels=["outcome"])
+        for outcome in get_args(ReadOutcome):
+            reads.add_metric([outcome], totals.reads[outcome])
+        yield reads
+        yield CounterMetricFamily(
+            "transom_kv_store_uncopied_entries",
+            "Entries that never left the device, as the store was down or behind.",
+            totals.dropped_entries,
+        )
 
     def _images(self) -> Iterator[Metric]:
         tiles = CounterMetricFamily("transom_image_tiles", "Tiles of images that steps needed.", labels=["outcome"])

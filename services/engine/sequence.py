@@ -122,6 +122,18 @@ class Sequence:
         return _TRIAL_PRIORITY if self.is_on_trial else self.requested_priority
 
     @property
+    def longest_hit(self) -> int:
+        """The most tokens that it can take from any cache."""
+        # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.
+        longest = (self.next_to_score or len(self.tokens)) - 1
+        return longest if self.needed_from is None else min(longest, self.needed_from)
+
+    def count_as_reused(self, tokens: int) -> None:
+        """It starts from that many. After a preemption it finds its own blocks, which do not count as reused."""
+        if self.reused_tokens is None or tokens < self.reused_tokens:
+            self.reused_tokens = tokens
+
+    @property
     def has_begun(self) -> bool:
         """Whether its reply has a token."""
         return self.sampling is not None and len(self.tokens) > self.prompt_length

@@ -29,6 +29,7 @@ from transom.services.engine.ranks.seat import Replicas, Seat
 from transom.services.engine.replicas.siblings import Siblings
 from transom.services.engine.startup.loading import LoadedModel, load_model, open_link
 from transom.services.engine.startup.task import Task
+from transom.services.engine.store.driver import StoreDriver
 from transom.services.server import http, sockets
 from transom.services.server.auth import Auth
 from transom.services.server.reading.guard import RequestGuard
@@ -115,6 +116,9 @@ class Worker:
         config = engine_config(task, model, rank_addresses, self._link.settings, run)
         # Pages carry no proof of their sender but their tag, so that must not be guessable.
         self.engine = Engine(model.scheduler, config, first_transfer_id=secrets.randbits(_FIRST_TRANSFER_ID_BITS))
+        self._store = model.store_client and StoreDriver(model.store_client, self.engine.layout)
+        if self._store is not None:
+            self.engine.use_store(self._store)
         self._adapters = NamedAdapters(AdapterLoader(task, model), run)
         asyncio.run(self._adapters.load_modules(server.lora_modules))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
@@ -127,7 +131,8 @@ class Worker:
         """A replica that has drained goes on until all have, since they may need its experts."""
 
         def has_work() -> bool:
-            return self.engine.open_transfers > 0 or not have_others_drained()
+            is_writing = self.engine.store is not None and self.engine.store.writer.is_busy
+            return self.engine.open_transfers > 0 or is_writing or not have_others_drained()
 
         refusal = failure_response(401, "refused: it needs the same --cluster-token as the router")
         keys = [self._cluster_token] if self._cluster_token else []
@@ -148,6 +153,8 @@ class Worker:
             tasks.create_task(self._step_limit.enforce(self.loop))
             tasks.create_task(self._adapters.keep_dropping_spares())
             tasks.create_task(self._notice_drain())
+            if self._store is not None:
+                tasks.create_task(self._store.keep_telling(self.loop.on_store_news))
             await self._runtime.drive(self.loop)
 
     async def _notice_drain(self) -> None:

@@ -13,8 +13,9 @@ ahead*: a block's content has one more token, and the key of the first n tokens 
 
 from array import array
 from collections.abc import Mapping
+from copy import copy
 from hashlib import sha256
-from typing import Any
+from typing import Any, Self
 
 from transom.proto.prompt import Prompt
 from transom.proto.tokens import Tokens
@@ -52,6 +53,13 @@ class Keys:
                     raise ValueError(f"position {position} of a digest is outside the sequence")
                 self._set_digest(position, digest)
         self._check_ids(self.tokens.tobytes())
+
+    def in_blocks_of(self, tokens_per_block: int) -> Self:
+        """The keys that the same sequence has with another block size. They share its tokens."""
+        other = copy(self)
+        other.tokens_per_block = tokens_per_block
+        other._chain = self._chain[:1]
+        return other
 
     def append(self, item: int | bytes) -> None:
         """Add a token, or a digest."""

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.layout import Layout
@@ -55,7 +55,24 @@ class Zeroing(NamedTuple):
     pages: Sequence[int]
 
 
-Chore = Move | Fetch | Zeroing
+class CopyIn(NamedTuple):
+    """Asks the engine to fill pages of the device with what has come from an outside store, in order with the moves."""
+
+    pages: Sequence[int]
+    payload: Any
+    """An array with the axes (rank, page, byte)."""
+
+
+@dataclass(eq=False)
+class CopyOut:
+    """Asks the engine to copy pages of the device for an outside store, in order with the moves."""
+
+    pages: Sequence[int]
+    copies: Any = None
+    """A tensor on the host, with the axes (rank, page, byte). It may be read once the step has ended."""
+
+
+Chore = Move | Fetch | Zeroing | CopyIn | CopyOut
 
 
 class LowerTiers:

@@ -21,6 +21,7 @@ import torch
 from torch import distributed
 
 from support.pair import DEFAULTS, Client
+from support.store import use_store
 from transom import TransomError
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.tokens import token_buffer
@@ -32,7 +33,7 @@ from transom.services.engine.startup.task import Task
 from transom.services.engine.step import filler_step
 from transom.services.engine.worker import engine_config
 from transom.services.generation.outlet import SingleStreamOutlet
-from transom.services.kvcache.tiers import Move
+from transom.services.kvcache.tiers import Fetch
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.models.mesh import Mesh
 from transom.services.worker.roles import Roles
@@ -113,6 +114,7 @@ class Replica:
         self.loaded = loaded
         addresses = tuple(b"%d" % rank for rank in range(loaded.mesh.replica.count))
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, addresses, {}))
+        self.store = use_store(self.engine, loaded)
         self.steps = []
         self._adapter_loader = AdapterLoader(task, loaded)
         self._generator = Roles(self.engine).generator
@@ -142,10 +144,16 @@ class Replica:
 
     def run(self):
         """Go on until this replica has nothing to do."""
-        while step := self.engine.schedule(0.0):
+        while step := self._next_step():
             if step.batch is not None:
                 self._any_replica_has_work(True)
             self.engine.apply(step, self._run_step(step), 0.0)
+
+    def _next_step(self):
+        step = self.engine.schedule(0.0)
+        while step is None and self.store is not None and self.store.settle():
+            step = self.engine.schedule(0.0)
+        return step
 
     def finish(self):
         """Keep step until all replicas have finished, and dismiss the followers."""
@@ -159,7 +167,7 @@ class Replica:
 
     def _run_step(self, step):
         self.steps.append(step)
-        copies = [move for move in step.moves if isinstance(move, Move)]
+        copies = [move for move in step.moves if not isinstance(move, Fetch)]
         for pipe in self._step_pipes:
             pipe.send(replace(step, moves=copies, chunks=[], setups=[]))
         result = self.loaded.runner.run(step)

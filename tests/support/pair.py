@@ -8,6 +8,7 @@ import torch
 from support.audit import audit
 from support.reference import Answer
 from support.steps import spans_of
+from support.store import use_store
 from support.suspension import start, suspend
 from transom.proto.codec import decode, encode
 from transom.proto.generate import GenerateRequest, Sampling
@@ -27,6 +28,7 @@ from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.keys import prompt_keys
+from transom.services.kvcache.tiers import CopyOut
 from transom.services.models.loading.checkpoint import find_checkpoint
 from transom.services.worker.roles import Roles
 from transom.transceiver import link
@@ -56,6 +58,7 @@ class Side:
         first_transfer_id = 1 if name == "generation" else 1 << 20
         self.engine = Engine(loaded.scheduler, engine_config(task, loaded, (self.address,), {}), first_transfer_id)
         self.roles = Roles(self.engine)
+        self.store = use_store(self.engine, loaded)
         self.runner = loaded.runner
         self.adapter_loader = AdapterLoader(task, loaded)
         self._converter = link_converter(task, loaded)
@@ -102,7 +105,8 @@ class Side:
         self._running_loop.send(None)
         if self.runner.block_copier.disk:
             self.runner.block_copier.disk.wait()
-        return len(self.steps) > steps_before
+        has_store_news = self.store is not None and self.store.settle()
+        return len(self.steps) > steps_before or has_store_news
 
     def now(self):
         return self._pair.now
@@ -132,6 +136,7 @@ class Side:
         # An evicted page is free at once, but is copied out only by the next step that can be scheduled.
         moves = [move for move in self.engine.cache.tiers.moves if getattr(move, "source", None) is Tier.DEVICE]
         pages = set(pages).difference(*(move.source_pages for move in moves))
+        pages.difference_update(*(move.pages for move in self.engine.cache.tiers.moves if isinstance(move, CopyOut)))
         # Bytes of all ones are NaN in every type, also as the scale of a row of 8-bit KV.
         self.runner.pool[torch.tensor(list(pages), dtype=torch.long)] = 0xFF
 

@@ -26,6 +26,7 @@ from transom.services.engine.scheduling.fairness import (
     should_give_way,
 )
 from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.outside_store import OutsideStore
 from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.sequence import RemotePrefill, Sequence, State
 from transom.services.kvcache.manager import CacheManager
@@ -42,7 +43,7 @@ SHORT_TRANSFERS_SHARE = 1 / 8
 class Admission(NamedTuple):
     sequence: Sequence
     missing: list[list[int]]
-    """For each group, the positions of the blocks that a peer is to fill. All are empty for a local prefill."""
+    """For each group, the positions of the blocks that a peer is to fill. All are empty if no peer is to."""
 
 
 class _Conditions(NamedTuple):
@@ -64,6 +65,7 @@ class Admitter:
         limits: Limits,
         preempt: Callable[[Sequence], None],
     ) -> None:
+        self.store: OutsideStore | None = None
         self._cache = cache
         self._adapters = adapters
         self._queues = queues
@@ -250,7 +252,7 @@ class Admitter:
         return plan
 
     def _choose_sources(self, sequence: Sequence, now: float) -> Plan | None:
-        """Work out where the sequence's KV is to come from. None means that it must wait for the disk, or a slot."""
+        """Work out where the sequence's KV is to come from. None means that it waits for a tier, or a slot."""
         from_disk = self._prefetcher.blocks_read_for(sequence, now)
         if from_disk is None and sequence.awaits_disk and self._prefetcher.is_busy:
             # A read that has ended keeps the disk until its sequence fits, which may be never while others pass.
@@ -260,8 +262,7 @@ class Admitter:
             from_disk = {}
 
         length = len(sequence.tokens)
-        # A cached token gives no logits, so the one before the first to be scored or sampled has to be run.
-        longest_hit = (sequence.next_to_score or length) - 1
+        longest_hit = sequence.longest_hit
         needed_from = length if sequence.needed_from is None else sequence.needed_from
         planner = self._cache.planner
 
@@ -273,7 +274,15 @@ class Admitter:
 
         remote = sequence.remote_prefill
         local_plan = plan_locally(is_estimate=remote is not None)
-        if remote is not None and self._is_wanted(remote, sequence):
+        is_remote_wanted = remote is not None and self._is_wanted(remote, sequence)
+        if self.store is not None:
+            offered_tokens = (remote.tokens or length - 1) if remote and is_remote_wanted else local_plan.tokens
+            if self.store.must_wait(sequence, local_plan.tokens, offered_tokens, now):
+                return None
+            stored_plan = self.store.plan(sequence, offered_tokens)
+            if stored_plan is not None:
+                return stored_plan
+        if remote is not None and is_remote_wanted:
             if not self._has_transfer_slot(sequence):
                 return None
             return planner.plan_receive(sequence.keys, remote.blocks, remote.tokens, needed_from, sequence.indivisible)
@@ -304,10 +313,10 @@ class Admitter:
         if any(missing):
             self._queues.move(sequence, State.RECEIVING)
         else:
-            # After a preemption a sequence finds its own blocks, which do not count as reused.
-            if sequence.reused_tokens is None or plan.tokens < sequence.reused_tokens:
-                sequence.reused_tokens = plan.tokens
+            sequence.count_as_reused(plan.tokens)
             self._queues.move(sequence, State.RUNNING)
+        if self.store is not None and self.store.on_admitted(sequence, plan):
+            missing = [[] for _ in missing]
 
         self._admissions.append(Admission(sequence, missing))
         self._places[sequence.parent] += 1

@@ -47,6 +47,7 @@ from transom.services.engine.scheduling.admission import Admission, Admitter
 from transom.services.engine.scheduling.decode_batch import DecodeBatch, Slots, last_sample_of
 from transom.services.engine.scheduling.fairness import OLDEST_SHARE, first_to_lose_blocks, prefill_order
 from transom.services.engine.scheduling.limits import Limits
+from transom.services.engine.scheduling.outside_store import OutsideStore
 from transom.services.engine.scheduling.queues import Queues
 from transom.services.engine.scheduling.spreading import spreading_for
 from transom.services.engine.sequence import Chunk, Sequence, State
@@ -89,10 +90,18 @@ class Scheduler:
         self.limits = limits
         self._spreading = spreading_for(self.decoding, limits, cache.layout.sharding)
         self._admitter = Admitter(cache, self.adapters, self._queues, limits, self.preempt)
+        self._store: OutsideStore | None = None
         self._short_tokens = int(limits.tokens_per_step * SHORT_SHARE)
         self._short_prefills_had_turn = False
         self._joined: list[Sequence] = []
         self._now = 0.0
+
+    def use_store(self, store: OutsideStore) -> None:
+        self._store = self._admitter.store = store
+
+    def reconsider(self) -> None:
+        """Call this when something else than the scheduler has removed an obstacle to admission."""
+        self._admitter.reconsider()
 
     # The life of a sequence
 
@@ -100,6 +109,8 @@ class Scheduler:
         if sequence.tiles and self.limits.has_indivisible_tiles:
             sequence.indivisible = IndivisibleSpans(range(tile.start, tile.end) for tile in sequence.tiles)
         self._queues.add(sequence)
+        if self._store is not None:
+            self._store.on_arrival(sequence)
         self._admitter.reconsider()
 
     def admit(self, now: float) -> list[Admission]:
@@ -170,6 +181,8 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         self._free(sequence)
         self._move(sequence, State.FINISHED)
+        if self._store is not None:
+            self._store.on_finished(sequence)
 
     def _free(self, sequence: Sequence) -> None:
         # Until its commit, a transfer's tokens may be anywhere on their way.
@@ -182,6 +195,8 @@ class Scheduler:
                 self._joined.remove(sequence)
         if sequence.lease is not None:
             self.cache.release(sequence.lease, scheduled)
+            if self._store is not None:
+                self._store.on_released(sequence, sequence.lease)
             sequence.lease = None
             if sequence.adapter is not None:
                 self.adapters.release(sequence.adapter)

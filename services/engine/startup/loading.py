@@ -39,6 +39,8 @@ from transom.services.engine.startup.weights import load_weights
 from transom.services.engine.tiles import ImageSupport
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.manager import CacheManager
+from transom.services.kvstore.client import StoreClient
+from transom.services.kvstore.opening import open_store
 from transom.services.models.config import read_spec
 from transom.services.models.decoder import handed_width
 from transom.services.models.loading.files.fingerprint import Fingerprinter
@@ -71,6 +73,7 @@ class LoadedModel(LoadedRank):
     identity: dict[str, str]
     images: ImageSupport | None
     drafter: DrafterInfo | None
+    store_client: StoreClient | None
 
 
 def load_rank(
@@ -177,6 +180,7 @@ def _profile_cache_bytes(task: Task, placement: Placement, warm_up: WarmUp, hand
 def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter | None = None) -> LoadedModel:
     """Load a replica's first rank, and give it the replica's cache manager, scheduler and identity."""
     options = task.options
+    store_client = None if options.kv_store_settings is None else open_store(options.kv_store_settings)
     with fingerprinter or Fingerprinter() as fingerprinter, Fingerprinter() as drafters_fingerprinter:
         loaded = load_rank(task, rendezvous, fingerprinter, drafters_fingerprinter)
         with showing_progress("hashing weights", fingerprinter, task.may_draw and rendezvous.rank == 0):
@@ -223,6 +227,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         identity,
         image_support,
         drafter,
+        store_client,
     )
 
 

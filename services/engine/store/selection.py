@@ -1,0 +1,71 @@
+"""Chooses what to store of a sequence, and finds the device's blocks that have it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from transom.services.engine.store.entries import FEWEST_TOKENS, UNIT_TOKENS, Entries, StoreEntry, round_down
+from transom.services.kvcache.arena import NO_BLOCK
+from transom.services.kvcache.lease import Lease
+from transom.services.kvcache.manager import CacheManager
+
+# A reader needs a window's first block whole. So that its blocks may be this large, the rows from there are stored too.
+WINDOW_ALIGNMENT_TOKENS = 64
+
+
+class Candidate(NamedTuple):
+    """An entry, and the blocks that have its rows. It names them by their keys, and so keeps none from eviction."""
+
+    group: int
+    entry: StoreEntry
+    positions: range
+    block_keys: list[bytes]
+
+    def blocks_in(self, cache: CacheManager) -> list[int] | None:
+        """None if one has left the device."""
+        blocks = [cache.tree.block_of(self.group, key) for key in self.block_keys]
+        return None if NO_BLOCK in blocks else blocks
+
+
+def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) -> list[Candidate]:
+    """What it takes to resume after `length` tokens, or at one of the lease's earlier resume points.
+
+    Entries that end within `known_tokens` are left out, as are those whose rows the device lacks.
+    """
+    entries = Entries(lease.keys, cache.layout)
+    chosen: dict[bytes, Candidate] = {}
+    # Groups that keep all tokens have the same whole units for every resume point.
+    listed_tokens = known_tokens
+    for wanted in _resume_lengths(cache, lease, length):
+        if wanted <= known_tokens:
+            continue
+        hit = cache.planner.match(lease.keys, wanted, {}, lease.indivisible, is_estimate=True)
+        if hit.tokens < max(FEWEST_TOKENS, known_tokens + 1):
+            continue
+        block_keys = lease.keys.block_keys(0, hit.tokens // cache.layout.tokens_per_block)
+        if hit.partial_key is not None:
+            block_keys.append(hit.partial_key)
+        for candidate in _candidates(entries, hit.tokens, block_keys, listed_tokens):
+            if candidate.entry.end > known_tokens and candidate.blocks_in(cache):
+                chosen[candidate.entry.key] = candidate
+        listed_tokens = max(listed_tokens, hit.tokens)
+    return sorted(chosen.values(), key=lambda each: (each.group, each.entry.start, each.entry.end))
+
+
+def _resume_lengths(cache: CacheManager, lease: Lease, length: int) -> list[int]:
+    earlier = [node.resumes_from for node in lease.resume_points if node.resumes_from is not None]
+    if not cache.layout.fixed_groups:
+        # Part of a unit is worth entries of its own only at the very end.
+        earlier = [round_down(each, UNIT_TOKENS) for each in earlier]
+    return [*sorted({each for each in earlier if each < length}), length]
+
+
+def _candidates(entries: Entries, length: int, block_keys: list[bytes], listed_tokens: int) -> Iterator[Candidate]:
+    """Those of one resume point, given the keys of its blocks."""
+    block_size = entries.layout.tokens_per_block
+    for group, spec in enumerate(entries.specs):
+        start = round_down(spec.first_live_token(length), max(block_size, WINDOW_ALIGNMENT_TOKENS))
+        if spec.keeps_all:
+            start = min(listed_tokens, length - 1)
+        for entry in entries.between(group, start, length):
+            positions = range(entry.start // block_size, (entry.end - 1) // block_size + 1)
+            yield Candidate(group, entry, positions, block_keys[positions.start : positions.stop])
