@@ -119,6 +119,7 @@ class Worker:
         self._store = model.store_client and StoreDriver(model.store_client, self.engine.layout)
         if self._store is not None:
             self.engine.use_store(self._store)
+            registry.register(self._store.client.metrics)
         self._adapters = NamedAdapters(AdapterLoader(task, model), run)
         asyncio.run(self._adapters.load_modules(server.lora_modules))
         self._runtime = WorkerRuntime(rank_group, compute_thread)
@@ -146,6 +147,8 @@ class Worker:
             await serve(app, self._listener, self._limits, self._work(), self.drain, has_work)
 
         uvloop.run(run())
+        if self._store is not None:
+            self._store.client.close()
 
     async def _work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
