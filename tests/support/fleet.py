@@ -11,6 +11,7 @@ from support.servers import TINY, served
 from support.waiting import eventually
 
 TOKEN = "cluster-secret"
+AUTHORIZATION = {"Authorization": f"Bearer {TOKEN}"}
 OPTIONS = ["--context=2", "--generation=2", "--transfer-timeout=2", "--worker-timeout=3", "--step-timeout=2"]
 
 
@@ -25,6 +26,12 @@ def served_fleet(model, *options):
 
 def urls_of(service, role):
     return [worker["url"] for worker in service.workers() if worker["role"] == role]
+
+
+def change_role(service, url, role):
+    """Ask the router, which answers once it sees the worker in that role."""
+    response = service.http.post("/workers/role", json={"url": url, "role": role}, headers=AUTHORIZATION)
+    assert response.status_code == 200, response.text
 
 
 def process_at(service, url):
