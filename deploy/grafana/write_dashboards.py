@@ -1,13 +1,29 @@
 """Writes dashboards/*.json. Run it after changing a panel; a test checks that the files are current."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 SOURCE = {"type": "prometheus", "uid": "prometheus"}
 
 
-def rate(metric, by=""):
-    return f"sum by ({by}) (rate(transom_{metric}[$__rate_interval]))"
+def in_role(series, role=".+"):
+    """The series of the workers that have a role now, labelled with it.
+
+    A scrape job knows only the role that a worker started in. That stands for a release that has no metric for it.
+    """
+    says = f'transom_worker_role{{role=~"{role}"}} == 1'
+    started = f'transom_requests_running{{role=~"{role}"}} unless on (instance) transom_worker_role'
+    return f"({series}) * on (instance) group_left (role) group by (instance, role) ({says} or {started})"
+
+
+def rate(metric, by="", role=None):
+    rates = f"rate(transom_{metric}[$__rate_interval])"
+    return f"sum by ({by}) ({in_role(rates, role) if role else rates})"
+
+
+def rate_by_role(metric, by="role"):
+    return rate(metric, by, role=".+")
 
 
 def quantile(level, histogram, by="le"):
@@ -20,7 +36,7 @@ def quantiles(histogram):
 
 def accepted_among(metric):
     """For each generation worker. It is 0 on one that has no drafts."""
-    accepted = rate('speculative_tokens_total{role="generation", outcome="accepted"}', "instance")
+    accepted = rate('speculative_tokens_total{outcome="accepted"}', "instance", "generation")
     return {"{{instance}}": f"{accepted} / clamp_min({rate(metric, 'instance')}, 1e-9)"}
 
 
@@ -29,10 +45,14 @@ def store_entries(operation):
 
 
 SENDING = rate("kv_transfer_seconds_total", "instance")
-MOVED, SAVED = 'kv_transfer_bytes_total{role="generation"}', 'kv_transfer_saved_bytes_total{role="generation"}'
+# Both ends of a transfer count it, so these are taken from the generation workers alone.
+MOVED, SAVED = (partial(rate, f"kv_transfer_{each}_total", role="generation") for each in ("bytes", "saved_bytes"))
 USED = 'sum by (role, instance) (transom_kv_pool_bytes{{state="{}"}}) / sum by (role, instance) (transom_kv_pool_bytes)'
+HELD_BLOCKS = 'transom_kv_blocks{state!="free"}'
+TRANSPORTS = in_role("transom_kv_transport_peers", "generation")
 WAIT = 'first_token_stage_seconds_bucket{stage="transfer"}'
 WORKER = "{{role}} {{instance}}"
+"""The legend of a query that has a series for each worker. `panel` gives those their workers' present roles."""
 
 # Each panel is a title, a unit, and its queries by legend.
 DASHBOARDS = {
@@ -47,9 +67,12 @@ DASHBOARDS = {
         (
             "Requests in workers",
             "short",
-            {f"{{{{role}}}} {each}": f"sum by (role) (transom_requests_{each})" for each in ("running", "waiting")},
+            {
+                f"{{{{role}}}} {each}": f"sum by (role) ({in_role(f'transom_requests_{each}')})"
+                for each in ("running", "waiting")
+            },
         ),
-        ("Longest wait", "s", {"{{role}}": "max by (role) (transom_longest_wait_seconds)"}),
+        ("Longest wait", "s", {"{{role}}": f"max by (role) ({in_role('transom_longest_wait_seconds')})"}),
         ("Refusals", "reqps", {"{{reason}}": rate("refusals_total", "reason")}),
         (
             "Failovers and quarantine",
@@ -57,6 +80,7 @@ DASHBOARDS = {
             {"failovers": rate("failovers_total")}
             | {each: rate(f"quarantine_{each}_total") for each in ("trials", "convictions")},
         ),
+        ("Role changes", "short", {WORKER: "increase(transom_worker_role_changes_total[$__rate_interval])"}),
         ("Device busy", "percentunit", {WORKER: rate("device_busy_seconds_total", "role, instance")}),
     ],
     "cache": [
@@ -70,22 +94,22 @@ DASHBOARDS = {
         (
             "Blocks",
             "short",
-            {"{{role}} {{window}} {{state}}": 'sum by (role, window, state) (transom_kv_blocks{state!="free"})'},
+            {"{{role}} {{window}} {{state}}": f"sum by (role, window, state) ({in_role(HELD_BLOCKS)})"},
         ),
         ("Blocks by tier", "short", {"{{tier}} {{window}}": "sum by (tier, window) (transom_kv_tier_blocks)"}),
-        ("Blocks reused", "ops", {"{{role}} {{tier}}": rate("kv_reused_blocks_total", "role, tier")}),
-        ("Preemptions", "ops", {"{{role}}": rate("preemptions_total", "role")}),
-        ("Blocks through scratch", "ops", {"{{role}}": rate("kv_scratch_blocks_total", "role")}),
+        ("Blocks reused", "ops", {"{{role}} {{tier}}": rate_by_role("kv_reused_blocks_total", "role, tier")}),
+        ("Preemptions", "ops", {"{{role}}": rate_by_role("preemptions_total")}),
+        ("Blocks through scratch", "ops", {"{{role}}": rate_by_role("kv_scratch_blocks_total")}),
         ("Disk errors", "ops", {WORKER: rate("kv_disk_errors_total", "role, instance")}),
     ],
     "transfer": [
-        ("Bytes moved", "Bps", {"window {{window}}": rate(MOVED, "window")}),
-        ("Bytes saved", "Bps", {"{{reason}}": rate(SAVED, "reason")}),
-        ("Share saved", "percentunit", {"saved": f"{rate(SAVED)} / ({rate(SAVED)} + {rate(MOVED)})"}),
+        ("Bytes moved", "Bps", {"window {{window}}": MOVED("window")}),
+        ("Bytes saved", "Bps", {"{{reason}}": SAVED("reason")}),
+        ("Share saved", "percentunit", {"saved": f"{SAVED()} / ({SAVED()} + {MOVED()})"}),
         (
             "Transport in use",
             "short",
-            {"{{transport}}": 'sum by (transport) (transom_kv_transport_peers{role="generation"}) > 0'},
+            {"{{transport}}": f"sum by (transport) ({TRANSPORTS}) > 0"},
         ),
         (
             "Speed while sending",
@@ -142,7 +166,7 @@ def panel(index, title, unit, queries):
         "gridPos": {"x": index % 3 * 8, "y": index // 3 * 8, "w": 8, "h": 8},
         "fieldConfig": {"defaults": {"unit": unit, "min": 0}, "overrides": []},
         "targets": [
-            {"refId": "ABC"[number], "expr": query, "legendFormat": legend}
+            {"refId": "ABC"[number], "expr": in_role(query) if legend == WORKER else query, "legendFormat": legend}
             for number, (legend, query) in enumerate(queries.items())
         ],
     }

@@ -27,7 +27,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} holds blocks and has no request." }
       - alert: TransomSlowTransport
-        expr: transom_kv_transport_peers{role="generation", transport="tcp"} > 0
+        # A worker may have left the role that it is scraped under. One of the first release cannot, and does not say.
+        expr: >-
+          transom_kv_transport_peers{transport="tcp"} > 0 and on (instance) (
+            transom_worker_role{role="generation"} == 1
+            or transom_kv_transport_peers{role="generation"} unless on (instance) transom_worker_role
+          )
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "KV reaches {{ $labels.instance }} over TCP. Run transom doctor." }

@@ -19,6 +19,10 @@ tests:
       - { series: 'transom_requests_waiting{instance="b"}', values: 0x40 }
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="tcp"}', values: 0x20 1x19 }
       - { series: 'transom_kv_transport_peers{instance="a", role="generation", transport="cma"}', values: 1x40 }
+      - { series: 'transom_kv_transport_peers{instance="c", role="context", transport="tcp"}', values: 1x40 }
+      - { series: 'transom_worker_role{instance="c", role="generation"}', values: 0x20 1x19 }
+      - { series: 'transom_kv_transport_peers{instance="d", role="generation", transport="tcp"}', values: 1x40 }
+      - { series: 'transom_worker_role{instance="d", role="generation"}', values: 0x40 }
       - { series: 'transom_remote_prefill_failures_total{instance="a"}', values: 0x8 1x11 2+1x19 }
       - { series: 'transom_kv_store_reachable{instance="a"}', values: 1x8 0x1 1x9 0x19 }
       - { series: 'transom_kv_store_reachable{instance="b"}', values: 1x40 }
@@ -43,7 +47,7 @@ tests:
           - { labels: '{alertname="TransomUnavailable"}', value: 1 }
           - { labels: '{alertname="TransomWorkerStalled"}', value: 2 }
           - { labels: '{alertname="TransomBlocksLeak"}', value: 1 }
-          - { labels: '{alertname="TransomSlowTransport"}', value: 1 }
+          - { labels: '{alertname="TransomSlowTransport"}', value: 2 }
           - { labels: '{alertname="TransomTransfersFail"}', value: 1 }
           - { labels: '{alertname="TransomStoreFails"}', value: 2 }
           - { labels: '{alertname="TransomRequestKillsWorkers"}', value: 1 }

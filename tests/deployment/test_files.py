@@ -128,6 +128,25 @@ def test_promtool_passes_the_config_and_the_rules():
     subprocess.run(["promtool", "test", "rules", HERE / "rules_test.yml"], check=True)
 
 
+def test_dashboards_go_by_the_role_that_a_worker_has_now(tmp_path):
+    """Worker a has left the role that it is scraped under, and b is of a release that does not say."""
+    series = {
+        'transom_requests_running{instance="a", role="context"}': "5",
+        'transom_worker_role{instance="a", role="context"}': "0",
+        'transom_worker_role{instance="a", role="generation"}': "1",
+        'transom_requests_running{instance="b", role="context"}': "2",
+    }
+    panels = json.loads((DEPLOY / "grafana/dashboards/service.json").read_text())["panels"]
+    [running, _] = next(panel["targets"] for panel in panels if panel["title"] == "Requests in workers")
+    expected = [{"labels": '{role="generation"}', "value": 5}, {"labels": '{role="context"}', "value": 2}]
+    test = {
+        "input_series": [{"series": name, "values": value} for name, value in series.items()],
+        "promql_expr_test": [{"expr": running["expr"], "exp_samples": expected}],
+    }
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
+
+
 def test_the_dashboard_files_are_current():
     writer = runpy.run_path(DEPLOY / "grafana/write_dashboards.py")
     files = {file.stem: json.loads(file.read_text()) for file in DEPLOY.glob("grafana/dashboards/*")}
