@@ -114,7 +114,9 @@ class TokenGenerator:
         }
 
     def on_admitted(self, admission: Admission) -> None:
-        self.receiver.on_admitted(self._streams[admission.sequence], admission)
+        stream = self._streams[admission.sequence]
+        stream.admitted_length = len(stream.sequence.tokens)
+        self.receiver.on_admitted(stream, admission)
 
     def on_blocks_quiet(self, admission: Admission, now: float) -> None:
         if self._target.has(admission.sequence):

@@ -39,6 +39,13 @@ class Stream:
     ticket: int | None = None
     """Set once it has been offered."""
     late_handovers: int = 0
+    admitted_length: int = 0
+    """How many tokens it had when it last got its blocks."""
+
+    @property
+    def has_its_kv(self) -> bool:
+        """After a preemption it has a slot as soon as the step that restores its KV is queued, which is too soon."""
+        return self.sequence.slot is not None and len(self.sequence.tokens) > self.admitted_length
 
     def emit(self, output: Output) -> None:
         self.outlet.send(self.id, output)

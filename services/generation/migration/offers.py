@@ -69,7 +69,7 @@ class Offers:
                 self._make_offer(self._streams[sequence], self._due.pop(sequence))
 
     def _is_decoding(self, sequence: Sequence) -> bool:
-        return sequence.slot is not None and self._streams[sequence].has_sampled and not sequence.is_on_trial
+        return self._streams[sequence].has_its_kv and not sequence.is_on_trial
 
     def _make_offer(self, stream: Stream, cause: MoveCause) -> None:
         if stream.ticket is None:

@@ -111,7 +111,7 @@ class MigrationSource:
 
     def _on_request(self, route: Route, request: StreamRequest, now: float) -> None:
         stream = self._offers.find(request.ticket)
-        if stream is None or stream.sequence.slot is None:
+        if stream is None or not stream.has_its_kv:
             fault: str | None = _LEFT_BATCH
         elif stream.sequence in self._handovers:
             fault = "the stream is being handed over already"
