@@ -17,6 +17,7 @@ from transom.proto.migration import Ticket
 from transom.proto.precision import EXACT, KvDtype, is_exact
 from transom.proto.prompt import Prompt
 from transom.proto.reads import PeerRead
+from transom.proto.retention import Ranges
 from transom.proto.tokens import BYTES_PER_TOKEN, TokenBytes, token_buffer
 
 ADDRESS_BYTES = 8
@@ -85,6 +86,8 @@ class RequestInfo(KvRequest):
     adapter: DigestOrBase = Field(default=BASE, exclude_if=not_)
     """Only for senders that list `Capability.ADAPTERS`. The hashes cover it, so any other would refuse them."""
     peer_read: PeerRead | None = Field(default=None, exclude_if=lambda read: read is None)
+    retention: Ranges = Field(default=(), exclude_if=not_)
+    """Only for senders that list `Capability.RETENTION`."""
 
     @property
     def last_token(self) -> int:

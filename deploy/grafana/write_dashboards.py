@@ -100,6 +100,13 @@ DASHBOARDS = {
         ("Blocks reused", "ops", {"{{role}} {{tier}}": rate_by_role("kv_reused_blocks_total", "role, tier")}),
         ("Preemptions", "ops", {"{{role}}": rate_by_role("preemptions_total")}),
         ("Blocks through scratch", "ops", {"{{role}}": rate_by_role("kv_scratch_blocks_total")}),
+        (
+            "Share for retention in use",
+            "percentunit",
+            {"{{instance}} {{tier}}": "transom_kv_retained_bytes / (transom_kv_retention_limit_bytes > 0)"},
+        ),
+        ("Retained prefixes", "short", {"{{tier}}": "sum by (tier) (transom_kv_retained_prefixes)"}),
+        ("Retention ended", "ops", {"{{cause}}": rate("kv_retention_ends_total", "cause")}),
         ("Disk errors", "ops", {WORKER: rate("kv_disk_errors_total", "role, instance")}),
     ],
     "transfer": [

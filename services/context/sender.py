@@ -49,6 +49,7 @@ class Prefill(Delivery):
             requested_priority=request.priority,
             parent_id=request.parent_id,
             waiting_since=now,
+            retention=request.retention,
         )
         self.asked_at = now
         self.last_sent_at = now

@@ -130,7 +130,7 @@ class Engine:
     def add_role(self, role: Role) -> None:
         self._roles.append(role)
         capabilities = {capability.value for each in self._roles for capability in each.capabilities}
-        capabilities.add(Capability.ADAPTERS.value)
+        capabilities |= {Capability.ADAPTERS.value, Capability.RETENTION.value, Capability.CACHE_RESET.value}
         if self.config.images is not None:
             capabilities.add(Capability.IMAGES.value)
         self.info = self.info.model_copy(update={"capabilities": tuple(sorted(capabilities))})

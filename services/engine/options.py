@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from transom.services.engine.speculation.config import SpeculativeConfig
+from transom.services.kvcache.retention import DEFAULT_SHARE
 from transom.services.kvstore.settings import DEFAULT_TIMEOUT, DEFAULT_TTL, SecretUrl, StoreSettings
 from transom.services.kvstore.url import StoreUrl
 from transom.services.server.options import Options, Size
@@ -135,6 +136,12 @@ class WorkerOptions(Options):
     host_cache_size: Size = Field(ByteSize(0), description="Host memory to which each worker offloads evicted KV.")
     disk_cache_size: Size = Field(ByteSize(0), description="Disk space to which each worker offloads evicted KV.")
     disk_cache_path: Path | None = Field(None, description="The folder of the disk cache. Workers may share it.")
+    kv_retention_share: float = Field(
+        DEFAULT_SHARE,
+        ge=0,
+        le=0.9,
+        description="How much of the device's, host's and disk's KV cache requests may retain.",
+    )
     kv_store: SecretUrl = Field(
         None, description="A store in which workers share KV: redis://HOST:PORT, or a scheme that a plug-in registers."
     )

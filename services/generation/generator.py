@@ -79,6 +79,7 @@ class TokenGenerator:
             waiting_since=now,
             tiles=prompt.tiles,
             adapter=adapter or self._adapter_of(request),
+            retention=request.retention,
         )
         if request.needs_prompt_scores:
             sequence.next_to_score = 1  # Nothing predicts the first token.

@@ -214,6 +214,7 @@ class KvReceiver:
             tiles=prompt.tiles,
             adapter=prompt.adapter,
             peer_read=read_for_context(self._engine, stream, context),
+            retention=sequence.retention if context.can(Capability.RETENTION) else (),
         )
 
     def _settle(self, reception: PromptReception, now: float) -> None:

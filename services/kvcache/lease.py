@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from transom.proto.retention import Ranges
+from transom.proto.retention import Ranges, RetentionRange
 from transom.services.kvcache.block_table import BlockTable
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.spans import NO_SPANS, IndivisibleSpans
@@ -18,6 +18,14 @@ class Snapshot(NamedTuple):
     blocks: dict[int, int]
     """By group."""
     is_rolling: bool
+
+
+class Wish(NamedTuple):
+    """Asks for a claim on a sequence's first `length` tokens."""
+
+    length: int
+    terms: RetentionRange | None
+    """None if the sequence only passes through an earlier one's claim, which keeps its priority and duration."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +46,8 @@ class Lease:
     """The windows at this length stay in the tables when `written` passes it."""
 
     # For the prefix tree: see publishing.py.
+    is_published: bool = True
+    """Whether others may reuse what it writes. They may not once the cache has been reset under it."""
     last_node: Node | None = None
     """The node of the last whole block that it has published. The lease has a reference to that node."""
     branch_points: tuple[int, ...] = ()
@@ -61,8 +71,14 @@ class Lease:
     is_received: bool = False
     """Whether a peer is sending its first blocks."""
 
-    # For retention: see retention/.
+    # For retention: see retention.py.
     retention: Ranges = ()
+    wishes: list[Wish] = field(default_factory=list)
+    """By length."""
+    open_wishes: list[Wish] = field(default_factory=list)
+    """Those that it has yet to reach."""
+    new_resume_points: dict[int, Node] = field(default_factory=dict)
+    """If it has ranges: by length, the high-priority resume points that no other sequence had made."""
 
     # For scratch: see scratch.py.
     no_scratch_from: int = 0

@@ -28,23 +28,27 @@ their own, but pass through *scratch* (scratch.py).
 
 In a group that cannot rewind, a sequence has one *working block*, which every step overwrites. Such a model can resume
 only where that block was copied, to a *snapshot* (snapshots.py).
+
+A request can give ranges of its tokens a priority, with which they are evicted sooner or later (retention.py).
 """
 
 from bisect import bisect_right
 from typing import Self
 
+from transom.proto.retention import Ranges
 from transom.services.kvcache.arena import NO_BLOCK, Arena
 from transom.services.kvcache.block_table import BlockTable, WorkingTable
+from transom.services.kvcache.claim_tree import ClaimTree
 from transom.services.kvcache.directory import Directory, Tier
 from transom.services.kvcache.keys import Keys
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.planning import Plan, Planner, Source
 from transom.services.kvcache.publishing import Publisher
+from transom.services.kvcache.retention import DEFAULT_SHARE, Retainer
 from transom.services.kvcache.scratch import Scratch
 from transom.services.kvcache.snapshots import SnapshotPublisher
 from transom.services.kvcache.tiers import Chore, Entry, LowerTiers, Move
-from transom.services.kvcache.tree import PrefixTree
 
 
 class CacheManager:
@@ -60,13 +64,15 @@ class CacheManager:
         host_pages: int = 0,
         disk_bytes: int = 0,
         speculates: bool = False,
+        retention_share: float = DEFAULT_SHARE,
     ) -> None:
         """If it `speculates`, the `start` that `grow` is given within a reply is only an upper bound."""
         self.layout = layout
         self.arena = Arena(layout, page_count)
         self.directory = Directory(len(layout.groups))
-        self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes)
-        self.tree = PrefixTree(layout, self.arena, self.directory, self.tiers)
+        self.tiers = LowerTiers(layout, self.directory, host_pages, disk_bytes, retention_share)
+        self.tree = ClaimTree(layout, self.arena, self.directory, self.tiers, retention_share)
+        self.retainer = Retainer(self.tree, self.tiers)
         self.planner = Planner(layout, self.arena, self.directory, self.tree, has_lower_tiers=self.tiers.page_count > 0)
         self._snapshots = None
         if reuse and layout.fixed_groups:
@@ -94,7 +100,7 @@ class CacheManager:
             return None
         return self.start(plan)
 
-    def start(self, plan: Plan, lacks_last_token: bool = False) -> Lease:
+    def start(self, plan: Plan, lacks_last_token: bool = False, retention: Ranges = ()) -> Lease:
         """Start a sequence by a plan, which must be fresh and must fit in the available pages.
 
         If the plan has missing blocks, nothing counts as written until the caller has filled them and calls `advance`.
@@ -106,11 +112,13 @@ class CacheManager:
             BlockTable(positions.start) if group.spec.can_rewind else WorkingTable()
             for group, positions in zip(self.layout.groups, plan.positions, strict=True)
         ]
-        lease = Lease(plan.keys, tables, plan.indivisible)
+        lease = Lease(plan.keys, tables, plan.indivisible, is_published=self._allows_reuse, retention=retention)
         lease.allocated_tokens = self.layout.blocks_for(plan.tokens) * self.layout.tokens_per_block
         lease.no_scratch_from = min(plan.needed_from, len(plan.keys.tokens))
         if self._allows_reuse:
-            self._publisher.choose_resume_points(lease, plan, len(plan.keys.tokens) + lacks_last_token)
+            prompt_length = len(plan.keys.tokens) + lacks_last_token
+            asked = self.retainer.begin(lease, plan.tokens, prompt_length)
+            self._publisher.choose_resume_points(lease, plan, prompt_length, asked)
 
         sources = [(group, source) for group, group_sources in enumerate(plan.sources) for source in group_sources]
         self._fill_tables(lease, plan, sources)
@@ -200,6 +208,8 @@ class CacheManager:
         # A snapshot gets only what the step has left over.
         if self._snapshots:
             self._snapshots.before_step(lease, start)
+            if lease.open_wishes:
+                self.retainer.settle(lease)
         return end
 
     def reserve(self, lease: Lease, end: int) -> int:
@@ -335,8 +345,10 @@ class CacheManager:
 
         lease.written = written
         # Publishing comes first, so that the tree can keep the blocks that are about to leave their windows.
-        if self._allows_reuse:
+        if lease.is_published:
             self._publisher.publish(lease)
+            if lease.open_wishes:
+                self.retainer.settle(lease)
         if lease.kept_length is not None:
             live_blocks = self.layout.live_blocks(min(written, lease.kept_length))
         for group, live in enumerate(live_blocks):
@@ -371,9 +383,10 @@ class CacheManager:
             # A running step cannot be undone. Whoever reuses its work comes after it on the device.
             self.advance(lease, min(scheduled, len(lease.keys.tokens)))
         self._leases.remove(lease)
-        if self._allows_reuse:
+        if lease.is_published:
             self._publisher.publish(lease)  # A key may have become known since the last `advance`.
-            self._publisher.finish(lease, is_exact=scheduled == lease.written == lease.publishable)
+            length = self._publisher.finish(lease, is_exact=scheduled == lease.written == lease.publishable)
+            self.retainer.finish(lease, length)
         for group, table in enumerate(lease.tables):
             for block in table.drop_all():
                 self.arena.drop_ref(group, block)
@@ -381,6 +394,18 @@ class CacheManager:
         # This keeps `grow` and `advance` off their fast paths, so that they raise.
         lease.allocated_tokens = 0
         lease.next_boundary = 0
+
+    def reset(self) -> dict[Tier, int]:
+        """Forget all cached KV, and return how many blocks each tier has dropped.
+
+        Open sequences go on with the blocks that they have, but nothing of theirs is reused, now or later.
+        """
+        dropped = {tier: sum(counts[tier] for counts in self.directory.counts) for tier in Tier}
+        for lease in self._leases:
+            self._publisher.abandon(lease)
+        self.tree.clear()
+        self.tiers.clear()
+        return dropped
 
     def close(self) -> None:
         """Release every open sequence. Later, `open`, `grow` and `advance` raise, and `release` does nothing."""

@@ -11,34 +11,40 @@ is likely to resume:
 3. One token short of the prompt's end, where a repeat of the prompt resumes.
 4. The last written token, where a chat's next turn or a preempted sequence resumes.
 
-The first two are the lease's `branch_points`, and lie at the ends of blocks. The others may be inside a block.
+The first two are the lease's `branch_points`, as are the lengths that retention.py asks for, and lie at the ends of
+blocks. The others may be inside a block.
 A model with a group that cannot rewind has resume points of another kind: see snapshots.py.
 """
 
+from collections.abc import Sequence
+
+from transom.proto.retention import retention_at
 from transom.services.kvcache.arena import NO_BLOCK, Arena
+from transom.services.kvcache.block_table import BlockTable
+from transom.services.kvcache.claim_tree import ClaimTree
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.matching import count_leading_blocks
 from transom.services.kvcache.planning import Plan
-from transom.services.kvcache.tree import Node, PrefixTree
+from transom.services.kvcache.tree import Node
 
 
 class Publisher:
     """Follows each lease from its start to its release, and makes its KV reusable as it is written."""
 
-    def __init__(self, tokens_per_block: int, arena: Arena, tree: PrefixTree) -> None:
+    def __init__(self, tokens_per_block: int, arena: Arena, tree: ClaimTree) -> None:
         self._block_size = tokens_per_block
         self._arena = arena
         self._tree = tree
 
-    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int) -> None:
-        """Decide where a new lease's prompt is to have high-priority resume points."""
+    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int, asked: Sequence[int]) -> None:
+        """Decide where a new lease's prompt is to have high-priority resume points, beside the lengths `asked` for."""
         # The last token is always run, for its logits.
         reusable_tokens = len(lease.keys.tokens) - 1
         whole_blocks = reusable_tokens // self._block_size
         known_prefix = self._known_prefix(lease)
         near_the_end = max(0, whole_blocks - 1) * self._block_size
 
-        lease.branch_points = tuple(length for length in (known_prefix, near_the_end) if length > 0)
+        lease.branch_points = tuple(length for length in (known_prefix, near_the_end, *asked) if length > 0)
         if reusable_tokens:
             lease.prompt_end = reusable_tokens
         lease.no_scratch_from = min(lease.no_scratch_from, near_the_end)
@@ -53,7 +59,7 @@ class Publisher:
         node = self._tree.nodes.get(partial_key)
         if node is None or node.resumes_from is None or NO_BLOCK in node.blocks:
             return
-        self._tree.add_resume_point(node, plan.tokens, lease.tables)
+        self._add_high_priority(lease, node, plan.tokens, lease.tables)
         lease.resume_points.append(node)
         lease.prompt_end = None
 
@@ -72,14 +78,25 @@ class Publisher:
             lease.resume_points.append(node)
             lease.prompt_end = None
 
-    def finish(self, lease: Lease, is_exact: bool) -> None:
+    def finish(self, lease: Lease, is_exact: bool) -> int:
         """Leave a resume point at the end of a lease that is being released, and renew those that it has passed.
 
-        `is_exact` says that no step goes beyond the lease's written tokens.
+        `is_exact` says that no step goes beyond the lease's written tokens. Returns its last resume point's length.
         """
         if lease.publishable:
             self._publish_last_token(lease, resumes_from=lease.publishable)
             self._renew_path(lease)
+        return lease.publishable
+
+    def abandon(self, lease: Lease) -> None:
+        """Let go of an open lease's nodes, and publish nothing more of it."""
+        self._tree.release(lease.last_node)
+        lease.is_published = False
+        lease.last_node = None
+        lease.prompt_end = None
+        lease.branch_points = ()
+        lease.resume_points = []
+        lease.open_wishes = []
 
     def _known_prefix(self, lease: Lease) -> int:
         """How many of the prompt's tokens, short of its last, the tree has in whole blocks."""
@@ -102,18 +119,27 @@ class Publisher:
         self._on_block_published(lease, node, end)
 
     def _on_block_published(self, lease: Lease, node: Node, end: int) -> None:
-        is_branch_point = end in lease.branch_points
-        self._tree.add_resume_point(node, end, lease.tables, is_low_priority=not is_branch_point)
-        if is_branch_point:
+        if end in lease.branch_points:
+            self._add_high_priority(lease, node, end, lease.tables)
             lease.resume_points.append(node)
+            return
+        terms = retention_at(lease.retention, end) if lease.retention else None
+        if terms is None or not terms.is_expendable:
+            self._tree.add_resume_point(node, end, lease.tables, is_low_priority=True)
+
+    def _add_high_priority(self, lease: Lease, node: Node, length: int, tables: Sequence[BlockTable]) -> None:
+        # A request may lower the priority of what it adds, but not of what others have left.
+        if lease.retention and node not in self._tree.high_priority:
+            lease.new_resume_points[length] = node
+        self._tree.add_resume_point(node, length, tables)
 
     def _publish_last_token(self, lease: Lease, resumes_from: int) -> Node:
         """Make a high-priority resume point of the block that has the last written token, whole or not."""
         if lease.last_node is not None and lease.publishable % self._block_size == 0:
-            self._tree.add_resume_point(lease.last_node, resumes_from, lease.tables)
+            self._add_high_priority(lease, lease.last_node, resumes_from, lease.tables)
             return lease.last_node
         partial = self._tree.acquire(lease.last_node, lease.keys, lease.publishable, lease.tables)
-        self._tree.add_resume_point(partial, resumes_from, lease.tables)
+        self._add_high_priority(lease, partial, resumes_from, lease.tables)
         # A partial block gets no children, so only its resume point keeps the node.
         self._tree.release(partial)
         return partial

@@ -6,7 +6,7 @@ that block was copied, and a copy is too large to make at every block's end. Wit
     |-------- system prompt --------|------- question -------|------------ reply ------------|
                                     1                 2     3                   4      4     5
 
-1. At the last end of a block that the prompt shares with an earlier one.
+1. At the last end of a block that the prompt shares with an earlier one, and wherever retention.py asks for one.
 2. B tokens before the prompt's end, since a chat's next turn often rewrites the last few tokens.
 3. One token short of the prompt's end, where a repeat of the prompt resumes.
 4. At the reply's last few ends of blocks, since a next turn may lack the stop token or what followed a stop string.
@@ -20,20 +20,24 @@ A step ends at each of the first three, and the copy is a Move before the step a
     host        | grow: ask for the copy | advance(n): publish it |
 
 Whoever finds a snapshot only copies it, by a later Move. Since the device works in order, that sees the finished copy.
-A snapshot takes only pages that are free or cached, and is skipped if there are none.
+A snapshot takes only pages that are free, or cached and not retained, and is skipped if there are none.
 
 A worker that speculates asks for a rolling snapshot before it knows the length, and *labels* it with that afterwards.
 """
 
-from transom.services.kvcache.arena import Arena
+import sys
+from collections.abc import Sequence
+
+from transom.services.kvcache.arena import NO_BLOCK, Arena
 from transom.services.kvcache.block_table import BlockTable
+from transom.services.kvcache.claim_tree import ClaimTree
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease, Snapshot
 from transom.services.kvcache.planning import Plan
 from transom.services.kvcache.publishing import Publisher
 from transom.services.kvcache.tiers import Entry, LowerTiers, Move
-from transom.services.kvcache.tree import Node, PrefixTree
+from transom.services.kvcache.tree import Node
 
 # Rolling snapshots reach back at least this far, since a reply runs on while a router finds its stop string.
 ROLLING_TOKENS = 16
@@ -44,7 +48,7 @@ ROLLING_SHARE = 1 / 2
 class SnapshotPublisher(Publisher):
     """Publishes a sequence's blocks as any publisher does, but makes resume points only where it has a snapshot."""
 
-    def __init__(self, layout: Layout, arena: Arena, tree: PrefixTree, tiers: LowerTiers, speculates: bool) -> None:
+    def __init__(self, layout: Layout, arena: Arena, tree: ClaimTree, tiers: LowerTiers, speculates: bool) -> None:
         super().__init__(layout.tokens_per_block, arena, tree)
         self._tiers = tiers
         self._speculates = speculates
@@ -55,9 +59,9 @@ class SnapshotPublisher(Publisher):
 
     # At the start
 
-    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int) -> None:
+    def choose_resume_points(self, lease: Lease, plan: Plan, prompt_length: int, asked: Sequence[int]) -> None:
         lengths = (self._branch_point(lease, plan.tokens), prompt_length - self._block_size, prompt_length - 1)
-        wanted = {lease.indivisible.round_down(length) for length in lengths if length > 0} - {0}
+        wanted = {lease.indivisible.round_down(length) for length in (*lengths, *asked) if length > 0} - {0}
         # Where it starts is among these if wanted, since that state may have come from a peer or a lower tier.
         lease.snapshot_lengths = sorted(length for length in wanted if length >= plan.tokens)
         for length in sorted(wanted | {plan.tokens}):
@@ -90,7 +94,7 @@ class SnapshotPublisher(Publisher):
         lease.allocated_tokens = lease.stop_at_snapshot(start, lease.allocated_tokens)
         if start in lease.snapshot_lengths:
             lease.snapshot_lengths.remove(start)
-            if not self._try_renew(lease, start) and self._snapshot_pages <= self._arena.available_pages:
+            if not self._try_renew(lease, start) and self._make_room():
                 self._copy(lease, start, is_rolling=False)
         elif start >= lease.rolls_from and start % self._block_size == 0 and not self._speculates:
             lease.rolls_from = start + 1
@@ -102,7 +106,7 @@ class SnapshotPublisher(Publisher):
 
     def take_unlabelled(self, lease: Lease) -> None:
         assert lease.unlabelled_snapshot is None
-        if self._make_room_to_roll(lease):
+        if lease.is_published and self._make_room_to_roll(lease):
             lease.unlabelled_snapshot = self._copy_working_blocks(lease, key=b"")
             self._unpublished_rolling += 1
 
@@ -117,7 +121,11 @@ class SnapshotPublisher(Publisher):
         rolling = lease.rolling_snapshots
         while rolling and (len(rolling) >= self._most_rolling or not self._has_room_to_roll()):
             self._tree.drop_if_provisional(rolling.pop(0))
-        return self._has_room_to_roll()
+        return self._has_room_to_roll() and self._make_room()
+
+    def _make_room(self) -> bool:
+        pages = self._snapshot_pages
+        return pages <= self._arena.available_pages and self._tree.try_evict_unretained(pages)
 
     def _has_room_to_roll(self) -> bool:
         rolling_pages = (len(self._tree.provisional) + self._unpublished_rolling + 1) * self._snapshot_pages
@@ -128,16 +136,17 @@ class SnapshotPublisher(Publisher):
         if length > lease.keys.keyed_tokens:
             return False
         node = self._tree.nodes.get(lease.keys.prefix_key(length))
-        # Renewing makes a snapshot permanent, and two equal replies must not do that to each other's rolling ones.
-        if node is None or node.resumes_from is None or (is_rolling and node in self._tree.provisional):
+        if node is None or node.blocks[self._groups[0]] == NO_BLOCK:
             return False
-        self._tree.add_resume_point(node, length, lease.tables)
+        # Renewing makes a snapshot permanent, and two equal replies must not do that to each other's rolling ones.
+        if is_rolling and node in self._tree.provisional:
+            return False
+        self._add_high_priority(lease, node, length, lease.tables)
         lease.resume_points.append(node)
         return True
 
     def _copy_working_blocks(self, lease: Lease, key: bytes) -> dict[int, int]:
         """Returns the copies by group. A copy within the device needs no key, so one that is not known may be empty."""
-        self._tree.evict_until_free(self._snapshot_pages)
         self._arena.line_up(self._snapshot_pages)
         blocks = {}
         for group in self._groups:
@@ -187,7 +196,7 @@ class SnapshotPublisher(Publisher):
         parent = self._tree.nodes[lease.keys.parent_key(position)] if position else None
         node = self._tree.acquire(parent, lease.keys, snapshot.length, tables)
         is_provisional = snapshot.is_rolling and (node.resumes_from is None or node in self._tree.provisional)
-        self._tree.add_resume_point(node, snapshot.length, tables)
+        self._add_high_priority(lease, node, snapshot.length, tables)
         if is_provisional:
             self._tree.provisional.add(node)
         self._tree.release(node)
@@ -201,11 +210,8 @@ class SnapshotPublisher(Publisher):
 
     # At the end
 
-    def finish(self, lease: Lease, is_exact: bool) -> None:
-        for snapshot in lease.unpublished_snapshots:
-            self._drop_refs(snapshot)
-        if lease.unlabelled_snapshot is not None:
-            self._drop_refs(Snapshot(0, lease.unlabelled_snapshot, is_rolling=True))
+    def finish(self, lease: Lease, is_exact: bool) -> int:
+        self._drop_unpublished(lease)
         if lease.written and is_exact:
             working_blocks = {group: lease.tables[group].blocks[0] for group in self._groups}
             end = self._add_resume_point(lease, Snapshot(lease.written, working_blocks, is_rolling=False))
@@ -215,6 +221,22 @@ class SnapshotPublisher(Publisher):
         self._tree.provisional.difference_update(rolling)
         lease.resume_points += rolling
         self._renew_path(lease)
+        return max((node.resumes_from or 0 for node in lease.resume_points), default=0)
+
+    def abandon(self, lease: Lease) -> None:
+        super().abandon(lease)
+        self._drop_unpublished(lease)
+        lease.snapshot_lengths = []
+        lease.rolling_snapshots = []
+        lease.rolls_from = sys.maxsize
+
+    def _drop_unpublished(self, lease: Lease) -> None:
+        for snapshot in lease.unpublished_snapshots:
+            self._drop_refs(snapshot)
+        if lease.unlabelled_snapshot is not None:
+            self._drop_refs(Snapshot(0, lease.unlabelled_snapshot, is_rolling=True))
+        lease.unpublished_snapshots = []
+        lease.unlabelled_snapshot = None
 
     def _on_block_published(self, lease: Lease, node: Node, end: int) -> None:
         """The end of a block is no resume point by itself."""

@@ -18,7 +18,7 @@ needs. Resume points wait in two queues, each least recently used first:
   there, and all of them go before any other. A model without windows has none: it can resume at any node anyway.
 - High priority: where publishing.py expects a request to resume. These are offloaded to the lower tiers when evicted.
 
-A snapshot of a recurrent state is kept as a window of one block would be.
+A snapshot of a recurrent state is kept as a window of one block would be. claim_tree.py adds retention.
 """
 
 from bisect import bisect_left, insort
@@ -50,9 +50,9 @@ class Node:
     blocks: list[int]
     """For each group, the block that has the KV of these tokens, or NO_BLOCK."""
     window_ref_counts: list[int]
-    """For each windowed group, how many resume points have this node in their window."""
+    """For each windowed group, how many resume points and claims have this node in their window."""
     ref_count: int = 0
-    """One for each child, one for each open sequence that ends here, and one if it is a resume point."""
+    """One for each child, one for each open sequence or claim that ends here, and one if it is a resume point."""
     resumes_from: int | None = None
     """If it is a resume point: the shortest length that it serves, which decides where its windows begin."""
     is_offloaded: bool = False
@@ -190,10 +190,14 @@ class PrefixTree:
     def drop_if_provisional(self, node: Node) -> None:
         """Give up a resume point that has been replaced, unless it has been evicted or has found another use."""
         if node in self.provisional:
-            self.provisional.remove(node)
-            del self.high_priority[node]
-            self._release_windows(node)
-            self.release(node)
+            self._drop_resume_point(node)
+
+    def _drop_resume_point(self, node: Node) -> None:
+        self.provisional.discard(node)
+        self.low_priority.pop(node, None)
+        self.high_priority.pop(node, None)
+        self._release_windows(node)
+        self.release(node)
 
     def demote_fallbacks(self, node: Node) -> None:
         """A request has started from the node, so its fallbacks can be the first to go."""
@@ -239,11 +243,14 @@ class PrefixTree:
 
     def _release_windows(self, node: Node) -> None:
         assert node.resumes_from is not None
-        for group, member in self._needed_blocks(node, node.resumes_from, self._windowed_groups):
+        self._drop_window_refs(node, node.resumes_from)
+        node.resumes_from = None
+
+    def _drop_window_refs(self, last: Node, resumes_from: int) -> None:
+        for group, member in self._needed_blocks(last, resumes_from, self._windowed_groups):
             member.window_ref_counts[group] -= 1
             if member.window_ref_counts[group] == 0:
                 self._unlink_block(member, group)
-        node.resumes_from = None
 
     def _needed_blocks(self, last: Node, resumes_from: int, groups: list[int]) -> list[tuple[int, Node]]:
         """The blocks that a resume point at `last` needs of some groups, as (group, node), tails before heads."""

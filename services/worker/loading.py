@@ -3,6 +3,7 @@
 from transom.services.engine.ranks.seat import Seat
 from transom.services.engine.worker import Worker
 from transom.services.generation.api import add_stream_routes
+from transom.services.worker.cache import RetentionCollector, add_reset_route
 from transom.services.worker.metrics import RoleCollector
 from transom.services.worker.roles import Roles
 from transom.services.worker.routes import add_role_route
@@ -16,4 +17,6 @@ def load_worker(seat: Seat) -> Worker:
     worker.on_drain = roles.drain
     add_role_route(worker, roles, seat.server)
     worker.registry.register(RoleCollector(roles))
+    add_reset_route(worker)
+    worker.registry.register(RetentionCollector(worker.engine))
     return worker

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from transom.services.kvcache.directory import Tier, fastest
+from transom.services.kvcache.tiers import DISK_HEADER_BYTES
 
 
 def audit(cache, leases, transfer_refs=()):
@@ -10,6 +11,7 @@ def audit(cache, leases, transfer_refs=()):
     _audit_arena(cache, leases, transfer_refs)
     _audit_tree(cache, leases)
     _audit_tiers(cache)
+    _audit_claims(cache)
 
 
 def path_of(node):
@@ -55,13 +57,18 @@ def _audit_tree(cache, leases):
     resume_points = [*tree.low_priority, *tree.high_priority]
     last_nodes = [lease.last_node for lease in leases]
 
+    claims = [*tree.retained.claims.values(), *tree.expendable.claims.values()]
+    last_nodes += [tree.nodes[claim.key] for claim in claims]
+    windows = [(node, node.resumes_from) for node in resume_points]
+    windows += [(tree.nodes[claim.key], claim.resumes_from) for claim in claims if claim.resumes_from is not None]
+
     needed = set()
     for group, spec in enumerate(group.spec for group in cache.layout.groups):
         if spec.keeps_all:
             needed.update((group, node) for last_node in last_nodes for node in path_of(last_node))
-        for resume_point in resume_points:
-            first = spec.live_blocks(resume_point.resumes_from, cache.layout.tokens_per_block).start
-            needed.update((group, node) for node in path_of(resume_point)[first:])
+        for last_node, length in windows:
+            first = spec.live_blocks(length, cache.layout.tokens_per_block).start
+            needed.update((group, node) for node in path_of(last_node)[first:])
     assert _tree_blocks(tree) == needed, "the tree has just the blocks that some request could resume from"
     assert set(tree.nodes.values()) == {node for end in resume_points + last_nodes for node in path_of(end)}
     assert tree.provisional <= tree.high_priority.keys() and tree.received_keys <= tree.nodes.keys()
@@ -78,3 +85,16 @@ def _audit_tiers(cache):
     host_pages = [page for pages in tiers.host.values() for page in pages] + tiers.free_host_pages
     assert sorted(host_pages) == list(range(len(host_pages)))
     assert tiers.free_disk_bytes >= 0
+
+
+def _audit_claims(cache):
+    shares = cache.retainer.shares
+    keys = [key for share in shares.values() for key in share.claims]
+    assert len(keys) == len(set(keys)), "a claim is in one tier's share"
+    for tier, share in shares.items():
+        holders = Counter(block for claim in share.claims.values() for block in claim.blocks())
+        pages = sum(cache.layout.groups[group].pages_per_block for group, _ in holders)
+        size = pages * cache.layout.page_bytes + len(holders) * DISK_HEADER_BYTES if tier is Tier.DISK else pages
+        assert share.holders == holders
+        assert share.size == size <= share.limit, "claims keep to their share"
+    assert all(cache.tree.block_of(*block) >= 0 for block in shares[Tier.DEVICE].holders)

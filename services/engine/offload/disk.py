@@ -89,6 +89,15 @@ class DiskStore:
     def delete(self, entry: Entry) -> None:
         self._jobs.put(lambda: self._file(entry).unlink(missing_ok=True))
 
+    def set_side_file(self, name: str, data: bytes | None) -> None:
+        """Write a small file that is not a block, or with None delete it. Its reader must check that it is whole."""
+        path = self.folder / name
+        if data is None:
+            self._jobs.put(lambda: path.unlink(missing_ok=True))
+        elif self.accepts_writes():
+            self._queued_bytes += len(data)
+            self._jobs.put(lambda: self._write_side_file(path, data))
+
     def fetch(self, fetch: Fetch, on_end: Callable[[], None]) -> None:
         def read_all() -> None:
             results = {entry: self._read(entry) for entry in fetch.entries}
@@ -142,6 +151,10 @@ class DiskStore:
         finally:
             self._written_bytes += len(payload)
             unfinished.unlink(missing_ok=True)
+
+    def _write_side_file(self, path: Path, data: bytes) -> None:
+        self._written_bytes += len(data)
+        path.write_bytes(data)
 
     def _read(self, entry: Entry) -> bytes | None:
         try:

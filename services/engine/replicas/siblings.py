@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Literal
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, Metric
 
+from transom.proto.reset import CacheReset
 from transom.proto.workers import RoleName
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.replicas.lockstep import Lockstep
@@ -22,6 +24,8 @@ from transom.services.server.pipe import Pipe
 METRICS_WAIT_SECONDS = 3.0
 # A replica that is slower than this changes role too, as soon as it reads its pipe.
 ROLE_WAIT_SECONDS = 1.0
+# The same goes for resetting its cache.
+RESET_WAIT_SECONDS = 3.0
 
 
 class Siblings:
@@ -39,6 +43,8 @@ class Siblings:
         self._last_metrics: dict[int, list[Metric]] = {}
         self.on_role: Callable[[RoleName], None] = lambda role: None
         """Makes this replica take a role."""
+        self.on_reset: Callable[[], CacheReset | None] = lambda: None
+        """Resets this replica's cache."""
 
     def agree_on_run(self, run: str) -> str:
         """Return the first replica's name for this start of the worker. Call it once, before `open`."""
@@ -78,11 +84,24 @@ class Siblings:
             async with asyncio.timeout(ROLE_WAIT_SECONDS):
                 await asyncio.gather(*(pipe.ask(role) for pipe in self._pipes.values()))
 
-    async def _answer(self, role: RoleName | None = None) -> list[Metric] | None:
-        """Another replica asks for this one's metrics, or for it to take a role."""
-        if role is None:
+    async def reset_caches(self) -> list[CacheReset | None]:
+        """What each replica has dropped, or None if it did not answer in time."""
+
+        async def ask(pipe: Pipe) -> CacheReset | None:
+            with suppress(TimeoutError):
+                reset: CacheReset = await asyncio.wait_for(pipe.ask("reset"), RESET_WAIT_SECONDS)
+                return reset
+            return None
+
+        return [self.on_reset(), *await asyncio.gather(*map(ask, self._pipes.values()))]
+
+    async def _answer(self, wish: RoleName | Literal["reset"] | None = None) -> list[Metric] | CacheReset | None:
+        """Another replica asks for this one's metrics, for a reset of its cache, or for it to take a role."""
+        if wish is None:
             return await self._own_metrics()
-        self.on_role(role)
+        if wish == "reset":
+            return self.on_reset()
+        self.on_role(wish)
         return None
 
     def _on_announcement(self, loop: StepLoop, passes: int) -> None:

@@ -307,7 +307,9 @@ class Admitter:
         oldest = self._queues.waiting[0]
         if oldest is not sequence:
             oldest.times_passed += 1
-        sequence.lease = self._cache.start(plan, lacks_last_token=sequence.sampling is None)
+        sequence.lease = self._cache.start(
+            plan, lacks_last_token=sequence.sampling is None, retention=sequence.retention
+        )
         sequence.scheduled_tokens = plan.tokens
         missing = plan.missing
         if any(missing):

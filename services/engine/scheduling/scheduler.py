@@ -115,6 +115,7 @@ class Scheduler:
 
     def admit(self, now: float) -> list[Admission]:
         self._now = now
+        self.cache.retainer.set_time(now)
         return self._admitter.admit(now)
 
     def longest_wait(self, now: float) -> float:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from transom.services.engine.execution.rendezvous import Rendezvous
 from transom.services.engine.execution.sampling.random_sampling import sampling_kernels
 from transom.services.engine.execution.sampling.sampler import Sampler
 from transom.services.engine.offload.block_copier import BlockCopier
+from transom.services.engine.offload.claim_files import ClaimFiles
 from transom.services.engine.offload.disk import DiskStore
 from transom.services.engine.options import WorkerOptions
 from transom.services.engine.scheduling.scheduler import Scheduler
@@ -205,6 +207,7 @@ def load_model(task: Task, rendezvous: Rendezvous, fingerprinter: Fingerprinter 
         scratch=capacity.why_no_scratch is None,
         host_pages=_host_pages(options, capacity.layout),
         disk_bytes=options.disk_cache_size // options.degrees.ranks,
+        retention_share=options.kv_retention_share,
         speculates=loaded.speculation is not None and not task.kv_only,
     )
     if options.disk_cache_path:
@@ -236,6 +239,7 @@ def _attach_disk(disk: DiskStore, cache: CacheManager, block_copier: BlockCopier
     block_copier.disk = disk
     cache.tiers.adopt(disk.entries())
     block_copier.make(cache.take_moves())
+    ClaimFiles(disk, cache).restore(time.monotonic())
     log.info("the disk cache in %s has %d blocks", disk.folder, len(cache.tiers.disk))
 
 

@@ -11,6 +11,8 @@ from transom.services.router.errors import ApiError, LimitError
 
 Json = dict[str, Any]
 
+_MOST_QUOTED_CHARACTERS = 100
+
 # pydantic's names for too many items or characters, and the numbers whose upper bound is a limit of ours.
 _TOO_LONG = ("too_long", "string_too_long")
 _LIMITED_NUMBERS = ("n", "logprobs", "top_logprobs", "prompt_logprobs")
@@ -63,6 +65,22 @@ class Selective(Strict):
         return value is None or name in cls.without_effect or value in cls.neutral_values.get(name, ())
 
 
+class Part(Selective):
+    """The base of the objects inside a body. It refuses an unknown key by its name and its place."""
+
+    # This comes before the fields are checked, so that a misspelt key is named rather than missed.
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known_keys = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in data.items():
+            if key not in known_keys and not cls.is_harmless(key, value):
+                raise ValueError(f"{key[:_MOST_QUOTED_CHARACTERS]} is not supported")
+        return data
+
+
 class Closed(Open, Selective):
     """The base of whole bodies. The unknown field is the error's `param`."""
 
@@ -70,7 +88,7 @@ class Closed(Open, Selective):
     def _refuse_unsupported(self) -> Self:
         for name, value in self.unknown.items():
             if not self.is_harmless(name, value):
-                shown_name = name[:100]
+                shown_name = name[:_MOST_QUOTED_CHARACTERS]
                 raise ApiError(400, f"{shown_name} is not supported", shown_name)
         return self
 

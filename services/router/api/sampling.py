@@ -11,6 +11,7 @@ from transom.proto.codec import Priority
 from transom.proto.generate import Sampling
 from transom.services.router.api.bodies import Closed
 from transom.services.router.api.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from transom.services.router.api.retention import KvCacheRetentionConfig
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.served_model import ServedModel
 
@@ -108,6 +109,7 @@ class SampledBody(Closed):
     ignore_eos: bool = False
     min_tokens: int = Field(0, ge=0)
     cache_salt: str = Field("", max_length=1024)
+    kv_cache_retention_config: KvCacheRetentionConfig | None = None
     priority: Priority = 0
 
     def sampling(self) -> SamplingParams:

@@ -112,6 +112,8 @@ class Routing:
                 placement = self._choose(request, able, estimate, suspect)
             if placement is not None:
                 placement = self._with_read(placement, estimate)
+                assert placement.generation.info is not None
+                placement = placement._replace(request=placement.request.for_worker(placement.generation.info))
                 add_load(placement)
         return placement
 

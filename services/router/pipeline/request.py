@@ -6,6 +6,7 @@ from typing import Self
 
 from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.prompt import Prompt
+from transom.proto.retention import Ranges
 from transom.services.router.text.parsers.reply import ReplyParser
 
 MAX_CONCURRENT_CHOICES = 128
@@ -32,6 +33,7 @@ class PromptJob:
     """The reply has the log-probabilities of the prompt's tokens."""
     is_grammar_optional: bool = False
     """If the grammar cannot be enforced, the reply is to go on without it."""
+    retention: Ranges = ()
 
     def generate_request(self, priority: int, parent_id: bytes) -> GenerateRequest:
         """Write the message that asks a worker for this prompt's first choice."""
@@ -48,6 +50,7 @@ class PromptJob:
             score_prompt=self.score_prompt,
             priority=priority,
             parent_id=parent_id,
+            retention=self.retention,
         )
 
 

@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 from support.audit import audit, path_of
 from support.memory_model import MemoryModel
 from transom.kvcache import CacheManager, Keys, Layout, Tier
+from transom.proto.retention import RetentionRange
 from transom.services.kvcache.tiers import DISK_HEADER_BYTES, Fetch
 from transom.transceiver.cache_specs import BufferSpec, EntrySpec, KvSpec, StateSpec
 from transom.transceiver.sharding import Sharding
@@ -42,6 +43,16 @@ LAYOUTS = [Layout(windows, 1, 1, 1, BLOCK) for windows in LAYERS] + [
 picks = st.integers(0, 99)
 
 
+@st.composite
+def retentions(draw):
+    starts = sorted(draw(st.sets(st.integers(0, 40), max_size=3)))
+    priorities, seconds = st.sampled_from([0, 10, 60, 60, 90]), st.sampled_from([0.0, 2.0, 99.0])
+    return tuple(
+        RetentionRange(start=start, end=end, priority=draw(priorities), seconds=draw(seconds))
+        for start, end in zip(starts, [*starts[1:], None], strict=False)
+    )
+
+
 class Cache(RuleBasedStateMachine):
     @initialize(
         layout=st.sampled_from(LAYOUTS),
@@ -50,10 +61,13 @@ class Cache(RuleBasedStateMachine):
         reuse=st.sampled_from([True, True, True, False]),
         host=st.sampled_from([0, 7, 40]),
         disk=st.sampled_from([0, 2000, 20_000]),
+        share=st.sampled_from([0, 0.2, 0.5, 0.9]),
     )
-    def create(self, layout, pages, scratch, reuse, host, disk):
+    def create(self, layout, pages, scratch, reuse, host, disk, share):
         self.layout = layout
-        self.cache = CacheManager(self.layout, pages, reuse=reuse, scratch=scratch, host_pages=host, disk_bytes=disk)
+        self.cache = CacheManager(
+            self.layout, pages, reuse=reuse, scratch=scratch, host_pages=host, disk_bytes=disk, retention_share=share
+        )
         self.memory = MemoryModel(self.layout)
         self.running = []
         self.receiving = []
@@ -66,22 +80,22 @@ class Cache(RuleBasedStateMachine):
         self.history.append(self.history[-1 - pick % len(self.history)][:shared] + array("i", extra))
         return Keys(self.history[-1], BLOCK, scope)
 
-    def start(self, plan):
+    def start(self, plan, retention=()):
         arena = self.cache.arena
         before = arena.available_pages
         if plan.pages > before:
             return None
-        lease = self.cache.start(plan)
+        lease = self.cache.start(plan, retention=retention)
         assert before - arena.available_pages == plan.pages - plan.borrowed_pages
         self.memory.make(self.cache.take_moves())
         return lease
 
-    def open(self, keys):
+    def open(self, keys, retention=()):
         limit = len(keys.tokens) - 1
         fetch = Fetch(self.cache.planner.plan_resume(keys, limit, None, limit).on_disk)
         self.memory.make([fetch])
         plan = self.cache.planner.plan_resume(keys, limit, fetch.payloads, limit + 1)
-        lease = self.start(plan)
+        lease = self.start(plan, retention)
         if lease is not None:
             self.memory.run(lease, lease.written, lease.written)
             self.running.append(lease)
@@ -92,13 +106,14 @@ class Cache(RuleBasedStateMachine):
         shared=st.integers(0, 50),
         extra=st.lists(st.integers(0, 2), min_size=1, max_size=30),
         salted=st.booleans(),
+        retention=retentions(),
     )
-    def add(self, pick, shared, extra, salted):
-        self.open(self.keys_like(pick, shared, extra, b"tenant" * (salted and pick > 50)))
+    def add(self, pick, shared, extra, salted, retention):
+        self.open(self.keys_like(pick, shared, extra, b"tenant" * (salted and pick > 50)), retention)
 
-    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(1, 40))
-    def serve_whole(self, pick, shared, length):
-        lease = self.open(self.keys_like(pick, shared, [pick] * length))
+    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(1, 40), retention=retentions())
+    def serve_whole(self, pick, shared, length, retention):
+        lease = self.open(self.keys_like(pick, shared, [pick] * length), retention)
         if lease is not None:
             self.step(lease, 99)
             self.cancel(len(self.running) - 1)
@@ -146,11 +161,11 @@ class Cache(RuleBasedStateMachine):
         self.cache.grow(lease, min(len(lease.keys.tokens), lease.written + growth))
         self.cache.release(lease, None if growth % 2 else lease.written)
 
-    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(2, 20))
-    def reserve(self, pick, shared, length):
+    @rule(pick=picks, shared=st.integers(0, 50), length=st.integers(2, 20), retention=retentions())
+    def reserve(self, pick, shared, length, retention):
         keys = self.keys_like(pick, shared, [pick] * length)
         plan = self.cache.planner.plan_receive(keys, self.layout.live_blocks(len(keys.tokens) - 1))
-        lease = self.start(plan)
+        lease = self.start(plan, retention)
         if lease is not None:
             self.receiving.append((lease, plan))
 
@@ -167,10 +182,18 @@ class Cache(RuleBasedStateMachine):
         self.cache.advance(lease, plan.tokens)
         self.running.append(lease)
 
-    @precondition(lambda self: self.cache.tree.high_priority)
+    @precondition(lambda self: self.cache.tree.high_priority or self.cache.tree.retained.claims)
     @rule()
     def evict_and_offload(self):
         self.cache.tree.evict_one()
+
+    @rule(pick=picks)
+    def wait_or_reset(self, pick):
+        if pick < 80:
+            self.cache.retainer.set_time(self.cache.retainer.now + 1)
+            return
+        self.cache.reset()
+        assert not self.cache.directory.snapshot() and not self.cache.retainer.has_claims
 
     @invariant()
     def the_books_balance(self):

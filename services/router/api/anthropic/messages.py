@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, ToolName
+from transom.services.router.api.blocks.bodies import ToolName
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
-from transom.services.router.api.bodies import Json
+from transom.services.router.api.bodies import Json, Part
 from transom.services.router.api.unions import ChosenBy, TextOrList
 from transom.services.router.images.data_urls import is_data_url
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from transom.services.router.api.anthropic.messages import Effort, Message, TextBlock
-from transom.services.router.api.blocks.bodies import Part, ToolName, TurnBody
-from transom.services.router.api.bodies import Json
+from transom.services.router.api.blocks.bodies import ToolName, TurnBody
+from transom.services.router.api.bodies import Json, Part
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from transom.services.router.api.sampling import StopStrings
 from transom.services.router.api.unions import ChosenBy, TextOrList

@@ -56,6 +56,7 @@ def to_chat_request(body: CountTokensBody) -> ChatRequest:
         max_tokens=body.max_tokens,
         stop_strings=body.stop_sequences,
         cache_salt=body.cache_salt,
+        retention=body.kv_cache_retention_config,
         priority=body.priority,
         reply=ReplyOptions(is_streamed=body.stream),
     )

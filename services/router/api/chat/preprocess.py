@@ -7,6 +7,7 @@ from transom.services.router.api.chat.prompt import ChatPrompt, write_prompt
 from transom.services.router.api.chat.request import ChatRequest
 from transom.services.router.api.prompts import encode_whole, salted_prompt, truncate_between_tiles, truncated_length
 from transom.services.router.api.reply_size import check_reply_size
+from transom.services.router.api.retention import retention_ranges
 from transom.services.router.errors import ApiError
 from transom.services.router.pipeline.output import OutputPlan, plan_output
 from transom.services.router.pipeline.request import PreprocessedRequest, PromptJob
@@ -89,4 +90,5 @@ def _job(prompt: Prompt, plan: OutputPlan, request: ChatRequest, model: ServedMo
         max_tokens=max_tokens,
         is_open_ended=request.max_tokens is None,
         score_prompt=request.prompt_logprobs is not None,
+        retention=retention_ranges(request.retention, len(prompt.tokens)),
     )

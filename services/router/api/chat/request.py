@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from transom.services.router.api.retention import KvCacheRetentionConfig
 from transom.services.router.api.sampling import SamplingParams
 from transom.services.router.pipeline.output import OutputWishes
 from transom.services.router.pipeline.request import ReplyOptions
@@ -35,6 +36,7 @@ class ChatRequest:
     """The same for each token of the prompt."""
     truncate_prompt_tokens: int | None = None
     cache_salt: str = ""
+    retention: KvCacheRetentionConfig | None = None
     priority: int = 0
     reply: ReplyOptions = field(default_factory=ReplyOptions)
     fields: FieldNames = field(default_factory=FieldNames)

@@ -49,6 +49,7 @@ def to_chat_request(body: ChatBody) -> ChatRequest:
         prompt_logprobs=body.prompt_logprobs,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         cache_salt=body.cache_salt,
+        retention=body.kv_cache_retention_config,
         priority=body.priority,
         reply=body.reply_options(),
         fields=FieldNames(max_tokens="max_completion_tokens" if body.max_completion_tokens else "max_tokens"),

@@ -8,6 +8,7 @@ from transom.services.router.api.openai.replies import ChoicesReply
 from transom.services.router.api.openai.requests import CompletionBody
 from transom.services.router.api.prompts import encode_whole, salted_prompt, truncate, truncated_length
 from transom.services.router.api.reply_size import check_reply_size
+from transom.services.router.api.retention import retention_ranges
 from transom.services.router.errors import ApiError, LimitError
 from transom.services.router.pipeline.grammars import constraint_grammar
 from transom.services.router.pipeline.postprocess import ChoiceDelta, PlacedToken
@@ -73,6 +74,7 @@ class _Jobs:
             grammar=self._grammar,
             echo=self._echo(tokens, text) if body.echo else None,
             score_prompt=body.prompt_logprobs is not None or (body.echo and body.logprobs is not None),
+            retention=retention_ranges(body.kv_cache_retention_config, len(tokens)),
         )
 
     def _tokenize(self, given: str | list[int]) -> tuple[list[int], str | None]:

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from transom.services.router.api.blocks.bodies import Part
-from transom.services.router.api.bodies import Json, Open, Strict
+from transom.services.router.api.bodies import Json, Open, Part, Strict
 from transom.services.router.api.chat.history import check_past_calls
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from transom.services.router.api.openai.tools import Tool

@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from transom.services.router.api.blocks.bodies import Part
 from transom.services.router.api.blocks.packed_thoughts import unpack_thought
 from transom.services.router.api.blocks.transcript import Transcript, join_texts
+from transom.services.router.api.bodies import Part
 from transom.services.router.api.openai.responses.tools import QualifiedName
 from transom.services.router.api.unions import ChosenBy, TextOrList
 from transom.services.router.text.templates import Content, ImageUrl, join_parts

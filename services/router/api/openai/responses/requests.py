@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from transom.services.router.api.blocks.bodies import Part, TurnBody
-from transom.services.router.api.bodies import Json
+from transom.services.router.api.blocks.bodies import TurnBody
+from transom.services.router.api.bodies import Json, Part
 from transom.services.router.api.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 from transom.services.router.api.openai.responses.items import InputItem
 from transom.services.router.api.openai.responses.tools import AnyTool, ToolChoice

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from transom.services.router.api.blocks.bodies import Part, ToolName
-from transom.services.router.api.bodies import Json
+from transom.services.router.api.blocks.bodies import ToolName
+from transom.services.router.api.bodies import Json, Part
 from transom.services.router.api.chat.tools import OfferedTool, not_in_tools
 from transom.services.router.api.limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
 from transom.services.router.api.unions import ChosenBy, StringOrObject

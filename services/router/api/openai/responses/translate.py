@@ -72,6 +72,7 @@ def to_chat_request(body: ResponsesBody, toolbox: Toolbox) -> ChatRequest:
         max_tokens=body.max_output_tokens,
         stop_strings=body.stop,
         cache_salt=body.cache_salt,
+        retention=body.kv_cache_retention_config,
         priority=body.priority,
         reply=ReplyOptions(is_streamed=body.stream),
         fields=FieldNames(messages="input", max_tokens="max_output_tokens"),
