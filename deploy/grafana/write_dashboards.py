@@ -126,6 +126,8 @@ DASHBOARDS = {
         ("Wait beyond prefill, p95", "s", {"wait": f"histogram_quantile(0.95, {rate(WAIT, 'le')})"}),
         ("Open transfers", "short", {WORKER: "transom_kv_transfers_open"}),
         ("Failed remote prefills", "ops", {"failures": rate("remote_prefill_failures_total")}),
+        ("Reads from peers", "ops", {"{{role}} {{outcome}}": rate("kv_peer_reads_total", "role, outcome")}),
+        ("Bytes of reads", "Bps", {"{{role}} {{direction}}": rate("kv_peer_read_bytes_total", "role, direction")}),
     ],
     "migration": [
         ("Moves", "ops", {"{{cause}} {{outcome}}": rate("stream_moves_total", "cause, outcome") + " > 0"}),

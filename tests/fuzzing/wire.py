@@ -9,7 +9,7 @@ import numpy as np
 from fuzzing.mutations import NUMBERS, TEXTS, damaged, in_pieces, mutated
 from support.checkpoints import random_prompt
 from transom.kvcache import Layout
-from transom.proto import adapters, channel, generate, transfer
+from transom.proto import adapters, channel, generate, reads, transfer
 from transom.proto.codec import ProtocolError, decode, encode
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import ReplicaAddress, WorkerInfo
@@ -64,6 +64,8 @@ MESSAGES = [
         sharding=_SHARDING.announcement,
         sender_sharding=_SHARDING.announcement,
     ),
+    transfer.PrefixRequest(tokens=bytes(8), scope=b"s", tokens_per_block=4, page_bytes=64, windows={"full": _WANTED}),
+    reads.PeerRead(holder=reads.Holder(worker=_INFO, tokens=1)),
     transfer.Commit(),
     transfer.Refuse(reason="r"),
     transfer.Heartbeat(is_reply=True),

@@ -104,7 +104,7 @@ class Routing:
         estimate = self._estimate(request, contexts.values())
         # Hashing the prompt is the slow part, and other processes need not wait for it.
         for member in [*able, *contexts]:
-            estimate.cost(member)
+            self._cost(member, estimate)
         with self.fleet.counts.exclusive():
             if suspect is not None and is_trial:
                 placement = self._choose_for_trial(request, able, estimate, suspect)

@@ -165,6 +165,7 @@ def test_a_bad_variable_is_named(run):
         ("serve --api-server-count 0", "--api-server-count 0: "),
         ("serve --reasoning-parser qwen", "--reasoning-parser qwen: must be one of auto, none, deepseek_r1, "),
         ("serve --tool-call-parser llama", "--tool-call-parser llama: must be one of auto, deepseek_v3, "),
+        ("serve --peer-reads often", "'often' is not one of 'auto', 'always', 'never'"),
         ("serve --generation-config vllm", "'vllm' is not one of 'auto', 'none'"),
         ("serve --pipeline-layer-partition 3,0", "--pipeline-layer-partition 3,0: must be a number of layers for each"),
         ("serve --pipeline-layer-partition 3,3", "has 2 stages, and --pipeline-parallel-size is 1"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transom.proto.generate import GenerateRequest
 from transom.proto.reads import Holder, read_fault
 from transom.proto.workers import WorkerInfo
-from transom.services.engine.reads.costs import FEWEST_SAVED_TOKENS, read_cost
+from transom.services.engine.reads.costs import read_cost
 from transom.services.router.fleet.caches.estimate import CacheEstimate
 from transom.services.router.fleet.members import Member
 from transom.transceiver.cache_specs import CacheSpec
@@ -33,6 +33,7 @@ class ReadingEstimate(CacheEstimate):
         super().__init__(request, specs, contexts)
         self._holders: list[Member] = []
         self._is_forced = False
+        self._best_for_kind: dict[object, tuple[Member, Holder] | None] = {}
         self._reads: dict[Member, Read | None] = {}
 
     def find_holders(self, members: list[Member], is_forced: bool) -> None:
@@ -42,9 +43,10 @@ class ReadingEstimate(CacheEstimate):
         self._is_forced = is_forced
 
     def read_by(self, reader: Member) -> Read | None:
+        if not self._holders:
+            return None
         if reader not in self._reads:
-            reads = filter(None, (self._read_from(holder, reader) for holder in self._holders))
-            self._reads[reader] = max(reads, key=lambda read: read.saved_tokens, default=None)
+            self._reads[reader] = self._find_read(reader)
         return self._reads[reader]
 
     def prefill_tokens(self, member: Member) -> int:
@@ -64,22 +66,37 @@ class ReadingEstimate(CacheEstimate):
         token_cost = max(read.token_cost, int(read.saved_tokens * LEAST_SHARE_OF_SAVED))
         return min(super().cost(member), self.prefill_tokens(member) + token_cost)
 
-    def _read_from(self, member: Member, reader: Member) -> Read | None:
-        ours, theirs = reader.info, member.info
-        assert ours is not None and theirs is not None
-        rates = ours.status.read_rates
+    def _find_read(self, reader: Member) -> Read | None:
+        info = reader.info
+        assert info is not None
+        rates = info.status.read_rates
         uncached_tokens = self.uncached_tokens(reader)
-        most_saved = uncached_tokens - self.uncached_tokens(member)
-        if rates is None or most_saved < min(ours.tokens_per_block, FEWEST_SAVED_TOKENS):
+        if rates is None or uncached_tokens <= self.uncached_tokens(self._holders[0]):
+            return None
+        # Most workers of a fleet are alike, and then have the same holder.
+        kind = reader if reader in self._holders else (reader.role, info.drafter, *info.transport.values())
+        if kind not in self._best_for_kind:
+            self._best_for_kind[kind] = self._best_holder(reader, info)
+        best = self._best_for_kind[kind]
+        if best is None:
             return None
 
-        # The last token is always run, and a context worker's last is the one before the prompt's.
-        limit = self.length - (2 if reader.role == "context" else 1)
-        tokens = self.readable_tokens(member, ours, limit)
-        token_seconds = ours.status.token_seconds or theirs.status.token_seconds
+        member, holder = best
+        token_seconds = info.status.token_seconds or holder.worker.status.token_seconds
         cached_tokens = self.length - uncached_tokens
-        cost = read_cost(rates, token_seconds, self.specs, ours.tokens_per_block, cached_tokens, tokens)
-        if cost is None or not (self._is_forced or cost.is_worth_reading) or read_fault(ours, theirs):
+        cost = read_cost(rates, token_seconds, self.specs, info.tokens_per_block, cached_tokens, holder.tokens)
+        if cost is None or not (self._is_forced or cost.is_worth_reading):
             return None
         token_cost = min(cost.saved_tokens, int(cost.read_seconds / token_seconds)) if token_seconds else 0
-        return Read(member, Holder(worker=theirs, tokens=tokens), cost.saved_tokens, token_cost)
+        return Read(member, holder, cost.saved_tokens, token_cost)
+
+    def _best_holder(self, reader: Member, info: WorkerInfo) -> tuple[Member, Holder] | None:
+        # The last token is always run, and a context worker's last is the one before the prompt's.
+        limit = self.length - (2 if reader.role == "context" else 1)
+        found = []
+        for member in self._holders:
+            assert member.info is not None
+            tokens = self.readable_tokens(member, info, limit)
+            if tokens and read_fault(info, member.info) is None:
+                found.append((member, Holder(worker=member.info, tokens=tokens)))
+        return max(found, key=lambda each: each[1].tokens, default=None)
