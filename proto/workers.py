@@ -46,7 +46,7 @@ class WorkerStatus(Message):
     decode_seconds: Seconds = 0.0
     """The time of one decode step."""
     prefill_seconds: Seconds = Field(default=0.0, exclude_if=not_)
-    """All the time that it has spent on prefills in this run."""
+    """The time of all its steps with a prefill, in this run."""
     decode_share: float = Field(default=0.0, ge=0, le=1, exclude_if=not_)
     """How much of its pool, or else of its batch, the sequences that it is decoding take."""
     is_draining: bool = False

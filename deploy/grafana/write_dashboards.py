@@ -81,6 +81,8 @@ DASHBOARDS = {
             | {each: rate(f"quarantine_{each}_total") for each in ("trials", "convictions")},
         ),
         ("Role changes", "short", {WORKER: "increase(transom_worker_role_changes_total[$__rate_interval])"}),
+        ("Pressure on each role", "percentunit", {"{{role}}": "max by (role) (transom_role_pressure)"}),
+        ("Changes to the fleet", "ops", {"{{change}}": rate("fleet_changes_total", "change")}),
         ("Device busy", "percentunit", {WORKER: rate("device_busy_seconds_total", "role, instance")}),
     ],
     "cache": [

@@ -103,9 +103,7 @@ class Stats:
             self.prefilled_tokens += step.prompt_tokens
         if step.prefill_tokens >= _FEWEST_PREFILL_TOKENS:
             self.prefill_token.add(seconds, step.tokens)
-            # Its decodes would have taken a step in any case.
-            has_decodes = step.tokens > step.prefill_tokens
-            self.prefill_seconds += max(0.0, seconds - self.decode_step.seconds) if has_decodes else seconds
+            self.prefill_seconds += seconds
         elif step.tokens and not step.chunks:
             self.decode_step.add(seconds)
 

@@ -78,6 +78,8 @@ class Administrator:
         return {"workers": [describe_worker(worker) for worker in workers]}
 
     async def _remove(self, url: str) -> list[str]:
+        if self._roster.forget_if_empty(url):
+            return []
         async with self._taking_workers:
             await self._look_again()
             workers = await self._roster.find(url)

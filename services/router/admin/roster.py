@@ -36,6 +36,15 @@ class Roster:
             _refuse_if_leaving(member)
         return members
 
+    def forget_if_empty(self, url: str) -> bool:
+        """Forget a listed name whose workers have all been removed one by one. Return whether it was one."""
+        addresses = self._listed_addresses(url)
+        if not addresses or self._members_at(addresses):
+            return False
+        for discovery in self._health.discoveries.values():
+            discovery.remove(url)
+        return True
+
     async def add(self, url: str, role: RoleName | None) -> list[Member]:
         """Return the new workers. With `role` they need not be up yet, as with a flag."""
         addresses = await look_up(url) or [url]

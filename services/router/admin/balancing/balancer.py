@@ -6,6 +6,8 @@ A role's *pressure* is its demand for each of its replicas: 1 is full, and then 
 2. the other's, without that worker, would still be lower by a margin. So the change cannot call for its own reversal;
 3. and the last change is long enough ago, whoever made it. A reversal waits much longer than a further step.
 
+The last worker of a role stays, unless there is no generation worker at all.
+
 Routers do not talk to each other. They read the same figures and choose the same worker, so two that decide together
 make one change, and one that decides later has seen that change and waits.
 """
@@ -20,8 +22,6 @@ from transom.services.router.fleet.members import Fleet, Member, ready
 
 HIGH_PRESSURE = 0.8
 MARGIN = 0.2
-# Without context workers, prefills may take this much of the others' time before the pressure counts as 1.
-LOCAL_PREFILL_SHARE = 0.1
 
 STALE_SECONDS = 3.0
 WARM_UP_SECONDS = 5.0
@@ -106,21 +106,12 @@ class Balancer:
 
     def _pressure(self, role: RoleName) -> float:
         replicas = self._replicas(role)
-        if role == "generation":
-            return self._demand.decode.recent / replicas if replicas else 1.0
-        if replicas:
-            return self._demand.remote_prefill.recent / replicas
-        return _pressure_without_contexts(self._demand.all_prefill.recent, self._replicas("generation"))
+        return self._demand.by_role[role].recent / replicas if replicas else 1.0
 
     def _pressure_without(self, worker: Member) -> float:
         """That on the worker's role if it left. A lull does not count until it has lasted."""
-        leaving = len(ready(worker.replicas))
-        staying = self._replicas(worker.role) - leaving
-        if worker.role == "generation":
-            return self._demand.decode.highest / staying if staying else inf
-        if staying:
-            return self._demand.remote_prefill.highest / staying
-        return _pressure_without_contexts(self._demand.all_prefill.highest, self._replicas("generation") + leaving)
+        staying = self._replicas(worker.role) - len(ready(worker.replicas))
+        return self._demand.by_role[worker.role].highest / staying if staying else inf
 
     # What it decides
 
@@ -157,10 +148,3 @@ class Balancer:
         has_cooled_down = now - max(self._gained_at.values()) >= COOL_DOWN_SECONDS
         may_reverse = now - self._gained_at[_OTHER[role]] >= REVERSAL_SECONDS or not self._replicas("generation")
         return has_waited and has_cooled_down and may_reverse
-
-
-def _pressure_without_contexts(prefill: float, generations: int) -> float:
-    """Any prefill holds up streams, so a fleet does without context workers only while its pools are nearly full."""
-    if not prefill or not generations:
-        return 0.0
-    return max(HIGH_PRESSURE, prefill / (LOCAL_PREFILL_SHARE * generations))

@@ -6,6 +6,7 @@ It all comes from what workers say of themselves, so it covers every router's re
 from math import exp
 from typing import NamedTuple
 
+from transom.proto.workers import RoleName
 from transom.services.router.fleet.members import Member
 
 RECENT_SECONDS = 4.0
@@ -47,10 +48,7 @@ class _Reading(NamedTuple):
 class Demand:
     def __init__(self, full_step_seconds: float | None) -> None:
         """A replica whose decode step takes `full_step_seconds` counts as full, whatever room it has."""
-        self.remote_prefill = Trend()
-        """What context workers do."""
-        self.all_prefill = Trend()
-        self.decode = Trend()
+        self.by_role: dict[RoleName, Trend] = {"context": Trend(), "generation": Trend()}
         self._full_step_seconds = full_step_seconds
         self._readings: dict[Member, _Reading] = {}
 
@@ -60,10 +58,11 @@ class Demand:
         self._readings = {member: self._read(member) for member in members}
         if not has_readings or seconds <= 0:
             return
-        shares = {member: reading.busy_share for member, reading in self._readings.items()}
-        self.remote_prefill.add(sum(shares[member] for member in members if member.role == "context"), seconds)
-        self.all_prefill.add(sum(shares.values()), seconds)
-        self.decode.add(sum(map(self._decode_share, members)), seconds)
+        # What generation workers prefill by themselves is too short to hand over, or the overflow of full others.
+        contexts = [member for member in members if member.role == "context"]
+        self.by_role["context"].add(sum(self._readings[member].busy_share for member in contexts), seconds)
+        # The streams that a context worker still has are on their way to the others.
+        self.by_role["generation"].add(sum(map(self._decode_share, members)), seconds)
 
     def _read(self, member: Member) -> _Reading:
         status = member.status

@@ -88,7 +88,7 @@ class Rig:
         polling = asyncio.create_task(checker.run())
         self.stack.push_async_callback(asyncio.wait, [polling])
         self.stack.callback(polling.cancel)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0)
         await until(lambda: all(member.info for member in fleet.members))
         return Administrator(fleet, checker, session, RouterMetrics(), drain_timeout)
 
@@ -203,6 +203,15 @@ async def test_an_order_for_a_name_is_for_all_its_workers(rig):
     rig.names["pool.test"].append("127.0.0.3")
     await asyncio.sleep(5 * health.RESOLVE_SECONDS)
     assert len(router.fleet.members) == 1
+
+
+async def test_a_name_can_be_removed_after_its_workers(rig):
+    name, workers = await rig.pool("context", 2)
+    router = await rig.router(context=[name])
+    for worker in workers:
+        await router.carry_out(Remove(worker.url))
+    assert await router.carry_out(Remove(name)) == {"removed": []}
+    assert await refusal_of(router, Remove(name)) == (404, "worker_not_found")
 
 
 async def test_a_role_changes_for_all_replicas_and_other_routers_follow(rig):

@@ -1,0 +1,1 @@
+"""The goodput of four simulated workers, with fixed roles and with `--balance-roles`."""
