@@ -7,11 +7,11 @@ from typing import NamedTuple
 from transom.proto.workers import ReadRates
 from transom.services.kvcache.layout import Layout
 
-# Until enough reads have been timed, the link is taken for 10 Gbit/s Ethernet. The first also has to connect.
-ASSUMED_LATENCY_SECONDS = 0.001
-ASSUMED_BYTE_SECONDS = 1e-9
-FEWEST_TIMINGS = 4
 MOST_TIMINGS = 16
+# Fewer timings count only if they add up to this. So noise decides nothing, and trying out a slow link costs little.
+TRIAL_SECONDS = 1.0
+# Only reads that differ by this much can tell the time for the bytes from the latency.
+DISTINCT_BYTES = 4 << 20
 # A worker that finds reads slow makes no more. It has to forget that, or it would never learn that they are quick.
 TIMING_LIFE_SECONDS = 60.0
 
@@ -34,11 +34,14 @@ class _Timing(NamedTuple):
 
 
 class LinkMeter:
-    """Fits a latency and a time for each byte to the quickest of recent reads, since noise only ever adds time."""
+    """Fits a latency and a time for each byte to the quickest of recent reads, since noise only ever adds time.
+
+    What it has yet to measure is 0. A guess that was too high would prevent the very reads that could correct it.
+    """
 
     def __init__(self) -> None:
-        self.latency_seconds = ASSUMED_LATENCY_SECONDS
-        self.byte_seconds = ASSUMED_BYTE_SECONDS
+        self.latency_seconds = 0.0
+        self.byte_seconds = 0.0
         self._timings: deque[_Timing] = deque(maxlen=MOST_TIMINGS)
 
     def add(self, size_bytes: int, seconds: float, now: float) -> None:
@@ -51,16 +54,16 @@ class LinkMeter:
             self._fit()
 
     def _fit(self) -> None:
-        if len(self._timings) < FEWEST_TIMINGS:
-            self.latency_seconds = ASSUMED_LATENCY_SECONDS
-            self.byte_seconds = ASSUMED_BYTE_SECONDS
+        # The slowest may have had to connect first.
+        seconds = sum(each.seconds for each in sorted(self._timings)[:-1])
+        if len(self._timings) < MOST_TIMINGS and seconds < TRIAL_SECONDS:
+            self.latency_seconds = self.byte_seconds = 0.0
             return
         quickest = min(self._timings)
-        # Only reads of quite different sizes can tell the time for the bytes from the latency.
-        larger = [each for each in self._timings if each.size_bytes >= 2 * quickest.size_bytes]
+        larger = [each for each in self._timings if each.size_bytes >= quickest.size_bytes + DISTINCT_BYTES]
         slopes = [(each.seconds - quickest.seconds) / (each.size_bytes - quickest.size_bytes) for each in larger]
         with_no_latency = min(each.seconds / each.size_bytes for each in self._timings)
-        self.byte_seconds = min(with_no_latency, min(slopes, default=ASSUMED_BYTE_SECONDS))
+        self.byte_seconds = min(with_no_latency, min(slopes, default=0.0))
         self.latency_seconds = max(0.0, quickest.seconds - quickest.size_bytes * self.byte_seconds)
 
 

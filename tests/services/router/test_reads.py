@@ -7,7 +7,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.precision import KvPath
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import DrafterInfo, ReadRates, WorkerInfo, WorkerStatus
-from transom.services.engine.read_stats import ASSUMED_BYTE_SECONDS, TIMING_LIFE_SECONDS, LinkMeter
+from transom.services.engine.read_stats import TIMING_LIFE_SECONDS, LinkMeter
 from transom.services.engine.reads.costs import read_cost
 from transom.services.router.fleet.failover import Failover
 from transom.services.router.fleet.members import Fleet
@@ -191,9 +191,19 @@ def test_a_read_costs_only_the_live_blocks_that_are_missing():
 def test_the_links_speed_is_found_through_noise_and_forgotten_in_time():
     meter = LinkMeter()
     for index in range(16):
-        size_bytes = (1 + index % 4) * 1_000_000
+        size_bytes = (1 + index % 4) * 10_000_000
         noise = 0.0 if index in (4, 11) else 0.3 * (1 + index % 3)
         meter.add(size_bytes, 0.02 + size_bytes * 1e-8 + noise, now=0.0)
     assert (meter.latency_seconds, meter.byte_seconds) == pytest.approx((0.02, 1e-8))
     meter.forget_old(TIMING_LIFE_SECONDS + 1)
-    assert meter.byte_seconds == ASSUMED_BYTE_SECONDS
+    assert (meter.latency_seconds, meter.byte_seconds) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("timings", "latency"), [([30.0, 0.1], 0), ([0.06] * 15, 0), ([0.06] * 16, 0.06), ([3.0, 2.0], 2.0)]
+)
+def test_a_link_is_judged_only_after_many_reads_or_long_ones(timings, latency):
+    meter = LinkMeter()
+    for index, seconds in enumerate(timings):
+        meter.add(1000 * 2 ** (index % 3), seconds, now=0.0)
+    assert (meter.latency_seconds, meter.byte_seconds) == (latency, 0)
