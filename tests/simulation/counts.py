@@ -5,6 +5,11 @@ from collections import Counter
 
 def count_happenings(world):
     counts = Counter(client.endings[0] for client in world.clients)
+    for observer in world.observers:
+        counts.update(observer.counts)
+    if world.shape.store:
+        counts.update(world.shape.store.counts)
+    counts.update(f"moves for {cause}: {outcome}" for each in world.clients for cause, outcome in each.move_outcomes)
     counts["pauses"] = sum(client.pauses for client in world.clients)
     counts["trials"] = sum(client.trials for client in world.clients)
     counts["failovers"] = sum(client.losses for client in world.clients)
@@ -18,6 +23,8 @@ def count_happenings(world):
         counts["three steps in flight"] += worker.device.most_in_flight >= 3
         counts["ranks that died alone"] += worker.has_lost_a_rank
         counts.update(_blocks_by_parallelism(worker))
+        counts.update(_reads(worker.engine))
+        counts["changes of role"] += worker.roles.changes
         counts["preemptions"] += worker.engine.scheduler.preemptions
         counts["overlapped steps"] += worker.device.overlapped_steps
         counts["discarded tokens"] += worker.device.discarded_tokens
@@ -44,3 +51,9 @@ def _blocks_by_parallelism(worker):
 
 def _draft_blocks(worker):
     return sum(worker.engine.stats.transfers.blocks[len(worker.shape.layout.target_groups) :])
+
+
+def _reads(engine):
+    from_store = engine.store.totals.reads if engine.store else {}
+    counts = {f"reads from the store: {outcome}": count for outcome, count in from_store.items()}
+    return counts | {f"reads from peers: {outcome}": count for outcome, count in engine.stats.reads.outcomes.items()}

@@ -1,11 +1,18 @@
 """`python -m simulation.faults FIRST_SEED [COUNT]`: small fleets under crashes, freezes, cuts, losses and cancels."""
 
+from contextlib import nullcontext
 from functools import partial
 
 from simulation.clients import add_client, check_answer
 from simulation.clock import Clock
 from simulation.counts import count_happenings
 from simulation.fleets import CACHES, random_shape, random_world
+from simulation.roaming.chats import add_chat
+from simulation.roaming.churn import add_change
+from simulation.roaming.fleets import roaming_world
+from simulation.roaming.reads import Reads
+from simulation.roaming.stages import Migrations
+from simulation.roaming.stores import add_store_fault, scaled_store
 from simulation.shardings import add_rank_fault
 from simulation.sweep import main
 from simulation.worker import TIMEOUT
@@ -18,6 +25,9 @@ FIRST_SHARDED_SEED = 2 * SEEDS_OF_A_KIND * len(CACHES)
 """From here on, all those kinds come again with a random sharding for each worker."""
 FIRST_DRAFTING_SEED = 2 * FIRST_SHARDED_SEED
 """From here on, everything so far comes again with workers that speculate, and in half the fleets with adapters."""
+FIRST_ROAMING_SEED = 2 * FIRST_DRAFTING_SEED
+"""From here on, streams and prefixes move between workers, among a random mix of everything so far."""
+ROAMING_SECONDS = 1.5
 
 
 def add_fault(world):
@@ -45,8 +55,9 @@ def simulate(seed):
     """Returns counts of what happened."""
     clock = Clock(seed)
     try:
-        world = _plan(clock, seed)
-        _run(world)
+        world = _plan(clock, seed) if seed < FIRST_ROAMING_SEED else _plan_roaming(clock)
+        with scaled_store(clock.random) if world.shape.store else nullcontext():
+            _run(world)
         for client in world.clients:
             check_answer(client)
         _check_rest(world)
@@ -68,9 +79,22 @@ def _plan(clock, seed):
     return world
 
 
-def _scatter(world, event, times):
+def _plan_roaming(clock):
+    world = roaming_world(clock)
+    reads = Reads(world)
+    world.observers += [Migrations(world), reads]
+    world.rewrite = reads.name_any_holder
+    _scatter(world, add_chat, 4, ROAMING_SECONDS / 4)
+    _scatter(world, add_change, clock.random.randrange(4), ROAMING_SECONDS)
+    _scatter(world, add_fault, clock.random.choice([0, 0, 0, 1, 2]), ROAMING_SECONDS)
+    _scatter(world, add_rank_fault, clock.random.randrange(2), ROAMING_SECONDS)
+    _scatter(world, add_store_fault, clock.random.randrange(4) if world.shape.store else 0, 2 * ROAMING_SECONDS)
+    return world
+
+
+def _scatter(world, event, times, seconds=BUSY_SECONDS):
     for _ in range(times):
-        world.clock.after(world.clock.random.uniform(0, BUSY_SECONDS), event, world)
+        world.clock.after(world.clock.random.uniform(0, seconds), event, world)
 
 
 def _run(world):
@@ -97,6 +121,8 @@ def _check_rest(world):
             or member.has_trial
             or member.counts.moving_bytes.total
         )
+        store = worker.engine.store
+        assert not store or not (store.reader.held_bytes or store.writer.is_busy), "a job for the store has not ended"
     assert not world.fleet.fingerprints_on_trial
 
 

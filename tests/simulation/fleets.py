@@ -86,14 +86,18 @@ def add_drafters(random, shape):
 
 def with_layout(shape, layout):
     """Its tiers hold about as many tokens as before."""
-    least_pages = layout.peak_pages(shape.longest)
-    growth = least_pages / shape.layout.peak_pages(shape.longest)
-    pages = max(least_pages, int(shape.pages * growth))
-    if shape.vision and shape.vision.is_bidirectional:
-        pages = max(pages, layout.prefill_pages(shape.longest, TILE_TOKENS, has_scratch=False))
-
+    growth = layout.peak_pages(shape.longest) / shape.layout.peak_pages(shape.longest)
+    pages = max(least_pages(shape, layout), int(shape.pages * growth))
     options = dict(shape.cache_options)
     options["scratch"] &= layout.sharding.degrees.pipeline == 1
     options["host_pages"] = int(options["host_pages"] * growth)
     options["disk_bytes"] = int(options["disk_bytes"] * growth * max(1, layout.page_bytes / shape.layout.page_bytes))
     return replace(shape, layout=layout, pages=pages, cache_options=options)
+
+
+def least_pages(shape, layout):
+    """With so many, the longest request just fits."""
+    pages = layout.peak_pages(shape.longest)
+    if shape.vision and shape.vision.is_bidirectional:
+        return max(pages, layout.prefill_pages(shape.longest, TILE_TOKENS, has_scratch=False))
+    return pages

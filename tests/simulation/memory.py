@@ -14,7 +14,7 @@ from support.memory_model import MemoryModel
 from transom.proto.adapters import BASE
 from transom.services.kvcache.directory import Tier
 from transom.services.kvcache.lease import Lease
-from transom.services.kvcache.tiers import Fetch, Zeroing
+from transom.services.kvcache.tiers import CopyIn, CopyOut, Fetch, Zeroing
 from transom.transceiver.cache_specs import BufferSpec, StateSpec
 
 ZEROS = "zeros"
@@ -103,6 +103,10 @@ class RankMemory(MemoryModel):
         for move in moves:
             if isinstance(move, Zeroing):
                 self.device.update({page: {_ZEROED: True} for page in move.pages})
+            elif isinstance(move, CopyIn):
+                self.device.update(zip(move.pages, map(dict, move.payload[self.rank]), strict=True))
+            elif isinstance(move, CopyOut):
+                move.copies = (move.copies or {}) | {self.rank: [dict(self.device[page]) for page in move.pages]}
             elif isinstance(move, Fetch) or move.target is None:
                 if self.rank == 0:
                     super().make([move])
@@ -144,6 +148,34 @@ class RankMemory(MemoryModel):
             if group.spec.is_draft:
                 for page, offset, _ in self._rows(lease, index, positions, Text(array("i"))):
                     self.device[page][offset] = Kv(None, self.dtype, frozenset())
+
+    def rows_in(self, pages, run, entry):
+        """This rank's part of an entry of the store, out of copies of a run's pages. It says nothing of the layout."""
+        rows = {}
+        for name, page, offset in self._places_in(run, entry):
+            assert 0 <= page < len(pages), "an entry was saved without one of its rows"
+            rows[name] = pages[page].get(offset, ZEROS if _ZEROED in pages[page] else None)
+        return rows
+
+    def pages_with(self, rows_by_entry, run):
+        pages = [{} for _ in range(len(run.positions) * self.layout.groups[run.group].pages_per_block)]
+        for entry in run.entries:
+            for name, page, offset in self._places_in(run, entry):
+                kv = rows_by_entry[entry].get(name)
+                if kv and 0 <= page < len(pages):
+                    pages[page] |= {_ZEROED: True} if kv is ZEROS else {offset: kv}
+        return pages
+
+    def _places_in(self, run, entry):
+        """The name of each of this rank's rows of an entry, its page's index among the run's, and its offset."""
+        group, stripe = self.layout.groups[run.group], self._stripes[run.group]
+        for position in self.with_rows(run.group, range(entry.start, entry.end)):
+            block, in_block = divmod(position, self.layout.tokens_per_block)
+            first_page = (block - run.positions.start) * group.pages_per_block
+            if in_block in stripe:
+                row_offset = self.offset(run.group, in_block - stripe.start)
+                for column, offset, name in self._items[run.group]:
+                    yield (position, name), first_page + column, offset + row_offset
 
     def _by_block(self, start, end):
         size = self.layout.tokens_per_block

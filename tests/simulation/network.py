@@ -326,6 +326,8 @@ class Network:
     def __init__(self, clock, loss_rate):
         self.clock, self.loss_rate = clock, loss_rate
         self.workers, self.links, self.cut = {}, {}, set()
+        self.next_delays = {}
+        """By the addresses of two workers, how late the next message between them is. None loses it."""
         self._rank_links = {}
         self.packed_messages = self.direct_reads = 0
 
@@ -349,6 +351,12 @@ class Network:
             if self.clock.random.random() < 0.7:  # a host that loses power says nothing
                 each.turn_after(self.clock.latency(), each.disconnect, address, "it died")
 
+    def break_connection(self, one, other):
+        """That between two workers' first ranks. Each notices in its own time."""
+        for own, peer in ((one.address, other.address), (other.address, one.address)):
+            end = self.links[own]
+            end.turn_after(self.clock.latency(), end.disconnect, peer, "the connection broke")
+
     def gets_through(self, sender, receiver):
         return not {sender, receiver} & self.cut and self.clock.random.random() >= self.loss_rate
 
@@ -364,8 +372,9 @@ class Network:
         """Take a message from one first rank to another."""
         peer, transfer_id = action.route
         event = link.MessageReceived(Route(sender, transfer_id), action.message)
-        if self.gets_through(sender, peer):
-            self.clock.after(self.clock.latency(), self.workers[peer].tell, event)
+        delay = self.next_delays.pop(frozenset([sender, peer]), 0)
+        if delay is not None and self.gets_through(sender, peer):
+            self.clock.after(delay + self.clock.latency(), self.workers[peer].tell, event)
 
     def _pretend(self, worker, action):
         """Where contents are not tracked, pages just arrive, together."""

@@ -116,12 +116,15 @@ class Router:
     def _open(self, connection):
         def accept():
             request = connection.placement.request.model_copy(update=self._world.request_overrides)
+            request = self._world.rewrite(request)
             self.deliver(connection, setattr, connection, "is_accepted", True)
             connection.stream = worker.submit(request, emit)
-            self._world.observer.on_submitted(connection)
+            for observer in self._world.observers:
+                observer.on_submitted(connection)
 
         def emit(output):
-            self._world.observer.on_output(connection, output)
+            for observer in self._world.observers:
+                observer.on_output(connection, output)
             self.deliver(connection, self._take, connection, output)
 
         worker = connection.worker

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from simulation.drafts import Drafter
 from simulation.models import Vision
 from simulation.precision import Precision
+from simulation.store import Store
 from transom.kvcache import Layout
 
 
@@ -29,6 +30,7 @@ class Shape:
     longest_reply: int = 12
     message_bytes: int | None = None
     """The largest message of pages, which must be the same for all workers. By default it has a few pages."""
+    store: Store | None = None
     can_change_role: bool = False
     is_earlier_release: bool = False
     """It knows nothing of migration, of reads between peers or of retention."""

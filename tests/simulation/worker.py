@@ -8,6 +8,7 @@ from simulation.drafts import DraftingDevice
 from simulation.memory import ZEROS, memories_of
 from simulation.precision import types_between
 from simulation.releases import as_earlier_release, check_readable
+from simulation.store import StoreDriver
 from support.audit import audit
 from support.suspension import start, suspend
 from transom.kvcache import CacheManager
@@ -72,6 +73,9 @@ class Worker:
         if shape.is_earlier_release:
             self.engine.info = as_earlier_release(self.engine.info)
         self.loop = StepLoop(self.engine, self, step_timeout_seconds=inf, pacer=pacer)
+        self.engine.tick_after = lambda seconds: clock.after(seconds, self.do, self.loop.on_tick)
+        if shape.store:
+            self.engine.use_store(StoreDriver(shape.store, self))
         self.memories = memories_of(shape.layout, precision.pool, info.drafter) if shape.is_tracked else []
         self.is_dead = self.is_frozen = self.is_draining = False
         self.is_listening = True

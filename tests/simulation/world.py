@@ -1,5 +1,6 @@
 """The workers, and what can befall them."""
 
+from collections import Counter
 from itertools import count
 
 from simulation.network import Network
@@ -19,6 +20,9 @@ DRAIN_NOTICE_SECONDS = 1.5
 class Observer:
     """Hears of what workers do, at the moment that they do it. It must not call into them."""
 
+    def __init__(self):
+        self.counts = Counter()
+
     def on_submitted(self, connection): ...
 
     def on_output(self, connection, output): ...
@@ -29,18 +33,22 @@ class Observer:
 
 
 class World:
-    def __init__(self, clock, shape, contexts, generations, policy, max_local_prefill, loss_rate=0.0):
+    def __init__(
+        self, clock, shape, contexts, generations, policy, max_local_prefill, loss_rate=0.0, peer_reads="auto"
+    ):
         self.clock, self.shape, self.network = clock, shape, Network(clock, loss_rate)
         self.fleet = Fleet(MODEL)
-        self.routing = Routing(self.fleet, [group.spec for group in shape.layout.groups], policy, max_local_prefill)
+        specs = [group.spec for group in shape.layout.groups]
+        self.routing = Routing(self.fleet, specs, policy, max_local_prefill, peer_reads=peer_reads)
         self.router = Router(self)
         self.workers, self.clients, self._runs = {}, [], count()
         self.before_step = lambda member, step: None
-        self.observer = Observer()
+        self.observers = []
         self.request_overrides = {}
+        self.rewrite = lambda request: request
         for role, number in (("context", contexts), ("generation", generations)):
             self.fleet.set_members(role, {f"{role}-{index}": "" for index in range(number)})
-        self._roles_at_start = {member: member.role for member in self.fleet.members}
+        self.roles_at_start = {member: member.role for member in self.fleet.members}
         for member in self.fleet.members:
             self.start(member)
             self.poll(member)
@@ -55,14 +63,19 @@ class World:
 
     def start(self, member):
         def before_step(step):
-            self.observer.on_step(worker, step)
+            for observer in self.observers:
+                observer.on_step(worker, step)
             self.before_step(member, step)
 
+        def before_action(action):
+            for observer in self.observers:
+                observer.on_action(worker, action)
+
         name = f"{member.address}-{next(self._runs)}"
-        role = self._roles_at_start[member]
+        role = self.roles_at_start[member]
         worker = Worker(self.clock, self.network, name, role, self.shape.reshape(self.shape, role))
         worker.before_step = before_step
-        worker.before_action = lambda action: self.observer.on_action(worker, action)
+        worker.before_action = before_action
         self.workers[member] = worker
 
     def change_role(self, member, role):
@@ -75,7 +88,7 @@ class World:
 
         def exit_when_done():
             worker.is_listening = False
-            if worker.is_dead:
+            if worker.is_dead or worker.has_lost_a_rank:
                 return
             if worker.has_work and self.clock.now < deadline:
                 self.clock.after(0.1, worker.do, exit_when_done)
