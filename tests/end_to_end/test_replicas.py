@@ -99,6 +99,24 @@ def test_a_prompt_goes_to_the_replicas_that_have_its_prefix(fleet):
         assert sorted(prefilled()) == [0, 48]
 
 
+def test_a_reset_reaches_every_replica(fleet):
+    url = fleet.worker_url("generation")
+
+    def cached_bytes():
+        values = metrics(url)
+        return [values["replica_kv_pool_bytes", index, "cached"] for index in "01"]
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda seed: fleet.complete(random_prompt(20, f"reset {seed}"), 12), range(4)))
+    fleet.assert_clean()
+    assert all(cached_bytes())
+    blocks = sum(value for key, value in metrics(url).items() if key[:2] == ("kv_tier_blocks", "device"))
+    assert httpx.post(f"{url}/reset_prefix_cache").status_code == 401
+    reset = httpx.post(f"{url}/reset_prefix_cache", headers={"Authorization": f"Bearer {TOKEN}"}).json()
+    assert (reset["success"], reset["dropped_blocks"]["device"], reset["blocks_in_use"]) == (True, blocks, 0)
+    assert cached_bytes() == [0, 0]
+
+
 def wait_for_a_poll(fleet):
     """Until the router has heard of all that is cached."""
 

@@ -2,7 +2,7 @@
 
 from fuzzing.images import image_url
 from fuzzing.mutations import TEXTS
-from fuzzing.values import schema, some_of, text
+from fuzzing.values import retention, schema, some_of, text
 from transom.services.router.api.blocks.packed_thoughts import pack_thought
 
 
@@ -10,6 +10,7 @@ def _generating(rng):
     fields = some_of(
         rng, temperature=1.5, top_p=0.9, top_k=5, seed=1, cache_salt="salt", priority=1, metadata={"a": "b"}
     )
+    fields |= some_of(rng, kv_cache_retention_config=retention(rng))
     return fields | rng.choice([{}, {"stream": True}]) | rng.choice([{}, {}, {"ignore_eos": True, "min_tokens": 2}])
 
 

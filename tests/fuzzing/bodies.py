@@ -5,7 +5,7 @@ import json
 from fuzzing import block_bodies
 from fuzzing.images import image_url
 from fuzzing.mutations import TEXTS, damaged, mutated
-from fuzzing.values import schema, some_of, text, tokens
+from fuzzing.values import retention, schema, some_of, text, tokens
 
 JSON_SCALARS = [10**30, -(10**30), 10**4000, "\ud800", "9" * 30]
 # A request that is costly and well-formed would look like a hang.
@@ -50,6 +50,7 @@ def _generating(rng):
         stream_options={"include_usage": True, "continuous_usage_stats": True},
         return_token_ids=True,
         cache_salt="salt",
+        kv_cache_retention_config=retention(rng),
         priority=1,
         metadata={"a": "b"},
         skip_special_tokens=False,

@@ -48,3 +48,14 @@ def tokens(rng):
 
 def text(rng):
     return "".join(rng.choices(TEXTS, k=rng.randint(1, 5)))
+
+
+def retention(rng):
+    cut = rng.choice([1, 2, 5, 9])
+    ranges = [
+        {"token_start": start, "token_end": end, "priority": rng.choice([0, 20, 35, 90])}
+        | some_of(rng, duration_ms=rng.choice([0, 50, 60_000]))
+        for start, end in [(0, cut), (cut, None)][: rng.randint(1, 2)]
+    ]
+    reply = some_of(rng, decode_retention_priority=rng.choice([0, 100]), decode_duration_ms=1000, transfer_mode="DRAM")
+    return {"token_range_retention_configs": ranges} | reply

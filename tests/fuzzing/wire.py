@@ -11,6 +11,7 @@ from support.checkpoints import random_prompt
 from transom.kvcache import Layout
 from transom.proto import adapters, channel, generate, reads, transfer
 from transom.proto.codec import ProtocolError, decode, encode
+from transom.proto.retention import RetentionRange
 from transom.proto.tokens import token_buffer
 from transom.proto.workers import ReplicaAddress, WorkerInfo
 from transom.transceiver.cache_specs import EntrySpec, KvSpec, StateSpec
@@ -34,7 +35,13 @@ _INFO = WorkerInfo(
 )
 _TOKEN = generate.Token(id=1, logprob=-0.5, top=((1, -0.5),), finish="stop")
 _SAMPLING = generate.Sampling(seed=1, logit_bias=((1, 2.0),), stop_tokens=(2,), top_logprobs=1)
-_REQUEST = generate.GenerateRequest(prompt=token_buffer(random_prompt(9)).tobytes(), max_tokens=4, sampling=_SAMPLING)
+_RETENTION = (
+    RetentionRange(start=0, end=5, priority=90, seconds=1.0),
+    RetentionRange(start=9, end=None, priority=10, seconds=1.0),
+)
+_REQUEST = generate.GenerateRequest(
+    prompt=token_buffer(random_prompt(9)).tobytes(), max_tokens=4, sampling=_SAMPLING, retention=_RETENTION
+)
 _WANTED = transfer.WantedBlocks(positions=(0,), hashes=(b"h",))
 _PACKED = channel.PackedTokens.pack([1], [2], [-0.5])
 _ENTRY = adapters.AdapterEntry(name="wire", digest=bytes(32), path="/dev/null/a", origin=2, changed_at_ms=1)
@@ -61,6 +68,7 @@ MESSAGES = [
         tokens_per_block=4,
         page_bytes=64,
         windows={"full": _WANTED},
+        retention=_RETENTION,
         sharding=_SHARDING.announcement,
         sender_sharding=_SHARDING.announcement,
     ),

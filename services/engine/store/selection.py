@@ -53,6 +53,7 @@ def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) ->
 
 def _resume_lengths(cache: CacheManager, lease: Lease, length: int) -> list[int]:
     earlier = [node.resumes_from for node in lease.resume_points if node.resumes_from is not None]
+    earlier += [wish.length for wish in lease.wishes]
     if not cache.layout.fixed_groups:
         # Part of a unit is worth entries of its own only at the very end.
         earlier = [round_down(each, UNIT_TOKENS) for each in earlier]

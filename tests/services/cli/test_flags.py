@@ -179,6 +179,7 @@ def test_a_bad_variable_is_named(run):
         ("serve --kv-store redis://h --no-block-reuse", "leaves nothing for --kv-store"),
         ("context m --kv-store-timeout 0", "--kv-store-timeout 0: "),
         ("doctor --kv-store redis://h/one", "--kv-store: its database must be a number"),
+        ("serve --kv-retention-share 1", "--kv-retention-share 1: "),
         ("serve --port 70000", "--port 70000: "),
         ("generation m --request-read-timeout 0", "--request-read-timeout 0: "),
         ("router m --generation-url localhost:1", "is not a URL"),

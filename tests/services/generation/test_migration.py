@@ -8,6 +8,7 @@ from support.drafts import REPETITIVE, draft_counts, speculating
 from support.pair import TIMEOUT, Page, Pair
 from transom.proto.generate import Failure, Token
 from transom.proto.migration import MovedIn, MovedOut, MoveOffer, MoveSource
+from transom.proto.retention import RetentionRange
 from transom.proto.tokens import token_buffer
 from transom.proto.transfer import Refuse, StreamCommit, StreamRequest
 from transom.services.generation.outlet import SingleStreamOutlet
@@ -273,3 +274,13 @@ def test_a_filling_pool_offers_its_youngest_stream_before_it_preempts(tiny):
     assert not of_kind(oldest, MoveOffer)
     offer = of_kind(youngest, MoveOffer)[0]
     assert offer.cause == "full-pool" and len(scored(youngest[youngest.index(offer) :])) >= 8
+
+
+def test_a_stream_takes_its_retention_along(pair):
+    retention = (
+        RetentionRange(start=0, end=18, priority=90, seconds=60.0),
+        RetentionRange(start=len(PROMPT), end=None, priority=50, seconds=60.0),
+    )
+    assert Move(pair, retention=retention).begin().finish() == undisturbed(pair)
+    claims = pair.context.engine.cache.tree.retained.claims.values()
+    assert {claim.priority: len(claim.keys) for claim in claims} == {90: 4, 50: 24}

@@ -12,6 +12,7 @@ from support.reference import assert_right
 from transom.kvcache import Tier
 from transom.proto.retention import RetentionRange
 from transom.proto.transfer import RequestInfo
+from transom.services.engine.sequence import State
 
 SYSTEM = random_prompt(22, "system")
 RETAINED = (RetentionRange(start=0, end=22, priority=90, seconds=60.0),)
@@ -151,14 +152,15 @@ def reset(pair):
 )
 def test_a_reset_at_any_moment_changes_no_answer_and_leaks_nothing(tiny, name, speculates):
     pair = Pair(tiny(name), max_num_tokens=12, **(speculating() if speculates else {}))
-    prompt = REPETITIVE if speculates else SYSTEM + random_prompt(6)
-    expected = pair.answer(prompt, max_tokens=7)
+    prompt = SYSTEM + random_prompt(6)
+    fields = {"max_tokens": 14, "sampling": REPETITIVE} if speculates else {"max_tokens": 5}
+    expected = pair.answer(prompt, **fields)
     for turns in range(1, 99):
         reset(pair)
-        client = pair.submit(prompt, max_tokens=7, retention=RETAINED)
+        client = pair.submit(prompt, retention=RETAINED, **fields)
         countdown = iter(range(turns))
         pair.run(until=lambda countdown=countdown: next(countdown, None) is None)
-        if client.stream.sequence.lease is None:
+        if client.stream.sequence.state is State.FINISHED:
             break
         reset(pair)
         pair.run()
