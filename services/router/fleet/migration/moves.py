@@ -26,11 +26,11 @@ from transom.services.router.fleet.members import Member
 from transom.services.router.fleet.migration.targets import has_ample_room, suits
 from transom.services.router.fleet.routing import Placement, Routing
 
-MOST_FAILED_MOVES = 5
+MOST_FAILED_MOVES = 8
 # The request may be what kills its targets, and quarantine lets it cost no more.
 MOST_LOST_TARGETS = 2
 FIRST_RETRY_SECONDS = 0.2
-"""It doubles with each failure."""
+"""It doubles with each failure, so the tries span most of a drain, in which a full target may get room."""
 AWAIT_TARGET_SECONDS = 0.1
 MOST_HELD_OUTPUTS = 4096
 
@@ -135,8 +135,9 @@ class Moves:
             targets = _with_room(suitable, message)
             if not targets:
                 return None
-            untried = [each for each in targets if each not in offer.failed_targets]
-            target = self._routing.best_of(untried or targets, estimate)
+            targets = [each for each in targets if each not in offer.failed_targets] or targets
+            targets = [each for each in targets if has_ample_room(each, message.size_bytes)] or targets
+            target = self._routing.best_of(targets, estimate)
             target.counts.requests.add(1)
             target.counts.moving_bytes.add(message.size_bytes)
         assert target.info is not None

@@ -135,6 +135,13 @@ def test_a_failed_move_is_tried_elsewhere_after_a_growing_pause_and_only_so_ofte
     assert [member.requests for member in routing.fleet.generations] == [1, 0, 0] and failover.suspect is None
 
 
+def test_a_draining_worker_prefers_a_target_with_room_to_one_with_fewer_streams():
+    routing, source, full, busy = routing_of(3)
+    answer(routing, full, active_bytes=900)
+    busy.counts.requests.add(5)
+    assert offered(routing, source, offer())[1].begin(0).generation is busy
+
+
 def test_a_trial_moves_only_once_it_is_cleared():
     routing, lost, *others = routing_of(3)
     failover, moves = offered(routing, lost, offer())
