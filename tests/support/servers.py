@@ -80,9 +80,9 @@ class Process(Logged, subprocess.Popen):
 class Forked(Logged):
     """Like Process, but quicker to start, since it is forked with the libraries already imported."""
 
-    def __init__(self, *arguments, host=None):
+    def __init__(self, *arguments, host=None, prepare=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self._process = fork(list(map(str, arguments)), self._log.name, host)
+        self._process = fork(list(map(str, arguments)), self._log.name, host, prepare)
         self.pid = self._process.pid
 
     def kill(self):
