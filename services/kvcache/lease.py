@@ -50,6 +50,8 @@ class Lease:
     """Whether others may reuse what it writes. They may not once the cache has been reset under it."""
     last_node: Node | None = None
     """The node of the last whole block that it has published. The lease has a reference to that node."""
+    has_swapped_blocks: bool = False
+    """It has traded a block for another sequence's, which a queued copy may have yet to fill. A sender resets this."""
     branch_points: tuple[int, ...] = ()
     """The lengths, each at the end of a block, at which other prompts are likely to branch off from this one."""
     prompt_end: int | None = None

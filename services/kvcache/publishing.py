@@ -155,3 +155,4 @@ class Publisher:
                 self._arena.add_ref(group, shared_block)
                 self._arena.drop_ref(group, own_block)
                 table.replace(node.position, shared_block, self._arena.pages_of[shared_block])
+                lease.has_swapped_blocks = True

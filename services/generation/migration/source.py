@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from transom.proto.migration import MovedOut
 from transom.proto.transfer import Refuse, StreamCommit, StreamRequest
@@ -13,6 +14,7 @@ from transom.services.generation.migration.offers import Offers
 from transom.services.generation.migration.pacing import Pacing
 from transom.services.generation.migration.validation import request_fault, tokens_with_kv
 from transom.services.generation.stream import Stream
+from transom.services.kvcache.lease import Lease
 from transom.transceiver.link import LinkEvent, MessageReceived, PagesEnded, Route, SendMessage
 
 log = logging.getLogger(__name__)
@@ -82,6 +84,8 @@ class MigrationSource:
         self._pacing = Pacing(engine)
         self.departures: Deliveries[Departure] = Deliveries(engine, self._settle)
         self._handovers: dict[Sequence, Departure] = {}
+        self._fenced: list[Lease] = []
+        """Nothing of these is sent until the copies into their blocks are made. One can be here twice."""
 
     def after_step(self, now: float) -> None:
         for handover in list(self._handovers.values()):
@@ -148,7 +152,23 @@ class MigrationSource:
         if length > departure.length:
             departure.length = length
             departure.grew_at = now
-        departure.send_written(departure.lease.tables, length - 1, now)
+        lease = departure.lease
+        if lease.has_swapped_blocks:
+            lease.has_swapped_blocks = False
+            self._fenced.append(lease)
+            self._engine.fence(partial(self._on_blocks_filled, lease))
+        if lease not in self._fenced:
+            departure.send_written(lease.tables, length - 1, now)
+
+    def _on_blocks_filled(self, lease: Lease, now: float) -> None:
+        self._fenced.remove(lease)
+        for departure in list(self.departures.by_route.values()):
+            if departure.lease is not lease or departure.transfer.error is not None:
+                continue
+            if departure.is_decoding:
+                self._send_written_blocks(departure, now)
+            else:
+                self.departures.abort(departure, _LEFT_BATCH, now)
 
     def _settle(self, departure: Departure, now: float) -> None:
         """Act on the state that the transfer is now in."""

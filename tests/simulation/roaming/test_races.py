@@ -1,0 +1,50 @@
+"""Races that are too narrow for a few random seeds. Each is tried at every moment of a move."""
+
+import pytest
+
+from simulation.clients import check_answer
+from simulation.models import FULL, layout_of
+from simulation.roaming.strikes import preempt
+from simulation.scenes import ask, checked_world, have_ended, seconds_until
+
+PROMPT = list(range(1, 10))
+REPLY_TOKENS = 24
+STEP_SECONDS = 0.01
+
+
+def moving_client(world, source):
+    client = ask(world, PROMPT, REPLY_TOKENS, preferred=source, can_move=True)
+    seconds_until(world, lambda: client.tokens)
+    world.router.ask_to_move(client.connection)
+    return client
+
+
+def check_answers(world):
+    seconds_until(world, have_ended(world.clients))
+    for client in world.clients:
+        check_answer(client)
+
+
+@pytest.mark.parametrize("steps", range(8))
+def test_a_source_sends_nothing_that_it_is_computing_again_after_a_preemption(steps):
+    world = checked_world(layout_of(FULL), generations=2, pages=12, cache_options={"reuse": False})
+    client = moving_client(world, world.fleet.generations[0])
+    source = client.connection
+    world.clock.after(steps * STEP_SECONDS, preempt, source)
+    check_answers(world)
+
+
+@pytest.mark.parametrize("steps", range(10))
+def test_a_source_sends_no_block_that_another_request_is_still_fetching_from_the_host(steps):
+    """The stream repeats an earlier reply, so it could share the blocks of a request that goes on from that reply."""
+    world = checked_world(layout_of(FULL), generations=2, pages=24, cache_options={"host_pages": 60})
+    source = world.fleet.generations[0]
+    earlier = ask(world, PROMPT, REPLY_TOKENS, preferred=source)
+    check_answers(world)
+    ask(world, 95, preferred=source)
+    check_answers(world)
+
+    client = moving_client(world, source)
+    world.clock.after(steps * STEP_SECONDS, lambda: ask(world, earlier.text, preferred=source))
+    check_answers(world)
+    assert client.move_outcomes == [("asked", "moved")]
