@@ -143,6 +143,9 @@ DASHBOARDS = {
     ],
     "store": [
         ("Store answers", "short", {WORKER: "transom_kv_store_reachable"}),
+        ("Prompts looked up", "ops", {"{{outcome}}": rate("kv_store_lookups_total", "outcome")}),
+        ("Prefixes read", "ops", {"{{outcome}}": rate("kv_store_reads_total", "outcome")}),
+        ("Entries that never left the device", "ops", {"entries": rate("kv_store_uncopied_entries_total")}),
         ("Lookups", "ops", store_entries("exists")),
         ("Reads", "ops", store_entries("get")),
         ("Writes", "ops", store_entries("put")),
