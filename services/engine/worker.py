@@ -116,7 +116,7 @@ class Worker:
         config = engine_config(task, model, rank_addresses, self._link.settings, run)
         # Pages carry no proof of their sender but their tag, so that must not be guessable.
         self.engine = Engine(model.scheduler, config, first_transfer_id=secrets.randbits(_FIRST_TRANSFER_ID_BITS))
-        self._store = model.store_client and StoreDriver(model.store_client, self.engine.layout)
+        self._store = None if model.store_client is None else StoreDriver(model.store_client, self.engine.layout)
         if self._store is not None:
             self.engine.use_store(self._store)
             registry.register(self._store.client.metrics)

@@ -72,7 +72,7 @@ class Lookups:
 
     def found_for(self, sequence: Sequence) -> Found | None:
         inquiry = self._inquiry_of(sequence)
-        return inquiry and inquiry.found
+        return None if inquiry is None else inquiry.found
 
     def rule_out(self, sequence: Sequence) -> None:
         """Have a waiting sequence do without the store."""
