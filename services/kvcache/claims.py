@@ -57,7 +57,7 @@ class Share:
         if sum(size * (len(claim.keys) - first) for size, first in sizes) > self.limit:
             return None
         self._add(claim)
-        displaced = []
+        displaced: list[Claim] = []
         while self.size > self.limit or len(self.claims) > MOST_CLAIMS:
             loser = self.first_to_go()
             self._remove(loser)
