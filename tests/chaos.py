@@ -1,4 +1,4 @@
-"""`make chaos`: real workers are killed, frozen and restarted under load, and no client may notice."""
+"""`make chaos`: real workers and their store are killed, frozen, drained and changed, and no client may notice."""
 
 import argparse
 import os
@@ -9,16 +9,16 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from support.checkpoints import build_checkpoint, random_prompt
-from support.fleet import frozen, kill, process_at, served_fleet, urls_of, wait_until_whole
+from support.disruptions import Disruptions, disrupted_store
+from support.fleet import process_at, served_fleet, urls_of, wait_until_whole
 from support.hooks.sitecustomize import SLOW
-from support.servers import has_ended, metrics
-from support.waiting import eventually
+from support.servers import metrics
+from support.valkey import valkey_server
 
 LAYOUT_HELP = "Other options go to `transom serve`, and give the workers a layout, as --data-parallel-size=2 does."
 CLIENTS = 4
@@ -31,15 +31,42 @@ KINDS = [
     {"temperature": 1, "echo": True, "n": 2, "extra_body": {"repetition_penalty": 1.3}},
     {"temperature": 2, "extra_body": {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}},
 ]
+RETENTION = {
+    "token_range_retention_configs": [{"token_end": 31, "priority": 80, "duration_ms": 5000}],
+    "decode_retention_priority": 10,
+}
+OPTIONS = ["--device=cpu", "--peer-reads=always"]
+STORE_OPTIONS = ["--maxmemory", "128mb", "--maxmemory-policy", "allkeys-lru"]
+METRICS = {
+    "failovers": ("failovers_total",),
+    "migrations for a drain": ("stream_moves_total", "drain", "moved"),
+    "migrations for a change of role": ("stream_moves_total", "role", "moved"),
+    "migrations for a full pool": ("stream_moves_total", "full-pool", "moved"),
+    "changes of role": ("worker_role_changes_total",),
+    "transfers of prefilled KV": ("first_token_stage_seconds_count", "transfer"),
+    "blocks read from peers": ("kv_reused_blocks_total", "peer"),
+    "blocks read from the store": ("kv_reused_blocks_total", "store"),
+    "prefixes retained for a while": ("kv_retention_ends_total",),
+}
+REQUIRED = [
+    *("answers", "kills", "freezes", "drains", "store kills", "store freezes"),
+    *("kills in a migration", "freezes in a migration"),
+    *(name for name in METRICS if name != "migrations for a full pool"),
+]
+# A run goes on past its time while something that is required has not happened, but only this far.
+FEWEST_DISRUPTIONS_TO_GIVE_UP = 30
 
 
-def ask(service, number, max_tokens=40, on_chunk=lambda: None):
+def ask(service, number, max_tokens=40, on_chunk=lambda: None, retention=None):
     """Stream the request that `number` stands for, and return each choice's chunks."""
     shared_prefix = random_prompt(30, number % 3)
     prompt = [SLOW, *shared_prefix, *random_prompt(number * 7 % 60, number)]
     fields = dict(KINDS[number % len(KINDS)])
-    # Salts vary, so that some requests find their prompt cached and others do not.
-    fields["extra_body"] = fields.get("extra_body", {}) | {"cache_salt": str(random.randrange(4))}
+    # Salts vary, so that some requests find their prompt cached and others do not, even in a store.
+    salt = str(random.randrange(3) or random.random())
+    fields["extra_body"] = fields.get("extra_body", {}) | {"cache_salt": salt}
+    if retention:
+        fields["extra_body"]["kv_cache_retention_config"] = retention
     choices = {}
     for chunk in service.complete(prompt, max_tokens, **fields, seed=number, logprobs=1, stream=True):
         choice = chunk.choices[0]
@@ -60,7 +87,8 @@ def load(service, different_requests):
     def run_client(number):
         while not stop.is_set():
             number = (number + CLIENTS + 1) % different_requests
-            assert ask(service, number) == expected[number], "an answer changed"
+            retention = random.choice([None, RETENTION])
+            assert ask(service, number, retention=retention) == expected[number], "an answer changed"
             counts["answers"] += 1
 
     with ThreadPoolExecutor(CLIENTS) as threads:
@@ -74,43 +102,6 @@ def load(service, different_requests):
             client.result()
     wait_until_whole(service)
     service.assert_clean()
-
-
-def kill_some(service, urls):
-    """Kill one or both of these workers, and return how many."""
-    victims = random.sample(urls, random.randint(1, 2))
-    for url in victims:
-        kill(service, url)
-    return len(victims)
-
-
-def freeze_some(service, context_urls, generation_urls):
-    """Freeze some workers for a while, but never both generation workers, and return how many."""
-    victims = random.sample(context_urls, random.randint(0, 2)) + random.sample(generation_urls, random.randint(0, 1))
-    processes = [process_at(service, url) for url in victims]
-    with frozen(*processes):
-        time.sleep(random.choice([0.5, 2.5, 5]))
-    return len(victims)
-
-
-def break_a_rank(service, url):
-    """Kill or freeze for good one rank of a worker, and wait until all have ended."""
-    head = process_at(service, url)
-    ranks = [head, *(child for child in head.children() if " rank " in child.name())]
-    victim = random.choice(ranks)
-    # `serve` is held back, so that the router is sure to miss the worker before it is replaced.
-    with frozen(psutil.Process(service.process.pid)):
-        # Only another rank can end a frozen one.
-        random.choice([victim.kill, victim.suspend] if len(ranks) > 1 else [victim.kill])()
-        eventually(lambda: all(map(has_ended, ranks)), "all of its ranks have ended")
-        eventually(lambda: not any(each["ready"] for each in service.workers() if each["url"] == url), "it is missed")
-
-
-def pause_a_rank(service, url):
-    """Freeze any of a worker's processes, too briefly for the others to give it up."""
-    head = process_at(service, url)
-    with frozen(random.choice([head, *head.children()])):
-        time.sleep(0.5)
 
 
 class Usage(NamedTuple):
@@ -129,56 +120,85 @@ def assert_no_growth(name, history):
     assert late.descriptors < early.descriptors + 20, f"the {name} grows"
 
 
-def run(service, seconds, has_layout):
-    context_urls = urls_of(service, "context")
-    generation_urls = urls_of(service, "generation")
-    # The first worker of each role is frozen but never killed, so that its memory can be watched.
-    survivors = {
-        "router": service.children["router"],
-        "context": process_at(service, context_urls[0]),
-        "generation": process_at(service, generation_urls[0]),
-    }
+class Tally:
+    """Adds up the fleet's counters, with those of workers that have since died as of the last look."""
+
+    def __init__(self, service):
+        self._service = service
+        self._by_process = {}
+
+    def look(self):
+        for url in [worker["url"] for worker in self._service.workers()]:
+            self._by_process[process_at(self._service, url)] = metrics(url)
+        self._by_process["router"] = metrics(self._service.url)
+
+    def counts(self):
+        series = [each for values in self._by_process.values() for each in values.items()]
+        return {
+            name: int(sum(value for key, value in series if key[: len(metric)] == metric))
+            for name, metric in METRICS.items()
+        }
+
+
+def missing(counts):
+    return [name for name in REQUIRED if not counts.get(name)]
+
+
+def run(service, disruptions, store, seconds):
+    """Return how often each thing happened, and the usage of some processes over time."""
+    # The first worker of each role is never ended, so that its memory can be watched.
+    survivors = {role: process_at(service, urls_of(service, role)[0]) for role in ("context", "generation")}
+    survivors["router"] = service.children["router"]
     histories = {name: [] for name in survivors}
-    with load(service, different_requests=32) as counts:
+    tally = Tally(service)
+    with load(service, different_requests=32) as answers, disrupted_store(store) as store_counts:
+
+        def counts():
+            return {**answers, **disruptions.counts, **store_counts, **tally.counts()}
+
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        for number, disrupt in enumerate(each for _ in count() for each in disruptions.shuffled()):
             time.sleep(random.uniform(0, 2))
-            mortal_urls = [context_urls[1], generation_urls[1]]
-            is_deadly = random.random() < 0.4
-            if has_layout and is_deadly:
-                # In turns, since `serve` waits longer and longer to restart a worker that keeps dying.
-                break_a_rank(service, mortal_urls[counts["broken ranks"] % 2])
-                counts["broken ranks"] += 1
-            elif has_layout:
-                pause_a_rank(service, random.choice(context_urls + generation_urls))
-                counts["pauses"] += 1
-            elif is_deadly:
-                counts["kills"] += kill_some(service, mortal_urls)
-            else:
-                counts["freezes"] += freeze_some(service, context_urls, generation_urls)
+            disrupt()
             time.sleep(1)
             wait_until_whole(service)
+            tally.look()
             for name, process in survivors.items():
                 histories[name].append(Usage(process.memory_info().rss >> 20, process.num_fds()))
-    counts["failovers"] = int(metrics(service.url)["failovers_total",])
-    print(dict(counts))
+            if time.monotonic() > deadline and (not missing(counts()) or number >= FEWEST_DISRUPTIONS_TO_GIVE_UP):
+                break
+    return counts(), histories
+
+
+def report(counts, histories):
+    for name in sorted(counts, key=str.lower):
+        print(f"{counts[name]:8} {name}")
+    assert not missing(counts), f"these never happened: {', '.join(missing(counts))}"
     for name, history in histories.items():
         assert_no_growth(name, history)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog=LAYOUT_HELP, allow_abbrev=False)
-    parser.add_argument("--seconds", type=float, default=600, help="for all models together")
+    parser.add_argument(
+        "--seconds", type=float, default=600, help="for all models together, if all has happened by then"
+    )
     parser.add_argument("--model", action="append", help=f"a tiny checkpoint; by default {', '.join(MODELS)}")
     options, layout = parser.parse_known_args()
     os.environ["UCX_NET_DEVICES"] = "lo"
     names = options.model or MODELS
+    outcomes = {}
     for name in names:
-        print(name)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, valkey_server(*STORE_OPTIONS) as store:
             model = build_checkpoint(name, Path(folder))
-            with served_fleet(model, "--device=cpu", *layout) as fleet:
-                run(fleet, options.seconds / len(names), has_layout=bool(layout))
+            trap = Path(folder) / "trap"
+            with served_fleet(model, *OPTIONS, f"--kv-store={store.url}", *layout, CHAOS_TRAP=str(trap)) as fleet:
+                disruptions = Disruptions(fleet, trap, has_layout=bool(layout))
+                outcomes[name] = run(fleet, disruptions, store, options.seconds / len(names))
+    # Only now, since each server prints its whole log as it ends.
+    for name, outcome in outcomes.items():
+        print(name)
+        report(*outcome)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ OPTIONS = ["--context=2", "--generation=2", "--transfer-timeout=2", "--worker-ti
 
 
 @contextmanager
-def served_fleet(model, *options):
+def served_fleet(model, *options, **variables):
     """Yield the fleet's Service. Its workers have the faults of hooks/sitecustomize.py, and short timeouts."""
     hooks = Path(__file__).with_name("hooks")
-    environment = os.environ | {"PYTHONPATH": str(hooks), "TRANSOM_CLUSTER_TOKEN": TOKEN}
+    environment = os.environ | {"PYTHONPATH": str(hooks), "TRANSOM_CLUSTER_TOKEN": TOKEN} | variables
     with served(model, *TINY, *OPTIONS, "--max-num-tokens=16", *options, env=environment) as service:
         yield service
 
@@ -28,9 +28,13 @@ def urls_of(service, role):
     return [worker["url"] for worker in service.workers() if worker["role"] == role]
 
 
-def change_role(service, url, role):
+def request_role(service, url, role):
     """Ask the router, which answers once it sees the worker in that role."""
-    response = service.http.post("/workers/role", json={"url": url, "role": role}, headers=AUTHORIZATION)
+    return service.http.post("/workers/role", json={"url": url, "role": role}, headers=AUTHORIZATION)
+
+
+def change_role(service, url, role):
+    response = request_role(service, url, role)
     assert response.status_code == 200, response.text
 
 

@@ -25,17 +25,15 @@ def submit_to_each(pairs, seed=0):
 
 def test_capabilities_come_from_the_roles(tiny, both_ways):
     plain = Pair(tiny("gemma2"), fixed_role=True)
-    transfers = ("narrow-transfer", "packed-transfer", "paged-transfer")
-    assert plain.context.engine.describe().capabilities == ("adapters", *transfers, "prefill", "sharded-transfer")
-    assert plain.generation.engine.describe().capabilities == (
-        "adapters",
-        "channel",
-        "generate",
-        *transfers,
-        "sharded-transfer",
-    )
-    both_roles = ("adapters", "channel", "generate", *transfers, "prefill", "role-change", "sharded-transfer")
-    assert both_ways[0].context.engine.describe().capabilities == both_roles
+    transfers = {"narrow-transfer", "packed-transfer", "paged-transfer", "sharded-transfer"}
+    common = {"adapters", "cache-reset", "peer-reads", "retention", *transfers}
+    context, generation = {"prefill"}, {"channel", "generate", "migration"}
+    for side, own in (
+        (plain.context, context),
+        (plain.generation, generation),
+        (both_ways[0].context, {*context, *generation, "role-change"}),
+    ):
+        assert side.engine.describe().capabilities == tuple(sorted(common | own))
 
 
 def test_two_workers_prefill_for_each_other_while_they_decode(tiny, both_ways):

@@ -11,14 +11,15 @@ import pytest
 
 from support.checkpoints import POSITIONS, VOCAB, random_prompt
 from support.servers import metrics
+from transom.proto.capabilities import Capability
 
 
 def test_the_service_describes_itself(service):
     [model] = service.client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny", POSITIONS)
     assert [(each["role"], each["ready"]) for each in service.workers()] == [("context", True), ("generation", True)]
-    capabilities = ["adapters", "narrow-transfer", "packed-transfer", "paged-transfer", "prefill", "sharded-transfer"]
-    assert service.workers()[0]["capabilities"] == capabilities
+    capabilities = sorted(each.value for each in Capability if each is not Capability.IMAGES)
+    assert [each["capabilities"] for each in service.workers()] == [capabilities] * 2
     for url in [service.url, *(worker["url"] for worker in service.workers())]:
         assert httpx.get(f"{url}/health").status_code == httpx.get(f"{url}/live").status_code == 200
     assert metrics(service.url)["workers_ready", "context"] == 1
