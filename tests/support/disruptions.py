@@ -13,12 +13,12 @@ import psutil
 
 from support.fleet import change_role, frozen, kill, process_at, request_role, urls_of, wait_until_whole
 from support.hooks.sitecustomize import SOURCE_STAGES, TARGET_STAGES
-from support.servers import has_ended
+from support.servers import has_ended, metrics
 from support.waiting import eventually
 
 # The longest of them outlasts the fleet's timeouts.
 FREEZE_SECONDS = [0.5, 2.5, 5]
-TRAP_SECONDS = 6
+TRAP_SECONDS = 10
 
 
 class Victim(NamedTuple):
@@ -126,6 +126,7 @@ class Disruptions:
             unfinished = self._trap.with_suffix(".new")
             unfinished.write_text(json.dumps({"stage": stage, "signal": signal_name, "pids": list(by_pid)}))
             unfinished.rename(self._trap)
+            eventually(lambda: metrics(source)["requests_running",], "the source has a stream")
             # The router may lose the source before it has answered.
             thread.submit(request_role, self._service, source, "context")
             pid = self._wait_for_the_trap()
