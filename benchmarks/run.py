@@ -22,6 +22,7 @@ from rig import Setup
 from sampling import sampling
 from speculation import drafting, lookup
 from starting import start
+from store import store
 from streaming import streaming
 
 HERE = Path(__file__).parent
@@ -37,7 +38,7 @@ def routing(setup):
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
 AGAINST_OTHERS = (recurrent, cores, quantized, perplexity, alone, mixed)
-WITH_AND_WITHOUT = (stages, stripes, sparse, lookup, drafting, lora)
+WITH_AND_WITHOUT = (stages, stripes, sparse, lookup, drafting, lora, store)
 PARTS = {part.__name__: part for part in (*OUR_OWN, *WITH_AND_WITHOUT, *AGAINST_OTHERS)}
 
 
