@@ -68,8 +68,9 @@ class Fleet:
         known = self._listed[role]
         listed = self._listed[role] = {}
         for address, url in urls.items():
-            listed[address] = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
-            listed[address].url = url
+            worker = known.pop(address, None) or Member(role, address, url, self.counts.for_new_worker())
+            worker.url = url
+            listed[address] = worker
         for address, unlisted in known.items():
             if unlisted.is_leaving:
                 listed[address] = unlisted
