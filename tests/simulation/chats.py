@@ -13,13 +13,13 @@ CACHE_BYTES = 12 << 30
 TURNS, REPLY_TOKENS = 6, 48
 
 
-def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worker=4):
+def recomputed_tokens(policy, ignores_windows=False, workers=64, chats_per_worker=4, peer_reads="never"):
     """Also returns the tokens that had to be computed, since no worker had seen them."""
     clock = Clock(0)
     shape = Shape(
         LAYOUT, CACHE_BYTES // LAYOUT.page_bytes, 16_384, 8192, lambda n: 0.025 + n / 8000, {"scratch": True}, False
     )
-    world = World(clock, shape, workers // 2, workers // 2, policy, "auto")
+    world = World(clock, shape, workers // 2, workers // 2, policy, "auto", peer_reads=peer_reads)
     if ignores_windows:
         world.routing.specs = [spec for spec in world.routing.specs if spec.keeps_all]
     script = Clock(1).random

@@ -36,9 +36,11 @@ def test_a_seed_replays_exactly():
     assert simulate(7) == simulate(7) != simulate(8)
 
 
-def test_routing_by_cache_recomputes_less_than_taking_turns():
+def test_routing_by_cache_or_reading_from_peers_recomputes_less_than_taking_turns():
     by_cache, in_turn = (recomputed_tokens(each, workers=8, chats_per_worker=1)[0] for each in ("cache", "round-robin"))
     assert by_cache < in_turn / 2
+    with_reads, _ = recomputed_tokens("round-robin", workers=8, chats_per_worker=1, peer_reads="auto")
+    assert with_reads < in_turn / 10
 
 
 def trust_pages_without_a_commit(real):
