@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from transom.services.engine.store.entries import FEWEST_TOKENS, UNIT_TOKENS, Entries, StoreEntry, round_down
 from transom.services.kvcache.arena import NO_BLOCK
+from transom.services.kvcache.layout import Layout
 from transom.services.kvcache.lease import Lease
 from transom.services.kvcache.manager import CacheManager
 
@@ -24,6 +25,26 @@ class Candidate(NamedTuple):
         """None if one has left the device."""
         blocks = [cache.tree.block_of(self.group, key) for key in self.block_keys]
         return None if NO_BLOCK in blocks else blocks
+
+
+def keep_first_units(layout: Layout, lease: Lease) -> None:
+    """Where blocks are smaller than units, a prompt's last window can begin inside one, whose entry needs all of it.
+
+    So give a new lease further resume points, whose windows have the blocks before.
+    """
+    block_size = layout.tokens_per_block
+    length = len(lease.keys.tokens) - 1
+    for spec in (group.spec for group in layout.groups if group.spec.can_rewind):
+        # A context worker resumes one token earlier than a generation worker.
+        first_live = spec.first_live_token(max(0, length - 1))
+        start = round_down(first_live, UNIT_TOKENS)
+        while start < round_down(first_live, block_size):
+            last_length = spec.last_live_length(start + block_size - 1)
+            assert last_length is not None
+            end = max(round_down(min(last_length, length), block_size), start + block_size)
+            lease.branch_points += (end,)
+            lease.no_scratch_from = min(lease.no_scratch_from, end)
+            start = end
 
 
 def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) -> list[Candidate]:

@@ -9,7 +9,7 @@ from transom.services.engine.store.jobs import Driver
 from transom.services.engine.store.lookups import Lookups
 from transom.services.engine.store.patience import Patience
 from transom.services.engine.store.reader import Reader
-from transom.services.engine.store.selection import select
+from transom.services.engine.store.selection import keep_first_units, select
 from transom.services.engine.store.totals import ReadOutcome, Totals
 from transom.services.engine.store.writer import Writer
 from transom.services.kvcache.lease import Lease
@@ -53,7 +53,8 @@ class StoreTier:
             if may_compute and sequence.state is State.WAITING and self._lookups.has_room:
                 planner = self._cache.planner
                 hit = planner.match(sequence.keys, sequence.longest_hit, None, sequence.indivisible, is_estimate=True)
-                self.must_wait(sequence, hit.tokens, max(hit.tokens, (remote and remote.tokens) or 0), now)
+                peers_tokens = 0 if remote is None else remote.tokens or 0
+                self.must_wait(sequence, hit.tokens, max(hit.tokens, peers_tokens), now)
 
     def poll(self, now: float) -> None:
         """Act on the jobs that have ended, on deadlines, and on the prompts that have been computed."""
@@ -104,6 +105,7 @@ class StoreTier:
         if offer is not None and found is not None and is_own_plan:
             self.reader.start(sequence, found, plan.missing, cached_tokens=offer[1])
 
+        keep_first_units(self._cache.layout, sequence.allocated)
         is_sent_by_peer = any(plan.missing) and not is_own_plan
         self._progress[sequence] = _Progress(plan.tokens if is_sent_by_peer else 0, sequence in self._failed)
         self._failed.discard(sequence)

@@ -58,6 +58,17 @@ def test_a_worker_with_larger_blocks_resumes_only_where_it_can_fill_them(tiny, f
     assert ask(new, PROMPT[:80], remote=False)[0] == old.answer(PROMPT[:80], remote=False)
 
 
+@pytest.mark.parametrize("remote", [True, pytest.param(False, marks=wide)])
+def test_a_window_that_begins_inside_a_unit_is_stored_from_a_full_pool(tiny, fleet, remote):
+    prompts = [random_prompt(length, seed=length) for length in (101, 102, 103, 104)]
+    old, new = (fleet(tiny("gemma3"), kv_cache_size="192KiB") for _ in range(2))
+    answers = [ask(old, prompt, remote=remote)[0] for prompt in prompts]
+    assert (old.context if remote else old.generation).engine.cache.scratch_blocks
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert ask(new, prompt) == (answer, len(prompt) - 2)
+
+
+@wide
 def test_a_prompt_is_stored_before_its_reply_ends_and_each_entry_only_once(tiny, fleet, store):
     pair = fleet(tiny("gemma3"), tokens_per_block=16)
     client = pair.submit(PROMPT, max_tokens=100, remote=False)
