@@ -67,10 +67,6 @@ class Device:
     def narrowed_reads(self):
         return sum(memory.narrowed_reads for memory in self.memories)
 
-    @property
-    def steps_in_flight(self):
-        return len(self._queued)
-
     def queue(self, step):
         # The tables as they are now: a sequence may be cancelled while its step is in flight.
         spans = spans_of(step, self.scheduler)

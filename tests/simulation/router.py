@@ -116,7 +116,7 @@ class Router:
     def _open(self, connection):
         def accept():
             request = connection.placement.request.model_copy(update=self._world.request_overrides)
-            request = self._world.rewrite(request)
+            request = self._world.rewrite(request, worker)
             self.deliver(connection, setattr, connection, "is_accepted", True)
             connection.stream = worker.submit(request, emit)
             for observer in self._world.observers:

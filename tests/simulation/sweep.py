@@ -1,6 +1,7 @@
 """Runs many seeds on all cores, and goes on after one that fails."""
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ def sweep(simulate, seeds, processes):
     """Returns the sum of the counts of the seeds that pass, and by seed what went wrong in the others."""
     counts, failures = Counter(), {}
     began_at = time.monotonic()
+    gc.freeze()  # Or each full collection would go through all that has been imported.
     with multiprocessing.get_context("fork").Pool(processes) as pool:
         outcomes = pool.imap(partial(_outcome_of, simulate), seeds)
         for done, (seed, outcome) in enumerate(zip(seeds, outcomes, strict=True), start=1):

@@ -18,6 +18,7 @@ from transom.services.engine.engine import Engine, EngineConfig
 from transom.services.engine.loop import StepLoop
 from transom.services.engine.scheduling.limits import Limits
 from transom.services.engine.scheduling.scheduler import Scheduler
+from transom.services.engine.sequence import State
 from transom.services.engine.tiles import ImageSupport
 from transom.services.generation.outlet import SingleStreamOutlet
 from transom.services.generation.validation import check_request
@@ -95,8 +96,6 @@ class Worker:
         self._postponed = []
         self.before_step = lambda step: None
         self.before_action = lambda action: None
-        self.between_steps = []
-        """Each is called once, when no step is next in flight."""
         self._running_loop = start(self.loop)
         network.join(self)
         clock.every(self.loop.tick_seconds, self._tick)
@@ -141,6 +140,12 @@ class Worker:
         self.is_draining = True
         self.roles.drain()
         self.loop.notify()
+
+    def preempt(self, stream):
+        """As admission may at any time, for a trial."""
+        if stream.sequence.state is State.RUNNING:
+            self.engine.scheduler.preempt(stream.sequence)
+            self.loop.notify()
 
     def reset_cache(self):
         self.engine.cache.reset()
@@ -191,8 +196,6 @@ class Worker:
     async def until_woken(self):
         while not self._is_woken:
             await suspend()
-        while self.between_steps and not self.device.steps_in_flight:
-            self.between_steps.pop()()
         self._is_woken = False
 
     def perform(self, actions):

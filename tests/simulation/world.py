@@ -45,7 +45,7 @@ class World:
         self.before_step = lambda member, step: None
         self.observers = []
         self.request_overrides = {}
-        self.rewrite = lambda request: request
+        self.rewrite = lambda request, worker: request
         for role, number in (("context", contexts), ("generation", generations)):
             self.fleet.set_members(role, {f"{role}-{index}": "" for index in range(number)})
         self.roles_at_start = {member: member.role for member in self.fleet.members}

@@ -10,7 +10,7 @@ from transom.proto.generate import GenerateRequest, Sampling
 from transom.proto.retention import RetentionRange
 from transom.proto.tokens import token_buffer
 
-SALTS = (b"", b"", b"pepper")
+SALTS = (b"", b"pepper")
 REPLY_LENGTHS = ((1, 8), (12, 24), (24, 40))
 STOP_TOKENS = tuple(range(30))
 LAST_TURN_AT = 6.0
@@ -21,9 +21,9 @@ def add_chat(world):
     random, shape = world.clock.random, world.shape
     earlier = random.choice(world.clients) if world.clients else None
     settings = {"salt": random.choice(SALTS), "adapter": random.choice([BASE, *shape.adapters])}
-    if earlier and random.random() < 0.5:
+    if earlier and random.random() < 0.3:
         settings = {"salt": earlier.request.salt, "adapter": earlier.request.adapter}
-    shared = earlier.text[: random.randrange(24)] if earlier else []
+    shared = earlier.text[: random.randrange(2, 24)] if earlier else []
     _take_turn(world, shared, earlier.request.tiles if earlier else (), settings)
 
 

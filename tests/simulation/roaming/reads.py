@@ -1,7 +1,9 @@
 """Aims faults at reads between peers, and names holders that must refuse."""
 
+from simulation.models import TOKENS_PER_BLOCK
 from simulation.roaming.strikes import strike_message, strike_worker
 from simulation.world import Observer
+from transom.proto.capabilities import Capability
 from transom.proto.reads import Holder, PeerRead
 from transom.proto.tokens import token_buffer
 from transom.proto.transfer import PrefixRequest
@@ -16,19 +18,21 @@ class Reads(Observer):
         self._by_transfer = {}
         self._served = []
 
-    def name_any_holder(self, request):
+    def name_any_holder(self, request, worker):
         """Now and then it is one that has had the same tokens, whatever their salt, adapter, images and path were."""
         random = self._world.clock.random
-        if not request.peer_read or not self._served or random.random() > 0.3:
+        if request.source or not worker.engine.info.can(Capability.PEER_READS) or random.random() < 0.3:
             return request
         prompt = token_buffer(request.prompt)
-        shared = {each: _common_length(prompt, each.client.text) for each in self._served}
-        others = [each for each in shared if each.client.request.prompt != request.prompt and shared[each]]
-        if not others:
+        shared = {each: _common_length(prompt, each.client.text) for each in self._served if each.worker is not worker}
+        others = [each for each in shared if each.client.tokens and shared[each] >= TOKENS_PER_BLOCK]
+        strangers = [each for each in others if each.client.request.salt != request.salt]
+        if not strangers and (not others or random.random() < 0.5):
             return request
-        earlier = random.choice(others)
-        holder = Holder(worker=earlier.worker.engine.describe(), tokens=shared[earlier])
-        read = PeerRead(holder=holder, is_forced=True, is_rest_local=random.random() < 0.5)
+        earlier = random.choice(strangers or others)
+        tokens = shared[earlier] - random.choice([0, 1, 1]) * (shared[earlier] % TOKENS_PER_BLOCK)
+        holder = Holder(worker=earlier.worker.engine.describe(), tokens=tokens)
+        read = PeerRead(holder=holder, is_forced=True, is_rest_local=random.random() < 0.7)
         return request.model_copy(update={"peer_read": read})
 
     def on_submitted(self, connection):

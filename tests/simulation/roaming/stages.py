@@ -5,7 +5,7 @@ A fault at a random time seldom finds a migration at all, and almost never its c
 
 from dataclasses import dataclass
 
-from simulation.roaming.strikes import preempt, random_delay, strike_message, strike_worker
+from simulation.roaming.strikes import random_delay, strike_message, strike_worker
 from simulation.world import Observer
 from support.steps import spans_of
 from transom.proto.generate import Token
@@ -126,7 +126,8 @@ class Migrations(Observer):
             case ["cancel"]:
                 world.cancel(source.client)
             case ["preempt"]:
-                preempt(target if stage in ("commit", "moved out", "just after") else source)
+                owner = target if stage in ("commit", "moved out", "just after") else source
+                owner.worker.do(owner.worker.preempt, owner.stream)
             case [how, "the", end]:
                 if not strike_worker(world, (source if end == "source" else target).worker, how):
                     return

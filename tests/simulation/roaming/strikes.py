@@ -1,6 +1,4 @@
-"""Faults that are aimed at a transfer between two workers, or at the stream that it is for."""
-
-from transom.services.engine.sequence import State
+"""Faults that are aimed at a transfer between two workers."""
 
 
 def strike_worker(world, worker, how):
@@ -26,15 +24,3 @@ def strike_message(world, one, other, is_lost):
 
 def random_delay(world):
     return world.clock.random.choice([0.05, 0.6, 3.0])
-
-
-def preempt(connection):
-    """As if another sequence needed the stream's blocks."""
-
-    def between_steps():
-        if sequence.state is State.RUNNING:
-            worker.engine.scheduler.preempt(sequence)
-
-    worker, sequence = connection.worker, connection.stream.sequence
-    worker.between_steps.append(between_steps)
-    worker.do(worker.loop.notify)

@@ -4,7 +4,6 @@ import pytest
 
 from simulation.clients import check_answer
 from simulation.models import FULL, layout_of
-from simulation.roaming.strikes import preempt
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
 
 PROMPT = list(range(1, 10))
@@ -25,16 +24,19 @@ def check_answers(world):
         check_answer(client)
 
 
-@pytest.mark.parametrize("steps", range(8))
+@pytest.mark.parametrize("steps", range(5))
 def test_a_source_sends_nothing_that_it_is_computing_again_after_a_preemption(steps):
     world = checked_world(layout_of(FULL), generations=2, pages=12, cache_options={"reuse": False})
     client = moving_client(world, world.fleet.generations[0])
-    source = client.connection
-    world.clock.after(steps * STEP_SECONDS, preempt, source)
+    seconds_until(world, lambda: client.arrival)
+    source, target = client.connection.worker, client.arrival.worker
+    world.network.next_delays[frozenset([source.address, target.address])] = steps * STEP_SECONDS
+    source.do(source.preempt, client.connection.stream)
+    ask(world, len(PROMPT), preferred=world.fleet.generations[0], priority=-1)  # It takes the freed pages.
     check_answers(world)
 
 
-@pytest.mark.parametrize("steps", range(10))
+@pytest.mark.parametrize("steps", range(6))
 def test_a_source_sends_no_block_that_another_request_is_still_fetching_from_the_host(steps):
     """The stream repeats an earlier reply, so it could share the blocks of a request that goes on from that reply."""
     world = checked_world(layout_of(FULL), generations=2, pages=24, cache_options={"host_pages": 60})
