@@ -155,7 +155,7 @@ class MigrationTarget:
             engine, arrival.source.worker, arrival.link_path, reception.wanted, keys, known_length, request_id
         )
         request = StreamRequest(
-            **dict(common) | {"scope": stream.kv_path.scope(engine.info.model)},
+            **dict(common.model_copy(update={"scope": stream.kv_path.scope(engine.info.model)})),
             ticket=arrival.source.ticket,
             known_length=known_length,
             known_key=keys.prefix_key(known_length),
