@@ -195,7 +195,7 @@ def test_routers_stand_side_by_side_and_the_loss_of_one_leaks_nothing(tiny, flee
                     process.resume()
 
 
-def test_sigterm_lets_a_worker_finish_its_streams(fleet):
+def test_sigterm_costs_a_workers_streams_no_failover(fleet):
     before = failovers(fleet)
     stream = fleet.complete([SLOW], 150, stream=True)
     url = busy(fleet, "generation")
