@@ -36,6 +36,14 @@ def qwen3_5_config():
     )
 
 
+def write_qwen3_5(setup):
+    """Return the folder of a checkpoint of that shape, with random weights."""
+    folder = setup.folder / "qwen3.5"
+    hf.AutoModelForCausalLM.from_config(qwen3_5_config(), dtype=torch.bfloat16).save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    return folder
+
+
 @torch.inference_mode()
 def their_rate(model):
     """Greedy steps of one batch, without the prefill, and without the bookkeeping of `generate`."""
@@ -49,9 +57,7 @@ def their_rate(model):
 def recurrent(setup):
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(cores)
-    folder = setup.folder / "qwen3.5"
-    hf.AutoModelForCausalLM.from_config(qwen3_5_config(), dtype=torch.bfloat16).save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    folder = write_qwen3_5(setup)
     # Which type is the faster in transformers depends on the processor.
     theirs = {name: hf.AutoModelForCausalLM.from_pretrained(folder, dtype=name) for name in ("bfloat16", "float32")}
 

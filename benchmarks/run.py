@@ -17,6 +17,7 @@ from isolation import isolation, waiting
 from layouts import stages, stripes
 from link import transfer
 from long_contexts import sparse
+from moving import migration
 from perplexity import perplexity
 from rig import Setup
 from sampling import sampling
@@ -38,7 +39,7 @@ def routing(setup):
 
 OUR_OWN = (transfer, start, streaming, feeding, sampling, calls, scaling, cache, routing, isolation, waiting)
 AGAINST_OTHERS = (recurrent, cores, quantized, perplexity, alone, mixed)
-WITH_AND_WITHOUT = (stages, stripes, sparse, lookup, drafting, lora, store)
+WITH_AND_WITHOUT = (stages, stripes, sparse, lookup, drafting, lora, migration, store)
 PARTS = {part.__name__: part for part in (*OUR_OWN, *WITH_AND_WITHOUT, *AGAINST_OTHERS)}
 
 
