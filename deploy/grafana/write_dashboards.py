@@ -132,8 +132,14 @@ DASHBOARDS = {
         ("Bytes of reads", "Bps", {"{{role}} {{direction}}": rate("kv_peer_read_bytes_total", "role, direction")}),
     ],
     "migration": [
-        ("Moves", "ops", {"{{cause}} {{outcome}}": rate("stream_moves_total", "cause, outcome") + " > 0"}),
-        ("Pause of a moved stream", "s", quantiles("stream_move_pause")),
+        ("Moves by cause", "ops", {"{{cause}}": rate("stream_moves_total", "cause")}),
+        ("Moves by outcome", "ops", {"{{outcome}}": rate("stream_moves_total", "outcome")}),
+        (
+            "Pause of a moved stream",
+            "s",
+            # A quantile is NaN while no stream moves.
+            {level: f"({query} > 0) or vector(0)" for level, query in quantiles("stream_move_pause").items()},
+        ),
         (
             "Streams in and out",
             "ops",
