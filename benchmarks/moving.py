@@ -53,6 +53,9 @@ def drain(model, target_options, migrates):
         router = start(stack, "router", model, "--port=0", "--worker-timeout=3", *options)
         service = Service(router.wait_for(r"listening at (\S+)")[1])
         wait_until_whole(service)
+        # One prompt for each worker, so that the target's first steps are not among those measured.
+        service.complete([random_prompt(PROMPT_TOKENS, f"warm {n}") for n in range(2)], MEASURED_TOKENS)
+        prefilled = metrics(target_url)["prefill_tokens_total",]
 
         with frozen(psutil.Process(target.pid)):
             eventually(lambda: not service.workers()[1]["ready"], "all streams will go to the source")
@@ -69,7 +72,7 @@ def drain(model, target_options, migrates):
         assert moves(service, "moved") == ({"drain": STREAMS} if migrates else {}), router.output
         for stream in streams:
             stream.hang_up()
-        return step, pause, metrics(target_url)["prefill_tokens_total",]
+        return step, pause, metrics(target_url)["prefill_tokens_total",] - prefilled
 
 
 def start(stack, *arguments, **popen_options):
