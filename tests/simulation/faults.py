@@ -84,7 +84,8 @@ def _plan_roaming(clock):
     reads = Reads(world)
     world.observers += [Migrations(world), reads]
     world.rewrite = reads.name_any_holder
-    _scatter(world, add_chat, 3, ROAMING_SECONDS / 4)
+    smallest = min(world.fleet.generations, key=lambda member: world.workers[member].shape.pages)
+    _scatter(world, partial(add_chat, crowded=clock.random.choice([None, None, smallest])), 3, ROAMING_SECONDS / 4)
     clock.after(clock.random.uniform(0.5, 2) * ROAMING_SECONDS, add_chat, world)  # It finds the caches warm.
     _scatter(world, add_change, clock.random.randrange(4), ROAMING_SECONDS)
     _scatter(world, add_fault, clock.random.choice([0, 0, 0, 1, 2]), ROAMING_SECONDS)

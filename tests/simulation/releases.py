@@ -33,6 +33,11 @@ def as_earlier_release(info):
     return info.model_copy(update={"capabilities": tuple(each for each in info.capabilities if each in _CAPABILITIES)})
 
 
+def as_read_by_earlier_release(request):
+    """It skips the fields that it does not know."""
+    return type(request)(**{name: value for name, value in request if name in _READABLE["GenerateRequest"]})
+
+
 def check_readable(message):
     name = type(message).__name__
     assert name in _READABLE, f"a worker of an earlier release was sent a {name}"

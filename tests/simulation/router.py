@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from simulation.releases import as_read_by_earlier_release
 from simulation.worker import Worker
 from transom.proto.generate import Failure, GenerateRequest, PromptScores
 from transom.proto.migration import MovedOut, MoveOffer
@@ -116,6 +117,8 @@ class Router:
     def _open(self, connection):
         def accept():
             request = connection.placement.request.model_copy(update=self._world.request_overrides)
+            if is_rolled_back:
+                request = as_read_by_earlier_release(request)
             request = self._world.rewrite(request, worker)
             self.deliver(connection, setattr, connection, "is_accepted", True)
             connection.stream = worker.submit(request, emit)
@@ -128,6 +131,9 @@ class Router:
             self.deliver(connection, self._take, connection, output)
 
         worker = connection.worker
+        # No router can know before its next poll that a worker has been restarted with an earlier release.
+        is_restarted = connection.placement.generation.info.address != worker.address
+        is_rolled_back = is_restarted and worker.shape.is_earlier_release
         if worker.is_dead or not worker.is_listening:
             self.lose(connection, Loss.NOT_SENT)
         else:

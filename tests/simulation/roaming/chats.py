@@ -16,18 +16,21 @@ STOP_TOKENS = tuple(range(30))
 LAST_TURN_AT = 6.0
 
 
-def add_chat(world):
-    """It may begin like an earlier one, also if that has another salt or adapter."""
+def add_chat(world, crowded=None):
+    """It may begin like an earlier one, also if that has another salt or adapter.
+
+    With `crowded`, its first turn goes to that worker, and moves only if that is full, drains or changes role.
+    """
     random, shape = world.clock.random, world.shape
     earlier = random.choice(world.clients) if world.clients else None
     settings = {"salt": random.choice(SALTS), "adapter": random.choice([BASE, *shape.adapters])}
     if earlier and random.random() < 0.3:
         settings = {"salt": earlier.request.salt, "adapter": earlier.request.adapter}
     shared = earlier.text[: random.randrange(2, 24)] if earlier else []
-    _take_turn(world, shared, earlier.request.tiles if earlier else (), settings)
+    _take_turn(world, shared, earlier.request.tiles if earlier else (), settings, crowded)
 
 
-def _take_turn(world, history, earlier_tiles, settings):
+def _take_turn(world, history, earlier_tiles, settings, crowded=None):
     def on_end(client):
         pause = random.choice([0, 0.01, 0.3, 1.2])
         if len(client.text) < longest - 4 and clock.now + pause < LAST_TURN_AT and random.random() < 0.5:
@@ -35,9 +38,10 @@ def _take_turn(world, history, earlier_tiles, settings):
 
     clock, random, longest = world.clock, world.clock.random, world.shape.longest
     prompt, tiles = random_prompt(world, history, earlier_tiles, longest - 1, 8 if history else 16)
+    reply_lengths = REPLY_LENGTHS[-1] if crowded else random.choice(REPLY_LENGTHS)
     request = GenerateRequest(
         prompt=token_buffer(prompt).tobytes(),
-        max_tokens=min(random.randint(*random.choice(REPLY_LENGTHS)), longest - len(prompt)),
+        max_tokens=min(random.randint(*reply_lengths), longest - len(prompt)),
         sampling=Sampling(seed=random.randrange(99), stop_tokens=random.choice([(), (), STOP_TOKENS])),
         score_prompt=random.random() < 0.05,
         priority=random.choice([0, 0, 0, -1, 1]),
@@ -47,10 +51,10 @@ def _take_turn(world, history, earlier_tiles, settings):
         can_move=random.random() < 0.95,
         **settings,
     )
-    world.ask(client := Client(request, on_end, is_slow=random.random() < 0.04))
+    world.ask(client := Client(request, on_end, is_slow=random.random() < 0.04), crowded)
     if random.random() < 0.1:
         clock.after(random.expovariate(random.choice([2, 20])), world.cancel, client)
-    if request.max_tokens > 4 and random.random() < 0.8:
+    if not crowded and request.max_tokens > 4 and random.random() < 0.8:
         clock.every(random.choice([0.05, 0.05, 0.3]), partial(_ask_to_move, world, client))
 
 

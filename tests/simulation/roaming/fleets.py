@@ -17,7 +17,7 @@ def roaming_world(clock):
     shape = random_shape(clock, mixes_precisions, pick(CACHES), is_sharded, has_drafters, LONGEST)
     shape.adapters, shape.adapter_slots = pick([(), (), ADAPTERS]), pick([1, 2])
     shape.cache_options["retention_share"] = pick([0, 0.1, 0.5, 0.9])
-    if random.random() < 0.3:
+    if random.random() < 0.5:
         shape.reshape = partial(_with_unequal_pool, random, shape.reshape)
     shape.reshape = partial(_with_release, random, shape.reshape, pick([0, 0, SHARE_OF_EARLIER_RELEASE]))
     if mixes_precisions and random.random() < 0.5:  # Streams and prefixes move only between pools of one type.
@@ -34,7 +34,7 @@ def roaming_world(clock):
 def _with_unequal_pool(random, reshape, shape, role):
     """A full pool is relieved only by one that has ample room."""
     own = reshape(shape, role)
-    return replace(own, pages=least_pages(own, own.layout) * random.choice([1, 1, 4]))
+    return replace(own, pages=least_pages(own, own.layout) * random.choice([1, 4]))
 
 
 def _with_release(random, reshape, share_of_earlier_release, shape, role):

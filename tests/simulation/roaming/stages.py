@@ -47,7 +47,7 @@ class Migrations(Observer):
         """By a target's sequence that has yet to be run, the position from which it may be. None before MovedIn."""
 
     def on_submitted(self, connection):
-        source = connection.placement.request.source
+        source = connection.stream.request.source
         if source:
             migration = Migration(self._by_ticket[source.ticket], connection)
             self._by_connection[migration.source] = self._by_connection[connection] = migration
