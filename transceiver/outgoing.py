@@ -105,6 +105,13 @@ class OutgoingTransfer:
         posted = tuple(chain.from_iterable(self._posted))
         return [link.SendMessage(self.route, Aborted(posted=posted, reason=reason))]
 
+    def refuse(self, reason: str) -> list[LinkAction]:
+        """Abort. If no page has been posted, that is a refusal, after which the receiver does not think us lost."""
+        if self._posted or self.error is not None:
+            return self.abort(reason)
+        self._fail(reason)
+        return [link.SendMessage(self.route, Refuse(reason=reason))]
+
     def on_peer_progress(self, now: float) -> None:
         """Note that pages of any transfer have reached this peer, so ours are queued rather than stuck."""
         self._deadline.extend(now)

@@ -24,7 +24,7 @@ from transom.services.engine.engine import Engine, OpenTransfer
 from transom.services.engine.reads.reader import PrefixReader
 from transom.services.engine.scheduling.admission import Admission
 from transom.services.engine.scheduling.decode_batch import Slots
-from transom.services.engine.sequence import Chunk, Sequence
+from transom.services.engine.sequence import Chunk, Sequence, State
 from transom.services.engine.step import Sample, Samples
 from transom.services.engine.transfers.sending import Deliveries, Delivery
 from transom.services.engine.transfers.shapes import TRANSFER_CAPABILITIES
@@ -63,6 +63,7 @@ class KvSender:
         self._prefills: Deliveries[Prefill] = Deliveries(engine, self._settle)
         self._prefill_of: dict[Sequence, Prefill] = {}
         self._reader = PrefixReader(engine)
+        self._last_chunk_at = 0.0
 
     @property
     def open_transfers(self) -> Mapping[Route, OpenTransfer]:
@@ -81,6 +82,7 @@ class KvSender:
 
     def on_chunk_computed(self, chunk: Chunk, samples: list[Sample], now: float) -> None:
         prefill = self._prefill_of[chunk.sequence]
+        self._last_chunk_at = now
         # Send first: advancing frees the blocks that have left this worker's windows.
         self._send_written_blocks(prefill, chunk.end, now)
         self._engine.scheduler.advance(chunk.sequence, chunk.end)
@@ -105,6 +107,19 @@ class KvSender:
     def on_tick(self, now: float) -> None:
         self._prefills.on_tick(now)
         self._reader.on_tick(now)
+        if any(sequence.sampling is not None for sequence in self._engine.scheduler.receiving):
+            self._refuse_stuck_prefills(now)
+
+    def _refuse_stuck_prefills(self, now: float) -> None:
+        """Two workers that have swapped roles can each fill their pool with streams that wait for the other's prefills.
+
+        Heartbeats would keep all of those transfers open for ever.
+        """
+        timeout_seconds = self._engine.config.transfer_timeout_seconds
+        for sequence, prefill in list(self._prefill_of.items()):
+            idle_seconds = now - max(prefill.asked_at, self._last_chunk_at)
+            if sequence.state is State.WAITING and idle_seconds >= timeout_seconds:
+                self._prefills.refuse(prefill, "its own streams take the room, and wait for prefills themselves", now)
 
     def _on_request(self, route: Route, request: RequestInfo, now: float) -> None:
         engine = self._engine

@@ -139,6 +139,10 @@ class Deliveries(Generic[D]):
             delivery.abort(reason)
             self._settle(delivery, now)
 
+    def refuse(self, delivery: D, reason: str, now: float) -> None:
+        self._engine.link_actions += delivery.transfer.refuse(reason)
+        self._settle(delivery, now)
+
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         """Returns whether the event concerned one of them."""
         if isinstance(event, PagesEnded):

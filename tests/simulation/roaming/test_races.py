@@ -1,4 +1,4 @@
-"""Races that are too narrow for a few random seeds. Each is tried at every moment of a move."""
+"""Races that are too narrow for a few random seeds."""
 
 import pytest
 
@@ -50,3 +50,17 @@ def test_a_source_sends_no_block_that_another_request_is_still_fetching_from_the
     world.clock.after(steps * STEP_SECONDS, lambda: ask(world, earlier.text, preferred=source))
     check_answers(world)
     assert client.move_outcomes == [("asked", "moved")]
+
+
+def test_two_workers_that_swap_roles_do_not_wait_for_each_others_prefills():
+    """Each stream takes most of its worker's pool, and so leaves no room for the other's prefill."""
+    world = checked_world(layout_of(FULL), contexts=1, pages=12, can_change_role=True)
+    [context], [generation] = world.fleet.contexts, world.fleet.generations
+    world.network.next_delays[frozenset(worker.address for worker in world.workers.values())] = 0.1
+    ask(world, 40)
+    world.change_role(context, "generation")
+    world.change_role(generation, "context")
+    world.clock.after(0.05, ask, world, 40)
+    check_answers(world)
+    assert sum(worker.engine.stats.remote_prefill_failures for worker in world.workers.values())
+    assert not any(client.losses for client in world.clients)
