@@ -23,6 +23,8 @@ from transom.proto.precision import KvDtype, KvPath
 from transom.proto.workers import WorkerInfo, both_can, pairing_fault
 
 MoveCause = Literal["drain", "role", "full-pool", "asked"]
+MoveOutcome = Literal["moved", "failed", "failed_over", "cancelled"]
+"""After `failed` the source goes on. A move is `cancelled` if the source's attempt ends in any other way meanwhile."""
 Ticket = Annotated[int, Field(ge=0, lt=1 << 63)]
 """The source's name for a stream that it has offered."""
 

@@ -8,9 +8,8 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from transom.proto.migration import MoveCause
+from transom.proto.migration import MoveCause, MoveOutcome
 from transom.proto.workers import RoleName
-from transom.services.router.fleet.migration.moves import Outcome
 from transom.services.server.http import LATENCY_BUCKETS
 
 FleetChange = Literal["added", "removed", "role_by_request", "role_by_balancer", "cache_reset"]
@@ -60,7 +59,7 @@ class RouterMetrics:
         self.completion_tokens = self._counter("completion_tokens", "Tokens that workers gave.")
         self.failovers = self._counter("failovers", "Times that a choice lost its generation worker.")
         self._moves = self._counter("stream_moves", "Tries to move a running stream with its KV.", "cause", "outcome")
-        for cause, outcome in product(get_args(MoveCause), get_args(Outcome)):
+        for cause, outcome in product(get_args(MoveCause), get_args(MoveOutcome)):
             self._moves.labels(cause, outcome)
         self.move_pause = self._seconds("stream_move_pause", "Between a moved stream's tokens from its two workers.")
         self.trials = self._counter("quarantine_trials", "Times that a choice was retried apart from other suspects.")
@@ -85,7 +84,7 @@ class RouterMetrics:
             self._labelled_adapters.add(name)
         self._adapter_requests.labels(name if name in self._labelled_adapters else OTHER_ADAPTERS).inc()
 
-    def on_move(self, cause: MoveCause, outcome: Outcome) -> None:
+    def on_move(self, cause: MoveCause, outcome: MoveOutcome) -> None:
         self._moves.labels(cause, outcome).inc()
 
     def on_error(self, code: str | None) -> None:

@@ -15,10 +15,9 @@ is tried again after a pause. If it fails later, the stream fails over from the 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
 
 from transom.proto.generate import Failure, Output
-from transom.proto.migration import MoveCause, MovedIn, MovedOut, MoveOffer, MoveSource
+from transom.proto.migration import MoveCause, MovedIn, MovedOut, MoveOffer, MoveOutcome, MoveSource
 from transom.proto.workers import WorkerInfo
 from transom.services.router.fleet.caches.estimate import CacheEstimate
 from transom.services.router.fleet.failover import Failover
@@ -33,9 +32,6 @@ FIRST_RETRY_SECONDS = 0.2
 """It doubles with each failure, so the tries span most of a drain, in which a full target may get room."""
 AWAIT_TARGET_SECONDS = 0.1
 MOST_HELD_OUTPUTS = 4096
-
-Outcome = Literal["moved", "failed", "failed_over", "cancelled"]
-"""After `failed` the source goes on. A move is `cancelled` if the source's attempt ends in any other way meanwhile."""
 
 
 class Next(Enum):
@@ -76,7 +72,7 @@ class Moves:
     """
 
     def __init__(
-        self, routing: Routing, failover: Failover, report: Callable[[MoveCause, Outcome], None] = lambda *_: None
+        self, routing: Routing, failover: Failover, report: Callable[[MoveCause, MoveOutcome], None] = lambda *_: None
     ) -> None:
         self._routing = routing
         self._failover = failover
@@ -216,7 +212,7 @@ class Moves:
         if self._move is not None:
             self._close("cancelled")
 
-    def _close(self, outcome: Outcome) -> None:
+    def _close(self, outcome: MoveOutcome) -> None:
         move, self._move = self._move, None
         assert move is not None
         counts = move.placement.generation.counts
