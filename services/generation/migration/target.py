@@ -39,6 +39,8 @@ class Arrival:
     filled: list[set[int]] = field(default_factory=list)
     """For each group, the positions of the blocks that have their KV."""
     handovers: int = 0
+    followed_length: int = 0
+    """The length for which its lease has the blocks. Those that are live only at a shorter one are gone."""
     transfer: IncomingTransfer | None = None
 
     @property
@@ -126,14 +128,16 @@ class MigrationTarget:
         blocks = [whole_blocks if group.spec.keeps_all else range(0) for group in layout.groups]
         self._ask(arrival, blocks, handover_length=0, now=now)
 
-    def _prepare_handover(self, arrival: Arrival, length: int) -> None:
+    def _prepare_handover(self, arrival: Arrival, proposed_length: int) -> None:
         sequence = arrival.stream.sequence
+        length = max(proposed_length, arrival.followed_length)
         if not len(sequence.tokens) < length < sequence.final_length or arrival.handovers == MOST_HANDOVERS:
             self._give_up(arrival, "it is about to end, or runs ahead of the link")
         elif not self._engine.cache.follow(sequence.allocated, length - 1):
             self._give_up(arrival, "this worker has no room for it")
         else:
             arrival.handovers += 1
+            arrival.followed_length = length
             self._engine.fence(partial(self._ask_for_handover, arrival, length))
 
     def _ask_for_handover(self, arrival: Arrival, length: int, now: float) -> None:

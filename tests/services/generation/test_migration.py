@@ -150,6 +150,25 @@ def test_a_target_that_asks_too_late_is_given_a_later_length(pair):
     assert "has passed" in refusal.reason
 
 
+def test_a_second_proposal_may_be_shorter_than_the_first(pair):
+    expected = undisturbed(pair)
+    move = Move(pair).begin()
+
+    def refuse_a_distant_handover(item):
+        if len(of_kind(pair.context.sent, StreamRequest)) > 2:
+            return item
+        if isinstance(item, StreamCommit):
+            return item.model_copy(update={"handover_length": item.handover_length + 30})
+        if isinstance(item, StreamRequest) and item.handover_length:
+            return item.model_copy(update={"ticket": item.ticket + 1})
+        return item
+
+    pair.tamper = refuse_a_distant_handover
+    assert move.finish() == expected
+    first, second = (each.handover_length for each in of_kind(pair.generation.sent, StreamCommit)[:2])
+    assert second < first + 30 == move.from_target[0].start_length
+
+
 def test_a_stream_goes_on_where_it_is_if_the_target_freezes_in_the_handover(pair):
     expected = undisturbed(pair)
     move = Move(pair).begin()
