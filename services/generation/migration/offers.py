@@ -91,11 +91,13 @@ class Offers:
         if pages_short <= 0:
             return False
 
-        candidates = [sequence for sequence in self._engine.scheduler.running if sequence in self._streams]
+        streams = [sequence for sequence in self._engine.scheduler.running if sequence in self._streams]
+        # The oldest is never chosen. Passing over the others one by one would take quadratic time if none can move.
+        candidates = streams[:1] + [each for each in streams[1:] if self._streams[each].request.can_move]
         has_offered = False
         while pages_short > 0 and (victim := first_to_lose_blocks(candidates)):
             candidates.remove(victim)
-            if victim.slot is not None and self._streams[victim].request.can_move:
+            if victim.slot is not None:
                 self._due.setdefault(victim, "full-pool")
                 pages_short -= victim.allocated.pages + int(blocks[victim.slot]) * self._growth_pages
                 has_offered = True
