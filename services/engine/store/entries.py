@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 """Of the keys and the payloads. It is in every key, so releases with different formats can share a store."""
 FEWEST_TOKENS = 2 * UNIT_TOKENS
 """Computing fewer costs less than asking the store."""
+ENTRIES_AT_ONCE = 512
+"""Listing entries holds up the event loop, so a long sequence's are listed this many at a time, between two jobs."""
 
 
 class StoreEntry(NamedTuple):
@@ -51,19 +53,18 @@ class Entries:
         self._key_ends = [bytes([FORMAT_VERSION]) + spec.label.encode() for spec in self.specs]
         self.keyed_tokens = keys.keyed_tokens
 
-    def between(self, group: int, start: int, end: int) -> list[StoreEntry]:
-        """A group's entries from the one that has token `start`, for a resume point at `end`."""
-        return list(self._between(group, start, end)) if start < end else []
-
     def last(self, end: int) -> StoreEntry | None:
         """One entry without which nothing resumes at `end`. It is of the group that has the fewest."""
         for group, spec in enumerate(self.specs):
             if spec.first_live_token(end) < end:
-                for entry in self._between(group, end - 1, end):
+                for entry in self.between(group, end - 1, end):
                     return entry
         return None
 
-    def _between(self, group: int, start: int, end: int) -> Iterator[StoreEntry]:
+    def between(self, group: int, start: int, end: int) -> Iterator[StoreEntry]:
+        """A group's entries from the one that has token `start`, for a resume point at `end`."""
+        if start >= end:
+            return
         spec = self.specs[group]
         if not spec.can_rewind:
             yield self._entry(group, end - 1, end)

@@ -7,7 +7,6 @@ It has its blocks before their KV is fetched, so a prefix of any length passes t
 rank makes the copies in order with its steps, so the sequence may run as soon as the last has been asked for.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -34,8 +33,9 @@ class _Read:
     found: Found
     new_tokens: int
     """How many of the found tokens the worker would otherwise compute."""
-    loads: deque[Load]
-    """Those that have yet to end. Only the first can have been started."""
+    load: Load
+    """The next to start, or the one that has been started."""
+    later_loads: Iterator[Load]
     blocks: int
     waited_seconds: float = 0.0
     """For the store, and not for steps or for other reads."""
@@ -68,7 +68,8 @@ class Reader:
         """`missing` has, for each group, the positions of the blocks to fill."""
         loads = self._loads_of(self._runs_of(Entries(sequence.keys, self._layout), found, missing))
         blocks = sum(map(len, missing))
-        self._reads.append(_Read(sequence, sequence.allocated, found, found.tokens - cached_tokens, loads, blocks))
+        new_tokens = found.tokens - cached_tokens
+        self._reads.append(_Read(sequence, sequence.allocated, found, new_tokens, next(loads), loads, blocks))
 
     def poll(self, now: float) -> None:
         for read in list(self._reads):
@@ -78,7 +79,7 @@ class Reader:
             self.held_bytes -= self._size_of(load.runs)
 
         for read in [read for read in self._reads if read.asked_at is None]:
-            size = self._size_of(read.loads[0].runs)
+            size = self._size_of(read.load.runs)
             # A block that is larger than the bound is loaded alone, and nothing passes it meanwhile.
             if self.held_bytes and self.held_bytes + size > MOST_HELD_BYTES:
                 break
@@ -93,10 +94,10 @@ class Reader:
         read.deadline = self._patience.set_deadline(read.new_tokens, now, read.waited_seconds)
         self._reads.remove(read)
         self._reads.append(read)
-        self._driver.start(read.loads[0])
+        self._driver.start(read.load)
 
     def _settle(self, read: _Read, now: float) -> None:
-        load = read.loads[0]
+        load = read.load
         if read.sequence.lease is not read.lease:
             self._drop(read)
         elif read.asked_at is None:
@@ -109,10 +110,11 @@ class Reader:
             self._end(read, "failed")
         else:
             self._copy_in(read, load)
-            read.loads.popleft()
             read.waited_seconds += now - read.asked_at
             read.asked_at = None
-            if not read.loads:
+            if next_load := next(read.later_loads, None):
+                read.load = next_load
+            else:
                 self._patience.on_answered(read.new_tokens, read.waited_seconds, now)
                 self._end(read, "complete")
 
@@ -137,7 +139,7 @@ class Reader:
     def _drop(self, read: _Read) -> None:
         self._reads.remove(read)
         if read.asked_at is not None:
-            self._abandoned.append(read.loads[0])
+            self._abandoned.append(read.load)
 
     def _runs_of(self, entries: Entries, found: Found, missing: list[list[int]]) -> Iterator[Run]:
         block_size = self._layout.tokens_per_block
@@ -147,16 +149,16 @@ class Reader:
                 for first in neighbours[::most_blocks]:
                     run = range(first, min(first + most_blocks, neighbours.stop))
                     end = min(round_up(run.stop * block_size, UNIT_TOKENS), found.end)
-                    yield Run(group, run, entries.between(group, first * block_size, end))
+                    yield Run(group, run, list(entries.between(group, first * block_size, end)))
 
-    def _loads_of(self, runs: Iterator[Run]) -> deque[Load]:
-        loads: deque[Load] = deque()
+    def _loads_of(self, runs: Iterator[Run]) -> Iterator[Load]:
+        together: list[Run] = []
         for run in runs:
-            if loads and self._size_of([*loads[-1].runs, run]) <= LOAD_BYTES:
-                loads[-1].runs.append(run)
-            else:
-                loads.append(Load([run]))
-        return loads
+            if together and self._size_of([*together, run]) > LOAD_BYTES:
+                yield Load(together)
+                together = []
+            together.append(run)
+        yield Load(together)
 
     def _size_of(self, runs: list[Run]) -> int:
         return sum(len(run.positions) * block_bytes(self._layout, run.group) for run in runs)

@@ -1,6 +1,8 @@
 """Chooses what to store of a sequence, and finds the device's blocks that have it."""
 
 from collections.abc import Iterator
+from heapq import merge
+from itertools import groupby
 from typing import NamedTuple
 
 from transom.services.engine.store.entries import FEWEST_TOKENS, UNIT_TOKENS, Entries, StoreEntry, round_down
@@ -27,6 +29,13 @@ class Candidate(NamedTuple):
         return None if NO_BLOCK in blocks else blocks
 
 
+class _ResumePoint(NamedTuple):
+    length: int
+    block_keys: list[bytes]
+    listed_tokens: int
+    """Of these, groups that keep all tokens are known to the store, or listed for an earlier point."""
+
+
 def keep_first_units(layout: Layout, lease: Lease) -> None:
     """Where blocks are smaller than units, a prompt's last window can begin inside one, whose entry needs all of it.
 
@@ -47,13 +56,13 @@ def keep_first_units(layout: Layout, lease: Lease) -> None:
             start = end
 
 
-def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) -> list[Candidate]:
+def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) -> Iterator[Candidate]:
     """What it takes to resume after `length` tokens, or at one of the lease's earlier resume points.
 
-    Entries that end within `known_tokens` are left out, as are those whose rows the device lacks.
+    Entries that end within `known_tokens` are left out, as are those whose rows the device lacks by their turn. The
+    result no longer needs the lease, and lists one group after another, each in the order of its tokens.
     """
-    entries = Entries(lease.keys, cache.layout)
-    chosen: dict[bytes, Candidate] = {}
+    points = []
     # Groups that keep all tokens have the same whole units for every resume point.
     listed_tokens = known_tokens
     for wanted in _resume_lengths(cache, lease, length):
@@ -65,11 +74,9 @@ def select(cache: CacheManager, lease: Lease, length: int, known_tokens: int) ->
         block_keys = lease.keys.block_keys(0, hit.tokens // cache.layout.tokens_per_block)
         if hit.partial_key is not None:
             block_keys.append(hit.partial_key)
-        for candidate in _candidates(entries, hit.tokens, block_keys, listed_tokens):
-            if candidate.entry.end > known_tokens and candidate.blocks_in(cache):
-                chosen[candidate.entry.key] = candidate
+        points.append(_ResumePoint(hit.tokens, block_keys, listed_tokens))
         listed_tokens = max(listed_tokens, hit.tokens)
-    return sorted(chosen.values(), key=lambda each: (each.group, each.entry.start, each.entry.end))
+    return _on_device(cache, Entries(lease.keys, cache.layout), points, known_tokens)
 
 
 def _resume_lengths(cache: CacheManager, lease: Lease, length: int) -> list[int]:
@@ -81,13 +88,24 @@ def _resume_lengths(cache: CacheManager, lease: Lease, length: int) -> list[int]
     return [*sorted({each for each in earlier if each < length}), length]
 
 
-def _candidates(entries: Entries, length: int, block_keys: list[bytes], listed_tokens: int) -> Iterator[Candidate]:
-    """Those of one resume point, given the keys of its blocks."""
+def _on_device(
+    cache: CacheManager, entries: Entries, points: list[_ResumePoint], known_tokens: int
+) -> Iterator[Candidate]:
+    for group in range(len(entries.specs)):
+        of_points = [_candidates(entries, group, point) for point in points]
+        in_order = merge(*of_points, key=lambda each: (each.entry.start, each.entry.end))
+        usable = (each for each in in_order if each.entry.end > known_tokens and each.blocks_in(cache))
+        for _, alike in groupby(usable, key=lambda each: each.entry.key):
+            *_, of_last_point = alike
+            yield of_last_point
+
+
+def _candidates(entries: Entries, group: int, point: _ResumePoint) -> Iterator[Candidate]:
     block_size = entries.layout.tokens_per_block
-    for group, spec in enumerate(entries.specs):
-        start = round_down(spec.first_live_token(length), max(block_size, WINDOW_ALIGNMENT_TOKENS))
-        if spec.keeps_all:
-            start = min(listed_tokens, length - 1)
-        for entry in entries.between(group, start, length):
-            positions = range(entry.start // block_size, (entry.end - 1) // block_size + 1)
-            yield Candidate(group, entry, positions, block_keys[positions.start : positions.stop])
+    spec = entries.specs[group]
+    start = round_down(spec.first_live_token(point.length), max(block_size, WINDOW_ALIGNMENT_TOKENS))
+    if spec.keeps_all:
+        start = min(point.listed_tokens, point.length - 1)
+    for entry in entries.between(group, start, point.length):
+        positions = range(entry.start // block_size, (entry.end - 1) // block_size + 1)
+        yield Candidate(group, entry, positions, point.block_keys[positions.start : positions.stop])

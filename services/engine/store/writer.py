@@ -8,12 +8,14 @@ An entry that has been evicted by then is dropped.
 """
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from transom.proto.retention import Ranges, retention_at
-from transom.services.engine.store.entries import Run, block_bytes
+from transom.services.engine.store.entries import ENTRIES_AT_ONCE, Run, block_bytes
 from transom.services.engine.store.jobs import Driver, Lookup, Save
 from transom.services.engine.store.selection import Candidate
 from transom.services.engine.store.totals import Totals
@@ -33,6 +35,12 @@ class _Item(NamedTuple):
     candidate: Candidate
     retain_seconds: float
     overwrites: bool
+
+
+class _Question(NamedTuple):
+    items: list[_Item]
+    go_on: Callable[[], None] | None
+    """Asks about the same sequence's next entries, if it has more."""
 
 
 @dataclass
@@ -67,7 +75,7 @@ class Writer:
         self._cache = cache
         self._driver = driver
         self._totals = totals
-        self._asking: list[tuple[Lookup, list[_Item]]] = []
+        self._asking: dict[Lookup, _Question] = {}
         self._queue: deque[_Item] = deque()
         self._copying: dict[CopyOut, Save] = {}
         self._saving: list[Save] = []
@@ -79,34 +87,33 @@ class Writer:
     def is_busy(self) -> bool:
         return bool(self._asking or self._queue or self._copying or self._saving)
 
-    def write(self, candidates: list[Candidate], retention: Ranges, overwrites: bool) -> None:
-        items = []
-        for candidate in candidates:
-            terms = retention_at(retention, candidate.entry.end) if retention else None
-            if terms is not None and terms.is_expendable:
-                continue
-            retain_seconds = terms.seconds if terms else 0.0
-            if overwrites or self._recent.get(candidate.entry.key, -1.0) < retain_seconds:
-                items.append(_Item(candidate, retain_seconds, overwrites))
-
-        room = MOST_QUEUED_ENTRIES - len(self._queue) - sum(len(asked) for _, asked in self._asking)
+    def write(self, candidates: Iterator[Candidate], retention: Ranges, overwrites: bool) -> None:
+        """Ask about the first candidates. The next are listed when the answer has come."""
+        listed = list(islice(candidates, ENTRIES_AT_ONCE))
+        items = self._items_of(listed, retention, overwrites)
+        room = MOST_QUEUED_ENTRIES - len(self._queue) - sum(len(each.items) for each in self._asking.values())
+        has_more = len(listed) == ENTRIES_AT_ONCE and len(items) <= room
         self._totals.dropped_entries += len(items[room:])
         del items[room:]
         self._recent |= {item.candidate.entry.key: item.retain_seconds for item in items}
         if overwrites:
             self._queue += items
-        elif items:
+            items = []
+        if items or has_more:
             lookup = Lookup([item.candidate.entry.key for item in items])
-            self._asking.append((lookup, items))
+            go_on = partial(self.write, candidates, retention, overwrites) if has_more else None
+            self._asking[lookup] = _Question(items, go_on)
             self._driver.start(lookup)
 
     def poll(self, now: float) -> None:
         if now - self._recent_since > RECENT_SECONDS or len(self._recent) > MOST_QUEUED_ENTRIES:
             self._recent.clear()
             self._recent_since = now
-        for lookup, items in [each for each in self._asking if each[0].has_ended]:
-            self._asking = [each for each in self._asking if each[0] is not lookup]
-            self._on_answer(items, lookup.present)
+        for lookup in [lookup for lookup in self._asking if lookup.has_ended]:
+            question = self._asking.pop(lookup)
+            self._on_answer(question.items, lookup.present)
+            if question.go_on is not None:
+                question.go_on()
         for save in [save for save in self._saving if save.has_ended]:
             self._saving.remove(save)
             if save.has_failed:
@@ -119,6 +126,17 @@ class Writer:
         save.blocks = copy.copies
         self._saving.append(save)
         self._driver.start(save)
+
+    def _items_of(self, candidates: list[Candidate], retention: Ranges, overwrites: bool) -> list[_Item]:
+        items = []
+        for candidate in candidates:
+            terms = retention_at(retention, candidate.entry.end) if retention else None
+            if terms is not None and terms.is_expendable:
+                continue
+            retain_seconds = terms.seconds if terms else 0.0
+            if overwrites or self._recent.get(candidate.entry.key, -1.0) < retain_seconds:
+                items.append(_Item(candidate, retain_seconds, overwrites))
+        return items
 
     def _on_answer(self, items: list[_Item], present: set[bytes]) -> None:
         self._queue += (item for item in items if item.candidate.entry.key not in present)

@@ -4,8 +4,9 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.pair import Pair
+from support.store import stored_entries
 from transom.services.engine.stats import MovingAverage
-from transom.services.engine.store import reader, writer
+from transom.services.engine.store import reader, search, writer
 from transom.services.engine.store.jobs import Load, Lookup, Save
 from transom.services.engine.store.patience import Patience
 from transom.services.kvcache.tiers import CopyIn, CopyOut
@@ -155,3 +156,16 @@ def test_the_wait_follows_the_cost_of_computing_and_a_store_that_keeps_exceeding
     assert pauses == [1, 2, 4, 8, 16, 16]
     waiting.pause(now + 17)
     assert not waiting.is_paused(now + 18)
+
+
+def test_a_long_prompts_entries_are_listed_a_few_at_a_time(model, expected, fleet, store, monkeypatch):
+    assert reused_for(fleet(model), expected) == 0
+    at_once = stored_entries(store)
+    store.client.flushall()
+    for module in (search, writer):
+        monkeypatch.setattr(module, "ENTRIES_AT_ONCE", 2)
+    old, new = fleet(model), fleet(model)
+    assert (reused_for(old, expected), reused_for(new, expected)) == (0, len(PROMPT) - 1)
+    assert stored_entries(store).keys() == at_once.keys()
+    jobs = old.generation.store.jobs + new.generation.store.jobs
+    assert max(len(job.keys) for job in jobs if isinstance(job, Lookup)) == 2
