@@ -40,7 +40,7 @@ class KvConnector(ABC):
 
     @abstractmethod
     def put(self, items: Sequence[Item]) -> None:
-        """Store each item, in place of whatever its key has. Raise if the store refuses."""
+        """Store each item, in place of whatever its key has, but keep a longer lifetime. Raise if the store refuses."""
 
     def extend(self, keys: Sequence[str], lifetime: float) -> None:  # noqa: B027
         """Keep those of the keys that exist for at least `lifetime` more seconds. This is optional."""

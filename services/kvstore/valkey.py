@@ -51,10 +51,16 @@ class ValkeyConnector(KvConnector):
         return [self._whole(key, piece) if piece else None for key, piece in zip(keys, first_pieces, strict=True)]
 
     def put(self, items: Sequence[Item]) -> None:
+        """A key that exists after all keeps its lifetime if that is longer, since a request may have retained it."""
         pipeline = self._redis.pipeline(transaction=False)
         for key, value, lifetime in items:
-            pipeline.set(key, value, px=None if lifetime is None else _milliseconds(lifetime))
-        _replies(pipeline)
+            if lifetime is None:
+                pipeline.set(key, value)
+            else:
+                pipeline.set(key, value, px=_milliseconds(lifetime), nx=True)
+        existing = [item for item, is_set in zip(items, _replies(pipeline), strict=True) if not is_set]
+        if existing:
+            self._overwrite(existing)
 
     def extend(self, keys: Sequence[str], lifetime: float) -> None:
         pipeline = self._redis.pipeline(transaction=False)
@@ -80,6 +86,18 @@ class ValkeyConnector(KvConnector):
         if policy != "volatile-ttl":
             return f"evicts by {policy}, so retained KV does not outlive the rest"
         return None
+
+    def _overwrite(self, items: list[Item]) -> None:
+        pipeline = self._redis.pipeline(transaction=False)
+        for key, value, _ in items:
+            pipeline.set(key, value, xx=True, keepttl=True)
+        _replies(pipeline)
+        for key, _, lifetime in items:
+            assert lifetime is not None
+            # GT would leave a key that has no lifetime for ever.
+            pipeline.pexpire(key, _milliseconds(lifetime), nx=True)
+            pipeline.pexpire(key, _milliseconds(lifetime), gt=True)
+        pipeline.execute(raise_on_error=False)
 
     def _whole(self, key: str, first_piece: bytes) -> bytes:
         """If the value changes between its pieces, its checksum fails."""
