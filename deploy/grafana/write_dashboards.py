@@ -158,6 +158,8 @@ DASHBOARDS = {
         ("Bytes", "Bps", {"{{direction}}": rate("kv_store_bytes_total", "direction")}),
         ("Calls, p95", "s", {"{{operation}}": quantile(0.95, "kv_store_call", "le, operation") + " > 0"}),
         ("Bytes that wait to be written", "bytes", {WORKER: "transom_kv_store_unwritten_bytes"}),
+        ("Bytes retained in the store", "bytes", {WORKER: "transom_kv_store_retained_bytes"}),
+        ("Entries too many to retain", "ops", {"entries": rate("kv_store_unretained_entries_total")}),
     ],
     "speculation": [
         ("Drafts", "ops", {"{{outcome}}": rate("speculative_tokens_total", "outcome")}),

@@ -14,7 +14,13 @@ from pydantic import (
 
 from transom.services.engine.speculation.config import SpeculativeConfig
 from transom.services.kvcache.retention import DEFAULT_SHARE
-from transom.services.kvstore.settings import DEFAULT_TIMEOUT, DEFAULT_TTL, SecretUrl, StoreSettings
+from transom.services.kvstore.settings import (
+    DEFAULT_RETENTION_BYTES,
+    DEFAULT_TIMEOUT,
+    DEFAULT_TTL,
+    SecretUrl,
+    StoreSettings,
+)
 from transom.services.kvstore.url import StoreUrl
 from transom.services.server.options import Options, Size
 from transom.transceiver.sharding import MOST_RANKS, Degrees
@@ -151,6 +157,9 @@ class WorkerOptions(Options):
     kv_store_ttl: float = Field(
         DEFAULT_TTL, ge=1, le=1e9, description="Seconds that the store keeps an entry after its last use."
     )
+    kv_store_retention_size: Size = Field(
+        ByteSize(DEFAULT_RETENTION_BYTES), description="How much of the store the requests of each replica may retain."
+    )
 
     @property
     def degrees(self) -> Degrees:
@@ -171,7 +180,8 @@ class WorkerOptions(Options):
     def kv_store_settings(self) -> StoreSettings | None:
         if self.kv_store is None:
             return None
-        return StoreSettings(StoreUrl.parse(self.kv_store.get_secret_value()), self.kv_store_timeout, self.kv_store_ttl)
+        url = StoreUrl.parse(self.kv_store.get_secret_value())
+        return StoreSettings(url, self.kv_store_timeout, self.kv_store_ttl, self.kv_store_retention_size)
 
     def rank_devices(self) -> str:
         """The device of each of this worker's ranks on this machine, in the form of `Share.devices`."""

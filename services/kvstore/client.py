@@ -17,9 +17,9 @@ from transom.services.kvstore.dispatcher import Dispatcher
 from transom.services.kvstore.entries import Answer, Entries, StoreError, Write
 from transom.services.kvstore.metrics import StoreMetrics
 from transom.services.kvstore.settings import StoreSettings
+from transom.services.kvstore.share import RetentionShare
 
 THREADS = 4
-MOST_RETAIN_SECONDS = 10 * 365 * 86_400
 FLUSH_SECONDS = 2.0
 _CLOSING_SECONDS = 0.5
 _PROBE_KEY = b"\0"
@@ -35,6 +35,7 @@ class StoreClient:
         self._connector = connector
         self._entries = Entries(connector, settings.url, self.metrics)
         self._dispatcher = Dispatcher(settings, self.metrics)
+        self._share = RetentionShare(settings.retention_bytes)
         self._is_closed = False
         self._lock = threading.RLock()
         self._has_work = threading.Condition(self._lock)
@@ -42,6 +43,7 @@ class StoreClient:
         self._has_progressed = threading.Condition(self._lock)
         self.metrics.reachable.set_function(lambda: self.is_reachable)
         self.metrics.unwritten.set_function(lambda: self._dispatcher.backlog.unwritten_bytes)
+        self.metrics.retained.set_function(self._retained_bytes)
         # Daemons, so that a call that hangs does not keep the process from ending.
         for target in [self._work] * THREADS + [self._keep_deadlines]:
             threading.Thread(target=target, name="kv-store", daemon=True).start()
@@ -75,18 +77,22 @@ class StoreClient:
     ) -> bool:
         """Queue a write, or return False. Only one that is queued calls `on_end`, with whether the store has it now.
 
-        The entry lives `retain_seconds` longer than others do. Without `overwrite`, one that is there is not sent.
+        The entry lives `retain_seconds` longer than others do, if the share has room for it. Without `overwrite`, one
+        that is there is not sent.
         """
-        write = Write(key, payload, self._lifetime(retain_seconds), on_end, overwrite)
         with self._dispatching() as now:
             self._has_work.notify()
-            return self._dispatcher.offer(write, now)
+            is_accepted = self._dispatcher.accepts(len(payload), now)
+            lifetime = self._lifetime(key, len(payload), retain_seconds if is_accepted else 0, now)
+            return self._dispatcher.offer(Write(key, payload, lifetime, on_end, overwrite), now)
 
-    def extend(self, keys: Iterable[bytes], retain_seconds: float = 0) -> None:
+    def extend(self, sizes: Mapping[bytes, int], retain_seconds: float = 0) -> None:
         """Let entries live as if they had been written now, unless that would shorten their lives."""
         with self._dispatching() as now:
             self._has_work.notify()
-            self._dispatcher.extend(keys, self._lifetime(retain_seconds), now)
+            if self._dispatcher.accepts(0, now):
+                for key, size_bytes in sizes.items():
+                    self._dispatcher.offer(Write(key, None, self._lifetime(key, size_bytes, retain_seconds, now)), now)
 
     def flush(self, seconds: float) -> bool:
         """Block until every write has ended, well or not. Return False if that takes longer than this."""
@@ -105,8 +111,15 @@ class StoreClient:
             self._has_new_deadline.notify()
         wait([run_aside(self._connector.close)], _CLOSING_SECONDS)
 
-    def _lifetime(self, retain_seconds: float) -> float:
-        return self._ttl + min(retain_seconds, MOST_RETAIN_SECONDS)
+    def _lifetime(self, key: bytes, size_bytes: int, retain_seconds: float, now: float) -> float:
+        if retain_seconds and not self._share.admit(key, size_bytes, retain_seconds, now):
+            self.metrics.unretained.inc()
+            return self._ttl
+        return self._ttl + retain_seconds
+
+    def _retained_bytes(self) -> int:
+        with self._lock:
+            return self._share.size_at(time.monotonic())
 
     def _ask(self, operation: Literal["exists", "get"], sizes: dict[bytes, int]) -> Future[Any]:
         with self._dispatching() as now:

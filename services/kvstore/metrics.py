@@ -29,6 +29,10 @@ class StoreMetrics(Collector):
         )
         self.reachable = Gauge("transom_kv_store_reachable", "1 while the store answers.", registry=None)
         self.unwritten = Gauge("transom_kv_store_unwritten_bytes", "Bytes that wait to be written.", registry=None)
+        self.retained = Gauge("transom_kv_store_retained_bytes", "Bytes that requests retain there.", registry=None)
+        self.unretained = Counter(
+            "transom_kv_store_unretained_entries", "Entries that found the share for retention full.", registry=None
+        )
         # So that each has a series from the start.
         for operation, outcomes in _OUTCOMES.items():
             self.count(operation, dict.fromkeys(outcomes, 0))
@@ -42,5 +46,6 @@ class StoreMetrics(Collector):
             self.entries.labels(operation, outcome).inc(entries)
 
     def collect(self) -> Iterator[Metric]:
-        for metric in (self.entries, self.bytes, self.latency, self.reachable, self.unwritten):
+        of_retention = (self.retained, self.unretained)
+        for metric in (self.entries, self.bytes, self.latency, self.reachable, self.unwritten, *of_retention):
             yield from metric.collect()

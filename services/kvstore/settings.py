@@ -8,6 +8,7 @@ from transom.services.kvstore.url import VALKEY_SCHEMES, StoreUrl
 
 DEFAULT_TIMEOUT = 2.0
 DEFAULT_TTL = 86_400.0
+DEFAULT_RETENTION_BYTES = 2 << 30
 
 
 class StoreSettings(NamedTuple):
@@ -16,6 +17,8 @@ class StoreSettings(NamedTuple):
     """Seconds that a lookup, a read or any one call of the connector may take."""
     ttl: float = DEFAULT_TTL
     """Seconds that an entry lives after its last use."""
+    retention_bytes: int = DEFAULT_RETENTION_BYTES
+    """Of the entries that one client may let live longer than that."""
 
 
 def _checked_url(given: object) -> object:

@@ -61,7 +61,7 @@ class StoreDriver:
     def accepts(self, size_bytes):
         return not self._store.is_dead
 
-    def extend(self, keys, retain_seconds):
+    def extend(self, group, entries, retain_seconds):
         """Nothing expires here, but anything can be lost."""
 
     def _end(self, job, is_in_time):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+from transom.services.engine.store.entries import StoreEntry
 from transom.services.engine.store.jobs import Job, Load, Lookup, Save
 from transom.services.engine.store.transcoding import Transcoder
 from transom.services.kvcache.layout import Layout
@@ -51,8 +52,9 @@ class StoreDriver:
     def accepts(self, size_bytes: int) -> bool:
         return self.client.accepts(size_bytes)
 
-    def extend(self, keys: list[bytes], retain_seconds: float) -> None:
-        self.client.extend(keys, retain_seconds)
+    def extend(self, group: int, entries: list[StoreEntry], retain_seconds: float) -> None:
+        transcoder = self._transcoders[group]
+        self.client.extend({entry.key: transcoder.entry_bytes(entry) for entry in entries}, retain_seconds)
 
     def _on_answer(self, job: Lookup, answer: Future[set[bytes]]) -> None:
         job.present = answer.result()

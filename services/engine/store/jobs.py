@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from transom.services.engine.store.entries import Run
+from transom.services.engine.store.entries import Run, StoreEntry
 
 
 @dataclass(eq=False)
@@ -52,5 +52,5 @@ class Driver(Protocol):
     def accepts(self, size_bytes: int) -> bool:
         """Whether the store is in a state to take that much more."""
 
-    def extend(self, keys: list[bytes], retain_seconds: float) -> None:
+    def extend(self, group: int, entries: list[StoreEntry], retain_seconds: float) -> None:
         """Keep entries for as long as if they had just been saved."""

@@ -141,8 +141,8 @@ class Writer:
     def _on_answer(self, items: list[_Item], present: set[bytes]) -> None:
         self._queue += (item for item in items if item.candidate.entry.key not in present)
         stored = (item for item in items if item.candidate.entry.key in present)
-        for retain_seconds, alike in groupby(stored, key=lambda item: item.retain_seconds):
-            self._driver.extend([item.candidate.entry.key for item in alike], retain_seconds)
+        for (group, seconds), alike in groupby(stored, key=lambda item: (item.candidate.group, item.retain_seconds)):
+            self._driver.extend(group, [item.candidate.entry for item in alike], seconds)
 
     def _try_to_copy(self) -> bool:
         """Ask for a copy of the next entries, or drop some. False if they have to wait."""

@@ -74,9 +74,19 @@ def test_use_and_retention_lengthen_a_life_and_nothing_shortens_it(valkey, clien
     for key in (read, rewritten, extended, unused):
         valkey.client.expire(name_of(key), 400)
     assert client.fetch({read: b"kv", retained: b"kv"})
-    client.extend([extended, b"absent"], 2000)
+    client.extend({extended: 2, b"absent": 2}, 2000)
     assert client.store({rewritten: b"kv"})
     assert [round(valkey.client.ttl(name_of(key)), -3) for key in entries] == [1000, 1000, 3000, 6000, 0]
+
+
+def test_overwriting_an_entry_does_not_shorten_its_life(valkey, client_of):
+    client = client_of(valkey.url, ttl=1000)
+    retained, old, foreign = entries = dict.fromkeys((b"a", b"b", b"c"), b"kv")
+    assert client.store({retained: b"suspect"}, retain_seconds=5000)
+    valkey.client.set(name_of(old), "suspect", ex=400)
+    valkey.client.rpush(name_of(foreign), "it has no lifetime")
+    assert client.store(entries, overwrite=True) and client.fetch(entries) == entries
+    assert [round(valkey.client.ttl(name_of(key)), -3) for key in entries] == [6000, 1000, 1000]
 
 
 def test_a_retained_entry_outlives_a_flood(client_of):

@@ -4,7 +4,7 @@ import pytest
 
 from support.checkpoints import random_prompt
 from support.pair import Pair
-from support.store import with_store
+from support.store import stored_entries, with_store
 from support.valkey import valkey_server
 from transom.proto.retention import RetentionRange
 
@@ -27,6 +27,26 @@ def test_what_is_expendable_is_not_stored(tiny, fleet, store):
     assert store.client.dbsize() == 0
     cached(pair, 1, salt=b"ordinary")
     assert store.client.dbsize() > 0
+
+
+@pytest.mark.parametrize("is_stored_before", [False, True])
+def test_what_finds_the_share_full_is_stored_as_ordinary_kv(tiny, fleet, store, is_stored_before):
+    def lifetimes():
+        pair.generation.store.client.flush(60)
+        return sorted(round(store.client.ttl(name), -3) for name in store.client.scan_iter())
+
+    pair = fleet(tiny("llama"))
+    cached(pair, 1, remote=False)
+    unit_bytes = max(map(len, stored_entries(store).values()))
+    if not is_stored_before:
+        store.client.flushall()
+
+    pair = fleet(tiny("llama"), kv_store_ttl=100_000, kv_store_retention_size=3 * unit_bytes)
+    cached(pair, 1, remote=False, retention=(RetentionRange(start=0, end=len(SYSTEM), priority=90, seconds=5000),))
+    assert lifetimes()[-4:] == [100_000] + [105_000] * 3
+    metrics = {each.name: each.samples[0].value for each in pair.generation.store.client.metrics.collect()}
+    assert metrics["transom_kv_store_retained_bytes"] == 3 * unit_bytes
+    assert metrics["transom_kv_store_unretained_entries"] == 1
 
 
 @pytest.mark.wide
