@@ -7,6 +7,8 @@ from math import inf
 
 MOST_CLAIMS = 2048
 """In one share. Claims that overlap take little of its room, so that alone would not bound them."""
+EXPIRING_BLOCKS = 16_384
+"""About how many are let go at once. The claims of a long chat's turns expire together, and would hold up a step."""
 
 
 @dataclass(eq=False, slots=True)
@@ -89,16 +91,24 @@ class Share:
         return next(iter(self._by_priority[min(self._by_priority)]))
 
     def remove_expired(self, now: float) -> list[Claim]:
+        """If there are many, the next calls remove the rest."""
         if now < self._next_expiry:
             return []
-        expired = [claim for claim in self.claims.values() if claim.expires_at <= now]
-        for claim in expired:
-            self.remove(claim)
+        expired = []
+        blocks = 0
+        for claim in list(self.claims.values()):
+            if claim.expires_at <= now and blocks < EXPIRING_BLOCKS:
+                self.remove(claim)
+                expired.append(claim)
+                blocks += sum(len(claim.keys) - first for first in claim.first_positions)
         self._next_expiry = min((claim.expires_at for claim in self.claims.values()), default=inf)
         return expired
 
     def remove_all(self) -> list[Claim]:
-        return self.remove_expired(inf)
+        removed = list(self.claims.values())
+        for claim in removed:
+            self.remove(claim)
+        return removed
 
     def _add(self, claim: Claim) -> None:
         self.claims[claim.key] = claim

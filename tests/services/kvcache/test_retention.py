@@ -326,3 +326,12 @@ def test_a_reset_drops_every_tier_and_what_running_sequences_have(kind):
     assert not (rig.cache.directory.snapshot() or rig.claims() or rig.memory.files)
     assert len(rig.cache.arena.free_pages) == rig.cache.arena.page_count
     assert [rig.serve(prompt), rig.serve(prompt)] == [0, 24]
+
+
+def test_many_claims_expire_over_several_steps_and_a_reset_drops_all(monkeypatch):
+    monkeypatch.setattr(claims, "EXPIRING_BLOCKS", 6)
+    share = claims.Share(limit=100, block_sizes=[1])
+    for number in range(7):
+        share.admit(claims.Claim([b"a", b"b", bytes([number])], [0], None, 90, seconds=1, expires_at=1))
+    assert [len(share.remove_expired(now)) for now in (0, 1, 1)] == [0, 2, 2]
+    assert len(share.remove_all()) == 3 and share.size == 0
