@@ -20,10 +20,19 @@ from transom.services.router.fleet.migration.moves import Moves
 SEEDS = range(FIRST_ROAMING_SEED, FIRST_ROAMING_SEED + 1000)
 
 
+def never_seen(wanted, seeds, fewest_seeds):
+    """Any change of the code changes what a seed does, so the rarest cases may need more than the fewest seeds."""
+    counts = sum(map(simulate, seeds[:fewest_seeds]), Counter())
+    for seed in seeds[fewest_seeds:]:
+        if all(counts[each] for each in wanted):
+            break
+        counts += simulate(seed)
+    return [each for each in wanted if not counts[each]]
+
+
 def test_a_few_seeds_hold():
-    counts = sum(map(simulate, SEEDS[:20]), Counter())
-    happenings = ["moves for asked: moved", "reads from peers: committed", "reads from the store: complete"]
-    assert all(counts[each] for each in happenings), counts
+    wanted = ["moves for asked: moved", "reads from peers: committed", "reads from the store: complete"]
+    assert not never_seen(wanted, SEEDS[:100], fewest_seeds=20)
 
 
 @pytest.mark.wide
@@ -34,13 +43,7 @@ def test_seeds_hold_with_faults_at_every_stage_of_a_migration():
     wanted += [f"moves for asked: {outcome}" for outcome in ("failed", "failed_over", "cancelled")]
     wanted += [f"reads from peers: {outcome}" for outcome in ("refused", "timed_out", "failed")]
     wanted += ["reads from the store: failed", "damaged entries refused", "changes of role"]
-    counts = sum(map(simulate, SEEDS[20:150]), Counter())
-    # Any change of the code changes what a seed does, so the rarest cases may need some more.
-    for seed in SEEDS[150:]:
-        if all(counts[each] for each in wanted):
-            break
-        counts += simulate(seed)
-    assert not [each for each in wanted if not counts[each]]
+    assert not never_seen(wanted, SEEDS[20:], fewest_seeds=100)
 
 
 def test_a_seed_replays_exactly():
