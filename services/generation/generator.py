@@ -132,7 +132,7 @@ class TokenGenerator:
         return any(concerned)
 
     def answer_unknown_transfer(self, event: LinkEvent) -> list[LinkAction]:
-        return incoming.answer_unknown_transfer(event) + outgoing.answer_unknown_transfer(event)
+        return outgoing.answer_unknown_transfer(event) + incoming.answer_unknown_transfer(event)
 
     def on_tick(self, now: float) -> None:
         self.receiver.on_tick(now)

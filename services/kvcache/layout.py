@@ -123,6 +123,11 @@ class Layout:
             placed[spec] += 1
         return slots
 
+    @property
+    def growth_pages(self) -> int:
+        """How many more pages a long sequence has after each block of tokens."""
+        return sum(group.pages_per_block for group in self.groups if group.spec.keeps_all)
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)
 

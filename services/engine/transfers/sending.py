@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import inf
 from typing import Generic, TypeVar
 
 from transom.proto.transfer import KvRequest
@@ -31,6 +32,7 @@ class _Shipment:
     group: int
     blocks: list[int]
     unended: set[int]
+    size_bytes: int
 
 
 class Delivery:
@@ -63,6 +65,10 @@ class Delivery:
         """The group and block of each of its references."""
         return [(shipment.group, block) for shipment in self._in_flight for block in shipment.blocks]
 
+    @property
+    def bytes_in_flight(self) -> int:
+        return sum(shipment.size_bytes for shipment in self._in_flight)
+
     def last_length_with_wanted_blocks(self) -> int | None:
         """The greatest length of the sequence at which no wanted block has left its window yet, if one ever does."""
         layout = self._engine.layout
@@ -76,18 +82,30 @@ class Delivery:
         return min((length for length in lengths if length is not None), default=None)
 
     def send_written(
-        self, tables: Sequence[BlockTable], written_tokens: int, now: float, stages: Iterable[int] | None = None
+        self,
+        tables: Sequence[BlockTable],
+        written_tokens: int,
+        now: float,
+        stages: Iterable[int] | None = None,
+        most_bytes: float = inf,
     ) -> bool:
-        """Send the unsent slices whose blocks are complete, of all stages or some. Returns whether there were any."""
+        """Send the unsent slices whose blocks are complete, of all stages or some. Returns whether there were any.
+
+        It stops soon after `most_bytes`.
+        """
         if written_tokens < self.tokens:  # Only the last block is sent partial.
             written_tokens -= written_tokens % self._engine.layout.tokens_per_block
         spans: list[Span] = []
         for stage in self._stages if stages is None else stages:
             for group, unsent in enumerate(self._unsent[stage]):
                 written = range(unsent.start, min(unsent.stop, self.plan.stretches_before(group, written_tokens)))
-                if written:
+                if written and most_bytes > 0:
+                    stretch_bytes = self.plan.group_bytes[group] / len(self.plan.stretches[group])
+                    if len(written) * stretch_bytes > most_bytes:
+                        written = written[: 1 + int(most_bytes / stretch_bytes)]
                     self._unsent[stage][group] = unsent[len(written) :]
                     spans += self._ship(tables[group], stage, group, written)
+                    most_bytes -= self._in_flight[-1].size_bytes
         if spans:
             self._engine.link_actions += self.transfer.send(tuple(spans), now)
         return bool(spans)
@@ -108,7 +126,7 @@ class Delivery:
             self._engine.cache.arena.add_ref(group, block)
         spans = spans_in(table, self.plan, self._side, group, stretches, stage)
         numbers = set(chain.from_iterable(span.numbers for span in spans))
-        self._in_flight.append(_Shipment(group, blocks, unended=numbers))
+        self._in_flight.append(_Shipment(group, blocks, numbers, sum(span.size_bytes for span in spans)))
         return spans
 
     def _release_sent_blocks(self, event: PagesEnded) -> None:

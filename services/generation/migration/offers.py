@@ -29,9 +29,7 @@ class Offers:
         """Those that are offered as soon as they decode."""
         self._by_ticket: dict[int, Stream] = {}
         self._steps_until_look = STEPS_BETWEEN_LOOKS
-        layout = engine.layout
-        self._growth_pages = sum(group.pages_per_block for group in layout.groups if group.spec.keeps_all)
-        """How many more pages a stream has after each block of tokens."""
+        self._growth_pages = engine.layout.growth_pages
 
     def offer(self, stream: Stream, cause: MoveCause) -> None:
         if stream.request.can_move and stream.sequence in self._streams:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from transom.proto.migration import MovedOut
 from transom.proto.transfer import Refuse, StreamCommit, StreamRequest
@@ -57,9 +58,9 @@ class Departure(Delivery):
             for stretches, table in zip(self.plan.stretches, self.lease.tables, strict=False)
         )
 
-    def report(self) -> StreamCommit:
+    def report(self, now: float) -> StreamCommit:
         request, sequence = self.request, self.stream.sequence
-        proposal = 0 if request.handover_length else self._pacing.propose(self.stream, request.tokens_per_block)
+        proposal = 0 if request.handover_length else self._pacing.propose(self.stream, request, now)
         return StreamCommit(
             reused_tokens=sequence.reused_tokens or 0,
             tokens=sequence.tokens[request.known_length :].tobytes(),
@@ -71,7 +72,7 @@ class Departure(Delivery):
         if not self.is_decoding:
             self.abort(_LEFT_BATCH)
         elif isinstance(event, PagesEnded) and self.is_all_sent:
-            self.transfer.commit = self.report()
+            self.transfer.commit = self.report(now)
         super().on_event(event, now)
 
 
@@ -88,14 +89,12 @@ class MigrationSource:
         """Nothing of these is sent until the copies into their blocks are made. One can be here twice."""
 
     def after_step(self, now: float) -> None:
-        for handover in list(self._handovers.values()):
-            if handover.is_decoding:
-                self._send_written_blocks(handover, now)
-            else:
-                self.departures.abort(handover, _LEFT_BATCH, now)
+        if self.departures.by_route:
+            self._send(now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         if self.departures.on_link_event(event, now):
+            self._send(now)
             return True
         if isinstance(event, MessageReceived) and isinstance(event.message, StreamRequest):
             self._on_request(event.route, event.message, now)
@@ -131,7 +130,8 @@ class MigrationSource:
         """Returns why it cannot, if it cannot."""
         departure = Departure(self._engine, route, request, stream, self._pacing, now)
         if not request.handover_length and not departure.plan.slice_count:
-            self._engine.link_actions.append(SendMessage(route, departure.report()))
+            self._engine.link_actions.append(SendMessage(route, departure.report(now)))
+            self._pacing.book(stream, request, now)
             return None
         if departure.lacks_blocks():
             return "a block that is asked for has left its window"
@@ -144,10 +144,24 @@ class MigrationSource:
             self._handovers[stream.sequence] = departure
             self._engine.scheduler.stop_at(stream.sequence, request.handover_length)
             departure.lease.keep_windows_of(departure.last_length_with_wanted_blocks())
-        self._send_written_blocks(departure, now)
+        self._send(now)
         return None
 
-    def _send_written_blocks(self, departure: Departure, now: float) -> None:
+    def _send(self, now: float) -> None:
+        """Send all of the streams that stand still, and of the others what the link has room for: handovers first."""
+        departures = self.departures.by_route.values()
+        room_bytes = self._pacing.most_bytes_in_flight - sum(each.bytes_in_flight for each in departures)
+        unsent = [each for each in departures if each.transfer.error is None and not each.is_all_sent]
+        unsent.sort(key=lambda each: (not each.is_at_handover, not each.request.handover_length))
+        for departure in unsent:
+            if not departure.is_decoding:
+                self.departures.abort(departure, _LEFT_BATCH, now)
+                continue
+            bytes_before = departure.bytes_in_flight
+            self._send_written_blocks(departure, inf if departure.is_at_handover else room_bytes, now)
+            room_bytes -= departure.bytes_in_flight - bytes_before
+
+    def _send_written_blocks(self, departure: Departure, most_bytes: float, now: float) -> None:
         length = len(departure.stream.sequence.tokens)
         if length > departure.length:
             departure.length = length
@@ -157,18 +171,12 @@ class MigrationSource:
             lease.has_swapped_blocks = False
             self._fenced.append(lease)
             self._engine.fence(partial(self._on_blocks_filled, lease))
-        if lease not in self._fenced:
-            departure.send_written(lease.tables, length - 1, now)
+        if most_bytes > 0 and lease not in self._fenced:
+            departure.send_written(lease.tables, length - 1, now, most_bytes=most_bytes)
 
     def _on_blocks_filled(self, lease: Lease, now: float) -> None:
         self._fenced.remove(lease)
-        for departure in list(self.departures.by_route.values()):
-            if departure.lease is not lease or departure.transfer.error is not None:
-                continue
-            if departure.is_decoding:
-                self._send_written_blocks(departure, now)
-            else:
-                self.departures.abort(departure, _LEFT_BATCH, now)
+        self._send(now)
 
     def _settle(self, departure: Departure, now: float) -> None:
         """Act on the state that the transfer is now in."""
@@ -176,8 +184,9 @@ class MigrationSource:
         if transfer.committed:
             size_bytes = sum(departure.plan.group_bytes)
             self._engine.stats.migrated_bytes += size_bytes
+            self._pacing.on_sent(size_bytes, transfer.sending_seconds)
             if not departure.request.handover_length:
-                self._pacing.on_sent(size_bytes, transfer.sending_seconds)
+                self._pacing.book(departure.stream, departure.request, now)
         is_over = transfer.committed or transfer.error is not None
         sequence = departure.stream.sequence
         if not is_over or self._handovers.get(sequence) is not departure:

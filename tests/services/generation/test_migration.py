@@ -11,6 +11,7 @@ from transom.proto.migration import MovedIn, MovedOut, MoveOffer, MoveSource
 from transom.proto.retention import RetentionRange
 from transom.proto.tokens import token_buffer
 from transom.proto.transfer import Refuse, StreamCommit, StreamRequest
+from transom.services.generation.migration import pacing
 from transom.services.generation.outlet import SingleStreamOutlet
 
 PROMPT = random_prompt(37)
@@ -127,6 +128,27 @@ def test_each_live_block_travels_once_and_the_stream_stops_only_for_the_last(pai
     assert len(lengths_at_pages) == layout.pages_in(layout.live_blocks(length - 1))
     assert pair.generation.engine.stats.migrated_bytes == len(lengths_at_pages) * layout.page_bytes
     assert lengths_at_pages.count(length) <= 2 * sum(group.pages_per_block for group in layout.groups)
+
+
+def test_a_source_keeps_so_little_in_flight_that_no_tail_waits_behind_other_streams(pair, monkeypatch):
+    page_bytes = pair.generation.engine.page_bytes
+    monkeypatch.setattr(pacing, "ASSUMED_SECONDS_PER_BYTE", pacing.ROUND_TRIP_SECONDS / (4 * page_bytes))
+    prompts = [random_prompt(101, seed) for seed in range(3)]
+    expected = [undisturbed(pair, prompt, max_tokens=150) for prompt in prompts]
+    moves = [Move(pair, prompt, max_tokens=150) for prompt in prompts]
+    pages_in_flight = []
+
+    def note(item):
+        if not any(departure.is_at_handover for departure in pair.generator.open_transfers.values()):
+            pages_in_flight.append(sum(map(len, pair.generation.sends_in_flight.values())))
+        return item
+
+    pair.tamper = note
+    for move in moves:
+        move.begin()
+    assert [move.finish() for move in moves] == expected
+    # Each bulk alone has 25 blocks.
+    assert 4 <= max(pages_in_flight) <= 8
 
 
 def test_blocks_that_the_target_has_do_not_travel(pair):

@@ -60,8 +60,8 @@ def leave_out_the_last_block_or_state(real):
 
 
 def send_a_block_before_its_last_step(real):
-    def send_written_blocks(self, departure, now):
-        real(self, departure, now)
+    def send_written_blocks(self, departure, most_bytes, now):
+        real(self, departure, most_bytes, now)
         length = len(departure.stream.sequence.tokens)
         if length <= departure.tokens and length % departure.plan.sender.tokens_per_block == 0:
             departure.send_written(departure.lease.tables, length, now)
