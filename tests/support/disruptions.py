@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from support.fleet import change_role, frozen, kill, process_at, request_role, urls_of, wait_until_whole
+from support.checkpoints import random_prompt
+from support.fleet import AUTHORIZATION, change_role, frozen, kill, process_at, request_role, urls_of, wait_until_whole
 from support.hooks.sitecustomize import SOURCE_STAGES, TARGET_STAGES
 from support.servers import has_ended, metrics
 from support.waiting import eventually
@@ -44,6 +45,7 @@ class Disruptions:
         """One of each kind, to be called in turn."""
         kinds = [self._break_a_rank, self._pause_a_rank] if self._has_layout else [self._kill_some, self._freeze_some]
         kinds += [self._drain, self._swap_roles, self._kill_in_a_migration, self._freeze_in_a_migration]
+        kinds.append(self._reset_caches)
         return random.sample(kinds, len(kinds))
 
     def _kill_some(self):
@@ -91,6 +93,19 @@ class Disruptions:
             change_role(self._service, random.choice(self._generations), "context")
             time.sleep(random.uniform(0, 3))
         self.counts["swaps of roles"] += 1
+
+    def _reset_caches(self):
+        """A prompt that is sent on either side of that can come only from the store, as those of the load seldom do.
+
+        It is done more than once, since the store may be down.
+        """
+        for _ in range(3):
+            prompt = random_prompt(97, random.random())
+            answer = self._service.answer(prompt)
+            time.sleep(0.5)
+            self._service.http.post("/reset_prefix_cache", headers=AUTHORIZATION).raise_for_status()
+            assert self._service.answer(prompt) == answer, "an answer changed"
+            self.counts["resets of the caches"] += 1
 
     def _kill_in_a_migration(self):
         source, targets = self._generations[1], [self._generations[0], self._contexts[0]]
