@@ -38,6 +38,7 @@ class Stream:
     # For moving it to another worker.
     ticket: int | None = None
     """Set once it has been offered."""
+    is_asked_to_move: bool = False
     late_handovers: int = 0
     admitted_length: int = 0
     """How many tokens it had when it last got its blocks."""

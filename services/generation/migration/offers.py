@@ -34,6 +34,7 @@ class Offers:
     def offer(self, stream: Stream, cause: MoveCause) -> None:
         if stream.request.can_move and stream.sequence in self._streams:
             self._due[stream.sequence] = cause
+            stream.is_asked_to_move |= cause == "asked"
 
     def offer_all(self, cause: MoveCause) -> None:
         """Also those that arrive later, until `stop_offering`."""
@@ -96,7 +97,8 @@ class Offers:
         while pages_short > 0 and (victim := first_to_lose_blocks(candidates)):
             candidates.remove(victim)
             if victim.slot is not None:
-                self._due.setdefault(victim, "full-pool")
+                # An offer replaces the last, and a router is choosier about the target of a full pool's stream.
+                self._due.setdefault(victim, "asked" if self._streams[victim].is_asked_to_move else "full-pool")
                 pages_short -= victim.allocated.pages + int(blocks[victim.slot]) * self._growth_pages
                 has_offered = True
         return has_offered

@@ -317,6 +317,17 @@ def test_a_filling_pool_offers_its_youngest_stream_before_it_preempts(tiny):
     assert offer.cause == "full-pool" and len(scored(youngest[youngest.index(offer) :])) >= 8
 
 
+def test_a_filling_pool_does_not_take_back_an_offer_that_the_router_asked_for(tiny):
+    pair = two_workers(tiny("gemma2"), generation={"kv_cache_size": "128KiB"})
+    longest = pair.generation.engine.info.max_model_len
+    *_, youngest = (
+        pair.submit(random_prompt(9, seed), max_tokens=longest - 9, remote=False, can_move=True) for seed in range(3)
+    )
+    pair.generator.offers.offer(youngest.stream, "asked")
+    pair.run(until=lambda: len(of_kind(youngest.outputs, MoveOffer)) == 2)
+    assert [offer.cause for offer in of_kind(youngest.outputs, MoveOffer)] == ["asked", "asked"]
+
+
 def test_a_stream_takes_its_retention_along(pair):
     retention = (
         RetentionRange(start=0, end=18, priority=90, seconds=60.0),
