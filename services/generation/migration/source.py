@@ -198,6 +198,8 @@ class MigrationSource:
             self._give_up(departure.stream)
         elif departure.is_decoding:
             self._engine.scheduler.stop_at(sequence, sequence.final_length)
+            # If the kept windows have filled the pool, no step can run until they are freed.
+            self._engine.scheduler.advance(sequence, len(sequence.tokens) - 1)
             log.info("a stream stays here: %s", transfer.error, extra={"request_id": departure.request.request_id})
 
     def _give_up(self, stream: Stream) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from simulation.clients import check_answer
+from simulation.faults import simulate
 from simulation.models import FULL, layout_of
 from simulation.scenes import ask, checked_world, have_ended, seconds_until
 
@@ -64,3 +65,7 @@ def test_two_workers_that_swap_roles_do_not_wait_for_each_others_prefills():
     check_answers(world)
     assert sum(worker.engine.stats.remote_prefill_failures for worker in world.workers.values())
     assert not any(client.losses for client in world.clients)
+
+
+def test_a_stream_goes_on_if_the_windows_kept_for_its_handover_have_filled_the_pool():
+    assert simulate(6926)["finished"]
