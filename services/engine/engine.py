@@ -112,6 +112,8 @@ class Engine:
         self.sharding = self.layout.sharding
         self.stats = Stats(self.layout)
         self.link_actions: list[LinkAction] = []
+        self.due_sequences: set[Sequence] = set()
+        """Those that may be ready at any moment, in mid-reply. Meanwhile no step is queued for them to wait behind."""
         self.tick_after: Callable[[float], None] = lambda seconds: None
         """Asks for a tick between the regular ones, for a deadline that is shorter than a transfer's."""
         self.store: StoreTier | None = None
@@ -152,6 +154,7 @@ class Engine:
     def finish(self, sequence: Sequence) -> None:
         """End a sequence in whatever state it is. Finishing it again does nothing."""
         self._owners.pop(sequence, None)
+        self.due_sequences.discard(sequence)
         self.scheduler.finish(sequence)
 
     def next_transfer_id(self) -> int:

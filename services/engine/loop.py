@@ -125,8 +125,8 @@ class StepLoop:
     def _most_in_flight(self, oldest: Step) -> int:
         if self._stages > 1:
             return self._stages
-        should_overlap = self._overlaps and self.engine.stats.expected_seconds(oldest) <= LONGEST_OVERLAPPED_SECONDS
-        return 2 if should_overlap else 1
+        is_short = self.engine.stats.expected_seconds(oldest) <= LONGEST_OVERLAPPED_SECONDS
+        return 2 if self._overlaps and is_short and not self.engine.due_sequences else 1
 
     def on_stage_finished(self, stage: int, number: int) -> None:
         """Call this when a stage before the last has finished a step. Steps are numbered from 0, as launched."""

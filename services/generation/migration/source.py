@@ -1,6 +1,7 @@
 """The source's side of a migration: it answers StreamRequests for the streams that it has offered."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from math import inf
@@ -85,16 +86,20 @@ class MigrationSource:
         self._pacing = Pacing(engine)
         self.departures: Deliveries[Departure] = Deliveries(engine, self._settle)
         self._handovers: dict[Sequence, Departure] = {}
+        self._spent_bytes: Counter[bytes] = Counter()
+        """By target: what was still in flight after the last step, and what has been sent since."""
         self._fenced: list[Lease] = []
         """Nothing of these is sent until the copies into their blocks are made. One can be here twice."""
 
     def after_step(self, now: float) -> None:
         if self.departures.by_route:
+            self._spent_bytes.clear()
+            for route, departure in self.departures.by_route.items():
+                self._spent_bytes[route.peer] += departure.bytes_in_flight
             self._send(now)
 
     def on_link_event(self, event: LinkEvent, now: float) -> bool:
         if self.departures.on_link_event(event, now):
-            self._send(now)
             return True
         if isinstance(event, MessageReceived) and isinstance(event.message, StreamRequest):
             self._on_request(event.route, event.message, now)
@@ -148,18 +153,19 @@ class MigrationSource:
         return None
 
     def _send(self, now: float) -> None:
-        """Send all of the streams that stand still, and of the others what the link has room for: handovers first."""
+        """Send all of the streams that stand still, and of the others what this step has left: handovers first."""
         departures = self.departures.by_route.values()
-        room_bytes = self._pacing.most_bytes_in_flight - sum(each.bytes_in_flight for each in departures)
         unsent = [each for each in departures if each.transfer.error is None and not each.is_all_sent]
         unsent.sort(key=lambda each: (not each.is_at_handover, not each.request.handover_length))
         for departure in unsent:
             if not departure.is_decoding:
                 self.departures.abort(departure, _LEFT_BATCH, now)
                 continue
+            target = departure.transfer.route.peer
+            room_bytes = self._pacing.bytes_per_step - self._spent_bytes[target]
             bytes_before = departure.bytes_in_flight
             self._send_written_blocks(departure, inf if departure.is_at_handover else room_bytes, now)
-            room_bytes -= departure.bytes_in_flight - bytes_before
+            self._spent_bytes[target] += departure.bytes_in_flight - bytes_before
 
     def _send_written_blocks(self, departure: Departure, most_bytes: float, now: float) -> None:
         length = len(departure.stream.sequence.tokens)

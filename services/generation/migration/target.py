@@ -137,6 +137,7 @@ class MigrationTarget:
             self._give_up(arrival, "this worker has no room for it")
         else:
             arrival.handovers += 1
+            self._engine.due_sequences.add(sequence)
             arrival.followed_length = length
             self._engine.fence(partial(self._ask_for_handover, arrival, length))
 
@@ -210,6 +211,7 @@ class MigrationTarget:
         stream, sequence = arrival.stream, arrival.stream.sequence
         length = len(sequence.tokens)
         del self._arrivals[sequence]
+        engine.due_sequences.remove(sequence)
         if stream.kv_path.lacks_draft:
             zero_draft_blocks(engine, sequence.allocated, missing)
         if sequence.constraint is not None:

@@ -151,6 +151,19 @@ def test_a_source_keeps_so_little_in_flight_that_no_tail_waits_behind_other_stre
     assert 4 <= max(pages_in_flight) <= 8
 
 
+def test_a_busy_target_queues_no_step_for_the_stream_to_wait_behind(pair):
+    pair.swap_roles()
+    pair.submit(random_prompt(9), max_tokens=200, remote=False)
+    pair.swap_roles()
+    move = Move(pair)
+    assert pair.context.queued
+    move.begin()
+    pair.run(until=lambda: move.from_target)
+    assert not pair.context.queued
+    pair.run(until=lambda: len(move.from_target) > 2)
+    assert pair.context.queued
+
+
 def test_blocks_that_the_target_has_do_not_travel(pair):
     expected = undisturbed(pair)
     pair.warm("context", PROMPT)
