@@ -34,16 +34,17 @@ def migration(setup):
     for name, (model, target_options) in cases.items():
         print(f"  {name}")
         for migrates in (True, False):
-            step, pause, prefilled = drain(model, target_options, migrates)
+            step, targets_step, pause, prefilled = drain(model, target_options, migrates)
             way, goal = ("migration", f" (goal: under {GOAL_STEPS})") if migrates else ("failover", "")
             print(
                 f"    {way}: the longest pause is {pause * 1000:.0f} ms, or {pause / step:.1f} steps of "
-                f"{step * 1000:.0f} ms{goal}; {prefilled:,.0f} tokens are prefilled again"
+                f"{step * 1000:.0f} ms{goal}; {prefilled:,.0f} tokens are prefilled again, "
+                f"and the target's steps then take {targets_step * 1000:.0f} ms"
             )
 
 
 def drain(model, target_options, migrates):
-    """Return the source's decode step and the longest pause, in seconds, and the tokens that the target prefilled."""
+    """Return both workers' decode steps and the longest pause, in seconds, and the tokens that the target prefilled."""
     with ExitStack() as stack:
         # Failover takes over only once the drain has timed out.
         source, source_url = start_worker(stack, model, 0, [] if migrates else ["--drain-timeout=2"])
@@ -63,16 +64,17 @@ def drain(model, target_options, migrates):
         wait_until_whole(service)
         wait_for_tokens(streams)
         firsts = [len(stream.times) - 1 for stream in streams]
-        step = median(gap for stream in streams for gap in gaps(stream.times[-MEASURED_TOKENS:]))
+        step = latest_step(streams)
 
         source.terminate()
         assert source.wait() == 0, source.output
         wait_for_tokens(streams)
         pause = max(gap for stream, first in zip(streams, firsts, strict=True) for gap in gaps(stream.times[first:]))
         assert moves(service, "moved") == ({"drain": STREAMS} if migrates else {}), router.output
+        targets_step = latest_step(streams)
         for stream in streams:
             stream.hang_up()
-        return step, pause, metrics(target_url)["prefill_tokens_total",] - prefilled
+        return step, targets_step, pause, metrics(target_url)["prefill_tokens_total",] - prefilled
 
 
 def start(stack, *arguments, **popen_options):
@@ -92,6 +94,10 @@ def wait_for_tokens(streams):
     eventually(lambda: all(stream.times for stream in streams), "all streams decode")
     wanted = [len(stream.times) + MEASURED_TOKENS for stream in streams]
     eventually(lambda: all(len(each.times) >= n for each, n in zip(streams, wanted, strict=True)), "they go on")
+
+
+def latest_step(streams):
+    return median(gap for stream in streams for gap in gaps(stream.times[-MEASURED_TOKENS:]))
 
 
 def gaps(times):
