@@ -64,7 +64,7 @@ def messages_and_planning():
 
     runs = [transfer_cost(32_000, 8192, ranks=4).longest_seconds for _ in range(5)]
     print("Gemma-3-27B, 4 ranks, 32,000 tokens: the event loop's longest stretch (goal: within a step of 12 ms)")
-    stages = {"ask_context": "asking", "_on_request": "accepting", "_send_written_blocks": "sending a chunk"}
+    stages = {"_ask_context": "asking", "_on_request": "accepting", "_send_written_blocks": "sending a chunk"}
     for method, stage in stages.items():
         seconds = statistics.median(run[method] for run in runs)
         print(f"  {stage}: {seconds * 1e3:.1f} ms, {seconds / GPU_STEP_SECONDS:.2f}x that step")

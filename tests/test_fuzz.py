@@ -7,8 +7,9 @@ import pytest
 
 import fuzz
 from fuzzing import wire
-from transom.proto import adapters, channel, generate, transfer, workers
+from transom.proto import adapters, channel, generate, migration, reads, reset, retention, transfer, workers
 from transom.proto.codec import Message
+from transom.proto.images import Tile
 
 
 @pytest.mark.wide
@@ -20,8 +21,10 @@ def test_a_short_run_tries_every_kind_of_case_and_finds_no_fault():
 
 
 def test_the_fuzzer_knows_every_kind_of_message():
-    modules = [module.__name__ for module in (adapters, channel, generate, transfer, workers)]
-    kinds = {kind for kind in Message.__subclasses__() if kind.__module__ in modules}
+    modules = (adapters, channel, generate, migration, reads, reset, retention, transfer, workers)
+    classes = (value for module in modules for value in vars(module).values() if isinstance(value, type))
+    kinds = {kind for kind in classes if issubclass(kind, Message)} - {Message, transfer.KvRequest, Tile}
     parts = {generate.Sampling, channel.PackedTokens, channel.StreamOutput, transfer.WantedBlocks}
-    parts |= {workers.WorkerStatus, workers.ReplicaAddress, workers.DrafterInfo, adapters.AdapterEntry}
+    parts |= {workers.WorkerStatus, workers.ReplicaAddress, workers.DrafterInfo, workers.ReadRates}
+    parts |= {adapters.AdapterEntry, migration.StreamPath, reads.Holder, retention.RetentionRange}
     assert kinds - parts == set(wire.KINDS)

@@ -9,7 +9,7 @@ import numpy as np
 from fuzzing.mutations import NUMBERS, TEXTS, damaged, in_pieces, mutated
 from support.checkpoints import random_prompt
 from transom.kvcache import Layout
-from transom.proto import adapters, channel, generate, reads, transfer
+from transom.proto import adapters, channel, generate, migration, reads, reset, transfer
 from transom.proto.codec import ProtocolError, decode, encode
 from transom.proto.retention import RetentionRange
 from transom.proto.tokens import token_buffer
@@ -49,6 +49,8 @@ _ADAPTER_CALLS = {
     adapters.ADAPTERS_PATH: adapters.OfferAdapters(entries=(_ENTRY,)),
     adapters.PREPARE_PATH: adapters.PrepareAdapter(path=_ENTRY.path),
 }
+_PATH = migration.StreamPath(sender="auto", link="fp8", receiver="auto", lacks_draft=False)
+_BLOCKS = {"scope": b"s", "tokens_per_block": 4, "page_bytes": 64, "windows": {"full": _WANTED}}
 MESSAGES = [
     *_ADAPTER_CALLS.values(),
     adapters.AdapterList(revision=1, entries=(_ENTRY,), digests=(bytes(32),), faults={"wire": "f"}),
@@ -72,7 +74,15 @@ MESSAGES = [
         sharding=_SHARDING.announcement,
         sender_sharding=_SHARDING.announcement,
     ),
-    transfer.PrefixRequest(tokens=bytes(8), scope=b"s", tokens_per_block=4, page_bytes=64, windows={"full": _WANTED}),
+    transfer.PrefixRequest(tokens=bytes(8), **_BLOCKS),
+    transfer.StreamRequest(ticket=1, known_length=2, known_key=b"k", handover_length=9, **_BLOCKS),
+    transfer.StreamCommit(tokens=bytes(8), handover_length=9),
+    channel.MoveStream(stream_id=1),
+    migration.MoveOffer(ticket=1, cause="drain", path=_PATH, size_bytes=1),
+    migration.MoveSource(worker=_INFO, ticket=1, path=_PATH),
+    migration.MovedOut(end_length=1),
+    migration.MovedIn(start_length=1),
+    reset.CacheReset(dropped_blocks={"device": 1}, blocks_in_use=0),
     reads.PeerRead(holder=reads.Holder(worker=_INFO, tokens=1)),
     transfer.Commit(),
     transfer.Refuse(reason="r"),

@@ -66,7 +66,7 @@ def transfer_cost(tokens, tokens_per_step, ranks=1, can_pack=True):
     network = CountingNetwork(clock, layout)
     context, generation = (Worker(clock, network, role, role, shape) for role in ("context", "generation"))
     longest_seconds = defaultdict(float)
-    _time(generation.roles.generator.receiver, "ask_context", longest_seconds)
+    _time(generation.roles.generator.receiver, "_ask_context", longest_seconds)
     _time(context.roles.sender, "_on_request", longest_seconds)
     _time(context.roles.sender, "_send_written_blocks", longest_seconds)
 

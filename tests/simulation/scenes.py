@@ -27,13 +27,15 @@ def calm_world(contexts, generations, seed=0, pool_tokens=1 << 18, step_seconds=
     return World(clock, shape, contexts, generations, "cache", 0)
 
 
-def checked_world(layout, contexts=0, generations=1, pages=400, max_local_prefill=0, cache_options=None, **limits):
+def checked_world(
+    layout, contexts=0, generations=1, pages=400, max_local_prefill=0, cache_options=None, peer_reads="auto", **limits
+):
     """Its workers overlap their steps, and fail if one reads what it should not."""
     clock = Clock(0)
     clock.latency = lambda: 0.001
     limits = {"tokens_per_step": 64, "step_seconds": lambda _: 0.01} | limits
     shape = Shape(layout, pages, layout.longest_sequence(pages, 2000), cache_options=cache_options or {}, **limits)
-    return World(clock, shape, contexts, generations, "cache", max_local_prefill)
+    return World(clock, shape, contexts, generations, "cache", max_local_prefill, peer_reads=peer_reads)
 
 
 def ask(world, prompt, max_tokens=1, on_end=lambda client: None, preferred=None, **fields):

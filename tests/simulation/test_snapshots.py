@@ -146,12 +146,13 @@ def test_with_the_automatic_threshold_a_next_turn_goes_to_whoever_has_the_nearer
         assert cost_of(world, history, max_tokens=20) <= 10 + BLOCK
 
 
-def test_an_explicit_threshold_is_obeyed_even_if_a_reply_is_then_computed_again():
-    world = checked_world(RECURRENT, contexts=1, max_local_prefill=3)
+@pytest.mark.parametrize(("peer_reads", "repeated"), [("never", 20), ("auto", 0)])
+def test_an_explicit_threshold_is_obeyed_even_if_a_reply_is_then_computed_again(peer_reads, repeated):
+    world = checked_world(RECURRENT, contexts=1, max_local_prefill=3, peer_reads=peer_reads)
     cost_of(world, text(41), max_tokens=20)
     before = engine_of(world, "context").stats.prefilled_tokens
     cost_of(world, text(41) + reply_to(text(41), 20) + text(10))
-    assert engine_of(world, "context").stats.prefilled_tokens - before == 20 + 10
+    assert engine_of(world, "context").stats.prefilled_tokens - before == repeated + 10
 
 
 def test_a_state_travels_whole_beside_only_the_attention_blocks_that_are_missing():
@@ -316,7 +317,7 @@ def test_a_prefill_finds_a_snapshot_that_is_too_far_back_for_an_estimate(monkeyp
 def test_an_idle_worker_hands_a_long_turn_over_only_if_little_is_computed_again(monkeypatch, new_tokens, repeated):
     monkeypatch.setattr("transom.services.router.fleet.routing.auto_threshold", lambda *_: 0)
     monkeypatch.setattr("transom.services.generation.prefill_policy.IDLE_TURN_TOKENS", 16)
-    world = checked_world(RECURRENT, contexts=1, max_local_prefill="auto")
+    world = checked_world(RECURRENT, contexts=1, max_local_prefill="auto", peer_reads="never")
     cost_of(world, text(41), max_tokens=20)
     before = engine_of(world, "context").stats.prefilled_tokens
     cost = cost_of(world, text(41) + reply_to(text(41), 20) + text(new_tokens))

@@ -64,7 +64,7 @@ class ReadingEstimate(CacheEstimate):
         if read is None:
             return super().cost(member)
         token_cost = max(read.token_cost, int(read.saved_tokens * LEAST_SHARE_OF_SAVED))
-        return min(super().cost(member), self.prefill_tokens(member) + token_cost)
+        return super().cost(member) - read.saved_tokens + token_cost
 
     def _find_read(self, reader: Member) -> Read | None:
         info = reader.info
