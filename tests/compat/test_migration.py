@@ -20,6 +20,7 @@ PROMPTS = [random_prompt(9, seed) for seed in range(6)]
 MAX_TOKENS = 240
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("old_one", ["router", "source", "target"])
 def test_a_draining_worker_finishes_its_streams(old_tree, new_tree, release, old_one):
     with ExitStack() as stack:

@@ -10,6 +10,7 @@ from support.checkpoints import random_prompt
 CONFIG = {"token_range_retention_configs": [{"token_start": 0, "token_end": 17, "priority": 90}]}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("new_role", ["context", "generation"])
 def test_a_mixed_fleet_gives_the_same_answer_with_retention(old_servers, new_servers, new_role):
     workers = {role: old_servers.worker(role) for role in ("context", "generation")}
