@@ -61,4 +61,4 @@ def test_schemathesis_finds_no_server_error(service, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json", *options]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert "Tested: 15" in result.stdout
+    assert "Tested: 19" in result.stdout
