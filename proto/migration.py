@@ -20,7 +20,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from transom.proto.capabilities import Capability
 from transom.proto.codec import Message
 from transom.proto.precision import KvDtype, KvPath
-from transom.proto.workers import WorkerInfo, both_can, pairing_fault
+from transom.proto.workers import WorkerInfo, both_can, copying_fault
 
 MoveCause = Literal["drain", "role", "full-pool", "asked"]
 MoveOutcome = Literal["moved", "failed", "failed_over", "cancelled"]
@@ -84,7 +84,5 @@ def migration_fault(source: WorkerInfo, target: WorkerInfo) -> str | None:
         return "one of the two workers is of a release that cannot move streams"
     if source.address == target.address:
         return "the source is the target"
-    if source.kv_cache_dtype != target.kv_cache_dtype:
-        return f"the source's kv_cache_dtype is {source.kv_cache_dtype}, not {target.kv_cache_dtype}"
-    fault = pairing_fault(target, source)
+    fault = copying_fault(target, source)
     return fault and f"the source's {fault}"

@@ -17,7 +17,7 @@ from pydantic import PositiveInt
 
 from transom.proto.capabilities import Capability
 from transom.proto.codec import Message
-from transom.proto.workers import WorkerInfo, both_can, pairing_fault
+from transom.proto.workers import WorkerInfo, both_can, copying_fault
 
 ReadPolicy = Literal["auto", "always", "never"]
 
@@ -49,9 +49,7 @@ def read_fault(reader: WorkerInfo, holder: WorkerInfo) -> str | None:
         return "one of the two workers keeps no cache, or is of a release without reads"
     if reader.address == holder.address:
         return "the reader is the holder"
-    if reader.kv_cache_dtype != holder.kv_cache_dtype:
-        return f"the holder's kv_cache_dtype is {holder.kv_cache_dtype}, not {reader.kv_cache_dtype}"
     if reader.drafter not in (None, holder.drafter):
         return "the holder does not have the reader's drafter"
-    fault = pairing_fault(reader, holder)
+    fault = copying_fault(reader, holder)
     return fault and f"the holder's {fault}"

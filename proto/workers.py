@@ -200,6 +200,13 @@ def pairing_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
     )
 
 
+def copying_fault(receiver: WorkerInfo, sender: WorkerInfo) -> str | None:
+    """Why `receiver` cannot take KV from `sender` unchanged, as a migration and a read must, if it cannot."""
+    if sender.kv_cache_dtype != receiver.kv_cache_dtype:
+        return f"kv_cache_dtype is {sender.kv_cache_dtype}, not {receiver.kv_cache_dtype}"
+    return pairing_fault(receiver, sender)
+
+
 def _sharding_fault(generation: WorkerInfo, context: WorkerInfo) -> str | None:
     is_plain = not (generation.sharding or context.sharding)
     if is_plain or both_can(generation, context, Capability.SHARDED_TRANSFER):

@@ -169,8 +169,7 @@ class PrefixHolder:
         pages = self._engine.cache.arena.available_pages
         for sequence in scheduler.running + scheduler.receiving:
             needed = layout.peak_pages(len(sequence.tokens) + layout.tokens_per_block)
-            allocated = sum(len(table.pages) for table in sequence.allocated.tables)
-            pages -= max(0, needed - allocated)
+            pages -= max(0, needed - sequence.allocated.pages)
         return pages
 
     def _go_on_after_disk(self, now: float) -> None:
